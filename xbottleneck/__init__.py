@@ -1,0 +1,104 @@
+"""Make a timm image model explain itself through concepts that a person can correct."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from xbottleneck.errors import (
+    DataError,
+    NotApplicable,
+    PluginError,
+    StorageError,
+    TrainingError,
+    UsageError,
+    XBottleneckError,
+    XBottleneckWarning,
+)
+from xbottleneck.hookspecs import hookimpl
+from xbottleneck.registry import available
+from xbottleneck.version import __version__
+
+if TYPE_CHECKING:
+    from xbottleneck import datasets, metrics
+    from xbottleneck.bottlenecks.loss import ConceptLoss
+    from xbottleneck.bottlenecks.model import Classifier, ConceptModel
+    from xbottleneck.bottlenecks.wrapping import (
+        wrap_classifier,
+        wrap_with_bottleneck,
+        wrap_with_cem,
+    )
+    from xbottleneck.concepts import Concept, Concepts
+    from xbottleneck.data.dataset import Data
+    from xbottleneck.data.files import load_images
+    from xbottleneck.data.tensors import load_tensors
+    from xbottleneck.metrics.evaluation import evaluate
+    from xbottleneck.protocols import Bottleneck, Encoding
+    from xbottleneck.results import Evaluation, Explanation, History, Prediction
+    from xbottleneck.storage import load, save
+    from xbottleneck.training.fitting import fit
+
+# Imported on first use, so that the command's --help does not wait for torch.
+_LAZY = {
+    "bottlenecks.loss": ("ConceptLoss",),
+    "bottlenecks.model": ("Classifier", "ConceptModel"),
+    "bottlenecks.wrapping": ("wrap_classifier", "wrap_with_bottleneck", "wrap_with_cem"),
+    "concepts": ("Concept", "Concepts"),
+    "data.dataset": ("Data",),
+    "data.files": ("load_images",),
+    "data.tensors": ("load_tensors",),
+    "metrics.evaluation": ("evaluate",),
+    "protocols": ("Bottleneck", "Encoding"),
+    "results": ("Evaluation", "Explanation", "History", "Prediction"),
+    "storage": ("load", "save"),
+    "training.fitting": ("fit",),
+}
+
+__all__ = [
+    "Bottleneck",
+    "Classifier",
+    "Concept",
+    "ConceptLoss",
+    "ConceptModel",
+    "Concepts",
+    "Data",
+    "DataError",
+    "Encoding",
+    "Evaluation",
+    "Explanation",
+    "History",
+    "NotApplicable",
+    "PluginError",
+    "Prediction",
+    "StorageError",
+    "TrainingError",
+    "UsageError",
+    "XBottleneckError",
+    "XBottleneckWarning",
+    "__version__",
+    "available",
+    "datasets",
+    "evaluate",
+    "fit",
+    "hookimpl",
+    "load",
+    "load_images",
+    "load_tensors",
+    "metrics",
+    "save",
+    "wrap_classifier",
+    "wrap_with_bottleneck",
+    "wrap_with_cem",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("datasets", "metrics"):
+            return importlib.import_module(f"{__name__}.{name}")
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

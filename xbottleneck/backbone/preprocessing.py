@@ -1,0 +1,127 @@
+"""From a PIL image to a model's input, and where that input lies on the image."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from xbottleneck.checks import check_choice, check_count, check_number
+from xbottleneck.errors import DataError, UsageError
+from xbottleneck.limits import MAX_IMAGE_PIXELS
+
+Box = tuple[float, float, float, float]
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+_INTERPOLATIONS = [method.name.lower() for method in Image.Resampling]
+_MODES = {1: "L", 3: "RGB"}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """timm's evaluation transform, as plain values that travel with the model.
+
+    Attributes:
+        input_size: Channels, height and width of the model's input.
+        mean: Subtracted from each channel, on a scale of 0 to 1.
+        std: Divides each channel.
+        crop_pct: The share of the resized image's side that the central crop keeps.
+        crop_mode: ``"center"`` fits the short side, ``"border"`` fits the long side and pads, and
+            ``"squash"`` fits both.
+        interpolation: A Pillow resampling filter's name.
+    """
+
+    input_size: tuple[int, int, int]
+    mean: tuple[float, ...] = _IMAGENET_MEAN
+    std: tuple[float, ...] = _IMAGENET_STD
+    crop_pct: float = 1.0
+    crop_mode: str = "center"
+    interpolation: str = "bicubic"
+
+    def __post_init__(self) -> None:
+        channels, height, width = (check_count("input_size", n) for n in self.input_size)
+        if height * width > MAX_IMAGE_PIXELS:
+            raise UsageError(f"input_size is over the limit of {MAX_IMAGE_PIXELS:,} pixels.")
+        object.__setattr__(self, "input_size", (channels, height, width))
+        object.__setattr__(self, "mean", _per_channel("mean", self.mean, channels, -math.inf))
+        object.__setattr__(self, "std", _per_channel("std", self.std, channels, 1e-6))
+        object.__setattr__(self, "crop_pct", check_number("crop_pct", self.crop_pct, 0.05, 4))
+        check_choice("crop_mode", self.crop_mode, ("center", "border", "squash"))
+        check_choice("interpolation", self.interpolation, _INTERPOLATIONS)
+
+    def updated(self, changes: Mapping[str, Any]) -> "Preprocessing":
+        for name in changes:
+            check_choice("A key of preprocessing", name, dataclasses.asdict(self))
+        return dataclasses.replace(self, **changes)
+
+    def _geometry(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """The resized image's width and height, and the crop's left and top within it."""
+        (width, height), (_, out_height, out_width) = size, self.input_size
+        fit_width, fit_height = (math.floor(n / self.crop_pct) for n in (out_width, out_height))
+        if self.crop_mode == "center" and fit_width == fit_height:
+            short = min(size)
+            fit_width, fit_height = int(fit_width * width / short), int(fit_height * height / short)
+        elif self.crop_mode != "squash":
+            side = max if self.crop_mode == "border" else min
+            ratio = side(width / fit_width, height / fit_height)
+            fit_width, fit_height = max(1, round(width / ratio)), max(1, round(height / ratio))
+        left, top = (
+            round(spare / 2) if spare >= 0 else -(-spare // 2)
+            for spare in (fit_width - out_width, fit_height - out_height)
+        )
+        return fit_width, fit_height, left, top
+
+    def crop_box(self, size: tuple[int, int]) -> Box:
+        """Left, top, right and bottom of the model's input, on an image of this width × height."""
+        fit_width, fit_height, left, top = self._geometry(size)
+        x, y = size[0] / fit_width, size[1] / fit_height
+        return left * x, top * y, (left + self.input_size[2]) * x, (top + self.input_size[1]) * y
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        """An 8-bit image as a C×H×W tensor."""
+        channels, height, width = self.input_size
+        if channels not in _MODES:
+            raise DataError(
+                f"The model takes {channels} channels, but images are read with 1 or 3. "
+                "Give it tensors, through xb.load_tensors."
+            )
+        image = image.convert(_MODES[channels])
+        resample = Image.Resampling[self.interpolation.upper()]
+        fit_width, fit_height, left, top = self._geometry(image.size)
+        if fit_width * fit_height > 64 * height * width and min(left, top) >= 0:
+            # A long thin strip would be enlarged to a huge image only to be cropped.
+            image = image.resize((width, height), resample, self.crop_box(image.size))
+        else:
+            fill = tuple(round(255 * value) for value in self.mean)
+            resized = image.resize((fit_width, fit_height), resample)
+            image = Image.new(image.mode, (width, height), fill)
+            image.paste(resized, (-left, -top))
+        pixels = torch.from_numpy(np.array(image).reshape(height, width, channels)).permute(2, 0, 1)
+        mean, std = self._statistics()
+        return pixels.float().div_(255).sub_(mean).div_(std)
+
+    def restore(self, x: Tensor) -> Tensor:
+        """A preprocessed C×H×W tensor back on the scale of 0 to 1."""
+        mean, std = self._statistics()
+        return x.float().cpu() * std + mean
+
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        return torch.tensor(self.mean)[:, None, None], torch.tensor(self.std)[:, None, None]
+
+
+def _per_channel(
+    name: str, given: float | Sequence[float], channels: int, least: float
+) -> tuple[float, ...]:
+    values = [check_number(name, value, least) for value in np.ravel(given).tolist()]
+    if len(values) == channels:
+        return tuple(values)
+    # timm keeps three-channel statistics on a model built with another in_chans.
+    if len(values) in (1, 3):
+        return (sum(values) / len(values),) * channels
+    raise UsageError(f"{name} needs one value for each of {channels} channels; got {len(values)}.")

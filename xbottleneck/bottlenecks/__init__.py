@@ -1,0 +1,1 @@
+"""Concept heads, and the model that joins one to a backbone."""

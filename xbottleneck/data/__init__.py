@@ -1,0 +1,1 @@
+"""Images, tensors and tables as data sets, and their features."""

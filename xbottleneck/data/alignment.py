@@ -1,0 +1,105 @@
+"""Putting a data set's labels into a model's order, by name and never by luck of position."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from xbottleneck.concepts import Concept, Concepts
+from xbottleneck.data.classes import are_unnamed
+from xbottleneck.data.dataset import UNKNOWN_CLASS, Data
+from xbottleneck.errors import DataError
+from xbottleneck.names import key, quote, quote_all, suggest
+
+
+def align(data: Data, concepts: Concepts, classes: Sequence[str]) -> Data:
+    """The same data with a model's concepts and classes. Concepts that it lacks are unknown."""
+    return dataclasses.replace(
+        data,
+        labels=_align_labels(data, classes),
+        concept_values=_align_concepts(data, concepts),
+        concepts=concepts,
+        classes=list(classes),
+    )
+
+
+def describe_missing(data: Data, concepts: Concepts) -> str | None:
+    """A sentence about the model's concepts that the data does not label, if there are any."""
+    missing = [name for name in concepts.names if name not in data.concepts]
+    if not missing or _by_position(data, concepts):
+        return None
+    spare = [name for name in data.concepts.names if name not in concepts]
+    return (
+        f"The data has no labels for {quote_all(missing)}.{suggest(missing[0], spare)} "
+        f"Its concepts are: {quote_all(data.concepts.names)}."
+    )
+
+
+def _align_labels(data: Data, classes: Sequence[str]) -> Tensor:
+    position = {key(name): index for index, name in enumerate(classes)}
+    by_name = all(key(name) in position for name in data.classes)
+    if not by_name and (are_unnamed(classes) or are_unnamed(data.classes)):
+        if len(data.classes) != len(classes):
+            raise class_count_error(len(classes), data)
+        return data.labels
+    for name in data.classes:
+        if key(name) not in position:
+            where = data.origins.get(("", key(name)), "The data")
+            raise DataError(
+                f"{where} has the class {quote(name)}, one of {len(data.classes)}; the model's "
+                f"{len(classes)} are {quote_all(classes)}.{suggest(name, classes)} "
+                "Mend the label, or wrap with classes=data.classes."
+            )
+    # The last entry is where -1 lands.
+    return torch.tensor([position[key(name)] for name in data.classes] + [UNKNOWN_CLASS])[
+        data.labels
+    ]
+
+
+def class_count_error(count: int, data: Data) -> DataError:
+    return DataError(
+        f"The model has {count} classes, but the data has {len(data.classes)}: "
+        f"{quote_all(data.classes)}. Wrap with classes=data.classes, or leave classes out."
+    )
+
+
+def _by_position(data: Data, concepts: Concepts) -> bool:
+    both = len(concepts) > 0 and len(data.concepts) > 0
+    return both and (concepts.is_unnamed or data.concepts.is_unnamed)
+
+
+def _align_concepts(data: Data, concepts: Concepts) -> Tensor:
+    if _by_position(data, concepts):
+        if len(concepts.slots) != len(data.concepts.slots):
+            raise DataError(
+                f"The model has {len(concepts.slots)} concept slots, but the data has "
+                f"{len(data.concepts.slots)}. Wrap with data.concepts."
+            )
+        return data.concept_values
+    values = torch.full((len(data), len(concepts.slots)), torch.nan)
+    for concept in concepts:
+        if concept.name in data.concepts:
+            values[:, concepts.span(concept.name)] = _convert(data, concept)
+    return values
+
+
+def _convert(data: Data, wanted: Concept) -> Tensor:
+    """One concept's labels, moved from the data's slots to the model's."""
+    given = data.concepts[wanted.name]
+    block = data.concept_values[:, data.concepts.span(given.name)]
+    if given.values is None:
+        block = torch.cat([1 - block, block], dim=1)
+    moves = []
+    for value, used in zip(given.choices, block.nansum(0).tolist(), strict=True):
+        slots = wanted.encode(value)
+        if slots is None and given.is_yes_no:
+            slots = wanted.encode("1" if value == "yes" else "0")
+        if slots is None and used:
+            where = data.origins.get((given.name, key(value)), "The data")
+            raise DataError(
+                f"{where}: column {quote(given.name)} has {quote(value)}; "
+                f"the model knows {wanted.explain_choices(value)}"
+            )
+        moves.append(slots or [0.0] * len(wanted.slots))
+    return block @ torch.tensor(moves)

@@ -1,0 +1,88 @@
+"""From an image's name in a table to its file."""
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from xbottleneck.data.images import SUFFIXES, list_images
+from xbottleneck.data.splits import split_named
+from xbottleneck.names import key
+
+
+def _parts(text: str) -> tuple[str, ...]:
+    folded = unicodedata.normalize("NFC", text).casefold().replace("\\", "/")
+    return tuple(part for part in folded.split("/") if part not in ("", ".", ".."))
+
+
+def has_image_suffix(text: str) -> bool:
+    return "." + text.rpartition(".")[2].lower() in SUFFIXES and "." in text
+
+
+class ImageFinder:
+    """Finds files under a folder by a path from any system, a bare name, or a name's stem.
+
+    Args:
+        folder: Where the images are.
+        others: More folders that a path may be relative to.
+    """
+
+    def __init__(self, folder: Path, others: Sequence[Path] = ()) -> None:
+        self.folder = folder
+        self._bases = list(dict.fromkeys([folder, *others]))
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return list_images(self.folder)
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        index: dict[str, list[Path]] = {}
+        for file in self.files:
+            for name in _parts(file.name)[-1:] + _parts(file.stem)[-1:]:
+                index.setdefault(name, []).append(file)
+        return index
+
+    def find(self, text: str, label: str | None = None, split: str | None = None) -> list[Path]:
+        """The files that a cell could mean. Its row's label and split choose between namesakes."""
+        wanted = _parts(text)
+        if not wanted:
+            return []
+        if exact := self._under(self.folder, text):
+            return [exact]
+        named = self._by_name.get(wanted[-1]) or self._by_name.get(key(wanted[-1]), [])
+        found = [file for file in named if self._fits(wanted[:-1], file)]
+        if len(found) > 1 and len(wanted) > 1:
+            inside = [file for file in found if self.folders_of(file)]
+            found = inside or found
+        if len(found) > 1 and label is not None:
+            found = [f for f in found if key(label) in map(key, self.folders_of(f))] or found
+        if len(found) > 1 and split is not None:
+            found = [f for f in found if self.split_of(f) == split] or found
+        elsewhere = (self._under(base, text) for base in self._bases[1:])
+        return found or [file for file in elsewhere if file][:1]
+
+    @staticmethod
+    def _under(base: Path, text: str) -> Path | None:
+        path = base / text.replace("\\", "/")
+        # Unlike Path.is_file, this does not raise on text that is too long to be a name.
+        return path if os.path.isfile(path) else None  # noqa: PTH113
+
+    def _fits(self, folders: tuple[str, ...], file: Path) -> bool:
+        """The written folders end the file's path, or the other way round (another machine's).
+
+        A matching name is not enough: "cats/1.jpg" must not find "dogs/1.jpg".
+        """
+        own = _parts("/".join(self.folders_of(file)))
+        shared = min(len(own), len(folders))
+        return own[len(own) - shared :] == folders[len(folders) - shared :]
+
+    def folders_of(self, file: Path) -> tuple[str, ...]:
+        """The folders between the root and a file."""
+        root = self.folder.parts
+        return file.parts[len(root) : -1] if file.parts[: len(root)] == root else ()
+
+    def split_of(self, file: Path) -> str | None:
+        folders = self.folders_of(file)
+        return split_named(folders[0]) if folders else None

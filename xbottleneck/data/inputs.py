@@ -1,0 +1,135 @@
+"""The three forms that a data set's inputs take: files, pixels in memory, and tensors."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from xbottleneck.backbone import Backbone, Preprocessing
+from xbottleneck.data.images import open_image
+from xbottleneck.errors import DataError, first_line
+
+Item = Image.Image | Tensor
+Augment = Callable[[Any], Item]
+
+
+class Inputs(ABC):
+    """A sequence of PIL images, or of tensors that are already preprocessed."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, row: int) -> Item: ...
+
+    @abstractmethod
+    def stamp(self, row: int) -> bytes:
+        """Bytes that change whenever this input does."""
+
+    def shape(self, preprocessing: Preprocessing) -> tuple[int, ...]:
+        """The shape of one input, as the model receives it."""
+        return preprocessing.input_size
+
+    def batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
+        return torch.stack([as_tensor(self[row], preprocessing) for row in rows])
+
+
+class ImageFiles(Inputs):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = list(paths)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, row: int) -> Image.Image:
+        return open_image(self.paths[row])
+
+    def stamp(self, row: int) -> bytes:
+        path = self.paths[row]
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise DataError(
+                f"{path}: {first_line(error)}. It has gone since the data was loaded."
+            ) from error
+        # The change time catches an edit by a tool that puts the modification time back.
+        times = f"|{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}"
+        return os.fsencode(path.resolve()) + times.encode()
+
+
+class ImageArrays(Inputs):
+    """N×H×W or N×H×W×3 bytes."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self.pixels = pixels
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, row: int) -> Image.Image:
+        return Image.fromarray(self.pixels[row])
+
+    def stamp(self, row: int) -> bytes:
+        return _digest("pixels", torch.tensor(self.pixels[row]))
+
+
+class Tensors(Inputs):
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __getitem__(self, row: int) -> Tensor:
+        # A copy, because an augmentation may work in place.
+        return self.tensor[row].clone()
+
+    def stamp(self, row: int) -> bytes:
+        return _digest("tensor", self.tensor[row])
+
+    def shape(self, preprocessing: Preprocessing) -> tuple[int, ...]:
+        return tuple(self.tensor.shape[1:])
+
+    def batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
+        return self.tensor[list(rows)]
+
+
+def _digest(kind: str, tensor: Tensor) -> bytes:
+    digest = hashlib.sha256(f"{kind} {tensor.dtype} {tuple(tensor.shape)}".encode())
+    digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def as_tensor(item: Item, preprocessing: Preprocessing) -> Tensor:
+    return item if isinstance(item, Tensor) else preprocessing(item)
+
+
+def as_item(source: object) -> Item:
+    """One input, as a user may give it."""
+    if isinstance(source, Tensor):
+        return source
+    if isinstance(source, str | os.PathLike | Image.Image):
+        return open_image(source)
+    convert = " Convert it with Image.fromarray or torch.from_numpy."
+    raise DataError(
+        f"An input must be a path, a PIL image or a tensor; got {type(source).__name__}."
+        f"{convert if isinstance(source, np.ndarray) else ''}"
+    )
+
+
+def as_batch(source: object, backbone: Backbone) -> Tensor:
+    """A batch tensor, or one or more paths and PIL images, as a batch on the model's device."""
+    if isinstance(source, Tensor):
+        return source.to(backbone.device)
+    sources = source if isinstance(source, list | tuple) else [source]
+    tensors = [as_tensor(as_item(one), backbone.preprocessing) for one in sources]
+    if len({tensor.shape for tensor in tensors}) != 1:
+        raise DataError("A list of inputs must hold at least one, and all of the same shape.")
+    return torch.stack([tensor.to(backbone.device) for tensor in tensors])

@@ -1,0 +1,58 @@
+"""The three splits, their other names, and making them when none are given."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from xbottleneck.errors import DataError
+from xbottleneck.names import key, quote, suggest
+
+SPLITS = ("train", "val", "test")
+_ALIASES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def split_named(text: object) -> str | None:
+    return _ALIASES.get(key(text))
+
+
+def require_split(text: object, where: str) -> str:
+    split = split_named(text)
+    if split is None:
+        raise DataError(
+            f'{where} has {quote(text)}; a split is "train", "val" or "test".'
+            f"{suggest(text, SPLITS)}"
+        )
+    return split
+
+
+def stratified(
+    labels: np.ndarray,
+    seed: int,
+    identities: Sequence[Hashable] | None = None,
+    val: float = 0.1,
+    test: float = 0.2,
+) -> np.ndarray:
+    """A split name for each row, with every class in about the same shares.
+
+    Rows of one identity (copies of one image) stay together, and every class keeps a row in
+    training. scikit-learn's splitters refuse classes of one or two images, which real folders have.
+    """
+    first_rows: dict[Hashable, int] = {}
+    leaders = np.array(
+        [first_rows.setdefault(i, row) for row, i in enumerate(identities or range(len(labels)))]
+    )
+    generator = np.random.default_rng(seed)
+    names = np.full(len(labels), "train", dtype=object)
+    distinct = np.unique(leaders)
+    by_label = distinct[np.argsort(labels[distinct], kind="stable")]
+    for members in np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1):
+        rows, count = generator.permutation(members), len(members)
+        n_test = max(round(count * test), int(test > 0 and count >= 3))
+        n_val = max(round(count * val), int(count - n_test >= 3))
+        names[rows[:n_test]] = "test"
+        names[rows[n_test : n_test + n_val]] = "val"
+    return names[leaders]

@@ -1,0 +1,196 @@
+"""Each file format, read into rows of text. Nothing is converted, so ``007`` keeps its zeros."""
+
+import codecs
+import csv
+import importlib
+import io
+import itertools
+import re
+import zipfile
+from collections import Counter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pandas as pd
+
+from xbottleneck.errors import DataError, XBottleneckError, first_line, warn
+from xbottleneck.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS
+from xbottleneck.names import quote
+
+# A row's number as a spreadsheet shows it, and its cells.
+Row = tuple[int, list[str]]
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_DELIMITERS = "\t;,|"
+
+
+def read_file(path: Path) -> list[Row] | pd.DataFrame:
+    """A file's rows, by its content rather than its suffix. Parquet already has a header."""
+    try:
+        _check_bytes(path, path.stat().st_size)
+        content = path.read_bytes()
+    except OSError as error:
+        raise DataError(f"The table {path} cannot be opened: {first_line(error)}.") from error
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise DataError(f"{path} is an old .xls or a locked workbook. Save it as .xlsx or CSV.")
+    is_parquet = content.startswith(b"PAR1") and b"\0" in content
+    if not (is_parquet or content.startswith(b"PK\x03\x04")):
+        return _read_text(_decode(content, path), path)
+    try:
+        return _read_parquet(content, path) if is_parquet else _read_workbook(content, path)
+    except XBottleneckError:
+        raise
+    except Exception as error:
+        kind = "Parquet file" if is_parquet else ".xlsx workbook"
+        raise DataError(
+            f"{path} is not a whole {kind} ({first_line(error)}). Save it again, or as CSV."
+        ) from error
+
+
+def check_cells(source: object, rows: int, columns: int) -> None:
+    if rows * columns > MAX_TABLE_CELLS:
+        raise DataError(
+            f"{source} has {rows:,} rows of {columns:,} columns, over the limit of "
+            f"{MAX_TABLE_CELLS:,} cells. Keep the rows and columns that you need."
+        )
+
+
+def _check_bytes(path: Path, size: int) -> None:
+    if size > MAX_TABLE_BYTES:
+        raise DataError(
+            f"{path} holds {size:,} bytes, over the limit of {MAX_TABLE_BYTES:,}. "
+            "Keep the rows and columns that you need."
+        )
+
+
+def _decode(content: bytes, path: Path) -> str:
+    encodings = [name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)][:1]
+    start = content[:1000]
+    if not encodings and start.count(0) > len(start) / 4:
+        encodings = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
+    for encoding in encodings or ["utf-8", "cp1252"]:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if len(re.findall(r"[\x00-\x08\x0e-\x19]", text[:1000])) < 10:
+            return text.rstrip("\x1a")
+    raise DataError(
+        f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor .xlsx or Parquet. "
+        "Save it as CSV in UTF-8."
+    )
+
+
+def _reader(text: str, delimiter: str) -> Any:
+    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+
+
+def _delimiter(text: str) -> tuple[str, int]:
+    """The separator that cuts the most rows to one width, and that width.
+
+    csv.Sniffer is misled by title rows and by decimal commas.
+    """
+    if declared := re.match(r'"?sep=(.)"?[\r\n]', text):
+        return declared[1], 1
+    best = (0, 1, " ")
+    for delimiter in _DELIMITERS:
+        rows = itertools.islice(_reader(text[:100_000], delimiter), 60)
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        for width, count in widths.most_common(1):
+            if count > best[0]:
+                best = (count, width, delimiter)
+    return best[2], best[1]
+
+
+def _read_text(text: str, path: Path) -> list[Row]:
+    rows: list[Row] = []
+    line = 1
+    try:
+        delimiter, width = _delimiter(text)
+        check_cells(path, max(text.count("\n"), text.count("\r")), width)
+        if delimiter == " ":
+            delimiter = " " if _is_space_separated(text) else ","
+        reader = _reader(text, delimiter)
+        for cells in reader:
+            if any(cell.count("\n") and cell.count(delimiter) >= width - 1 > 0 for cell in cells):
+                raise csv.Error("a quoted cell runs on into the next rows")
+            if not (cells and re.match(r"```|sep=.?$", cells[0])):
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, row {line}: {first_line(error)}. Look for a quotation mark that is not closed."
+        ) from error
+    return rows
+
+
+def _is_space_separated(text: str) -> bool:
+    """As opposed to a single column, of file names that may have spaces in them."""
+    lines = [line for line in text[:100_000].splitlines()[:60] if line.strip()]
+    return sum(" " in line.strip() for line in lines) >= max(2, len(lines) - 1)
+
+
+def _extra(module: str, extra: str, path: Path) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.split(".")[0]
+        raise DataError(
+            f"Reading {path} needs the {extra} extra. Run: pip install {package}"
+        ) from error
+
+
+def _read_parquet(content: bytes, path: Path) -> pd.DataFrame:
+    file = _extra("pyarrow.parquet", "parquet", path).ParquetFile(io.BytesIO(content))
+    check_cells(path, file.metadata.num_rows, file.metadata.num_columns)
+    return file.read().to_pandas()
+
+
+def _read_workbook(content: bytes, path: Path) -> list[Row]:
+    openpyxl = _extra("openpyxl", "excel", path)
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        _check_bytes(path, sum(member.file_size for member in archive.infolist()))
+        has_formulas = any(b"</f>" in archive.read(name) for name in archive.namelist())
+    book = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    sheets = [s for s in visible if s.max_row > 1 and s.max_column > 1] or visible
+    sheet = max(sheets, key=lambda s: s.max_row * s.max_column)
+    if len(sheets) > 1:
+        warn(
+            f"{path} has {len(sheets)} sheets; the largest, {quote(sheet.title)}, was read. "
+            "For another, pass pandas.read_excel(path, sheet_name, dtype=str) as the table."
+        )
+    check_cells(path, sheet.max_row, sheet.max_column)
+    if has_formulas:
+        _check_calculated(sheet, openpyxl.load_workbook(io.BytesIO(content))[sheet.title], path)
+    cells = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows(min_row=1, min_col=1)]
+    for merged in sheet.merged_cells.ranges:
+        # A label merged down several rows belongs to each of them.
+        for row in cells[merged.min_row : merged.max_row]:
+            row[merged.min_col - 1] = cells[merged.min_row - 1][merged.min_col - 1]
+    return list(enumerate(cells, start=1))
+
+
+def _check_calculated(values: Any, formulas: Any, path: Path) -> None:
+    for cell in itertools.chain.from_iterable(formulas.iter_rows()):
+        result = values[cell.coordinate]
+        if cell.data_type == "f" and result.value is None and result.data_type == "n":
+            raise DataError(
+                f"{path}, row {cell.row}: column {cell.column_letter} has a formula with no saved "
+                "result. Open the workbook in a spreadsheet program and save it again."
+            )
+
+
+def _cell_text(cell: Any) -> str:
+    if cell.value is None:
+        return ""
+    if type(cell.value) is int and re.fullmatch("0+", cell.number_format):
+        return str(cell.value).zfill(len(cell.number_format))
+    return str(cell.value)

@@ -1,0 +1,65 @@
+"""The errors and warnings that a user can cause."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent) + os.sep
+
+
+class XBottleneckError(Exception):
+    """Base of every error that a user can cause. The message names the cause and the fix."""
+
+
+class DataError(XBottleneckError, ValueError):
+    """A table, image or tensor cannot be read, or does not fit the model."""
+
+
+class UsageError(XBottleneckError, ValueError):
+    """An argument is wrong, or the model is not ready for the call."""
+
+
+class TrainingError(XBottleneckError, RuntimeError):
+    """Training could not go on."""
+
+
+class StorageError(XBottleneckError):
+    """A model or picture could not be written, or a saved model could not be read."""
+
+
+class PluginError(XBottleneckError):
+    """A plugin is missing or broke its contract."""
+
+
+class NotApplicable(XBottleneckError):
+    """Raised by a metric that has no meaning for this model or data."""
+
+
+class XBottleneckWarning(UserWarning):
+    """The work went on, but there is something that the user should know."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the first line on the stack that is the user's own."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, XBottleneckWarning, stacklevel=level)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, cut down to fit inside one of our messages."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".:")[:300] if lines else type(error).__name__
+
+
+def itemize(problems: Sequence[str], most: int = 20) -> str:
+    """Problems as indented lines, to follow a colon."""
+    lines = list(problems[:most])
+    if len(problems) > most:
+        lines.append(f"... and {len(problems) - most:,} more")
+    return "".join(f"\n  {line}" for line in lines)

@@ -1,0 +1,90 @@
+"""What simpler predictors achieve on the same data, to read a model's accuracy against."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from xbottleneck.data.dataset import UNKNOWN_CLASS
+from xbottleneck.data.splits import stratified
+from xbottleneck.errors import NotApplicable
+from xbottleneck.metrics.scores import accuracy, require_concepts
+from xbottleneck.metrics.trial import Trial
+
+MOST_TRAINING_ROWS = 50_000
+
+
+def majority_accuracy(trial: Trial) -> float:
+    """The accuracy of always naming this split's commonest class."""
+    counts = trial.labels[trial.labels != UNKNOWN_CLASS].bincount(minlength=1)
+    return trial.accuracy_of(counts.argmax().expand_as(trial.labels))
+
+
+def plain_accuracy(trial: Trial) -> float:
+    """The accuracy of logistic regression on the same features."""
+    return trial.once(_plain_accuracy)
+
+
+def _plain_accuracy(trial: Trial) -> float:
+    if not trial.model.concepts:
+        raise NotApplicable("the model has no concepts")
+    candidates = [
+        make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=300))
+        for c in (0.001, 0.01, 0.1, 1.0)
+    ]
+    return _best_of(candidates, trial, lambda part: part.features)
+
+
+def bottleneck_cost(trial: Trial) -> float:
+    """The plain head's accuracy less the model's. Below zero, the concepts helped."""
+    return plain_accuracy(trial) - accuracy(trial)
+
+
+def concept_ceiling(trial: Trial) -> float:
+    """The accuracy of a predictor that sees the true concepts and nothing else."""
+    require_concepts(trial)
+    usual = trial.other("train").concept_values.nanmean(0).nan_to_num(0.5)
+    # The tree is there for classes that no linear rule gives, such as XOR.
+    candidates = [LogisticRegression(C=10, max_iter=300), DecisionTreeClassifier(random_state=0)]
+    return _best_of(
+        candidates,
+        trial,
+        lambda part: part.concept_values.where(~part.concept_values.isnan(), usual),
+    )
+
+
+def _best_of(candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], Tensor]) -> float:
+    """Fit on the training split, choose on validation rows, and score on the trial's own."""
+    trial.accuracy_of(trial.labels)  # refuses a split with no classes before any fitting
+    x, y = _labelled(trial.other("train"), inputs)
+    try:
+        val_x, val_y = _labelled(trial.other("val"), inputs)
+    except NotApplicable:
+        held = stratified(y, 0, test=0.0) == "val"
+        x, y, val_x, val_y = (x[~held], y[~held], x[held], y[held]) if held.any() else (x, y, x, y)
+    if len(np.unique(y)) < 2:
+        raise NotApplicable("the training split has only one class")
+    # numpy's and scipy's thread pools fight over the cores, which is slower than one thread.
+    with warnings.catch_warnings(), threadpool_limits(1, "blas"):
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        best = max((one.fit(x, y) for one in candidates), key=lambda one: one.score(val_x, val_y))
+    return trial.accuracy_of(torch.from_numpy(best.predict(inputs(trial).numpy())))
+
+
+def _labelled(trial: Trial, inputs: Callable[[Trial], Tensor]) -> tuple[np.ndarray, np.ndarray]:
+    rows = (trial.labels != UNKNOWN_CLASS).nonzero().flatten()
+    if not len(rows):
+        raise NotApplicable("no input in the training split has a class")
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+    rows = rows[order[:MOST_TRAINING_ROWS]]
+    return inputs(trial)[rows].numpy(), trial.labels[rows].numpy()

@@ -1,0 +1,71 @@
+"""How often a model is right: about classes, and about each concept."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from sklearn.metrics import f1_score, roc_auc_score
+
+from xbottleneck.errors import NotApplicable
+from xbottleneck.metrics.trial import Trial
+
+
+def accuracy(trial: Trial) -> float:
+    """The share of inputs whose class is predicted rightly."""
+    return trial.accuracy_of(trial.logits.argmax(1))
+
+
+def intervened_accuracy(trial: Trial) -> float:
+    """Accuracy with every labelled concept set to its true value."""
+    require_concepts(trial)
+    return trial.accuracy_of(trial.corrected_logits(trial.concept_values).argmax(1))
+
+
+def concept_accuracy(trial: Trial) -> dict[str, float]:
+    """How often each concept's likeliest value is the true one."""
+    return {name: float(np.mean(p.argmax(1) == truth)) for name, truth, p in _each_concept(trial)}
+
+
+def concept_f1(trial: Trial) -> dict[str, float]:
+    """Each concept's F1, averaged over its values."""
+    return {
+        name: float(f1_score(truth, p.argmax(1), average="macro", zero_division=0))
+        for name, truth, p in _each_concept(trial)
+    }
+
+
+def concept_auc(trial: Trial) -> dict[str, float]:
+    """Each concept's area under the ROC curve, each value against the rest, over the whole split."""
+    areas = {}
+    for name, truth, p in _each_concept(trial):
+        values = np.unique(truth)
+        if len(values) > 1:
+            # In single precision 1 − p loses the order of small p, so "yes" stands for both.
+            values = values[1:] if p.shape[1] == 2 else values
+            areas[name] = float(np.mean([roc_auc_score(truth == v, p[:, v]) for v in values]))
+    if not areas:
+        raise NotApplicable("no concept takes two values in this split")
+    return areas
+
+
+def require_concepts(trial: Trial) -> None:
+    if not trial.model.concepts:
+        raise NotApplicable("the model has no concepts")
+    if trial.concept_values.isnan().all():
+        raise NotApplicable("no input in this split has a concept label")
+
+
+def _each_concept(trial: Trial) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Name, true value indices and predicted distributions, over the rows where it is known.
+
+    A soft label counts as its likeliest value, and a tie as unknown.
+    """
+    require_concepts(trial)
+    concepts = trial.model.concepts
+    for concept in concepts:
+        span = concepts.span(concept.name)
+        truth, p = trial.concept_values[:, span].numpy(), trial.concept_probs[:, span].numpy()
+        if concept.values is None:
+            truth, p = np.hstack([1 - truth, truth]), np.hstack([1 - p, p])
+        known = (truth == truth.max(1, keepdims=True)).sum(1) == 1
+        if known.any():
+            yield concept.name, truth[known].argmax(1), p[known]

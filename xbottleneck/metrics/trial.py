@@ -1,0 +1,112 @@
+"""A model on one split: everything that a metric may ask for, each part computed once."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from xbottleneck.backbone.adapter import evaluating
+from xbottleneck.bottlenecks.model import ConceptModel
+from xbottleneck.data.cache import CacheLike
+from xbottleneck.data.dataset import UNKNOWN_CLASS, Data
+from xbottleneck.data.features import extract_features
+from xbottleneck.errors import NotApplicable
+
+T = TypeVar("T")
+
+_CHUNK = 1024
+
+
+class Trial:
+    """What a metric receives. Tensors are on the CPU, in the model's order of classes and slots.
+
+    Attributes:
+        model: The model being measured.
+        labels: N class indices, -1 where unknown.
+        concept_values: The true concepts, N×k, NaN where unknown.
+    """
+
+    def __init__(
+        self,
+        model: ConceptModel,
+        data: Data,
+        rows: Tensor,
+        features: Tensor | None = None,
+        cache: CacheLike = True,
+        progress: bool = False,
+    ) -> None:
+        self.model = model
+        self.labels, self.concept_values = data.labels[rows], data.concept_values[rows]
+        self._data, self._rows, self._features = data, rows, features
+        self._cache, self._progress = cache, progress
+        self._shared: dict[Any, Any] = {}
+
+    @property
+    def features(self) -> Tensor:
+        """The backbone's embeddings, N×D."""
+        if self._features is None:
+            self._features = extract_features(
+                self.model.backbone,
+                self._data,
+                self._rows,
+                cache=self._cache,
+                progress=self._progress,
+            )
+        return self._features
+
+    @property
+    def logits(self) -> Tensor:
+        """N×classes, with no corrections."""
+        return self._uncorrected[0]
+
+    @property
+    def concept_probs(self) -> Tensor:
+        """N×k, with no corrections."""
+        return self._uncorrected[1]
+
+    @cached_property
+    def _uncorrected(self) -> tuple[Tensor, Tensor]:
+        return self._predict(torch.full_like(self.concept_values, torch.nan))
+
+    def corrected_logits(self, corrections: Tensor) -> Tensor:
+        """N×classes, under N×k corrections. The backbone does not run again."""
+        return self._predict(corrections)[0]
+
+    def _predict(self, corrections: Tensor) -> tuple[Tensor, Tensor]:
+        logits, probabilities = [], []
+        with torch.no_grad(), evaluating(self.model):
+            for chunk, given in zip(
+                self.features.split(_CHUNK), corrections.split(_CHUNK), strict=True
+            ):
+                result = self.model.finish(
+                    self.model.encode(chunk), given.to(self.model.backbone.device)
+                )
+                logits.append(result.logits.float().cpu())
+                probabilities.append(result.concepts.float().cpu())
+        return torch.cat(logits), torch.cat(probabilities)
+
+    def accuracy_of(self, predicted: Tensor) -> float:
+        """The share of N predicted classes that are right, among rows whose class is known."""
+        known = self.labels != UNKNOWN_CLASS
+        if not known.any():
+            raise NotApplicable("no input in this split has a class")
+        return float((predicted == self.labels)[known].double().mean())
+
+    def other(self, split: str) -> "Trial":
+        """The same model on another split of the data, for fitting a control."""
+        if split not in self._data.splits:
+            raise NotApplicable(f"the data has no {split} split")
+        rows = self._data.rows(split)
+        if split not in self._shared:
+            self._shared[split] = Trial(
+                self.model, self._data, rows, None, self._cache, self._progress
+            )
+        return self._shared[split]
+
+    def once(self, compute: Callable[["Trial"], T]) -> T:
+        """``compute(trial)``, remembered, for work that several metrics share."""
+        if compute not in self._shared:
+            self._shared[compute] = compute(self)
+        return self._shared[compute]

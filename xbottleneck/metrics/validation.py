@@ -1,0 +1,16 @@
+"""The figures that a model carries with it, so that each explanation can say how far to trust it."""
+
+from contextlib import suppress
+from typing import Any
+
+from xbottleneck.errors import NotApplicable
+from xbottleneck.metrics.scores import accuracy, concept_accuracy
+from xbottleneck.metrics.trial import Trial
+
+
+def validation_summary(trial: Trial) -> dict[str, Any]:
+    summary: dict[str, Any] = {"size": len(trial.labels)}
+    for measure in (accuracy, concept_accuracy):
+        with suppress(NotApplicable):
+            summary[measure.__name__] = measure(trial)
+    return summary

@@ -1,0 +1,100 @@
+"""Named components, gathered from every installed plugin. The built-ins arrive the same way."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import pluggy
+
+from xbottleneck import hookspecs
+from xbottleneck.checks import check_choice
+from xbottleneck.errors import PluginError, first_line, warn
+from xbottleneck.hookspecs import KINDS, PROJECT
+from xbottleneck.names import quote, quote_all, suggest
+
+
+@dataclass(frozen=True)
+class Component:
+    kind: str
+    name: str
+    factory: Callable[..., Any]
+    package: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    package: str
+    cause: str
+
+
+def _package(point: EntryPoint) -> str:
+    return point.dist.name if point.dist else point.module
+
+
+class Registry:
+    """The components of some entry points. A faulty plugin is recorded and the rest still load."""
+
+    def __init__(self, points: Iterable[EntryPoint]) -> None:
+        self.components: dict[str, dict[str, Component]] = {kind: {} for kind in KINDS}
+        self.failures: list[Failure] = []
+        # The built-ins go first, so that no plugin can take one of their names.
+        for point in sorted(points, key=lambda p: (_package(p) != PROJECT, _package(p), p.name)):
+            try:
+                self._add(point.load(), _package(point))
+            except Exception as error:
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                self.failures.append(Failure(_package(point), cause))
+
+    def _add(self, plugin: object, package: str) -> None:
+        # One manager a plugin, because pluggy abandons a hook call at the first exception.
+        manager = pluggy.PluginManager(PROJECT)
+        manager.add_hookspecs(hookspecs)
+        manager.register(plugin)
+        hooks = [f"register_{kind}" for kind in KINDS]
+        for caller in manager.get_hookcallers(plugin) or []:
+            # An optional hook may belong to a later version of the library.
+            if caller.name not in hooks and not caller.get_hookimpls()[0].optionalhook:
+                cause = f"there is no hook {quote(caller.name)}.{suggest(caller.name, hooks)}"
+                self.failures.append(Failure(package, cause))
+        for kind, hook in zip(KINDS, hooks, strict=True):
+            getattr(manager.hook, hook)(register=functools.partial(self._register, kind, package))
+
+    def _register(self, kind: str, package: str, name: str, factory: Callable[..., Any]) -> None:
+        if not isinstance(name, str) or not callable(factory):
+            raise TypeError(f"register takes a name and a callable; got {name!r} and {factory!r}")
+        if taken := self.components[kind].get(name):
+            cause = f"{quote(name)} is already among the {kind}, from {taken.package}"
+            self.failures.append(Failure(package, cause))
+        else:
+            self.components[kind][name] = Component(kind, name, factory, package)
+
+    def get(self, kind: str, name: str) -> Component:
+        known = self.components[kind]
+        if isinstance(name, str) and name in known:
+            return known[name]
+        failed = "".join(f" The plugin {f.package} failed: {f.cause}." for f in self.failures)
+        mend = "" if known else " Install xbottleneck with pip, which registers its built-ins."
+        raise PluginError(
+            f"{quote(name)} is not among the {kind}; there are {quote_all(sorted(known), 30)}."
+            f"{suggest(name, list(known))}{failed}{mend}"
+        )
+
+
+@functools.cache
+def installed() -> Registry:
+    """The registry of this environment, loaded on first use."""
+    registry = Registry(entry_points(group=PROJECT))
+    for failure in registry.failures:
+        warn(f"The plugin {failure.package} did not load in full: {failure.cause}")
+    return registry
+
+
+def available(kind: str) -> list[str]:
+    """The registered names of one kind of component, sorted.
+
+    Args:
+        kind: ``"bottlenecks"``, ``"metrics"``, ``"players"``, ``"explainers"`` or ``"policies"``.
+    """
+    return sorted(installed().components[check_choice("kind", kind, KINDS)])

@@ -1,0 +1,244 @@
+"""What the library hands back. These hold numbers; `xbottleneck.reporting` draws them."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.errors import UsageError
+from xbottleneck.names import key, quote, suggest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """
+    Attributes:
+        logits: B×classes.
+        concepts: B×k probabilities. Corrected concepts show their given values.
+        embeddings: B×k×m, or None for a head without any.
+    """
+
+    logits: Tensor
+    concepts: Tensor
+    embeddings: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class ConceptReading:
+    """One concept in one image.
+
+    Attributes:
+        name: The concept's name.
+        value: Its likeliest value, after corrections; "no" or "yes" for a binary concept.
+        probabilities: Of each of its values.
+        contribution: Its term in the predicted class's logit; None if the predictor is not linear.
+        corrected: Whether the user set it.
+        predicted_value: What the model itself read.
+        validation_accuracy: How often the model read this concept rightly on validation images.
+    """
+
+    name: str
+    value: str
+    probabilities: dict[str, float]
+    contribution: float | None
+    corrected: bool
+    predicted_value: str
+    validation_accuracy: float | None
+    grid: Tensor | None = field(default=None, repr=False)
+    size: tuple[int, int] | None = field(default=None, repr=False)
+
+    @property
+    def probability(self) -> float:
+        """Of `value`."""
+        return self.probabilities[self.value]
+
+    @property
+    def map(self) -> Tensor | None:
+        """Where the evidence for `value` lies: H×W in 0..1, over the model's input."""
+        if self.grid is None:
+            return None
+        heat = functional.interpolate(self.grid[None, None], self.size, mode="bilinear")[0, 0]
+        return heat / heat.max() if heat.any() else heat
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """One prediction, taken apart. ``explanation["colour"]`` is that concept's reading.
+
+    `logit` is `bias` + `residual` + the concepts' contributions.
+
+    Attributes:
+        prediction: The predicted class's index, after corrections.
+        classes: The class names.
+        logits: Of every class, after corrections.
+        concepts: A `ConceptReading` for each concept, in the model's order.
+        bias: The predicted class's bias.
+        residual: The part of the logit that bypasses the concepts, as in a Hybrid head.
+        uncorrected_logits: What the model said by itself.
+        validation_accuracy: The model's accuracy on validation images.
+        image: The model's input, as a picture.
+        crop_box: Left, top, right and bottom of that input on the original, upright image.
+        notes: What to know before believing this.
+    """
+
+    prediction: int
+    classes: list[str]
+    logits: Tensor
+    concepts: list[ConceptReading]
+    bias: float | None
+    residual: float | None
+    uncorrected_logits: Tensor
+    validation_accuracy: float | None
+    image: Image.Image | None
+    crop_box: tuple[float, float, float, float] | None
+    notes: list[str]
+
+    @property
+    def class_name(self) -> str:
+        return self.classes[self.prediction]
+
+    @property
+    def logit(self) -> float:
+        return float(self.logits[self.prediction])
+
+    @property
+    def probability(self) -> float:
+        return float(self.logits.softmax(0)[self.prediction])
+
+    @property
+    def uncorrected_prediction(self) -> int:
+        return int(self.uncorrected_logits.argmax())
+
+    @property
+    def contributions(self) -> dict[str, float]:
+        """By concept name; empty if the predictor is not linear."""
+        return {c.name: c.contribution for c in self.concepts if c.contribution is not None}
+
+    @property
+    def maps(self) -> dict[str, Tensor]:
+        """By concept name, each H×W in 0..1; empty if the model has no spatial features."""
+        return {c.name: heat for c in self.concepts if (heat := c.map) is not None}
+
+    def __getitem__(self, name: str) -> ConceptReading:
+        for reading in self.concepts:
+            if key(reading.name) == key(name):
+                return reading
+        names = [reading.name for reading in self.concepts]
+        raise UsageError(f"There is no concept {quote(name)}.{suggest(name, names)}")
+
+    def __iter__(self) -> Iterator[ConceptReading]:
+        return iter(self.concepts)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the picture and the maps, ready for JSON."""
+        own = ("prediction", "class_name", "probability", "logit", "bias", "residual")
+        context = ("uncorrected_prediction", "validation_accuracy", "notes")
+        each = ("name", "value", "probability", "probabilities", "contribution", "corrected")
+        each_context = ("predicted_value", "validation_accuracy")
+        return {
+            **{name: getattr(self, name) for name in own + context},
+            "probabilities": dict(zip(self.classes, self.logits.softmax(0).tolist(), strict=True)),
+            "crop_box": self.crop_box and list(self.crop_box),
+            "concepts": [{n: getattr(c, n) for n in each + each_context} for c in self.concepts],
+        }
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, top: int = 12) -> "Figure":
+        """Draw the image, the contributions and the maps of the ``top`` strongest concepts.
+
+        Args:
+            path: A file to write the picture to, such as ``why.png``.
+        """
+        from xbottleneck.reporting.plots import plot_explanation
+
+        return plot_explanation(self, path, top)
+
+    def __repr__(self) -> str:
+        from xbottleneck.reporting.text import explanation_text
+
+        return explanation_text(self)
+
+    def _repr_html_(self) -> str:
+        from xbottleneck.reporting.notebook import explanation_html
+
+        return explanation_html(self)
+
+
+class Evaluation(dict[str, float]):
+    """A dict of metric name to value. Rates are fractions.
+
+    Attributes:
+        per_concept: For each metric that is a mean over concepts, its value by concept name.
+        skipped: For each default metric that does not apply, the reason.
+        split: The split that was measured.
+        size: Its number of inputs.
+    """
+
+    def __init__(self, split: str = "test", size: int = 0) -> None:
+        super().__init__()
+        self.split, self.size = split, size
+        self.per_concept: dict[str, dict[str, float]] = {}
+        self.skipped: dict[str, str] = {}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The metrics and the attributes together, ready for JSON."""
+        return {**self, **vars(self)}
+
+    def __str__(self) -> str:
+        from xbottleneck.reporting.text import evaluation_text
+
+        return evaluation_text(self)
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass over the training rows. The validation figures are None where there are no labels."""
+
+    stage: str
+    epoch: int
+    train_loss: float
+    val_loss: float | None
+    val_accuracy: float | None
+    val_concept_accuracy: float | None
+    learning_rate: float
+
+
+@dataclass(repr=False)
+class History:
+    """What `fit` did. ``len()`` counts epochs, and indexing or iterating gives `Epoch` records.
+
+    Attributes:
+        epochs: In order, over all stages.
+        best: For each stage, the epoch whose weights were kept.
+        seconds: How long it took, features included.
+    """
+
+    epochs: list[Epoch] = field(default_factory=list)
+    best: dict[str, Epoch] = field(default_factory=dict)
+    seconds: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.epochs)
+
+    def __getitem__(self, index: int) -> Epoch:
+        return self.epochs[index]
+
+    def __iter__(self) -> Iterator[Epoch]:
+        return iter(self.epochs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "epochs": [asdict(epoch) for epoch in self.epochs],
+            "best": {stage: asdict(epoch) for stage, epoch in self.best.items()},
+            "seconds": self.seconds,
+        }
+
+    def __repr__(self) -> str:
+        kept = ", ".join(f"{stage} epoch {best.epoch}" for stage, best in self.best.items())
+        return f"History({len(self)} epochs in {self.seconds:.0f} s; kept {kept})"

@@ -1,0 +1,166 @@
+"""The training loop. It knows nothing of what it trains."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.optim import lr_scheduler
+
+from xbottleneck.errors import TrainingError
+from xbottleneck.progress import Bar, progress_bar
+from xbottleneck.results import Epoch, History
+from xbottleneck.training.batches import Batches
+from xbottleneck.training.settings import Plan
+
+# For each rate that validation reports, a batch's hits and its total.
+Tally = dict[str, tuple[Tensor, Tensor]]
+
+_LEAST_GAIN = 1e-3
+_MOST_GRADIENT_NORM = 5.0
+
+
+@dataclass(frozen=True)
+class Stage:
+    """
+    Attributes:
+        objective: Takes a batch and gives its loss and a `Tally`.
+        changing: The module whose weights and buffers this stage may change.
+        groups: The optimiser's parameter groups, each with its ``lr`` and ``weight_decay``.
+    """
+
+    name: str
+    objective: nn.Module
+    changing: nn.Module
+    groups: list[dict[str, Any]]
+    train: Batches
+    val: Batches | None
+    plan: Plan
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's generators, and give the caller's random state back afterwards."""
+    devices = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=devices):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+def snapshot(module: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: value.detach().to("cpu", copy=True) for name, value in module.state_dict().items()
+    }
+
+
+def run_stage(stage: Stage, accelerator: Accelerator, history: History, progress: bool) -> None:
+    """Train until the validation loss stops falling. The best weights are kept, even on an error."""
+    optimizer = torch.optim.AdamW(stage.groups, fused=_fused(stage))
+    peaks = [group["lr"] for group in stage.groups]
+    cycle = plateau = None
+    if stage.plan.one_cycle:
+        steps = max(stage.plan.epochs * len(stage.train), 10)
+        cycle = lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=steps, pct_start=0.25)
+    else:
+        plateau = lr_scheduler.ReduceLROnPlateau(
+            optimizer, factor=0.3, patience=max(1, stage.plan.patience // 3), threshold=_LEAST_GAIN
+        )
+    objective, optimizer = accelerator.prepare(stage.objective, optimizer)
+    best, best_weights, last_gain = math.inf, snapshot(stage.changing), 0
+    try:
+        total = stage.plan.epochs * len(stage.train)
+        with progress_bar(f"Training ({stage.name})", total, progress) as bar:
+            for number in range(1, stage.plan.epochs + 1):
+                rate = optimizer.param_groups[0]["lr"]
+                loss = _train_epoch(stage, objective, optimizer, cycle, accelerator, bar, number)
+                figures = _validate(stage, objective, accelerator.device)
+                score = figures.get("loss", loss)
+                _check_finite(score, stage, number)
+                epoch = Epoch(
+                    stage.name,
+                    number,
+                    loss,
+                    *(figures.get(name) for name in ("loss", "accuracy", "concept_accuracy")),
+                    learning_rate=rate,
+                )
+                history.epochs.append(epoch)
+                if score < best * (1 - _LEAST_GAIN) - 1e-5:
+                    last_gain = number
+                if score < best:
+                    best, best_weights = score, snapshot(stage.changing)
+                    history.best[stage.name] = epoch
+                shown = ", ".join(f"{n.replace('_', ' ')} {v:.3f}" for n, v in figures.items())
+                bar.advance(0, f"epoch {number}: {'val ' + shown if shown else f'loss {loss:.3f}'}")
+                if number - last_gain >= stage.plan.patience:
+                    break
+                if plateau is not None:
+                    plateau.step(score)
+    finally:
+        stage.changing.load_state_dict(best_weights)
+        stage.changing.zero_grad()
+        accelerator.unwrap_model(objective, keep_fp32_wrapper=False)
+
+
+def _fused(stage: Stage) -> bool | None:
+    weights = [weight for group in stage.groups for weight in group["params"]]
+    return all(weight.device.type in ("cpu", "cuda") for weight in weights) or None
+
+
+def _train_epoch(
+    stage: Stage,
+    objective: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    cycle: lr_scheduler.LRScheduler | None,
+    accelerator: Accelerator,
+    bar: Bar,
+    number: int,
+) -> float:
+    objective.train()
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    total = 0.0
+    for batch in stage.train:
+        loss, _ = objective(*(part.to(accelerator.device) for part in batch))
+        total += loss.item()
+        _check_finite(total, stage, number)
+        optimizer.zero_grad()
+        accelerator.backward(loss)
+        if stage.plan.one_cycle:
+            accelerator.clip_grad_norm_(weights, _MOST_GRADIENT_NORM)
+        optimizer.step()
+        if cycle is not None:
+            cycle.step()
+        bar.advance()
+    return total / len(stage.train)
+
+
+def _validate(stage: Stage, objective: nn.Module, device: torch.device) -> dict[str, float]:
+    if stage.val is None:
+        return {}
+    objective.eval()
+    hits: dict[str, float] = {}
+    totals: Counter[str] = Counter()
+    # The same draws in every epoch, so that the losses can be compared.
+    with torch.no_grad(), seeded(0):
+        for batch in stage.val:
+            loss, tally = objective(*(part.to(device) for part in batch))
+            size = len(batch[0])
+            for name, (hit, total) in {"loss": (loss * size, size), **tally}.items():
+                hits[name] = hits.get(name, 0.0) + float(hit)
+                totals[name] += int(total)
+    return {name: hits[name] / totals[name] for name in hits if totals[name]}
+
+
+def _check_finite(loss: float, stage: Stage, number: int) -> None:
+    if not math.isfinite(loss):
+        raise TrainingError(
+            f"The loss became NaN or infinite in epoch {number} ({stage.name}). Lower "
+            "learning_rate, and check that inputs and augmentation hold no NaN. "
+            "The model keeps its best weights from before that."
+        )

@@ -1,0 +1,52 @@
+"""What each stage of a concept model's training minimises."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck.bottlenecks.loss import ConceptLoss
+from xbottleneck.data.dataset import UNKNOWN_CLASS
+from xbottleneck.training.loop import Tally
+
+# For each schedule, its stages.
+SCHEDULES = {
+    "joint": ("joint",),
+    "sequential": ("concepts", "classes"),
+    "independent": ("concepts", "classes from true concepts"),
+}
+
+
+class ConceptObjective(nn.Module):
+    """One stage's loss on a batch of features or inputs, with figures for validation."""
+
+    def __init__(self, loss: ConceptLoss, stage: str, on_features: bool, dropout: float) -> None:
+        super().__init__()
+        self.loss, self.on_features, self.dropout = loss, on_features, dropout
+        self.trains_concepts = stage in ("joint", "concepts")
+        self.trains_classes = stage != "concepts"
+        self.given_truth = stage == "classes from true concepts"
+
+    def forward(self, x: Tensor, labels: Tensor, concepts: Tensor) -> tuple[Tensor, Tally]:
+        loss, model = self.loss, self.loss.model
+        features = x if self.on_features else model.embed(x)
+        scaled = model.scaler(features.to(model.scaler.mean))
+        encoding = model.head.encode(functional.dropout(scaled, self.dropout, self.training))
+        total = torch.zeros((), device=x.device)
+        if self.trains_concepts and loss.concept_weight:
+            total = total + loss.concept_weight * loss.concept_term(encoding, concepts)
+        if self.trains_classes:
+            # Validation draws corrections too, so that the weights kept are ones that heed them.
+            corrections = concepts if self.given_truth else loss.draw_corrections(concepts)
+            total = total + loss.class_term(encoding, labels, corrections)
+        if self.training:
+            return total, {}
+
+        layout, prediction = model.head.layout, model.finish(encoding)
+        truth = layout.grid(concepts)
+        known = ~truth.isnan().any(-1)
+        right = known & (layout.grid(prediction.concepts).argmax(-1) == truth.argmax(-1))
+        tally = {"concept_accuracy": (right.sum(), known.sum())}
+        if self.trains_classes:
+            hits = prediction.logits.argmax(1) == labels
+            tally["accuracy"] = (hits.sum(), (labels != UNKNOWN_CLASS).sum())
+        return total, tally

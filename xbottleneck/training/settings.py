@@ -1,0 +1,93 @@
+"""The optimiser's settings, and the defaults that follow from the data and the backbone."""
+
+import math
+from dataclasses import dataclass, fields, replace
+
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.families import has_batch_norm
+from xbottleneck.checks import check_count, check_number
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every setting of one stage.
+
+    Attributes:
+        one_cycle: Warm the rate up and anneal it over all epochs, rather than cut it on plateaus.
+    """
+
+    epochs: int
+    patience: int
+    batch_size: int
+    learning_rate: float
+    backbone_learning_rate: float
+    weight_decay: float
+    dropout: float
+    one_cycle: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user chose; None where they left it to us."""
+
+    epochs: int | None
+    patience: int | None
+    batch_size: int | None
+    learning_rate: float | None
+    backbone_learning_rate: float | None
+    weight_decay: float | None
+    dropout: float | None
+
+    def __post_init__(self) -> None:
+        for name, value in self._chosen().items():
+            if name in ("epochs", "patience", "batch_size"):
+                check_count(name, value)
+            else:
+                check_number(name, value, 0, 0.95 if name == "dropout" else math.inf)
+
+    def _chosen(self) -> dict[str, float]:
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _over(self, defaults: Plan) -> Plan:
+        return replace(defaults, **self._chosen())  # type: ignore[arg-type]
+
+    def for_features(self, rows: int, backbone: Backbone) -> Plan:
+        return self._over(_head_plan(rows, backbone))
+
+    def for_finetuning(self, rows: int, backbone: Backbone) -> Plan:
+        if len(backbone.input_shape or ()) < 3:
+            # A network on vectors is as cheap as a head, and usually starts from nothing.
+            plan = replace(_head_plan(rows, backbone), weight_decay=0.01, dropout=0.0)
+            return self._over(plan)
+        batch_size = self.batch_size or 32
+        epochs = self.epochs or min(max(math.ceil(800 * batch_size / rows), 6), 30)
+        # Without batch norm (ViT, ConvNeXt, VGG), a rate that suits a ResNet wrecks the weights.
+        is_delicate = backbone.is_timm and not has_batch_norm(backbone.net)
+        plan = Plan(
+            epochs=epochs,
+            patience=epochs,
+            batch_size=batch_size,
+            learning_rate=2e-3,
+            backbone_learning_rate=5e-5 if is_delicate else 1e-3,
+            weight_decay=0.05,
+            dropout=0.0,
+            one_cycle=True,
+        )
+        return self._over(plan)
+
+
+def _head_plan(rows: int, backbone: Backbone) -> Plan:
+    # A head on hundreds of features overfits within a few epochs unless it is held back hard.
+    # With only a few features, each is needed in full.
+    restraint = min((backbone.width or 0) / 512, 1.0) ** 2
+    return Plan(
+        epochs=200,
+        patience=10,
+        # A small data set still gets enough steps in an epoch for patience to mean something.
+        batch_size=min(max(rows // 16, 4), 128),
+        learning_rate=4e-3,
+        backbone_learning_rate=4e-3,
+        weight_decay=3.0 * restraint,
+        dropout=0.1 * restraint,
+    )
