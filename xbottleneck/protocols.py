@@ -68,5 +68,5 @@ class Bottleneck(nn.Module, ABC):
         """What the second stage of a sequential or independent schedule trains."""
         return self.predictor.parameters()
 
-    def calibrate(self, logits: Tensor) -> None:  # noqa: B027
+    def calibrate(self, logits: Tensor) -> None:
         """Take note of the N×k training logits, once the concepts are trained."""

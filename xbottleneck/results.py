@@ -198,7 +198,7 @@ class Evaluation(dict[str, float]):
 
 @dataclass(frozen=True)
 class Epoch:
-    """One pass over the training rows. The validation figures are None where there are no labels."""
+    """One pass over the training rows. Validation figures are None where labels are lacking."""
 
     stage: str
     epoch: int

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from xbottleneck.backbone import families, spatial
+from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.checks import check_count
 from xbottleneck.errors import DataError, UsageError, first_line
 
@@ -119,10 +120,17 @@ class Backbone(nn.Module):
 
     def measure(self, shape: Sequence[int]) -> None:
         """Adopt the shape of one input, and learn the embedding's width from it."""
+        if not self.is_timm:
+            self.width = None  # it may depend on the shape
         self.width = self.probe(shape).shape[1]
         self.input_shape = tuple(shape)
         if len(shape) == 3:
             self.preprocessing = self.preprocessing.updated({"input_size": tuple(shape)})
+
+    def restore(self, shape: Sequence[int], preprocessing: Mapping[str, Any]) -> None:
+        """Adopt a saved input shape and preprocessing."""
+        self.measure(shape)
+        self.preprocessing = Preprocessing(**preprocessing)
 
     def probe(self, shape: Sequence[int]) -> Tensor:
         """The 1×D embedding of a fixed noise input, which tells two backbones' behaviour apart."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from timm.data import resolve_model_data_config
 from torch import Tensor, nn
@@ -123,5 +124,5 @@ def has_batch_norm(net: nn.Module) -> bool:
 
 
 def probe_input(shape: tuple[int, ...], batch: int = 1) -> Tensor:
-    """The same noise on every call, drawn without touching the global generator."""
-    return torch.randn(batch, *shape, generator=torch.Generator().manual_seed(0))
+    """The same noise on every call. numpy freezes this generator's stream across its versions."""
+    return torch.from_numpy(np.random.RandomState(0).randn(batch, *shape)).float()

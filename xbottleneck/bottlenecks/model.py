@@ -56,7 +56,7 @@ class ConceptModel(nn.Module):
         self.kind = kind
         self.options = _with_defaults(self._factory(), kind, options)
         self.validation: dict[str, Any] = {}
-        self.fitted = False
+        self._fitted = False
         # In a tuple, so that torch does not adopt a module given as the template.
         self._predictor = (predictor,)
         if backbone.width is not None:
@@ -77,12 +77,17 @@ class ConceptModel(nn.Module):
     @property
     def is_trained(self) -> bool:
         """Whether `fit`, a loop of the user's own or loaded weights have changed the head."""
-        if self.fitted or not hasattr(self, "head"):
-            return self.fitted
+        if self._fitted or not hasattr(self, "head"):
+            return self._fitted
         return not torch.equal(self._initial, self._sample_weights())
 
     def _sample_weights(self) -> Tensor:
         return torch.cat([weight.detach().flatten()[:256] for weight in self.head.parameters()])
+
+    def mark_trained(self, trained: bool) -> None:
+        """Say whether the head's present weights are trained; older validation figures lapse."""
+        self._fitted, self.validation = trained, {}
+        self.register_buffer("_initial", self._sample_weights(), persistent=False)
 
     def require_trained(self, verb: str) -> None:
         if not self.is_trained:
@@ -107,8 +112,7 @@ class ConceptModel(nn.Module):
             place = (self.backbone.device, self.backbone.dtype)
             self.scaler = Scaler(width).to(*place)
             self.head = head.to(*place).train(self.training)
-            self.register_buffer("_initial", self._sample_weights(), persistent=False)
-        self.fitted, self.validation = False, {}
+            self.mark_trained(False)
 
     def encode(self, features: Tensor) -> Encoding:
         """The head's first half, on B×D embeddings from the backbone."""

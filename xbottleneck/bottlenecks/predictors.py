@@ -1,6 +1,7 @@
 """Class predictors other than the linear default."""
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -22,7 +23,7 @@ def make_predictor(given: PredictorLike, width: int, n_classes: int) -> nn.Modul
         predictor = given(width, n_classes)
     elif isinstance(given, list | tuple):
         sizes = [width, *(check_count("Each size in predictor", size) for size in given)]
-        hidden = [(nn.Linear(a, b), nn.LeakyReLU()) for a, b in zip(sizes, sizes[1:], strict=False)]
+        hidden = [(nn.Linear(a, b), nn.LeakyReLU()) for a, b in itertools.pairwise(sizes)]
         last = nn.Linear(sizes[-1], n_classes)
         return nn.Sequential(*(layer for pair in hidden for layer in pair), last) if given else last
     else:

@@ -34,7 +34,7 @@ def concept_f1(trial: Trial) -> dict[str, float]:
 
 
 def concept_auc(trial: Trial) -> dict[str, float]:
-    """Each concept's area under the ROC curve, each value against the rest, over the whole split."""
+    """Each concept's area under the ROC curve, each value against the rest."""
     areas = {}
     for name, truth, p in _each_concept(trial):
         values = np.unique(truth)

@@ -1,4 +1,4 @@
-"""The figures that a model carries with it, so that each explanation can say how far to trust it."""
+"""The figures that a model carries, so that each explanation can say how far to trust it."""
 
 from contextlib import suppress
 from typing import Any

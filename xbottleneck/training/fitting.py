@@ -115,8 +115,9 @@ def fit(
                     if name == stages[0]:
                         run.calibrate()
             finally:
+                model.mark_trained(bool(history.best) or not fresh)
                 if history.best:
-                    model.fitted, model.classes_settled, model.validation = True, True, {}
+                    model.classes_settled = True
             model.validation = {**run.summary(), "untaught": untaught}
     history.seconds = time.monotonic() - started
     return history
@@ -204,7 +205,9 @@ class _Run:
             self.model,
             [
                 *self._groups(self.model.head.parameters(), plan.learning_rate, plan.weight_decay),
-                *self._groups(backbone.parameters(), plan.backbone_learning_rate, plan.weight_decay),
+                *self._groups(
+                    backbone.parameters(), plan.backbone_learning_rate, plan.weight_decay
+                ),
             ],
             InputBatches(self.data, train, plan.batch_size, True, backbone, augment),
             InputBatches(self.data, val, plan.batch_size, False, backbone) if len(val) else None,
@@ -221,9 +224,15 @@ class _Run:
         """
         spared = set(self.model.head.predictor.parameters()) if self.model.concepts else set()
         trained = [weight.requires_grad_() for weight in weights if weight.is_floating_point()]
-        decays = {weight: decay if weight.ndim > 1 and weight not in spared else 0.0 for weight in trained}
+        decays = {
+            weight: decay if weight.ndim > 1 and weight not in spared else 0.0 for weight in trained
+        }
         return [
-            {"params": [w for w in trained if decays[w] == amount], "lr": rate, "weight_decay": amount}
+            {
+                "params": [w for w in trained if decays[w] == amount],
+                "lr": rate,
+                "weight_decay": amount,
+            }
             for amount in dict.fromkeys(decays.values())
         ]
 

@@ -61,7 +61,7 @@ def snapshot(module: nn.Module) -> dict[str, Tensor]:
 
 
 def run_stage(stage: Stage, accelerator: Accelerator, history: History, progress: bool) -> None:
-    """Train until the validation loss stops falling. The best weights are kept, even on an error."""
+    """Train until the validation loss stops falling. Keeps the best weights, even on an error."""
     optimizer = torch.optim.AdamW(stage.groups, fused=_fused(stage))
     peaks = [group["lr"] for group in stage.groups]
     cycle = plateau = None

@@ -59,9 +59,6 @@ def make_ready(model: ConceptModel, data: Data) -> None:
     if model.is_trained:
         backbone.probe(shape)
     else:
-        # A plain module's width came from a guess at its input.
-        if not backbone.is_timm:
-            backbone.width = None
         backbone.measure(shape)
         model.concepts, model.classes = data.concepts, list(data.classes)
         model.reset_head()

@@ -116,6 +116,7 @@ def _read_text(text: str, path: Path) -> list[Row]:
         delimiter, width = _delimiter(text)
         check_cells(path, max(text.count("\n"), text.count("\r")), width)
         if delimiter == " ":
+            text = "\n".join(row.strip() for row in text.splitlines())
             delimiter = " " if _is_space_separated(text) else ","
         reader = _reader(text, delimiter)
         for cells in reader:
@@ -126,7 +127,7 @@ def _read_text(text: str, path: Path) -> list[Row]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise DataError(
-            f"{path}, row {line}: {first_line(error)}. Look for a quotation mark that is not closed."
+            f"{path}, row {line}: {first_line(error)}. Look for an unclosed quotation mark."
         ) from error
     return rows
 

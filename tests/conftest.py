@@ -1,0 +1,41 @@
+import copy
+
+import matplotlib
+import pytest
+import torch
+from toys import pixel_net, write_shapes
+
+import xbottleneck as xb
+
+matplotlib.use("Agg")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("XBOTTLENECK_CACHE", str(tmp_path / "cache"))
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shapes_folder(tmp_path_factory):
+    """90 images in class folders, with labels.csv beside them. Tests must not change it."""
+    return write_shapes(tmp_path_factory.mktemp("shapes"), 90)
+
+
+@pytest.fixture(scope="session")
+def shapes_data(shapes_folder):
+    return xb.load_images(shapes_folder, table=shapes_folder / "labels.csv")
+
+
+@pytest.fixture(scope="session")
+def _trained(shapes_data):
+    torch.manual_seed(0)
+    model = xb.wrap_with_cem(pixel_net(), shapes_data.concepts, input_size=64)
+    xb.fit(model, shapes_data, epochs=5, cache=False)
+    return model
+
+
+@pytest.fixture
+def trained(_trained):
+    """A briefly trained CEM on a tiny timm ResNet."""
+    return copy.deepcopy(_trained)

@@ -1,0 +1,167 @@
+import json
+
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.testing import assert_close
+from toys import KINDS, pixel_net, vector_data, vector_model, vectors
+
+import xbottleneck as xb
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_contributions_sum_to_the_logit(kind):
+    model = vector_model(kind)
+    xb.fit(model, vector_data(), epochs=2)
+    for x in 3 * torch.randn(5, 5):
+        for intervene in (None, {"colour": "green", "idle": 0.3}):
+            explanation = model.explain(x, intervene)
+            total = (
+                explanation.bias + explanation.residual + sum(explanation.contributions.values())
+            )
+            assert total == pytest.approx(
+                model.predict(x[None], intervene).logits.max().item(), abs=1e-5
+            )
+            assert (explanation.residual != 0) == (kind in ("hybrid", "no_concepts"))
+    assert ("mean nothing" in str(explanation)) == (kind == "no_concepts")
+
+
+def test_contributions_by_hand():
+    model = vector_model("fuzzy")
+    with torch.no_grad():
+        model.head.predictor.weight.zero_()[3] = torch.tensor([1.0, 2, 3, 40, -5])
+        model.head.predictor.bias.zero_()[3] = 0.5
+    explanation = model.explain(torch.zeros(5), {"colour": "green", "spotted": 0.75, "idle": "yes"})
+    assert explanation.contributions == {"colour": 2, "spotted": 30, "idle": -5}
+    assert (explanation.class_name, explanation.bias, explanation.logit) == (
+        "spotted green",
+        0.5,
+        27.5,
+    )
+
+
+def test_a_correction_changes_the_class_and_says_so():
+    model = vector_model("fuzzy")
+    xb.fit(model, vector_data(), epochs=15, learning_rate=0.03)
+    explanation = model.explain(torch.tensor([1.0, 0, 0, 1, 0]), {"colour": "blue"})
+    colour = explanation["Colour"]
+    assert (colour.value, colour.predicted_value, colour.corrected) == ("blue", "red", True)
+    assert not explanation["spotted"].corrected and explanation["spotted"].validation_accuracy > 0.9
+    assert "Prediction: spotted blue" in str(explanation)
+    assert "Before the correction: spotted red" in str(explanation)
+
+
+def test_a_map_is_the_centred_class_activation_map():
+    net = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model = xb.wrap_with_bottleneck(net, ["a"], "fuzzy", input_size=(6, 9))
+    model.head.scorer.weight.data += 1
+    x = torch.randn(3, 6, 9)
+    cam = torch.einsum("c,chw->hw", model.head.scorer.weight[0], net[0](x)).detach()
+    for value, sign in (("yes", 1), ("no", -1)):
+        expected = (sign * (cam - cam.mean())).clamp(min=0)
+        assert_close(model.explain(x, {"a": value}).maps["a"], expected / expected.max())
+
+
+def test_path_image_and_tensor_agree(trained, shapes_data):
+    path = shapes_data.paths[0]
+    x = trained.backbone.preprocessing(Image.open(path))
+    logits = [
+        trained.explain(one).logits for one in (path, str(path), Image.open(path), x, x[None])
+    ]
+    logits += [trained.predict(one).logits[0].detach() for one in (path, [path, path], x[None])]
+    for other in logits[1:]:
+        assert_close(other, logits[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_explaining_leaves_no_trace(trained, shapes_data, context):
+    trained.train()
+    with context():
+        explanation = trained.explain(torch.randn(3, 64, 64), torch.full((1, 10), torch.nan))
+    assert explanation.maps["colour"].max() == 1 and not explanation.maps["colour"].requires_grad
+    assert trained.training and trained.head.training and not explanation.logits.requires_grad
+    assert all(weight.grad is None for weight in trained.parameters())
+
+
+def test_an_exception_midway_leaves_no_hook(trained, monkeypatch):
+    x = torch.randn(3, 32, 32)  # small enough that the map comes from a hook on an earlier stage
+    trained.explain(x)
+    monkeypatch.setattr(trained.backbone.net, "forward_head", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        trained.explain(x)
+    assert not any(part._forward_hooks for part in trained.modules())
+
+
+def test_a_predictor_that_is_not_linear_says_why_it_has_no_contributions(tmp_path):
+    model = vector_model(predictor=[8])
+    xb.fit(model, vector_data(), epochs=1)
+    explanation = model.explain(vectors()[0][0])
+    assert explanation.contributions == {} and "not linear" in str(explanation)
+    assert [label.get_text()[:4] for label in explanation.plot().axes[0].get_yticklabels()] == [
+        "colo",
+        "spot",
+        "idle",
+    ]
+
+
+def test_an_untrained_head_refuses():
+    model = xb.wrap_with_cem(pixel_net(), 2).half().float()
+    with pytest.raises(xb.UsageError, match="untrained.*xb.fit"):
+        model.explain(torch.zeros(3, 32, 32))
+
+
+@pytest.mark.parametrize(
+    ("image", "message"),
+    [
+        ("nowhere.jpg", "nowhere.jpg: No such file"),
+        (__file__, "not an image"),
+        (torch.zeros(2, 3, 64, 64), "one input"),
+        (torch.full((3, 64, 64), torch.nan), "NaN"),
+        (7, "got int"),
+    ],
+)
+def test_bad_images(trained, image, message):
+    with pytest.raises(xb.DataError, match=message):
+        trained.explain(image)
+
+
+def test_a_greyscale_model_trains_and_plots(shapes_data, tmp_path):
+    for wrap in (
+        xb.wrap_classifier,
+        lambda net, **size: xb.wrap_with_cem(net, shapes_data.concepts, **size),
+    ):
+        model = wrap(pixel_net(in_chans=1), input_size=64)
+        xb.fit(model, shapes_data, epochs=1)
+        model.explain(shapes_data.paths[0]).plot(tmp_path / "why.png")
+        assert Image.open(tmp_path / "why.png").convert("L").getextrema() == (0, 255)
+
+
+def test_users_text_stays_text(tmp_path):
+    names = ["<script>alert(1)</script>", r"$\frac{$ [bold]", "\x1b[31mred"]
+    data = xb.load_tensors(
+        torch.randn(12, 3, 64, 64), names * 4, torch.rand(12, 3), concept_names=names
+    )
+    model = xb.wrap_with_cem(pixel_net(), names)
+    xb.fit(model, data, epochs=1)
+    explanation = model.explain(data.inputs[0])
+    assert names[1] in str(explanation) and "\x1b" not in str(explanation)
+    assert (
+        "<script>" not in explanation._repr_html_()
+        and "&lt;script&gt;" in explanation._repr_html_()
+    )
+    assert [c["name"] for c in json.loads(json.dumps(explanation.to_dict()))["concepts"]] == names
+    explanation.plot(tmp_path / "why.svg")
+    assert "<script>" not in (tmp_path / "why.svg").read_text()
+
+
+def test_many_concepts_are_summed_in_one_row():
+    data = xb.load_tensors(torch.randn(20, 4), [0, 1] * 10, torch.rand(20, 50))
+    model = xb.wrap_with_cem(nn.Identity(), 50)
+    xb.fit(model, data, epochs=1)
+    explanation = model.explain(torch.ones(4))
+    assert "(30 other concepts)" in str(explanation)
+    bars = explanation.plot(top=5).axes[0].patches
+    assert len(bars) == 7 and sum(bar.get_width() for bar in bars) == pytest.approx(
+        explanation.logit, abs=1e-5
+    )

@@ -1,0 +1,53 @@
+"""The library as users get it: a wheel, run from outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import xbottleneck as xb
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_demo_runs_offline_from_a_wheel(tmp_path):
+    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
+    shutil.copytree(ROOT / "xbottleneck", source / "xbottleneck")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "build", "--wheel", "--no-isolation", source)
+    python("-m", "pip", "install", "--no-deps", "--target", site, *(source / "dist").glob("*.whl"))
+    assert (site / "xbottleneck" / "py.typed").exists()
+    assert (site / "xbottleneck" / "reporting" / "templates" / "explanation.html").exists()
+
+    work.mkdir()
+    place = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
+    assert str(site) in python("-c", "import xbottleneck; print(xbottleneck.__file__)", **place)
+    result = json.loads(python(site / "bin" / "xbottleneck", "demo", "--json", **place))
+    assert result["evaluation"]["accuracy"] > 0.9
+    colour = next(c["value"] for c in result["corrected"]["concepts"] if c["corrected"])
+    assert colour in result["corrected"]["class_name"]
+    assert colour not in result["explanation"]["class_name"]
+    assert Image.open(work / result["files"][-1]).width > 1000
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+def test_examples(script, tmp_path):
+    assert "Prediction:" in python(script, cwd=tmp_path)
+
+
+def test_every_public_name_exists_and_is_in_the_reference():
+    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    for name in xb.__all__:
+        assert getattr(xb, name) is not None and f"`{name}" in reference, name

@@ -1,0 +1,95 @@
+"""Plugins, found through real entry points in a folder on the path."""
+
+import sys
+
+import pytest
+import torch
+from toys import vector_data, vector_model
+
+import xbottleneck as xb
+from xbottleneck import registry
+
+GOOD = """
+import torch
+import xbottleneck as xb
+
+class Squashed(xb.Bottleneck):
+    def __init__(self, in_features, concepts, n_classes, power=2):
+        super().__init__(concepts, n_classes)
+        self.scorer, self.power = torch.nn.Linear(in_features, len(concepts.slots)), power
+
+    def encode(self, features):
+        return xb.Encoding(self.scorer(features))
+
+    def code(self, encoding, corrections):
+        return self.layout.correct(encoding.logits, corrections) ** self.power
+
+@xb.hookimpl
+def register_bottlenecks(register):
+    register("squashed", Squashed)
+
+@xb.hookimpl
+def register_metrics(register):
+    register("rows", lambda: lambda trial: len(trial.logits))
+"""
+HOOK = "import xbottleneck as xb\n@xb.hookimpl\ndef {}(register):\n    {}\n"
+FAULTY = {
+    "cannot_import": ("import no_such_module", "ModuleNotFoundError"),
+    "misspelt": (HOOK.format("register_metric", "pass"), 'Did you mean "register_metrics"'),
+    "a_name_thief": (
+        HOOK.format("register_bottlenecks", "register('cem', dict)"),
+        '"cem" is already',
+    ),
+    "crashing": (HOOK.format("register_metrics", "1 / 0"), "ZeroDivisionError"),
+}
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    names = []
+
+    def install(name, source):
+        names.append(name)
+        (tmp_path / f"{name}.py").write_text(source)
+        info = tmp_path / f"{name}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[xbottleneck]\n{name} = {name}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        registry.installed.cache_clear()
+
+    yield install
+    registry.installed.cache_clear()
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.filterwarnings("ignore:The backbone cannot be rebuilt")
+def test_a_plugins_head_and_metric_get_everything_else(install, tmp_path):
+    install("good_plugin", GOOD)
+    model, data = vector_model("squashed", power=3), vector_data()
+    xb.fit(model, data, epochs=15, learning_rate=0.03)
+    loaded = xb.load(xb.save(model, tmp_path / "model"), backbone=torch.nn.Identity())
+    assert loaded.head.power == 3
+    assert loaded.explain(torch.tensor([1.0, 0, 0, 1, 0]), {"spotted": 0}).class_name == "plain red"
+    assert xb.evaluate(loaded, data, ["rows"]) == {"rows": len(data.rows("test"))}
+    assert "rows" not in xb.evaluate(loaded, data)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_faulty_plugin_is_named_and_the_rest_work(install, name):
+    install(name, FAULTY[name][0])
+    install("good_plugin", GOOD)
+    with pytest.warns(xb.XBottleneckWarning, match=f"{name}.*{FAULTY[name][1]}"):
+        assert "squashed" in xb.available("bottlenecks")
+    assert registry.installed().get("bottlenecks", "cem").package == "xbottleneck"
+
+
+def test_the_built_ins_come_only_through_entry_points():
+    with pytest.raises(xb.PluginError, match="Install xbottleneck with pip"):
+        registry.Registry([]).get("bottlenecks", "cem")
+
+
+def test_an_unknown_kind():
+    with pytest.raises(xb.UsageError, match="'bottlenecks'"):
+        xb.available("heads")

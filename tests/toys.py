@@ -1,0 +1,56 @@
+"""Small data and models whose right answers are known."""
+
+import pandas as pd
+import timm
+import torch
+from torch import nn
+from torch.nn.functional import one_hot
+
+import xbottleneck as xb
+
+CONCEPTS = {"colour": ["red", "green", "blue"], "spotted": None, "idle": None}
+CLASSES = [f"{spots} {colour}" for colour in CONCEPTS["colour"] for spots in ("plain", "spotted")]
+KINDS = ["boolean", "cem", "fuzzy", "fuzzy_logit", "hybrid", "no_concepts"]
+
+
+def vectors(n=400, noise=0.15, seed=0):
+    """Inputs are noisy copies of the concepts. The class is colour and spots; "idle" is no part."""
+    generator = torch.Generator().manual_seed(seed)
+    colour = torch.randint(3, (n,), generator=generator)
+    flags = torch.randint(2, (n, 2), generator=generator)
+    concepts = torch.cat([one_hot(colour, 3), flags], 1).float()
+    x = concepts + noise * torch.randn(n, 5, generator=generator)
+    return x, 2 * colour + flags[:, 0], concepts
+
+
+def vector_data(n=400, noise=0.15, **options):
+    return xb.load_tensors(*vectors(n, noise), concept_names=CONCEPTS, classes=CLASSES, **options)
+
+
+def vector_model(kind="cem", **options):
+    model = xb.wrap_with_bottleneck(nn.Identity(), CONCEPTS, kind, classes=CLASSES, **options)
+    model(torch.zeros(1, 5))
+    return model
+
+
+def pixel_net(**arguments):
+    return timm.create_model("test_resnet", num_classes=4, **arguments)
+
+
+def write_shapes(folder, n):
+    data = xb.datasets.shapes(n)
+    rows = []
+    for row in range(n):
+        label = data.classes[data.labels[row]]
+        (folder / label).mkdir(exist_ok=True)
+        data.inputs[row].save(folder / label / f"{row}.png")
+        large, hollow = data.concept_values[row, 6:].int().tolist()
+        rows.append([f"{label}/{row}.png", label, *label.split()[::-1], large, hollow])
+    columns = ["image", "label", "shape", "colour", "large", "hollow"]
+    pd.DataFrame(rows, columns=columns).to_csv(folder / "labels.csv", index=False)
+    return folder
+
+
+def same_weights(first, second):
+    a, b = first.state_dict(), second.state_dict()
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)

@@ -1,0 +1,6 @@
+"""``python -m xbottleneck``."""
+
+from xbottleneck.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""The command's entry point, which turns a user's mistake into one message."""
+
+import io
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from xbottleneck.cli import demonstration, models, plugins
+from xbottleneck.errors import XBottleneckError, XBottleneckWarning
+from xbottleneck.version import __version__
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("demo")(demonstration.demo)
+app.command("fit")(models.fit)
+app.command("explain")(models.explain)
+app.command("evaluate")(models.evaluate)
+app.command("plugins")(plugins.list_plugins)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Make a timm image model explain itself through concepts that a person can correct."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks is spelt out, rather than ending the run.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        usual = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+            if issubclass(category, XBottleneckWarning):
+                typer.echo(f"Warning: {message}", err=True)
+            else:
+                usual(message, category, *place)
+
+        warnings.simplefilter("default", XBottleneckWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        try:
+            app(arguments, prog_name="xbottleneck")
+        except XBottleneckError as error:
+            typer.echo(f"Error: {error}", err=True)
+            raise SystemExit(1) from None

@@ -1,0 +1,58 @@
+"""``demo``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from PIL import Image
+
+import xbottleneck as xb
+from xbottleneck.cli import options
+
+_SIZE = 64
+
+
+def demo(
+    out: Annotated[Path, typer.Option("--out", "-o", help="Where to write.")] = Path(
+        "xbottleneck-demo"
+    ),
+    as_json: options.Json = False,
+) -> None:
+    """Train on generated shapes, explain an image and correct it. Needs no download."""
+    from xbottleneck.backbone.blueprint import create
+    from xbottleneck.storage.writing import check_target
+    from xbottleneck.training.loop import seeded
+
+    out = out.expanduser()
+    check_target(out / "model")
+    options.say("Drawing shapes, and training a tiny ResNet on them from scratch.")
+    data = xb.datasets.shapes(size=_SIZE)
+    with seeded(0):
+        net = create("test_resnet", pretrained=False)
+    model = xb.wrap_with_cem(net, data.concepts, input_size=_SIZE, preprocessing={"crop_pct": 1.0})
+    xb.fit(model, data, finetune=True, backbone_learning_rate=4e-3, randint=0.8, cache=False)
+    evaluation = xb.evaluate(model, data, cache=False)
+
+    image = data.inputs[int(data.rows("test")[0])]
+    assert isinstance(image, Image.Image)
+    explanation = model.explain(image)
+    other = next(c for c in model.concepts["colour"].choices if c != explanation["colour"].value)
+    corrected = model.explain(image, intervene={"colour": other})
+    files = {name: out / name for name in ("model", "image.png", "explanation.png")}
+    xb.save(model, files["model"])
+    image.save(files["image.png"])
+    explanation.plot(files["explanation.png"])
+
+    text = (
+        f"{evaluation}\n\nThe first test image, explained.\n\n{explanation}\n\n"
+        f'The same image, with colour corrected to "{other}".\n\n{corrected}\n\n'
+        f"The model is in {files['model']}, and the image is {files['image.png']}\n"
+        f"The picture is {files['explanation.png']}"
+    )
+    record = {
+        "evaluation": evaluation.to_dict(),
+        "explanation": explanation.to_dict(),
+        "corrected": corrected.to_dict(),
+        "files": list(map(str, files.values())),
+    }
+    options.emit(text, record, as_json)

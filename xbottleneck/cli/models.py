@@ -1,0 +1,149 @@
+"""``fit``, ``explain`` and ``evaluate``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import xbottleneck as xb
+from xbottleneck.cli import options
+from xbottleneck.errors import UsageError
+from xbottleneck.names import quote
+
+
+def fit(
+    folder: options.Folder,
+    out: Annotated[Path, typer.Option("--out", "-o", help="Where to save the model.")],
+    table: options.Table = None,
+    train: options.Train = None,
+    val: options.Val = None,
+    test: options.Test = None,
+    image: options.ImageColumn = None,
+    label: options.LabelColumn = None,
+    concept: Annotated[
+        list[str] | None,
+        typer.Option(help="A concept column; repeat for more. By default, all that look like one."),
+    ] = None,
+    backbone: Annotated[str, typer.Option(help="A timm model's name.")] = "resnet18",
+    pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
+    input_size: Annotated[
+        int | None, typer.Option(min=1, help="The input's side in pixels.")
+    ] = None,
+    crop_pct: Annotated[float | None, typer.Option(help="The share of each side to keep.")] = None,
+    kind: Annotated[str, typer.Option(help="The head: see `xbottleneck plugins`.")] = "cem",
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Fit a linear head with no concepts.")
+    ] = False,
+    finetune: Annotated[bool, typer.Option("--finetune", help="Train the backbone too.")] = False,
+    schedule: Annotated[str, typer.Option(help="joint, sequential or independent.")] = "joint",
+    epochs: Annotated[
+        int | None, typer.Option(min=1, help="The most passes over the data.")
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Images in each step.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(min=0, help="For the head.")] = None,
+    balance: Annotated[
+        str, typer.Option(help="Concept weighting: none, values or ratio.")
+    ] = "none",
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds the training.")] = 0,
+    cache: options.Cache = True,
+    as_json: options.Json = False,
+) -> None:
+    """Train a concept model on a folder of images, save it, and measure it on the test split."""
+    given = options.tables(table, train, val, test)
+    from xbottleneck.backbone.blueprint import create
+    from xbottleneck.storage.writing import check_target
+    from xbottleneck.training.loop import seeded
+
+    check_target(out.expanduser())
+    data = xb.load_images(folder, given, image=image, label=label, concepts=concept or None)
+    options.say(str(data))
+    if not (plain or data.concepts):
+        raise UsageError(
+            "There are no concepts. Give a --table with concept columns, or use --plain."
+        )
+    with seeded(seed):
+        net = create(backbone, pretrained=pretrained, size=input_size)
+    changes = {} if crop_pct is None else {"crop_pct": crop_pct}
+    shared: dict[str, Any] = {"input_size": input_size, "preprocessing": changes}
+    model = (
+        xb.wrap_classifier(net, **shared)
+        if plain
+        else xb.wrap_with_bottleneck(net, data.concepts, kind, **shared)
+    )
+    history = xb.fit(
+        model,
+        data,
+        seed=seed,
+        finetune=finetune,
+        schedule=schedule,
+        epochs=epochs,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        balance=balance,
+        cache=cache,
+    )
+    xb.save(model, out)
+    options.say(f"Trained for {len(history)} epochs in {history.seconds:.0f} s; saved to {out}")
+    labelled = (
+        s
+        for s in ("test", "val", "train")
+        if s in data.splits and data.labels[data.rows(s)].max() >= 0
+    )
+    result = xb.evaluate(model, data, split=next(labelled), cache=cache)
+    record = {**result.to_dict(), "model": str(out), "history": history.to_dict()}
+    options.emit(str(result), record, as_json)
+
+
+def explain(
+    model: options.SavedModel,
+    image: Annotated[Path, typer.Argument(help="The image to explain.")],
+    intervene: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--intervene", "-i", metavar="CONCEPT=VALUE", help="A correction; repeat for more."
+        ),
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Write a picture to this file.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show why a saved model gives one image its class."""
+    loaded = xb.load(model)
+    corrections = dict(_correction(text, loaded.concepts) for text in intervene or [])
+    explanation = loaded.explain(image, corrections or None)
+    if plot is not None:
+        explanation.plot(plot)
+        options.say(f"Wrote {plot}")
+    options.emit(str(explanation), explanation.to_dict(), as_json)
+
+
+def _correction(text: str, concepts: "xb.Concepts") -> tuple[str, str]:
+    # Either side may have an "=" of its own.
+    cuts = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
+    if not cuts or not cuts[0][1].strip():
+        raise UsageError(f"A correction is written CONCEPT=VALUE; got {quote(text)}.")
+    return next((cut for cut in reversed(cuts) if cut[0] in concepts), cuts[-1])
+
+
+def evaluate(
+    model: options.SavedModel,
+    folder: options.Folder,
+    table: options.Table = None,
+    train: options.Train = None,
+    val: options.Val = None,
+    test: options.Test = None,
+    image: options.ImageColumn = None,
+    label: options.LabelColumn = None,
+    split: Annotated[
+        str, typer.Option(help="train, val or test; or all, for new images.")
+    ] = "test",
+    metric: Annotated[list[str] | None, typer.Option(help="A metric; repeat for more.")] = None,
+    cache: options.Cache = True,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a saved model on labelled images."""
+    given = options.tables(table, train, val, test)
+    loaded = xb.load(model)
+    concepts = loaded.concepts if given else None
+    data = xb.load_images(folder, given, image=image, label=label, concepts=concepts)
+    result = xb.evaluate(loaded, data, metric or None, split=split, cache=cache)
+    options.emit(str(result), result.to_dict(), as_json)

@@ -1,0 +1,42 @@
+"""Options and output that several commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from xbottleneck.errors import UsageError
+
+Folder = Annotated[Path, typer.Argument(help="The folder of images.")]
+SavedModel = Annotated[Path, typer.Argument(help="The folder that `fit --out` wrote.")]
+Table = Annotated[
+    Path | None, typer.Option(help="CSV, xlsx or Parquet: a row for each image or each class.")
+]
+Train = Annotated[
+    Path | None, typer.Option(help="The training split's table, in place of --table.")
+]
+Val = Annotated[Path | None, typer.Option(help="The validation split's table.")]
+Test = Annotated[Path | None, typer.Option(help="The test split's table.")]
+ImageColumn = Annotated[str | None, typer.Option(help="The column of images, if it is ambiguous.")]
+LabelColumn = Annotated[str | None, typer.Option(help="The column of classes, if it is ambiguous.")]
+Cache = Annotated[bool, typer.Option(help="Keep the backbone's features on disk.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def tables(
+    table: Path | None, train: Path | None, val: Path | None, test: Path | None
+) -> Path | dict[str, Path] | None:
+    by_split = {n: path for n, path in (("train", train), ("val", val), ("test", test)) if path}
+    if table and by_split:
+        raise UsageError("Give either --table, or --train, --val and --test, but not both.")
+    return table or by_split or None
+
+
+def emit(text: str, record: Any, as_json: bool) -> None:
+    typer.echo(json.dumps(record, indent=2) if as_json else text)
+
+
+def say(message: str) -> None:
+    """Progress, which stays out of the result on standard output."""
+    typer.echo(message, err=True)

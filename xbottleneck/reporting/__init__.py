@@ -1,0 +1,1 @@
+"""Text, pictures and notebook output, from result objects alone."""

@@ -1,0 +1,82 @@
+"""The wording that text, pictures and notebooks share."""
+
+from xbottleneck.names import printable
+from xbottleneck.results import ConceptReading, Explanation
+
+
+def percent(rate: float | None) -> str:
+    return "" if rate is None else f"{100 * rate:.1f}%"
+
+
+def strongest(explanation: Explanation, top: int) -> tuple[list[ConceptReading], float | None]:
+    """The corrected concepts and the largest contributions, and the sum of those left out."""
+    ranked = sorted(
+        explanation.concepts, key=lambda c: (not c.corrected, -abs(c.contribution or 0))
+    )
+    shown = sorted(ranked[:top], key=lambda c: -(c.contribution or 0))
+    return shown, sum(c.contribution or 0 for c in ranked[top:]) if ranked[top:] else None
+
+
+def other_terms(explanation: Explanation, top: int) -> list[tuple[str, float]]:
+    """What must be added to the strongest concepts' contributions to reach the logit."""
+    if explanation.bias is None:
+        return []
+    _, rest = strongest(explanation, top)
+    terms = [] if rest is None else [(f"{len(explanation.concepts) - top} other concepts", rest)]
+    terms += [("not through a concept", explanation.residual)] if explanation.residual else []
+    return [*terms, ("bias", explanation.bias)]
+
+
+def headline(explanation: Explanation) -> str:
+    return f"{printable(explanation.class_name)} ({percent(explanation.probability)})"
+
+
+def before_correction(explanation: Explanation) -> str | None:
+    if not any(reading.corrected for reading in explanation.concepts):
+        return None
+    index = explanation.uncorrected_prediction
+    probability = float(explanation.uncorrected_logits.softmax(0)[index])
+    return (
+        f"Before the correction: {printable(explanation.classes[index])} ({percent(probability)})"
+    )
+
+
+def certainty(reading: ConceptReading) -> str:
+    if not reading.corrected:
+        return percent(reading.probability)
+    unchanged = reading.value == reading.predicted_value
+    return "given" if unchanged else f"given; was {printable(reading.predicted_value)}"
+
+
+def remarks(explanation: Explanation) -> list[str]:
+    trust = []
+    if explanation.validation_accuracy is not None:
+        accuracy = percent(explanation.validation_accuracy)
+        trust = [f"The model's class is right on {accuracy} of the validation split."]
+    return trust + [printable(note) for note in explanation.notes]
+
+
+def concept_rows(explanation: Explanation, top: int) -> list[list[str]]:
+    """A table with its header first, whose last column sums to the logit in its last row."""
+    rows = [["concept", "value", "probability", "val. accuracy", "contribution"]]
+    shown, _ = strongest(explanation, top)
+    for c in shown:
+        term = "" if c.contribution is None else f"{c.contribution:+.2f}"
+        rows.append(
+            [
+                printable(c.name),
+                printable(c.value),
+                certainty(c),
+                percent(c.validation_accuracy),
+                term,
+            ]
+        )
+    if explanation.bias is None and len(explanation.concepts) > top:
+        rows.append([f"({len(explanation.concepts) - top} other concepts)", "", "", "", ""])
+    rows += [
+        [f"({name})", "", "", "", f"{term:+.2f}"] for name, term in other_terms(explanation, top)
+    ]
+    rows.append(
+        [f"logit of {printable(explanation.class_name)}", "", "", "", f"{explanation.logit:+.2f}"]
+    )
+    return rows

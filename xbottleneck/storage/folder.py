@@ -1,0 +1,16 @@
+"""What the writer and the reader must agree on."""
+
+import hashlib
+from pathlib import Path
+
+FORMAT = "xbottleneck"
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+# Stored beside the weights: the backbone's embedding of a fixed input.
+PROBE = "probe"
+
+
+def checksum(file: Path) -> str:
+    with file.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
