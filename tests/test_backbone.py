@@ -26,14 +26,19 @@ LAYOUTS = {
     "two prefix tokens": ("deit_tiny_distilled_patch16_224", {"depth": 2}, None),
     "no final patch tokens": ("pit_ti_224", {}, None),
     "list of branches": ("crossvit_tiny_240", {}, None),
-    "hidden states beside the map": ("efficientvim_m1", {}, None),
     "greyscale": ("test_resnet", {"in_chans": 1}, None),
 }
 
 
 @pytest.mark.parametrize(("name", "arguments", "size"), LAYOUTS.values(), ids=LAYOUTS)
 def test_each_layout_finds_a_planted_patch(name, arguments, size):
-    families.check(timm.create_model(name, **arguments), size)
+    net = families.random_model(name, **arguments)
+    families.check(net, size)
+    assert families.lights_a_patch(net, size)
+
+
+def test_hidden_states_are_not_taken_for_tokens():
+    families.check(families.random_model("efficientvim_m1"))
 
 
 def test_a_plain_convolutional_module_has_maps_too():
@@ -44,6 +49,15 @@ def test_a_plain_convolutional_module_has_maps_too():
         nn.Flatten(),
     ]
     families.check(nn.Sequential(*layers), 64)
+    assert families.lights_a_patch(nn.Sequential(*layers), 64)
+
+
+@pytest.mark.parametrize("spoil", [lambda m: m.mT, lambda m: m.flip(2), lambda m: m.flip(3)])
+def test_the_orientation_check_catches_a_wrong_map(spoil, monkeypatch):
+    right = Backbone.feature_map
+    monkeypatch.setattr(Backbone, "feature_map", lambda self, x: spoil(right(self, x)))
+    with pytest.raises(AssertionError, match="corners depend"):
+        families.check(pixel_net())
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "mobilenetv3_small_050"])
@@ -59,7 +73,7 @@ def test_embedding_and_logits_are_timms_own(name):
 
 def test_a_small_input_uses_the_last_stage_with_a_grid():
     backbone = Backbone(pixel_net(), 32)
-    assert backbone.feature_map(torch.randn(3, 3, 32, 32)).shape[2:] == (2, 2)
+    assert backbone.feature_map(torch.randn(3, 3, 32, 32)).shape[2:] == (4, 4)
 
 
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])

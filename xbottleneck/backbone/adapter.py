@@ -158,7 +158,7 @@ class Backbone(nn.Module):
         tap = self.tap(x)
         if tap is None:
             raise UsageError(f"This model has no spatial map for inputs of {shape_text(x.shape)}.")
-        return tap.as_map(spatial.run_tapped(self.net, tap, x, lambda output: output)[1])
+        return tap.as_map(spatial.run_tapped(self.net, tap, x)[1][-1])
 
     def tap(self, x: Tensor) -> spatial.Tap | None:
         """Where the spatial map is, for inputs of this shape; None if there is none."""

@@ -1,5 +1,7 @@
 """Finding the last place in any model where features still have a position that matters."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from xbottleneck.backbone import families
 
 _MOST_PREFIX_TOKENS = 16
+_USABLE_PLACES = 9
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,16 @@ class Tap:
         call: Which of that module's calls, since models reuse activation modules.
         layout: ``"NCHW"``, ``"NHWC"`` or ``"NLC"`` (tokens, with the patches last).
         grid: The map's height and width.
+        earlier: In a class-token model, the same module in the later half of the blocks before it.
+            The class token gathers evidence in each of them, and on a pretrained ViT-B the last
+            block alone points at the object no more often than chance.
     """
 
     module: str | None
     call: int
     layout: str
     grid: tuple[int, int]
+    earlier: tuple[str, ...] = ()
 
     def as_map(self, output: Tensor) -> Tensor:
         """The module's output, or its gradient, as B×C×H×W."""
@@ -37,29 +44,34 @@ class Tap:
         return output if self.layout == "NCHW" else output.permute(0, 3, 1, 2)
 
 
-def run_tapped(
-    net: Any, tap: Tap, x: Tensor, swap: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, Tensor]:
-    """Run the model with the tapped output passed through ``swap``.
+def run_tapped(net: Any, tap: Tap, x: Tensor, cut: bool = False) -> tuple[Tensor, list[Tensor]]:
+    """The embedding, and the outputs of the tap's earlier modules and then of its own.
 
-    Returns the embedding, and what ``swap`` gave.
+    With ``cut``, the graph starts at the first of those outputs, so that they have gradients even
+    in a frozen model and nothing before them is kept.
     """
+    tapped: list[Tensor] = []
+
+    def keep(output: Tensor) -> Tensor:
+        tapped.append(output.detach().requires_grad_() if cut and not tapped else output)
+        return tapped[-1].clone()  # the next layer may work in place
+
     if tap.module is None:
-        tapped = swap(families.final_features(net, x))
-        return net.forward_head(tapped.clone(), pre_logits=True), tapped
-    outputs: list[Any] = []
+        return net.forward_head(keep(families.final_features(net, x)), pre_logits=True), tapped
+    calls: Counter[nn.Module] = Counter()
 
-    def hook(module: nn.Module, inputs: Any, output: Any) -> Any:
-        outputs.append(swap(output) if len(outputs) == tap.call else None)
-        # The next layer may work in place.
-        return None if outputs[-1] is None else outputs[-1].clone()
+    def hook(module: nn.Module, inputs: Any, output: Any) -> Tensor | None:
+        calls[module] += 1
+        return keep(output) if calls[module] == tap.call + 1 else None
 
-    with net.get_submodule(tap.module).register_forward_hook(hook):
-        return families.embedding(net, x).flatten(1), outputs[tap.call]
+    with ExitStack() as stack:
+        for name in (*tap.earlier, tap.module):
+            stack.enter_context(net.get_submodule(name).register_forward_hook(hook))
+        return families.embedding(net, x).flatten(1), tapped
 
 
 def find_tap(net: nn.Module, x: Tensor) -> Tap | None:
-    """The last map, larger than 1×1, that the embedding depends on; None if there is none.
+    """The last map that the embedding depends on, 3×3 or more if possible; None if there is none.
 
     Class-token transformers ignore their final patch tokens, and a small input can end at 1×1, so
     candidates are tried by their gradient rather than by family name.
@@ -77,8 +89,9 @@ def find_tap(net: nn.Module, x: Tensor) -> Tap | None:
             return None
         # A plain sum would be constant after a LayerNorm, and have no gradient.
         score = (embedding * families.probe_input(embedding.shape[1:]).to(embedding)).sum()
-        for tap, output in _candidates(net, features, outputs, grid):
-            if output.requires_grad and tap.grid[0] * tap.grid[1] > 1:
+        candidates = _candidates(net, features, outputs, grid)
+        for tap, output in sorted(candidates, key=lambda c: math.prod(c[0].grid) < _USABLE_PLACES):
+            if output.requires_grad and math.prod(tap.grid) > 1:
                 (gradient,) = torch.autograd.grad(
                     score, output, retain_graph=True, allow_unused=True
                 )
@@ -135,19 +148,32 @@ def _candidates(
     stages = {stage["module"] for stage in getattr(net, "feature_info", [])}
     final: list[_Output] = [(None, 0, features)] if isinstance(features, Tensor) else []
     backwards = outputs[::-1]
-    tokens = [o for o in backwards if o[2].ndim == 3 and _is_norm(net, o[0])]
-    stage_maps = [o for o in backwards if o[2].ndim == 4 and o[0] in stages]
+    # In order of execution, so that a map outranks the hidden states of an earlier state-space
+    # layer, which can pass for tokens.
+    norms = [
+        o for o in backwards if _is_norm(net, o[0]) and (o[2].ndim == 3 or o[2].shape[2:] == grid)
+    ]
     any_maps = [o for o in backwards if o[2].ndim == 4]
-    ends_in_map = bool(final) and features.ndim == 4
-    # The last stage outranks token-shaped norms, which may be a state-space model's hidden states.
-    earlier = stage_maps + tokens if ends_in_map else stage_maps[:1] + tokens + stage_maps[1:]
+    stage_maps = [o for o in any_maps if o[0] in stages]
+    earlier = stage_maps + norms if final and features.ndim == 4 else norms + stage_maps
+    if not families.is_timm(net):
+        earlier = []
     for name, call, output in final + earlier + any_maps:
         if output.ndim == 4:
             nhwc = channels_last and not _is(net, name, nn.Conv2d)
             height, width = output.shape[1:3] if nhwc else output.shape[2:]
             yield Tap(name, call, "NHWC" if nhwc else "NCHW", (height, width)), output
         elif grid and 0 <= output.shape[1] - grid[0] * grid[1] <= _MOST_PREFIX_TOKENS:
-            yield Tap(name, call, "NLC", grid), output
+            twins = [n for n, c, o in outputs if n and c == call and o.shape == output.shape]
+            yield Tap(name, call, "NLC", grid, _earlier_twins(name, twins)), output
+
+
+def _earlier_twins(name: str | None, names: list[str]) -> tuple[str, ...]:
+    if name not in names:
+        return ()
+    pattern = re.sub(r"\.\d+\.", ".", name)
+    twins = [n for n in names[: names.index(name)] if re.sub(r"\.\d+\.", ".", n) == pattern]
+    return tuple(twins[min((len(twins) + 1) // 2, max(len(twins) - 2, 0)) :])
 
 
 def _is_norm(net: nn.Module, name: str | None) -> bool:

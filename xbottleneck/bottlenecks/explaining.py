@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from xbottleneck.bottlenecks.model import ConceptModel
 
 
-def explain_image(model: "ConceptModel", image: Any, intervene: Intervention | None) -> Explanation:
+def explain_image(
+    model: "ConceptModel", image: Any, intervene: Intervention | None, maps: bool
+) -> Explanation:
     backbone, layout = model.backbone, model.head.layout
     item = as_item(image)
     with torch.inference_mode(False), torch.no_grad(), evaluating(model):
@@ -27,7 +29,7 @@ def explain_image(model: "ConceptModel", image: Any, intervene: Intervention | N
         corrections = None if corrections is None else corrections.clone()
         x = _one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
         x = backbone.accept(x.to(backbone.device)).clone()
-        if model.concepts:
+        if maps and model.concepts:
             features, grids = evidence_grids(backbone, x, lambda f: _scores(model, f, corrections))
         else:
             features, grids = backbone(x), None
@@ -69,7 +71,7 @@ def explain_image(model: "ConceptModel", image: Any, intervene: Intervention | N
         validation_accuracy=model.validation.get("accuracy"),
         image=_picture(model, x[0], from_pixels=isinstance(item, Image.Image)),
         crop_box=_crop_box(model, item, x),
-        notes=_notes(model, terms is not None, grids is not None or x.ndim != 4),
+        notes=_notes(model, terms is not None, grids is not None or x.ndim != 4 or not maps),
     )
 
 

@@ -25,17 +25,18 @@ def evidence_grids(
         with torch.no_grad():
             return backbone(x), None
     with torch.enable_grad():
-        embedding, tapped = run_tapped(backbone.net, tap, x, lambda t: t.detach().requires_grad_())
+        embedding, tapped = run_tapped(backbone.net, tap, x, cut=True)
         scores = score(embedding)
-    features = tap.as_map(tapped.detach())
+    features = torch.cat([tap.as_map(output.detach()) for output in tapped], dim=1)
     excess = features - features.mean((2, 3), keepdim=True)
     picks = torch.eye(len(scores), dtype=scores.dtype, device=scores.device)
     grids = []
-    for chunk in picks.split(max(1, _GRADIENT_VALUES_AT_ONCE // tapped.numel())):
-        (gradients,) = torch.autograd.grad(
+    for chunk in picks.split(max(1, _GRADIENT_VALUES_AT_ONCE // features.numel())):
+        gradients = torch.autograd.grad(
             scores, tapped, chunk, retain_graph=True, is_grads_batched=True
         )
-        grids.append((tap.as_map(gradients[:, 0]) * excess).sum(1))
+        slopes = torch.cat([tap.as_map(gradient[:, 0]) for gradient in gradients], dim=1)
+        grids.append((slopes * excess).sum(1))
     evidence = torch.cat(grids).float().clamp(min=0)
     peak = evidence.amax((1, 2), keepdim=True)
     return embedding.detach(), (evidence / peak.clamp(min=torch.finfo().tiny)).cpu()

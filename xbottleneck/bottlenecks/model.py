@@ -153,15 +153,18 @@ class ConceptModel(nn.Module):
         probabilities = self.head.layout.correct(encoding.logits, corrections)
         return Prediction(self.head.predictor(code), probabilities, self.head.embeddings(code))
 
-    def explain(self, image: Any, intervene: Intervention | None = None) -> Explanation:
+    def explain(
+        self, image: Any, intervene: Intervention | None = None, *, maps: bool = True
+    ) -> Explanation:
         """Why one image gets its class: each concept's value, contribution and heat map.
 
         Args:
             image: A path, a PIL image, or one preprocessed tensor.
             intervene: Corrections, as for `predict`.
+            maps: False to skip the heat maps, which take a backward pass for each concept.
         """
         self.require_trained("explain")
-        return explain_image(self, image, intervene)
+        return explain_image(self, image, intervene, maps)
 
 
 class Classifier(ConceptModel):

@@ -1,15 +1,13 @@
 """``demo``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from PIL import Image
 
 import xbottleneck as xb
 from xbottleneck.cli import options
-
-_SIZE = 64
 
 
 def demo(
@@ -26,11 +24,13 @@ def demo(
     out = out.expanduser()
     check_target(out / "model")
     options.say("Drawing shapes, and training a tiny ResNet on them from scratch.")
-    data = xb.datasets.shapes(size=_SIZE)
+    data = xb.datasets.shapes(2700)
     with seeded(0):
-        net = create("test_resnet", pretrained=False)
-    model = xb.wrap_with_cem(net, data.concepts, input_size=_SIZE, preprocessing={"crop_pct": 1.0})
-    xb.fit(model, data, finetune=True, backbone_learning_rate=4e-3, randint=0.8, cache=False)
+        # A small stride keeps the heat maps fine enough to see on so small an input.
+        net = create("test_resnet", pretrained=False, output_stride=8)
+    model = xb.wrap_with_cem(net, data.concepts, input_size=40, preprocessing={"crop_pct": 1.0})
+    rates: dict[str, Any] = {"learning_rate": 5e-3, "backbone_learning_rate": 5e-3}
+    xb.fit(model, data, finetune=True, epochs=10, randint=0.9, cache=False, **rates)
     evaluation = xb.evaluate(model, data, cache=False)
 
     image = data.inputs[int(data.rows("test")[0])]

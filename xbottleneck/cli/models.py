@@ -109,7 +109,7 @@ def explain(
     """Show why a saved model gives one image its class."""
     loaded = xb.load(model)
     corrections = dict(_correction(text, loaded.concepts) for text in intervene or [])
-    explanation = loaded.explain(image, corrections or None)
+    explanation = loaded.explain(image, corrections or None, maps=plot is not None)
     if plot is not None:
         explanation.plot(plot)
         options.say(f"Wrote {plot}")

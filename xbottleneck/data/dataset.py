@@ -60,7 +60,7 @@ class Data:
         if split == "all":
             return torch.arange(len(self))
         name = split_named(split)
-        if name not in self.splits:
+        if name is None or name not in self.splits:
             raise DataError(
                 f"The data has no split {quote(split)}; "
                 f"choose from {quote_all([*self.splits, 'all'])}."

@@ -166,7 +166,7 @@ def _per_image(
     split: Column | None,
     slots: np.ndarray,
 ) -> Listing:
-    labels = _labels_of(table, label) if label else [None] * len(table)
+    labels: list[str | None] = _labels_of(table, label) if label else [None] * len(table)
     splits = table.splits
     if splits is None and split is not None:
         where = [

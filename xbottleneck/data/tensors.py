@@ -71,7 +71,7 @@ def _tensor(name: str, given: Any) -> Tensor:
             return given.detach()
         array = np.asarray(given)
         array = array.astype(float) if array.dtype == object else array
-        return torch.from_numpy(np.require(array, requirements="CW"))
+        return torch.from_numpy(np.require(array, requirements=["C", "W"]))
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(
             f"{name} must be a tensor or array of numbers: {first_line(error)}."
@@ -162,8 +162,7 @@ def _given_splits(split: str | Sequence[str] | Mapping[str, Any], count: int) ->
     for given, rows in split.items():
         name = require_split(given, "split")
         try:
-            index = rows if isinstance(rows, slice) else np.asarray(rows)
-            chosen = np.arange(count)[index if np.size(index) else []]
+            chosen = np.arange(count)[rows if isinstance(rows, slice) else np.ravel(rows).tolist()]
         except IndexError as error:
             raise DataError(
                 f"split[{given!r}] does not fit the inputs: {first_line(error)}."

@@ -87,7 +87,9 @@ def run_stage(stage: Stage, accelerator: Accelerator, history: History, progress
                     stage.name,
                     number,
                     loss,
-                    *(figures.get(name) for name in ("loss", "accuracy", "concept_accuracy")),
+                    figures.get("loss"),
+                    figures.get("accuracy"),
+                    figures.get("concept_accuracy"),
                     learning_rate=rate,
                 )
                 history.epochs.append(epoch)
