@@ -24,10 +24,10 @@ BIRD = xb.Concepts(
 
 def test_slots_and_groups():
     assert len(BIRD) == 4
-    assert BIRD.slots[2:6] == ("Bill Shape=nil", "wing::red", "wing::blue", "crest=no")
+    assert BIRD.slots[2:6] == ["Bill Shape=nil", "wing::red", "wing::blue", "crest=no"]
     assert BIRD.groups["wing"] == ["wing::red", "wing::blue"]
     assert BIRD.span(" bill_shape") == slice(0, 3)
-    assert xb.Concepts(2).slots == ("concept_0", "concept_1")
+    assert xb.Concepts(2).slots == ["concept_0", "concept_1"]
 
 
 @pytest.mark.parametrize(

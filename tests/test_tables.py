@@ -161,7 +161,7 @@ def test_binary_table_with_soft_labels_and_groups(folder):
 def test_space_separated_with_a_short_header(folder):
     with pytest.warns(xb.XBottleneckWarning, match="classes are the folders"):
         data = load(folder, "4\nBald Young \na.jpg -1  1\nb.JPG  1  1\nc.jpg -1 -1\nd.jpg  1 -1\n")
-    assert data.concepts.slots == ("Bald", "Young") and data.classes == ["007", "café"]
+    assert data.concepts.slots == ["Bald", "Young"] and data.classes == ["007", "café"]
     assert data.concept_values.tolist() == [[0, 1], [1, 1], [0, 0], [1, 0]]
 
 
@@ -184,6 +184,12 @@ def test_other_columns_are_left_out_aloud(folder, name, cells):
     assert_expected(load(folder, text, concepts=["granule_type", "spotted"]))
 
 
+def test_a_third_word_beside_yes_and_no_is_pointed_out(folder):
+    with pytest.warns(xb.XBottleneckWarning, match='row 4: column "spotted" has "maybe"'):
+        data = load(folder, TEXT.replace("nil,\n", "nil,maybe\n"))
+    assert data.concepts["spotted"].values == ("maybe", "no", "yes")
+
+
 def test_listed_values_set_the_order(folder):
     data = load(folder, TEXT, concepts={"spotted": None, "granule type": ["round", "none", "nil"]})
     assert data.concept_values[0].tolist() == [1, 0, 0, 1]
@@ -199,6 +205,7 @@ REFUSED = {
         MANY + "007/a.jpg,007,nill,no\n",
         r'row 26: column "granule type" has "nill".*"nil"\?',
     ),
+    "a lone 2": (spelt(1, 0) * 4 + "007/a.jpg,007,nil,2\n", 'row 21: column "spotted" has "2"'),
     "-1 beside 0": (spelt(0, -1), 'row 3: column "spotted" has "-1".*no, or unknown'),
     "spreadsheet error": (TEXT.replace("none", "#REF!"), "row 3.*spreadsheet error"),
     "missing image": (TEXT.replace("007/a", "café/a"), 'row 2: column "image" has "café/a.jpg"'),

@@ -133,6 +133,9 @@ class Explanation:
         names = [reading.name for reading in self.concepts]
         raise UsageError(f"There is no concept {quote(name)}.{suggest(name, names)}")
 
+    def __contains__(self, name: object) -> bool:
+        return any(key(reading.name) == key(name) for reading in self.concepts)
+
     def __iter__(self) -> Iterator[ConceptReading]:
         return iter(self.concepts)
 

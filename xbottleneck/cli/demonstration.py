@@ -19,18 +19,20 @@ def demo(
     """Train on generated shapes, explain an image and correct it. Needs no download."""
     from xbottleneck.backbone.blueprint import create
     from xbottleneck.storage.writing import check_target
-    from xbottleneck.training.loop import seeded
+    from xbottleneck.training.seeding import seeded
 
     out = out.expanduser()
     check_target(out / "model")
     options.say("Drawing shapes, and training a tiny ResNet on them from scratch.")
     data = xb.datasets.shapes(2700)
     with seeded(0):
-        # A small stride keeps the heat maps fine enough to see on so small an input.
-        net = create("test_resnet", pretrained=False, output_stride=8)
-    model = xb.wrap_with_cem(net, data.concepts, input_size=40, preprocessing={"crop_pct": 1.0})
-    rates: dict[str, Any] = {"learning_rate": 5e-3, "backbone_learning_rate": 5e-3}
-    xb.fit(model, data, finetune=True, epochs=10, randint=0.9, cache=False, **rates)
+        net = create("test_resnet", pretrained=False)
+    # The class of a Fuzzy head comes from the concepts alone, so a correction must change it.
+    model = xb.wrap_with_bottleneck(
+        net, data.concepts, "fuzzy", input_size=56, preprocessing={"crop_pct": 1.0}
+    )
+    rates: dict[str, Any] = {"learning_rate": 0.03, "backbone_learning_rate": 0.005}
+    xb.fit(model, data, finetune=True, epochs=9, randint=0.5, cache=False, **rates)
     evaluation = xb.evaluate(model, data, cache=False)
 
     image = data.inputs[int(data.rows("test")[0])]

@@ -52,7 +52,7 @@ def fit(
     given = options.tables(table, train, val, test)
     from xbottleneck.backbone.blueprint import create
     from xbottleneck.storage.writing import check_target
-    from xbottleneck.training.loop import seeded
+    from xbottleneck.training.seeding import seeded
 
     check_target(out.expanduser())
     data = xb.load_images(folder, given, image=image, label=label, concepts=concept or None)

@@ -100,8 +100,8 @@ class Concepts:
 
     def __init__(self, concepts: "ConceptsLike" = ()) -> None:
         self._items = _parse(concepts)
-        self.names: tuple[str, ...] = tuple(concept.name for concept in self._items)
-        self.slots: tuple[str, ...] = tuple(s for concept in self._items for s in concept.slots)
+        self.names = [concept.name for concept in self._items]
+        self.slots = [slot for concept in self._items for slot in concept.slots]
         check_slot_count(len(self.slots))
         if (name := repeated(self.names)) is not None:
             raise UsageError(
@@ -169,8 +169,8 @@ def check_slot_count(count: int) -> None:
         )
 
 
-def _numbered(count: int) -> tuple[str, ...]:
-    return tuple(f"concept_{index}" for index in range(count))
+def _numbered(count: int) -> list[str]:
+    return [f"concept_{index}" for index in range(count)]
 
 
 def _parse(concepts: ConceptsLike) -> tuple[Concept, ...]:

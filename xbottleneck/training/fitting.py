@@ -25,8 +25,9 @@ from xbottleneck.results import History
 from xbottleneck.training import preparation
 from xbottleneck.training.augmentation import flip_and_shift
 from xbottleneck.training.batches import FeatureBatches, InputBatches
-from xbottleneck.training.loop import Stage, run_stage, seeded
+from xbottleneck.training.loop import Stage, run_stage
 from xbottleneck.training.objectives import SCHEDULES, ConceptObjective
+from xbottleneck.training.seeding import seeded
 from xbottleneck.training.settings import Settings
 
 
@@ -86,9 +87,10 @@ def fit(
     settings = Settings(
         epochs, patience, batch_size, learning_rate, backbone_learning_rate, weight_decay, dropout
     )
+    seed = check_seed(seed)
     aligned = preparation.adopt(model, require_data(data))
     augmentation = _augmentation(augment, aligned, finetune)
-    train, val = preparation.training_rows(aligned, check_seed(seed))
+    train, val = preparation.training_rows(aligned, seed)
     accelerator, history = Accelerator(), History()
 
     with torch.inference_mode(False), torch.enable_grad(), seeded(seed, accelerator.device):
@@ -115,9 +117,10 @@ def fit(
                     if name == stages[0]:
                         run.calibrate()
             finally:
-                model.mark_trained(bool(history.best) or not fresh)
-                if history.best:
-                    model.classes_settled = True
+                # After an error too: an epoch of the last stage leaves a usable model.
+                usable = not fresh or stages[-1] in history.best
+                model.mark_trained(usable)
+                model.classes_settled |= usable
             model.validation = {**run.summary(), "untaught": untaught}
     history.seconds = time.monotonic() - started
     return history

@@ -2,8 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +14,7 @@ from xbottleneck.errors import TrainingError
 from xbottleneck.progress import Bar, progress_bar
 from xbottleneck.results import Epoch, History
 from xbottleneck.training.batches import Batches
+from xbottleneck.training.seeding import seeded
 from xbottleneck.training.settings import Plan
 
 # For each rate that validation reports, a batch's hits and its total.
@@ -41,17 +40,6 @@ class Stage:
     train: Batches
     val: Batches | None
     plan: Plan
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's generators, and give the caller's random state back afterwards."""
-    devices = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=devices):
-        torch.default_generator.manual_seed(seed)
-        if devices:
-            torch.cuda.manual_seed(seed)
-        yield
 
 
 def snapshot(module: nn.Module) -> dict[str, Tensor]:

@@ -44,9 +44,9 @@ def _classes(model: ConceptModel, data: Data) -> Sequence[str]:
 
 
 def training_rows(data: Data, seed: int) -> tuple[Tensor, Tensor]:
-    """Training and validation rows. If the data has none of the latter, a tenth is held out."""
+    """Training and validation rows. If none of the latter has a class, a tenth is held out."""
     train = data.rows("train")
-    if "val" in data.splits:
+    if "val" in data.splits and (data.labels[data.rows("val")] != UNKNOWN_CLASS).any():
         return train, data.rows("val")
     held = torch.from_numpy(stratified(data.labels[train].numpy(), seed, test=0.0) == "val")
     return train[~held], train[held]

@@ -10,7 +10,7 @@ from xbottleneck.concepts import Concept
 from xbottleneck.concepts.schema import NO_YES
 from xbottleneck.data.classes import spellings
 from xbottleneck.data.tables.table import Column, Table
-from xbottleneck.errors import DataError
+from xbottleneck.errors import DataError, warn
 from xbottleneck.names import as_number, as_truth, is_unknown, key, one_slip_apart, quote, quote_all
 
 _MOST_GUESSED_VALUES = 50
@@ -64,9 +64,11 @@ def _mostly_yes_no(column: Column) -> bool:
         return False
     if any(truth not in (None, 0, 1) for truth in truths.values()):
         return True
+    if {0, 1} <= set(truths.values()) and stray == 1 and column.known.total() >= 10:
+        return True
     numeric = all(as_number(text) is not None for text in truths if text not in others)
     if numeric:
-        # A rare 2 among 0s and 1s is a grade; a rare word or 11 is a slip.
+        # A few 2s among 0s and 1s are a grade; a word or an 11 is a slip.
         return any(as_number(text) not in range(2, 10) for text in others) and len(others) < 4
     return any(one_slip_apart(key(t), w) for t in others for w in words - {key(t)} if len(w) > 1)
 
@@ -108,6 +110,12 @@ def _guess(table: Table, column: Column) -> Concept:
         raise DataError(
             f"{table.cell(column, slip[0])}. Did you mean {quote(slip[1])}? If both are real, "
             f"list the values: concepts={{{quote(column.name)}: [...], ...}} in xb.load_images."
+        )
+    odd = [text for text in column.known if as_truth(text) is None and as_number(text) is None]
+    if odd and {0, 1} <= set(map(as_truth, column.known)):
+        warn(
+            f"{table.cell(column, odd[0])} beside yes and no, so that is a value of its own. "
+            "If it means unknown, empty those cells."
         )
     return Concept(column.name, tuple(values.values()))
 
