@@ -65,6 +65,8 @@ def test_fit_then_explain_then_evaluate(run, shapes_folder, shapes_data, tmp_pat
         ("evaluate {model} {folder} --table a.csv --test b.csv", "not both"),
         ("evaluate {model} {folder} --table nowhere.csv", "nowhere.csv"),
         ("fit {folder} --out {model}", "--plain"),
+        ("fit {folder} --out {model} --table labels.csv --concept colour=red,blue", 'has "yellow"'),
+        ("fit {folder} --out {model} --label shape", "--label"),
         ("fit {folder} --out {folder}", "not a saved model"),
         ("fit {folder} --out {model} --plain --backbone resnet81", 'Did you mean "resnet18"'),
     ],

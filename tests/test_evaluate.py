@@ -29,7 +29,7 @@ def transparent():
 
 def test_every_score_by_hand():
     model = transparent()
-    x = [[2.0, 1, 0, 0], [-1, 2, 0, 0], [1, 0, 1, 0], [-2, 0, 0, 1], [-3, 3, 0, 0], [9, 0, 9, 0]]
+    x = [[2.0, 1, 0, 0], [-1, 2, 0, 0], [1, 0, 1.5, 0], [-2, 0, 0, 1], [-3, 3, 0, 0], [9, 0, 9, 0]]
     truth = [[1, 1, 0, 0], [0.9, 0, 1, 0], [0, 0, 1, 0], [0, 0, 0, 1], [NAN] * 4, [0.5] + [NAN] * 3]
     data = xb.load_tensors(
         x, [1, 1, 0, 0, 1, -1], truth, concept_names=model.concepts, split="test"
@@ -43,7 +43,7 @@ def test_every_score_by_hand():
         {"a": 1 / 2, "b": (2 / 3 + 2 / 3 + 1) / 3}
     )
     assert result.per_concept["concept_auc"] == pytest.approx(
-        {"a": 3 / 4, "b": (2 / 3 + 1 / 2 + 1) / 3}, abs=0.05
+        {"a": 3 / 4, "b": (2 / 3 + 1 / 2 + 1) / 3}
     )
     assert result["concept_accuracy"] == 5 / 8
     assert set(result.skipped) == {"plain_accuracy", "bottleneck_cost", "concept_ceiling"}

@@ -1,6 +1,8 @@
 import math
+import random
 
 import pytest
+import timm
 import torch
 from PIL import Image
 from torch import nn
@@ -136,6 +138,15 @@ def test_augmentation_can_be_replaced_and_sees_only_training_images(shapes_data)
     assert len(seen) == len(shapes_data.rows("train")) and isinstance(seen[0], Image.Image)
 
 
+def test_a_timm_training_transform_is_seeded_too(shapes_data):
+    net, augment = pixel_net(), timm.data.create_transform(32, is_training=True)
+    models = [xb.wrap_classifier(net, input_size=32) for _ in range(2)]
+    for model in models:
+        random.random()
+        xb.fit(model, shapes_data, finetune=True, epochs=1, augment=augment)
+    assert same_weights(*models)
+
+
 def test_a_loop_of_ones_own():
     model, data = vector_model(), vector_data()
     loss = xb.ConceptLoss(model.train())
@@ -166,7 +177,7 @@ def test_a_nan_loss_names_the_cause_and_keeps_the_earlier_weights():
     before = model(data.inputs.tensor)
     with pytest.raises(xb.TrainingError):
         xb.fit(model, data, learning_rate=1e30)
-    assert torch.equal(model(data.inputs.tensor), before)
+    assert torch.equal(model(data.inputs.tensor), before) and "accuracy" in model.validation
 
 
 @pytest.mark.parametrize(

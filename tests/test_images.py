@@ -59,8 +59,29 @@ def test_class_folders_pass_over_litter(tmp_path):
     assert data.classes == ["2", "10", "NA"] and data.labels.tolist() == [1, 0, 2]
 
 
-def test_split_folders(tmp_path):
-    write(tmp_path, "train/cat/1.png", "train/dog/1.png", "Valid/dog/1.png", "test/cat/1.png")
+def test_a_class_may_be_called_train(tmp_path):
+    write(tmp_path, "bus/1.png", "train/1.png")
+    assert xb.load_images(tmp_path).classes == ["bus", "train"]
+
+
+def test_a_stray_image_beside_split_folders_is_left_out(tmp_path):
+    write(tmp_path, "train/cat/1.png", "train/dog/1.png", "why.png")
+    with pytest.warns(xb.XBottleneckWarning, match="left out.*why.png"):
+        assert len(xb.load_images(tmp_path)) == 2
+
+
+def test_a_missing_file_is_not_replaced_by_a_namesake(tmp_path):
+    write(tmp_path, "cat/1.png", "2.png")
+    table = pd.DataFrame({"image": ["cat/1.png", "cat/2.png"], "label": ["a", "b"]})
+    with pytest.raises(xb.DataError, match='"cat/2.png", which is not under'):
+        xb.load_images(tmp_path, table)
+
+
+@pytest.mark.parametrize("outer", ["", "archive/pets"])
+def test_split_folders(tmp_path, outer):
+    write(
+        tmp_path / outer, "train/cat/1.png", "train/dog/1.png", "Valid/dog/1.png", "test/cat/1.png"
+    )
     data = xb.load_images(tmp_path)
     found = {split: data.labels[rows].tolist() for split, rows in data.splits.items()}
     assert found == {"train": [0, 1], "val": [1], "test": [0]}

@@ -1,6 +1,7 @@
 """Plugins, found through real entry points in a folder on the path."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,6 +75,14 @@ def test_a_plugins_head_and_metric_get_everything_else(install, tmp_path):
     assert loaded.explain(torch.tensor([1.0, 0, 0, 1, 0]), {"spotted": 0}).class_name == "plain red"
     assert xb.evaluate(loaded, data, ["rows"]) == {"rows": len(data.rows("test"))}
     assert "rows" not in xb.evaluate(loaded, data)
+
+
+def test_the_manuals_plugin(install):
+    page = (Path(__file__).parents[1] / "docs" / "plugins.md").read_text(encoding="utf-8")
+    install("my_plugin", page.split("```python")[1].split("```")[0])
+    model, data = vector_model("deep", hidden=32), vector_data()
+    xb.fit(model, data, epochs=15, learning_rate=0.03)
+    assert xb.evaluate(model, data, ["confidence"])["confidence"] > 0.9
 
 
 @pytest.mark.parametrize("name", FAULTY)

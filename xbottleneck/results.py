@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """
+    """What a model makes of a batch.
+
     Attributes:
         logits: B×classes.
         concepts: B×k probabilities. Corrected concepts show their given values.

@@ -11,6 +11,14 @@ from xbottleneck.cli import demonstration, models, plugins
 from xbottleneck.errors import XBottleneckError, XBottleneckWarning
 from xbottleneck.version import __version__
 
+_FLAGS = {
+    "image=": "--image",
+    "label=": "--label",
+    "concepts=.": "--concept NAME",
+    "concepts={": "--concept NAME=VALUE,VALUE",
+    "input_size=": "--input-size",
+}
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -41,6 +49,12 @@ def _root(
     """Make a timm image model explain itself through concepts that a person can correct."""
 
 
+def _with_flags(message: object) -> str:
+    """The library's messages name Python keywords; say which options those are here."""
+    flags = [flag for keyword, flag in _FLAGS.items() if f" {keyword}" in str(message)]
+    return f"{message} (As an option: {' or '.join(flags)}.)" if flags else str(message)
+
+
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks is spelt out, rather than ending the run.
@@ -50,7 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
 
         def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
             if issubclass(category, XBottleneckWarning):
-                typer.echo(f"Warning: {message}", err=True)
+                typer.echo(f"Warning: {_with_flags(message)}", err=True)
             else:
                 usual(message, category, *place)
 
@@ -59,5 +73,5 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             app(arguments, prog_name="xbottleneck")
         except XBottleneckError as error:
-            typer.echo(f"Error: {error}", err=True)
+            typer.echo(f"Error: {_with_flags(error)}", err=True)
             raise SystemExit(1) from None

@@ -22,7 +22,10 @@ def fit(
     label: options.LabelColumn = None,
     concept: Annotated[
         list[str] | None,
-        typer.Option(help="A concept column; repeat for more. By default, all that look like one."),
+        typer.Option(
+            help="A concept column, as NAME or NAME=VALUE,VALUE; repeat for more. "
+            "By default, all that look like one."
+        ),
     ] = None,
     backbone: Annotated[str, typer.Option(help="A timm model's name.")] = "resnet18",
     pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
@@ -55,7 +58,8 @@ def fit(
     from xbottleneck.training.seeding import seeded
 
     check_target(out.expanduser())
-    data = xb.load_images(folder, given, image=image, label=label, concepts=concept or None)
+    columns = [_concept_column(text) for text in concept] if concept else None
+    data = xb.load_images(folder, given, image=image, label=label, concepts=columns)
     options.say(str(data))
     if not (plain or data.concepts):
         raise UsageError(
@@ -92,6 +96,11 @@ def fit(
     result = xb.evaluate(model, data, split=next(labelled), cache=cache)
     record = {**result.to_dict(), "model": str(out), "history": history.to_dict()}
     options.emit(str(result), record, as_json)
+
+
+def _concept_column(text: str) -> "str | xb.Concept":
+    name, _, values = text.partition("=")
+    return xb.Concept(name, tuple(values.split(","))) if "," in values else text
 
 
 def explain(

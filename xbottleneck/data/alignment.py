@@ -60,7 +60,8 @@ def _align_labels(data: Data, classes: Sequence[str]) -> Tensor:
 def class_count_error(count: int, data: Data) -> DataError:
     return DataError(
         f"The model has {count} classes, but the data has {len(data.classes)}: "
-        f"{quote_all(data.classes)}. Wrap with classes=data.classes, or leave classes out."
+        f"{quote_all(data.classes)}. Wrap with classes=data.classes; or, for tensors that lack "
+        "some classes, pass classes= to load_tensors."
     )
 
 

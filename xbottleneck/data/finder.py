@@ -1,8 +1,9 @@
 """From an image's name in a table to its file."""
 
+import itertools
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +15,12 @@ from xbottleneck.names import key
 def _parts(text: str) -> tuple[str, ...]:
     folded = unicodedata.normalize("NFC", text).casefold().replace("\\", "/")
     return tuple(part for part in folded.split("/") if part not in ("", ".", ".."))
+
+
+def _shared_start(trails: Iterable[tuple[str, ...]]) -> list[str]:
+    """The leading folders that all trails share, short of any trail's last."""
+    levels = zip(*{trail[:-1] for trail in trails}, strict=False)
+    return [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]
 
 
 def has_image_suffix(text: str) -> bool:
@@ -43,6 +50,11 @@ class ImageFinder:
             for name in _parts(file.name)[-1:] + _parts(file.stem)[-1:]:
                 index.setdefault(name, []).append(file)
         return index
+
+    @cached_property
+    def _top_folders(self) -> set[str]:
+        tops = {name for file in self.files for name in self.folders_of(file)[:1]}
+        return set(_parts("/".join(tops))) - set(_parts(self.folder.name))
 
     def find(self, text: str, label: str | None = None, split: str | None = None) -> list[Path]:
         """The files that a cell could mean. Its row's label and split choose between namesakes."""
@@ -75,6 +87,8 @@ class ImageFinder:
         A matching name is not enough: "cats/1.jpg" must not find "dogs/1.jpg".
         """
         own = _parts("/".join(self.folders_of(file)))
+        if len(folders) > len(own) and folders[0] in self._top_folders:
+            return False  # a path from this root, to a file that is not there
         shared = min(len(own), len(folders))
         return own[len(own) - shared :] == folders[len(folders) - shared :]
 
@@ -83,6 +97,29 @@ class ImageFinder:
         root = self.folder.parts
         return file.parts[len(root) : -1] if file.parts[: len(root)] == root else ()
 
+    def trail(self, file: Path) -> tuple[str, ...]:
+        """The folders above a file, without outer ones that hold everything, as archives leave."""
+        return self.folders_of(file)[self._outer :]
+
+    @cached_property
+    def _outer(self) -> int:
+        trails = {self.folders_of(file) for file in self.files}
+        shared = _shared_start(trails)
+        return next((at for at, name in enumerate(shared) if split_named(name)), len(shared))
+
+    @cached_property
+    def has_split_folders(self) -> bool:
+        """As opposed to class folders, of which one may well be called "train"."""
+        trails = {self.trail(file) for file in self.files} - {()}
+        inside = [trail for trail in trails if split_named(trail[0])]
+        return len(inside) == len(trails) > 0 or len({t[:2] for t in inside if len(t) > 1}) > 1
+
     def split_of(self, file: Path) -> str | None:
-        folders = self.folders_of(file)
-        return split_named(folders[0]) if folders else None
+        trail = self.trail(file)
+        return split_named(trail[0]) if trail and self.has_split_folders else None
+
+    def classes_of(self, files: Sequence[Path]) -> list[str | None]:
+        """Each file's folder, at the first level below the splits that tells the files apart."""
+        trails = [self.trail(file)[bool(self.split_of(file)) :] for file in files]
+        level = len(_shared_start(trail for trail in trails if trail))
+        return [trail[level] if trail else None for trail in trails]

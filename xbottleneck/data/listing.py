@@ -1,6 +1,6 @@
 """Which image has which labels: from class folders, or from a table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from xbottleneck.concepts import Concept, Concepts, ConceptsLike
 from xbottleneck.concepts.schema import check_slot_count
 from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.images import SUFFIXES
-from xbottleneck.data.splits import require_split, split_named
+from xbottleneck.data.splits import require_split
 from xbottleneck.data.tables import roles, values
 from xbottleneck.data.tables.table import Column, Table
 from xbottleneck.errors import DataError, UsageError, warn
@@ -37,36 +37,19 @@ def from_folders(finder: ImageFinder) -> Listing:
             f"There are no images under {finder.folder}. "
             f"These suffixes count: {' '.join(sorted(SUFFIXES))}"
         )
-    splits = _folder_splits(finder, paths)
-    labels = _folder_classes(finder, paths)
+    splits = None
+    if finder.has_split_folders:
+        if outside := [path for path in paths if not finder.split_of(path)]:
+            warn(f"Images outside the split folders are left out: {quote_all(outside, 3)}.")
+        paths = [path for path in paths if finder.split_of(path)]
+        splits = np.array([finder.split_of(path) for path in paths])
+    labels = finder.classes_of(paths)
     loose = [path for path, label in zip(paths, labels, strict=True) if label is None]
     if 0 < len(loose) < len(paths):
         warn(
             f"{len(loose):,} images, such as {loose[0]}, are in no class folder and have no label."
         )
     return Listing(paths, labels, splits, np.empty((len(paths), 0), dtype=np.float32))
-
-
-def _folder_splits(finder: ImageFinder, paths: Sequence[Path]) -> np.ndarray | None:
-    splits = [finder.split_of(path) for path in paths]
-    if all(splits):
-        return np.array(splits)
-    if "train" in splits:
-        raise DataError(
-            f"{finder.folder} has a train folder, but {paths[splits.index(None)]} is outside the "
-            'split folders. Move it into "train", "val" or "test".'
-        )
-    return None
-
-
-def _folder_classes(finder: ImageFinder, paths: Sequence[Path]) -> list[str | None]:
-    """The first level of folders that tells images apart, below any split folders."""
-    trails = [finder.folders_of(path) for path in paths]
-    if all(trail and split_named(trail[0]) for trail in trails):
-        trails = [trail[1:] for trail in trails]
-    while all(len(trail) > 1 and trail[0] == trails[0][0] for trail in trails):
-        trails = [trail[1:] for trail in trails]
-    return [trail[0] if trail else None for trail in trails]
 
 
 def from_table(
@@ -81,9 +64,7 @@ def from_table(
     free = [c for c in table.columns if c not in images and c not in (wanted or {})]
     split = roles.split_column(table, [c for c in free if c is not table.find(label or "")])
     free = [column for column in free if column is not split]
-    folders = (
-        {name for name in _folder_classes(finder, finder.files) if name} if finder.files else set()
-    )
+    folders = {name for name in finder.classes_of(finder.files) if name}
     labels = roles.label_columns(table, free, label, folders)
     free = [column for column in free if column not in labels]
     if not labels and not wanted and len(free) == 1 and len(folders) < 2:
@@ -169,11 +150,8 @@ def _per_image(
     labels: list[str | None] = _labels_of(table, label) if label else [None] * len(table)
     splits = table.splits
     if splits is None and split is not None:
-        where = [
-            f"{table.where(split.first_row(t))}: column {quote(split.name)}"
-            for t in split.texts[:50]
-        ]
-        splits = np.array(list(map(require_split, split.texts, where)))[split.codes]
+        names = [require_split(text, table.cell(split, text)) for text in split.texts]
+        splits = np.array(names)[split.codes]
     paths, missing = [], []
     for row, text in enumerate(image.cells):
         found = finder.find(text, labels[row], None if splits is None else splits[row])
@@ -194,7 +172,7 @@ def _per_image(
 
 
 def _labels_from_folders(finder: ImageFinder, table: Table, paths: list[Path]) -> list[str | None]:
-    labels = _folder_classes(finder, paths)
+    labels = finder.classes_of(paths)
     names = sorted({label for label in labels if label})
     if len(names) < 2:
         raise DataError(

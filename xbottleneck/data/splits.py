@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from xbottleneck.errors import DataError
-from xbottleneck.names import key, quote, suggest
+from xbottleneck.names import key, suggest
 
 SPLITS = ("train", "val", "test")
 _ALIASES = {
@@ -19,13 +19,11 @@ def split_named(text: object) -> str | None:
     return _ALIASES.get(key(text))
 
 
-def require_split(text: object, where: str) -> str:
+def require_split(text: object, place: str) -> str:
+    """The split that a text names. ``place`` begins the message if it names none."""
     split = split_named(text)
     if split is None:
-        raise DataError(
-            f'{where} has {quote(text)}; a split is "train", "val" or "test".'
-            f"{suggest(text, SPLITS)}"
-        )
+        raise DataError(f'{place}; a split is "train", "val" or "test".{suggest(text, SPLITS)}')
     return split
 
 
@@ -45,11 +43,12 @@ def stratified(
     leaders = np.array(
         [first_rows.setdefault(i, row) for row, i in enumerate(identities or range(len(labels)))]
     )
-    generator = np.random.default_rng(seed)
     names = np.full(len(labels), "train", dtype=object)
     distinct = np.unique(leaders)
     by_label = distinct[np.argsort(labels[distinct], kind="stable")]
     for members in np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1):
+        # A generator for each class, so that a change to one leaves the others' splits alone.
+        generator = np.random.default_rng([seed, int(labels[members[0]]) + 1])
         rows, count = generator.permutation(members), len(members)
         n_test = max(round(count * test), int(test > 0 and count >= 3))
         n_val = max(round(count * val), int(count - n_test >= 3))

@@ -153,14 +153,16 @@ def _complete(schema: Concepts, values: Tensor) -> Tensor:
 
 def _given_splits(split: str | Sequence[str] | Mapping[str, Any], count: int) -> np.ndarray:
     if isinstance(split, str):
-        return np.full(count, require_split(split, "split"), dtype=object)
+        return np.full(count, require_split(split, f"split is {quote(split)}"), dtype=object)
     if not isinstance(split, Mapping):
         _check_rows("split", np.shape(split), 1, count)
-        found = {name: require_split(name, "split") for name in dict.fromkeys(split)}
+        found = {
+            name: require_split(name, f"split has {quote(name)}") for name in dict.fromkeys(split)
+        }
         return np.array([found[name] for name in split], dtype=object)
     names = np.full(count, "", dtype=object)
     for given, rows in split.items():
-        name = require_split(given, "split")
+        name = require_split(given, f"split has {quote(given)}")
         try:
             chosen = np.arange(count)[rows if isinstance(rows, slice) else np.ravel(rows).tolist()]
         except IndexError as error:

@@ -10,9 +10,12 @@ def percent(rate: float | None) -> str:
 
 def strongest(explanation: Explanation, top: int) -> tuple[list[ConceptReading], float | None]:
     """The corrected concepts and the largest contributions, and the sum of those left out."""
-    ranked = sorted(
-        explanation.concepts, key=lambda c: (not c.corrected, -abs(c.contribution or 0))
+    by_size = sorted(explanation.concepts, key=lambda c: -abs(c.contribution or 0))
+    # Correcting a whole group must not crowd out the concepts that decided.
+    corrected = sorted(
+        (c for c in by_size if c.corrected), key=lambda c: c.value == c.predicted_value
     )
+    ranked = list(dict.fromkeys(corrected[: max(1, top // 3)] + by_size))
     shown = sorted(ranked[:top], key=lambda c: -(c.contribution or 0))
     return shown, sum(c.contribution or 0 for c in ranked[top:]) if ranked[top:] else None
 

@@ -26,7 +26,8 @@ _MOST_GRADIENT_NORM = 5.0
 
 @dataclass(frozen=True)
 class Stage:
-    """
+    """One run of the optimiser.
+
     Attributes:
         objective: Takes a batch and gives its loss and a `Tally`.
         changing: The module whose weights and buffers this stage may change.

@@ -24,8 +24,8 @@ def _mostly(flags: Sequence[object]) -> bool:
 
 
 def _sounds_like_images(column: Column) -> bool:
-    words = set(key(column.name).split())
-    return bool(words & IMAGE_WORDS) and not words & {"mask", "segmentation", "thumbnail"}
+    words = set(key(column.name).split()) - {"name", "id"}
+    return bool(words) and words <= IMAGE_WORDS
 
 
 def image_columns(table: Table, finder: ImageFinder, chosen: str | None) -> list[Column]:

@@ -61,7 +61,8 @@ class Column:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """
+    """One table, or several joined.
+
     Attributes:
         columns: All of equal length.
         places: For each row, its source's name and its number there.
@@ -89,7 +90,11 @@ class Table:
         return "{}, row {}".format(*self.places[row])
 
     def find(self, name: str) -> Column | None:
-        return next((column for column in self.columns if key(column.name) == key(name)), None)
+        return self._by_key.get(key(name))
+
+    @cached_property
+    def _by_key(self) -> dict[str, Column]:
+        return {key(column.name): column for column in self.columns}
 
     def column(self, name: str) -> Column:
         found = self.find(name)
@@ -113,7 +118,10 @@ def read_tables(given: TableLike | Mapping[str, TableLike], folder: Path) -> Tab
         return _read(given, "the table", folder)
     if not given:
         raise UsageError('table is an empty dict. Give a table for "train", "val" or "test".')
-    named = [(require_split(split, "The dict of tables"), one) for split, one in given.items()]
+    named = [
+        (require_split(split, f"table has the key {quote(split)}"), one)
+        for split, one in given.items()
+    ]
     named.sort(key=lambda pair: SPLITS.index(pair[0]))
     tables = [_read(one, f"the {split} table", folder) for split, one in named]
     columns: dict[str, Column] = {}

@@ -1,0 +1,123 @@
+"""A concept model's stages of training, on features or on images."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xbottleneck.backbone.adapter import evaluating
+from xbottleneck.bottlenecks.loss import ConceptLoss
+from xbottleneck.bottlenecks.model import ConceptModel
+from xbottleneck.data.cache import CacheLike
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.features import extract_features
+from xbottleneck.data.inputs import Augment
+from xbottleneck.metrics.trial import Trial
+from xbottleneck.metrics.validation import validation_summary
+from xbottleneck.protocols import Bottleneck
+from xbottleneck.training.batches import FeatureBatches, InputBatches
+from xbottleneck.training.loop import Stage
+from xbottleneck.training.objectives import ConceptObjective
+from xbottleneck.training.settings import Settings
+
+
+class Run:
+    """One call of `fit`: its rows, their features, and the stages built on them."""
+
+    def __init__(
+        self,
+        model: ConceptModel,
+        data: Data,
+        train: Tensor,
+        val: Tensor,
+        loss: ConceptLoss,
+        settings: Settings,
+        cache: CacheLike,
+        progress: bool,
+    ) -> None:
+        self.model, self.data, self.loss, self.settings = model, data, loss, settings
+        self.rows, self.cache, self.progress = {"train": train, "val": val}, cache, progress
+        self._features: dict[str, Tensor] = {}
+
+    def features(self, split: str) -> Tensor:
+        """Asked for only once the backbone has stopped changing."""
+        if split not in self._features:
+            self._features[split] = extract_features(
+                self.model.backbone,
+                self.data,
+                self.rows[split],
+                cache=self.cache,
+                progress=self.progress,
+            )
+        return self._features[split]
+
+    def on_features(self, name: str) -> Stage:
+        plan = self.settings.for_features(len(self.rows["train"]), self.model.backbone)
+        head, (train, val) = self.model.head, self.rows.values()
+        objective = ConceptObjective(self.loss, name, True, plan.dropout)
+        weights = head.parameters() if objective.trains_concepts else head.class_parameters()
+        self.model.requires_grad_(False)
+        return Stage(
+            name,
+            objective,
+            head,
+            self._groups(weights, plan.learning_rate, plan.weight_decay),
+            FeatureBatches(self.data, train, plan.batch_size, True, self.features("train")),
+            FeatureBatches(self.data, val, 1024, False, self.features("val")) if len(val) else None,
+            plan,
+        )
+
+    def on_inputs(self, name: str, augment: Augment | None) -> Stage:
+        backbone, (train, val) = self.model.backbone, self.rows.values()
+        plan = self.settings.for_finetuning(len(train), backbone)
+        return Stage(
+            name,
+            ConceptObjective(self.loss, name, False, plan.dropout),
+            self.model,
+            [
+                *self._groups(self.model.head.parameters(), plan.learning_rate, plan.weight_decay),
+                *self._groups(
+                    backbone.parameters(), plan.backbone_learning_rate, plan.weight_decay
+                ),
+            ],
+            InputBatches(self.data, train, plan.batch_size, True, backbone, augment),
+            InputBatches(self.data, val, plan.batch_size, False, backbone) if len(val) else None,
+            plan,
+        )
+
+    def _groups(
+        self, weights: Iterable[nn.Parameter], rate: float, decay: float
+    ) -> list[dict[str, Any]]:
+        """Biases and norms do not decay, nor does the class predictor of a concept head.
+
+        It is the layers on the features that overfit. A predictor on a few concepts needs large
+        weights to be sure of anything.
+        """
+        spared = set(self.model.head.predictor.parameters()) if self.model.concepts else set()
+        trained = [weight.requires_grad_() for weight in weights if weight.is_floating_point()]
+        decays = {
+            weight: decay if weight.ndim > 1 and weight not in spared else 0.0 for weight in trained
+        }
+        return [
+            {
+                "params": [w for w in trained if decays[w] == amount],
+                "lr": rate,
+                "weight_decay": amount,
+            }
+            for amount in dict.fromkeys(decays.values())
+        ]
+
+    def calibrate(self) -> None:
+        # Skipped where it does nothing, as after fine-tuning it costs a pass over the images.
+        if type(self.model.head).calibrate is not Bottleneck.calibrate:
+            with torch.no_grad(), evaluating(self.model):
+                chunks = self.features("train").split(1024)
+                self.model.head.calibrate(torch.cat([self.model.encode(c).logits for c in chunks]))
+
+    def summary(self) -> dict[str, Any]:
+        if not len(self.rows["val"]):
+            return {}
+        return validation_summary(
+            Trial(self.model, self.data, self.rows["val"], self.features("val"))
+        )
