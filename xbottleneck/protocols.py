@@ -33,10 +33,12 @@ class Bottleneck(nn.Module, ABC):
             exact contributions.
         default_randint: The share of concepts that training replaces by their true values.
         default_concept_weight: The weight of the concept loss beside the class loss.
+        default_weight_decay: AdamW's decay of the layers before the predictor, on frozen features.
     """
 
     default_randint: float = 0.0
     default_concept_weight: float = 5.0
+    default_weight_decay: float = 0.3
 
     def __init__(
         self, concepts: Concepts, n_classes: int, slot_width: int = 1, extra_width: int = 0

@@ -75,6 +75,8 @@ class Hybrid(Bottleneck):
         embedding_size: m, which makes it as wide as a CEM with that embedding size.
     """
 
+    default_weight_decay = 1.0
+
     def __init__(
         self, in_features: int, concepts: Concepts, n_classes: int, embedding_size: int = 16
     ) -> None:

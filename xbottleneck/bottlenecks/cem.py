@@ -18,6 +18,8 @@ class ConceptEmbedding(Bottleneck):
     """
 
     default_randint = 0.5
+    # With 2m weights a feature for each slot, it overfits within a few epochs unless held back.
+    default_weight_decay = 3.0
 
     def __init__(
         self, in_features: int, concepts: Concepts, n_classes: int, embedding_size: int = 16

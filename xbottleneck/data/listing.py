@@ -8,7 +8,7 @@ import numpy as np
 
 from xbottleneck.concepts import Concept, Concepts, ConceptsLike
 from xbottleneck.concepts.schema import check_slot_count
-from xbottleneck.data.finder import ImageFinder
+from xbottleneck.data.finder import ImageFinder, has_image_suffix
 from xbottleneck.data.images import SUFFIXES
 from xbottleneck.data.splits import require_split
 from xbottleneck.data.tables import roles, values
@@ -72,6 +72,8 @@ def from_table(
     if wanted and labels and labels[0] in wanted:
         raise UsageError(f"{quote(labels[0].name)} cannot be both the label and a concept.")
 
+    if images:
+        _check_rows_name_images(finder, table, images[0])
     schema, slots = _read_concepts(table, free, wanted, per_class=not images)
     if images:
         listing = _per_image(finder, table, images[0], labels[0] if labels else None, split, slots)
@@ -80,6 +82,17 @@ def from_table(
     listing.concepts = schema
     listing.origins = _origins(table, schema, labels[0] if labels else None)
     return listing
+
+
+def _check_rows_name_images(finder: ImageFinder, table: Table, image: Column) -> None:
+    """A row of totals or units would otherwise be blamed on the first concept that it spoils."""
+    odd = [text for text in image.texts if not has_image_suffix(text)]
+    for text in odd if len(odd) < len(image.texts) / 2 else []:
+        if not finder.find(text):
+            raise DataError(
+                f"{table.cell(image, text)}, which names no image. Fill it in; or, if the row "
+                "holds totals, units or a note, remove the row."
+            )
 
 
 def _wanted(table: Table, concepts: ConceptsLike | None) -> dict[Column, Concept | None] | None:
@@ -133,6 +146,8 @@ def _origins(table: Table, concepts: Concepts, label: Column | None) -> dict[tup
 
 
 def _labels_of(table: Table, label: Column) -> list[str | None]:
+    if not label.known:
+        warn(f"{table.name}: column {quote(label.name)} is empty, so no image has a class.")
     if slip := values.find_slip(label):
         warn(f"{table.cell(label, slip[0])}, which is a class of its own. Is it {quote(slip[1])}?")
     names = [None if is_unknown(text) else tidy(text) for text in label.texts]

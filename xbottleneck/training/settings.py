@@ -52,13 +52,13 @@ class Settings:
     def _over(self, defaults: Plan) -> Plan:
         return replace(defaults, **self._chosen())  # type: ignore[arg-type]
 
-    def for_features(self, rows: int, backbone: Backbone) -> Plan:
-        return self._over(_head_plan(rows, backbone))
+    def for_features(self, rows: int, backbone: Backbone, decay: float) -> Plan:
+        return self._over(_head_plan(rows, backbone, decay))
 
     def for_finetuning(self, rows: int, backbone: Backbone) -> Plan:
         if len(backbone.input_shape or ()) < 3:
             # A network on vectors is as cheap as a head, and usually starts from nothing.
-            plan = replace(_head_plan(rows, backbone), weight_decay=0.01, dropout=0.0)
+            plan = replace(_head_plan(rows, backbone, 0.0), weight_decay=0.01, dropout=0.0)
             return self._over(plan)
         batch_size = self.batch_size or 32
         epochs = self.epochs or min(max(math.ceil(800 * batch_size / rows), 6), 30)
@@ -77,9 +77,8 @@ class Settings:
         return self._over(plan)
 
 
-def _head_plan(rows: int, backbone: Backbone) -> Plan:
-    # A head on hundreds of features overfits within a few epochs unless it is held back hard.
-    # With only a few features, each is needed in full.
+def _head_plan(rows: int, backbone: Backbone, decay: float) -> Plan:
+    # Hundreds of features invite overfitting. With only a few, each is needed in full.
     restraint = min((backbone.width or 0) / 512, 1.0) ** 2
     return Plan(
         epochs=200,
@@ -88,6 +87,6 @@ def _head_plan(rows: int, backbone: Backbone) -> Plan:
         batch_size=min(max(rows // 16, 4), 128),
         learning_rate=4e-3,
         backbone_learning_rate=4e-3,
-        weight_decay=3.0 * restraint,
+        weight_decay=decay * restraint,
         dropout=0.1 * restraint,
     )

@@ -53,8 +53,10 @@ class Run:
         return self._features[split]
 
     def on_features(self, name: str) -> Stage:
-        plan = self.settings.for_features(len(self.rows["train"]), self.model.backbone)
         head, (train, val) = self.model.head, self.rows.values()
+        plan = self.settings.for_features(
+            len(train), self.model.backbone, head.default_weight_decay
+        )
         objective = ConceptObjective(self.loss, name, True, plan.dropout)
         weights = head.parameters() if objective.trains_concepts else head.class_parameters()
         self.model.requires_grad_(False)
