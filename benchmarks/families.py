@@ -56,11 +56,13 @@ def random_model(name: str, size: int | None = None, **arguments: object) -> nn.
     net = timm.create_model(name, **arguments)
     shape = xb.wrap_classifier(net, input_size=size).backbone.input_shape
     with torch.no_grad():
-        # LeViT downsamples by attention alone, so until its biases learn to favour the nearest
-        # place, every place holds the same average and its map has no orientation to check.
+        # In two families random attention mixes all places evenly, which leaves no orientation to
+        # check. LeViT's is made to favour the nearest place, and Gemma's is silenced.
         for weight_name, weight in net.named_parameters():
             if name.startswith("levit") and weight_name.endswith("attention_biases"):
                 weight[:, 0] = 10
+            if name.startswith("gemma") and weight_name.endswith("o_proj.weight"):
+                weight.zero_()
         torch.optim.swa_utils.update_bn([examples(shape)[0] + torch.randn(6, *shape)], net)
     return net
 
@@ -88,7 +90,8 @@ def check(net: nn.Module, input_size: int | tuple[int, int] | None = None) -> No
 
 
 def check_orientation(model: xb.ConceptModel) -> None:
-    x = torch.randn(1, *model.backbone.input_shape, requires_grad=True)
+    # Two inputs, since torch 2.14 can scramble batch norm's gradient for a batch of one.
+    x = torch.randn(2, *model.backbone.input_shape, requires_grad=True)
     features = model.backbone.feature_map(x)[0]
     height, width = (side // 2 for side in features.shape[1:])
     reach = []

@@ -63,6 +63,24 @@ def test_a_map_is_the_centred_class_activation_map():
         assert_close(model.explain(x, {"a": value}).maps["a"], expected / expected.max())
 
 
+def test_a_map_is_not_scrambled_by_batch_norm_before_tokens():
+    class Tokens(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)
+
+        def forward(self, x):
+            # Called past its hooks, so that the map is read before the norm.
+            tokens = self.norm.forward(self.conv(x)).flatten(2).transpose(1, 2)
+            return tokens[:, 7].clone()
+
+    model = xb.wrap_with_bottleneck(Tokens(), ["a"], "fuzzy", input_size=5)
+    model.head.scorer.weight.data += 1
+    x = torch.randn(3, 5, 5)
+    heat = sum(model.explain(x, {"a": value}).maps["a"] for value in (0, 1))
+    assert heat.flatten().nonzero().tolist() == [[7]]
+
+
 def test_path_image_and_tensor_agree(trained, shapes_data):
     path = shapes_data.paths[0]
     x = trained.backbone.preprocessing(Image.open(path))

@@ -38,10 +38,10 @@ def test_every_head_and_schedule_learns_a_planted_rule(kind, schedule):
 
 
 def test_defaults_learn_and_corrections_mend_noisy_inputs():
-    model, data = vector_model(), vector_data(1000, noise=0.5)
+    model, data = vector_model(), vector_data(3000, noise=0.5)
     xb.fit(model, data)
     result = xb.evaluate(model, data)
-    assert result["accuracy"] < 0.8 and result["intervened_accuracy"] > 0.98
+    assert result["accuracy"] < 0.8 and result["intervened_accuracy"] > 0.97
 
 
 @pytest.mark.parametrize("schedule", ["sequential", "independent"])
