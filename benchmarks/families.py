@@ -61,7 +61,7 @@ def random_model(name: str, size: int | None = None, **arguments: object) -> nn.
         for weight_name, weight in net.named_parameters():
             if name.startswith("levit") and weight_name.endswith("attention_biases"):
                 weight[:, 0] = 10
-            if name.startswith("gemma") and weight_name.endswith("o_proj.weight"):
+            if name.startswith("gemma") and ".o_proj." in weight_name:
                 weight.zero_()
         torch.optim.swa_utils.update_bn([examples(shape)[0] + torch.randn(6, *shape)], net)
     return net
