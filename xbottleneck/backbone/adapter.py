@@ -129,7 +129,8 @@ class Backbone(nn.Module):
 
     def restore(self, shape: Sequence[int], preprocessing: Mapping[str, Any]) -> None:
         """Adopt a saved input shape and preprocessing."""
-        self.measure(shape)
+        if tuple(shape) != self.input_shape:
+            self.measure(shape)
         self.preprocessing = Preprocessing(**preprocessing)
 
     def probe(self, shape: Sequence[int]) -> Tensor:

@@ -1,7 +1,7 @@
 """``demo``."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from PIL import Image
@@ -31,15 +31,23 @@ def demo(
     model = xb.wrap_with_bottleneck(
         net, data.concepts, "fuzzy", input_size=56, preprocessing={"crop_pct": 1.0}
     )
-    rates: dict[str, Any] = {"learning_rate": 0.03, "backbone_learning_rate": 0.005}
-    xb.fit(model, data, finetune=True, epochs=9, randint=0.5, cache=False, **rates)
+    xb.fit(
+        model,
+        data,
+        finetune=True,
+        epochs=9,
+        learning_rate=0.03,
+        backbone_learning_rate=0.005,
+        randint=0.5,
+        cache=False,
+    )
     evaluation = xb.evaluate(model, data, cache=False)
 
     image = data.inputs[int(data.rows("test")[0])]
     assert isinstance(image, Image.Image)
     explanation = model.explain(image)
     other = next(c for c in model.concepts["colour"].choices if c != explanation["colour"].value)
-    corrected = model.explain(image, intervene={"colour": other})
+    corrected = model.explain(image, intervene={"colour": other}, maps=False)
     files = {name: out / name for name in ("model", "image.png", "explanation.png")}
     xb.save(model, files["model"])
     image.save(files["image.png"])

@@ -88,12 +88,8 @@ def fit(
     )
     xb.save(model, out)
     options.say(f"Trained for {len(history)} epochs in {history.seconds:.0f} s; saved to {out}")
-    labelled = (
-        s
-        for s in ("test", "val", "train")
-        if s in data.splits and data.labels[data.rows(s)].max() >= 0
-    )
-    result = xb.evaluate(model, data, split=next(labelled), cache=cache)
+    split = next(filter(data.is_labelled, ("test", "val", "train")))
+    result = xb.evaluate(model, data, split=split, cache=cache)
     record = {**result.to_dict(), "model": str(out), "history": history.to_dict()}
     options.emit(str(result), record, as_json)
 

@@ -67,6 +67,12 @@ class Data:
             )
         return self.splits[name]
 
+    def is_labelled(self, split: str) -> bool:
+        """Whether the split exists, and any of its rows has a class."""
+        return split in self.splits and bool(
+            (self.labels[self.splits[split]] != UNKNOWN_CLASS).any()
+        )
+
     def dataset(self, model: Any, split: str = "train", augment: Augment | None = None) -> "Rows":
         """A torch data set of (input, label, concept values), preprocessed for a wrapped model."""
         return Rows(self, self.rows(split).tolist(), model.backbone.preprocessing, augment)

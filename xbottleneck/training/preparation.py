@@ -46,7 +46,7 @@ def _classes(model: ConceptModel, data: Data) -> Sequence[str]:
 def training_rows(data: Data, seed: int) -> tuple[Tensor, Tensor]:
     """Training and validation rows. If none of the latter has a class, a tenth is held out."""
     train = data.rows("train")
-    if "val" in data.splits and (data.labels[data.rows("val")] != UNKNOWN_CLASS).any():
+    if data.is_labelled("val"):
         return train, data.rows("val")
     held = torch.from_numpy(stratified(data.labels[train].numpy(), seed, test=0.0) == "val")
     return train[~held], train[held]
