@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import real_data
 import timm
 
 import xbottleneck as xb
@@ -25,8 +26,7 @@ def main() -> None:
     parser.add_argument("--finetune", action="store_true", help="on the central 80%% at 128 px")
     args = parser.parse_args()
 
-    tables = {split: args.folder / f"pbc_attr_v1_{split}.csv" for split in ("train", "val", "test")}
-    data = xb.load_images(args.folder, table=tables)
+    data = real_data.wbcatt(args.folder)
     net = timm.create_model("resnet18", pretrained=True)
     size = {"input_size": 128, "preprocessing": {"crop_pct": 0.8}} if args.finetune else {}
     seconds = []

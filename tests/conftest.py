@@ -39,3 +39,30 @@ def _trained(shapes_data):
 def trained(_trained):
     """A briefly trained CEM on a tiny timm ResNet."""
     return copy.deepcopy(_trained)
+
+
+@pytest.fixture(scope="session")
+def planted():
+    return xb.datasets.planted(900)
+
+
+@pytest.fixture(scope="session")
+def patch_classifier(planted):
+    """It has learnt to read the planted patch. Tests must not change it."""
+    torch.manual_seed(0)
+    model = xb.wrap_classifier(pixel_net(), input_size=64, preprocessing={"crop_pct": 1.0})
+    rates = {"learning_rate": 0.01, "backbone_learning_rate": 0.005}
+    xb.fit(model, planted, finetune=True, epochs=6, augment=False, cache=False, **rates)
+    return model
+
+
+@pytest.fixture(scope="session")
+def _debater(patch_classifier, planted):
+    debater = xb.wrap_with_debate(patch_classifier)
+    xb.fit(debater, planted, epochs=2, cache=False)
+    return debater
+
+
+@pytest.fixture
+def debater(_debater):
+    return copy.deepcopy(_debater)

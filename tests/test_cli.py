@@ -3,6 +3,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from toys import pixel_net
 
 import xbottleneck as xb
 from xbottleneck.cli import main
@@ -21,7 +23,7 @@ def run(capsys):
 HELP = """
 import contextlib, sys
 from xbottleneck.cli import main
-for command in ([], ["demo"], ["fit"], ["explain"], ["evaluate"], ["plugins"]):
+for command in ([], ["demo"], ["fit"], ["explain"], ["evaluate"], ["debate"], ["reproduce"]):
     with contextlib.suppress(SystemExit):
         main([*command, "--help"])
 sys.exit(", ".join({"torch", "numpy", "pandas"} & set(sys.modules)) or 0)
@@ -30,7 +32,7 @@ sys.exit(", ".join({"torch", "numpy", "pandas"} & set(sys.modules)) or 0)
 
 def test_help_does_not_import_torch():
     done = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True)
-    assert (done.returncode, done.stderr, done.stdout.count("Usage:")) == (0, "", 6)
+    assert (done.returncode, done.stderr, done.stdout.count("Usage:")) == (0, "", 7)
 
 
 def test_fit_then_explain_then_evaluate(run, shapes_folder, shapes_data, tmp_path):
@@ -69,6 +71,13 @@ def test_fit_then_explain_then_evaluate(run, shapes_folder, shapes_data, tmp_pat
         ("fit {folder} --out {model} --label shape", "--label"),
         ("fit {folder} --out {folder}", "not a saved model"),
         ("fit {folder} --out {model} --plain --backbone resnet81", 'Did you mean "resnet18"'),
+        ("debate {model} {image}", "not a saved debate"),
+        ("debate {model} {image} --rounds 2", "--rounds is for fitting"),
+        ("debate {model} {folder}", "--out"),
+        ("debate {model} {folder} --out {model}", "own folder"),
+        ("debate {model} {folder} --out {model}2 --con gredy", 'Did you mean "greedy"'),
+        ("debate resnet18 {folder} --out {model} --checkpoint {image}", "cannot be read"),
+        ("reproduce debates --no-shapes --out {model}2", "data sets"),
     ],
 )
 def test_a_mistake_is_one_message(
@@ -86,3 +95,34 @@ def test_a_mistake_is_one_message(
 def test_plugins(run):
     code, out, _ = run("plugins", "--json")
     assert code == 0 and json.loads(out)["bottlenecks"]["cem"] == "xbottleneck"
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "model."])
+def test_debate_a_checkpoint_of_ones_own(run, shapes_folder, shapes_data, tmp_path, prefix):
+    net, file, out = pixel_net().eval(), tmp_path / "last.pth.tar", tmp_path / "debate"
+    torch.save({"epoch": 3, "state_dict": net.state_dict(prefix=prefix)}, file)
+    (tmp_path / "names.txt").write_bytes("a\r\nb\r\nc\r\nd é\r\n\r\n".encode("utf-8-sig"))
+    given = (shapes_folder, "--checkpoint", file, "--out", out, "--classes", tmp_path / "names.txt")
+    code, _, err = run("debate", "resnet18", *given)
+    assert code == 1 and "does not fit" in err
+
+    quick = ("--input-size", 64, "--epochs", 1, "--rounds", 2, "--con", "greedy", "--json")
+    code, text, _ = run("debate", "test_resnet", *given, *quick)
+    assert code == 0 and "faithfulness" in json.loads(text)["controls"]
+    debater, x = xb.load(out), torch.randn(2, 3, 64, 64)
+    assert torch.allclose(debater(x), net(x), atol=1e-6) and debater.classes[3] == "d é"
+
+    image, plot = shapes_data.paths[0], tmp_path / "debate.png"
+    for command in ("debate", "explain"):
+        code, text, _ = run(command, out, image, "--plot", plot, "--json")
+        assert json.loads(text) == debater.explain(image).to_dict() and plot.exists()
+    code, text, _ = run("evaluate", out, shapes_folder, "--table", shapes_folder / "labels.csv")
+    assert code == 0 and "surrogate_agreement" in text
+
+
+def test_reproduce_debates_on_a_class_folder(run, shapes_folder, tmp_path):
+    quick = "--backbone plain --rounds 2 --recipe default --seeds 1 --epochs 1 --no-shapes"
+    given = ("--folder", shapes_folder, "--out", tmp_path, "--classifier-epochs", 1, "--json")
+    code, text, _ = run("reproduce", "debates", *quick.split(), *given)
+    swept = {(r["distance"], r["codebook_size"], r["committed"]) for r in json.loads(text)["runs"]}
+    assert code == 0 and len(swept) == 5

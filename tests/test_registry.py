@@ -102,3 +102,33 @@ def test_the_built_ins_come_only_through_entry_points():
 def test_an_unknown_kind():
     with pytest.raises(xb.UsageError, match="'bottlenecks'"):
         xb.available("heads")
+
+
+PLAYER = """
+import xbottleneck as xb
+
+class Nth(xb.Player):
+    def __init__(self, seat, skip=0):
+        super().__init__(seat)
+        self.skip = skip
+
+    def move(self, view):
+        return (view.free.cumsum(1) > self.skip).int().argmax(1)
+
+@xb.hookimpl
+def register_players(register):
+    register("nth", Nth)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:On held-out images")
+def test_a_plugins_player_plays_and_is_saved(install, patch_classifier, planted, tmp_path):
+    install("player_plugin", PLAYER)
+    debater = xb.wrap_with_debate(patch_classifier, players=(("nth", {"skip": 2}), "nth"), rounds=2)
+    xb.fit(debater, planted, cache=False)
+    loaded = xb.load(xb.save(debater, tmp_path / "debate"))
+    assert (loaded.predict(planted.inputs[0]).features % 8).tolist() == [[2, 0, 4, 1]]
+    (tmp_path / "player_plugin-1.0.dist-info" / "entry_points.txt").write_text("")
+    registry.installed.cache_clear()
+    with pytest.raises(xb.PluginError, match='"nth", from the package "player_plugin"'):
+        xb.load(tmp_path / "debate")

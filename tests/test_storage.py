@@ -183,3 +183,14 @@ def test_a_kill_between_the_two_renames_loses_nothing(trained, saved):
     assert same_weights(xb.load(saved), trained)
     xb.save(trained, saved)
     assert (saved / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("recipe", ["default", "published"])
+def test_format_2_opens_whole(recipe):
+    expected = json.loads((FIXTURES / "format-2" / "expected.json").read_text())[recipe]
+    debate = xb.load(FIXTURES / "format-2" / recipe).explain(FIXTURES / "format-1" / "image.png")
+    assert debate.logits.tolist() == pytest.approx(expected["logits"], abs=1e-3)
+    assert [a.feature for a in debate.arguments] == expected["features"]
+    assert [a.weight for a in debate.arguments] == pytest.approx(expected["weights"], abs=0.02)
+    assert [len(a.examples) for a in debate.arguments] == expected["examples"]
+    assert (list(debate.claims), debate.validation) == (expected["claims"], expected["validation"])

@@ -1,4 +1,4 @@
-"""Make a timm image model explain itself through concepts that a person can correct."""
+"""Make a timm image model explain itself through concepts that a person can correct, and debates."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -30,10 +30,17 @@ if TYPE_CHECKING:
     from xbottleneck.data.dataset import Data
     from xbottleneck.data.files import load_images
     from xbottleneck.data.tensors import load_tensors
+    from xbottleneck.debate.model import Debater
+    from xbottleneck.debate.players import Player
+    from xbottleneck.debate.view import GameView, Seat
+    from xbottleneck.debate.wrapping import wrap_with_debate
     from xbottleneck.metrics.evaluation import evaluate
     from xbottleneck.protocols import Bottleneck, Encoding
     from xbottleneck.results import Evaluation, Explanation, History, Prediction
+    from xbottleneck.results.debates import Argument, Debate, Debates
+    from xbottleneck.results.studies import Study
     from xbottleneck.storage import load, save
+    from xbottleneck.studies.debates import reproduce_debates
     from xbottleneck.training.fitting import fit
 
 # Imported on first use, so that the command's --help does not wait for torch.
@@ -45,14 +52,22 @@ _LAZY = {
     "data.dataset": ("Data",),
     "data.files": ("load_images",),
     "data.tensors": ("load_tensors",),
+    "debate.model": ("Debater",),
+    "debate.players": ("Player",),
+    "debate.view": ("GameView", "Seat"),
+    "debate.wrapping": ("wrap_with_debate",),
     "metrics.evaluation": ("evaluate",),
     "protocols": ("Bottleneck", "Encoding"),
     "results": ("Evaluation", "Explanation", "History", "Prediction"),
+    "results.debates": ("Argument", "Debate", "Debates"),
+    "results.studies": ("Study",),
+    "studies.debates": ("reproduce_debates",),
     "storage": ("load", "save"),
     "training.fitting": ("fit",),
 }
 
 __all__ = [
+    "Argument",
     "Bottleneck",
     "Classifier",
     "Concept",
@@ -61,14 +76,21 @@ __all__ = [
     "Concepts",
     "Data",
     "DataError",
+    "Debate",
+    "Debater",
+    "Debates",
     "Encoding",
     "Evaluation",
     "Explanation",
+    "GameView",
     "History",
     "NotApplicable",
+    "Player",
     "PluginError",
     "Prediction",
+    "Seat",
     "StorageError",
+    "Study",
     "TrainingError",
     "UsageError",
     "XBottleneckError",
@@ -83,10 +105,12 @@ __all__ = [
     "load_images",
     "load_tensors",
     "metrics",
+    "reproduce_debates",
     "save",
     "wrap_classifier",
     "wrap_with_bottleneck",
     "wrap_with_cem",
+    "wrap_with_debate",
 ]
 
 if not TYPE_CHECKING:

@@ -26,7 +26,7 @@ def register_metrics(register: Register) -> None:
 
 @hookspec
 def register_players(register: Register) -> None:
-    """Add debate players."""
+    """Add debate players: ``factory(seat, **options)`` gives a `Player`."""
 
 
 @hookspec

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from xbottleneck.names import printable
+
 _SECONDS_BETWEEN_LINES = 20.0
 
 
@@ -44,3 +46,7 @@ def progress_bar(title: str, total: int, show: bool = True) -> Iterator[Bar]:
     )
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as live:
         yield Bar(title, total, live, None)
+
+
+def say(line: str) -> None:
+    Console(stderr=True).print(printable(line), markup=False, highlight=False, soft_wrap=True)

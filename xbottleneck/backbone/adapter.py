@@ -155,11 +155,20 @@ class Backbone(nn.Module):
 
     def feature_map(self, x: Tensor) -> Tensor:
         """The last spatial features that the embedding depends on, B×C×H×W."""
+        return self.survey(x)[1]
+
+    def survey(self, x: Tensor, own_logits: bool = False) -> tuple[Tensor, Tensor]:
+        """The embedding, or else the model's own output, and the feature map: both in one pass."""
         x = self.accept(x)
+        tap = self.require_tap(x)
+        outputs, tapped = spatial.run_tapped(self.net, tap, x, own_logits=own_logits)
+        return outputs, tap.as_map(tapped[-1])
+
+    def require_tap(self, x: Tensor) -> spatial.Tap:
         tap = self.tap(x)
         if tap is None:
             raise UsageError(f"This model has no spatial map for inputs of {shape_text(x.shape)}.")
-        return tap.as_map(spatial.run_tapped(self.net, tap, x)[1][-1])
+        return tap
 
     def tap(self, x: Tensor) -> spatial.Tap | None:
         """Where the spatial map is, for inputs of this shape; None if there is none."""

@@ -20,11 +20,14 @@ _ARGUMENTS = frozenset(
 )
 
 
+def require_known(name: str) -> None:
+    if not (timm.is_model(name) or name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))):
+        raise UsageError(f"timm has no model {quote(name)}.{suggest(name, timm.list_models())}")
+
+
 def create(name: str, *, pretrained: bool, size: int | None = None, **arguments: Any) -> nn.Module:
     """A timm model by name. ``size`` reaches the families that are built for one input size."""
-    known = timm.is_model(name) or name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
-    if not known:
-        raise UsageError(f"timm has no model {quote(name)}.{suggest(name, timm.list_models())}")
+    require_known(name)
     try:
         config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
         if size is not None and config is not None and config.fixed_input_size:

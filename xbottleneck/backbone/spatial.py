@@ -44,11 +44,14 @@ class Tap:
         return output if self.layout == "NCHW" else output.permute(0, 3, 1, 2)
 
 
-def run_tapped(net: Any, tap: Tap, x: Tensor, cut: bool = False) -> tuple[Tensor, list[Tensor]]:
+def run_tapped(
+    net: Any, tap: Tap, x: Tensor, cut: bool = False, own_logits: bool = False
+) -> tuple[Tensor, list[Tensor]]:
     """The embedding, and the outputs of the tap's earlier modules and then of its own.
 
     With ``cut``, the graph starts at the first of those outputs, so that they have gradients even
-    in a frozen model and nothing before them is kept.
+    in a frozen model and nothing before them is kept. With ``own_logits``, the model's own output
+    comes in place of the embedding.
     """
     tapped: list[Tensor] = []
 
@@ -57,7 +60,9 @@ def run_tapped(net: Any, tap: Tap, x: Tensor, cut: bool = False) -> tuple[Tensor
         return tapped[-1].clone()  # the next layer may work in place
 
     if tap.module is None:
-        return net.forward_head(keep(families.final_features(net, x)), pre_logits=True), tapped
+        features = keep(families.final_features(net, x))
+        return net.forward_head(features, pre_logits=not own_logits).flatten(1), tapped
+    run = families.logits if own_logits else families.embedding
     calls: Counter[nn.Module] = Counter()
 
     def hook(module: nn.Module, inputs: Any, output: Any) -> Tensor | None:
@@ -67,7 +72,7 @@ def run_tapped(net: Any, tap: Tap, x: Tensor, cut: bool = False) -> tuple[Tensor
     with ExitStack() as stack:
         for name in (*tap.earlier, tap.module):
             stack.enter_context(net.get_submodule(name).register_forward_hook(hook))
-        return families.embedding(net, x).flatten(1), tapped
+        return run(net, x).flatten(1), tapped
 
 
 def find_tap(net: nn.Module, x: Tensor) -> Tap | None:

@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from xbottleneck.backbone.adapter import evaluating, shape_text
+from xbottleneck.backbone.adapter import evaluating
 from xbottleneck.bottlenecks.heatmaps import evidence_grids
 from xbottleneck.concepts.corrections import Intervention
 from xbottleneck.data.inputs import as_item, as_tensor
+from xbottleneck.data.pictures import as_picture, crop_box, one_input
 from xbottleneck.errors import DataError
 from xbottleneck.protocols import Encoding
 from xbottleneck.results import ConceptReading, Explanation
@@ -27,7 +27,7 @@ def explain_image(
     with torch.inference_mode(False), torch.no_grad(), evaluating(model):
         corrections = model.corrections(intervene, 1)
         corrections = None if corrections is None else corrections.clone()
-        x = _one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
+        x = one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
         x = backbone.accept(x.to(backbone.device)).clone()
         if maps and model.concepts:
             features, grids = evidence_grids(backbone, x, lambda f: _scores(model, f, corrections))
@@ -69,21 +69,10 @@ def explain_image(
         residual=residual,
         uncorrected_logits=own.logits[0].float().cpu(),
         validation_accuracy=model.validation.get("accuracy"),
-        image=_picture(model, x[0], from_pixels=isinstance(item, Image.Image)),
-        crop_box=_crop_box(model, item, x),
+        image=as_picture(backbone, x[0], from_pixels=isinstance(item, Image.Image)),
+        crop_box=crop_box(backbone, item, x),
         notes=_notes(model, terms is not None, grids is not None or x.ndim != 4 or not maps),
     )
-
-
-def _one_input(x: Tensor, shape: tuple[int, ...] | None) -> Tensor:
-    if shape is None or x.ndim != len(shape) + 1:
-        return x[None]
-    if len(x) != 1:
-        raise DataError(
-            f"explain takes one input, but this tensor has shape {shape_text(x.shape)}. "
-            "Pass x[0], or use model.predict for a batch."
-        )
-    return x
 
 
 def _scores(model: "ConceptModel", features: Tensor, corrections: Tensor | None) -> Tensor:
@@ -108,27 +97,6 @@ def _contributions(
     terms = slots.new_zeros(len(model.concepts)).index_add(0, head.layout.owner.cpu(), slots)
     bias = 0.0 if head.predictor.bias is None else float(head.predictor.bias[target])
     return terms.tolist(), bias, float(products[k * head.slot_width :].sum())
-
-
-def _picture(model: "ConceptModel", x: Tensor, from_pixels: bool) -> Image.Image | None:
-    if x.ndim != 3:
-        return None
-    preprocessing = model.backbone.preprocessing
-    pixels = preprocessing.restore(x) if len(x) == len(preprocessing.mean) else x.float().cpu()
-    if not (from_pixels or model.backbone.is_timm) or pixels.min() < -0.01 or pixels.max() > 1.01:
-        # Not normalised with our statistics, so show it at full contrast.
-        pixels = (x.float().cpu() - float(x.min())) / max(float(x.max() - x.min()), 1e-12)
-    pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)
-    array = np.rint(pixels.clamp(0, 1).permute(1, 2, 0).numpy() * 255).astype(np.uint8)
-    return Image.fromarray(np.ascontiguousarray(array))
-
-
-def _crop_box(
-    model: "ConceptModel", item: Image.Image | Tensor, x: Tensor
-) -> tuple[float, float, float, float] | None:
-    if isinstance(item, Image.Image):
-        return model.backbone.preprocessing.crop_box(item.size)
-    return (0.0, 0.0, float(x.shape[3]), float(x.shape[2])) if x.ndim == 4 else None
 
 
 def _notes(model: "ConceptModel", has_terms: bool, has_maps: bool) -> list[str]:

@@ -128,8 +128,12 @@ class ConceptModel(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Class logits, B×classes."""
-        features = self.embed(x)
-        return self.head.classify(self.encode(features))
+        return self.classify(self.embed(x))
+
+    def classify(self, features: Tensor) -> Tensor:
+        """Class logits, from the backbone's B×D embeddings."""
+        encoding = self.encode(features)
+        return self.head.classify(encoding)
 
     def predict(self, x: Any, intervene: Intervention | None = None) -> Prediction:
         """Class logits, concept probabilities and embeddings, with any corrections in force.
@@ -182,8 +186,8 @@ class Classifier(ConceptModel):
 def require_model(model: object) -> ConceptModel:
     if not isinstance(model, ConceptModel):
         raise UsageError(
-            "model must come from xb.wrap_with_cem, xb.wrap_with_bottleneck, xb.wrap_classifier "
-            f"or xb.load; got {type(model).__name__}."
+            "model must come from one of the xb.wrap_ functions, such as xb.wrap_with_cem, "
+            f"or from xb.load; got {type(model).__name__}."
         )
     return model
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from xbottleneck.cli import demonstration, models, plugins
+from xbottleneck.cli import debates, demonstration, models, plugins, reproduce
 from xbottleneck.errors import XBottleneckError, XBottleneckWarning
 from xbottleneck.version import __version__
 
@@ -16,6 +16,7 @@ _FLAGS = {
     "label=": "--label",
     "concepts=.": "--concept NAME",
     "concepts={": "--concept NAME=VALUE,VALUE",
+    "classes=": "--classes FILE",
     "input_size=": "--input-size",
 }
 
@@ -30,6 +31,10 @@ app.command("demo")(demonstration.demo)
 app.command("fit")(models.fit)
 app.command("explain")(models.explain)
 app.command("evaluate")(models.evaluate)
+app.command("debate")(debates.debate)
+studies = typer.Typer(no_args_is_help=True, help="Run a paper's experiments, and resume them.")
+studies.command("debates")(reproduce.debates)
+app.add_typer(studies, name="reproduce")
 app.command("plugins")(plugins.list_plugins)
 
 
@@ -46,7 +51,7 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Make a timm image model explain itself through concepts that a person can correct."""
+    """Make a timm image model explain itself through concepts and debates."""
 
 
 def _with_flags(message: object) -> str:

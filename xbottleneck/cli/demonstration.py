@@ -16,13 +16,14 @@ def demo(
     ),
     as_json: options.Json = False,
 ) -> None:
-    """Train on generated shapes, explain an image and correct it. Needs no download."""
+    """Train on generated shapes, explain an image, correct it and debate it. Needs no download."""
     from xbottleneck.backbone.blueprint import create
     from xbottleneck.storage.writing import check_target
     from xbottleneck.training.seeding import seeded
 
     out = out.expanduser()
-    check_target(out / "model")
+    for name in ("model", "debate"):
+        check_target(out / name)
     options.say("Drawing shapes, and training a tiny ResNet on them from scratch.")
     data = xb.datasets.shapes(2700)
     with seeded(0):
@@ -48,21 +49,33 @@ def demo(
     explanation = model.explain(image)
     other = next(c for c in model.concepts["colour"].choices if c != explanation["colour"].value)
     corrected = model.explain(image, intervene={"colour": other}, maps=False)
-    files = {name: out / name for name in ("model", "image.png", "explanation.png")}
+
+    options.say("Fitting a debate on that model.")
+    debater = xb.wrap_with_debate(model, rounds=3, contrastive_epochs=3)
+    xb.fit(debater, data, cache=False)
+    debate = debater.explain(image)
+
+    names = ("model", "debate", "image.png", "debate.png", "explanation.png")
+    files = {name: out / name for name in names}
     xb.save(model, files["model"])
+    xb.save(debater, files["debate"])
     image.save(files["image.png"])
+    debate.plot(files["debate.png"])
     explanation.plot(files["explanation.png"])
 
     text = (
         f"{evaluation}\n\nThe first test image, explained.\n\n{explanation}\n\n"
         f'The same image, with colour corrected to "{other}".\n\n{corrected}\n\n'
-        f"The model is in {files['model']}, and the image is {files['image.png']}\n"
-        f"The picture is {files['explanation.png']}"
+        f"The same image, debated.\n\n{debate}\n\n"
+        f"The models are in {files['model']} and {files['debate']}, and the image is "
+        f"{files['image.png']}\n"
+        f"The pictures are {files['explanation.png']} and {files['debate.png']}"
     )
     record = {
         "evaluation": evaluation.to_dict(),
         "explanation": explanation.to_dict(),
         "corrected": corrected.to_dict(),
+        "debate": debate.to_dict(),
         "files": list(map(str, files.values())),
     }
     options.emit(text, record, as_json)

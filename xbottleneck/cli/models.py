@@ -29,10 +29,8 @@ def fit(
     ] = None,
     backbone: Annotated[str, typer.Option(help="A timm model's name.")] = "resnet18",
     pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
-    input_size: Annotated[
-        int | None, typer.Option(min=1, help="The input's side in pixels.")
-    ] = None,
-    crop_pct: Annotated[float | None, typer.Option(help="The share of each side to keep.")] = None,
+    input_size: options.InputSize = None,
+    crop_pct: options.CropPct = None,
     kind: Annotated[str, typer.Option(help="The head: see `xbottleneck plugins`.")] = "cem",
     plain: Annotated[
         bool, typer.Option("--plain", help="Fit a linear head with no concepts.")
@@ -47,7 +45,7 @@ def fit(
     balance: Annotated[
         str, typer.Option(help="Concept weighting: none, values or ratio.")
     ] = "none",
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds the training.")] = 0,
+    seed: options.Seed = 0,
     cache: options.Cache = True,
     as_json: options.Json = False,
 ) -> None:
@@ -108,17 +106,18 @@ def explain(
             "--intervene", "-i", metavar="CONCEPT=VALUE", help="A correction; repeat for more."
         ),
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Write a picture to this file.")] = None,
+    plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
     """Show why a saved model gives one image its class."""
     loaded = xb.load(model)
+    if isinstance(loaded, xb.Debater):
+        if intervene:
+            raise UsageError(f"{model} is a debate, which has no concepts to correct.")
+        options.show(loaded.explain(image, trace=plot is not None), plot, as_json)
+        return
     corrections = dict(_correction(text, loaded.concepts) for text in intervene or [])
-    explanation = loaded.explain(image, corrections or None, maps=plot is not None)
-    if plot is not None:
-        explanation.plot(plot)
-        options.say(f"Wrote {plot}")
-    options.emit(str(explanation), explanation.to_dict(), as_json)
+    options.show(loaded.explain(image, corrections or None, maps=plot is not None), plot, as_json)
 
 
 def _correction(text: str, concepts: "xb.Concepts") -> tuple[str, str]:
@@ -145,10 +144,10 @@ def evaluate(
     cache: options.Cache = True,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a saved model on labelled images."""
+    """Measure a saved model on labelled images. A debate needs no labels."""
     given = options.tables(table, train, val, test)
     loaded = xb.load(model)
-    concepts = loaded.concepts if given else None
+    concepts = getattr(loaded, "concepts", []) if given else None
     data = xb.load_images(folder, given, image=image, label=label, concepts=concepts)
     result = xb.evaluate(loaded, data, metric or None, split=split, cache=cache)
     options.emit(str(result), result.to_dict(), as_json)

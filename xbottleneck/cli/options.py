@@ -9,7 +9,7 @@ import typer
 from xbottleneck.errors import UsageError
 
 Folder = Annotated[Path, typer.Argument(help="The folder of images.")]
-SavedModel = Annotated[Path, typer.Argument(help="The folder that `fit --out` wrote.")]
+SavedModel = Annotated[Path, typer.Argument(help="The folder that `--out` wrote.")]
 Table = Annotated[
     Path | None, typer.Option(help="CSV, xlsx or Parquet: a row for each image or each class.")
 ]
@@ -20,6 +20,10 @@ Val = Annotated[Path | None, typer.Option(help="The validation split's table.")]
 Test = Annotated[Path | None, typer.Option(help="The test split's table.")]
 ImageColumn = Annotated[str | None, typer.Option(help="The column of images, if it is ambiguous.")]
 LabelColumn = Annotated[str | None, typer.Option(help="The column of classes, if it is ambiguous.")]
+InputSize = Annotated[int | None, typer.Option(min=1, help="The input's side in pixels.")]
+CropPct = Annotated[float | None, typer.Option(help="The share of each side to keep.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds whatever is random.")]
+Plot = Annotated[Path | None, typer.Option(help="Write a picture to this file.")]
 Cache = Annotated[bool, typer.Option(help="Keep the backbone's features on disk.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -35,6 +39,13 @@ def tables(
 
 def emit(text: str, record: Any, as_json: bool) -> None:
     typer.echo(json.dumps(record, indent=2) if as_json else text)
+
+
+def show(explanation: Any, plot: Path | None, as_json: bool) -> None:
+    if plot is not None:
+        explanation.plot(plot)
+        say(f"Wrote {plot}")
+    emit(str(explanation), explanation.to_dict(), as_json)
 
 
 def say(message: str) -> None:

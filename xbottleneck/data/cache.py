@@ -1,4 +1,4 @@
-"""Embeddings on disk, so that a frozen backbone sees each image once.
+"""Embeddings and feature maps on disk, so that a frozen backbone sees each image once.
 
 A folder for each backbone and preprocessing holds shards of rows, and each row is filed under its
 input's stamp. A changed file therefore costs one row, and an interrupted run keeps its shards.
@@ -41,15 +41,17 @@ def row_key(stamp: bytes) -> bytes:
 
 
 class FeatureCache:
-    def __init__(self, root: Path, backbone: Backbone, shape: Sequence[int]) -> None:
+    def __init__(
+        self, root: Path, backbone: Backbone, shape: Sequence[int], kind: str = "features"
+    ) -> None:
         identity = f"{_VERSION} {backbone.fingerprint()} {backbone.preprocessing} {tuple(shape)}"
-        self._folder = root / "features" / hashlib.sha256(identity.encode()).hexdigest()[:32]
+        self._folder = root / kind / hashlib.sha256(identity.encode()).hexdigest()[:32]
         # Equal weights can still compute different things: another pooling, an edited forward().
         self._probe = backbone.probe(shape)
         self._writable = True
 
     def read(self, keys: Sequence[bytes]) -> Iterator[tuple[list[int], Tensor]]:
-        """Positions in ``keys`` that are cached, with their embeddings, a shard at a time."""
+        """Positions in ``keys`` that are cached, with their rows, a shard at a time."""
         wanted: dict[bytes, list[int]] = {}
         for position, row in enumerate(keys):
             wanted.setdefault(row, []).append(position)

@@ -29,6 +29,7 @@ class Data:
         concepts: The concepts.
         classes: The class names.
         splits: The row indices of each split that has any.
+        boxes: Where each object lies, if that is known: N×4, as left, top, right and bottom.
     """
 
     inputs: Inputs
@@ -39,6 +40,7 @@ class Data:
     splits: Mapping[str, Tensor]
     # Where each (concept, value) first stands in a table, for messages. Classes are under "".
     origins: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    boxes: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -1,19 +1,24 @@
 """Running a backbone over a data set."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.adapter import evaluating
+from xbottleneck.backbone.families import probe_input
 from xbottleneck.data.cache import CacheLike, FeatureCache, cache_root, row_key
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.errors import DataError
 from xbottleneck.progress import progress_bar
 
+# Half the size of single precision, and unlike float16 it cannot overflow.
+MAP_TYPE = torch.bfloat16
 _SHARD_ROWS = 1024
+_SHARD_VALUES = 2**24
 
 
 def extract_features(
@@ -25,34 +30,92 @@ def extract_features(
     progress: bool = True,
 ) -> Tensor:
     """The embeddings of some rows: N×D, in single precision, on the CPU."""
-    indices = rows.tolist()
+    width = backbone.probe(data.inputs.shape(backbone.preprocessing)).shape[1]
+
+    def compute(x: Tensor, batch: Tensor) -> Tensor:
+        embeddings = backbone(x).float().cpu()
+        _check_finite(embeddings, batch, data)
+        return embeddings
+
+    features = torch.empty(len(rows), width)
+    for positions, shard in _stream(
+        backbone, data, rows, "features", compute, _SHARD_ROWS, cache, progress
+    ):
+        features[positions] = shard
+    return features
+
+
+def stream_maps(
+    backbone: Backbone,
+    data: Data,
+    rows: Tensor,
+    own_logits: bool,
+    *,
+    cache: CacheLike = True,
+    progress: bool = True,
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Positions in ``rows``, with what `Backbone.survey` gives for them, a shard at a time.
+
+    The shards come in no fixed order. The maps are in `MAP_TYPE`, and all is on the CPU.
+    """
+    if not len(rows):
+        return
+    with torch.no_grad():
+        x = probe_input(data.inputs.shape(backbone.preprocessing)).to(backbone.device)
+        outputs, maps = backbone.survey(x, own_logits)
+    cut, shape = 4 * outputs.shape[1], maps.shape[1:]
+
+    def compute(x: Tensor, batch: Tensor) -> Tensor:
+        outputs, maps = backbone.survey(x, own_logits)
+        parts = outputs.float().cpu(), maps.to("cpu", MAP_TYPE).flatten(1)
+        for part in parts:
+            _check_finite(part, batch, data)
+        return torch.cat([part.contiguous().view(torch.uint8) for part in parts], dim=1)
+
+    kind = "maps-and-logits" if own_logits else "maps"
+    size = max(1, min(_SHARD_ROWS, _SHARD_VALUES // shape.numel()))
+    for positions, shard in _stream(backbone, data, rows, kind, compute, size, cache, progress):
+        outputs = shard[:, :cut].flatten().clone().view(torch.float32)
+        maps = shard[:, cut:].flatten().clone().view(MAP_TYPE)
+        yield positions, outputs.view(len(shard), -1), maps.view(-1, *shape)
+
+
+def _stream(
+    backbone: Backbone,
+    data: Data,
+    rows: Tensor,
+    kind: str,
+    compute: Callable[[Tensor, Tensor], Tensor],
+    shard_rows: int,
+    cache: CacheLike,
+    progress: bool,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Positions in ``rows`` and their values: first what the cache has, then the rest."""
     shape = data.inputs.shape(backbone.preprocessing)
-    features = torch.empty(len(indices), backbone.probe(shape).shape[1])
-    todo = torch.ones(len(indices), dtype=torch.bool)
+    todo = torch.ones(len(rows), dtype=torch.bool)
     # Vectors go through a small network faster than they could be looked up.
     root = cache_root(cache) if len(shape) > 1 else None
-    store = FeatureCache(root, backbone, shape) if root else None
-    keys = [row_key(data.inputs.stamp(row)) for row in indices] if store else []
+    store = FeatureCache(root, backbone, shape, kind) if root else None
+    keys = [row_key(data.inputs.stamp(row)) for row in rows.tolist()] if store else []
     for positions, cached in store.read(keys) if store else ():
-        features[positions], todo[positions] = cached, False
+        todo[positions] = False
+        yield torch.tensor(positions), cached
     if not todo.any():
-        return features
+        return
 
     batch_size = _batch_size(shape, backbone.device)
-    with (
-        torch.no_grad(),
-        evaluating(backbone),
-        progress_bar("Computing features", int(todo.sum()), progress) as bar,
-    ):
-        for shard in todo.nonzero().flatten().split(_SHARD_ROWS):
-            for batch in shard.split(batch_size):
-                x = data.inputs.batch(rows[batch].tolist(), backbone.preprocessing)
-                features[batch] = backbone(backbone.arrange(x)).float().cpu()
-                _check_finite(features[batch], rows[batch], data)
-                bar.advance(len(batch))
+    with progress_bar("Computing features", int(todo.sum()), progress) as bar:
+        for shard in todo.nonzero().flatten().split(shard_rows):
+            parts = []
+            with torch.no_grad(), evaluating(backbone):
+                for batch in rows[shard].split(batch_size):
+                    x = data.inputs.batch(batch.tolist(), backbone.preprocessing)
+                    parts.append(compute(backbone.arrange(x), batch))
+                    bar.advance(len(batch))
+            values = torch.cat(parts)
             if store:
-                store.write([keys[position] for position in shard.tolist()], features[shard])
-    return features
+                store.write([keys[position] for position in shard.tolist()], values)
+            yield shard, values
 
 
 def _batch_size(shape: tuple[int, ...], device: torch.device) -> int:

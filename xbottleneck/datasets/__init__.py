@@ -1,5 +1,7 @@
 """Known data sets, as the same kind of object that `load_images` returns."""
 
-from xbottleneck.datasets.drawn import shapes
+from xbottleneck.datasets.birds import cub
+from xbottleneck.datasets.digits import mnist
+from xbottleneck.datasets.drawn import planted, shapes
 
-__all__ = ["shapes"]
+__all__ = ["cub", "mnist", "planted", "shapes"]

@@ -12,6 +12,13 @@ from xbottleneck.data.splits import stratified
 
 _SHAPES = ("circle", "square", "triangle")
 _COLOURS = {"blue": (40, 110, 220), "red": (205, 50, 40), "yellow": (240, 200, 40)}
+_PATCHES = {
+    "black": (0, 0, 0),
+    "green": (0, 255, 0),
+    "magenta": (255, 0, 255),
+    "white": (255, 255, 255),
+}
+_DECOYS = ((255, 0, 0), (0, 0, 255), (255, 255, 0), (0, 255, 255))
 _OVERSAMPLE = 3
 
 
@@ -73,3 +80,37 @@ def _draw(
         draw.regular_polygon((x, y, radius / 2), corners, angle, fill=grey)
     noisy = np.asarray(image.reduce(_OVERSAMPLE)) + generator.normal(0, 6, (size, size, 3))
     return noisy.clip(0, 255).astype(np.uint8)
+
+
+def planted(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
+    """Images whose class only a small patch gives away, so that the right explanation is known.
+
+    Each is an image of `shapes`, which has nothing to do with the class, with a square patch of a
+    fifth of its side at a random place. The patch's colour is the class, and ``boxes`` says where
+    it lies. A second patch, as vivid, means nothing, so that finding contrast is not enough. The
+    last class, "no patch", has NaN for a box: without it, a classifier could ignore one colour and
+    name it whenever it saw no other. The arguments are those of `shapes`.
+    """
+    scenes = shapes(n, size=size, seed=seed).inputs
+    assert isinstance(scenes, ImageArrays)
+    generator, side = np.random.default_rng([seed, 1]), size // 5
+    labels = generator.permutation(n) % (len(_PATCHES) + 1)
+    corners, palette = np.full((n, 2), np.nan), list(_PATCHES.values())
+    for row, pixels in enumerate(scenes.pixels):
+        both = np.zeros((2, 2), dtype=int)
+        while abs(both[0] - both[1]).max() < side:
+            both = generator.integers(0, size - side + 1, (2, 2))
+        colours = [_DECOYS[generator.integers(len(_DECOYS))]]
+        if labels[row] < len(palette):
+            colours, corners[row] = [*colours, palette[labels[row]]], both[1]
+        for (left, top), colour in zip(both, colours, strict=False):
+            pixels[top : top + side, left : left + side] = colour
+    return Data(
+        inputs=scenes,
+        labels=torch.from_numpy(labels).long(),
+        concept_values=torch.empty(n, 0),
+        concepts=Concepts(),
+        classes=[f"{name} patch" for name in (*_PATCHES, "no")],
+        splits=rows_by_split(stratified(labels, seed)),
+        boxes=torch.tensor(np.hstack([corners, corners + side])).float(),
+    )

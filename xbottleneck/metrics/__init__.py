@@ -1,5 +1,7 @@
 """Measures of a model, and what a plugin needs to write its own."""
 
+from xbottleneck.metrics.debate_trial import DebateTrial
+from xbottleneck.metrics.intervals import Estimate
 from xbottleneck.metrics.trial import Trial
 
-__all__ = ["Trial"]
+__all__ = ["DebateTrial", "Estimate", "Trial"]

@@ -1,36 +1,60 @@
 """The built-in metrics, registered as any plugin's are."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import Any
 
 from xbottleneck.hookspecs import Register, hookimpl
-from xbottleneck.metrics import controls, scores
-from xbottleneck.metrics.trial import Trial
+from xbottleneck.metrics import controls, debates, scores
 
-_MEASURES: tuple[Callable[[Trial], float | Mapping[str, float]], ...] = (
-    scores.accuracy,
-    controls.majority_accuracy,
-    controls.plain_accuracy,
-    controls.bottleneck_cost,
-    scores.intervened_accuracy,
-    controls.concept_ceiling,
-    scores.concept_accuracy,
-    scores.concept_f1,
-    scores.concept_auc,
-)
+Measure = Callable[[Any], float | Mapping[str, float]]
 
 
-@dataclass(frozen=True)
-class _DefaultMetric:
-    measure: Callable[[Trial], float | Mapping[str, float]]
+@dataclasses.dataclass(frozen=True)
+class _Metric:
+    measure: Measure
+    models: tuple[str, ...] = ("concepts",)
+    controlled: bool = False
     default: bool = True
 
-    def __call__(self, trial: Trial) -> float | Mapping[str, float]:
+    def __call__(self, trial: Any) -> float | Mapping[str, float]:
         return self.measure(trial)
+
+
+_of_surrogate = functools.partial(_Metric, models=("debate",))
+_of_players = functools.partial(_Metric, models=("debate",), controlled=True)
+
+_METRICS = (
+    _Metric(scores.accuracy, ("concepts", "debate")),
+    _Metric(controls.majority_accuracy),
+    _Metric(controls.plain_accuracy),
+    _Metric(controls.bottleneck_cost),
+    _Metric(scores.intervened_accuracy),
+    _Metric(controls.concept_ceiling),
+    _Metric(scores.concept_accuracy),
+    _Metric(scores.concept_f1),
+    _Metric(scores.concept_auc),
+    _of_surrogate(debates.surrogate_agreement),
+    _of_players(debates.faithfulness),
+    _of_surrogate(debates.random_faithfulness),
+    _of_players(debates.faithfulness_against_greedy),
+    _of_players(debates.completeness),
+    _of_players(debates.consensus),
+    _of_players(debates.contested),
+    _of_players(debates.rival_match),
+    _of_players(debates.error_when_contested),
+    _of_players(debates.error_when_agreed),
+    _of_players(debates.strong_rounds),
+    _of_surrogate(debates.pro_advantage),
+    _of_surrogate(debates.con_advantage),
+    _of_players(debates.split_ratio),
+    _of_players(debates.code_overlap),
+    _of_surrogate(debates.codebook_use),
+)
 
 
 @hookimpl
 def register_metrics(register: Register) -> None:
-    for measure in _MEASURES:
-        register(measure.__name__, functools.partial(_DefaultMetric, measure))
+    for metric in _METRICS:
+        register(metric.measure.__name__, functools.partial(dataclasses.replace, metric))

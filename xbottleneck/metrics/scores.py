@@ -6,10 +6,11 @@ import numpy as np
 from sklearn.metrics import f1_score, roc_auc_score
 
 from xbottleneck.errors import NotApplicable
+from xbottleneck.metrics.debate_trial import DebateTrial
 from xbottleneck.metrics.trial import Trial
 
 
-def accuracy(trial: Trial) -> float:
+def accuracy(trial: Trial | DebateTrial) -> float:
     """The share of inputs whose class is predicted rightly."""
     return trial.accuracy_of(trial.logits.argmax(1))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,28 @@ T = TypeVar("T")
 _CHUNK = 1024
 
 
-class Trial:
+class BaseTrial:
+    """What the trials of every kind of model share."""
+
+    def __init__(self, labels: Tensor) -> None:
+        self.labels = labels
+        self._shared: dict[Any, Any] = {}
+
+    def accuracy_of(self, predicted: Tensor) -> float:
+        """The share of N predicted classes that are right, among rows whose class is known."""
+        known = self.labels != UNKNOWN_CLASS
+        if not known.any():
+            raise NotApplicable("no input in this split has a class")
+        return float((predicted == self.labels)[known].double().mean())
+
+    def once(self, compute: Callable[[Self], T]) -> T:
+        """``compute(trial)``, remembered, for work that several metrics share."""
+        if compute not in self._shared:
+            self._shared[compute] = compute(self)
+        return self._shared[compute]
+
+
+class Trial(BaseTrial):
     """What a metric receives. Tensors are on the CPU, in the model's order of classes and slots.
 
     Attributes:
@@ -37,11 +58,10 @@ class Trial:
         cache: CacheLike = True,
         progress: bool = False,
     ) -> None:
-        self.model = model
-        self.labels, self.concept_values = data.labels[rows], data.concept_values[rows]
+        super().__init__(data.labels[rows])
+        self.model, self.concept_values = model, data.concept_values[rows]
         self._data, self._rows, self._features = data, rows, features
         self._cache, self._progress = cache, progress
-        self._shared: dict[Any, Any] = {}
 
     @property
     def features(self) -> Tensor:
@@ -87,13 +107,6 @@ class Trial:
                 probabilities.append(result.concepts.float().cpu())
         return torch.cat(logits), torch.cat(probabilities)
 
-    def accuracy_of(self, predicted: Tensor) -> float:
-        """The share of N predicted classes that are right, among rows whose class is known."""
-        known = self.labels != UNKNOWN_CLASS
-        if not known.any():
-            raise NotApplicable("no input in this split has a class")
-        return float((predicted == self.labels)[known].double().mean())
-
     def other(self, split: str) -> "Trial":
         """The same model on another split of the data, for fitting a control."""
         if split not in self._data.splits:
@@ -104,9 +117,3 @@ class Trial:
                 self.model, self._data, rows, None, self._cache, self._progress
             )
         return self._shared[split]
-
-    def once(self, compute: Callable[["Trial"], T]) -> T:
-        """``compute(trial)``, remembered, for work that several metrics share."""
-        if compute not in self._shared:
-            self._shared[compute] = compute(self)
-        return self._shared[compute]

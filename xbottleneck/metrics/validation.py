@@ -4,6 +4,8 @@ from contextlib import suppress
 from typing import Any
 
 from xbottleneck.errors import NotApplicable
+from xbottleneck.metrics import debates
+from xbottleneck.metrics.debate_trial import DebateTrial
 from xbottleneck.metrics.scores import accuracy, concept_accuracy
 from xbottleneck.metrics.trial import Trial
 
@@ -14,3 +16,8 @@ def validation_summary(trial: Trial) -> dict[str, Any]:
         with suppress(NotApplicable):
             summary[measure.__name__] = measure(trial)
     return summary
+
+
+def debate_summary(trial: DebateTrial) -> dict[str, Any]:
+    measures = (debates.surrogate_agreement, debates.faithfulness, debates.random_faithfulness)
+    return {"size": len(trial.labels)} | {m.__name__: float(m(trial)) for m in measures}

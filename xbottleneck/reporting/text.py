@@ -19,6 +19,22 @@ _MEANINGS = {
     "concept_accuracy": "mean over concepts",
     "concept_f1": "macro-F1, mean over concepts",
     "concept_auc": "ROC AUC, mean over concepts",
+    "surrogate_agreement": "all features give the classifier's class",
+    "faithfulness": "the verdict is the classifier's class",
+    "random_faithfulness": "the same, with random players",
+    "faithfulness_against_greedy": "the same, against the greedy opponent",
+    "completeness": "the verdict is the true class",
+    "consensus": "both claim the classifier's class",
+    "contested": "the opponent does not concede",
+    "rival_match": "and then claims the classifier's second choice",
+    "error_when_contested": "the classifier is wrong, where contested",
+    "error_when_agreed": "the classifier is wrong, where conceded",
+    "strong_rounds": "rounds that the proponent wins",
+    "pro_advantage": "the proponent's utility over a random one's",
+    "con_advantage": "the opponent's utility over a random one's",
+    "split_ratio": "the proponent's share of the codes used",
+    "code_overlap": "of the codes used, those that both used",
+    "codebook_use": "entries that any feature falls on",
 }
 
 
@@ -43,11 +59,22 @@ def explanation_text(explanation: Explanation) -> str:
     return "\n".join(lines + summary.remarks(explanation)).rstrip()
 
 
+def _metric_table(evaluation: Evaluation) -> str:
+    spans = {n: f"{low:.3f} to {high:.3f}" for n, (low, high) in evaluation.intervals.items()}
+    controls = {name: f"{value:.4f}" for name, value in evaluation.controls.items()}
+    extras = {t: cells for t, cells in (("95% interval", spans), ("random", controls)) if cells}
+    rows = [["", "", *extras, ""]] if extras else []
+    for name, value in evaluation.items():
+        beside = [cells.get(name, "") for cells in extras.values()]
+        rows.append([printable(name), f"{value:.4f}", *beside, _MEANINGS.get(name, "")])
+    return table_text(rows, range(1, len(extras) + 2))
+
+
 def evaluation_text(evaluation: Evaluation) -> str:
-    rows = [[printable(n), f"{value:.4f}", _MEANINGS.get(n, "")] for n, value in evaluation.items()]
     blocks = [
         f"On the {evaluation.split} split ({evaluation.size:,} inputs):",
-        table_text(rows, {1}),
+        _metric_table(evaluation),
+        *map(printable, evaluation.notes),
     ]
     if each := evaluation.per_concept:
         names = dict.fromkeys(name for values in each.values() for name in values)

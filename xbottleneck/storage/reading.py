@@ -16,8 +16,10 @@ from xbottleneck.backbone import Backbone, blueprint
 from xbottleneck.bottlenecks.model import Classifier, ConceptModel
 from xbottleneck.bottlenecks.predictors import PredictorLike
 from xbottleneck.concepts import Concept, Concepts
+from xbottleneck.debate.model import Debater
 from xbottleneck.errors import PluginError, StorageError, first_line, warn
 from xbottleneck.names import quote
+from xbottleneck.storage.debates import build_debate
 from xbottleneck.storage.folder import CONFIG, FORMAT, FORMAT_VERSION, PROBE, WEIGHTS, checksum
 from xbottleneck.version import __version__
 
@@ -30,8 +32,10 @@ def load(
     *,
     backbone: nn.Module | None = None,
     predictor: PredictorLike | None = None,
-) -> ConceptModel:
+) -> Any:
     """Open a folder that `save` wrote, on the CPU. It uses no network and runs no code from there.
+
+    It gives what was saved: a `ConceptModel`, a `Classifier` or a `Debater`.
 
     Args:
         path: The folder.
@@ -44,16 +48,13 @@ def load(
     try:
         weights = _read_weights(folder, config["weights_sha256"])
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            model = _build(folder, config, backbone, predictor)
-            _fill(model, folder, weights, config["trained"])
-        model.validation = dict(config["validation"])
+            return _rebuild(folder, config, weights, backbone, predictor)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing or wrong" if isinstance(error, KeyError) else first_line(error)
         raise StorageError(
             f"The model in {folder} cannot be rebuilt: {cause}. Check that {CONFIG} is as it was "
             "saved, and that timm and any backbone= are as they were then."
         ) from error
-    return model
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -92,15 +93,42 @@ def _read_weights(folder: Path, expected: str) -> dict[str, Tensor]:
     raise StorageError(f"{file} is truncated or damaged: its checksum is wrong. {_COPY_AGAIN}")
 
 
-def _build(
-    folder: Path, config: dict[str, Any], net: nn.Module | None, predictor: PredictorLike | None
-) -> ConceptModel:
-    head = config["head"]
+def _rebuild(
+    folder: Path,
+    config: dict[str, Any],
+    weights: dict[str, Tensor],
+    net: nn.Module | None,
+    predictor: PredictorLike | None,
+) -> ConceptModel | Debater:
+    backbone, is_debate = _build_backbone(folder, config, net), config["model"] == "debate"
+    described = config["classifier"] if is_debate else config
+    headed = None if described is None else _build_head(folder, described, backbone, predictor)
+    model = build_debate(folder, config, headed or backbone) if is_debate else headed
+    assert model is not None
+    _fill(model, folder, weights)
+    if headed is not None:
+        headed.mark_trained(described["trained"])
+        headed.validation = dict(described["validation"])
+    return model
+
+
+def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None) -> Backbone:
     if net is None and config["backbone"] is None:
         raise StorageError(
             f"The backbone in {folder} cannot be rebuilt from a timm name. "
             "Pass a model made the same way: xb.load(path, backbone=model)."
         )
+    shape = config["input_shape"]
+    net = blueprint.build(config["backbone"]) if net is None else net
+    backbone = Backbone(net, shape if len(shape) == 3 else None).to("cpu", _DTYPES[config["dtype"]])
+    backbone.restore(shape, config["preprocessing"])
+    return backbone
+
+
+def _build_head(
+    folder: Path, config: dict[str, Any], backbone: Backbone, predictor: PredictorLike | None
+) -> ConceptModel:
+    head = config["head"]
     if predictor is None and head["predictor"] == "custom":
         raise StorageError(
             f"The model in {folder} has a custom class predictor. "
@@ -112,10 +140,6 @@ def _build(
             f"The model in {folder} has a {quote(head['kind'])} head, from the package "
             f"{quote(head['package'])}. Install that; `xbottleneck plugins` shows if it failed."
         )
-    shape = config["input_shape"]
-    net = blueprint.build(config["backbone"]) if net is None else net
-    backbone = Backbone(net, shape if len(shape) == 3 else None).to("cpu", _DTYPES[config["dtype"]])
-    backbone.restore(shape, config["preprocessing"])
     classes, settled = [str(name) for name in config["classes"]], config["classes_settled"]
     if plain:
         return Classifier(backbone, classes, settled)
@@ -126,7 +150,7 @@ def _build(
     )
 
 
-def _fill(model: ConceptModel, folder: Path, weights: dict[str, Tensor], trained: bool) -> None:
+def _fill(model: ConceptModel | Debater, folder: Path, weights: dict[str, Tensor]) -> None:
     probe = weights.pop(PROBE)
     wanted = {name: value.shape for name, value in model.state_dict().items()}
     saved = {name: value.shape for name, value in weights.items()}
@@ -134,7 +158,6 @@ def _fill(model: ConceptModel, folder: Path, weights: dict[str, Tensor], trained
         shapes = [tuple(side[odd[0]]) if odd[0] in side else "absent" for side in (saved, wanted)]
         raise ValueError(f"the weight {odd[0]} is {shapes[0]} in the file and {shapes[1]} here")
     model.load_state_dict(weights)
-    model.mark_trained(trained)
     # Loose enough for another device's rounding.
     if not blueprint.same_output(
         model.backbone.probe(model.backbone.input_shape or ()), probe, 0.02

@@ -15,18 +15,20 @@ from xbottleneck import registry
 from xbottleneck.atomic import replacing_folder
 from xbottleneck.backbone import blueprint
 from xbottleneck.bottlenecks.model import Classifier, ConceptModel, require_model
+from xbottleneck.debate.model import Debater
 from xbottleneck.errors import StorageError, first_line, warn
+from xbottleneck.storage.debates import describe_debate
 from xbottleneck.storage.folder import CONFIG, FORMAT, FORMAT_VERSION, PROBE, WEIGHTS, checksum
 from xbottleneck.version import __version__
 
 
-def save(model: ConceptModel, path: str | os.PathLike[str]) -> Path:
+def save(model: ConceptModel | Debater, path: str | os.PathLike[str]) -> Path:
     """Write a model, backbone and all, to a folder that `load` opens with no network.
 
     A model already saved there is replaced only once the new one is whole. Other files in the
     folder are kept. Returns the folder.
     """
-    shape = require_model(model).backbone.input_shape
+    shape = (model if isinstance(model, Debater) else require_model(model)).backbone.input_shape
     if shape is None:
         raise StorageError("This model has not seen an input yet, so it has no head. Fit it first.")
     target = Path(path).expanduser()
@@ -51,7 +53,7 @@ def save(model: ConceptModel, path: str | os.PathLike[str]) -> Path:
             "The backbone cannot be rebuilt from a timm name and arguments. Its weights are saved, "
             "but xb.load will need backbone=, a model made the same way."
         )
-    if config["head"]["predictor"] == "custom":
+    if (config.get("classifier") or config).get("head", {}).get("predictor") == "custom":
         warn("The predictor's weights are saved but not its code, so xb.load will need predictor=.")
     return target
 
@@ -84,18 +86,27 @@ def _is_ours(folder: Path) -> bool:
     return config.is_file() and f'"format": "{FORMAT}"'.encode() in config.read_bytes()
 
 
-def _config(model: ConceptModel) -> dict[str, Any]:
-    template, backbone = model.predictor_template, model.backbone
-    plain = isinstance(model, Classifier)
-    return {
+def _config(model: ConceptModel | Debater) -> dict[str, Any]:
+    backbone = model.backbone
+    config = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "library_version": __version__,
-        "model": "classifier" if plain else "concepts",
         "backbone": blueprint.describe(backbone),
         "input_shape": backbone.input_shape,
         "dtype": str(backbone.dtype).removeprefix("torch."),
         "preprocessing": dataclasses.asdict(backbone.preprocessing),
+    }
+    if not isinstance(model, Debater):
+        return config | _describe_head(model)
+    head = None if model.classifier.has_own_head else _describe_head(model.classifier.model)
+    return config | describe_debate(model) | {"classifier": head}
+
+
+def _describe_head(model: ConceptModel) -> dict[str, Any]:
+    template, plain = model.predictor_template, isinstance(model, Classifier)
+    return {
+        "model": "classifier" if plain else "concepts",
         "concepts": [dataclasses.asdict(concept) for concept in model.concepts],
         "classes": model.classes,
         "classes_settled": model.classes_settled,
@@ -117,7 +128,7 @@ def _as_json(config: dict[str, Any]) -> str:
         if isinstance(value, np.generic):
             return value.item()
         raise StorageError(
-            f"The head's options cannot be saved, because {value!r} is not a JSON value. "
+            f"The options cannot be saved, because {value!r} is not a JSON value. "
             "Use numbers, text, lists and dicts."
         )
 

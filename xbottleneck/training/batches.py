@@ -75,3 +75,10 @@ class InputBatches(Batches):
         if len({tensor.shape for tensor in tensors}) > 1:
             raise UsageError("augment returned tensors of different shapes. Resize them to one.")
         return self._backbone.arrange(torch.stack(tensors))
+
+
+class PositionBatches(Batches):
+    """For an objective that holds its own tensors: each input is a position among the rows."""
+
+    def inputs(self, positions: Tensor) -> Tensor:
+        return positions

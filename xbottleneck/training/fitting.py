@@ -14,10 +14,12 @@ from xbottleneck.checks import check_choice, check_seed
 from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import Data, require_data
 from xbottleneck.data.inputs import Augment, Tensors
+from xbottleneck.debate.model import Debater
 from xbottleneck.errors import UsageError
 from xbottleneck.results import History
 from xbottleneck.training import preparation
 from xbottleneck.training.augmentation import flip_and_shift
+from xbottleneck.training.debates import fit_debate
 from xbottleneck.training.loop import run_stage
 from xbottleneck.training.objectives import SCHEDULES
 from xbottleneck.training.seeding import seeded
@@ -26,7 +28,7 @@ from xbottleneck.training.stages import Run
 
 
 def fit(
-    model: ConceptModel,
+    model: ConceptModel | Debater,
     data: Data,
     *,
     seed: int = 0,
@@ -51,8 +53,12 @@ def fit(
     An untrained head starts afresh from ``seed``; a trained one goes on from where it is. Settings
     left at None follow the size of the data and the kind of backbone.
 
+    A debate always starts afresh, and needs no labels. It takes ``seed``, ``cache`` and
+    ``progress``; and ``epochs``, ``patience``, ``batch_size``, ``learning_rate`` and
+    ``weight_decay``, which then hold for each of its stages.
+
     Args:
-        model: From `wrap_with_cem`, `wrap_with_bottleneck`, `wrap_classifier` or `load`.
+        model: From one of the ``wrap_`` functions, or from `load`.
         data: Trained on its ``train`` split and stopped by its ``val`` split.
         seed: Seeds the head, the batches, the augmentation and RandInt.
         finetune: Train the model's copy of the backbone too. Otherwise its features are computed
@@ -76,13 +82,26 @@ def fit(
         progress: Show progress bars on standard error.
     """
     started = time.monotonic()
-    require_model(model)
     stages = SCHEDULES[check_choice("schedule", schedule, SCHEDULES)]
     settings = Settings(
         epochs, patience, batch_size, learning_rate, backbone_learning_rate, weight_decay, dropout
     )
     seed = check_seed(seed)
-    aligned = preparation.adopt(model, require_data(data))
+    if isinstance(model, Debater):
+        _refuse_for_debate(
+            finetune=finetune or None,
+            schedule=None if schedule == "joint" else schedule,
+            backbone_learning_rate=backbone_learning_rate,
+            dropout=dropout,
+            concept_weight=concept_weight,
+            randint=randint,
+            balance=None if balance == "none" else balance,
+            augment=augment or None,
+        )
+        history = fit_debate(model, require_data(data), seed, settings, cache, progress)
+        history.seconds = time.monotonic() - started
+        return history
+    aligned = preparation.adopt(require_model(model), require_data(data))
     augmentation = _augmentation(augment, aligned, finetune)
     train, val = preparation.training_rows(aligned, seed)
     accelerator, history = Accelerator(), History()
@@ -123,6 +142,13 @@ def fit(
             model.validation |= run.summary()
     history.seconds = time.monotonic() - started
     return history
+
+
+def _refuse_for_debate(**given: object) -> None:
+    for name in (name for name, value in given.items() if value is not None):
+        raise UsageError(
+            f"{name} does not apply to a debate, which leaves its classifier as it is."
+        )
 
 
 def _augmentation(augment: Augment | bool | None, data: Data, finetune: bool) -> Augment | None:

@@ -84,7 +84,7 @@ def run_stage(stage: Stage, accelerator: Accelerator, history: History, progress
                 history.epochs.append(epoch)
                 if score < best * (1 - _LEAST_GAIN) - 1e-5:
                     last_gain = number
-                if score < best:
+                if score < best or stage.plan.keep_last:
                     best, best_weights = score, snapshot(stage.changing)
                     history.best[stage.name] = epoch
                 shown = ", ".join(f"{n.replace('_', ' ')} {v:.3f}" for n, v in figures.items())

@@ -14,6 +14,7 @@ class Plan:
 
     Attributes:
         one_cycle: Warm the rate up and anneal it over all epochs, rather than cut it on plateaus.
+        keep_last: Keep the last epoch's weights, for a loss that does not rank them.
     """
 
     epochs: int
@@ -24,6 +25,7 @@ class Plan:
     weight_decay: float
     dropout: float
     one_cycle: bool = False
+    keep_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,17 +51,17 @@ class Settings:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in given.items() if value is not None}
 
-    def _over(self, defaults: Plan) -> Plan:
+    def over(self, defaults: Plan) -> Plan:
         return replace(defaults, **self._chosen())  # type: ignore[arg-type]
 
     def for_features(self, rows: int, backbone: Backbone, decay: float) -> Plan:
-        return self._over(_head_plan(rows, backbone, decay))
+        return self.over(_head_plan(rows, backbone, decay))
 
     def for_finetuning(self, rows: int, backbone: Backbone) -> Plan:
         if len(backbone.input_shape or ()) < 3:
             # A network on vectors is as cheap as a head, and usually starts from nothing.
             plan = replace(_head_plan(rows, backbone, 0.0), weight_decay=0.01, dropout=0.0)
-            return self._over(plan)
+            return self.over(plan)
         batch_size = self.batch_size or 32
         epochs = self.epochs or min(max(math.ceil(800 * batch_size / rows), 6), 30)
         # Without batch norm (ViT, ConvNeXt, VGG), a rate that suits a ResNet wrecks the weights.
@@ -74,7 +76,7 @@ class Settings:
             dropout=0.0,
             one_cycle=True,
         )
-        return self._over(plan)
+        return self.over(plan)
 
 
 def _head_plan(rows: int, backbone: Backbone, decay: float) -> Plan:

@@ -31,13 +31,22 @@ _BYTE_ORDER_MARKS = (
 _DELIMITERS = "\t;,|"
 
 
-def read_file(path: Path) -> list[Row] | pd.DataFrame:
-    """A file's rows, by its content rather than its suffix. Parquet already has a header."""
+def _content(path: Path) -> bytes:
     try:
         _check_bytes(path, path.stat().st_size)
-        content = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise DataError(f"The table {path} cannot be opened: {first_line(error)}.") from error
+
+
+def read_text(path: Path) -> str:
+    """A text file, in whichever of the usual encodings it has."""
+    return _decode(_content(path), path)
+
+
+def read_file(path: Path) -> list[Row] | pd.DataFrame:
+    """A file's rows, by its content rather than its suffix. Parquet already has a header."""
+    content = _content(path)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise DataError(f"{path} is an old .xls or a locked workbook. Save it as .xlsx or CSV.")
     is_parquet = content.startswith(b"PAR1") and b"\0" in content

@@ -1,8 +1,8 @@
-"""What the library hands back. These hold numbers; `xbottleneck.reporting` draws them."""
+"""What a concept model makes of its inputs."""
 
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -172,77 +172,3 @@ class Explanation:
         from xbottleneck.reporting.notebook import explanation_html
 
         return explanation_html(self)
-
-
-class Evaluation(dict[str, float]):
-    """A dict of metric name to value. Rates are fractions.
-
-    Attributes:
-        per_concept: For each metric that is a mean over concepts, its value by concept name.
-        skipped: For each default metric that does not apply, the reason.
-        split: The split that was measured.
-        size: Its number of inputs.
-    """
-
-    def __init__(self, split: str = "test", size: int = 0) -> None:
-        super().__init__()
-        self.split, self.size = split, size
-        self.per_concept: dict[str, dict[str, float]] = {}
-        self.skipped: dict[str, str] = {}
-
-    def to_dict(self) -> dict[str, Any]:
-        """The metrics and the attributes together, ready for JSON."""
-        return {**self, **vars(self)}
-
-    def __str__(self) -> str:
-        from xbottleneck.reporting.text import evaluation_text
-
-        return evaluation_text(self)
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """One pass over the training rows. Validation figures are None where labels are lacking."""
-
-    stage: str
-    epoch: int
-    train_loss: float
-    val_loss: float | None
-    val_accuracy: float | None
-    val_concept_accuracy: float | None
-    learning_rate: float
-
-
-@dataclass(repr=False)
-class History:
-    """What `fit` did. ``len()`` counts epochs, and indexing or iterating gives `Epoch` records.
-
-    Attributes:
-        epochs: In order, over all stages.
-        best: For each stage, the epoch whose weights were kept.
-        seconds: How long it took, features included.
-    """
-
-    epochs: list[Epoch] = field(default_factory=list)
-    best: dict[str, Epoch] = field(default_factory=dict)
-    seconds: float = 0.0
-
-    def __len__(self) -> int:
-        return len(self.epochs)
-
-    def __getitem__(self, index: int) -> Epoch:
-        return self.epochs[index]
-
-    def __iter__(self) -> Iterator[Epoch]:
-        return iter(self.epochs)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "epochs": [asdict(epoch) for epoch in self.epochs],
-            "best": {stage: asdict(epoch) for stage, epoch in self.best.items()},
-            "seconds": self.seconds,
-        }
-
-    def __repr__(self) -> str:
-        kept = ", ".join(f"{stage} epoch {best.epoch}" for stage, best in self.best.items())
-        return f"History({len(self)} epochs in {self.seconds:.0f} s; kept {kept})"

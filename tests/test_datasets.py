@@ -1,0 +1,106 @@
+"""Known data sets, from small files in their official layouts."""
+
+import gzip
+import struct
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import xbottleneck as xb
+
+
+def write_mnist(folder, zipped):
+    folder.mkdir(parents=True, exist_ok=True)
+    for part, count in (("train", 100), ("t10k", 20)):
+        digits = np.arange(count, dtype=np.uint8) % 10
+        files = {
+            "images-idx3": struct.pack(">4i", 2051, count, 28, 28) + digits.repeat(784).tobytes(),
+            "labels-idx1": struct.pack(">2i", 2049, count) + digits.tobytes(),
+        }
+        for name, content in files.items():
+            file = folder / f"{part}-{name}-ubyte{'.gz' * zipped}"
+            file.write_bytes(gzip.compress(content) if zipped else content)
+
+
+@pytest.mark.parametrize(("inside", "zipped"), [(".", True), ("MNIST/raw", False)])
+def test_mnist(tmp_path, inside, zipped):
+    write_mnist(tmp_path / inside, zipped)
+    data = xb.datasets.mnist(tmp_path)
+    assert [len(rows) for rows in data.splits.values()] == [90, 10, 20]
+    assert data.rows("test").tolist() == list(range(100, 120))
+    assert data.inputs[107].getpixel((3, 3)) == data.labels[107] == 7
+
+
+def test_mnist_cut_short_or_missing(tmp_path):
+    with pytest.raises(xb.DataError, match="no train-images.*torchvision"):
+        xb.datasets.mnist(tmp_path)
+    write_mnist(tmp_path, zipped=False)
+    file = tmp_path / "t10k-images-idx3-ubyte"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(xb.DataError, match="t10k-images-idx3-ubyte is cut short"):
+        xb.datasets.mnist(tmp_path)
+
+
+def test_the_planted_patch_is_in_its_box_and_has_its_class_colour():
+    data = xb.datasets.planted(50)
+    colours = [(0, 0, 0), (0, 255, 0), (255, 0, 255), (255, 255, 255)]
+    for row, label in enumerate(data.labels.tolist()):
+        if data.classes[label] == "no patch":
+            assert data.boxes[row].isnan().all()
+        else:
+            patch = data.inputs[row].crop(data.boxes[row].int().tolist())
+            assert patch.getcolors() == [(144, colours[label])]
+
+
+@pytest.fixture
+def birds(tmp_path):
+    """Two species of four photos, of which the last is for testing."""
+    root = tmp_path / "CUB_200_2011"
+    (root / "attributes").mkdir(parents=True)
+    names = [f"00{1 + row // 4}.Bird/{row}.jpg" for row in range(8)]
+    for name in names:
+        (root / "images" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (20, 20)).save(root / "images" / name)
+    listed = {
+        "images.txt": names,
+        "classes.txt": ["001.Bird", "002.Bird"],
+        "image_class_labels.txt": [1] * 4 + [2] * 4,
+        "train_test_split.txt": [1, 1, 1, 0] * 2,
+        "bounding_boxes.txt": ["1.0 2.0 10.0 5.0"] * 8,
+        "../attributes.txt": [f"has_part{id // 12}::value{id}" for id in range(1, 313)],
+    }
+    for name, values in listed.items():
+        (root / name).write_text("".join(f"{id} {v}\r\n" for id, v in enumerate(values, 1)))
+    (root / "attributes/class_attribute_labels_continuous.txt").write_text(
+        "".join(f"0 {share} {'0 ' * 310}\n" for share in (49.9, 50))
+    )
+    return root
+
+
+def test_cub_from_percentages(birds):
+    data = xb.datasets.cub(birds.parent)
+    assert len(data.concepts) == 112 and data.concepts.names[0] == "part0::value2"
+    assert data.concept_values[:, 0].tolist() == [0] * 4 + [1] * 4
+    assert data.rows("test").tolist() == [3, 7] and data.boxes[0].tolist() == [1, 2, 11, 7]
+
+
+def test_cub_by_majority_and_by_image(birds):
+    # Present and certainty, for attribute 2. Certainty 1 is "not visible".
+    votes = ["1 4", "0 1", "0 1", "0 4", "0 3", "0 4", "1 4 0", "1 4"]
+    lines = [f"{image} 2 {vote} 3.5\n" for image, vote in enumerate(votes, 1)]
+    (birds / "attributes/image_attribute_labels.txt").write_text("".join(lines))
+    assert xb.datasets.cub(birds).concept_values[:, 0].tolist() == [1] * 4 + [0] * 4
+    each = xb.datasets.cub(birds, attributes=312, per="image").concept_values
+    assert each.shape == (8, 312)
+    assert torch.equal(each[:, 1].nan_to_num(-1), torch.tensor([1.0, -1, -1, 0, 0, 0, 1, 1]))
+
+
+def test_cub_names_what_is_missing_or_wrong(birds):
+    (birds / "image_class_labels.txt").write_text("".join(f"{id} 3\n" for id in range(1, 9)))
+    with pytest.raises(xb.DataError, match="line 1: 3 is not a class's id"):
+        xb.datasets.cub(birds)
+    (birds / "images.txt").unlink()
+    with pytest.raises(xb.DataError, match="no images.txt.*caltech"):
+        xb.datasets.cub(birds)

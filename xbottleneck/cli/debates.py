@@ -1,0 +1,134 @@
+"""``debate``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import xbottleneck as xb
+from xbottleneck.cli import options
+from xbottleneck.errors import UsageError
+
+
+def debate(
+    model: Annotated[
+        str, typer.Argument(help="A saved classifier, concept model or debate; or a timm name.")
+    ],
+    target: Annotated[
+        Path, typer.Argument(metavar="IMAGES", help="A folder to fit on, or one image to debate.")
+    ],
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Where to save it.")] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="Your own weights for the timm model.")
+    ] = None,
+    classes: Annotated[
+        Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
+    ] = None,
+    input_size: options.InputSize = None,
+    crop_pct: options.CropPct = None,
+    table: options.Table = None,
+    train: options.Train = None,
+    val: options.Val = None,
+    test: options.Test = None,
+    image: options.ImageColumn = None,
+    label: options.LabelColumn = None,
+    pro: Annotated[str | None, typer.Option(help="The proponent: learned, greedy, …")] = None,
+    con: Annotated[str | None, typer.Option(help="The opponent, likewise.")] = None,
+    rounds: Annotated[int | None, typer.Option(min=1, help="Arguments for each (4).")] = None,
+    recipe: Annotated[str | None, typer.Option(help="default or published.")] = None,
+    codebook_size: Annotated[int | None, typer.Option(min=1, help="Its entries (256).")] = None,
+    distance: Annotated[str | None, typer.Option(help="euclidean or cosine.")] = None,
+    committed: Annotated[
+        bool | None, typer.Option(help="Whether the players' claims count in the reward.")
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="For each stage.")] = None,
+    plot: options.Plot = None,
+    seed: options.Seed = 0,
+    cache: options.Cache = True,
+    as_json: options.Json = False,
+) -> None:
+    """Fit a debate on a folder of images, which need no labels; or debate one image.
+
+    \b
+    xbottleneck debate resnet18 photos/ --out my-debate
+    xbottleneck debate my-debate photo.jpg --plot debate.png
+    """
+    given = options.tables(table, train, val, test)
+    recipe_options = _given(
+        rounds=rounds,
+        recipe=recipe,
+        codebook_size=codebook_size,
+        distance=distance,
+        committed=committed,
+    )
+    if not target.expanduser().exists():
+        raise UsageError(f"{target} does not exist. Give a folder of images, or one image.")
+    if not target.expanduser().is_dir():
+        sizes = {"input_size": input_size, "crop_pct": crop_pct}
+        fitting = _given(out=out, checkpoint=checkpoint, classes=classes, epochs=epochs, **sizes)
+        for name in recipe_options | fitting:
+            flag = f"--{name.replace('_', '-')}"
+            raise UsageError(f"{flag} is for fitting on a folder, but {target} is one image.")
+        loaded = xb.load(model) if Path(model).expanduser().exists() else None
+        if not isinstance(loaded, xb.Debater):
+            raise UsageError(
+                f"{model} is not a saved debate. Fit one first: "
+                "xbottleneck debate MODEL FOLDER --out DEBATE."
+            )
+        result = loaded.explain(target, players=(pro, con), seed=seed, trace=plot is not None)
+        options.show(result, plot, as_json)
+        return
+
+    if out is None:
+        raise UsageError(
+            "Fitting a debate needs --out, the folder to save it in. To measure a saved one, use "
+            "`xbottleneck evaluate`."
+        )
+    from xbottleneck.data.tables.formats import read_text
+    from xbottleneck.storage.writing import check_target
+
+    check_target(out.expanduser())
+    if Path(model).expanduser().resolve() == out.expanduser().resolve():
+        raise UsageError("--out is the model's own folder. Save the debate in another.")
+    names = None if classes is None else read_text(classes.expanduser()).splitlines()
+    debater = xb.wrap_with_debate(
+        _classifier(model, checkpoint, input_size),
+        classes=names and [name.strip() for name in names if name.strip()],
+        players=(pro or "learned", con or "learned"),
+        input_size=input_size,
+        preprocessing=_given(crop_pct=crop_pct),
+        **recipe_options,
+    )
+    data = xb.load_images(target, given, image=image, label=label, concepts=[] if given else None)
+    options.say(str(data))
+    history = xb.fit(debater, data, seed=seed, epochs=epochs, cache=cache)
+    xb.save(debater, out)
+    options.say(f"Fitted in {history.seconds:.0f} s; saved to {out}")
+    split = next(name for name in ("test", "val", "train") if name in data.splits)
+    if plot is not None:
+        debater.explain(data.inputs[int(data.rows(split)[0])]).plot(plot)
+        options.say(f"Wrote {plot}, the debate of the first {split} image")
+    scores = xb.evaluate(debater, data, split=split, seed=seed, cache=cache)
+    record = {**scores.to_dict(), "model": str(out), "history": history.to_dict()}
+    options.emit(str(scores), record, as_json)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _classifier(model: str, checkpoint: Path | None, size: int | None) -> Any:
+    from xbottleneck.backbone.blueprint import create
+    from xbottleneck.backbone.checkpoints import from_checkpoint
+
+    path = Path(model).expanduser()
+    if checkpoint is not None:
+        return from_checkpoint(model, checkpoint.expanduser(), size)
+    if path.is_file():
+        raise UsageError(
+            f"{model} is a file. For your own weights, name their architecture: "
+            "xbottleneck debate resnet18 FOLDER --checkpoint FILE."
+        )
+    if path.exists() or (len(path.parts) > 1 and ":" not in model):
+        return xb.load(path)
+    return create(model, pretrained=True, size=size)

@@ -1,0 +1,41 @@
+"""The one input that is being explained, and how it is shown."""
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.adapter import shape_text
+from xbottleneck.errors import DataError
+
+
+def one_input(x: Tensor, shape: tuple[int, ...] | None) -> Tensor:
+    if shape is None or x.ndim != len(shape) + 1:
+        return x[None]
+    if len(x) != 1:
+        raise DataError(
+            f"explain takes one input, but this tensor has shape {shape_text(x.shape)}. "
+            "Pass x[0], or use predict for a batch."
+        )
+    return x
+
+
+def as_picture(backbone: Backbone, x: Tensor, from_pixels: bool) -> Image.Image | None:
+    if x.ndim != 3:
+        return None
+    preprocessing = backbone.preprocessing
+    pixels = preprocessing.restore(x) if len(x) == len(preprocessing.mean) else x.float().cpu()
+    if not (from_pixels or backbone.is_timm) or pixels.min() < -0.01 or pixels.max() > 1.01:
+        # Not normalised with our statistics, so show it at full contrast.
+        pixels = (x.float().cpu() - float(x.min())) / max(float(x.max() - x.min()), 1e-12)
+    pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)
+    array = np.rint(pixels.clamp(0, 1).permute(1, 2, 0).numpy() * 255).astype(np.uint8)
+    return Image.fromarray(np.ascontiguousarray(array))
+
+
+def crop_box(
+    backbone: Backbone, item: Image.Image | Tensor, x: Tensor
+) -> tuple[float, float, float, float] | None:
+    if isinstance(item, Image.Image):
+        return backbone.preprocessing.crop_box(item.size)
+    return (0.0, 0.0, float(x.shape[3]), float(x.shape[2])) if x.ndim == 4 else None

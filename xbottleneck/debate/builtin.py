@@ -1,0 +1,12 @@
+"""The built-in players, registered as any plugin's are."""
+
+from xbottleneck.debate.learned import LearnedPlayer
+from xbottleneck.debate.players import GreedyPlayer, RandomPlayer
+from xbottleneck.hookspecs import Register, hookimpl
+
+
+@hookimpl
+def register_players(register: Register) -> None:
+    register("learned", LearnedPlayer)
+    register("greedy", GreedyPlayer)
+    register("random", RandomPlayer)

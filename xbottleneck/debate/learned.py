@@ -1,0 +1,143 @@
+"""The GRU player of "Explaining Image Classification with Visual Debates", and its loss."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck.checks import check_choice, check_count, check_number
+from xbottleneck.debate.outlook import Outlook
+from xbottleneck.debate.players import Player
+from xbottleneck.debate.readers import SeparateReader, SharedReader
+from xbottleneck.debate.rules import ROLES, Outcome, pick
+from xbottleneck.debate.view import GameView, Seat
+
+_READERS: dict[str, type[SharedReader | SeparateReader]] = {
+    "shared": SharedReader,
+    "separate": SeparateReader,
+}
+# Saved models rely on the settings that shape the weights: policy, claims and width.
+_RECIPES: dict[str, dict[str, Any]] = {
+    "default": {"policy": "shared", "claims": "evidence", "width": 32, "anchor": 0.02},
+    "published": {"policy": "separate", "claims": "head", "width": 128, "anchor": 0.0},
+}
+_NEVER = -1e9
+
+
+class _Turn(NamedTuple):
+    log_probs: Tensor
+    choice: Tensor
+    value: Tensor
+    greedy: Tensor | None = None
+
+
+def diversity(own: Tensor, other: Tensor) -> Tensor:
+    """The spread between two players' B×n×d arguments, less the spread within each."""
+    own_mean, other_mean = own.mean(1, keepdim=True), other.mean(1, keepdim=True)
+
+    def spread(arguments: Tensor, centre: Tensor) -> Tensor:
+        return (arguments - centre).square().sum(-1).mean()
+
+    between = spread(other, own_mean) + spread(own, other_mean)
+    return between - spread(own, own_mean) - spread(other, other_mean)
+
+
+class LearnedPlayer(Player):
+    """A GRU with a modulator, a policy, a value baseline and a claim, trained by REINFORCE.
+
+    It samples while it trains, and otherwise takes its likeliest move. Options left at None follow
+    the recipe.
+
+    Args:
+        policy: ``"shared"`` scores every feature with one network, from what arguing it would do.
+            ``"separate"`` has an output for each feature.
+        claims: ``"evidence"`` for the claim that its arguments support, or ``"head"`` for a
+            network's, which tends to drift into noise.
+        width: Of the GRU.
+        anchor: The weight that imitating the greedy player keeps during REINFORCE.
+        entropy_weight: Of the policy's entropy, which is kept low.
+        diversity_weight: Of `diversity`: lowered in the supportive phase, and raised after it.
+    """
+
+    def __init__(
+        self,
+        seat: Seat,
+        policy: str | None = None,
+        claims: str | None = None,
+        width: int | None = None,
+        anchor: float | None = None,
+        entropy_weight: float = 0.01,
+        diversity_weight: float = 0.01,
+    ) -> None:
+        super().__init__(seat)
+        given = {"policy": policy, "claims": claims, "width": width, "anchor": anchor}
+        chosen = _RECIPES[seat.recipe] | {n: v for n, v in given.items() if v is not None}
+        width = check_count("width", chosen["width"])
+        self.anchor = check_number("anchor", chosen["anchor"])
+        self.entropy_weight = check_number("entropy_weight", entropy_weight)
+        self.diversity_weight = check_number("diversity_weight", diversity_weight)
+        self.reader = _READERS[check_choice("policy", chosen["policy"], _READERS)](seat, width)
+        self.memory = nn.GRUCell(width, width)
+        state = width + self.reader.context_width
+        self.baseline = nn.Sequential(nn.Linear(state, width), nn.ReLU(), nn.Linear(width, 1))
+        has_head = check_choice("claims", chosen["claims"], ("evidence", "head")) == "head"
+        self.claimer = nn.Linear(state, seat.n_classes) if has_head else None
+
+    def begin(self, view: GameView) -> None:
+        self._outlook = Outlook(view)
+        self.reader.begin(view, self._outlook)
+        self._hidden: Tensor | None = None
+        self._turns: list[_Turn] = []
+        self._maps = functional.normalize(view.maps, dim=-1) if self.training else None
+
+    def _listen(self, view: GameView) -> Tensor:
+        heard, context = self.reader.hear(view)
+        self._hidden = self.memory(heard, self._hidden)
+        return torch.cat([self._hidden, context], 1)
+
+    def _choose(self, view: GameView, state: Tensor, scores: Tensor) -> Tensor:
+        if not self.training:
+            return scores.argmax(1)
+        log_probs = scores.log_softmax(1)
+        chances = log_probs.detach().exp().cpu()
+        choice = torch.multinomial(chances, 1, generator=view.generator).to(scores.device)
+        greedy = self._outlook.greedy_move(view) if view.round < view.rules.rounds else None
+        self._turns.append(_Turn(log_probs, choice, self.baseline(state.detach()), greedy))
+        return choice[:, 0]
+
+    def move(self, view: GameView) -> Tensor:
+        state = self._listen(view)
+        return self._choose(view, state, self.reader.score(state).masked_fill(~view.free, _NEVER))
+
+    def claim(self, view: GameView) -> Tensor:
+        if self.claimer is None:
+            return super().claim(view)
+        state = self._listen(view)
+        return self._choose(view, state, self.claimer(state))
+
+    def loss(self, outcome: Outcome, phase: str) -> Tensor:
+        # The turns hold a graph, which must not outlive the step: it cannot be copied.
+        turns, maps, self._turns, self._hidden = self._turns, self._maps, [], None
+        assert maps is not None
+        side, rounds = ROLES.index(self.seat.role), self.seat.rounds
+        utility = outcome.utilities[:, 0 if phase == "supportive" else side, None].float()
+        values = torch.cat([turn.value for turn in turns], 1) * rounds
+        loss = ((utility - values) / rounds).square().mean()
+
+        policy = torch.stack([turn.log_probs for turn in turns[:rounds]], dim=1)
+        greedy = torch.stack([turn.greedy for turn in turns if turn.greedy is not None], dim=1)
+        imitation = -policy.gather(2, greedy[..., None]).mean()
+        if self.claimer is not None and side == 0 and phase != "contrastive":
+            loss = loss + functional.nll_loss(turns[-1].log_probs, outcome.prediction)
+        if phase == "imitation":
+            return loss + imitation
+
+        chosen = torch.cat([pick(turn.log_probs, turn.choice) for turn in turns], 1)
+        reinforce = -(chosen * (utility - values.detach())).mean()
+        entropy = -(policy.exp() * policy).sum(-1).mean()
+        # The policy's expected argument stands for its own, so that the term has a gradient.
+        spread = diversity(policy.exp() @ maps, pick(maps, outcome.moves[:, 1 - side :: 2]))
+        spread = spread if phase == "supportive" else -spread
+        shaping = self.entropy_weight * entropy + self.diversity_weight * spread
+        return loss + reinforce + shaping + self.anchor * imitation

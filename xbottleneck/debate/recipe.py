@@ -1,0 +1,75 @@
+"""The settings of a debate: ours, and the published ones."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from xbottleneck.checks import check_choice, check_count, check_number
+from xbottleneck.errors import UsageError
+from xbottleneck.limits import MAX_CODES, MAX_FEATURES
+from xbottleneck.names import quote, quote_all, suggest
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What `wrap_with_debate` builds and `fit` trains. Its docstring describes each field."""
+
+    name: str = "default"
+    surrogate: str = "evidence"
+    features: int | None = None
+    codebook_size: int = 256
+    distance: str = "euclidean"
+    hessian_weight: float = 0.0
+    threshold: float | None = None
+    committed: bool = True
+    imitation_epochs: int = 2
+    supportive_epochs: int = 0
+    contrastive_epochs: int = 8
+    examples: int = 3
+
+    def __post_init__(self) -> None:
+        check_choice("surrogate", self.surrogate, ("evidence", "free"))
+        check_choice("distance", self.distance, ("euclidean", "cosine"))
+        check_number("hessian_weight", self.hessian_weight)
+        for name in ("imitation_epochs", "supportive_epochs", "contrastive_epochs", "examples"):
+            check_count(name, getattr(self, name), 0)
+        if self.threshold is not None:
+            check_number("threshold", self.threshold, 0, 1)
+        if not isinstance(self.committed, bool):
+            raise UsageError(f"committed must be True or False; got {self.committed!r}.")
+        for name, most in (("features", MAX_FEATURES), ("codebook_size", MAX_CODES)):
+            value = getattr(self, name)
+            if (name, value) != ("features", None) and check_count(name, value) > most:
+                raise UsageError(f"{name} must be at most {most:,}; got {value:,}.")
+
+    @property
+    def phases(self) -> dict[str, int]:
+        """The epochs of each phase of the players' training, in order."""
+        names = ("imitation", "supportive", "contrastive")
+        return {name: epochs for name in names if (epochs := getattr(self, f"{name}_epochs"))}
+
+
+_RECIPES = {
+    "default": Recipe(),
+    "published": Recipe(
+        name="published",
+        surrogate="free",
+        hessian_weight=0.1,
+        threshold=0.1,
+        imitation_epochs=0,
+        supportive_epochs=10,
+        contrastive_epochs=10,
+    ),
+}
+
+
+def choose_recipe(name: str, changes: Mapping[str, Any]) -> Recipe:
+    base = _RECIPES[check_choice("recipe", name, _RECIPES)]
+    known = [field.name for field in dataclasses.fields(Recipe) if field.name != "name"]
+    for option in (option for option in changes if option not in known):
+        raise UsageError(
+            f"A debate has no option {quote(option)}; its options are: {quote_all(known)}."
+            f"{suggest(option, known)} Training settings go to xb.fit."
+        )
+    return dataclasses.replace(base, **changes)

@@ -1,0 +1,139 @@
+"""The rules of the game, as pure functions on a batch. They know nothing of how players choose.
+
+Moves are B×2n positions in a hand of L features, in order of play: the proponent's are the even
+columns, and the opponent's the odd ones.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+ROLES = ("pro", "con")
+
+
+@dataclass(frozen=True, eq=False)
+class Board:
+    """What a batch of debates is about. The judge's logits are the bias plus contributions.
+
+    Attributes:
+        contributions: B×L×classes: what each feature adds to each class's logit.
+        bias: The judge's logits with no feature at all.
+        prediction: B: the classifier's own decision.
+        maps: B×L×P: each feature's quantized map, flattened.
+    """
+
+    contributions: Tensor
+    bias: Tensor
+    prediction: Tensor
+    maps: Tensor
+
+    def whole(self) -> Tensor:
+        """B×classes: the judge's logits with every feature."""
+        return self.bias + self.contributions.sum(1)
+
+    def judge(self, moves: Tensor) -> Tensor:
+        """B×classes: the judge's logits with every feature but these zeroed."""
+        return self.bias + pick(self.contributions, moves).sum(1)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The terms of a game.
+
+    Attributes:
+        rounds: How many arguments each player makes.
+        threshold: The most by which a round may miss the judge's confidence and still be strong.
+        committed: Whether the reward goes by the players' claims, or by the verdict alone.
+    """
+
+    rounds: int
+    threshold: float
+    committed: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """A batch of finished debates.
+
+    Attributes:
+        prediction: B: the classifier's decision.
+        decision: B: the surrogate's, from all features.
+        verdict: B: the surrogate's, from the argued features.
+        moves: B×2n positions in the hand, in order of play.
+        argued: B×2n: each argument's claim.
+        strengths: B×2n: each argument's strength, +1 or −1.
+        claims: B×2: the proponent's and the opponent's final claims.
+        utilities: B×2, likewise.
+    """
+
+    prediction: Tensor
+    decision: Tensor
+    verdict: Tensor
+    moves: Tensor
+    argued: Tensor
+    strengths: Tensor
+    claims: Tensor
+    utilities: Tensor
+
+
+def pick(values: Tensor, moves: Tensor) -> Tensor:
+    """From B×L×… values, those of B×t moves."""
+    return values[torch.arange(len(values), device=values.device)[:, None], moves]
+
+
+def argument_claims(board: Board, moves: Tensor) -> Tensor:
+    """The class of each argued feature by itself."""
+    return (board.bias + pick(board.contributions, moves)).argmax(-1)
+
+
+def round_gaps(board: Board, moves: Tensor) -> Tensor:
+    """B×n: how far each round's two features miss the judge's confidence in the prediction."""
+    pairs = board.bias + pick(board.contributions, moves).unflatten(1, (-1, 2)).sum(2)
+    # Summing the other classes keeps the gaps apart where both probabilities would round to 1.
+    others = free_features(board.prediction[:, None], len(board.bias))[:, None]
+    difference = board.whole()[:, None].softmax(-1) - pairs.softmax(-1)
+    return (difference * others).sum(-1).abs()
+
+
+def score(board: Board, rules: Rules, moves: Tensor, claims: Tensor) -> Outcome:
+    """The strengths, the verdict and the utilities of finished games."""
+    strong = torch.where(round_gaps(board, moves) <= rules.threshold, 1, -1)
+    verdict = board.judge(moves).argmax(-1)
+    if rules.committed:
+        reward = (claims[:, 0] == verdict).long() - (claims[:, 1] == verdict).long()
+    else:
+        reward = torch.where(verdict == board.prediction, 1, -1)
+    strengths = torch.stack([strong, -strong], dim=2)
+    return Outcome(
+        prediction=board.prediction,
+        decision=board.whole().argmax(-1),
+        verdict=verdict,
+        moves=moves,
+        argued=argument_claims(board, moves),
+        strengths=strengths.flatten(1),
+        claims=claims,
+        utilities=torch.stack([reward, -reward], dim=1) + strengths.sum(1),
+    )
+
+
+def free_features(moves: Tensor, count: int) -> Tensor:
+    """B×L: true for the features that nobody has argued."""
+    free = torch.ones(len(moves), count, dtype=torch.bool, device=moves.device)
+    return free.scatter_(1, moves, False)
+
+
+def find_fault(answer: object, allowed: Tensor, what: str) -> str | None:
+    """What is wrong with an answer, unless it is B indices that B×m ``allowed`` permits."""
+    batch, count = allowed.shape
+    if not isinstance(answer, Tensor):
+        return f"it must be a tensor of {batch} indices, not a {type(answer).__name__}"
+    is_whole = not (answer.is_floating_point() or answer.is_complex() or answer.dtype == torch.bool)
+    if answer.shape != (batch,) or not is_whole:
+        return f"it must be {batch} whole numbers, not {answer.dtype} of {tuple(answer.shape)}"
+    answer = answer.to(allowed.device, torch.long)
+    if len(outside := answer[(answer < 0) | (answer >= count)]):
+        return f"there is no {what} {int(outside[0])}; they run from 0 to {count - 1}"
+    if len(taken := answer[~pick(allowed, answer[:, None])[:, 0]]):
+        return f"{what} {int(taken[0])} has been argued already"
+    return None

@@ -1,0 +1,63 @@
+"""Where in the image an argument comes from.
+
+A deep network's last map need not keep evidence in its place. A convolutional one spreads a small
+patch over its whole receptive field, and a transformer copies it into any token that it likes. So
+an argument's map is its feature's, times the pixels that raise the classifier's own logit for its
+claim. Those come from integrated gradients, on a path from a flat image of the mean colour.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.debate.subject import Subject
+
+_STEPS = 8
+# Two, since on a CPU torch 2.14 can scramble batch norm's gradient for a batch of one.
+_STEPS_AT_ONCE = 2
+# The smoothing's standard deviation, as a share of the image's shorter side.
+_BLUR = 1 / 28
+
+
+def unit_range(maps: Tensor) -> Tensor:
+    """Each of …×H×W maps, scaled to 0..1. A flat one becomes zero."""
+    maps = maps - maps.amin((-2, -1), keepdim=True)
+    return maps / maps.amax((-2, -1), keepdim=True).clamp(min=torch.finfo(maps.dtype).tiny)
+
+
+def enlarged(grids: Tensor, size: tuple[int, int]) -> Tensor:
+    """t×h×w feature maps at the input's size, in 0..1."""
+    return unit_range(functional.interpolate(grids[None].float(), size, mode="bilinear")[0])
+
+
+def traced(subject: Subject, x: Tensor, claims: Tensor, grids: Tensor) -> Tensor:
+    """t×H×W maps in 0..1, for t arguments about one 1×C×H×W input, from their t×h×w own maps."""
+    distinct, positions = claims.unique(return_inverse=True)
+    support = _smooth(_integrated_gradients(subject, x, distinct).relu())[positions]
+    # A token's place says little about where its evidence lies, so it only tips the balance.
+    floor = 0.25 if subject.backbone.require_tap(x).layout == "NLC" else 0.02
+    own = enlarged(grids, (x.shape[2], x.shape[3]))
+    is_flat = support.amax((1, 2), keepdim=True) == 0
+    return torch.where(is_flat, own, unit_range(support * (floor + own)))
+
+
+def _integrated_gradients(subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
+    """classes×H×W: what each pixel adds to each logit's lead over the mean logit."""
+    flat = x.mean((2, 3), keepdim=True)
+    slopes = x.new_zeros(len(classes), *x.shape[1:], dtype=torch.float32)
+    for shares in ((torch.arange(_STEPS) + 0.5) / _STEPS).to(x).split(_STEPS_AT_ONCE):
+        with torch.enable_grad():
+            path = (flat + shares.view(-1, 1, 1, 1) * (x - flat)).requires_grad_()
+            logits = subject.logits(path).sum(0)
+            for total, lead in zip(slopes, logits[classes] - logits.mean(), strict=True):
+                total += torch.autograd.grad(lead, path, retain_graph=True)[0].sum(0)
+    return (slopes * (x - flat)).sum(1).nan_to_num(0, 0, 0) / _STEPS
+
+
+def _smooth(maps: Tensor) -> Tensor:
+    deviation = _BLUR * min(maps.shape[1:])
+    for _ in range(2):
+        steps = torch.arange(maps.shape[2]).to(maps)
+        kernel = (-0.5 * ((steps[:, None] - steps) / deviation).square()).softmax(0)
+        maps = (maps @ kernel).mT
+    return maps

@@ -1,0 +1,106 @@
+"""A debate on one split: everything that a metric may ask for, each part computed once."""
+
+import copy
+import dataclasses
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from xbottleneck.concepts import Concepts
+from xbottleneck.data.alignment import align
+from xbottleneck.data.cache import CacheLike
+from xbottleneck.data.dataset import UNKNOWN_CLASS, Data
+from xbottleneck.data.features import stream_maps
+from xbottleneck.debate.model import Debater
+from xbottleneck.debate.rules import Outcome, pick
+from xbottleneck.debate.seating import PlayerLike
+from xbottleneck.debate.surrogate import Hand
+from xbottleneck.errors import DataError, NotApplicable
+from xbottleneck.metrics.trial import BaseTrial
+
+_CHUNK = 256
+
+
+class DebateTrial(BaseTrial):
+    """What a metric of debates receives. Tensors are on the CPU.
+
+    Attributes:
+        model: The debate being measured.
+        labels: N class indices, -1 where unknown.
+        logits: N×classes: the classifier's own.
+        hand: Every image's ``features``, ``codes`` and ``amounts``, each N×L.
+    """
+
+    def __init__(
+        self, model: Debater, labels: Tensor, logits: Tensor, hand: Hand, seed: int = 0
+    ) -> None:
+        super().__init__(labels)
+        self.model, self.logits, self.hand, self._seed = model, logits, hand, seed
+        self._players: tuple[PlayerLike | None, PlayerLike | None] = (None, None)
+        self._unlabelled = "no input in this split has a class"
+
+    @classmethod
+    def reading(
+        cls, model: Debater, data: Data, rows: Tensor, seed: int, cache: CacheLike, progress: bool
+    ) -> "DebateTrial":
+        """Only a shard's feature maps are in memory at a time."""
+        subject, device, parts = model.classifier, model.backbone.device, []
+        for positions, outputs, maps in stream_maps(
+            model.backbone, data, rows, subject.has_own_head, cache=cache, progress=progress
+        ):
+            with torch.no_grad():
+                logits = subject.finish(outputs.to(device)).cpu()
+            parts.append((positions, logits, *model.deal(maps)))
+        positions, *columns = map(torch.cat, zip(*parts, strict=True))
+        logits, *hand = (column[positions.argsort()] for column in columns)
+        trial = cls(model, torch.full((len(rows),), UNKNOWN_CLASS), logits, Hand(*hand), seed)
+        try:
+            trial.labels = align(data, Concepts(), model.classes).labels[rows]
+        except DataError:
+            # A folder's names need not be the classifier's: only a few metrics use them.
+            trial._unlabelled = "the data's classes are not the classifier's"
+        return trial
+
+    @cached_property
+    def games(self) -> Outcome:
+        """The N debates."""
+        model, played = self.model, []
+        seated, device = model.seated(self._players), model.backbone.device
+        generator = torch.Generator().manual_seed(self._seed)
+        for rows in torch.arange(len(self.logits)).split(_CHUNK):
+            prediction = self.logits[rows].argmax(1).to(device)
+            board = model.surrogate.board(self.hand.rows(rows, device), prediction)
+            played.append(model.play(board, seated, generator))
+        names = [field.name for field in dataclasses.fields(Outcome)]
+        return Outcome(*(torch.cat([getattr(game, n) for game in played]).cpu() for n in names))
+
+    @property
+    def codes(self) -> Tensor:
+        """N×2n: each argument's codebook entry."""
+        return pick(self.hand.codes, self.games.moves)
+
+    def with_players(self, pro: PlayerLike | None, con: PlayerLike | None) -> "DebateTrial":
+        """The same images, debated by another pairing. None keeps a seat as it is."""
+        players = (pro or self._players[0], con or self._players[1])
+        if repr(players) not in self._shared:
+            other = copy.copy(self)
+            vars(other).pop("games", None)
+            other._players, other._shared = players, {}
+            self._shared[repr(players)] = other
+        return self._shared[repr(players)]
+
+    @property
+    def control(self) -> "DebateTrial":
+        """The same images, debated by two random players."""
+        return self.with_players("random", "random")
+
+    def known(self) -> Tensor:
+        """N: true where the class is known. Raises `NotApplicable` if it never is."""
+        if (self.labels == UNKNOWN_CLASS).all():
+            raise NotApplicable(self._unlabelled)
+        return self.labels != UNKNOWN_CLASS
+
+    def accuracy_of(self, predicted: Tensor) -> float:
+        self.known()
+        return super().accuracy_of(predicted)

@@ -1,0 +1,1 @@
+"""Experiments that run many fits, and that resume when interrupted."""

@@ -1,0 +1,97 @@
+"""Training a debate's players against each other, before a judge that no longer changes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from xbottleneck.data.dataset import Data
+from xbottleneck.debate.game import play
+from xbottleneck.debate.model import Debater
+from xbottleneck.debate.rules import Board, round_gaps
+from xbottleneck.debate.seating import is_trainable
+from xbottleneck.debate.surrogate import Hand
+from xbottleneck.training.batches import PositionBatches
+from xbottleneck.training.loop import Stage, Tally
+from xbottleneck.training.settings import Plan, Settings
+
+# Games are free, so an epoch is a number of batches rather than a pass over the images.
+_BATCHES_AN_EPOCH = 30
+_MOST_CHECKED = 512
+
+
+class Dealt(NamedTuple):
+    """Some rows of a data set, with the classifier's decision and the hand of each."""
+
+    rows: Tensor
+    prediction: Tensor
+    hand: Hand
+
+    def board(self, debater: Debater, positions: Tensor) -> Board:
+        device = debater.surrogate.mean.device
+        hand, prediction = self.hand.rows(positions, device), self.prediction[positions]
+        return debater.surrogate.board(hand, prediction.to(device))
+
+
+def even_threshold(debater: Debater, dealt: Dealt) -> float:
+    """The threshold at which half of the rounds between greedy players are strong.
+
+    Two features seldom match the judge's whole confidence, so under a fixed threshold nearly every
+    round has the same strength, and no move earns more than another.
+    """
+    board = dealt.board(debater, torch.arange(min(len(dealt.rows), _MOST_CHECKED)))
+    game = debater.play(board, debater.seated(("greedy", "greedy")), torch.Generator())
+    return float(round_gaps(board, game.moves).median())
+
+
+class _SelfPlay(nn.Module):
+    def __init__(self, debater: Debater, phase: str, train: Dealt, val: Dealt) -> None:
+        super().__init__()
+        self.seats, self._phase, self._parts = debater.seats, phase, {True: train, False: val}
+        # In a tuple, so that torch does not take the classifier for a part of this objective.
+        self._debater = (debater,)
+
+    def forward(self, positions: Tensor, *labels: Tensor) -> tuple[Tensor, Tally]:
+        (debater,), dealt = self._debater, self._parts[self.training]
+        drawn = torch.randint(len(dealt.rows), positions.shape) if self.training else positions
+        seated = debater.seated()
+        board = dealt.board(debater, drawn.cpu())
+        game = play(board, debater.rules, seated, torch.default_generator)
+        hits = game.verdict == game.prediction
+        if not self.training:
+            return 1 - hits.float().mean(), {"accuracy": (hits.sum(), torch.tensor(len(hits)))}
+        losses = [player.loss(game, self._phase) for _, player in seated]
+        nothing = torch.zeros((), device=hits.device, requires_grad=True)
+        return sum((loss for loss in losses if loss is not None), nothing), {}
+
+
+def fit_players(
+    debater: Debater,
+    data: Data,
+    train: Dealt,
+    val: Dealt,
+    settings: Settings,
+    run: Callable[[Stage], None],
+) -> None:
+    learners = [player for _, player in debater.seated() if is_trainable(player)]
+    weights = [weight for player in learners for weight in player.parameters()]
+    for phase, epochs in debater.recipe.phases.items() if learners else ():
+        rate = 1e-2 if phase == "imitation" else 3e-3
+        plan = settings.over(Plan(epochs, 0, 64, rate, 0.0, 0.0, 0.0, one_cycle=True))
+        # Each player's gain is the other's loss, so no figure says which epoch was best.
+        plan = replace(plan, patience=plan.epochs, keep_last=True)
+        epoch = train.rows[:1].expand(_BATCHES_AN_EPOCH * plan.batch_size)
+        checked = val.rows[:_MOST_CHECKED]
+        run(
+            Stage(
+                phase,
+                _SelfPlay(debater, phase, train, val),
+                debater.seats,
+                [{"params": weights, "lr": plan.learning_rate, "weight_decay": plan.weight_decay}],
+                PositionBatches(data, epoch, plan.batch_size, False),
+                PositionBatches(data, checked, 256, False) if len(checked) else None,
+                plan,
+            )
+        )
