@@ -7,8 +7,8 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/xbottleneck demo
 
-test: lint
-	$(BIN)/pytest
+test: lint $(VENV)/oracle/.installed
+	XBOTTLENECK_ORACLE=$(VENV)/oracle/bin/python $(BIN)/pytest
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -26,3 +26,9 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[dev]"
 	touch $@ $(VENV)/.installed
+
+# The tests' peer for k-medoids cannot be imported beside numpy 2, so it has an environment of its own.
+$(VENV)/oracle/.installed: | $(BIN)/pip
+	$(PYTHON) -m venv $(VENV)/oracle
+	$(VENV)/oracle/bin/pip install "numpy<2" "scikit-learn==1.5.*" "scikit-learn-extra==0.3.0" setuptools
+	touch $@

@@ -19,7 +19,7 @@ def main() -> None:
     classifier = xb.wrap_classifier(net, input_size=64, preprocessing={"crop_pct": 1.0})
     xb.fit(classifier, data, finetune=True, epochs=4, backbone_learning_rate=0.005, augment=False)
 
-    debater = xb.wrap_with_debate(classifier, rounds=3)
+    debater = xb.wrap_with_debate(classifier)
     xb.fit(debater, data)
     print(xb.evaluate(debater, data), end="\n\n")
 

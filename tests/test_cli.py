@@ -126,3 +126,10 @@ def test_reproduce_debates_on_a_class_folder(run, shapes_folder, tmp_path):
     code, text, _ = run("reproduce", "debates", *quick.split(), *given)
     swept = {(r["distance"], r["codebook_size"], r["committed"]) for r in json.loads(text)["runs"]}
     assert code == 0 and len(swept) == 5
+
+
+def test_reproduce_concepts_on_ones_own_images(run, shapes_folder, tmp_path):
+    quick = "--head cem --seeds 1 --epochs 1 --sweep randint --backbone test_resnet --no-pretrained"
+    given = ("--folder", shapes_folder, "--table", shapes_folder / "labels.csv", "--out", tmp_path)
+    code, text, _ = run("reproduce", "concepts", *quick.split(), "--input-size", 32, *given)
+    assert code == 0 and "Varying randint" in text and (tmp_path / "curves-wrong.png").exists()

@@ -104,3 +104,60 @@ def test_cub_names_what_is_missing_or_wrong(birds):
     (birds / "images.txt").unlink()
     with pytest.raises(xb.DataError, match="no images.txt.*caltech"):
         xb.datasets.cub(birds)
+
+
+def test_the_toys_follow_their_definitions():
+    xor, dot = xb.datasets.xor(), xb.datasets.dot()
+    assert [len(rows) for rows in xor.splits.values()] == pytest.approx([2100, 300, 600], abs=1)
+    assert torch.equal(xor.labels, (xor.inputs.tensor > 0.5).sum(1) % 2)
+    total, difference = dot.inputs.tensor.chunk(2, dim=1)
+    assert torch.equal(dot.labels.bool(), total.norm(dim=1) > difference.norm(dim=1))
+    assert torch.equal(dot.concept_values[:, 1].bool(), (total - difference).sum(1) < 0)
+    for task, expected in (("reference", 0.386), ("paper", 0.5)):  # P(N(0, 12) > 1) is 0.386
+        trig = xb.datasets.trig(task=task)
+        assert float(trig.labels.float().mean()) == pytest.approx(expected, abs=0.03)
+        assert torch.equal(trig.concept_values.bool(), trig.inputs.tensor[:, :6:2] > 0)
+
+
+FACES = {"Rare": [1] + [-1] * 7, "Even": [1, -1] * 4, "Most": [1] * 6 + [-1] * 2}
+
+
+@pytest.mark.parametrize("first_cell", [None, "", "image_id"])
+def test_celeba(tmp_path, first_cell):
+    names = [f"{row:06}.jpg" for row in range(8)]
+    (tmp_path / "img_align_celeba").mkdir()
+    for name in names:
+        Image.new("RGB", (8, 8)).save(tmp_path / "img_align_celeba" / name)
+    rows = [list(map(str, row)) for row in zip(names, *FACES.values(), strict=True)]
+    if first_cell is None:
+        lines = ["8", " ".join(FACES), *map("  ".join, rows)]
+    else:
+        lines = map(",".join, [[first_cell, *FACES], *rows])
+    file = tmp_path / f"list_attr_celeba.{'txt' if first_cell is None else 'csv'}"
+    file.write_text("\r\n".join(lines))
+    task = {"attributes": 2, "concepts": 1}
+    data = xb.datasets.celeba(tmp_path, every=3, **task)
+    assert data.concepts.names == ["Even"] and [p.name for p in data.paths] == names[::3]
+    assert [data.classes[label] for label in data.labels] == ["11", "01", "10"]
+
+    with pytest.raises(xb.DataError, match="no list_eval_partition.txt.*mmlab"):
+        xb.datasets.celeba(tmp_path, split="official", **task)
+    parts = "".join(f"{name} {row // 3}\n" for row, name in enumerate(names))
+    (tmp_path / "list_eval_partition.txt").write_text(parts)
+    official = xb.datasets.celeba(tmp_path, every=1, split="official", **task)
+    assert official.rows("test").tolist() == [6, 7]
+
+
+def test_awa2(tmp_path):
+    with pytest.raises(xb.DataError, match="no classes.txt.*AwA2"):
+        xb.datasets.awa2(tmp_path)
+    (tmp_path / "classes.txt").write_text("     1\tzebra\n     2\tmole\n     3\tpolar+bear\n")
+    (tmp_path / "predicates.txt").write_text("     1\tblack\n     2\twhite\n")
+    (tmp_path / "predicate-matrix-binary.txt").write_text("1 1\n1 0\n0 1\n")
+    for animal in ("zebra", "polar+bear"):
+        (tmp_path / "JPEGImages" / animal).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(tmp_path / "JPEGImages" / animal / "1.jpg")
+    with pytest.warns(xb.XBottleneckWarning, match='"mole"'):
+        data = xb.datasets.awa2(tmp_path)
+    assert data.classes == ["zebra", "polar bear"]
+    assert data.concept_values.tolist() == [[1, 1], [0, 1]]

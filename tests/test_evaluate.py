@@ -46,7 +46,8 @@ def test_every_score_by_hand():
         {"a": 3 / 4, "b": (2 / 3 + 1 / 2 + 1) / 3}
     )
     assert result["concept_accuracy"] == 5 / 8
-    assert set(result.skipped) == {"plain_accuracy", "bottleneck_cost", "concept_ceiling"}
+    need_training = {"plain_accuracy", "bottleneck_cost", "concept_ceiling", "steerability_ceiling"}
+    assert set(result.skipped) == need_training
     assert "because the data has no train split" in str(result)
     assert json.loads(json.dumps(result.to_dict()))["per_concept"]["concept_accuracy"]["b"] == 0.75
 
@@ -55,7 +56,9 @@ def test_an_incomplete_bottleneck_shows_its_cost_and_ceiling():
     model = xb.wrap_with_bottleneck(nn.Identity(), ["spotted"], "boolean")
     data = vector_data(600)
     xb.fit(model, data, epochs=10, learning_rate=0.03)
-    result = xb.evaluate(model, data)
+    with pytest.warns(xb.XBottleneckWarning, match="do not determine the class"):
+        result = xb.evaluate(model, data)
+    assert result["steerability"] == pytest.approx(1 / 3, abs=0.1)
     # Spots alone leave three colours to guess between.
     assert result["concept_ceiling"] == pytest.approx(1 / 3, abs=0.08)
     assert result["plain_accuracy"] > 0.97
@@ -92,7 +95,7 @@ def test_a_table_with_fewer_classes_and_values_is_matched_by_name(trained, shape
     predicted = trained.predict(part.paths)
     classes = [trained.classes[index] for index in predicted.logits.argmax(1)]
     colours = [["blue", "red", "yellow"][index] for index in predicted.concepts[:, 3:6].argmax(1)]
-    result = xb.evaluate(trained, part)
+    result = xb.evaluate(trained, part, ["accuracy", "concept_accuracy"])
     assert result["accuracy"] == pytest.approx((frame.label == classes).mean())
     assert result.per_concept["concept_accuracy"]["colour"] == pytest.approx(
         (frame.colour == colours).mean()

@@ -62,7 +62,7 @@ def test_half_of_the_labels_unknown():
     labels[::2], concepts[1::2, :3], concepts[::3, 3:] = -1, math.nan, math.nan
     model = vector_model()
     xb.fit(model, xb.load_tensors(x, labels, concepts, concept_names=CONCEPTS), **QUICK)
-    result = xb.evaluate(model, vector_data())
+    result = xb.evaluate(model, vector_data(), ["accuracy", "concept_f1"])
     assert result["accuracy"] > 0.95 and result["concept_f1"] > 0.95
 
 
@@ -77,7 +77,7 @@ def test_the_seed_alone_decides_and_the_callers_generator_is_left_alone():
 
 def test_early_stopping_restores_the_best_weights():
     model, data = vector_model(), vector_data(100, noise=1.0)
-    history = xb.fit(model, data, patience=4, learning_rate=0.05, randint=0)
+    history = xb.fit(model, data, patience=4, learning_rate=0.05, randint=0, swap=0)
     best = min(history, key=lambda epoch: epoch.val_loss)
     assert best == history.best["joint"] and best.epoch < len(history) <= best.epoch + 4
     val = data.rows("val")

@@ -114,7 +114,7 @@ def test_loss_equals_torchs_own_cross_entropies_without_the_unknowns():
 @pytest.mark.parametrize("kind", KINDS)
 def test_wholly_unknown_labels_give_no_gradient_and_no_nan(kind):
     model = vector_model(kind).train()
-    loss = xb.ConceptLoss(model, randint=1)(
+    loss = xb.ConceptLoss(model, randint=1, swap=0)(
         vectors(4)[0], torch.full((4,), -1), torch.full((4, 5), NAN)
     )
     loss.backward()

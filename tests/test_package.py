@@ -39,7 +39,9 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     colour = next(c["value"] for c in result["corrected"]["concepts"] if c["corrected"])
     assert colour in result["corrected"]["class_name"]
     assert colour not in result["explanation"]["class_name"]
-    assert result["debate"]["verdict_name"] == result["explanation"]["class_name"]
+    assert result["evaluation"]["steerability"] > 0.9
+    assert result["debate"]["claim_names"][0] == result["explanation"]["class_name"]
+    assert result["debate"]["validation"]["faithfulness"] > 0.8
     assert Image.open(work / result["files"][-1]).width > 1000
 
 

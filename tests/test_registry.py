@@ -132,3 +132,23 @@ def test_a_plugins_player_plays_and_is_saved(install, patch_classifier, planted,
     registry.installed.cache_clear()
     with pytest.raises(xb.PluginError, match='"nth", from the package "player_plugin"'):
         xb.load(tmp_path / "debate")
+
+
+POLICIES = """
+import xbottleneck as xb
+
+@xb.hookimpl
+def register_policies(register):
+    register("widest", lambda: lambda asking: asking.questions.slots.sum(1).expand_as(asking.open))
+    register("confused", lambda: lambda asking: asking.logits)
+"""
+
+
+def test_a_plugins_policy_chooses_and_a_faulty_one_is_named(install):
+    install("policy_plugin", POLICIES)
+    model, x = vector_model(), torch.zeros(5)
+    model.mark_trained(True)
+    assert model.explain(x, policy="widest").next_question == "colour"
+    assert model.explain(x, {"colour": "red"}, policy="widest").next_question == "idle"
+    with pytest.raises(xb.PluginError, match='"confused" must give a score for each'):
+        model.explain(x, policy="confused")

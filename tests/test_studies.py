@@ -4,7 +4,7 @@ import json
 import pytest
 
 import xbottleneck as xb
-from xbottleneck.studies import debates
+from xbottleneck.studies import concepts, debates
 
 TINY = {"backbones": ["plain"], "rounds": [4], "images": 120, "classifier_epochs": 1, "epochs": 1}
 
@@ -41,3 +41,19 @@ def test_a_wrong_backbone_is_refused_before_any_work(tmp_path):
     with pytest.raises(xb.UsageError, match='Did you mean "resnet18"'):
         xb.reproduce_debates(tmp_path, {"shapes": xb.datasets.shapes(30)}, backbones=["resnet81"])
     assert not list(tmp_path.iterdir())
+
+
+def test_the_study_of_concepts_writes_its_tables_and_resumes(tmp_path, monkeypatch):
+    datasets = {"xor": xb.datasets.xor(200)}
+    settings = {"heads": ["fuzzy", "cem"], "seeds": 2, "epochs": 2, "progress": False}
+    study = xb.reproduce_concepts(tmp_path, datasets, sweeps=["share", "backbone"], **settings)
+    assert len(study.runs) == 8 and all(file.stat().st_size for file in study.files)
+    assert {"accuracy-cas.png", "sweep-share.png"} < {file.name for file in study.files}
+    # With two seeds, Student's interval is 12.706 times half of their difference.
+    first, second = (100 * r["accuracy"] for r in study.runs[:4] if r["head"] == "cem")
+    expected = f"{(first + second) / 2:.1f} ± {12.7062 * abs(first - second) / 2:.1f}"
+    assert study.tables[0].rows[2][:4] == ["xor", "cem", expected, "99.17"]
+
+    monkeypatch.setattr(concepts, "fit", None)
+    again = xb.reproduce_concepts(tmp_path, datasets, sweeps=[], **settings)
+    assert again.tables[0] == study.tables[0]

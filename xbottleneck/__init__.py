@@ -1,4 +1,4 @@
-"""Make a timm image model explain itself through concepts that a person can correct, and debates."""
+"""Make a timm image model explain itself through correctable concepts and debates."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -34,13 +34,28 @@ if TYPE_CHECKING:
     from xbottleneck.debate.players import Player
     from xbottleneck.debate.view import GameView, Seat
     from xbottleneck.debate.wrapping import wrap_with_debate
+    from xbottleneck.inquiry import Inquiry
     from xbottleneck.metrics.evaluation import evaluate
     from xbottleneck.protocols import Bottleneck, Encoding
     from xbottleneck.results import Evaluation, Explanation, History, Prediction
+    from xbottleneck.results.analyses import (
+        Alignment,
+        Curves,
+        InformationPlane,
+        Neighbours,
+        Probes,
+        Projection,
+    )
+    from xbottleneck.results.concepts import Counterfactual
     from xbottleneck.results.debates import Argument, Debate, Debates
     from xbottleneck.results.studies import Study
     from xbottleneck.storage import load, save
+    from xbottleneck.studies.concepts import reproduce_concepts
+    from xbottleneck.studies.curves import intervention_curves
     from xbottleneck.studies.debates import reproduce_debates
+    from xbottleneck.studies.geometry import concept_neighbours, concept_tsne
+    from xbottleneck.studies.plane import information_plane
+    from xbottleneck.studies.probes import probe_concepts
     from xbottleneck.training.fitting import fit
 
 # Imported on first use, so that the command's --help does not wait for torch.
@@ -56,17 +71,33 @@ _LAZY = {
     "debate.players": ("Player",),
     "debate.view": ("GameView", "Seat"),
     "debate.wrapping": ("wrap_with_debate",),
+    "inquiry": ("Inquiry",),
     "metrics.evaluation": ("evaluate",),
     "protocols": ("Bottleneck", "Encoding"),
     "results": ("Evaluation", "Explanation", "History", "Prediction"),
+    "results.analyses": (
+        "Alignment",
+        "Curves",
+        "InformationPlane",
+        "Neighbours",
+        "Probes",
+        "Projection",
+    ),
+    "results.concepts": ("Counterfactual",),
     "results.debates": ("Argument", "Debate", "Debates"),
     "results.studies": ("Study",),
-    "studies.debates": ("reproduce_debates",),
     "storage": ("load", "save"),
+    "studies.concepts": ("reproduce_concepts",),
+    "studies.curves": ("intervention_curves",),
+    "studies.debates": ("reproduce_debates",),
+    "studies.geometry": ("concept_neighbours", "concept_tsne"),
+    "studies.plane": ("information_plane",),
+    "studies.probes": ("probe_concepts",),
     "training.fitting": ("fit",),
 }
 
 __all__ = [
+    "Alignment",
     "Argument",
     "Bottleneck",
     "Classifier",
@@ -74,6 +105,8 @@ __all__ = [
     "ConceptLoss",
     "ConceptModel",
     "Concepts",
+    "Counterfactual",
+    "Curves",
     "Data",
     "DataError",
     "Debate",
@@ -84,10 +117,15 @@ __all__ = [
     "Explanation",
     "GameView",
     "History",
+    "InformationPlane",
+    "Inquiry",
+    "Neighbours",
     "NotApplicable",
     "Player",
     "PluginError",
     "Prediction",
+    "Probes",
+    "Projection",
     "Seat",
     "StorageError",
     "Study",
@@ -97,14 +135,20 @@ __all__ = [
     "XBottleneckWarning",
     "__version__",
     "available",
+    "concept_neighbours",
+    "concept_tsne",
     "datasets",
     "evaluate",
     "fit",
     "hookimpl",
+    "information_plane",
+    "intervention_curves",
     "load",
     "load_images",
     "load_tensors",
     "metrics",
+    "probe_concepts",
+    "reproduce_concepts",
     "reproduce_debates",
     "save",
     "wrap_classifier",

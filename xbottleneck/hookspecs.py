@@ -36,4 +36,4 @@ def register_explainers(register: Register) -> None:
 
 @hookspec
 def register_policies(register: Register) -> None:
-    """Add policies that choose which concept to ask about next."""
+    """Add policies: ``factory()`` gives a callable that scores the questions of an `Inquiry`."""

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from xbottleneck.concepts import Concepts, SlotLayout
@@ -31,12 +32,15 @@ class Bottleneck(nn.Module, ABC):
         layout: Arithmetic on slots; ``layout.correct(logits, corrections)`` gives probabilities.
         predictor: From the code to class logits. While it is an ``nn.Linear``, explanations have
             exact contributions.
-        default_randint: The share of concepts that training replaces by their true values.
+        default_randint: The share of concepts that training replaces by their true values,
+            or a range from which each sample draws its own.
+        default_swap: The weight of the loss under another sample's concepts.
         default_concept_weight: The weight of the concept loss beside the class loss.
         default_weight_decay: AdamW's decay of the layers before the predictor, on frozen features.
     """
 
-    default_randint: float = 0.0
+    default_randint: float | tuple[float, float] = 0.0
+    default_swap: float = 0.0
     default_concept_weight: float = 5.0
     default_weight_decay: float = 0.3
 
@@ -65,6 +69,20 @@ class Bottleneck(nn.Module, ABC):
     def embeddings(self, code: Tensor) -> Tensor | None:
         """B×k×m, for a head that gives each slot more than one number."""
         return None
+
+    def representation(self, encoding: Encoding, slots: slice) -> Tensor:
+        """B×d: what stands for some slots, for alignment, neighbours and t-SNE.
+
+        That is their embeddings; or their units with those that belong to no slot; or their logits.
+        """
+        code = self.code(encoding, None)
+        if (embeddings := self.embeddings(code)) is not None:
+            return embeddings[:, slots].flatten(1)
+        own = encoding.logits.shape[1] * self.slot_width
+        if own == self.code_width:
+            return encoding.logits[:, slots]
+        units = code[:, :own].unflatten(1, (-1, self.slot_width))[:, slots]
+        return torch.cat([units.flatten(1), code[:, own:]], 1)
 
     def class_parameters(self) -> Iterator[nn.Parameter]:
         """What the second stage of a sequential or independent schedule trains."""

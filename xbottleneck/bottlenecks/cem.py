@@ -17,9 +17,10 @@ class ConceptEmbedding(Bottleneck):
         embedding_size: m, the length of each embedding.
     """
 
-    default_randint = 0.5
+    default_randint = (0.0, 1.0)
+    default_swap = 1.0
     # With 2m weights a feature for each slot, it overfits within a few epochs unless held back.
-    default_weight_decay = 3.0
+    default_weight_decay = 8.0
 
     def __init__(
         self, in_features: int, concepts: Concepts, n_classes: int, embedding_size: int = 16

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from xbottleneck.backbone.adapter import evaluating
 from xbottleneck.bottlenecks.heatmaps import evidence_grids
+from xbottleneck.bottlenecks.suggesting import next_question, smallest_change
 from xbottleneck.concepts.corrections import Intervention
 from xbottleneck.data.inputs import as_item, as_tensor
 from xbottleneck.data.pictures import as_picture, crop_box, one_input
@@ -18,9 +19,16 @@ from xbottleneck.results import ConceptReading, Explanation
 if TYPE_CHECKING:
     from xbottleneck.bottlenecks.model import ConceptModel
 
+LOW_STEERABILITY = 0.8
+
 
 def explain_image(
-    model: "ConceptModel", image: Any, intervene: Intervention | None, maps: bool
+    model: "ConceptModel",
+    image: Any,
+    intervene: Intervention | None,
+    maps: bool,
+    policy: str | None,
+    by: str,
 ) -> Explanation:
     backbone, layout = model.backbone, model.head.layout
     item = as_item(image)
@@ -44,6 +52,13 @@ def explain_image(
         own_grid, grid = layout.grid(own.concepts)[0], layout.grid(final.concepts)[0]
         given = torch.zeros_like(own.concepts) if corrections is None else ~corrections.isnan()
         corrected = (layout.total(given.float())[0] > 0).tolist()
+        question = counterfactual = None
+        if policy is not None and model.concepts:
+            so_far = (
+                torch.full_like(own.concepts, torch.nan) if corrections is None else corrections
+            )
+            question = next_question(model, encoding, so_far.float(), policy, by)
+            counterfactual = smallest_change(model, encoding, so_far.float())
 
     accuracies = model.validation.get("concept_accuracy", {})
     readings = [
@@ -72,6 +87,8 @@ def explain_image(
         image=as_picture(backbone, x[0], from_pixels=isinstance(item, Image.Image)),
         crop_box=crop_box(backbone, item, x),
         notes=_notes(model, terms is not None, grids is not None or x.ndim != 4 or not maps),
+        next_question=question,
+        counterfactual=counterfactual,
     )
 
 
@@ -106,6 +123,11 @@ def _notes(model: "ConceptModel", has_terms: bool, has_maps: bool) -> list[str]:
     if untaught := model.validation.get("untaught"):
         names = "any concept" if len(untaught) == len(model.concepts) else ", ".join(untaught)
         notes.append(f"Training taught nothing about {names}, so those values mean nothing.")
+    if (steered := model.validation.get("steerability", 1)) < LOW_STEERABILITY:
+        notes.append(
+            f"Corrections may not decide: told another class's concepts, the model named that "
+            f"class on {steered:.0%} of the validation split."
+        )
     if not has_terms:
         notes.append("The class predictor is not linear, so the logit has no exact contributions.")
     if not has_maps:

@@ -158,7 +158,13 @@ class ConceptModel(nn.Module):
         return Prediction(self.head.predictor(code), probabilities, self.head.embeddings(code))
 
     def explain(
-        self, image: Any, intervene: Intervention | None = None, *, maps: bool = True
+        self,
+        image: Any,
+        intervene: Intervention | None = None,
+        *,
+        maps: bool = True,
+        policy: str | None = "expected_change",
+        by: str = "group",
     ) -> Explanation:
         """Why one image gets its class: each concept's value, contribution and heat map.
 
@@ -166,9 +172,12 @@ class ConceptModel(nn.Module):
             image: A path, a PIL image, or one preprocessed tensor.
             intervene: Corrections, as for `predict`.
             maps: False to skip the heat maps, which take a backward pass for each concept.
+            policy: What chooses the next question, from ``xb.available("policies")``. None skips
+                that, and the search for a correction that would change the class.
+            by: Whether that question is about a ``"group"`` or a ``"concept"``.
         """
         self.require_trained("explain")
-        return explain_image(self, image, intervene, maps)
+        return explain_image(self, image, intervene, maps, policy, by)
 
 
 class Classifier(ConceptModel):

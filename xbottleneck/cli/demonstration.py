@@ -28,18 +28,14 @@ def demo(
     data = xb.datasets.shapes(2700)
     with seeded(0):
         net = create("test_resnet", pretrained=False)
-    # The class of a Fuzzy head comes from the concepts alone, so a correction must change it.
-    model = xb.wrap_with_bottleneck(
-        net, data.concepts, "fuzzy", input_size=56, preprocessing={"crop_pct": 1.0}
-    )
+    model = xb.wrap_with_cem(net, data.concepts, input_size=56, preprocessing={"crop_pct": 1.0})
     xb.fit(
         model,
         data,
         finetune=True,
         epochs=9,
-        learning_rate=0.03,
+        learning_rate=0.01,
         backbone_learning_rate=0.005,
-        randint=0.5,
         cache=False,
     )
     evaluation = xb.evaluate(model, data, cache=False)
@@ -51,7 +47,7 @@ def demo(
     corrected = model.explain(image, intervene={"colour": other}, maps=False)
 
     options.say("Fitting a debate on that model.")
-    debater = xb.wrap_with_debate(model, rounds=3, contrastive_epochs=3)
+    debater = xb.wrap_with_debate(model, contrastive_epochs=2)
     xb.fit(debater, data, cache=False)
     debate = debater.explain(image)
 

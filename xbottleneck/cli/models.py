@@ -43,8 +43,9 @@ def fit(
     batch_size: Annotated[int | None, typer.Option(min=1, help="Images in each step.")] = None,
     learning_rate: Annotated[float | None, typer.Option(min=0, help="For the head.")] = None,
     balance: Annotated[
-        str, typer.Option(help="Concept weighting: none, values or ratio.")
-    ] = "none",
+        str | None, typer.Option(help="Concept weighting: none, values or ratio.")
+    ] = None,
+    recipe: Annotated[str, typer.Option(help="default, or the paper's: published.")] = "default",
     seed: options.Seed = 0,
     cache: options.Cache = True,
     as_json: options.Json = False,
@@ -82,6 +83,7 @@ def fit(
         batch_size=batch_size,
         learning_rate=learning_rate,
         balance=balance,
+        recipe=recipe,
         cache=cache,
     )
     xb.save(model, out)

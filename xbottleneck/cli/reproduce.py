@@ -1,11 +1,13 @@
 """``reproduce``."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import xbottleneck as xb
+from xbottleneck.checks import check_choice
 from xbottleneck.cli import options
 from xbottleneck.errors import UsageError
 from xbottleneck.names import quote
@@ -13,6 +15,75 @@ from xbottleneck.names import quote
 Out = Annotated[Path, typer.Option("--out", "-o", help="The study's folder. Reuse it to resume.")]
 Seeds = Annotated[int, typer.Option(min=1, help="Runs of each setting.")]
 Epochs = Annotated[int | None, typer.Option(min=1, help="Cut training short, for a quick look.")]
+
+
+def concepts(
+    out: Out = Path("concepts-study"),
+    toy: Annotated[
+        list[str] | None,
+        typer.Option(help="xor, trig or dot; repeat for more. By default all, if no other data."),
+    ] = None,
+    cub: Annotated[Path | None, typer.Option(help="The folder of CUB-200-2011.")] = None,
+    celeba: Annotated[Path | None, typer.Option(help="The folder of CelebA.")] = None,
+    awa2: Annotated[Path | None, typer.Option(help="The folder of AwA2.")] = None,
+    folder: Annotated[Path | None, typer.Option(help="Your own images, with a table.")] = None,
+    table: options.Table = None,
+    train: options.Train = None,
+    val: options.Val = None,
+    test: options.Test = None,
+    head: Annotated[list[str], typer.Option(help="Repeat for more.")] = [
+        "no_concepts",
+        "boolean",
+        "fuzzy",
+        "hybrid",
+        "cem",
+    ],
+    sweep: Annotated[list[str], typer.Option(help="Repeat for more.")] = [
+        "randint",
+        "embedding_size",
+        "share",
+        "backbone",
+    ],
+    sweeps: Annotated[bool, typer.Option(help="Run those sweeps.")] = True,
+    seeds: Seeds = 5,
+    recipe: Annotated[str, typer.Option(help="published or default.")] = "published",
+    backbone: Annotated[str, typer.Option(help="For images: a timm name.")] = "resnet34",
+    pretrained: Annotated[bool, typer.Option(help="Start from timm's weights.")] = True,
+    finetune: Annotated[bool, typer.Option(help="Train the backbone too; slow on a CPU.")] = True,
+    input_size: options.InputSize = None,
+    mode: Annotated[str, typer.Option(help="Of CAS: reference, paper or default.")] = "reference",
+    epochs: Epochs = None,
+    cache: options.Cache = True,
+    as_json: options.Json = False,
+) -> None:
+    """Train the five heads of the CEM paper over several seeds, and run its sweeps."""
+    given, toys = options.tables(table, train, val, test), ("xor", "trig", "dot")
+    if bool(given) != bool(folder):
+        raise UsageError("Your own data needs both --folder and a table of its concepts.")
+    known = {n: path for n, path in (("cub", cub), ("celeba", celeba), ("awa2", awa2)) if path}
+    chosen = [
+        check_choice("--toy", name, toys) for name in toy or (() if known or folder else toys)
+    ]
+    datasets = {name: getattr(xb.datasets, name)() for name in chosen}
+    datasets |= {name: getattr(xb.datasets, name)(path) for name, path in known.items()}
+    if folder is not None:
+        datasets[_name(folder, datasets)] = xb.load_images(folder, given)
+    study = xb.reproduce_concepts(
+        out,
+        datasets,
+        heads=head,
+        sweeps=sweep if sweeps else (),
+        seeds=seeds,
+        recipe=recipe,
+        backbone=backbone,
+        pretrained=pretrained,
+        finetune=finetune,
+        input_size=input_size,
+        mode=mode,
+        epochs=epochs,
+        cache=cache,
+    )
+    _report(study, as_json)
 
 
 def debates(
@@ -45,9 +116,7 @@ def debates(
     if shapes:
         datasets["shapes"] = xb.datasets.shapes(min(8000, 2 * images), size=32)
     for path in folder or ():
-        if (name := path.expanduser().resolve().name) in datasets:
-            raise UsageError(f"Two data sets are called {quote(name)}. Rename a folder.")
-        datasets[name] = xb.load_images(path)
+        datasets[_name(path, datasets)] = xb.load_images(path)
     study = xb.reproduce_debates(
         out,
         datasets,
@@ -62,6 +131,12 @@ def debates(
         cache=cache,
     )
     _report(study, as_json)
+
+
+def _name(folder: Path, taken: Container[str]) -> str:
+    if (name := folder.expanduser().resolve().name) in taken:
+        raise UsageError(f"Two data sets are called {quote(name)}. Rename a folder.")
+    return name
 
 
 def _report(study: "xb.Study", as_json: bool) -> None:

@@ -80,6 +80,12 @@ class SlotLayout(nn.Module):
         grid = self.grid(values)
         return self.slots(functional.one_hot(grid.argmax(-1), grid.shape[-1])).to(values.dtype)
 
+    def indices(self, values: Tensor) -> Tensor:
+        """B×n: each concept's likeliest value in B×k labels; -1 if that is unknown or a tie."""
+        grid = self.grid(values)
+        is_decided = (grid == grid.amax(-1, keepdim=True)).sum(-1) == 1
+        return torch.where(is_decided, grid.argmax(-1), -1)
+
     def total(self, slots: Tensor) -> Tensor:
         """B×k summed within each concept: B×n."""
         return self._spread(slots, 0.0).sum(-1)

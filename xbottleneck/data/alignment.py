@@ -18,7 +18,7 @@ def align(data: Data, concepts: Concepts, classes: Sequence[str]) -> Data:
     return dataclasses.replace(
         data,
         labels=_align_labels(data, classes),
-        concept_values=_align_concepts(data, concepts),
+        concept_values=align_concepts(data, concepts),
         concepts=concepts,
         classes=list(classes),
     )
@@ -70,7 +70,7 @@ def _by_position(data: Data, concepts: Concepts) -> bool:
     return both and (concepts.is_unnamed or data.concepts.is_unnamed)
 
 
-def _align_concepts(data: Data, concepts: Concepts) -> Tensor:
+def align_concepts(data: Data, concepts: Concepts) -> Tensor:
     if _by_position(data, concepts):
         if len(concepts.slots) != len(data.concepts.slots):
             raise DataError(

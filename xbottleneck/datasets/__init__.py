@@ -1,7 +1,10 @@
 """Known data sets, as the same kind of object that `load_images` returns."""
 
+from xbottleneck.datasets.animals import awa2
 from xbottleneck.datasets.birds import cub
 from xbottleneck.datasets.digits import mnist
 from xbottleneck.datasets.drawn import planted, shapes
+from xbottleneck.datasets.faces import celeba
+from xbottleneck.datasets.toys import dot, trig, xor
 
-__all__ = ["cub", "mnist", "planted", "shapes"]
+__all__ = ["awa2", "celeba", "cub", "dot", "mnist", "planted", "shapes", "trig", "xor"]

@@ -19,8 +19,20 @@ _READERS: dict[str, type[SharedReader | SeparateReader]] = {
 }
 # Saved models rely on the settings that shape the weights: policy, claims and width.
 _RECIPES: dict[str, dict[str, Any]] = {
-    "default": {"policy": "shared", "claims": "evidence", "width": 32, "anchor": 0.02},
-    "published": {"policy": "separate", "claims": "head", "width": 128, "anchor": 0.0},
+    "default": {
+        "policy": "shared",
+        "claims": "evidence",
+        "width": 32,
+        "anchor": 0.02,
+        "loyal": True,
+    },
+    "published": {
+        "policy": "separate",
+        "claims": "head",
+        "width": 128,
+        "anchor": 0.0,
+        "loyal": False,
+    },
 }
 _NEVER = -1e9
 
@@ -56,6 +68,9 @@ class LearnedPlayer(Player):
             network's, which tends to drift into noise.
         width: Of the GRU.
         anchor: The weight that imitating the greedy player keeps during REINFORCE.
+        loyal: Argue only features that speak for its own side, while any are free. Without this an
+            opponent learns to win rounds by using up the proponent's features, which explains
+            nothing.
         entropy_weight: Of the policy's entropy, which is kept low.
         diversity_weight: Of `diversity`: lowered in the supportive phase, and raised after it.
     """
@@ -67,14 +82,22 @@ class LearnedPlayer(Player):
         claims: str | None = None,
         width: int | None = None,
         anchor: float | None = None,
+        loyal: bool | None = None,
         entropy_weight: float = 0.01,
         diversity_weight: float = 0.01,
     ) -> None:
         super().__init__(seat)
-        given = {"policy": policy, "claims": claims, "width": width, "anchor": anchor}
+        given = {
+            "policy": policy,
+            "claims": claims,
+            "width": width,
+            "anchor": anchor,
+            "loyal": loyal,
+        }
         chosen = _RECIPES[seat.recipe] | {n: v for n, v in given.items() if v is not None}
         width = check_count("width", chosen["width"])
         self.anchor = check_number("anchor", chosen["anchor"])
+        self.loyal = bool(chosen["loyal"])
         self.entropy_weight = check_number("entropy_weight", entropy_weight)
         self.diversity_weight = check_number("diversity_weight", diversity_weight)
         self.reader = _READERS[check_choice("policy", chosen["policy"], _READERS)](seat, width)
@@ -87,6 +110,10 @@ class LearnedPlayer(Player):
     def begin(self, view: GameView) -> None:
         self._outlook = Outlook(view)
         self.reader.begin(view, self._outlook)
+        self._own_side: Tensor | None = None
+        if self.loyal:
+            supports = (view.contributions + view.bias).argmax(2) == view.decision[:, None]
+            self._own_side = supports if view.role == "pro" else ~supports
         self._hidden: Tensor | None = None
         self._turns: list[_Turn] = []
         self._maps = functional.normalize(view.maps, dim=-1) if self.training else None
@@ -107,8 +134,10 @@ class LearnedPlayer(Player):
         return choice[:, 0]
 
     def move(self, view: GameView) -> Tensor:
-        state = self._listen(view)
-        return self._choose(view, state, self.reader.score(state).masked_fill(~view.free, _NEVER))
+        state, allowed = self._listen(view), view.free
+        if self._own_side is not None:
+            allowed &= self._own_side | ~(allowed & self._own_side).any(1, keepdim=True)
+        return self._choose(view, state, self.reader.score(state).masked_fill(~allowed, _NEVER))
 
     def claim(self, view: GameView) -> Tensor:
         if self.claimer is None:
@@ -127,7 +156,8 @@ class LearnedPlayer(Player):
 
         policy = torch.stack([turn.log_probs for turn in turns[:rounds]], dim=1)
         greedy = torch.stack([turn.greedy for turn in turns if turn.greedy is not None], dim=1)
-        imitation = -policy.gather(2, greedy[..., None]).mean()
+        imitated = policy.gather(2, greedy[..., None])
+        imitation = -(imitated * (imitated > _NEVER / 2)).mean()
         if self.claimer is not None and side == 0 and phase != "contrastive":
             loss = loss + functional.nll_loss(turns[-1].log_probs, outcome.prediction)
         if phase == "imitation":

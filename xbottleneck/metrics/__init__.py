@@ -1,7 +1,9 @@
 """Measures of a model, and what a plugin needs to write its own."""
 
+from xbottleneck.metrics.cas import concept_alignment
 from xbottleneck.metrics.debate_trial import DebateTrial
+from xbottleneck.metrics.information import mutual_information
 from xbottleneck.metrics.intervals import Estimate
 from xbottleneck.metrics.trial import Trial
 
-__all__ = ["DebateTrial", "Estimate", "Trial"]
+__all__ = ["DebateTrial", "Estimate", "Trial", "concept_alignment", "mutual_information"]

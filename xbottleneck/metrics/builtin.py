@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from xbottleneck.hookspecs import Register, hookimpl
-from xbottleneck.metrics import controls, debates, scores
+from xbottleneck.metrics import cas, controls, debates, scores, steering
 
 Measure = Callable[[Any], float | Mapping[str, float]]
 
@@ -17,6 +17,7 @@ class _Metric:
     models: tuple[str, ...] = ("concepts",)
     controlled: bool = False
     default: bool = True
+    control: Measure | None = None
 
     def __call__(self, trial: Any) -> float | Mapping[str, float]:
         return self.measure(trial)
@@ -32,6 +33,9 @@ _METRICS = (
     _Metric(controls.bottleneck_cost),
     _Metric(scores.intervened_accuracy),
     _Metric(controls.concept_ceiling),
+    _Metric(steering.steerability),
+    _Metric(steering.steerability_ceiling),
+    _Metric(cas.cas, default=False, control=cas.cas_floor),
     _Metric(scores.concept_accuracy),
     _Metric(scores.concept_f1),
     _Metric(scores.concept_auc),

@@ -41,7 +41,7 @@ def _plain_accuracy(trial: Trial) -> float:
         make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=300))
         for c in (0.001, 0.01, 0.1, 1.0)
     ]
-    return _best_of(candidates, trial, lambda part: part.features)
+    return trial.accuracy_of(_best_of(candidates, trial, lambda part: part.features))
 
 
 def bottleneck_cost(trial: Trial) -> float:
@@ -51,6 +51,10 @@ def bottleneck_cost(trial: Trial) -> float:
 
 def concept_ceiling(trial: Trial) -> float:
     """The accuracy of a predictor that sees the true concepts and nothing else."""
+    return trial.accuracy_of(trial.once(classes_from_concepts))
+
+
+def classes_from_concepts(trial: Trial) -> Tensor:
     require_concepts(trial)
     usual = trial.other("train").concept_values.nanmean(0).nan_to_num(0.5)
     # The tree is there for classes that no linear rule gives, such as XOR.
@@ -62,8 +66,8 @@ def concept_ceiling(trial: Trial) -> float:
     )
 
 
-def _best_of(candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], Tensor]) -> float:
-    """Fit on the training split, choose on validation rows, and score on the trial's own."""
+def _best_of(candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], Tensor]) -> Tensor:
+    """Fit on the training split, choose on validation rows, and predict the trial's own."""
     trial.accuracy_of(trial.labels)  # refuses a split with no classes before any fitting
     x, y = _labelled(trial.other("train"), inputs)
     try:
@@ -78,7 +82,7 @@ def _best_of(candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], 
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")
         best = max((one.fit(x, y) for one in candidates), key=lambda one: one.score(val_x, val_y))
-    return trial.accuracy_of(torch.from_numpy(best.predict(inputs(trial).numpy())))
+    return torch.from_numpy(best.predict(inputs(trial).numpy()))
 
 
 def _labelled(trial: Trial, inputs: Callable[[Trial], Tensor]) -> tuple[np.ndarray, np.ndarray]:

@@ -64,7 +64,7 @@ def evaluate(
             result.notes.append(doubt)
     else:
         aligned = align(data, model.concepts, model.classes)
-        trial = Trial(model, aligned, rows, None, cache, progress)
+        trial = Trial(model, aligned, rows, None, cache, progress, check_seed(seed))
         if data.concepts and (missing := describe_missing(data, model.concepts)):
             warn(f"{missing} The concept metrics leave those out.")
 
@@ -76,9 +76,12 @@ def evaluate(
                 raise NotApplicable(f"{quote(name)} cannot be measured: {reason}.") from reason
             result.skipped[name] = str(reason)
             continue
-        if isinstance(trial, DebateTrial) and getattr(metric, "controlled", True):
+        if control := getattr(metric, "control", None):
+            result.controls[name] = float(control(trial))
+        elif isinstance(trial, DebateTrial) and getattr(metric, "controlled", True):
             with suppress(NotApplicable):
                 result.controls[name] = float(metric(trial.control))
+    result.notes += trial.notes
     if metrics is None and not result:
         raise DataError(f"The {split} split has no class or concept labels to measure against.")
     return result

@@ -1,5 +1,6 @@
 """A model on one split: everything that a metric may ask for, each part computed once."""
 
+import threading
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -9,14 +10,18 @@ from torch import Tensor
 
 from xbottleneck.backbone.adapter import evaluating
 from xbottleneck.bottlenecks.model import ConceptModel
+from xbottleneck.concepts import SlotLayout
 from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import UNKNOWN_CLASS, Data
 from xbottleneck.data.features import extract_features
 from xbottleneck.errors import NotApplicable
+from xbottleneck.protocols import Encoding
 
 T = TypeVar("T")
 
 _CHUNK = 1024
+# Alignment asks from several threads, and each sets and restores the head's mode.
+_HEAD_IN_USE = threading.Lock()
 
 
 class BaseTrial:
@@ -24,6 +29,7 @@ class BaseTrial:
 
     def __init__(self, labels: Tensor) -> None:
         self.labels = labels
+        self.notes: list[str] = []
         self._shared: dict[Any, Any] = {}
 
     def accuracy_of(self, predicted: Tensor) -> float:
@@ -47,6 +53,8 @@ class Trial(BaseTrial):
         model: The model being measured.
         labels: N class indices, -1 where unknown.
         concept_values: The true concepts, N×k, NaN where unknown.
+        seed: For whatever a metric draws at random.
+        notes: A metric may append what the user should know.
     """
 
     def __init__(
@@ -57,11 +65,12 @@ class Trial(BaseTrial):
         features: Tensor | None = None,
         cache: CacheLike = True,
         progress: bool = False,
+        seed: int = 0,
     ) -> None:
         super().__init__(data.labels[rows])
         self.model, self.concept_values = model, data.concept_values[rows]
         self._data, self._rows, self._features = data, rows, features
-        self._cache, self._progress = cache, progress
+        self._cache, self._progress, self.seed = cache, progress, seed
 
     @property
     def features(self) -> Tensor:
@@ -89,6 +98,30 @@ class Trial(BaseTrial):
     @cached_property
     def _uncorrected(self) -> tuple[Tensor, Tensor]:
         return self._predict(torch.full_like(self.concept_values, torch.nan))
+
+    @property
+    def value_indices(self) -> Tensor:
+        """N×n: the index of each concept's true value, or -1."""
+        return SlotLayout(self.model.concepts).indices(self.concept_values)
+
+    @cached_property
+    def _encodings(self) -> list[Encoding]:
+        with torch.no_grad(), evaluating(self.model):
+            return [self.model.encode(chunk) for chunk in self.features.split(_CHUNK)]
+
+    def _gather(self, part: Callable[[Encoding], Tensor]) -> Tensor:
+        encodings = self._encodings
+        with _HEAD_IN_USE, torch.no_grad(), evaluating(self.model.head):
+            return torch.cat([part(encoding).float().cpu() for encoding in encodings])
+
+    @property
+    def code(self) -> Tensor:
+        """N×width: all that the class layer reads."""
+        return self._gather(lambda encoding: self.model.head.code(encoding, None))
+
+    def representation(self, slots: slice) -> Tensor:
+        """N×d: what stands for some slots in the bottleneck."""
+        return self._gather(lambda encoding: self.model.head.representation(encoding, slots))
 
     def corrected_logits(self, corrections: Tensor) -> Tensor:
         """N×classes, under N×k corrections. The backbone does not run again."""

@@ -7,6 +7,7 @@ from xbottleneck.errors import NotApplicable
 from xbottleneck.metrics import debates
 from xbottleneck.metrics.debate_trial import DebateTrial
 from xbottleneck.metrics.scores import accuracy, concept_accuracy
+from xbottleneck.metrics.steering import steered_share
 from xbottleneck.metrics.trial import Trial
 
 
@@ -15,6 +16,8 @@ def validation_summary(trial: Trial) -> dict[str, Any]:
     for measure in (accuracy, concept_accuracy):
         with suppress(NotApplicable):
             summary[measure.__name__] = measure(trial)
+    with suppress(NotApplicable):
+        summary["steerability"] = float(steered_share(trial))
     return summary
 
 

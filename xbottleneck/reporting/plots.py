@@ -25,7 +25,7 @@ def draw(figure: Figure, explanation: Explanation, top: int) -> None:
     across = min(_MAPS_ACROSS, max(len(mapped), 4))
     heights = [max(3.6, 0.29 * (len(shown) + len(others)) + 1.0)]
     heights += [math.ceil(len(mapped) / across) * (_WIDTH / across + 0.4) + 0.4] if mapped else []
-    remarks = summary.remarks(explanation)
+    remarks = summary.suggestions(explanation) + summary.remarks(explanation)
     figure.set_size_inches(_WIDTH, sum(heights) + 0.5 + 0.2 * len(remarks))
     figure.suptitle(short(summary.headline(explanation), 80), fontsize=15, fontweight="bold")
     figure.supxlabel("\n".join(short(r, 150) for r in remarks), fontsize=9, color=FAINT)

@@ -51,6 +51,20 @@ def certainty(reading: ConceptReading) -> str:
     return "given" if unchanged else f"given; was {printable(reading.predicted_value)}"
 
 
+def suggestions(explanation: Explanation) -> list[str]:
+    lines = []
+    if explanation.next_question is not None:
+        lines.append(f"Check next: {printable(explanation.next_question)}.")
+    if (other := explanation.counterfactual) is not None:
+        changes = [printable(f"{name} = {value}") for name, value in other.corrections.items()]
+        rest = f", and {len(changes) - 4} more" if len(changes) > 4 else ""
+        lines.append(
+            f"It would be {printable(other.class_name)} ({percent(other.probability)}) with "
+            f"{', '.join(changes[:4])}{rest}."
+        )
+    return lines
+
+
 def remarks(explanation: Explanation) -> list[str]:
     trust = []
     if explanation.validation_accuracy is not None:

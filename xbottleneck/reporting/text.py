@@ -16,6 +16,9 @@ _MEANINGS = {
     "bottleneck_cost": "plain_accuracy less accuracy",
     "intervened_accuracy": "with every concept corrected",
     "concept_ceiling": "a predictor that sees true concepts alone",
+    "steerability": "told another class's concepts, it names that class",
+    "steerability_ceiling": "the same, from those concepts alone",
+    "cas": "concept alignment; random is with shuffled labels",
     "concept_accuracy": "mean over concepts",
     "concept_f1": "macro-F1, mean over concepts",
     "concept_auc": "ROC AUC, mean over concepts",
@@ -56,6 +59,7 @@ def explanation_text(explanation: Explanation) -> str:
     if explanation.concepts:
         rows = summary.concept_rows(explanation, _MOST_CONCEPTS)
         lines += ["", table_text(rows, right={2, 3, 4}), ""]
+    lines += summary.suggestions(explanation)
     return "\n".join(lines + summary.remarks(explanation)).rstrip()
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -69,6 +69,21 @@ class ConceptReading:
         return heat / heat.max() if heat.any() else heat
 
 
+@dataclass(frozen=True)
+class Counterfactual:
+    """Further corrections that would change the class.
+
+    Attributes:
+        corrections: Concept name to value, the most telling first. It suits ``intervene=``.
+        prediction: The class that they give, with its `class_name` and `probability`.
+    """
+
+    corrections: dict[str, str]
+    prediction: int
+    class_name: str
+    probability: float
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
     """One prediction, taken apart. ``explanation["colour"]`` is that concept's reading.
@@ -87,6 +102,8 @@ class Explanation:
         image: The model's input, as a picture.
         crop_box: Left, top, right and bottom of that input on the original, upright image.
         notes: What to know before believing this.
+        next_question: The concept or group that a person had best check next.
+        counterfactual: The smallest correction found that would change the class, if any was.
     """
 
     prediction: int
@@ -100,6 +117,8 @@ class Explanation:
     image: Image.Image | None
     crop_box: tuple[float, float, float, float] | None
     notes: list[str]
+    next_question: str | None = None
+    counterfactual: Counterfactual | None = None
 
     @property
     def class_name(self) -> str:
@@ -143,12 +162,13 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the picture and the maps, ready for JSON."""
         own = ("prediction", "class_name", "probability", "logit", "bias", "residual")
-        context = ("uncorrected_prediction", "validation_accuracy", "notes")
+        context = ("uncorrected_prediction", "validation_accuracy", "notes", "next_question")
         each = ("name", "value", "probability", "probabilities", "contribution", "corrected")
         each_context = ("predicted_value", "validation_accuracy")
         return {
             **{name: getattr(self, name) for name in own + context},
             "probabilities": dict(zip(self.classes, self.logits.softmax(0).tolist(), strict=True)),
+            "counterfactual": self.counterfactual and asdict(self.counterfactual),
             "crop_box": self.crop_box and list(self.crop_box),
             "concepts": [{n: getattr(c, n) for n in each + each_context} for c in self.concepts],
         }

@@ -10,7 +10,7 @@ class Evaluation(dict[str, float]):
 
     Attributes:
         per_concept: For each metric that is a mean over concepts, its value by concept name.
-        controls: For a debate, what each metric is when both players are random.
+        controls: What a metric is by chance: with random players, or with shuffled labels.
         intervals: The 95% interval of each metric that has one.
         notes: What to know before believing these.
         skipped: For each default metric that does not apply, the reason.

@@ -1,6 +1,7 @@
 """`fit` for a debate: the surrogate, then the players, then what explanations show."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from accelerate import Accelerator
@@ -17,12 +18,12 @@ from xbottleneck.debate.wrapping import check_class_count
 from xbottleneck.errors import DataError, warn
 from xbottleneck.metrics.debate_trial import DebateTrial
 from xbottleneck.metrics.validation import debate_summary
-from xbottleneck.results import History
+from xbottleneck.results import Epoch, History
 from xbottleneck.training.distilling import Surveyed, fit_surrogate
 from xbottleneck.training.exhibits import fill_gallery
 from xbottleneck.training.loop import run_stage
 from xbottleneck.training.seeding import seeded
-from xbottleneck.training.selfplay import Dealt, even_threshold, fit_players
+from xbottleneck.training.selfplay import Dealt, fit_players, lively_threshold
 from xbottleneck.training.settings import Settings
 
 _MOST_TRAINING, _MOST_HELD_OUT = 10_000, 2000
@@ -31,11 +32,19 @@ _FEWEST_FOR_THRESHOLD = 30
 
 
 def fit_debate(
-    model: Debater, data: Data, seed: int, settings: Settings, cache: CacheLike, progress: bool
+    model: Debater,
+    data: Data,
+    seed: int,
+    settings: Settings,
+    cache: CacheLike,
+    progress: bool,
+    on_epoch: Callable[[Epoch], object] | None,
 ) -> History:
     """Train a new debate on the same classifier, and only then put it in the model's place."""
     accelerator, history = Accelerator(), History()
-    run = functools.partial(run_stage, accelerator=accelerator, history=history, progress=progress)
+    run = functools.partial(
+        run_stage, accelerator=accelerator, history=history, progress=progress, on_epoch=on_epoch
+    )
     home, training = model.backbone.device, model.training
     draft = Debater(model.classifier, model.classes, model.rounds, model.choices, model.recipe)
     with torch.inference_mode(False), torch.enable_grad(), seeded(seed, accelerator.device):
@@ -61,7 +70,7 @@ def fit_debate(
             if draft.recipe.threshold is None:
                 # A classifier is surer of its own training images than of new ones.
                 enough = len(held.rows) >= _FEWEST_FOR_THRESHOLD
-                draft.threshold = even_threshold(draft, held if enough else dealt)
+                draft.threshold = lively_threshold(draft, held if enough else dealt)
             fit_players(draft, data, dealt, held, settings, run)
             # Where the map is not simply pooled, a place's feature can come from anywhere.
             share = 1 if directions is None else max(0.5, min(1, 3 / max(maps.shape[2:])))

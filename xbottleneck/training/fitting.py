@@ -1,14 +1,15 @@
 """`fit`: from a wrapped model and a data set to a trained model."""
 
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator
 from torch import nn
 
-from xbottleneck.bottlenecks.loss import ConceptLoss
+from xbottleneck.bottlenecks.loss import RECIPES, ConceptLoss, Rate
 from xbottleneck.bottlenecks.model import ConceptModel, require_model
 from xbottleneck.checks import check_choice, check_seed
 from xbottleneck.data.cache import CacheLike
@@ -16,14 +17,14 @@ from xbottleneck.data.dataset import Data, require_data
 from xbottleneck.data.inputs import Augment, Tensors
 from xbottleneck.debate.model import Debater
 from xbottleneck.errors import UsageError
-from xbottleneck.results import History
+from xbottleneck.results import Epoch, History
 from xbottleneck.training import preparation
 from xbottleneck.training.augmentation import flip_and_shift
 from xbottleneck.training.debates import fit_debate
 from xbottleneck.training.loop import run_stage
 from xbottleneck.training.objectives import SCHEDULES
 from xbottleneck.training.seeding import seeded
-from xbottleneck.training.settings import Settings
+from xbottleneck.training.settings import Settings, takes_images
 from xbottleneck.training.stages import Run
 
 
@@ -33,6 +34,7 @@ def fit(
     *,
     seed: int = 0,
     finetune: bool = False,
+    recipe: str = "default",
     schedule: str = "joint",
     epochs: int | None = None,
     patience: int | None = None,
@@ -42,8 +44,11 @@ def fit(
     weight_decay: float | None = None,
     dropout: float | None = None,
     concept_weight: float | None = None,
-    randint: float | None = None,
-    balance: str = "none",
+    randint: Rate | None = None,
+    swap: float | None = None,
+    balance: str | None = None,
+    optimizer: str | None = None,
+    on_epoch: Callable[[Epoch], object] | None = None,
     augment: Augment | bool | None = None,
     cache: CacheLike = True,
     progress: bool = True,
@@ -63,18 +68,23 @@ def fit(
         seed: Seeds the head, the batches, the augmentation and RandInt.
         finetune: Train the model's copy of the backbone too. Otherwise its features are computed
             once and cached.
+        recipe: ``"published"`` trains as "Concept Embedding Models" does, wherever a setting is
+            left at None: with its optimiser, its loss weights, RandInt at 0.25 and no swap term.
         schedule: ``"joint"``; ``"sequential"`` (concepts, then classes from predicted concepts);
             or ``"independent"`` (concepts, then classes from true concepts).
         epochs: The most passes over the data, in each stage.
         patience: Stop after this many epochs with no gain in the validation loss.
         batch_size: Inputs in each step.
-        learning_rate: AdamW's, for the head.
-        backbone_learning_rate: AdamW's, for the backbone when fine-tuning.
-        weight_decay: AdamW's.
+        learning_rate: For the head.
+        backbone_learning_rate: For the backbone when fine-tuning.
+        weight_decay: The optimiser's.
         dropout: The share of features hidden from the head in each step.
         concept_weight: See `ConceptLoss`.
         randint: See `ConceptLoss`.
+        swap: See `ConceptLoss`.
         balance: See `ConceptLoss`.
+        optimizer: ``"adamw"``, ``"adam"``, or ``"sgd"`` with a momentum of 0.9.
+        on_epoch: Called with each epoch's record, while the model has that epoch's weights.
         augment: When fine-tuning, a function from one input (a PIL image, or a tensor for
             `load_tensors`) to a PIL image or a preprocessed tensor; False for none. By default
             images are flipped and shifted, and tensors are left alone.
@@ -83,12 +93,15 @@ def fit(
     """
     started = time.monotonic()
     stages = SCHEDULES[check_choice("schedule", schedule, SCHEDULES)]
-    settings = Settings(
-        epochs, patience, batch_size, learning_rate, backbone_learning_rate, weight_decay, dropout
-    )
+    published = check_choice("recipe", recipe, RECIPES) == "published"
+    rates = learning_rate, backbone_learning_rate, weight_decay, dropout
+    settings = Settings(epochs, patience, batch_size, *rates, optimizer, published)
     seed = check_seed(seed)
     if isinstance(model, Debater):
+        if published:
+            raise UsageError("A debate's recipe is chosen in wrap_with_debate, not in fit.")
         _refuse_for_debate(
+            swap=swap,
             finetune=finetune or None,
             schedule=None if schedule == "joint" else schedule,
             backbone_learning_rate=backbone_learning_rate,
@@ -98,22 +111,31 @@ def fit(
             balance=None if balance == "none" else balance,
             augment=augment or None,
         )
-        history = fit_debate(model, require_data(data), seed, settings, cache, progress)
+        history = fit_debate(model, require_data(data), seed, settings, cache, progress, on_epoch)
         history.seconds = time.monotonic() - started
         return history
     aligned = preparation.adopt(require_model(model), require_data(data))
     augmentation = _augmentation(augment, aligned, finetune)
     train, val = preparation.training_rows(aligned, seed)
     accelerator, history = Accelerator(), History()
+    train_on = functools.partial(
+        run_stage, accelerator=accelerator, history=history, progress=progress, on_epoch=on_epoch
+    )
 
     with torch.inference_mode(False), torch.enable_grad(), seeded(seed, accelerator.device):
         fresh = not model.is_trained
         preparation.make_ready(model, aligned)
+        on_images = takes_images(model.backbone)
+        if published and concept_weight is None and not on_images:
+            concept_weight = min(model.head.default_concept_weight, 1.0)
         loss = ConceptLoss(
             model,
             concept_weight=concept_weight,
             randint=randint,
-            balance=balance,
+            swap=swap,
+            recipe=recipe,
+            balance=balance or ("ratio" if published and on_images else "none"),
+            training_labels=aligned.labels[train],
             training_concepts=aligned.concept_values[train],
         )
         untaught = preparation.check_supervision(loss, data, aligned, train, schedule)
@@ -129,10 +151,10 @@ def fit(
                     if finetune
                     else run.on_features(stages[0])
                 )
-                run_stage(first, accelerator, history, progress)
+                train_on(first)
                 run.calibrate()
                 for name in stages[1:]:
-                    run_stage(run.on_features(name), accelerator, history, progress)
+                    train_on(run.on_features(name))
             finally:
                 # After an error too: an epoch of the last stage leaves a usable model.
                 if fresh or history.best:

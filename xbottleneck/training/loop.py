@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,17 +50,24 @@ def snapshot(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def run_stage(stage: Stage, accelerator: Accelerator, history: History, progress: bool) -> None:
+def run_stage(
+    stage: Stage,
+    accelerator: Accelerator,
+    history: History,
+    progress: bool,
+    on_epoch: Callable[[Epoch], object] | None = None,
+) -> None:
     """Train until the validation loss stops falling. Keeps the best weights, even on an error."""
-    optimizer = torch.optim.AdamW(stage.groups, fused=_fused(stage))
+    optimizer = _optimizer(stage)
     peaks = [group["lr"] for group in stage.groups]
     cycle = plateau = None
     if stage.plan.one_cycle:
         steps = max(stage.plan.epochs * len(stage.train), 10)
         cycle = lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=steps, pct_start=0.25)
     else:
+        factor, wait = stage.plan.cut or (0.3, max(1, stage.plan.patience // 3))
         plateau = lr_scheduler.ReduceLROnPlateau(
-            optimizer, factor=0.3, patience=max(1, stage.plan.patience // 3), threshold=_LEAST_GAIN
+            optimizer, factor=factor, patience=wait, threshold=_LEAST_GAIN
         )
     objective, optimizer = accelerator.prepare(stage.objective, optimizer)
     best, best_weights, last_gain = math.inf, snapshot(stage.changing), 0
@@ -87,6 +95,9 @@ def run_stage(stage: Stage, accelerator: Accelerator, history: History, progress
                 if score < best or stage.plan.keep_last:
                     best, best_weights = score, snapshot(stage.changing)
                     history.best[stage.name] = epoch
+                if on_epoch is not None:
+                    with seeded(0):  # so that watching does not change the run
+                        on_epoch(epoch)
                 shown = ", ".join(f"{n.replace('_', ' ')} {v:.3f}" for n, v in figures.items())
                 bar.advance(0, f"epoch {number}: {'val ' + shown if shown else f'loss {loss:.3f}'}")
                 if number - last_gain >= stage.plan.patience:
@@ -99,9 +110,13 @@ def run_stage(stage: Stage, accelerator: Accelerator, history: History, progress
         accelerator.unwrap_model(objective, keep_fp32_wrapper=False)
 
 
-def _fused(stage: Stage) -> bool | None:
+def _optimizer(stage: Stage) -> torch.optim.Optimizer:
+    if stage.plan.optimizer == "sgd":
+        return torch.optim.SGD(stage.groups, momentum=0.9)
     weights = [weight for group in stage.groups for weight in group["params"]]
-    return all(weight.device.type in ("cpu", "cuda") for weight in weights) or None
+    fused = all(weight.device.type in ("cpu", "cuda") for weight in weights) or None
+    kind = torch.optim.Adam if stage.plan.optimizer == "adam" else torch.optim.AdamW
+    return kind(stage.groups, fused=fused)
 
 
 def _train_epoch(

@@ -38,6 +38,7 @@ class ConceptObjective(nn.Module):
             # Validation draws corrections too, so that the weights kept are ones that heed them.
             corrections = concepts if self.given_truth else loss.draw_corrections(concepts)
             total = total + loss.class_term(encoding, labels, corrections)
+            total = total + loss.swap_term(encoding, labels, concepts)
         if self.training:
             return total, {}
 

@@ -35,15 +35,22 @@ class Dealt(NamedTuple):
         return debater.surrogate.board(hand, prediction.to(device))
 
 
-def even_threshold(debater: Debater, dealt: Dealt) -> float:
-    """The threshold at which half of the rounds between greedy players are strong.
+def lively_threshold(debater: Debater, dealt: Dealt) -> float:
+    """Of the thresholds that are fair to both greedy players, the one where skill counts most.
 
     Two features seldom match the judge's whole confidence, so under a fixed threshold nearly every
-    round has the same strength, and no move earns more than another.
+    round has the same strength, and no move earns more than another. The median alone can fall
+    between the early rounds and the late ones, where the opponent can turn neither.
     """
-    board = dealt.board(debater, torch.arange(min(len(dealt.rows), _MOST_CHECKED)))
-    game = debater.play(board, debater.seated(("greedy", "greedy")), torch.Generator())
-    return float(round_gaps(board, game.moves).median())
+    # A few images are played several times, to steady the random opponent.
+    board = dealt.board(debater, torch.arange(2 * _MOST_CHECKED) % len(dealt.rows))
+    skilled, careless = (
+        round_gaps(board, debater.play(board, seated, torch.Generator()).moves).flatten().cpu()
+        for seated in (debater.seated(("greedy", con)) for con in ("greedy", "random"))
+    )
+    candidates = skilled.float().quantile(torch.linspace(0.3, 0.7, 17))[:, None]
+    turned = (careless <= candidates).sum(1) - (skilled <= candidates).sum(1)
+    return float(candidates[turned.argmax()])
 
 
 class _SelfPlay(nn.Module):

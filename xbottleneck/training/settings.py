@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.families import has_batch_norm
-from xbottleneck.checks import check_count, check_number
+from xbottleneck.checks import check_choice, check_count, check_number
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,9 @@ class Plan:
     Attributes:
         one_cycle: Warm the rate up and anneal it over all epochs, rather than cut it on plateaus.
         keep_last: Keep the last epoch's weights, for a loss that does not rank them.
+        optimizer: One of `OPTIMIZERS`.
+        cut: The factor by which a plateau cuts the rate, and after how many epochs; by default
+            0.3, after a third of the patience.
     """
 
     epochs: int
@@ -26,6 +29,14 @@ class Plan:
     dropout: float
     one_cycle: bool = False
     keep_last: bool = False
+    optimizer: str = "adamw"
+    cut: tuple[float, int] | None = None
+
+
+OPTIMIZERS = ("adamw", "adam", "sgd")
+# "Concept Embedding Models": for its generated tasks, and for CUB.
+_PUBLISHED_ON_VECTORS = Plan(500, 15, 256, 0.01, 0.01, 4e-5, 0.0, optimizer="adam", cut=(0.1, 10))
+_PUBLISHED_ON_IMAGES = replace(_PUBLISHED_ON_VECTORS, epochs=300, batch_size=128, optimizer="sgd")
 
 
 @dataclass(frozen=True)
@@ -39,26 +50,38 @@ class Settings:
     backbone_learning_rate: float | None
     weight_decay: float | None
     dropout: float | None
+    optimizer: str | None = None
+    published: bool = False
 
     def __post_init__(self) -> None:
         for name, value in self._chosen().items():
             if name in ("epochs", "patience", "batch_size"):
                 check_count(name, value)
+            elif name == "optimizer":
+                check_choice(name, value, OPTIMIZERS)
             else:
                 check_number(name, value, 0, 0.95 if name == "dropout" else math.inf)
 
     def _chosen(self) -> dict[str, float]:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
+        del given["published"]
         return {name: value for name, value in given.items() if value is not None}
 
     def over(self, defaults: Plan) -> Plan:
         return replace(defaults, **self._chosen())  # type: ignore[arg-type]
 
     def for_features(self, rows: int, backbone: Backbone, decay: float) -> Plan:
-        return self.over(_head_plan(rows, backbone, decay))
+        return self._as_published(backbone) or self.over(_head_plan(rows, backbone, decay))
+
+    def _as_published(self, backbone: Backbone) -> Plan | None:
+        if not self.published:
+            return None
+        return self.over(_PUBLISHED_ON_IMAGES if takes_images(backbone) else _PUBLISHED_ON_VECTORS)
 
     def for_finetuning(self, rows: int, backbone: Backbone) -> Plan:
-        if len(backbone.input_shape or ()) < 3:
+        if published := self._as_published(backbone):
+            return published
+        if not takes_images(backbone):
             # A network on vectors is as cheap as a head, and usually starts from nothing.
             plan = replace(_head_plan(rows, backbone, 0.0), weight_decay=0.01, dropout=0.0)
             return self.over(plan)
@@ -77,6 +100,10 @@ class Settings:
             one_cycle=True,
         )
         return self.over(plan)
+
+
+def takes_images(backbone: Backbone) -> bool:
+    return len(backbone.input_shape or ()) >= 3
 
 
 def _head_plan(rows: int, backbone: Backbone, decay: float) -> Plan:

@@ -1,0 +1,1 @@
+"""Policies: which concept to ask a person about next."""

@@ -1,0 +1,81 @@
+"""What a bottleneck holds about concepts that it was never taught."""
+
+import warnings
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
+
+from xbottleneck.bottlenecks.model import ConceptModel
+from xbottleneck.checks import check_count, check_seed
+from xbottleneck.concepts import SlotLayout
+from xbottleneck.data.cache import CacheLike
+from xbottleneck.data.dataset import Data
+from xbottleneck.errors import DataError
+from xbottleneck.progress import progress_bar
+from xbottleneck.results.analyses import Probes
+from xbottleneck.studies.trials import require_concept_model, some_rows, trial_on
+
+
+def probe_concepts(
+    model: ConceptModel,
+    data: Data,
+    *,
+    split: str = "test",
+    max_samples: int = 10_000,
+    seed: int = 0,
+    cache: CacheLike = True,
+    progress: bool = True,
+) -> Probes:
+    """Predict each concept that the data has and the model lacks, by logistic regression.
+
+    The probes read what the class layer reads. They are fitted on the training split.
+
+    Args:
+        model: Trained on some of the data's concepts.
+        max_samples: The most inputs to use from each split.
+    """
+    require_concept_model(model)
+    most, seed = check_count("max_samples", max_samples, 2), check_seed(seed)
+    parts = [some_rows(data, name, most, seed) for name in ("train", split)]
+    held = [at for at, name in enumerate(data.concepts.names) if name not in model.concepts]
+    if not held:
+        raise DataError(
+            "The model has every concept of the data, so none is held out. Wrap with only some, "
+            "such as list(data.concepts)[::4]."
+        )
+    trials = [trial_on(model, data, rows, cache, progress) for rows in parts]
+    layout = SlotLayout(data.concepts)
+    taught, tested = (layout.indices(data.concept_values[rows]).numpy() for rows in parts)
+    result = Probes({}, {}, {})
+    sources = [
+        (scores, _standardised(*(getattr(trial, part).numpy() for trial in trials)))
+        for scores, part in ((result.accuracy, "code"), (result.features, "features"))
+    ]
+    with progress_bar("Probing", len(held), progress) as bar, threadpool_limits(1, "blas"):
+        for at in held:
+            name, y, truth = data.concepts.names[at], taught[:, at], tested[:, at]
+            seen, known = y >= 0, truth >= 0
+            if len(np.unique(y[seen])) > 1 and known.any():
+                result.floor[name] = float(np.mean(truth[known] == np.bincount(y[seen]).argmax()))
+                for scores, (x, new_x) in sources:
+                    scores[name] = _score(x[seen], y[seen], new_x[known], truth[known])
+            bar.advance()
+    if not result.accuracy:
+        raise DataError(f"No held-out concept varies in training and has labels in {split}.")
+    return result
+
+
+def _standardised(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scaler = StandardScaler().fit(train)
+    return scaler.transform(train), scaler.transform(test)
+
+
+def _score(x: np.ndarray, y: np.ndarray, new_x: np.ndarray, new_y: np.ndarray) -> float:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        # A penalty that grows with the width treats a narrow code and wide features alike.
+        probe = LogisticRegression(C=10 / x.shape[1], max_iter=200).fit(x, y)
+    return float(probe.score(new_x, new_y))
