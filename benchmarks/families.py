@@ -1,9 +1,10 @@
 """Wrap the smallest model of every timm family, and check it against a planted truth.
 
-    python benchmarks/families.py [MODEL ...]
+    python benchmarks/families.py [--debates] [MODEL ...]
 
 Each model must wrap, train, predict, take a correction, give maps, and be left unchanged. Its
-spatial map must be the right way round: a corner of it must depend most on the input's own.
+spatial map must be the right way round: a corner of it must depend most on the input's own. With
+--debates, each must be debated instead.
 
 A second count is of models whose heat map lights a planted patch. The weights are random, so that
 nothing is downloaded, and a deep random network need not keep a patch's evidence in its place. That
@@ -12,6 +13,7 @@ count therefore does not fail the run.
 
 import sys
 import time
+import warnings
 
 import timm
 import torch
@@ -89,6 +91,24 @@ def check(net: nn.Module, input_size: int | tuple[int, int] | None = None) -> No
     assert not any(part._forward_hooks for part in net.modules()), "hooks were left"
 
 
+def check_debate(net: nn.Module, input_size: int | tuple[int, int] | None = None) -> None:
+    """A debate must fit with no layer name, keep the model's output, and map each move."""
+    debater = xb.wrap_with_debate(
+        net, rounds=2, players=("greedy", "greedy"), input_size=input_size, codebook_size=8
+    )
+    x = examples(debater.backbone.input_shape)[0][:4]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", xb.XBottleneckWarning)  # four images prove nothing
+        xb.fit(debater, xb.load_tensors(x, split="train"), epochs=1, cache=False, progress=False)
+    debate = debater.explain(x[0])
+    with torch.no_grad():
+        own = net.eval()(x[:1])
+    own = own[0] if isinstance(own, tuple) else own
+    assert (debate.logits - own[0]).abs().max() <= 1e-3 * own.abs().max(), "the output changed"
+    for argument in debate.arguments:
+        assert argument.map.shape == x.shape[2:] and argument.map.isfinite().all(), "a bad map"
+
+
 def check_orientation(model: xb.ConceptModel) -> None:
     # Two inputs, since torch 2.14 can scramble batch norm's gradient for a batch of one.
     x = torch.randn(2, *model.backbone.input_shape, requires_grad=True)
@@ -118,7 +138,8 @@ def lights_a_patch(net: nn.Module, input_size: int | tuple[int, int] | None = No
 
 def main(names: list[str]) -> int:
     failures = lit = 0
-    names = names or smallest_models()
+    debates = "--debates" in names
+    names = [name for name in names if name != "--debates"] or smallest_models()
     for name in names:
         started = time.monotonic()
         torch.manual_seed(0)
@@ -126,14 +147,23 @@ def main(names: list[str]) -> int:
         # A few families default to 500 to 900 px, which would take most of the run.
         size = 224 if config.input_size[-1] > 400 and not config.fixed_input_size else None
         try:
-            net = random_model(name, size)
-            check(net, size)
-            lights = lights_a_patch(net, size)
-            lit, outcome = lit + lights, "ok" if lights else "ok; patch not lit"
+            if debates:
+                # Few classes, since fitting takes a gradient for each.
+                check_debate(random_model(name, size, num_classes=5), size)
+                outcome = "ok"
+            else:
+                net = random_model(name, size)
+                check(net, size)
+                lights = lights_a_patch(net, size)
+                lit, outcome = lit + lights, "ok" if lights else "ok; patch not lit"
         except (AssertionError, RuntimeError, xb.XBottleneckError) as error:
             failures, outcome = failures + 1, f"FAILED: {error}"
         print(f"{name:38} {time.monotonic() - started:5.1f} s  {outcome}", flush=True)
-    print(f"{len(names) - failures} of {len(names)} families passed; {lit} lit the patch")
+    print(
+        f"{len(names) - failures} of {len(names)} families passed",
+        *[f"{lit} lit the patch"] * (not debates),
+        sep="; ",
+    )
     return int(failures > 0)
 
 

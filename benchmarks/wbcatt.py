@@ -24,11 +24,13 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", default=["cem"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--finetune", action="store_true", help="on the central 80%% at 128 px")
+    parser.add_argument("--no-swap", action="store_true", help="train with swap=0 and randint=0.5")
     args = parser.parse_args()
 
     data = real_data.wbcatt(args.folder)
     net = timm.create_model("resnet18", pretrained=True)
     size = {"input_size": 128, "preprocessing": {"crop_pct": 0.8}} if args.finetune else {}
+    loss = {"swap": 0, "randint": 0.5} if args.no_swap else {}
     seconds = []
     with tempfile.TemporaryDirectory() as cache:
         for kind in args.kinds:
@@ -36,7 +38,7 @@ def main() -> None:
             for seed in range(args.seeds):
                 model = xb.wrap_with_bottleneck(net, data.concepts, kind, **size)
                 started = time.monotonic()
-                xb.fit(model, data, seed=seed, finetune=args.finetune, cache=cache)
+                xb.fit(model, data, seed=seed, finetune=args.finetune, cache=cache, **loss)
                 seconds.append(time.monotonic() - started)
                 results.append(xb.evaluate(model, data, cache=cache))
                 print(f"{kind}, seed {seed}: fitted in {seconds[-1]:.0f} s", flush=True)

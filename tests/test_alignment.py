@@ -89,6 +89,14 @@ def test_constant_concepts_are_named_unknown_rows_left_out_and_jobs_agree():
     assert result == concept_alignment(both, values, names="abc", n_jobs=1)
 
 
+def test_a_shared_latent_must_be_declared():
+    points, truth = blobs(80, 5, 20)
+    both = np.hstack([truth, ~truth])
+    assert concept_alignment(points[:, 0], both, shared=True).score == pytest.approx(1)
+    with pytest.raises(xb.DataError, match="shared=True"):
+        concept_alignment(points[:, 0], both)
+
+
 def test_many_rows_are_subsampled_with_a_warning():
     with pytest.warns(xb.XBottleneckWarning, match="random 200 of 300,000"):
         assert concept_alignment(*blobs(300_000, 2, 20), max_samples=200).size == 200

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from xbottleneck.bottlenecks.model import ConceptModel
 
 LOW_STEERABILITY = 0.8
+# The searches for a question and for a correction grow with the square of this.
+_MOST_SLOTS_SEARCHED = 2000
 
 
 def explain_image(
@@ -53,7 +55,7 @@ def explain_image(
         given = torch.zeros_like(own.concepts) if corrections is None else ~corrections.isnan()
         corrected = (layout.total(given.float())[0] > 0).tolist()
         question = counterfactual = None
-        if policy is not None and model.concepts:
+        if policy is not None and 0 < len(model.concepts.slots) <= _MOST_SLOTS_SEARCHED:
             so_far = (
                 torch.full_like(own.concepts, torch.nan) if corrections is None else corrections
             )

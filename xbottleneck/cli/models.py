@@ -108,6 +108,9 @@ def explain(
             "--intervene", "-i", metavar="CONCEPT=VALUE", help="A correction; repeat for more."
         ),
     ] = None,
+    policy: Annotated[
+        str, typer.Option(help="What chooses the concept to check next.")
+    ] = "expected_change",
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
@@ -119,7 +122,8 @@ def explain(
         options.show(loaded.explain(image, trace=plot is not None), plot, as_json)
         return
     corrections = dict(_correction(text, loaded.concepts) for text in intervene or [])
-    options.show(loaded.explain(image, corrections or None, maps=plot is not None), plot, as_json)
+    explanation = loaded.explain(image, corrections or None, maps=plot is not None, policy=policy)
+    options.show(explanation, plot, as_json)
 
 
 def _correction(text: str, concepts: "xb.Concepts") -> tuple[str, str]:

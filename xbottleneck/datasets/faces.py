@@ -1,6 +1,8 @@
 """CelebA, with the task of "Concept Embedding Models"."""
 
+import itertools
 import os
+import statistics
 
 import numpy as np
 import torch
@@ -82,9 +84,10 @@ def _attribute_table(lines: Lines) -> tuple[list[str], Lines]:
     """The official file has a count and then the names; a CSV may also name its first column."""
     first = lines.rows[0][1]
     count = int(first[0]) if len(first) == 1 and first[0].isdecimal() else None
-    rows = lines.rows[count is not None :]
+    width = statistics.mode(len(words) for _, words in reversed(lines.rows))
+    rows = list(itertools.dropwhile(lambda row: len(row[1]) < max(width - 1, 2), lines.rows))
     if len(rows) < 2 or len(rows) - 1 < (count or 0):
         raise DataError(f"{lines.path} is cut short: it lists {max(len(rows) - 1, 0):,} images.")
     (_, header), body = rows[0], rows[1:]
-    has_label = len(header) == max(len(words) for _, words in body)
+    has_label = len(header) == width
     return header[has_label:], Lines(lines.path, body)

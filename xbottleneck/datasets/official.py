@@ -1,7 +1,7 @@
 """Finding and reading the files of a published data set."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from xbottleneck.data.dataset import rows_by_split
 from xbottleneck.data.images import check_images
 from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.data.splits import stratified
-from xbottleneck.data.tables.formats import read_text
+from xbottleneck.data.tables.formats import read_file, read_text
 from xbottleneck.errors import DataError, UsageError, itemize
 from xbottleneck.names import quote
 
@@ -92,9 +92,12 @@ class Download:
 
     def lines(self, *names: str) -> Lines:
         path = self.find(*names)
-        text = read_text(path)
-        text = text.replace(",", " ") if path.suffix == ".csv" else text
-        numbered = enumerate(map(str.split, text.splitlines()), 1)
+        numbered: Iterable[tuple[int, list[str]]]
+        if path.suffix == ".csv" and isinstance(table := read_file(path), list):
+            cells = ((number, map(str.strip, row)) for number, row in table)
+            numbered = ((number, list(filter(None, row))) for number, row in cells)
+        else:
+            numbered = enumerate(map(str.split, read_text(path).splitlines()), 1)
         rows = [(number, words) for number, words in numbered if words]
         if not rows:
             raise DataError(f"{path} is empty. {self.source}")

@@ -31,6 +31,7 @@ def concept_alignment(
     concepts: Any,
     *,
     mode: str = "default",
+    shared: bool = False,
     names: Sequence[str] | None = None,
     clusterer: Any = None,
     max_samples: int = MOST_SAMPLES,
@@ -48,6 +49,8 @@ def concept_alignment(
             their text: counts of 2, 52, 102 and so on. Both start from the most central points,
             which fails where points coincide. ``"default"`` has the counts of the first, merges
             equal points, and spreads its start.
+        shared: The representations are N×D, and stand for every concept alike: the latent of a
+            model that has no concepts.
         names: Of the k concepts.
         clusterer: In place of our k-medoids: a scikit-learn clusterer, or its class, that has
             ``n_clusters``.
@@ -57,11 +60,13 @@ def concept_alignment(
         seed: For the subset, the default mode's start and the floor's shuffles.
     """
     points, truth = as_array(representations, "representations"), as_array(concepts, "concepts")
+    if shared and points.ndim == truth.ndim == 2:
+        points = np.broadcast_to(points[:, None], (len(points), truth.shape[1], points.shape[1]))
     points = points[..., None] if points.ndim == 2 else points
     if points.ndim != 3 or truth.shape != points.shape[:2] or not points.size:
         raise DataError(
             "Alignment needs N×k×m representations and N×k concepts; "
-            f"got {points.shape} and {truth.shape}."
+            f"got {points.shape} and {truth.shape}. For one N×D latent, pass shared=True."
         )
     require_finite(points, "representations")
     names = [str(index) for index in range(truth.shape[1])] if names is None else list(names)

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from xbottleneck.names import natural_order
 from xbottleneck.reporting import canvas
-from xbottleneck.reporting.analysis_text import neighbour_summary
+from xbottleneck.reporting.analysis_text import neighbour_summary, saturation
 from xbottleneck.reporting.canvas import AGAINST, FAINT, FOR, INK, OTHER, SERIES, PathLike, short
 from xbottleneck.reporting.charts import Panel, Series, draw_panels, tidy
 from xbottleneck.results.analyses import (
@@ -56,6 +56,7 @@ def _plane(result: InformationPlane, figure: Figure) -> None:
         tidy(axes, f"The bottleneck and the {name}", across, f"Bits about the {name}")
         axes.ticklabel_format(useOffset=False)
         axes.locator_params(nbins=5)
+    figure.supxlabel(saturation(result), fontsize=9, color=AGAINST)
     figure.colorbar(dots, ax=grid, label="Epoch", ticks=MaxNLocator(integer=True))
 
 
@@ -107,7 +108,7 @@ def _neighbours(result: Neighbours, figure: Figure) -> None:
             axes.text(0.5, 0.5, f"row {int(result.rows[row, column - 1])}", ha="center")
         differs = value != asked and "?" not in (value, asked)
         colour = FOR if column == 0 else AGAINST if differs else INK
-        title = short(value, 20) if column else f"Query: {short(value, 14)}"
+        title = short(value, 20) if column else f"Query\n{short(value, 20)}"
         axes.set_title(title, fontsize=9, color=colour, fontweight="normal" if column else "bold")
         axes.set_axis_off()
 

@@ -1,6 +1,7 @@
 """The analyses of a concept model, as plain text."""
 
 import functools
+import math
 from collections import Counter
 from statistics import fmean
 
@@ -47,13 +48,20 @@ def _curves(result: Curves) -> str:
     return f"{title}\n\n{table_text(rows, range(3, len(rows[0])))}"
 
 
+def saturation(result: InformationPlane) -> str:
+    if min(result.inputs, default=0) < math.log2(result.size) - 0.25:
+        return ""
+    return "The estimate is at its ceiling, as it tells every input apart. Raise variance=."
+
+
 @analysis_text.register
 def _plane(result: InformationPlane) -> str:
     rows = [["epoch", "inputs", "class", "concepts"]]
     for at in _spaced(len(result.epochs), 10):
         bits = (f"{part[at]:.3f}" for part in (result.inputs, result.labels, result.concepts))
         rows.append([str(result.epochs[at]), *bits])
-    return f"Bits in the bottleneck, on {result.size:,} inputs:\n\n{table_text(rows, range(4))}"
+    title = f"Bits in the bottleneck, on {result.size:,} inputs:"
+    return "\n\n".join([title, table_text(rows, range(4)), saturation(result)]).rstrip()
 
 
 @analysis_text.register

@@ -24,6 +24,7 @@ def information_plane(
     split: str = "test",
     max_samples: int = 1000,
     every: int = 1,
+    variance: float | None = None,
     **settings: Any,
 ) -> InformationPlane:
     """Train a model as `fit` does, and record what its bottleneck knows as it goes.
@@ -34,6 +35,7 @@ def information_plane(
         split: Where to measure. It has no effect on the training.
         max_samples: The most inputs to measure on. The time grows with their square.
         every: Measure the first epoch, and then one in so many.
+        variance: Of the estimate's noise. By default the paper's: the code's width over 100.
         settings: For `fit`.
     """
     require_concept_model(model, trained=False)
@@ -50,7 +52,7 @@ def information_plane(
             trial = Trial(model, aligned, rows, features, is_frozen and settings.get("cache", True))
             features = trial.features if is_frozen else None
             labels: Tensor = torch.cat([trial.labels[:, None], trial.value_indices], 1)
-            total, each = information(trial.code, labels)
+            total, each = information(trial.code, labels, variance)
             plane.epochs.append(count)
             plane.inputs.append(total)
             plane.labels.append(float(each[0]))
