@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/xbottleneck demo
 
 test: lint $(VENV)/oracle/.installed
-	XBOTTLENECK_ORACLE=$(VENV)/oracle/bin/python $(BIN)/pytest
+	XBOTTLENECK_ORACLE=$(VENV)/oracle/bin/python OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,10 +1,10 @@
 """Wrap the smallest model of every timm family, and check it against a planted truth.
 
-    python benchmarks/families.py [--debates] [MODEL ...]
+    python benchmarks/families.py [--debates] [--gradcam] [MODEL ...]
 
 Each model must wrap, train, predict, take a correction, give maps, and be left unchanged. Its
 spatial map must be the right way round: a corner of it must depend most on the input's own. With
---debates, each must be debated instead.
+--debates or --gradcam, each must be debated or give class-dependent maps instead.
 
 A second count is of models whose heat map lights a planted patch. The weights are random, so that
 nothing is downloaded, and a deep random network need not keep a patch's evidence in its place. That
@@ -109,6 +109,13 @@ def check_debate(net: nn.Module, input_size: int | tuple[int, int] | None = None
         assert argument.map.shape == x.shape[2:] and argument.map.isfinite().all(), "a bad map"
 
 
+def check_gradcam(net: nn.Module, input_size: int | tuple[int, int] | None = None) -> None:
+    x = examples(xb.wrap_classifier(net, input_size=input_size).backbone.input_shape)[0][:1]
+    maps = xb.attribute(net, x.expand(4, -1, -1, -1), "gradcam", target=range(4)).maps
+    assert maps.shape[1:] == x.shape[2:], "no map at the input's size"
+    assert maps.flatten(1).std(1).any() and maps.std(0).any(), "the maps are all the same"
+
+
 def check_orientation(model: xb.ConceptModel) -> None:
     # Two inputs, since torch 2.14 can scramble batch norm's gradient for a batch of one.
     x = torch.randn(2, *model.backbone.input_shape, requires_grad=True)
@@ -138,8 +145,9 @@ def lights_a_patch(net: nn.Module, input_size: int | tuple[int, int] | None = No
 
 def main(names: list[str]) -> int:
     failures = lit = 0
-    debates = "--debates" in names
-    names = [name for name in names if name != "--debates"] or smallest_models()
+    flags = {"--debates": check_debate, "--gradcam": check_gradcam}
+    other_checks = [flags[name] for name in names if name in flags]
+    names = [name for name in names if name not in flags] or smallest_models()
     for name in names:
         started = time.monotonic()
         torch.manual_seed(0)
@@ -147,9 +155,11 @@ def main(names: list[str]) -> int:
         # A few families default to 500 to 900 px, which would take most of the run.
         size = 224 if config.input_size[-1] > 400 and not config.fixed_input_size else None
         try:
-            if debates:
-                # Few classes, since fitting takes a gradient for each.
-                check_debate(random_model(name, size, num_classes=5), size)
+            if other_checks:
+                # Few classes, since fitting a debate takes a gradient for each.
+                net = random_model(name, size, num_classes=5)
+                for other_check in other_checks:
+                    other_check(net, size)
                 outcome = "ok"
             else:
                 net = random_model(name, size)
@@ -161,7 +171,7 @@ def main(names: list[str]) -> int:
         print(f"{name:38} {time.monotonic() - started:5.1f} s  {outcome}", flush=True)
     print(
         f"{len(names) - failures} of {len(names)} families passed",
-        *[f"{lit} lit the patch"] * (not debates),
+        *[f"{lit} lit the patch"] * (not other_checks),
         sep="; ",
     )
     return int(failures > 0)

@@ -133,3 +133,14 @@ def test_reproduce_concepts_on_ones_own_images(run, shapes_folder, tmp_path):
     given = ("--folder", shapes_folder, "--table", shapes_folder / "labels.csv", "--out", tmp_path)
     code, text, _ = run("reproduce", "concepts", *quick.split(), "--input-size", 32, *given)
     assert code == 0 and "Varying randint" in text and (tmp_path / "curves-wrong.png").exists()
+
+
+def test_compare(run, trained, shapes_folder, tmp_path):
+    model = xb.save(trained, tmp_path / "model")
+    chosen = ("--explainer", "lime:samples=20,baseline=blur", "--explainer", "lime:sample=1")
+    code, text, _ = run("compare", model, shapes_folder, *chosen, "--images", 2, "--json")
+    *good, bad = json.loads(text)["records"]
+    assert code == 0 and good[0]["explainer"] == "lime samples=20 baseline=blur"
+    assert "Its options are" in bad["failure"]
+    code, _, err = run("compare", "test_resnet", "--shortcut", "--also", model, shapes_folder)
+    assert code == 1 and "either a folder" in err

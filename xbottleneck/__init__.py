@@ -19,6 +19,7 @@ from xbottleneck.version import __version__
 
 if TYPE_CHECKING:
     from xbottleneck import datasets, metrics
+    from xbottleneck.attribution.running import attribute
     from xbottleneck.bottlenecks.loss import ConceptLoss
     from xbottleneck.bottlenecks.model import Classifier, ConceptModel
     from xbottleneck.bottlenecks.wrapping import (
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from xbottleneck.inquiry import Inquiry
     from xbottleneck.metrics.evaluation import evaluate
     from xbottleneck.protocols import Bottleneck, Encoding
+    from xbottleneck.request import Request, Shares
     from xbottleneck.results import Evaluation, Explanation, History, Prediction
     from xbottleneck.results.analyses import (
         Alignment,
@@ -46,20 +48,25 @@ if TYPE_CHECKING:
         Probes,
         Projection,
     )
+    from xbottleneck.results.comparisons import Comparison
     from xbottleneck.results.concepts import Counterfactual
     from xbottleneck.results.debates import Argument, Debate, Debates
+    from xbottleneck.results.maps import Attribution
     from xbottleneck.results.studies import Study
     from xbottleneck.storage import load, save
+    from xbottleneck.studies.comparing import compare
     from xbottleneck.studies.concepts import reproduce_concepts
     from xbottleneck.studies.curves import intervention_curves
     from xbottleneck.studies.debates import reproduce_debates
     from xbottleneck.studies.geometry import concept_neighbours, concept_tsne
     from xbottleneck.studies.plane import information_plane
     from xbottleneck.studies.probes import probe_concepts
+    from xbottleneck.studies.shortcut import compare_on_shortcut
     from xbottleneck.training.fitting import fit
 
 # Imported on first use, so that the command's --help does not wait for torch.
 _LAZY = {
+    "attribution.running": ("attribute",),
     "bottlenecks.loss": ("ConceptLoss",),
     "bottlenecks.model": ("Classifier", "ConceptModel"),
     "bottlenecks.wrapping": ("wrap_classifier", "wrap_with_bottleneck", "wrap_with_cem"),
@@ -74,6 +81,7 @@ _LAZY = {
     "inquiry": ("Inquiry",),
     "metrics.evaluation": ("evaluate",),
     "protocols": ("Bottleneck", "Encoding"),
+    "request": ("Request", "Shares"),
     "results": ("Evaluation", "Explanation", "History", "Prediction"),
     "results.analyses": (
         "Alignment",
@@ -83,24 +91,30 @@ _LAZY = {
         "Probes",
         "Projection",
     ),
+    "results.comparisons": ("Comparison",),
     "results.concepts": ("Counterfactual",),
     "results.debates": ("Argument", "Debate", "Debates"),
+    "results.maps": ("Attribution",),
     "results.studies": ("Study",),
     "storage": ("load", "save"),
+    "studies.comparing": ("compare",),
     "studies.concepts": ("reproduce_concepts",),
     "studies.curves": ("intervention_curves",),
     "studies.debates": ("reproduce_debates",),
     "studies.geometry": ("concept_neighbours", "concept_tsne"),
     "studies.plane": ("information_plane",),
     "studies.probes": ("probe_concepts",),
+    "studies.shortcut": ("compare_on_shortcut",),
     "training.fitting": ("fit",),
 }
 
 __all__ = [
     "Alignment",
     "Argument",
+    "Attribution",
     "Bottleneck",
     "Classifier",
+    "Comparison",
     "Concept",
     "ConceptLoss",
     "ConceptModel",
@@ -126,7 +140,9 @@ __all__ = [
     "Prediction",
     "Probes",
     "Projection",
+    "Request",
     "Seat",
+    "Shares",
     "StorageError",
     "Study",
     "TrainingError",
@@ -134,7 +150,10 @@ __all__ = [
     "XBottleneckError",
     "XBottleneckWarning",
     "__version__",
+    "attribute",
     "available",
+    "compare",
+    "compare_on_shortcut",
     "concept_neighbours",
     "concept_tsne",
     "datasets",

@@ -31,7 +31,7 @@ def register_players(register: Register) -> None:
 
 @hookspec
 def register_explainers(register: Register) -> None:
-    """Add explainers."""
+    """Add explainers: ``factory(**options)`` gives a callable from a `Request` to maps."""
 
 
 @hookspec

@@ -36,13 +36,14 @@ class Bottleneck(nn.Module, ABC):
             or a range from which each sample draws its own.
         default_swap: The weight of the loss under another sample's concepts.
         default_concept_weight: The weight of the concept loss beside the class loss.
-        default_weight_decay: AdamW's decay of the layers before the predictor, on frozen features.
+        default_weight_decay: AdamW's decay of the layers before the predictor, on frozen features;
+            or that for 1,000 training rows and that for 6,000, to be interpolated.
     """
 
     default_randint: float | tuple[float, float] = 0.0
     default_swap: float = 0.0
     default_concept_weight: float = 5.0
-    default_weight_decay: float = 0.3
+    default_weight_decay: float | tuple[float, float] = 0.3
 
     def __init__(
         self, concepts: Concepts, n_classes: int, slot_width: int = 1, extra_width: int = 0

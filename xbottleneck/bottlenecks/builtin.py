@@ -2,6 +2,7 @@
 
 from xbottleneck.bottlenecks.cbm import Boolean, Fuzzy, FuzzyLogit, Hybrid, NoConcepts
 from xbottleneck.bottlenecks.cem import ConceptEmbedding
+from xbottleneck.bottlenecks.saliency import concept_map
 from xbottleneck.hookspecs import Register, hookimpl
 
 
@@ -13,3 +14,8 @@ def register_bottlenecks(register: Register) -> None:
     register("fuzzy_logit", FuzzyLogit)
     register("hybrid", Hybrid)
     register("no_concepts", NoConcepts)
+
+
+@hookimpl
+def register_explainers(register: Register) -> None:
+    register("concepts", lambda: concept_map)

@@ -20,7 +20,7 @@ class ConceptEmbedding(Bottleneck):
     default_randint = (0.0, 1.0)
     default_swap = 1.0
     # With 2m weights a feature for each slot, it overfits within a few epochs unless held back.
-    default_weight_decay = 8.0
+    default_weight_decay = (8.0, 3.0)
 
     def __init__(
         self, in_features: int, concepts: Concepts, n_classes: int, embedding_size: int = 16

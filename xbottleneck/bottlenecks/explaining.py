@@ -40,7 +40,9 @@ def explain_image(
         x = one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
         x = backbone.accept(x.to(backbone.device)).clone()
         if maps and model.concepts:
-            features, grids = evidence_grids(backbone, x, lambda f: _scores(model, f, corrections))
+            features, grids = evidence_grids(
+                backbone, x, lambda f: concept_scores(model, f, corrections)
+            )
         else:
             features, grids = backbone(x), None
         encoding = model.encode(features)
@@ -50,7 +52,7 @@ def explain_image(
                 "The model's output for this input is NaN or infinite. Check the input."
             )
         predicted = int(final.logits.argmax())
-        terms, bias, residual = _contributions(model, encoding, corrections, predicted)
+        terms, bias, residual = contributions(model, encoding, corrections, predicted)
         own_grid, grid = layout.grid(own.concepts)[0], layout.grid(final.concepts)[0]
         given = torch.zeros_like(own.concepts) if corrections is None else ~corrections.isnan()
         corrected = (layout.total(given.float())[0] > 0).tolist()
@@ -94,7 +96,7 @@ def explain_image(
     )
 
 
-def _scores(model: "ConceptModel", features: Tensor, corrections: Tensor | None) -> Tensor:
+def concept_scores(model: "ConceptModel", features: Tensor, corrections: Tensor | None) -> Tensor:
     """For each concept, the logit of the value shown, less the mean logit of its other values."""
     layout, logits = model.head.layout, model.encode(features).logits
     shown = layout.grid(layout.harden(layout.correct(logits, corrections)))[0].detach()
@@ -102,7 +104,7 @@ def _scores(model: "ConceptModel", features: Tensor, corrections: Tensor | None)
     return ((shown - others / others.sum(1, keepdim=True)) * layout.log_grid(logits)[0]).sum(1)
 
 
-def _contributions(
+def contributions(
     model: "ConceptModel", encoding: Encoding, corrections: Tensor | None, target: int
 ) -> tuple[list[float] | None, float | None, float | None]:
     """Each concept's term in a class's logit, the bias, and the term that no concept owns."""

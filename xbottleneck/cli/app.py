@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from xbottleneck.cli import debates, demonstration, models, plugins, reproduce
+from xbottleneck.cli import comparing, debates, demonstration, models, plugins, reproduce
 from xbottleneck.errors import XBottleneckError, XBottleneckWarning
 from xbottleneck.version import __version__
 
@@ -32,6 +32,7 @@ app.command("fit")(models.fit)
 app.command("explain")(models.explain)
 app.command("evaluate")(models.evaluate)
 app.command("debate")(debates.debate)
+app.command("compare")(comparing.compare)
 studies = typer.Typer(no_args_is_help=True, help="Run a paper's experiments, and resume them.")
 studies.command("concepts")(reproduce.concepts)
 studies.command("debates")(reproduce.debates)

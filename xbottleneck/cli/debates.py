@@ -18,9 +18,7 @@ def debate(
         Path, typer.Argument(metavar="IMAGES", help="A folder to fit on, or one image to debate.")
     ],
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Where to save it.")] = None,
-    checkpoint: Annotated[
-        Path | None, typer.Option(help="Your own weights for the timm model.")
-    ] = None,
+    checkpoint: options.Checkpoint = None,
     classes: Annotated[
         Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
     ] = None,
@@ -92,7 +90,7 @@ def debate(
         raise UsageError("--out is the model's own folder. Save the debate in another.")
     names = None if classes is None else read_text(classes.expanduser()).splitlines()
     debater = xb.wrap_with_debate(
-        _classifier(model, checkpoint, input_size),
+        options.classifier(model, checkpoint, input_size),
         classes=names and [name.strip() for name in names if name.strip()],
         players=(pro or "learned", con or "learned"),
         input_size=input_size,
@@ -115,20 +113,3 @@ def debate(
 
 def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _classifier(model: str, checkpoint: Path | None, size: int | None) -> Any:
-    from xbottleneck.backbone.blueprint import create
-    from xbottleneck.backbone.checkpoints import from_checkpoint
-
-    path = Path(model).expanduser()
-    if checkpoint is not None:
-        return from_checkpoint(model, checkpoint.expanduser(), size)
-    if path.is_file():
-        raise UsageError(
-            f"{model} is a file. For your own weights, name their architecture: "
-            "xbottleneck debate resnet18 FOLDER --checkpoint FILE."
-        )
-    if path.exists() or (len(path.parts) > 1 and ":" not in model):
-        return xb.load(path)
-    return create(model, pretrained=True, size=size)

@@ -24,6 +24,7 @@ InputSize = Annotated[int | None, typer.Option(min=1, help="The input's side in 
 CropPct = Annotated[float | None, typer.Option(help="The share of each side to keep.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds whatever is random.")]
 Plot = Annotated[Path | None, typer.Option(help="Write a picture to this file.")]
+Checkpoint = Annotated[Path | None, typer.Option(help="Your own weights for the timm model.")]
 Cache = Annotated[bool, typer.Option(help="Keep the backbone's features on disk.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -51,3 +52,22 @@ def show(explanation: Any, plot: Path | None, as_json: bool) -> None:
 def say(message: str) -> None:
     """Progress, which stays out of the result on standard output."""
     typer.echo(message, err=True)
+
+
+def classifier(model: str, checkpoint: Path | None, size: int | None) -> Any:
+    """A saved model, or a timm model with its pretrained weights or the user's own."""
+    from xbottleneck.backbone.blueprint import create
+    from xbottleneck.backbone.checkpoints import from_checkpoint
+    from xbottleneck.storage import load
+
+    path = Path(model).expanduser()
+    if checkpoint is not None:
+        return from_checkpoint(model, checkpoint.expanduser(), size)
+    if path.is_file():
+        raise UsageError(
+            f"{model} is a file. For your own weights, name their architecture: "
+            "resnet18 --checkpoint FILE, for instance."
+        )
+    if path.exists() or (len(path.parts) > 1 and ":" not in model):
+        return load(path)
+    return create(model, pretrained=True, size=size)

@@ -1,6 +1,7 @@
 """The one input that is being explained, and how it is shown."""
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -39,3 +40,18 @@ def crop_box(
     if isinstance(item, Image.Image):
         return backbone.preprocessing.crop_box(item.size)
     return (0.0, 0.0, float(x.shape[3]), float(x.shape[2])) if x.ndim == 4 else None
+
+
+def smoothed(maps: Tensor, share: float) -> Tensor:
+    """…×H×W under a Gaussian whose deviation is a share of the shorter side. Flat stays flat."""
+    deviation = share * min(maps.shape[-2:])
+    for _ in range(2):
+        steps = torch.arange(maps.shape[-1], device=maps.device)
+        kernel = (-0.5 * ((steps[:, None] - steps) / deviation).square()).softmax(0)
+        maps = (maps @ kernel.to(maps.dtype)).mT
+    return maps
+
+
+def blurred(x: Tensor) -> Tensor:
+    """Images with their colours left, and no detail."""
+    return smoothed(x, 1 / 16)

@@ -132,6 +132,10 @@ class Debater(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(x)
 
+    def classify(self, outputs: Tensor) -> Tensor:
+        """Class logits, from what `Backbone.survey` gives for this classifier."""
+        return self.classifier.finish(outputs)
+
     def places(self, maps: Tensor) -> Tensor:
         """The classifier's feature map as the surrogate reads it, rounded as in the cache."""
         assert self.map_shape is not None

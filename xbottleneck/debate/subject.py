@@ -41,7 +41,7 @@ class Subject(nn.Module):
                 )
             return cls(Backbone(model, input_size, preprocessing))
         wrapped: Any = model
-        if not hasattr(wrapped, "classify"):
+        if isinstance(getattr(wrapped, "classifier", None), Subject):
             raise UsageError("This is a debate already. Wrap the classifier that it was made from.")
         if input_size is not None or preprocessing:
             raise UsageError("A wrapped model keeps its own input_size and preprocessing.")

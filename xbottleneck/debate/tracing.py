@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from xbottleneck.data.pictures import smoothed
 from xbottleneck.debate.subject import Subject
 
 _STEPS = 8
@@ -25,6 +26,11 @@ def unit_range(maps: Tensor) -> Tensor:
     return maps / maps.amax((-2, -1), keepdim=True).clamp(min=torch.finfo(maps.dtype).tiny)
 
 
+def unit_mass(maps: Tensor) -> Tensor:
+    maps = unit_range(maps)
+    return maps / maps.sum((-2, -1), keepdim=True).clamp(min=1)
+
+
 def enlarged(grids: Tensor, size: tuple[int, int]) -> Tensor:
     """t×h×w feature maps at the input's size, in 0..1."""
     return unit_range(functional.interpolate(grids[None].float(), size, mode="bilinear")[0])
@@ -33,7 +39,7 @@ def enlarged(grids: Tensor, size: tuple[int, int]) -> Tensor:
 def traced(subject: Subject, x: Tensor, claims: Tensor, grids: Tensor) -> Tensor:
     """t×H×W maps in 0..1, for t arguments about one 1×C×H×W input, from their t×h×w own maps."""
     distinct, positions = claims.unique(return_inverse=True)
-    support = _smooth(_integrated_gradients(subject, x, distinct).relu())[positions]
+    support = smoothed(_integrated_gradients(subject, x, distinct).relu(), _BLUR)[positions]
     # A token's place says little about where its evidence lies, so it only tips the balance.
     floor = 0.25 if subject.backbone.require_tap(x).layout == "NLC" else 0.02
     own = enlarged(grids, (x.shape[2], x.shape[3]))
@@ -52,12 +58,3 @@ def _integrated_gradients(subject: Subject, x: Tensor, classes: Tensor) -> Tenso
             for total, lead in zip(slopes, logits[classes] - logits.mean(), strict=True):
                 total += torch.autograd.grad(lead, path, retain_graph=True)[0].sum(0)
     return (slopes * (x - flat)).sum(1).nan_to_num(0, 0, 0) / _STEPS
-
-
-def _smooth(maps: Tensor) -> Tensor:
-    deviation = _BLUR * min(maps.shape[1:])
-    for _ in range(2):
-        steps = torch.arange(maps.shape[2]).to(maps)
-        kernel = (-0.5 * ((steps[:, None] - steps) / deviation).square()).softmax(0)
-        maps = (maps @ kernel).mT
-    return maps

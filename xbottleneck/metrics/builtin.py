@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from xbottleneck.hookspecs import Register, hookimpl
-from xbottleneck.metrics import cas, controls, debates, scores, steering
+from xbottleneck.metrics import cas, controls, debates, maps, scores, steering
 
-Measure = Callable[[Any], float | Mapping[str, float]]
+Measure = Callable[[Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,14 +17,16 @@ class _Metric:
     models: tuple[str, ...] = ("concepts",)
     controlled: bool = False
     default: bool = True
+    higher_wins: bool | None = None
     control: Measure | None = None
 
-    def __call__(self, trial: Any) -> float | Mapping[str, float]:
+    def __call__(self, trial: Any) -> Any:
         return self.measure(trial)
 
 
 _of_surrogate = functools.partial(_Metric, models=("debate",))
 _of_players = functools.partial(_Metric, models=("debate",), controlled=True)
+_of_maps = functools.partial(_Metric, models=("maps",))
 
 _METRICS = (
     _Metric(scores.accuracy, ("concepts", "debate")),
@@ -55,6 +57,15 @@ _METRICS = (
     _of_players(debates.split_ratio),
     _of_players(debates.code_overlap),
     _of_surrogate(debates.codebook_use),
+    _of_maps(maps.deletion, higher_wins=False),
+    _of_maps(maps.insertion, higher_wins=True),
+    _of_maps(maps.pointing, higher_wins=True),
+    _of_maps(maps.energy, higher_wins=True),
+    _of_maps(maps.weight_sensitivity, higher_wins=True),
+    _of_maps(maps.sparsity),
+    _of_maps(maps.completeness_error, higher_wins=False),
+    _of_maps(maps.seconds, higher_wins=False),
+    _of_maps(maps.peak_memory, higher_wins=False),
 )
 
 

@@ -120,7 +120,7 @@ def _align(
     varies = present.any(0) & absent.any(0)
     if not varies.any():
         raise NotApplicable("no concept takes two values here")
-    if skipped := [names[slot] for slot in np.flatnonzero(~varies)]:
+    if skipped := [names[slot] for slot in np.flatnonzero(~varies).tolist()]:
         notes.append(f"Alignment leaves out {quote_all(skipped)}, which never vary here.")
 
     def measure(slot: int) -> np.ndarray:

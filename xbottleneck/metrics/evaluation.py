@@ -21,6 +21,8 @@ from xbottleneck.metrics.trial import Trial
 from xbottleneck.names import quote
 from xbottleneck.results import Evaluation
 
+_KINDS = {"concepts": "a concept model or a plain classifier", "debate": "a debate", "maps": "maps"}
+
 
 def evaluate(
     model: ConceptModel | Debater,
@@ -53,7 +55,7 @@ def evaluate(
     model.require_trained("evaluate")
     rows = require_data(data).rows(split)
     kind = "debate" if isinstance(model, Debater) else "concepts"
-    chosen = _default_metrics(kind) if metrics is None else _named_metrics(metrics, kind)
+    chosen = choose_metrics(metrics, kind)
     result = Evaluation(split, len(rows))
     trial: Trial | DebateTrial
     if isinstance(model, Debater):
@@ -98,6 +100,10 @@ def _record(result: Evaluation, name: str, value: Any) -> None:
     result[name] = float(value)
 
 
+def choose_metrics(names: str | Iterable[str] | None, kind: str) -> dict[str, Any]:
+    return _default_metrics(kind) if names is None else _named_metrics(names, kind)
+
+
 def _measures(metric: object, kind: str) -> bool:
     return kind in getattr(metric, "models", ("concepts",))
 
@@ -106,8 +112,7 @@ def _named_metrics(names: str | Iterable[str], kind: str) -> dict[str, Any]:
     listed = [names] if isinstance(names, str) else names
     metrics = {name: registry.installed().get("metrics", name).factory() for name in listed}
     for name in (name for name, metric in metrics.items() if not _measures(metric, kind)):
-        model = "a debate" if kind == "debate" else "a concept model or a plain classifier"
-        raise NotApplicable(f"{quote(name)} cannot be measured: it is not for {model}.")
+        raise NotApplicable(f"{quote(name)} cannot be measured: it is not for {_KINDS[kind]}.")
     return metrics
 
 

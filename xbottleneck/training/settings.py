@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, fields, replace
 
+import numpy as np
+
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.families import has_batch_norm
 from xbottleneck.checks import check_choice, check_count, check_number
@@ -70,7 +72,11 @@ class Settings:
     def over(self, defaults: Plan) -> Plan:
         return replace(defaults, **self._chosen())  # type: ignore[arg-type]
 
-    def for_features(self, rows: int, backbone: Backbone, decay: float) -> Plan:
+    def for_features(
+        self, rows: int, backbone: Backbone, decay: float | tuple[float, float]
+    ) -> Plan:
+        if isinstance(decay, tuple):
+            decay = float(np.interp(rows, (1000, 6000), decay))
         return self._as_published(backbone) or self.over(_head_plan(rows, backbone, decay))
 
     def _as_published(self, backbone: Backbone) -> Plan | None:

@@ -1,0 +1,1 @@
+"""Saliency maps: the methods of Captum, made right for timm, and two controls."""

@@ -1,0 +1,80 @@
+"""``compare``."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import xbottleneck as xb
+from xbottleneck.cli import options
+from xbottleneck.errors import UsageError
+from xbottleneck.names import quote
+
+
+def compare(
+    model: Annotated[str, typer.Argument(help="A saved model or debate, or a timm name.")],
+    folder: Annotated[Path | None, typer.Argument(help="The images, or CUB's folder.")] = None,
+    also: Annotated[list[str] | None, typer.Option(help="Another model; repeat for more.")] = None,
+    shortcut: Annotated[
+        bool,
+        typer.Option("--shortcut", help="With no folder: train MODEL on a planted patch instead."),
+    ] = False,
+    checkpoint: options.Checkpoint = None,
+    table: options.Table = None,
+    train: options.Train = None,
+    val: options.Val = None,
+    test: options.Test = None,
+    explainer: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME or NAME:OPTION=VALUE,…; repeat for more. By default, all."),
+    ] = None,
+    metric: Annotated[list[str] | None, typer.Option(help="Repeat for more.")] = None,
+    images: Annotated[int, typer.Option(min=1, help="How many to explain.")] = 50,
+    split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
+    masks: Annotated[Path | None, typer.Option(help="Masks, named as the images.")] = None,
+    reference: Annotated[str, typer.Option(help="What differences are taken from.")] = "gradcam",
+    epochs: Annotated[int, typer.Option(min=1, help="Of the training for --shortcut.")] = 4,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="For CSV, JSON and a picture; and to resume.")
+    ] = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Measure explainers against each other, on the same images."""
+    given = options.tables(table, train, val, test)
+    if shortcut == (folder is not None):
+        raise UsageError("Give either a folder of images or --shortcut.")
+    settings: dict[str, Any] = {"images": images, "reference": reference, "seed": seed, "out": out}
+    chosen = [_explainer(text) for text in explainer or ()]
+    settings |= {"explainers": chosen or None, "metrics": metric or None}
+    if folder is None:
+        result = xb.compare_on_shortcut(model, epochs=epochs, **settings)
+    else:
+        models = {model: options.classifier(model, checkpoint, None)}
+        models |= {name: options.classifier(name, None, None) for name in also or ()}
+        if not given and any(
+            (folder.expanduser() / place / "image_class_labels.txt").exists()
+            for place in (".", "CUB_200_2011")
+        ):
+            data = xb.datasets.cub(folder)
+        else:
+            data = xb.load_images(folder, given, concepts=[] if given else None)
+        result = xb.compare(models, data, split=split, masks=masks, **settings)
+    if out is not None:
+        options.say(f"Wrote the comparison to {out}")
+    options.emit(str(result), result.to_dict(), as_json)
+
+
+def _explainer(text: str) -> tuple[str, dict[str, Any]]:
+    name, _, listed = text.partition(":")
+    given: dict[str, Any] = {}
+    for pair in filter(None, listed.split(",")):
+        option, equals, value = pair.partition("=")
+        if not equals:
+            raise UsageError(f"An option is written OPTION=VALUE; got {quote(pair)}.")
+        given[option] = value
+        with suppress(ValueError):
+            given[option] = json.loads(value)
+    return name, given

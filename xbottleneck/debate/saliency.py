@@ -1,0 +1,27 @@
+"""A debate as an explainer: the evidence put forward for a class, as one map."""
+
+import torch
+from torch import Tensor
+
+from xbottleneck.debate import tracing
+from xbottleneck.debate.model import Debater
+from xbottleneck.errors import NotApplicable, warn
+from xbottleneck.request import Request
+
+
+def evidence_map(request: Request) -> Tensor:
+    """The arguments for the target, each by its weight. For the decision, the proponent's."""
+    debater = request.model
+    if not isinstance(debater, Debater):
+        raise NotApplicable("the model is not a debate")
+    maps = []
+    for x, target, seed in zip(request.x.split(1), request.target, request.seeds, strict=True):
+        with torch.no_grad():
+            game = debater.predict(x, seed=seed)
+            used = game.argument_claims[0] == target
+            if not used.any():
+                warn("Nobody argued for the target class, so the map is the proponent's evidence.")
+                used[::2] = True
+            grid = (tracing.unit_mass(game.grids[0]) * game.weights[0, :, None, None])[used].sum(0)
+            maps.append(tracing.traced(debater.classifier, x, target[None], grid[None]))
+    return torch.cat(maps)

@@ -1,0 +1,221 @@
+"""`compare`: explainers by metrics, on the same images and seeds."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck import registry
+from xbottleneck.attribution.baselines import as_baselines
+from xbottleneck.attribution.running import MOST_ERROR, explainer_named, run_explainer
+from xbottleneck.checks import check_count, check_seed
+from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.inputs import Tensors
+from xbottleneck.data.masks import mask_files, object_mask
+from xbottleneck.data.pictures import as_picture
+from xbottleneck.errors import DataError, NotApplicable, UsageError, XBottleneckWarning, first_line
+from xbottleneck.metrics.evaluation import choose_metrics
+from xbottleneck.metrics.map_trial import MapTrial
+from xbottleneck.names import quote
+from xbottleneck.progress import progress_bar
+from xbottleneck.reporting.map_plots import visible
+from xbottleneck.request import Scorer
+from xbottleneck.results.comparisons import Comparison, Row
+from xbottleneck.studies.ledger import Ledger, Record
+
+ExplainerLike: TypeAlias = str | tuple[str, Mapping[str, Any]]
+_CHUNK, _SHOWN, _SHOWN_SIDE = 10, 6, 112
+
+
+def compare(
+    models: nn.Module | Mapping[str, nn.Module],
+    data: Data,
+    explainers: Sequence[ExplainerLike] | None = None,
+    metrics: Sequence[str] | None = None,
+    *,
+    images: int = 50,
+    split: str = "test",
+    masks: str | os.PathLike[str] | None = None,
+    reference: str = "gradcam",
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Measure explainers on the predicted class. One that fails becomes a row with the reason.
+
+    Args:
+        models: One, or several by name. A debate stands for its classifier too.
+        data: The images. Their ``boxes``, if any, say where the objects are.
+        explainers: Names, or pairs of a name and its options, which may hold a ``baseline``. By
+            default every registered one that applies.
+        metrics: Names of metrics of maps. By default all that apply.
+        images: How many to draw from the split.
+        split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
+        masks: A folder of masks named as the images, in place of the boxes.
+        reference: The explainer that the printed differences are taken from.
+        seed: For the choice of images, and for the explainers.
+        out: A folder for the table, as CSV and JSON, and the picture. Finished work is kept there,
+            so the same call goes on after an interruption.
+        progress: Show a progress bar on standard error.
+    """
+    named = models if isinstance(models, Mapping) else {_kind(models): models}
+    asked = registry.available("explainers") if explainers is None else explainers
+    choices = [_choice(one) for one in ([asked] if isinstance(asked, str) else asked)]
+    if not (named and choices):
+        raise UsageError("A comparison needs a model and an explainer.")
+    measures, pool = choose_metrics(metrics, "maps"), require_data(data).rows(split)
+    order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(check_seed(seed)))
+    rows = pool[order[: check_count("images", images)]].tolist()
+    files = {} if masks is None else mask_files(data, rows, Path(masks).expanduser())
+    ledger, found = None if out is None else Ledger(out), []
+    shape = data.inputs.tensor.shape[1:] if isinstance(data.inputs, Tensors) else None
+    if shape is not None and len(shape) != 3:
+        raise DataError("Maps need images, so inputs must be N×C×H×W.")
+
+    total = len(named) * len(choices) * len(rows)
+    with torch.inference_mode(False), progress_bar("Explaining", total, progress) as bar:
+        scorers = {str(name): Scorer(model, shape, None) for name, model in named.items()}
+        for model, score in scorers.items():
+            job = _Job(score, data, files, measures, seed, ledger)
+            for name, options in choices:
+                label = name + "".join(f" {n}={_brief(value)}" for n, value in options.items())
+                bar.advance(0, f"{label} on {model}")
+                try:
+                    found.append(job.row(model, label, name, options, rows, bar.advance))
+                except Exception as error:
+                    if explainers is not None or not isinstance(error, NotApplicable):
+                        found.append(Row(model, label, failure=first_line(error) + "."))
+    directions = {name: getattr(metric, "higher_wins", None) for name, metric in measures.items()}
+    result = Comparison(found, directions, rows, reference)
+    if ledger is not None:
+        ledger.write("comparison.csv", result.to_csv())
+        ledger.write("comparison.json", json.dumps(result.to_dict(), indent=1))
+        if any(row.pictures for row in found):
+            result.plot(ledger.folder / "comparison.png")
+    return result
+
+
+def _kind(model: object) -> str:
+    return (
+        getattr(model, "kind", "classifier") if getattr(model, "concepts", None) else "classifier"
+    )
+
+
+def _brief(value: object) -> str:
+    return str(value) if isinstance(value, str | int | float) else type(value).__name__
+
+
+def _choice(given: object) -> tuple[str, dict[str, Any]]:
+    parts = (given, {}) if isinstance(given, str) else given
+    if not (isinstance(parts, Sequence) and len(parts) == 2 and isinstance(parts[1], Mapping)):
+        raise UsageError(f"An explainer is a name, or a name and a dict of options; got {given!r}.")
+    registry.installed().get("explainers", parts[0])
+    return parts[0], dict(parts[1])
+
+
+def _digest(*tensors: Tensor) -> str:
+    state = hashlib.sha256()
+    for tensor in tensors:
+        state.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return state.hexdigest()
+
+
+@dataclasses.dataclass
+class _Job:
+    """The work on one model, in chunks that are filed by their content."""
+
+    score: Scorer
+    data: Data
+    files: Mapping[int, Path]
+    measures: Mapping[str, Any]
+    seed: int
+    ledger: Ledger | None
+
+    @functools.cached_property
+    def identity(self) -> str:
+        probe = self.score.backbone.probe(self.data.inputs.shape(self.score.backbone.preprocessing))
+        return _digest(probe.bfloat16(), *self.score.state_dict().values())
+
+    def row(
+        self,
+        model: str,
+        label: str,
+        name: str,
+        options: dict[str, Any],
+        rows: list[int],
+        advance: Callable[[int], None],
+    ) -> Row:
+        backbone, options = self.score.backbone, dict(options)
+        baseline, chunks, pictures = options.pop("baseline", None), [], []
+        explainer = explainer_named(name, options)
+
+        def explain(score: Scorer, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
+            baselines = as_baselines(baseline, x, backbone, self.seed)
+            return run_explainer(name, explainer, score, x, target, baselines, self.seed)[::2]
+
+        for start in range(0, len(rows), _CHUNK):
+            own = rows[start : start + _CHUNK]
+            x = backbone.accept(
+                self.data.inputs.batch(own, backbone.preprocessing).to(backbone.device)
+            )
+            masks = torch.stack(
+                [object_mask(self.data, r, self.files.get(r), backbone, x) for r in own]
+            )
+            given = as_baselines(baseline, x[:1], backbone, self.seed)
+            content = _digest(x, masks, *([] if given is None else [given]))
+            settings = {"model": self.identity, "explainer": name, "options": repr(options)}
+            settings |= {"metrics": repr(list(self.measures)), "content": content}
+            settings |= {"part": f"{start} with seed {self.seed}"}
+            trial = functools.partial(
+                MapTrial, explain, self.score, x, masks.to(x.device), self.seed, not start
+            )
+            compute = functools.partial(self._measure, trial)
+            chunks += (
+                self.ledger.results([settings], compute, False) if self.ledger else [compute({})]
+            )
+            for one, heat in zip(x, chunks[-1]["shown"], strict=False):
+                image = as_picture(backbone, one, not isinstance(self.data.inputs, Tensors))
+                assert image is not None
+                pictures.append((image, np.array(heat) / 255))
+            advance(len(own))
+        values = {
+            metric: np.array([v for chunk in chunks for v in chunk["values"][metric]], dtype=float)
+            for metric in self.measures
+        }
+        notes = list(dict.fromkeys(note for chunk in chunks for note in chunk["notes"]))
+        errors = [error for chunk in chunks for error in chunk["errors"]]
+        if missed := sum(error > MOST_ERROR for error in errors):
+            notes.append(
+                f"Its values miss their sum by more than 5% on {missed} of {len(rows)} images."
+            )
+        return Row(model, label, values, None, notes, pictures)
+
+    def _measure(self, make_trial: Callable[[], MapTrial], settings: Record) -> Record:
+        values, notes = {}, []
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", XBottleneckWarning)  # the row's notes count them up
+            trial = make_trial()
+            for name, metric in self.measures.items():
+                own = torch.full((len(trial.x),), torch.nan)
+                try:
+                    own = torch.as_tensor(metric(trial)).double().cpu().reshape(len(own))
+                except NotApplicable:
+                    pass
+                except Exception as error:
+                    notes.append(f"The metric {quote(name)} failed: {first_line(error)}.")
+                values[name] = own.where(own.isfinite(), torch.nan).tolist()
+        size = [min(side, _SHOWN_SIDE) for side in trial.maps.shape[1:]]
+        small = functional.adaptive_avg_pool2d(trial.maps[:_SHOWN].relu(), size).cpu().numpy()  # type: ignore[arg-type]
+        shown = [(255 * visible(heat)).astype(int).tolist() for heat in small if trial.is_first]
+        errors = [] if trial.completeness_error is None else trial.completeness_error.tolist()
+        return {"values": values, "notes": notes, "errors": errors, "shown": shown}
