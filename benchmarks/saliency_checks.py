@@ -74,7 +74,7 @@ def gradcam(paths: list[Path]) -> None:
         x = inputs(net, paths[:3])
         ours = xb.attribute(net, x, "gradcam").maps.flatten(1).numpy()
         with GradCAM(net, [layer], reshape) as peer:
-            theirs = peer(x).reshape(len(x), -1)
+            theirs = peer(x, None).reshape(len(x), -1)
         least = min(np.corrcoef(a, b)[0, 1] for a, b in zip(ours, theirs, strict=True))
         print(f"{name}: the least correlation with grad-cam is {least:.4f}", flush=True)
 

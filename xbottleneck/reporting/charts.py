@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from xbottleneck.reporting.canvas import FAINT, SERIES, short
 
@@ -72,7 +72,7 @@ def draw_panels(figure: Figure, panels: Sequence[Panel]) -> None:
         if all(isinstance(x, int) for series in panel.series for x in series.x):
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         for letter in panel.rates:
-            getattr(axes, f"{letter}axis").set_major_formatter(PercentFormatter(1))
+            getattr(axes, f"{letter}axis").set_major_formatter(lambda v, _: f"{100 * v:.4g}%")
     for axes in grid[len(panels) :]:
         axes.set_axis_off()
     figure.legend(
