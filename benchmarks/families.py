@@ -158,6 +158,9 @@ def main(names: list[str]) -> int:
             if other_checks:
                 # Few classes, since fitting a debate takes a gradient for each.
                 net = random_model(name, size, num_classes=5)
+                for weight in net.parameters():
+                    if weight.ndim == 2 and len(weight) == 5:  # some families' heads start at zero
+                        nn.init.normal_(weight, std=0.02)
                 for other_check in other_checks:
                     other_check(net, size)
                 outcome = "ok"

@@ -142,6 +142,13 @@ def test_missing_rules_are_reported(name, arguments, options, advice):
     assert result.completeness_error.max() > 0.05
 
 
+def test_captums_own_rules_run_on_a_wrapped_model():
+    model, x = xb.wrap_classifier(plain_net(), input_size=16), torch.randn(2, 3, 16, 16)
+    model.mark_trained(True)
+    ours, stock = (xb.attribute(model, x, "deeplift", rules=rules) for rules in ("full", "captum"))
+    assert_close(stock.values, ours.values)
+
+
 def test_chunks_do_not_change_deepshap(monkeypatch):
     net, x, baselines = plain_net(), torch.randn(3, 3, 16, 16), torch.randn(100, 3, 16, 16)
     whole = xb.attribute(net, x, "deepshap", baseline=baselines)

@@ -32,14 +32,14 @@ class Scorer(nn.Module):
         self.concept: Concept | None = None
         if isinstance(getattr(model, "backbone", None), Backbone):
             self.model = copy.deepcopy(model).requires_grad_(False)
-            self.backbone, self.names = self.model.backbone, list(self.model.classes)
+            self.names = list(self.model.classes)
             self.own_logits = getattr(getattr(model, "classifier", None), "has_own_head", False)
             if not hasattr(model, "classifier"):  # a debate's classifier needs no fitting
                 self.model.require_trained("explain")
         elif getattr(model, "num_classes", None) == 0:
             raise UsageError("This model has no classifier (num_classes=0), so it has no class.")
         else:
-            self.backbone, self.own_logits = Backbone(model, shape), True
+            self._plain, self.own_logits = Backbone(model, shape), True
             self.names = known_classes(self.backbone.net) or []
         if concept is not None:
             if not getattr(self.model, "concepts", None):
@@ -47,6 +47,11 @@ class Scorer(nn.Module):
             self.concept = self.model.concepts[concept]
             self.names = list(self.concept.choices)
         self.eval()
+
+    @property
+    def backbone(self) -> Backbone:
+        # Not a second attribute, since Captum would then hook each of its modules twice.
+        return self._plain if self.model is None else self.model.backbone
 
     def finish(self, outputs: Tensor) -> Tensor:
         """The scores, from the backbone's embedding or its own logits."""
