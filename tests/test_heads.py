@@ -130,7 +130,7 @@ def test_randint_draws_whole_concepts_for_each_sample():
 
 def test_randint_reaches_the_class_term_alone():
     model, (x, labels, concepts) = vector_model(), vectors(6)
-    loss = xb.ConceptLoss(model, randint=1)
+    loss = xb.ConceptLoss(model, randint=1, swap=0)
     concept_part = loss(x, labels, concepts) - functional.cross_entropy(model(x), labels)
     corrected = functional.cross_entropy(model.predict(x, concepts).logits, labels)
     model.train()
