@@ -6,6 +6,7 @@ import torch
 from toys import pixel_net, write_shapes
 
 import xbottleneck as xb
+from xbottleneck.cli import main
 
 matplotlib.use("Agg")
 
@@ -66,3 +67,13 @@ def _debater(patch_classifier, planted):
 @pytest.fixture
 def debater(_debater):
     return copy.deepcopy(_debater)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main(list(map(str, arguments)))
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

@@ -17,16 +17,19 @@ from toys import pixel_net, same_weights
 import xbottleneck as xb
 from xbottleneck.attribution import gradients
 from xbottleneck.attribution.rescale import deeplift
+from xbottleneck.request import Scorer
 
 EXPLAINERS = xb.available("explainers")
 CONTROLS = ("centre", "random")
 QUICK = {
+    "gradcam": {"relu": False},
     "lime": {"samples": 60, "segments": 9},
     "gradientshap": {"samples": 8},
     "integrated_gradients": {"steps": 8},
 }
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The values of"),
+    pytest.mark.filterwarnings("ignore:A Grad-CAM map is blank"),
     pytest.mark.filterwarnings("ignore::UserWarning:captum"),
 ]
 
@@ -140,6 +143,13 @@ def test_missing_rules_are_reported(name, arguments, options, advice):
     with pytest.warns(xb.XBottleneckWarning, match=advice):
         result = xb.attribute(net, x, "deeplift", baseline=torch.randn(3, 64, 64), **options)
     assert result.completeness_error.max() > 0.05
+
+
+def test_a_blank_gradcam_is_reported():
+    net = plain_net()
+    nn.init.constant_(net[-1].weight, -1)
+    with pytest.warns(xb.XBottleneckWarning, match="blank"):
+        assert not xb.attribute(net, torch.randn(3, 16, 16), "gradcam").maps.any()
 
 
 def test_captums_own_rules_run_on_a_wrapped_model():
@@ -262,3 +272,72 @@ def test_the_planted_patch_is_found(method, debater, planted):
 def test_wrong_uses(method, options, message):
     with pytest.raises(xb.XBottleneckError, match=message):
         xb.attribute(pixel_net(), torch.zeros(2, 3, 64, 64), method, **options)
+
+
+@pytest.mark.parametrize("method", sorted(set(EXPLAINERS) - set(CONTROLS)))
+def test_an_exception_midway_leaves_nothing(method, suited, monkeypatch):
+    real, calls = Scorer.finish, []
+
+    def failing_after_the_first_pass(*given):
+        calls.append(1)
+        if len(calls) > 1:
+            raise ZeroDivisionError
+        return real(*given)
+
+    x, before = torch.randn(1, 3, 64, 64), copy.deepcopy(suited)
+    expected = maps_of(suited, x, method)
+    with monkeypatch.context() as patch, pytest.raises(xb.PluginError, match="ZeroDivision"):
+        patch.setattr(Scorer, "finish", failing_after_the_first_pass)
+        patch.setattr(torch.autograd, "grad", lambda *_, **__: 1 / 0)
+        maps_of(suited, x, method)
+    assert same_weights(suited, before) and torch.is_grad_enabled()
+    assert not any(part._forward_hooks or part._backward_hooks for part in suited.modules())
+    assert not torch.overrides._get_current_function_mode_stack()
+    assert_close(maps_of(suited, x, method), expected)
+
+
+def corner_reader(name, size, **arguments):
+    """Tells whether there is a bright patch. Its attention is even, so evidence keeps its place."""
+    x, marked = 0.01 * torch.randn(64, 3, *size), torch.arange(64) % 2
+    for image in x[1::2]:
+        top, left = (16 * int(torch.randint(side // 16, ())) for side in size)
+        image[:, top : top + 16, left : left + 16] += 3
+    data = xb.load_tensors(x, marked, marked[:, None], concept_names=["patch"])
+    net = timm.create_model(name, img_size=size, **arguments).requires_grad_(False)
+    for place, weight in net.named_parameters():
+        if place.endswith("qkv.weight"):
+            weight[: 2 * len(weight) // 3] = 0
+        elif place == "patch_embed.proj.bias":
+            weight.normal_(std=3)  # so that LayerNorm does not blow up the background's noise
+    model, settings = xb.wrap_with_cem(net, data.concepts, input_size=size), {"cache": False}
+    xb.fit(model, data, epochs=8, **settings)
+    debater = xb.wrap_with_debate(model, players=("greedy", "greedy"), codebook_size=16)
+    xb.fit(debater, data, epochs=2, **settings)
+    return model, debater
+
+
+SMALL_SWIN = {"embed_dim": 16, "depths": (1, 1), "num_heads": (1, 2), "window_size": 4}
+
+
+@pytest.mark.filterwarnings("ignore::xbottleneck.errors.XBottleneckWarning")
+@pytest.mark.parametrize(
+    ("name", "size", "arguments"),
+    [
+        ("test_vit", (64, 64), {"depth": 1, "class_token": False, "global_pool": "avg"}),
+        ("test_vit", (64, 64), {"depth": 1, "patch_size": 8}),
+        ("test_vit", (64, 96), {"depth": 1, "reg_tokens": 1}),
+        ("test_vit", (96, 64), {"depth": 1, "reg_tokens": 4}),
+        ("swin_tiny_patch4_window7_224", (64, 96), SMALL_SWIN),
+    ],
+    ids=["no prefix", "one prefix", "two prefixes", "five prefixes", "swin"],
+)
+def test_a_bright_corner_lights_that_corner_of_a_transformer(name, size, arguments):
+    model, debater = corner_reader(name, size, **arguments)
+    x, wrong = 0.01 * torch.randn(2, 3, *size), {}
+    x[0, :, :16, -16:] += 3
+    x[1, :, -16:, :16] += 3
+    for method in sorted(set(EXPLAINERS) - set(CONTROLS)):
+        maps = maps_of(debater if method == "debate" else model, x, method, target=1, baseline=0)
+        quarters = functional.adaptive_avg_pool2d(maps, 2).flatten(1).argmax(1).tolist()
+        wrong |= {method: quarters} if quarters != [1, 2] else {}
+    assert not wrong, str(wrong)

@@ -7,18 +7,6 @@ import torch
 from toys import pixel_net
 
 import xbottleneck as xb
-from xbottleneck.cli import main
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main(list(map(str, arguments)))
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
-
 
 HELP = """
 import contextlib, sys

@@ -128,3 +128,14 @@ def test_an_interrupted_comparison_resumes(patch_classifier, planted, tmp_path, 
         xb.compare(*arguments, images=20, out=tmp_path, **QUIET)
     assert xb.compare(*arguments, images=20, out=tmp_path, **QUIET).to_dict() == whole.to_dict()
     assert calls == ["gradcam"] * 2 + ["random"] * 3
+
+
+def test_the_shortcut_command_finds_the_patch(run, tmp_path):
+    chosen = ["--explainer", "deeplift", "--explainer", "centre", "--metric", "pointing"]
+    command = ["compare", "test_resnet", "--shortcut", "--epochs", 2, "--images", 10, *chosen]
+    status, _, error = run(*command, "--masks", tmp_path)
+    assert status == 1 and "--masks is for a folder" in error
+    status, text, error = run(*command, "--json")
+    assert status == 0, error
+    found = {line["explainer"]: line["mean"] for line in json.loads(text)["records"]}
+    assert found["deeplift"] >= 0.9 and found["centre"] <= 0.3

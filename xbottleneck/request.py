@@ -11,9 +11,18 @@ from torch.nn import functional
 
 from xbottleneck.backbone import Backbone, families, spatial
 from xbottleneck.backbone.labels import known_classes
+from xbottleneck.backbone.quick import Quick
 from xbottleneck.concepts import Concept
 from xbottleneck.errors import UsageError
 from xbottleneck.names import quote
+
+# A smaller input is quick anyway, and is not worth any rounding.
+_LEAST_ROUNDED = 128 * 128
+
+
+class _Twins(dict[tuple[int, ...], Quick]):
+    def __deepcopy__(self, memo: object) -> "_Twins":
+        return _Twins()  # a scorer is copied in order to be changed
 
 
 class Scorer(nn.Module):
@@ -46,6 +55,7 @@ class Scorer(nn.Module):
                 raise UsageError(f"concept={quote(concept)} needs a model that has concepts.")
             self.concept = self.model.concepts[concept]
             self.names = list(self.concept.choices)
+        self._twins, self._needs_two = _Twins(), families.needs_two_inputs(self.backbone.net)
         self.eval()
 
     @property
@@ -64,20 +74,21 @@ class Scorer(nn.Module):
         return logits - (logits.sum(1, keepdim=True) - logits) / (len(self.names) - 1)
 
     def _padded(self, x: Tensor) -> Tensor:
-        # On a CPU, torch 2.14 scrambles batch norm's gradient for a batch of one if its output was
-        # flattened into tokens. A second copy of the input avoids that.
-        if len(x) == 1 and torch.is_grad_enabled() and self._has_tokens_and_batch_norm():
-            return torch.cat([x, x])
-        return x
-
-    def _has_tokens_and_batch_norm(self) -> bool:
-        parts = list(self.backbone.net.modules())
-        mixes = any("Att" in type(p).__name__ or isinstance(p, nn.LayerNorm) for p in parts)
-        return mixes and families.has_batch_norm(self.backbone.net)
+        is_alone = len(x) == 1 and torch.is_grad_enabled()
+        return torch.cat([x, x]) if is_alone and self._needs_two else x
 
     def forward(self, x: Tensor) -> Tensor:
         run = self.backbone.logits if self.own_logits else self.backbone
         return self.finish(run(self._padded(x)))[: len(x)]
+
+    def quickly(self, x: Tensor) -> Tensor:
+        """The scores from a faster twin, for many passes. Without gradients it may use bfloat16."""
+        shape = tuple(x.shape[1:])
+        if shape not in self._twins:
+            run = Backbone.logits if self.own_logits else Backbone.__call__
+            is_large = shape[-2] * shape[-1] >= _LEAST_ROUNDED
+            self._twins[shape] = Quick(self.backbone, run, shape, is_large)
+        return self.finish(self._twins[shape](self._padded(x)))[: len(x)]
 
     def map_and_gradient(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The last spatial map that matters, and the target scores' gradient: each B×C×h×w."""

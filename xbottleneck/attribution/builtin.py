@@ -7,7 +7,7 @@ from xbottleneck.hookspecs import Register, hookimpl
 
 @hookimpl
 def register_explainers(register: Register) -> None:
-    register("gradcam", lambda: gradients.gradcam)
+    register("gradcam", gradients.GradCam)
     register("deeplift", gradients.DeepLift)
     register("deepshap", gradients.DeepShap)
     register("gradientshap", gradients.GradientShap)

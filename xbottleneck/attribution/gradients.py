@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from xbottleneck.attribution.rescale import deeplift
 from xbottleneck.checks import check_choice, check_count, check_number
-from xbottleneck.errors import NotApplicable, UsageError, first_line
+from xbottleneck.errors import NotApplicable, UsageError, first_line, warn
 from xbottleneck.request import Request, Shares
 
 _VALUES_AT_ONCE = 4 * 3 * 224 * 224
@@ -73,11 +73,23 @@ def _change(request: Request, baselines: Tensor) -> Tensor:
     return (after - torch.stack(before)).gather(1, request.target[:, None])[:, 0]
 
 
-def gradcam(request: Request) -> Tensor:
-    """Selvaraju et al. (2017), at the last map that the score depends on."""
-    features, gradient = request.score.map_and_gradient(request.x, request.target)
-    grid = (features * gradient.mean((2, 3), keepdim=True)).sum(1, keepdim=True).relu()
-    return functional.interpolate(grid.float(), request.x.shape[2:], mode="bilinear")[:, 0]
+class GradCam:
+    """Selvaraju et al. (2017), at the last map that the score depends on.
+
+    Args:
+        relu: False keeps what speaks against the target too.
+    """
+
+    def __init__(self, relu: bool = True) -> None:
+        self._relu = relu
+
+    def __call__(self, request: Request) -> Tensor:
+        features, gradient = request.score.map_and_gradient(request.x, request.target)
+        grid = (features * gradient.mean((2, 3), keepdim=True)).sum(1, keepdim=True).float()
+        grid = grid.relu() if self._relu else grid
+        if self._relu and not grid.flatten(1).any(1).all():
+            warn("A Grad-CAM map is blank: every place counts against the target. Try relu=False.")
+        return functional.interpolate(grid, request.x.shape[2:], mode="bilinear")[:, 0]
 
 
 class DeepLift:
@@ -157,7 +169,7 @@ class IntegratedGradients:
         x, baseline = request.x, one_baseline(request)
         values = (
             captum()
-            .IntegratedGradients(request.score)
+            .IntegratedGradients(request.score.quickly)
             .attribute(
                 x,
                 baseline,
@@ -182,7 +194,7 @@ class GradientShap:
         self._samples, self._noise = check_count("samples", samples), check_number("noise", noise)
 
     def __call__(self, request: Request) -> Shares:
-        method, baselines = captum().GradientShap(request.score), many_baselines(request)
+        method, baselines = captum().GradientShap(request.score.quickly), many_baselines(request)
         values = torch.zeros_like(request.x)
         counts = [len(part) for part in torch.arange(self._samples).split(batch_size(request.x))]
         for row, seed in enumerate(request.seeds):

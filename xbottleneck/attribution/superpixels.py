@@ -32,7 +32,7 @@ class Lime:
         from skimage.segmentation import slic
 
         baseline, maps = one_baseline(request), []
-        method = captum().Lime(request.score, SkLearnRidge(alpha=1.0), _closeness)
+        method = captum().Lime(request.score.quickly, SkLearnRidge(alpha=1.0), _closeness)
         for row, seed in enumerate(request.seeds):
             x = request.x[row, None]
             pixels = x[0].permute(1, 2, 0).float().cpu().numpy()

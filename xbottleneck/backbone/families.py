@@ -123,6 +123,16 @@ def has_batch_norm(net: nn.Module) -> bool:
     return any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in net.modules())
 
 
+def needs_two_inputs(net: nn.Module) -> bool:
+    """Whether a gradient must be taken with a batch of two or more.
+
+    On a CPU, torch 2.14 scrambles batch norm's gradient for a batch of one if its output was
+    flattened into tokens.
+    """
+    mixes = any("Att" in type(p).__name__ or isinstance(p, nn.LayerNorm) for p in net.modules())
+    return mixes and has_batch_norm(net)
+
+
 def probe_input(shape: tuple[int, ...], batch: int = 1) -> Tensor:
     """The same noise on every call. numpy freezes this generator's stream across its versions."""
     return torch.from_numpy(np.random.RandomState(0).randn(batch, *shape)).float()

@@ -50,6 +50,10 @@ def compare(
     chosen = [_explainer(text) for text in explainer or ()]
     settings |= {"explainers": chosen or None, "metrics": metric or None}
     if folder is None:
+        unused = {"--also": also, "--checkpoint": checkpoint, "--masks": masks, "A table": given}
+        for name, value in (unused | {"--split": split != "test"}).items():
+            if value:
+                raise UsageError(f"{name} is for a folder, but --shortcut makes its own images.")
         result = xb.compare_on_shortcut(model, epochs=epochs, **settings)
     else:
         models = {model: options.classifier(model, checkpoint, None)}

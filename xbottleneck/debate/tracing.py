@@ -17,7 +17,7 @@ _STEPS = 8
 # Two, since on a CPU torch 2.14 can scramble batch norm's gradient for a batch of one.
 _STEPS_AT_ONCE = 2
 # The smoothing's standard deviation, as a share of the image's shorter side.
-_BLUR = 1 / 28
+_BLUR, _FINE_BLUR = 1 / 28, 1 / 112
 
 
 def unit_range(maps: Tensor) -> Tensor:
@@ -36,12 +36,19 @@ def enlarged(grids: Tensor, size: tuple[int, int]) -> Tensor:
     return unit_range(functional.interpolate(grids[None].float(), size, mode="bilinear")[0])
 
 
-def traced(subject: Subject, x: Tensor, claims: Tensor, grids: Tensor) -> Tensor:
-    """t×H×W maps in 0..1, for t arguments about one 1×C×H×W input, from their t×h×w own maps."""
+def traced(
+    subject: Subject, x: Tensor, claims: Tensor, grids: Tensor, fine: bool = False
+) -> Tensor:
+    """t×H×W maps in 0..1, for t arguments about one 1×C×H×W input, from their t×h×w own maps.
+
+    Args:
+        fine: Rank single pixels, where otherwise the aim is regions that tell arguments apart.
+    """
     distinct, positions = claims.unique(return_inverse=True)
-    support = smoothed(_integrated_gradients(subject, x, distinct).relu(), _BLUR)[positions]
+    raising = _integrated_gradients(subject, x, distinct).relu()
+    support = smoothed(raising, _FINE_BLUR if fine else _BLUR)[positions]
     # A token's place says little about where its evidence lies, so it only tips the balance.
-    floor = 0.25 if subject.backbone.require_tap(x).layout == "NLC" else 0.02
+    floor = 0.25 if fine or subject.backbone.require_tap(x).layout == "NLC" else 0.02
     own = enlarged(grids, (x.shape[2], x.shape[3]))
     is_flat = support.amax((1, 2), keepdim=True) == 0
     return torch.where(is_flat, own, unit_range(support * (floor + own)))

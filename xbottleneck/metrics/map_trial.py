@@ -50,7 +50,9 @@ class MapTrial:
 
     def probability(self, x: Tensor) -> Tensor:
         """B: of each target, for B altered inputs."""
-        return self.logits(x).softmax(1).gather(1, self.target[:, None])[:, 0]
+        with torch.no_grad():
+            logits = torch.cat([self.score.quickly(part) for part in x.split(2 * batch_size(x))])
+        return logits.float().softmax(1).gather(1, self.target[:, None])[:, 0]
 
     def explain(self, score: Scorer | None = None, count: int | None = None) -> Tensor:
         """The maps again, of the first ``count`` inputs, or for another model."""

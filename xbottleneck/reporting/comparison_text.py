@@ -7,6 +7,8 @@ from xbottleneck.reporting.text import table_text
 from xbottleneck.results.comparisons import Comparison
 
 _BETTER = {True: "higher wins", False: "lower wins", None: ""}
+# So that a table fits a terminal.
+_COLUMNS = 4
 
 
 def _cell(line: dict[str, Any] | None, value: str, low: str, high: str, sign: str) -> str:
@@ -23,6 +25,10 @@ def comparison_text(result: Comparison) -> str:
     metrics = [name for name in result.metrics if any(key[2] == name for key in lines)]
 
     def table(*columns: str) -> str:
+        starts = range(0, max(len(metrics), 1), _COLUMNS)
+        return "\n\n".join(part(metrics[at : at + _COLUMNS], columns) for at in starts)
+
+    def part(metrics: list[str], columns: tuple[str, ...]) -> str:
         rows = [["model", "explainer", *map(printable, metrics)]]
         rows.append(["", "", *(_BETTER[result.metrics[name]] for name in metrics)])
         for row in result.rows:
