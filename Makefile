@@ -1,20 +1,35 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CLEAN := $(VENV)/clean
+PLUGINS := posthoc quantus rise search
+PLUGIN_PATH := plugins/posthoc:plugins/quantus:plugins/rise:plugins/search
+SOURCES := pyproject.toml $(shell find xbottleneck plugins -type f -not -path '*/__pycache__/*')
 
-.PHONY: demo test lint
+.PHONY: demo install test test-library test-plugins lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/xbottleneck demo
 
-test: lint $(VENV)/oracle/.installed
+install: $(VENV)/.installed-dev $(VENV)/oracle/.installed $(CLEAN)/.installed
+
+test: install lint docs test-library test-plugins
+
+test-library: $(VENV)/.installed-dev $(VENV)/oracle/.installed
 	XBOTTLENECK_ORACLE=$(VENV)/oracle/bin/python OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+test-plugins: $(CLEAN)/.installed
+	OMP_NUM_THREADS=1 $(CLEAN)/bin/pytest -n 2 --dist loadfile plugins
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	PYTHONPATH=$(PLUGIN_PATH) $(BIN)/lint-imports --config plugins/importlinter.toml
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -31,4 +46,16 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 $(VENV)/oracle/.installed: | $(BIN)/pip
 	$(PYTHON) -m venv $(VENV)/oracle
 	$(VENV)/oracle/bin/pip install "numpy<2" "scikit-learn==1.5.*" "scikit-learn-extra==0.3.0" setuptools
+	touch $@
+
+# Only the built wheel, the plugins and what they declare. It builds from a copy, to leave no litter.
+$(CLEAN)/.installed: $(SOURCES) | $(BIN)/pip
+	test -d $(CLEAN) || $(PYTHON) -m venv $(CLEAN)
+	rm -rf $(CLEAN)/source && mkdir $(CLEAN)/source
+	cp -r pyproject.toml README.md xbottleneck plugins $(CLEAN)/source
+	$(CLEAN)/bin/pip wheel --quiet --no-deps --wheel-dir $(CLEAN)/source/dist $(CLEAN)/source
+	$(CLEAN)/bin/pip uninstall --quiet --yes xbottleneck
+	$(CLEAN)/bin/pip install --quiet --no-compile $(CLEAN)/source/dist/*.whl
+	$(CLEAN)/bin/pip install --quiet --no-compile $(PLUGINS:%=$(CLEAN)/source/plugins/%)
+	$(CLEAN)/bin/pip install --quiet pytest pytest-xdist "setuptools>=71"
 	touch $@

@@ -20,7 +20,9 @@ def data(tmp_path):
 def opened(monkeypatch):
     """Every file that gets decoded."""
     files, real = [], inputs.open_image
-    monkeypatch.setattr(inputs, "open_image", lambda path: files.append(path) or real(path))
+    monkeypatch.setattr(
+        inputs, "open_image", lambda path, *more: files.append(path) or real(path, *more)
+    )
     return files
 
 

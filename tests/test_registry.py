@@ -1,7 +1,6 @@
 """Plugins, found through real entry points in a folder on the path."""
 
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from toys import vector_data, vector_model
 
 import xbottleneck as xb
 from xbottleneck import registry
+from xbottleneck.cli import options
 
 GOOD = """
 import torch
@@ -41,6 +41,8 @@ FAULTY = {
         HOOK.format("register_bottlenecks", "register('cem', dict)"),
         '"cem" is already',
     ),
+    "unmarked": ("def register_metrics(register): pass", "lacks @xbottleneck.hookimpl"),
+    "exiting": ("raise SystemExit('no licence')", "no licence"),
     "crashing": (HOOK.format("register_metrics", "1 / 0"), "ZeroDivisionError"),
 }
 
@@ -75,14 +77,6 @@ def test_a_plugins_head_and_metric_get_everything_else(install, tmp_path):
     assert loaded.explain(torch.tensor([1.0, 0, 0, 1, 0]), {"spotted": 0}).class_name == "plain red"
     assert xb.evaluate(loaded, data, ["rows"]) == {"rows": len(data.rows("test"))}
     assert "rows" not in xb.evaluate(loaded, data)
-
-
-def test_the_manuals_plugin(install):
-    page = (Path(__file__).parents[1] / "docs" / "plugins.md").read_text(encoding="utf-8")
-    install("my_plugin", page.split("```python")[1].split("```")[0])
-    model, data = vector_model("deep", hidden=32), vector_data()
-    xb.fit(model, data, epochs=15, learning_rate=0.03)
-    assert xb.evaluate(model, data, ["confidence"])["confidence"] > 0.9
 
 
 @pytest.mark.parametrize("name", FAULTY)
@@ -152,3 +146,65 @@ def test_a_plugins_policy_chooses_and_a_faulty_one_is_named(install):
     assert model.explain(x, {"colour": "red"}, policy="widest").next_question == "idle"
     with pytest.raises(xb.PluginError, match='"confused" must give a score for each'):
         model.explain(x, policy="confused")
+
+
+def test_a_variable_turns_outside_plugins_off(install, monkeypatch):
+    monkeypatch.setenv("XBOTTLENECK_NO_PLUGINS", "1")
+    install("good_plugin", GOOD)
+    assert "cem" in xb.available("bottlenecks") and "good_plugin" not in sys.modules
+    with pytest.raises(xb.PluginError, match="XBOTTLENECK_NO_PLUGINS is set"):
+        vector_model("squashed")
+
+
+@pytest.mark.filterwarnings("ignore:The backbone cannot be rebuilt")
+def test_a_component_is_registered_with_no_package_and_undone(tmp_path):
+    fuzzy = registry.installed().get("bottlenecks", "fuzzy").factory
+    first = xb.register("bottlenecks", "mine", dict)
+    with xb.register("bottlenecks", "mine", fuzzy):  # as when a notebook's cell runs again
+        first.undo()
+        xb.save(vector_model("mine"), tmp_path / "model")
+    with pytest.raises(xb.PluginError, match=r"xb.register\('bottlenecks', 'mine'"):
+        xb.load(tmp_path / "model", backbone=torch.nn.Identity())
+    xb.register("bottlenecks", "mine", fuzzy)
+    assert xb.load(tmp_path / "model", backbone=torch.nn.Identity()).kind == "mine"
+    xb.unregister("bottlenecks", "mine")
+    assert "mine" not in xb.available("bottlenecks")
+    for call in (
+        lambda: xb.register("bottlenecks", "cem", dict),
+        lambda: xb.unregister("bottlenecks", "cem"),
+    ):
+        with pytest.raises(xb.PluginError, match="from xbottleneck"):
+            call()
+
+
+def test_options_reach_metrics_and_policies():
+    model, data = vector_model(), vector_data()
+    model.mark_trained(True)
+
+    def favouring(at=0):
+        return lambda asking: (torch.arange(3) == at).expand_as(asking.open)
+
+    with (
+        xb.register("metrics", "given", lambda value=1: lambda trial: 1 / value),
+        xb.register("policies", "favourite", favouring),
+    ):
+        assert xb.evaluate(model, data, ["given", ("given", {"value": 4})]) == {
+            "given": 1,
+            "given value=4": 0.25,
+        }
+        assert (
+            model.explain(torch.zeros(5), policy=("favourite", {"at": 2})).next_question
+            == "spotted"
+        )
+        with pytest.raises(xb.UsageError, match='Its options are: "value"'):
+            xb.evaluate(model, data, ("given", {"valeu": 4}))
+        with pytest.raises(xb.PluginError, match='"given value=0" failed with ZeroDivisionError'):
+            xb.evaluate(model, data, ("given", {"value": 0}))
+
+
+def test_options_on_the_command_line():
+    text = 'head:a=1e-3,b=true,c=[1,2],d=2 words,e="x,y",f=False'
+    expected = {"a": 0.001, "b": True, "c": [1, 2], "d": "2 words", "e": "x,y", "f": False}
+    assert options.choice(text) == ("head", expected)
+    with pytest.raises(xb.UsageError, match="OPTION=VALUE"):
+        options.choice("head:a,b=1")

@@ -13,12 +13,13 @@ from xbottleneck.errors import (
     XBottleneckError,
     XBottleneckWarning,
 )
-from xbottleneck.hookspecs import hookimpl
-from xbottleneck.registry import available
+from xbottleneck.hookspecs import Register, hookimpl
+from xbottleneck.parallel import alone
+from xbottleneck.registry import Registration, available, register, unregister
 from xbottleneck.version import __version__
 
 if TYPE_CHECKING:
-    from xbottleneck import datasets, metrics
+    from xbottleneck import datasets, metrics, testing
     from xbottleneck.attribution.running import attribute
     from xbottleneck.bottlenecks.loss import ConceptLoss
     from xbottleneck.bottlenecks.model import Classifier, ConceptModel
@@ -30,15 +31,19 @@ if TYPE_CHECKING:
     from xbottleneck.concepts import Concept, Concepts
     from xbottleneck.data.dataset import Data
     from xbottleneck.data.files import load_images
+    from xbottleneck.data.housekeeping import cache_size, clear_cache
     from xbottleneck.data.tensors import load_tensors
     from xbottleneck.debate.model import Debater
     from xbottleneck.debate.players import Player
+    from xbottleneck.debate.rules import Outcome
     from xbottleneck.debate.view import GameView, Seat
     from xbottleneck.debate.wrapping import wrap_with_debate
-    from xbottleneck.inquiry import Inquiry
+    from xbottleneck.exporting import export
+    from xbottleneck.inquiry import Inquiry, Policy
     from xbottleneck.metrics.evaluation import evaluate
+    from xbottleneck.metrics.trial import Metric
     from xbottleneck.protocols import Bottleneck, Encoding
-    from xbottleneck.request import Request, Shares
+    from xbottleneck.request import Explainer, Request, Shares
     from xbottleneck.results import Evaluation, Explanation, History, Prediction
     from xbottleneck.results.analyses import (
         Alignment,
@@ -61,6 +66,7 @@ if TYPE_CHECKING:
     from xbottleneck.studies.geometry import concept_neighbours, concept_tsne
     from xbottleneck.studies.plane import information_plane
     from xbottleneck.studies.probes import probe_concepts
+    from xbottleneck.studies.reports import report
     from xbottleneck.studies.shortcut import compare_on_shortcut
     from xbottleneck.training.fitting import fit
 
@@ -73,15 +79,19 @@ _LAZY = {
     "concepts": ("Concept", "Concepts"),
     "data.dataset": ("Data",),
     "data.files": ("load_images",),
+    "data.housekeeping": ("cache_size", "clear_cache"),
     "data.tensors": ("load_tensors",),
     "debate.model": ("Debater",),
     "debate.players": ("Player",),
+    "debate.rules": ("Outcome",),
     "debate.view": ("GameView", "Seat"),
     "debate.wrapping": ("wrap_with_debate",),
-    "inquiry": ("Inquiry",),
+    "exporting": ("export",),
+    "inquiry": ("Inquiry", "Policy"),
     "metrics.evaluation": ("evaluate",),
+    "metrics.trial": ("Metric",),
     "protocols": ("Bottleneck", "Encoding"),
-    "request": ("Request", "Shares"),
+    "request": ("Explainer", "Request", "Shares"),
     "results": ("Evaluation", "Explanation", "History", "Prediction"),
     "results.analyses": (
         "Alignment",
@@ -104,6 +114,7 @@ _LAZY = {
     "studies.geometry": ("concept_neighbours", "concept_tsne"),
     "studies.plane": ("information_plane",),
     "studies.probes": ("probe_concepts",),
+    "studies.reports": ("report",),
     "studies.shortcut": ("compare_on_shortcut",),
     "training.fitting": ("fit",),
 }
@@ -128,18 +139,24 @@ __all__ = [
     "Debates",
     "Encoding",
     "Evaluation",
+    "Explainer",
     "Explanation",
     "GameView",
     "History",
     "InformationPlane",
     "Inquiry",
+    "Metric",
     "Neighbours",
     "NotApplicable",
+    "Outcome",
     "Player",
     "PluginError",
+    "Policy",
     "Prediction",
     "Probes",
     "Projection",
+    "Register",
+    "Registration",
     "Request",
     "Seat",
     "Shares",
@@ -150,14 +167,18 @@ __all__ = [
     "XBottleneckError",
     "XBottleneckWarning",
     "__version__",
+    "alone",
     "attribute",
     "available",
+    "cache_size",
+    "clear_cache",
     "compare",
     "compare_on_shortcut",
     "concept_neighbours",
     "concept_tsne",
     "datasets",
     "evaluate",
+    "export",
     "fit",
     "hookimpl",
     "information_plane",
@@ -167,9 +188,13 @@ __all__ = [
     "load_tensors",
     "metrics",
     "probe_concepts",
+    "register",
+    "report",
     "reproduce_concepts",
     "reproduce_debates",
     "save",
+    "testing",
+    "unregister",
     "wrap_classifier",
     "wrap_with_bottleneck",
     "wrap_with_cem",
@@ -179,7 +204,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("datasets", "metrics"):
+        if name in ("datasets", "metrics", "testing"):
             return importlib.import_module(f"{__name__}.{name}")
         for module, names in _LAZY.items():
             if name in names:

@@ -3,9 +3,12 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from xbottleneck import parallel
+from xbottleneck.errors import StorageError, first_line
 
 
 def _beside(target: Path) -> Path:
@@ -33,6 +36,21 @@ def replacing_file(target: Path) -> Iterator[Path]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_file(target: Path, content: Callable[[], bytes]) -> Path:
+    """Write a result for the user. Of several processes, only the first makes and writes it."""
+
+    def write() -> None:
+        made = content()
+        try:
+            with replacing_file(target) as draft:
+                draft.write_bytes(made)
+        except OSError as error:
+            raise StorageError(f"{target} could not be written: {first_line(error)}.") from error
+
+    parallel.from_first(write)
+    return target
 
 
 def surviving_folder(target: Path) -> Path:

@@ -3,7 +3,8 @@
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent) + os.sep
@@ -55,6 +56,18 @@ def first_line(error: BaseException) -> str:
         return error.strerror
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".:")[:300] if lines else type(error).__name__
+
+
+@contextmanager
+def blaming(component: str) -> Iterator[None]:
+    """Turn a stray exception from a component into a `PluginError` that names it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, XBottleneckError) or "MemoryError" in type(error).__name__:
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise PluginError(f"{component} failed with {cause}.") from error
 
 
 def itemize(problems: Sequence[str], most: int = 20) -> str:

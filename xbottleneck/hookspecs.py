@@ -21,7 +21,7 @@ def register_bottlenecks(register: Register) -> None:
 
 @hookspec
 def register_metrics(register: Register) -> None:
-    """Add metrics: ``factory()`` gives a callable that takes a `Trial` and returns a number."""
+    """Add metrics: ``factory(**options)`` gives a `Metric`."""
 
 
 @hookspec
@@ -31,9 +31,9 @@ def register_players(register: Register) -> None:
 
 @hookspec
 def register_explainers(register: Register) -> None:
-    """Add explainers: ``factory(**options)`` gives a callable from a `Request` to maps."""
+    """Add explainers: ``factory(**options)`` gives an `Explainer`."""
 
 
 @hookspec
 def register_policies(register: Register) -> None:
-    """Add policies: ``factory()`` gives a callable that scores the questions of an `Inquiry`."""
+    """Add policies: ``factory(**options)`` gives a `Policy`."""

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from xbottleneck import registry
+from xbottleneck import choices
+from xbottleneck.choices import ChoiceLike
 from xbottleneck.concepts.questions import Questions
-from xbottleneck.errors import PluginError, UsageError, XBottleneckError, first_line
+from xbottleneck.errors import PluginError, UsageError, blaming
 from xbottleneck.names import quote
 from xbottleneck.protocols import Bottleneck, Encoding
 
@@ -81,18 +82,22 @@ class Inquiry:
         return logits
 
 
-def policy_named(name: str) -> Callable[[Inquiry], Tensor]:
+class Policy(Protocol):
+    """What a policy's factory returns. The highest score among the open questions is asked."""
+
+    def __call__(self, inquiry: Inquiry, /) -> Tensor:
+        """B×q scores."""
+        ...
+
+
+def policy_named(given: ChoiceLike) -> Callable[[Inquiry], Tensor]:
     """A function that gives the B questions that a registered policy would ask next."""
-    policy = registry.installed().get("policies", name).factory()
+    choice = choices.choose("policies", given)
+    name, policy = choice.name, choices.make("policies", choice)
 
     def choose(inquiry: Inquiry) -> Tensor:
-        try:
+        with blaming(f"The policy {quote(name)}"):
             scores: Any = policy(inquiry)
-        except (XBottleneckError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise PluginError(f"The policy {quote(name)} failed with {cause}.") from error
         if not isinstance(scores, Tensor) or scores.shape != inquiry.open.shape:
             got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
             raise PluginError(

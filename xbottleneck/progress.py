@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from xbottleneck import parallel
 from xbottleneck.names import printable
 
 _SECONDS_BETWEEN_LINES = 20.0
@@ -21,7 +22,7 @@ class Bar:
         self._task = live.add_task(title, total=total, note="") if live else None
 
     def advance(self, steps: int = 1, note: str | None = None) -> None:
-        self._done += steps
+        self._done = min(self._done + steps, self._total)
         self._note = self._note if note is None else note
         if self._live is not None and self._task is not None:
             self._live.update(self._task, completed=self._done, note=self._note)
@@ -33,7 +34,7 @@ class Bar:
 
 @contextmanager
 def progress_bar(title: str, total: int, show: bool = True) -> Iterator[Bar]:
-    console = Console(stderr=True)
+    console, show = Console(stderr=True), show and parallel.rank() == 0
     if not (show and (console.is_terminal or console.is_jupyter)):
         yield Bar(title, total, None, console if show else None)
         return
@@ -49,4 +50,5 @@ def progress_bar(title: str, total: int, show: bool = True) -> Iterator[Bar]:
 
 
 def say(line: str) -> None:
-    Console(stderr=True).print(printable(line), markup=False, highlight=False, soft_wrap=True)
+    if parallel.rank() == 0:
+        Console(stderr=True).print(printable(line), markup=False, highlight=False, soft_wrap=True)

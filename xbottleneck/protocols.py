@@ -91,3 +91,12 @@ class Bottleneck(nn.Module, ABC):
 
     def calibrate(self, logits: Tensor) -> None:
         """Take note of the N×k training logits, once the concepts are trained."""
+
+    def refine(self, features: Tensor, labels: Tensor, concepts: Tensor) -> None:
+        """Fit whatever is better solved than descended, once `fit` has run all of its epochs.
+
+        Args:
+            features: N×D, standardised: the training rows, or 50,000 of them.
+            labels: N classes, -1 where unknown.
+            concepts: N×k, NaN where unknown.
+        """

@@ -1,18 +1,23 @@
 """Named components, gathered from every installed plugin. The built-ins arrive the same way."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import Any, Self
 
 import pluggy
 
 from xbottleneck import hookspecs
 from xbottleneck.checks import check_choice
-from xbottleneck.errors import PluginError, first_line, warn
+from xbottleneck.errors import PluginError, UsageError, first_line, warn
 from xbottleneck.hookspecs import KINDS, PROJECT
 from xbottleneck.names import quote, quote_all, suggest
+
+SWITCH = "XBOTTLENECK_NO_PLUGINS"
+# In place of a package's name.
+UNPACKAGED = "xb.register"
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Registry:
         for point in sorted(points, key=lambda p: (_package(p) != PROJECT, _package(p), p.name)):
             try:
                 self._add(point.load(), _package(point))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 cause = f"{type(error).__name__}: {first_line(error)}"
                 self.failures.append(Failure(_package(point), cause))
 
@@ -59,6 +64,8 @@ class Registry:
                 cause = f"there is no hook {quote(caller.name)}.{suggest(caller.name, hooks)}"
                 self.failures.append(Failure(package, cause))
         for kind, hook in zip(KINDS, hooks, strict=True):
+            if hasattr(plugin, hook) and not getattr(manager.hook, hook).get_hookimpls():
+                self.failures.append(Failure(package, f"{hook} lacks @xbottleneck.hookimpl"))
             getattr(manager.hook, hook)(register=functools.partial(self._register, kind, package))
 
     def _register(self, kind: str, package: str, name: str, factory: Callable[..., Any]) -> None:
@@ -76,16 +83,22 @@ class Registry:
             return known[name]
         failed = "".join(f" The plugin {f.package} failed: {f.cause}." for f in self.failures)
         mend = "" if known else " Install xbottleneck with pip, which registers its built-ins."
+        mend += f" {SWITCH} is set, so outside plugins are off." if plugins_are_off() else ""
         raise PluginError(
             f"{quote(name)} is not among the {kind}; there are {quote_all(sorted(known), 30)}."
             f"{suggest(name, list(known))}{failed}{mend}"
         )
 
 
+def plugins_are_off() -> bool:
+    return os.environ.get(SWITCH, "").lower() not in ("", "0", "false", "no")
+
+
 @functools.cache
 def installed() -> Registry:
     """The registry of this environment, loaded on first use."""
-    registry = Registry(entry_points(group=PROJECT))
+    points = entry_points(group=PROJECT)
+    registry = Registry(p for p in points if _package(p) == PROJECT or not plugins_are_off())
     for failure in registry.failures:
         warn(f"The plugin {failure.package} did not load in full: {failure.cause}")
     return registry
@@ -98,3 +111,65 @@ def available(kind: str) -> list[str]:
         kind: ``"bottlenecks"``, ``"metrics"``, ``"players"``, ``"explainers"`` or ``"policies"``.
     """
     return sorted(installed().components[check_choice("kind", kind, KINDS)])
+
+
+def require_saved(kind: str, name: str, package: str, holder: str) -> None:
+    """Refuse a saved model whose component is absent, and say where that comes from."""
+    if name in installed().components[kind]:
+        return
+    if package == UNPACKAGED:
+        raise PluginError(
+            f"{holder} {quote(name)}, which was registered in Python. "
+            f"Call xb.register({kind!r}, {name!r}, ...) before loading it."
+        )
+    mend = "Install that; `xbottleneck plugins` shows if it failed."
+    mend = f"Unset {SWITCH}, which turns it off." if plugins_are_off() else mend
+    raise PluginError(f"{holder} {quote(name)}, from the package {quote(package)}. {mend}")
+
+
+@dataclass(frozen=True)
+class Registration:
+    """What `register` returns. `undo` removes the component, as does the end of a ``with``."""
+
+    component: Component
+
+    def undo(self) -> None:
+        known = installed().components[self.component.kind]
+        if known.get(self.component.name) is self.component:
+            del known[self.component.name]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+
+def _unpackaged(kind: str, name: str) -> dict[str, Component]:
+    known = installed().components[check_choice("kind", kind, KINDS)]
+    if name in known and known[name].package != UNPACKAGED:
+        raise PluginError(
+            f"{quote(name)} is among the {kind} from {known[name].package}, and cannot be "
+            "replaced or removed. Choose another name."
+        )
+    return known
+
+
+def register(kind: str, name: str, factory: Callable[..., Any]) -> Registration:
+    """Add a component to this process, with no package. Running the call again replaces it.
+
+    Args:
+        kind: As for `available`.
+        name: What to call it by.
+        factory: What a plugin's hook would register.
+    """
+    if not (isinstance(name, str) and name and callable(factory)):
+        raise UsageError(f"register takes a name and a callable; got {name!r} and {factory!r}.")
+    component = _unpackaged(kind, name)[name] = Component(kind, name, factory, UNPACKAGED)
+    return Registration(component)
+
+
+def unregister(kind: str, name: str) -> None:
+    """Remove a component that `register` added."""
+    known = _unpackaged(kind, name)
+    del known[installed().get(kind, name).name]

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -138,3 +138,11 @@ class Shares(NamedTuple):
     values: Tensor
     total: Tensor | None = None
     advice: str = ""
+
+
+class Explainer(Protocol):
+    """What an explainer's factory returns. It raises `NotApplicable` for a model it cannot take."""
+
+    def __call__(self, request: Request, /) -> Tensor | Shares:
+        """B×H×W maps, or values for each input element."""
+        ...

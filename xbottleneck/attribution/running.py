@@ -1,17 +1,15 @@
 """`attribute`: one signature for every explainer."""
 
-import inspect
 import zlib
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from xbottleneck import registry
 from xbottleneck.attribution.baselines import as_baselines
 from xbottleneck.attribution.gradients import batch_size
 from xbottleneck.checks import check_seed
+from xbottleneck.choices import Choice, make
 from xbottleneck.data.inputs import as_batch, as_item
 from xbottleneck.data.pictures import as_picture, crop_box
 from xbottleneck.errors import (
@@ -19,16 +17,14 @@ from xbottleneck.errors import (
     NotApplicable,
     PluginError,
     UsageError,
-    XBottleneckError,
-    first_line,
+    blaming,
     warn,
 )
-from xbottleneck.names import as_truth, key, quote, quote_all, suggest
-from xbottleneck.request import Request, Scorer, Shares
+from xbottleneck.names import as_truth, key, quote, suggest
+from xbottleneck.request import Explainer, Request, Scorer, Shares
 from xbottleneck.results.maps import Attribution
 
 MOST_ERROR = 0.05
-Explainer = Callable[[Request], Tensor | Shares]
 
 
 def attribute(
@@ -57,7 +53,7 @@ def attribute(
         seed: For methods that draw at random.
         options: For the method, such as ``steps``.
     """
-    explainer, seed = explainer_named(method, options), check_seed(seed)
+    explainer, seed = make("explainers", Choice(method, options)), check_seed(seed)
     with torch.inference_mode(False):
         if isinstance(x, Tensor):
             x = x[None] if x.ndim == 3 else x
@@ -93,17 +89,6 @@ def attribute(
         ],
         crop_boxes=[crop_box(backbone, item, batch) for item in items],
     )
-
-
-def explainer_named(name: str, options: Mapping[str, Any]) -> Explainer:
-    factory = registry.installed().get("explainers", name).factory
-    signature = inspect.signature(factory)
-    try:
-        signature.bind(**options)
-    except TypeError as error:
-        known = quote_all(signature.parameters)
-        raise UsageError(f"For {quote(name)}: {error}. Its options are: {known}.") from error
-    return factory(**options)
 
 
 def _targets(score: Scorer, x: Tensor, given: Any) -> Tensor:
@@ -171,15 +156,10 @@ def run_explainer(
 
 def _ask(name: str, explainer: Explainer, request: Request) -> object:
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), blaming(f"The explainer {quote(name)}"):
             return explainer(request)
     except NotApplicable as reason:
         raise NotApplicable(f"{quote(name)} does not apply: {reason}.") from reason
-    except (XBottleneckError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise PluginError(f"The explainer {quote(name)} failed with {cause}.") from error
 
 
 def _checked(name: str, answer: object, shape: torch.Size) -> object:

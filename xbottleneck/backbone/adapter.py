@@ -183,7 +183,7 @@ class Backbone(nn.Module):
         """A batch on the model's device, in the memory order that it runs fastest with."""
         x = x.to(self.device)
         fast = x.ndim == 4 and self.is_timm
-        return x.contiguous(memory_format=torch.channels_last) if fast else x
+        return x.contiguous(memory_format=torch.channels_last) if fast else x.contiguous()
 
     def accept(self, x: Tensor) -> Tensor:
         """Check a batch, and give it the model's floating-point type."""

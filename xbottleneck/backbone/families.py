@@ -56,7 +56,7 @@ def logits(net: Any, x: Tensor) -> Any:
 
 def check_embedding(net: nn.Module, output: Any, batch: int) -> Tensor:
     """The embedding as B×D, or an error that says how to get one."""
-    if isinstance(output, Tensor) and output.ndim >= 2 and len(output) == batch:
+    if isinstance(output, Tensor) and output.ndim >= 2 and output.shape[0] == batch:
         if all(side == 1 for side in output.shape[2:]):
             return output.flatten(1)
         got = f"a tensor of shape {'×'.join(map(str, output.shape))}"

@@ -85,6 +85,10 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> Tensor:
         """An 8-bit image as a C×H×W tensor."""
+        return torch.from_numpy(self.as_array(image)).permute(2, 0, 1)
+
+    def as_array(self, image: Image.Image) -> np.ndarray:
+        """The same as H×W×C. It keeps clear of torch, whose threads the model is using."""
         channels, height, width = self.input_size
         if channels not in _MODES:
             raise DataError(
@@ -102,17 +106,16 @@ class Preprocessing:
             resized = image.resize((fit_width, fit_height), resample)
             image = Image.new(image.mode, (width, height), fill)
             image.paste(resized, (-left, -top))
-        pixels = torch.from_numpy(np.array(image).reshape(height, width, channels)).permute(2, 0, 1)
-        mean, std = self._statistics()
-        return pixels.float().div_(255).sub_(mean).div_(std)
+        pixels = np.asarray(image).reshape(height, -1).astype(np.float32)
+        pixels /= 255
+        pixels -= np.tile(np.array(self.mean, np.float32), width)
+        pixels /= np.tile(np.array(self.std, np.float32), width)
+        return pixels.reshape(height, width, channels)
 
     def restore(self, x: Tensor) -> Tensor:
         """A preprocessed C×H×W tensor back on the scale of 0 to 1."""
-        mean, std = self._statistics()
+        mean, std = (torch.tensor(values)[:, None, None] for values in (self.mean, self.std))
         return x.float().cpu() * std + mean
-
-    def _statistics(self) -> tuple[Tensor, Tensor]:
-        return torch.tensor(self.mean)[:, None, None], torch.tensor(self.std)[:, None, None]
 
 
 def _per_channel(

@@ -94,7 +94,7 @@ def _folded(backbone: Backbone, x: Tensor) -> Backbone:
         )
         parent, _, own = name.rpartition(".")
         setattr(twin.get_submodule(parent), own, getattr(norm, "act", nn.Identity()))
-    return twin.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return twin.to(memory_format=torch.channels_last)
 
 
 def _pairs(backbone: Backbone, x: Tensor) -> list[tuple[Any, str]]:

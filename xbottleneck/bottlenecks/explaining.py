@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from xbottleneck.backbone.adapter import evaluating
 from xbottleneck.bottlenecks.heatmaps import evidence_grids
 from xbottleneck.bottlenecks.suggesting import next_question, smallest_change
+from xbottleneck.choices import ChoiceLike
 from xbottleneck.concepts.corrections import Intervention
 from xbottleneck.data.inputs import as_item, as_tensor
 from xbottleneck.data.pictures import as_picture, crop_box, one_input
@@ -29,7 +30,7 @@ def explain_image(
     image: Any,
     intervene: Intervention | None,
     maps: bool,
-    policy: str | None,
+    policy: ChoiceLike | None,
     by: str,
 ) -> Explanation:
     backbone, layout = model.backbone, model.head.layout

@@ -16,6 +16,7 @@ from xbottleneck.protocols import Encoding
 BALANCES = ("none", "values", "ratio")
 RECIPES = ("default", "published")
 Rate = float | tuple[float, float]
+_ALL = slice(None)
 
 
 class ConceptLoss(nn.Module):
@@ -113,32 +114,41 @@ class ConceptLoss(nn.Module):
         chosen = (torch.rand(len(concepts), len(layout.real)) < chance).to(concepts.device)
         return concepts.masked_fill(~chosen[:, layout.owner], torch.nan)
 
-    def swap_term(self, encoding: Encoding, labels: Tensor, concepts: Tensor) -> Tensor | float:
+    # Each term takes a whole batch's labels and the encoding of its `own` rows, and gives those
+    # rows' part of the batch's loss. So the parts of several processes sum to the loss of one.
+
+    def swap_term(
+        self, encoding: Encoding, labels: Tensor, concepts: Tensor, own: slice = _ALL
+    ) -> Tensor | float:
         """Weighted: how unlikely the classes are that another sample's concepts allow."""
         if not self.swap:
             return 0.0
-        donors = torch.randperm(len(labels)).to(labels.device)
+        donors = torch.randperm(len(labels))[own].to(labels.device)
         given = concepts[donors]
         log_probs = self.model.head.classify(encoding, given).float().log_softmax(1)
         losses = -(log_probs + self._allowed(given, labels[donors])).logsumexp(1)
         # Where a donor's concepts are unknown, the sample keeps its own, and with them its class.
-        return self.swap * (losses * (~given.isnan()).float().mean(1).square()).mean()
+        return self.swap * (
+            (losses * (~given.isnan()).float().mean(1).square()).sum() / len(labels)
+        )
 
-    def class_term(self, encoding: Encoding, labels: Tensor, corrections: Tensor | None) -> Tensor:
-        logits = self.model.head.classify(encoding, corrections).float()
+    def class_term(
+        self, encoding: Encoding, labels: Tensor, corrections: Tensor | None, own: slice = _ALL
+    ) -> Tensor:
+        given = None if corrections is None else corrections[own]
+        logits = self.model.head.classify(encoding, given).float()
         total = functional.cross_entropy(
-            logits, labels, ignore_index=UNKNOWN_CLASS, reduction="sum"
+            logits, labels[own], ignore_index=UNKNOWN_CLASS, reduction="sum"
         )
         return total / (labels != UNKNOWN_CLASS).sum().clamp(min=1)
 
-    def concept_term(self, encoding: Encoding, concepts: Tensor) -> Tensor:
+    def concept_term(self, encoding: Encoding, concepts: Tensor, own: slice = _ALL) -> Tensor:
         layout = self.model.head.layout
         targets = layout.grid(concepts)
         known = ~targets.isnan().any(-1, keepdim=True)
-        weighted = torch.where(known, targets, 0.0) * self._weights.to(targets.device)
-        return -(weighted * layout.log_grid(encoding.logits.float())).sum() / known.sum().clamp(
-            min=1
-        )
+        weighted = torch.where(known, targets, 0.0)[own] * self._weights.to(targets.device)
+        total = -(weighted * layout.log_grid(encoding.logits.float())).sum()
+        return total / known.sum().clamp(min=1)
 
 
 def _checked_rate(rate: object) -> Rate:

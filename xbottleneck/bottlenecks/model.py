@@ -13,6 +13,7 @@ from xbottleneck.bottlenecks.cbm import Plain
 from xbottleneck.bottlenecks.explaining import explain_image
 from xbottleneck.bottlenecks.predictors import PredictorLike, make_predictor
 from xbottleneck.bottlenecks.scaler import Scaler
+from xbottleneck.choices import ChoiceLike
 from xbottleneck.concepts import Concepts
 from xbottleneck.concepts.corrections import Intervention, as_corrections
 from xbottleneck.data.inputs import as_batch
@@ -163,7 +164,7 @@ class ConceptModel(nn.Module):
         intervene: Intervention | None = None,
         *,
         maps: bool = True,
-        policy: str | None = "expected_change",
+        policy: ChoiceLike | None = "expected_change",
         by: str = "group",
     ) -> Explanation:
         """Why one image gets its class: each concept's value, contribution and heat map.

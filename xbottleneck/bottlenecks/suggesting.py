@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from xbottleneck.choices import ChoiceLike
 from xbottleneck.concepts.questions import Questions
 from xbottleneck.inquiry import Inquiry, logits_under, policy_named
 from xbottleneck.protocols import Encoding
@@ -18,7 +19,7 @@ _RIVALS_TRIED = 3
 
 
 def next_question(
-    model: "ConceptModel", encoding: Encoding, corrections: Tensor, policy: str, by: str
+    model: "ConceptModel", encoding: Encoding, corrections: Tensor, policy: ChoiceLike, by: str
 ) -> str | None:
     choose, questions = policy_named(policy), Questions.of(model.concepts, by)
     is_open = (questions.slots.to(corrections.device) & corrections.isnan()).any(1)[None]

@@ -7,7 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from xbottleneck.cli import comparing, debates, demonstration, models, plugins, reproduce
+from xbottleneck.cli import (
+    comparing,
+    debates,
+    demonstration,
+    models,
+    plugins,
+    reports,
+    reproduce,
+    upkeep,
+)
 from xbottleneck.errors import XBottleneckError, XBottleneckWarning
 from xbottleneck.version import __version__
 
@@ -33,10 +42,13 @@ app.command("explain")(models.explain)
 app.command("evaluate")(models.evaluate)
 app.command("debate")(debates.debate)
 app.command("compare")(comparing.compare)
+app.command("report")(reports.report)
 studies = typer.Typer(no_args_is_help=True, help="Run a paper's experiments, and resume them.")
 studies.command("concepts")(reproduce.concepts)
 studies.command("debates")(reproduce.debates)
 app.add_typer(studies, name="reproduce")
+app.command("export")(upkeep.export)
+app.command("cache")(upkeep.cache)
 app.command("plugins")(plugins.list_plugins)
 
 

@@ -1,7 +1,5 @@
 """``compare``."""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +8,6 @@ import typer
 import xbottleneck as xb
 from xbottleneck.cli import options
 from xbottleneck.errors import UsageError
-from xbottleneck.names import quote
 
 
 def compare(
@@ -26,11 +23,13 @@ def compare(
     train: options.Train = None,
     val: options.Val = None,
     test: options.Test = None,
+    image: options.ImageColumn = None,
+    label: options.LabelColumn = None,
     explainer: Annotated[
         list[str] | None,
         typer.Option(help="NAME or NAME:OPTION=VALUE,…; repeat for more. By default, all."),
     ] = None,
-    metric: Annotated[list[str] | None, typer.Option(help="Repeat for more.")] = None,
+    metric: options.Metrics = None,
     images: Annotated[int, typer.Option(min=1, help="How many to explain.")] = 50,
     split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
     masks: Annotated[Path | None, typer.Option(help="Masks, named as the images.")] = None,
@@ -47,8 +46,7 @@ def compare(
     if shortcut == (folder is not None):
         raise UsageError("Give either a folder of images or --shortcut.")
     settings: dict[str, Any] = {"images": images, "reference": reference, "seed": seed, "out": out}
-    chosen = [_explainer(text) for text in explainer or ()]
-    settings |= {"explainers": chosen or None, "metrics": metric or None}
+    settings |= {"explainers": options.choices(explainer), "metrics": options.choices(metric)}
     if folder is None:
         unused = {"--also": also, "--checkpoint": checkpoint, "--masks": masks, "A table": given}
         for name, value in (unused | {"--split": split != "test"}).items():
@@ -58,27 +56,8 @@ def compare(
     else:
         models = {model: options.classifier(model, checkpoint, None)}
         models |= {name: options.classifier(name, None, None) for name in also or ()}
-        if not given and any(
-            (folder.expanduser() / place / "image_class_labels.txt").exists()
-            for place in (".", "CUB_200_2011")
-        ):
-            data = xb.datasets.cub(folder)
-        else:
-            data = xb.load_images(folder, given, concepts=[] if given else None)
+        data = options.images(folder, given, image, label, [])
         result = xb.compare(models, data, split=split, masks=masks, **settings)
     if out is not None:
         options.say(f"Wrote the comparison to {out}")
     options.emit(str(result), result.to_dict(), as_json)
-
-
-def _explainer(text: str) -> tuple[str, dict[str, Any]]:
-    name, _, listed = text.partition(":")
-    given: dict[str, Any] = {}
-    for pair in filter(None, listed.split(",")):
-        option, equals, value = pair.partition("=")
-        if not equals:
-            raise UsageError(f"An option is written OPTION=VALUE; got {quote(pair)}.")
-        given[option] = value
-        with suppress(ValueError):
-            given[option] = json.loads(value)
-    return name, given

@@ -30,8 +30,8 @@ def debate(
     test: options.Test = None,
     image: options.ImageColumn = None,
     label: options.LabelColumn = None,
-    pro: Annotated[str | None, typer.Option(help="The proponent: learned, greedy, …")] = None,
-    con: Annotated[str | None, typer.Option(help="The opponent, likewise.")] = None,
+    pro: options.Pro = None,
+    con: options.Con = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="Arguments for each (4).")] = None,
     recipe: Annotated[str | None, typer.Option(help="default or published.")] = None,
     codebook_size: Annotated[int | None, typer.Option(min=1, help="Its entries (256).")] = None,
@@ -43,6 +43,8 @@ def debate(
     plot: options.Plot = None,
     seed: options.Seed = 0,
     cache: options.Cache = True,
+    resume: options.Resume = True,
+    log_dir: options.LogDir = None,
     as_json: options.Json = False,
 ) -> None:
     """Fit a debate on a folder of images, which need no labels; or debate one image.
@@ -52,6 +54,7 @@ def debate(
     xbottleneck debate my-debate photo.jpg --plot debate.png
     """
     given = options.tables(table, train, val, test)
+    seats = options.seat(pro), options.seat(con)
     recipe_options = _given(
         rounds=rounds,
         recipe=recipe,
@@ -73,7 +76,7 @@ def debate(
                 f"{model} is not a saved debate. Fit one first: "
                 "xbottleneck debate MODEL FOLDER --out DEBATE."
             )
-        result = loaded.explain(target, players=(pro, con), seed=seed, trace=plot is not None)
+        result = loaded.explain(target, players=seats, seed=seed, trace=plot is not None)
         options.show(result, plot, as_json)
         return
 
@@ -92,15 +95,17 @@ def debate(
     debater = xb.wrap_with_debate(
         options.classifier(model, checkpoint, input_size),
         classes=names and [name.strip() for name in names if name.strip()],
-        players=(pro or "learned", con or "learned"),
+        players=[seat or "learned" for seat in seats],
         input_size=input_size,
         preprocessing=_given(crop_pct=crop_pct),
         **recipe_options,
     )
-    data = xb.load_images(target, given, image=image, label=label, concepts=[] if given else None)
+    data = options.images(target, given, image, label, [])
     options.say(str(data))
-    history = xb.fit(debater, data, seed=seed, epochs=epochs, cache=cache)
-    xb.save(debater, out)
+    kept: dict[str, Any] = {"cache": cache, "resume": resume and cache, "log_dir": log_dir}
+    history = options.save_even_if_interrupted(
+        debater, out, lambda: xb.fit(debater, data, seed=seed, epochs=epochs, **kept)
+    )
     options.say(f"Fitted in {history.seconds:.0f} s; saved to {out}")
     split = next(name for name in ("test", "val", "train") if name in data.splits)
     if plot is not None:

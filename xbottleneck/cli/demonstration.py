@@ -16,8 +16,9 @@ def demo(
     ),
     as_json: options.Json = False,
 ) -> None:
-    """Train on generated shapes, explain an image, correct it and debate it. Needs no download."""
+    """Train on generated shapes, explain, correct and debate, and write a report. No download."""
     from xbottleneck.backbone.blueprint import create
+    from xbottleneck.datasets.writing import write_images
     from xbottleneck.storage.writing import check_target
     from xbottleneck.training.seeding import seeded
 
@@ -25,7 +26,7 @@ def demo(
     for name in ("model", "debate"):
         check_target(out / name)
     options.say("Drawing shapes, and training a tiny ResNet on them from scratch.")
-    data = xb.datasets.shapes(2700)
+    data = write_images(xb.datasets.shapes(2700), out / "images", out / "labels.csv")
     with seeded(0):
         net = create("test_resnet", pretrained=False)
     model = xb.wrap_with_cem(net, data.concepts, input_size=56, preprocessing={"crop_pct": 1.0})
@@ -59,19 +60,28 @@ def demo(
     debate.plot(files["debate.png"])
     explanation.plot(files["explanation.png"])
 
+    options.say("Writing the report.")
+    baselines, title = ["gradcam", "deeplift"], "Why the model names these shapes"
+    page = xb.report(
+        debater, data, out / "report.html", baselines=baselines, title=title, cache=False
+    )
+
     text = (
         f"{evaluation}\n\nThe first test image, explained.\n\n{explanation}\n\n"
         f'The same image, with colour corrected to "{other}".\n\n{corrected}\n\n'
         f"The same image, debated.\n\n{debate}\n\n"
         f"The models are in {files['model']} and {files['debate']}, and the image is "
         f"{files['image.png']}\n"
-        f"The pictures are {files['explanation.png']} and {files['debate.png']}"
+        f"The data is in {out / 'images'} and {out / 'labels.csv'}\n"
+        f"The pictures are {files['explanation.png']} and {files['debate.png']}\n"
+        f"Open the report in a browser: {page.resolve()}"
     )
     record = {
         "evaluation": evaluation.to_dict(),
         "explanation": explanation.to_dict(),
         "corrected": corrected.to_dict(),
         "debate": debate.to_dict(),
+        "report": str(page),
         "files": list(map(str, files.values())),
     }
     options.emit(text, record, as_json)

@@ -1,5 +1,6 @@
 """``fit``, ``explain`` and ``evaluate``."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,11 +28,17 @@ def fit(
             "By default, all that look like one."
         ),
     ] = None,
+    corrections: Annotated[
+        list[Path] | None, typer.Option(help="A table from a report's page; repeat for more.")
+    ] = None,
     backbone: Annotated[str, typer.Option(help="A timm model's name.")] = "resnet18",
     pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
     input_size: options.InputSize = None,
     crop_pct: options.CropPct = None,
-    kind: Annotated[str, typer.Option(help="The head: see `xbottleneck plugins`.")] = "cem",
+    kind: Annotated[
+        str,
+        typer.Option(help="The head, as NAME or NAME:OPTION=VALUE,…"),
+    ] = "cem",
     plain: Annotated[
         bool, typer.Option("--plain", help="Fit a linear head with no concepts.")
     ] = False,
@@ -48,17 +55,22 @@ def fit(
     recipe: Annotated[str, typer.Option(help="default, or the paper's: published.")] = "default",
     seed: options.Seed = 0,
     cache: options.Cache = True,
+    resume: options.Resume = True,
+    log_dir: options.LogDir = None,
     as_json: options.Json = False,
 ) -> None:
     """Train a concept model on a folder of images, save it, and measure it on the test split."""
     given = options.tables(table, train, val, test)
+    head, head_options = options.choice(kind)
     from xbottleneck.backbone.blueprint import create
     from xbottleneck.storage.writing import check_target
     from xbottleneck.training.seeding import seeded
 
     check_target(out.expanduser())
     columns = [_concept_column(text) for text in concept] if concept else None
-    data = xb.load_images(folder, given, image=image, label=label, concepts=columns)
+    data = xb.load_images(
+        folder, given, image=image, label=label, concepts=columns, corrections=corrections
+    )
     options.say(str(data))
     if not (plain or data.concepts):
         raise UsageError(
@@ -71,9 +83,10 @@ def fit(
     model = (
         xb.wrap_classifier(net, **shared)
         if plain
-        else xb.wrap_with_bottleneck(net, data.concepts, kind, **shared)
+        else xb.wrap_with_bottleneck(net, data.concepts, head, **(shared | head_options))
     )
-    history = xb.fit(
+    training = functools.partial(
+        xb.fit,
         model,
         data,
         seed=seed,
@@ -85,8 +98,10 @@ def fit(
         balance=balance,
         recipe=recipe,
         cache=cache,
+        resume=resume and cache,
+        log_dir=log_dir,
     )
-    xb.save(model, out)
+    history = options.save_even_if_interrupted(model, out, training)
     options.say(f"Trained for {len(history)} epochs in {history.seconds:.0f} s; saved to {out}")
     split = next(filter(data.is_labelled, ("test", "val", "train")))
     result = xb.evaluate(model, data, split=split, cache=cache)
@@ -122,7 +137,9 @@ def explain(
         options.show(loaded.explain(image, trace=plot is not None), plot, as_json)
         return
     corrections = dict(_correction(text, loaded.concepts) for text in intervene or [])
-    explanation = loaded.explain(image, corrections or None, maps=plot is not None, policy=policy)
+    explanation = loaded.explain(
+        image, corrections or None, maps=plot is not None, policy=options.choice(policy)
+    )
     options.show(explanation, plot, as_json)
 
 
@@ -146,14 +163,17 @@ def evaluate(
     split: Annotated[
         str, typer.Option(help="train, val or test; or all, for new images.")
     ] = "test",
-    metric: Annotated[list[str] | None, typer.Option(help="A metric; repeat for more.")] = None,
+    metric: options.Metrics = None,
+    pro: options.Pro = None,
+    con: options.Con = None,
     cache: options.Cache = True,
     as_json: options.Json = False,
 ) -> None:
     """Measure a saved model on labelled images. A debate needs no labels."""
     given = options.tables(table, train, val, test)
     loaded = xb.load(model)
-    concepts = getattr(loaded, "concepts", []) if given else None
-    data = xb.load_images(folder, given, image=image, label=label, concepts=concepts)
-    result = xb.evaluate(loaded, data, metric or None, split=split, cache=cache)
+    data = options.images(folder, given, image, label, getattr(loaded, "concepts", []))
+    players = (options.seat(pro), options.seat(con)) if pro or con else None
+    metrics = options.choices(metric)
+    result = xb.evaluate(loaded, data, metrics, split=split, players=players, cache=cache)
     options.emit(str(result), result.to_dict(), as_json)

@@ -1,12 +1,16 @@
 """Options and output that several commands share."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from xbottleneck import parallel
 from xbottleneck.errors import UsageError
+from xbottleneck.names import quote
 
 Folder = Annotated[Path, typer.Argument(help="The folder of images.")]
 SavedModel = Annotated[Path, typer.Argument(help="The folder that `--out` wrote.")]
@@ -26,6 +30,13 @@ Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds whatever is
 Plot = Annotated[Path | None, typer.Option(help="Write a picture to this file.")]
 Checkpoint = Annotated[Path | None, typer.Option(help="Your own weights for the timm model.")]
 Cache = Annotated[bool, typer.Option(help="Keep the backbone's features on disk.")]
+Metrics = Annotated[
+    list[str] | None, typer.Option(help="NAME or NAME:OPTION=VALUE,…; repeat for more.")
+]
+Pro = Annotated[str | None, typer.Option(help="A debate's proponent: NAME or NAME:OPTION=VALUE,…")]
+Con = Annotated[str | None, typer.Option(help="Its opponent, likewise.")]
+LogDir = Annotated[Path | None, typer.Option(help="Write TensorBoard logs to this folder.")]
+Resume = Annotated[bool, typer.Option(help="Keep checkpoints, and go on from them after a kill.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -38,8 +49,64 @@ def tables(
     return table or by_split or None
 
 
+def images(folder: Path, given: Any, image: str | None, label: str | None, concepts: Any) -> Any:
+    """CUB's own layout, or a folder with its tables, of which only these concepts are read."""
+    import xbottleneck as xb
+
+    places = (folder.expanduser() / place for place in (".", "CUB_200_2011"))
+    if not given and any((place / "image_class_labels.txt").exists() for place in places):
+        return xb.datasets.cub(folder)
+    wanted = concepts if given else None
+    return xb.load_images(folder, given, image=image, label=label, concepts=wanted)
+
+
+def choice(text: str) -> tuple[str, dict[str, Any]]:
+    """``NAME:OPTION=VALUE,…``. A value is read as JSON if it can be, and otherwise as text."""
+    name, _, listed = text.partition(":")
+    given: dict[str, Any] = {}
+    while listed:
+        option, equals, listed = listed.partition("=")
+        if not equals or "," in option:
+            raise UsageError(f"An option is written OPTION=VALUE; got {quote(option)}.")
+        value, rest = listed.partition(",")[::2]
+        parsed = {"True": True, "False": False, "None": None}.get(value, value)
+        with suppress(ValueError):
+            read, end = json.JSONDecoder().raw_decode(listed)
+            if listed[end : end + 1] in ("", ","):
+                parsed, rest = read, listed[end + 1 :]
+        given[option.strip()], listed = parsed, rest
+    return name, given
+
+
+def choices(texts: list[str] | None) -> list[tuple[str, dict[str, Any]]] | None:
+    return list(map(choice, texts)) if texts else None
+
+
+def seat(text: str | None) -> Any:
+    """A bare name stays one, so that it can mean a saved debate's own player."""
+    return choice(text) if text and ":" in text else text
+
+
+def save_even_if_interrupted(model: Any, out: Path, train: Callable[[], Any]) -> Any:
+    """Ctrl-C keeps the best model so far, but never in the place of an earlier one."""
+    from xbottleneck.storage import save
+
+    try:
+        history = train()
+    except KeyboardInterrupt:
+        # Several processes may each have stopped elsewhere, and cannot meet to save.
+        if model.is_trained and parallel.count() == 1:
+            is_taken = (out.expanduser() / "config.json").exists()
+            place = Path(f"{out.expanduser().resolve()}-interrupted") if is_taken else out
+            say(f"Interrupted. The best model so far is in {save(model, place)}")
+        raise typer.Exit(130) from None
+    save(model, out)
+    return history
+
+
 def emit(text: str, record: Any, as_json: bool) -> None:
-    typer.echo(json.dumps(record, indent=2) if as_json else text)
+    if parallel.rank() == 0:
+        typer.echo(json.dumps(record, indent=2) if as_json else text)
 
 
 def show(explanation: Any, plot: Path | None, as_json: bool) -> None:
@@ -51,7 +118,8 @@ def show(explanation: Any, plot: Path | None, as_json: bool) -> None:
 
 def say(message: str) -> None:
     """Progress, which stays out of the result on standard output."""
-    typer.echo(message, err=True)
+    if parallel.rank() == 0:
+        typer.echo(message, err=True)
 
 
 def classifier(model: str, checkpoint: Path | None, size: int | None) -> Any:

@@ -27,4 +27,6 @@ def list_plugins(as_json: options.Json = False) -> None:
         for title, rows in sections.items()
         if rows
     )
+    if registry.plugins_are_off():
+        options.say(f"{registry.SWITCH} is set, so outside plugins are off.")
     options.emit(text, {**packages, "failed": list(map(asdict, found.failures))}, as_json)

@@ -5,7 +5,6 @@ input's stamp. A changed file therefore costs one row, and an interrupted run ke
 """
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -20,20 +19,8 @@ from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.blueprint import same_output
 from xbottleneck.errors import first_line, warn
 
-CacheLike = bool | str | os.PathLike[str]
-
 # Raise this whenever decoding or preprocessing changes what an image becomes.
 _VERSION = 1
-
-
-def cache_root(cache: CacheLike) -> Path | None:
-    if not isinstance(cache, bool):
-        return Path(cache).expanduser()
-    if not cache:
-        return None
-    if chosen := os.environ.get("XBOTTLENECK_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xbottleneck"
 
 
 def row_key(stamp: bytes) -> bytes:
@@ -42,9 +29,10 @@ def row_key(stamp: bytes) -> bytes:
 
 class FeatureCache:
     def __init__(
-        self, root: Path, backbone: Backbone, shape: Sequence[int], kind: str = "features"
+        self, root: Path, backbone: Backbone, shape: Sequence[int], kind: str, rounded: bool
     ) -> None:
         identity = f"{_VERSION} {backbone.fingerprint()} {backbone.preprocessing} {tuple(shape)}"
+        identity += " bfloat16" * rounded
         self._folder = root / kind / hashlib.sha256(identity.encode()).hexdigest()[:32]
         # Equal weights can still compute different things: another pooling, an edited forward().
         self._probe = backbone.probe(shape)

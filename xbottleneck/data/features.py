@@ -1,17 +1,25 @@
 """Running a backbone over a data set."""
 
+import copy
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from xbottleneck import parallel
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.adapter import evaluating
 from xbottleneck.backbone.families import probe_input
-from xbottleneck.data.cache import CacheLike, FeatureCache, cache_root, row_key
+from xbottleneck.backbone.quick import Quick
+from xbottleneck.data.cache import FeatureCache, row_key
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.housekeeping import CacheLike, cache_root
 from xbottleneck.data.inputs import ImageFiles
+from xbottleneck.data.mapping import mapped
+from xbottleneck.data.prefetching import prefetched, reader_count
 from xbottleneck.errors import DataError
 from xbottleneck.progress import progress_bar
 
@@ -19,6 +27,8 @@ from xbottleneck.progress import progress_bar
 MAP_TYPE = torch.bfloat16
 _SHARD_ROWS = 1024
 _SHARD_VALUES = 2**24
+# Less data than about 1,000 images of 224 px is quick anyway, and is not worth any rounding.
+_LEAST_ROUNDED = 150_000_000
 
 
 def extract_features(
@@ -30,19 +40,34 @@ def extract_features(
     progress: bool = True,
 ) -> Tensor:
     """The embeddings of some rows: N×D, in single precision, on the CPU."""
-    width = backbone.probe(data.inputs.shape(backbone.preprocessing)).shape[1]
+    shape = data.inputs.shape(backbone.preprocessing)
+    width, backbone = backbone.probe(shape).shape[1], _placed(backbone)
+    # By all of the data, so that every split and every resumed run is treated alike.
+    is_large = len(data) * math.prod(shape) >= _LEAST_ROUNDED
+    run: Callable[[Tensor], Tensor] = backbone
+    if is_large:
+        with evaluating(backbone):
+            run = Quick(backbone, Backbone.__call__, shape, rounded=True)
 
     def compute(x: Tensor, batch: Tensor) -> Tensor:
-        embeddings = backbone(x).float().cpu()
+        embeddings = run(x).float().cpu()
         _check_finite(embeddings, batch, data)
         return embeddings
 
-    features = torch.empty(len(rows), width)
+    features = mapped((len(rows), width), torch.float32, cache_root(cache))
+    rounded = getattr(run, "is_rounded", False)
     for positions, shard in _stream(
-        backbone, data, rows, "features", compute, _SHARD_ROWS, cache, progress
+        backbone, data, rows, "features", compute, _SHARD_ROWS, cache, progress, rounded
     ):
         features[positions] = shard
     return features
+
+
+def _placed(backbone: Backbone) -> Backbone:
+    """Launched processes each have a device of their own, wherever the user left the model."""
+    if parallel.count() == 1 or backbone.device.type == parallel.state().device.type:
+        return backbone
+    return copy.deepcopy(backbone).to(parallel.state().device)
 
 
 def stream_maps(
@@ -60,6 +85,7 @@ def stream_maps(
     """
     if not len(rows):
         return
+    backbone = _placed(backbone)
     with torch.no_grad():
         x = probe_input(data.inputs.shape(backbone.preprocessing)).to(backbone.device)
         outputs, maps = backbone.survey(x, own_logits)
@@ -89,30 +115,48 @@ def _stream(
     shard_rows: int,
     cache: CacheLike,
     progress: bool,
+    rounded: bool = False,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Positions in ``rows`` and their values: first what the cache has, then the rest."""
+    """Positions in ``rows`` and their values: first what the cache has, then the rest.
+
+    Only the first process reads and writes the cache, so the others need not share its disk.
+    """
     shape = data.inputs.shape(backbone.preprocessing)
     todo = torch.ones(len(rows), dtype=torch.bool)
     # Vectors go through a small network faster than they could be looked up.
-    root = cache_root(cache) if len(shape) > 1 else None
-    store = FeatureCache(root, backbone, shape, kind) if root else None
-    keys = [row_key(data.inputs.stamp(row)) for row in rows.tolist()] if store else []
-    for positions, cached in store.read(keys) if store else ():
-        todo[positions] = False
-        yield torch.tensor(positions), cached
+    root = cache_root(cache) if len(shape) > 1 and parallel.rank() == 0 else None
+    store = FeatureCache(root, backbone, shape, kind, rounded) if root else None
+    keys: list[bytes] = []
+    parallel.from_first(
+        lambda: keys.extend(row_key(data.inputs.stamp(row)) for row in rows.tolist() if store)
+    )
+    found = store.read(keys) if store else iter(())
+    while hit := parallel.from_first(lambda: next(found, None)):
+        todo[hit[0]] = False
+        yield torch.tensor(hit[0]), hit[1]
     if not todo.any():
         return
 
-    batch_size = _batch_size(shape, backbone.device)
+    # Whole batches are dealt out, so that a row's value does not depend on how many share them.
+    own = slice(parallel.rank(), None, parallel.count())
+    size, threads = _batch_size(shape, backbone.device), reader_count(backbone.device)
+
+    def read(batch: Tensor) -> Tensor:
+        return data.inputs.quick_batch(batch.tolist(), backbone.preprocessing)
+
+    def work(batches: tuple[Tensor, ...]) -> list[Tensor]:
+        parts = []
+        with torch.no_grad(), evaluating(backbone):
+            for batch, x in zip(batches, prefetched(read, batches, threads), strict=True):
+                parts.append(compute(backbone.arrange(x), batch))
+                bar.advance(len(batch) * own.step)
+        return parts
+
     with progress_bar("Computing features", int(todo.sum()), progress) as bar:
         for shard in todo.nonzero().flatten().split(shard_rows):
-            parts = []
-            with torch.no_grad(), evaluating(backbone):
-                for batch in rows[shard].split(batch_size):
-                    x = data.inputs.batch(batch.tolist(), backbone.preprocessing)
-                    parts.append(compute(backbone.arrange(x), batch))
-                    bar.advance(len(batch))
-            values = torch.cat(parts)
+            shares = parallel.gathered(functools.partial(work, rows[shard].split(size)[own]))
+            turns = itertools.zip_longest(*shares)
+            values = torch.cat([part for turn in turns for part in turn if part is not None])
             if store:
                 store.write([keys[position] for position in shard.tolist()], values)
             yield shard, values

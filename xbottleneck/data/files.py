@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,9 @@ from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.images import check_images
 from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.data.listing import from_folders, from_table
+from xbottleneck.data.overlay import corrected
 from xbottleneck.data.splits import stratified
+from xbottleneck.data.tables import returned
 from xbottleneck.data.tables.table import TableLike, read_tables
 from xbottleneck.errors import DataError, UsageError, itemize, warn
 from xbottleneck.names import printable
@@ -28,6 +31,7 @@ def load_images(
     image: str | None = None,
     label: str | None = None,
     concepts: ConceptsLike | None = None,
+    corrections: TableLike | Sequence[TableLike] | None = None,
     seed: int = 0,
     verify: bool = True,
     progress: bool = True,
@@ -43,6 +47,7 @@ def load_images(
         label: The column of classes, likewise.
         concepts: The concept columns, as a list of names, a dict of name to allowed values (None
             for binary), or ``model.concepts``. By default, every column that looks like one.
+        corrections: A table from a report's page, or a list of them, to lay over these labels.
         seed: Seeds the stratified 70/10/20 split that is made when none is given.
         verify: Decode every image now, so that broken ones are listed before any training.
         progress: Show a progress bar on standard error.
@@ -56,6 +61,9 @@ def load_images(
         raise DataError(f"{folder} {state}. Give the folder that holds the images.")
     if table is not None:
         read = read_tables(table, root)
+        if own := returned.recognise(read):
+            read, image, label = own.table, image or own.image, label or own.label
+            concepts = own.concepts if concepts is None else concepts
         listing = from_table(ImageFinder(root, read.folders), read, image, label, concepts)
     elif image is None and label is None and concepts is None:
         listing = from_folders(ImageFinder(root))
@@ -76,6 +84,11 @@ def load_images(
     if splits is None:
         splits = _split(paths, labels.numpy(), identities, seed)
     _report_leaks(paths, identities, splits)
+    if corrections is not None:
+        # After the split, so that a corrected class moves no test image into training.
+        tables: Any = corrections if isinstance(corrections, list | tuple) else [corrections]
+        listing = corrected(listing, root, tables)
+        classes, labels = index_labels(listing.labels)
     return Data(
         inputs=ImageFiles(paths),
         labels=labels,

@@ -63,10 +63,18 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise DataError(f"{printable(path)}: {first_line(error)}.") from error
 
 
-def open_image(source: str | os.PathLike[str] | Image.Image) -> Image.Image:
-    """An image as a viewer shows it: upright, 8 bits a channel, greyscale or RGB."""
+def open_image(
+    source: str | os.PathLike[str] | Image.Image, least_side: int | None = None
+) -> Image.Image:
+    """An image as a viewer shows it: upright, 8 bits a channel, greyscale or RGB.
+
+    Args:
+        least_side: A JPEG may be decoded at a reduced size, with no side below this.
+    """
     if not isinstance(source, Image.Image):
         with _opened(Path(source).expanduser()) as image:
+            if least_side is not None:
+                image.draft(None, (least_side, least_side))
             return _as_seen(image)
     try:
         if source.width * source.height > MAX_IMAGE_PIXELS:

@@ -1,6 +1,7 @@
 """The three forms that a data set's inputs take: files, pixels in memory, and tensors."""
 
 import hashlib
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -40,6 +41,10 @@ class Inputs(ABC):
     def batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         return torch.stack([as_tensor(self[row], preprocessing) for row in rows])
 
+    def quick_batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
+        """`batch`, or all but equal to it, for a reader's thread."""
+        return self.batch(rows, preprocessing)
+
 
 class ImageFiles(Inputs):
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -50,6 +55,12 @@ class ImageFiles(Inputs):
 
     def __getitem__(self, row: int) -> Image.Image:
         return open_image(self.paths[row])
+
+    def quick_batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
+        # With twice the side that is needed, a reduced JPEG resizes to nearly the same pixels.
+        side = math.ceil(2 * max(preprocessing.input_size[1:]) / preprocessing.crop_pct)
+        arrays = [preprocessing.as_array(open_image(self.paths[row], side)) for row in rows]
+        return torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
 
     def stamp(self, row: int) -> bytes:
         path = self.paths[row]
@@ -77,7 +88,7 @@ class ImageArrays(Inputs):
         return Image.fromarray(self.pixels[row])
 
     def stamp(self, row: int) -> bytes:
-        return _digest("pixels", torch.tensor(self.pixels[row]))
+        return digest("pixels", torch.tensor(self.pixels[row]))
 
 
 class Tensors(Inputs):
@@ -92,7 +103,7 @@ class Tensors(Inputs):
         return self.tensor[row].clone()
 
     def stamp(self, row: int) -> bytes:
-        return _digest("tensor", self.tensor[row])
+        return digest("tensor", self.tensor[row])
 
     def shape(self, preprocessing: Preprocessing) -> tuple[int, ...]:
         return tuple(self.tensor.shape[1:])
@@ -101,10 +112,12 @@ class Tensors(Inputs):
         return self.tensor[list(rows)]
 
 
-def _digest(kind: str, tensor: Tensor) -> bytes:
-    digest = hashlib.sha256(f"{kind} {tensor.dtype} {tuple(tensor.shape)}".encode())
-    digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.digest()
+def digest(kind: str, tensor: Tensor) -> bytes:
+    state = hashlib.sha256(f"{kind} {tensor.dtype} {tuple(tensor.shape)}".encode())
+    if tensor.numel():
+        flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        state.update(flat.view(torch.uint8).numpy().data)
+    return state.digest()
 
 
 def as_tensor(item: Item, preprocessing: Preprocessing) -> Tensor:

@@ -10,7 +10,7 @@ from xbottleneck.debate import rules
 from xbottleneck.debate.players import Player
 from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules
 from xbottleneck.debate.view import GameView
-from xbottleneck.errors import PluginError, XBottleneckError, first_line
+from xbottleneck.errors import PluginError, blaming
 from xbottleneck.names import quote
 
 TITLES = {"pro": "proponent", "con": "opponent"}
@@ -32,13 +32,8 @@ def play(
 
     def ask(side: int, method: Callable[[GameView], Any]) -> Any:
         pro_claim = claims[0] if claims else None
-        try:
+        with blaming(_who(seated, side)):
             return method(GameView(board, terms, ROLES[side], moves, generator, pro_claim))
-        except (XBottleneckError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise PluginError(f"{_who(seated, side)} failed with {cause}.") from error
 
     def checked(side: int, answer: Any, allowed: Tensor, what: str, act: str) -> Tensor:
         if fault := rules.find_fault(answer, allowed, what):

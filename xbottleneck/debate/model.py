@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.adapter import evaluating, shape_text
 from xbottleneck.checks import check_seed
+from xbottleneck.choices import Choice
 from xbottleneck.data.features import MAP_TYPE
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.debate import seating
@@ -20,7 +21,7 @@ from xbottleneck.debate.gallery import Gallery
 from xbottleneck.debate.game import Seated, play
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules, pick
-from xbottleneck.debate.seating import Choice, PlayerLike
+from xbottleneck.debate.seating import PlayerLike
 from xbottleneck.debate.subject import Subject
 from xbottleneck.debate.surrogate import Hand, Surrogate
 from xbottleneck.debate.view import Seat

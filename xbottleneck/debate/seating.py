@@ -1,35 +1,21 @@
 """From the players that a user names to players in their seats."""
 
-import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
-from xbottleneck import registry
+from xbottleneck import choices
+from xbottleneck.choices import Choice
 from xbottleneck.debate.players import Player
 from xbottleneck.debate.view import Seat
 from xbottleneck.errors import PluginError, UsageError
 from xbottleneck.names import quote
 
-PlayerLike: TypeAlias = str | tuple[str, Mapping[str, Any]]
-
-
-class Choice(NamedTuple):
-    """A registered player's name, and the options for its factory."""
-
-    name: str
-    options: dict[str, Any]
+PlayerLike: TypeAlias = choices.ChoiceLike
 
 
 def choose(player: object) -> Choice:
-    parts = (player, {}) if isinstance(player, str) else player
-    if not (isinstance(parts, Sequence) and len(parts) == 2 and isinstance(parts[1], Mapping)):
-        raise UsageError(f"A player is a name, or a name and a dict of options; got {player!r}.")
-    choice = Choice(parts[0], dict(parts[1]))
-    signature = inspect.signature(registry.installed().get("players", choice.name).factory)
-    try:
-        signature.bind(None, **choice.options)
-    except TypeError as error:
-        raise UsageError(f"The options do not suit {quote(choice.name)}: {error}.") from error
+    choice = choices.choose("players", player)
+    choices.check_options("players", choice, None)
     return choice
 
 
@@ -43,7 +29,7 @@ def require_pair(players: object) -> Sequence[Any]:
 
 
 def take_seat(choice: Choice, seat: Seat) -> Player:
-    player = registry.installed().get("players", choice.name).factory(seat, **choice.options)
+    player = choices.make("players", choice, seat)
     if not isinstance(player, Player):
         raise PluginError(
             f"The player {quote(choice.name)} gave a {type(player).__name__}; "

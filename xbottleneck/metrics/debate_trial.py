@@ -9,9 +9,9 @@ from torch import Tensor
 
 from xbottleneck.concepts import Concepts
 from xbottleneck.data.alignment import align
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import UNKNOWN_CLASS, Data
 from xbottleneck.data.features import stream_maps
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.rules import Outcome, pick
 from xbottleneck.debate.seating import PlayerLike
@@ -30,13 +30,14 @@ class DebateTrial(BaseTrial):
         labels: N class indices, -1 where unknown.
         logits: N×classes: the classifier's own.
         hand: Every image's ``features``, ``codes`` and ``amounts``, each N×L.
+        seed: For whatever a metric draws at random.
     """
 
     def __init__(
         self, model: Debater, labels: Tensor, logits: Tensor, hand: Hand, seed: int = 0
     ) -> None:
         super().__init__(labels)
-        self.model, self.logits, self.hand, self._seed = model, logits, hand, seed
+        self.model, self.logits, self.hand, self.seed = model, logits, hand, seed
         self._players: tuple[PlayerLike | None, PlayerLike | None] = (None, None)
         self._unlabelled = "no input in this split has a class"
 
@@ -67,7 +68,7 @@ class DebateTrial(BaseTrial):
         """The N debates."""
         model, played = self.model, []
         seated, device = model.seated(self._players), model.backbone.device
-        generator = torch.Generator().manual_seed(self._seed)
+        generator = torch.Generator().manual_seed(self.seed)
         for rows in torch.arange(len(self.logits)).split(_CHUNK):
             prediction = self.logits[rows].argmax(1).to(device)
             board = model.surrogate.board(self.hand.rows(rows, device), prediction)

@@ -8,12 +8,21 @@ from typing import Any
 from xbottleneck import registry
 from xbottleneck.bottlenecks.model import ConceptModel, require_model
 from xbottleneck.checks import check_seed
+from xbottleneck.choices import ChoiceLike, choose_all, make
 from xbottleneck.data.alignment import align, describe_missing
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.debate.model import Debater, Pairing
 from xbottleneck.debate.trust import doubt_about_surrogate
-from xbottleneck.errors import DataError, NotApplicable, UsageError, first_line, warn
+from xbottleneck.errors import (
+    DataError,
+    NotApplicable,
+    PluginError,
+    UsageError,
+    blaming,
+    first_line,
+    warn,
+)
 from xbottleneck.metrics.debate_trial import DebateTrial
 from xbottleneck.metrics.debates import surrogate_agreement
 from xbottleneck.metrics.intervals import Estimate
@@ -27,7 +36,7 @@ _KINDS = {"concepts": "a concept model or a plain classifier", "debate": "a deba
 def evaluate(
     model: ConceptModel | Debater,
     data: Data,
-    metrics: str | Iterable[str] | None = None,
+    metrics: ChoiceLike | Iterable[ChoiceLike] | None = None,
     *,
     split: str = "test",
     players: Pairing | None = None,
@@ -40,8 +49,9 @@ def evaluate(
     Args:
         model: A trained concept model, plain classifier or debate.
         data: Its classes and concepts are matched to the model's by name.
-        metrics: Names from ``xb.available("metrics")``. By default, every default metric that
-            applies; the others are listed, with the reason, in the result's ``skipped``.
+        metrics: Names from ``xb.available("metrics")``, or pairs of a name and its options. By
+            default, every default metric that applies; the others are listed, with the reason, in
+            the result's ``skipped``.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
         players: For a debate, another pairing, such as ``(None, "greedy")``. None keeps a seat.
         seed: For whatever a metric draws at random.
@@ -72,11 +82,18 @@ def evaluate(
 
     for name, metric in chosen.items():
         try:
-            _record(result, name, metric(trial))
+            with blaming(f"The metric {quote(name)}"):
+                _record(result, name, metric(trial))
         except NotApplicable as reason:
             if metrics is not None:
                 raise NotApplicable(f"{quote(name)} cannot be measured: {reason}.") from reason
             result.skipped[name] = str(reason)
+            continue
+        except PluginError as error:
+            if metrics is not None:
+                raise
+            warn(str(error))  # nobody asked for it by name, so it must not stop the others
+            result.skipped[name] = "it failed"
             continue
         if control := getattr(metric, "control", None):
             result.controls[name] = float(control(trial))
@@ -100,7 +117,7 @@ def _record(result: Evaluation, name: str, value: Any) -> None:
     result[name] = float(value)
 
 
-def choose_metrics(names: str | Iterable[str] | None, kind: str) -> dict[str, Any]:
+def choose_metrics(names: ChoiceLike | Iterable[ChoiceLike] | None, kind: str) -> dict[str, Any]:
     return _default_metrics(kind) if names is None else _named_metrics(names, kind)
 
 
@@ -108,9 +125,8 @@ def _measures(metric: object, kind: str) -> bool:
     return kind in getattr(metric, "models", ("concepts",))
 
 
-def _named_metrics(names: str | Iterable[str], kind: str) -> dict[str, Any]:
-    listed = [names] if isinstance(names, str) else names
-    metrics = {name: registry.installed().get("metrics", name).factory() for name in listed}
+def _named_metrics(names: ChoiceLike | Iterable[ChoiceLike], kind: str) -> dict[str, Any]:
+    metrics = {one.label: make("metrics", one) for one in choose_all("metrics", names)}
     for name in (name for name, metric in metrics.items() if not _measures(metric, kind)):
         raise NotApplicable(f"{quote(name)} cannot be measured: it is not for {_KINDS[kind]}.")
     return metrics

@@ -54,9 +54,12 @@ class MapTrial:
             logits = torch.cat([self.score.quickly(part) for part in x.split(2 * batch_size(x))])
         return logits.float().softmax(1).gather(1, self.target[:, None])[:, 0]
 
-    def explain(self, score: Scorer | None = None, count: int | None = None) -> Tensor:
-        """The maps again, of the first ``count`` inputs, or for another model."""
-        return self._explain(score or self.score, self.x[:count], self.target[:count])[0]
+    def explain(
+        self, score: Scorer | None = None, count: int | None = None, x: Tensor | None = None
+    ) -> Tensor:
+        """The maps again: for another model, of the first ``count`` inputs, or of altered ones."""
+        x = self.x if x is None else x
+        return self._explain(score or self.score, x[:count], self.target[:count])[0]
 
     @property
     def masks(self) -> Tensor:

@@ -1,9 +1,9 @@
 """A model on one split: everything that a metric may ask for, each part computed once."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,17 +11,30 @@ from torch import Tensor
 from xbottleneck.backbone.adapter import evaluating
 from xbottleneck.bottlenecks.model import ConceptModel
 from xbottleneck.concepts import SlotLayout
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import UNKNOWN_CLASS, Data
 from xbottleneck.data.features import extract_features
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.errors import NotApplicable
 from xbottleneck.protocols import Encoding
 
 T = TypeVar("T")
+T_contra = TypeVar("T_contra", contravariant=True)
 
 _CHUNK = 1024
 # Alignment asks from several threads, and each sets and restores the head's mode.
 _HEAD_IN_USE = threading.Lock()
+
+
+class Metric(Protocol[T_contra]):
+    """What a metric's factory returns: a callable on a `Trial`, a `DebateTrial` or a `MapTrial`.
+
+    Its optional attributes are ``models``, ``default``, ``control``, ``controlled`` and
+    ``higher_wins``. It raises `NotApplicable` where it has no meaning.
+    """
+
+    def __call__(self, trial: T_contra, /) -> float | Mapping[str, float] | Tensor:
+        """A number, or one for each concept; for maps, one for each image."""
+        ...
 
 
 class BaseTrial:

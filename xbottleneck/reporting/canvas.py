@@ -12,8 +12,8 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from PIL import Image
 
-from xbottleneck.atomic import replacing_file
-from xbottleneck.errors import StorageError, UsageError, first_line
+from xbottleneck.atomic import write_file
+from xbottleneck.errors import UsageError
 from xbottleneck.names import printable, quote
 
 PathLike = str | os.PathLike[str]
@@ -75,11 +75,7 @@ def _write(figure: Figure, path: Path) -> None:
         raise UsageError(
             f"A picture cannot be saved as {quote(path.suffix)}. Use .png, .pdf or .svg."
         )
-    try:
-        with replacing_file(path) as draft:
-            draft.write_bytes(render(figure, form))
-    except OSError as error:
-        raise StorageError(f"{path} could not be written: {first_line(error)}.") from error
+    write_file(path, lambda: render(figure, form))
 
 
 def overlay(image: Image.Image, heat: Any) -> np.ndarray:

@@ -7,12 +7,10 @@ from typing import Any
 from torch import nn
 
 from xbottleneck import registry
+from xbottleneck.choices import Choice
 from xbottleneck.debate.model import Debater, MapShape
 from xbottleneck.debate.recipe import Recipe
-from xbottleneck.debate.seating import Choice
 from xbottleneck.debate.subject import Subject
-from xbottleneck.errors import PluginError
-from xbottleneck.names import quote
 
 
 def describe_debate(debater: Debater) -> dict[str, Any]:
@@ -41,12 +39,8 @@ def describe_debate(debater: Debater) -> dict[str, Any]:
 def build_debate(folder: Path, config: dict[str, Any], classifier: nn.Module) -> Debater:
     """A debate of the saved shape, which is still to be given its weights."""
     for player in config["players"]:
-        if player["name"] not in registry.available("players"):
-            raise PluginError(
-                f"The debate in {folder} has the player {quote(player['name'])}, from the package "
-                f"{quote(player['package'])}. Install that; `xbottleneck plugins` shows if it "
-                "failed."
-            )
+        holder = f"The debate in {folder} has the player"
+        registry.require_saved("players", player["name"], player["package"], holder)
     debater = Debater(
         Subject(classifier),
         [str(name) for name in config["classes"]],

@@ -17,8 +17,7 @@ from xbottleneck.bottlenecks.model import Classifier, ConceptModel
 from xbottleneck.bottlenecks.predictors import PredictorLike
 from xbottleneck.concepts import Concept, Concepts
 from xbottleneck.debate.model import Debater
-from xbottleneck.errors import PluginError, StorageError, first_line, warn
-from xbottleneck.names import quote
+from xbottleneck.errors import StorageError, first_line, warn
 from xbottleneck.storage.debates import build_debate
 from xbottleneck.storage.folder import CONFIG, FORMAT, FORMAT_VERSION, PROBE, WEIGHTS, checksum
 from xbottleneck.version import __version__
@@ -135,11 +134,9 @@ def _build_head(
             "Pass it again: xb.load(path, predictor=...)."
         )
     plain = {"classifier": True, "concepts": False}[config["model"]]
-    if not plain and head["kind"] not in registry.available("bottlenecks"):
-        raise PluginError(
-            f"The model in {folder} has a {quote(head['kind'])} head, from the package "
-            f"{quote(head['package'])}. Install that; `xbottleneck plugins` shows if it failed."
-        )
+    if not plain:
+        holder = f"The model in {folder} has the head"
+        registry.require_saved("bottlenecks", head["kind"], head["package"], holder)
     classes, settled = [str(name) for name in config["classes"]], config["classes_settled"]
     if plain:
         return Classifier(backbone, classes, settled)

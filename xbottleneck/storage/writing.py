@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from xbottleneck import registry
+from xbottleneck import parallel, registry
 from xbottleneck.atomic import replacing_folder
 from xbottleneck.backbone import blueprint
 from xbottleneck.bottlenecks.model import Classifier, ConceptModel, require_model
@@ -32,6 +32,11 @@ def save(model: ConceptModel | Debater, path: str | os.PathLike[str]) -> Path:
     if shape is None:
         raise StorageError("This model has not seen an input yet, so it has no head. Fit it first.")
     target = Path(path).expanduser()
+    parallel.from_first(lambda: _write(model, shape, target))
+    return target
+
+
+def _write(model: ConceptModel | Debater, shape: tuple[int, ...], target: Path) -> None:
     check_target(target)
     config = _config(model)
     # Copies, because safetensors refuses weights that share memory.
@@ -55,7 +60,6 @@ def save(model: ConceptModel | Debater, path: str | os.PathLike[str]) -> Path:
         )
     if (config.get("classifier") or config).get("head", {}).get("predictor") == "custom":
         warn("The predictor's weights are saved but not its code, so xb.load will need predictor=.")
-    return target
 
 
 def check_target(target: Path) -> None:

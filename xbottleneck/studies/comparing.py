@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +17,11 @@ from torch.nn import functional
 
 from xbottleneck import registry
 from xbottleneck.attribution.baselines import as_baselines
-from xbottleneck.attribution.running import MOST_ERROR, explainer_named, run_explainer
+from xbottleneck.attribution.running import MOST_ERROR, run_explainer
 from xbottleneck.checks import check_count, check_seed
+from xbottleneck.choices import Choice, ChoiceLike, choose_all, make
 from xbottleneck.data.dataset import Data, require_data
-from xbottleneck.data.inputs import Tensors
+from xbottleneck.data.inputs import Tensors, digest
 from xbottleneck.data.masks import mask_files, object_mask
 from xbottleneck.data.pictures import as_picture
 from xbottleneck.errors import DataError, NotApplicable, UsageError, XBottleneckWarning, first_line
@@ -33,15 +34,14 @@ from xbottleneck.request import Scorer
 from xbottleneck.results.comparisons import Comparison, Row
 from xbottleneck.studies.ledger import Ledger, Record
 
-ExplainerLike: TypeAlias = str | tuple[str, Mapping[str, Any]]
 _CHUNK, _SHOWN, _SHOWN_SIDE = 10, 6, 112
 
 
 def compare(
     models: nn.Module | Mapping[str, nn.Module],
     data: Data,
-    explainers: Sequence[ExplainerLike] | None = None,
-    metrics: Sequence[str] | None = None,
+    explainers: Sequence[ChoiceLike] | None = None,
+    metrics: Sequence[ChoiceLike] | None = None,
     *,
     images: int = 50,
     split: str = "test",
@@ -70,7 +70,7 @@ def compare(
     """
     named = models if isinstance(models, Mapping) else {_kind(models): models}
     asked = registry.available("explainers") if explainers is None else explainers
-    choices = [_choice(one) for one in ([asked] if isinstance(asked, str) else asked)]
+    choices = choose_all("explainers", asked)
     if not (named and choices):
         raise UsageError("A comparison needs a model and an explainer.")
     measures, pool = choose_metrics(metrics, "maps"), require_data(data).rows(split)
@@ -87,8 +87,8 @@ def compare(
         scorers = {str(name): Scorer(model, shape, None) for name, model in named.items()}
         for model, score in scorers.items():
             job = _Job(score, data, files, measures, seed, ledger)
-            for name, options in choices:
-                label = name + "".join(f" {n}={_brief(value)}" for n, value in options.items())
+            for choice in choices:
+                (name, options), label = choice, choice.label
                 bar.advance(0, f"{label} on {model}")
                 try:
                     found.append(job.row(model, label, name, options, rows, bar.advance))
@@ -111,23 +111,8 @@ def _kind(model: object) -> str:
     )
 
 
-def _brief(value: object) -> str:
-    return str(value) if isinstance(value, str | int | float) else type(value).__name__
-
-
-def _choice(given: object) -> tuple[str, dict[str, Any]]:
-    parts = (given, {}) if isinstance(given, str) else given
-    if not (isinstance(parts, Sequence) and len(parts) == 2 and isinstance(parts[1], Mapping)):
-        raise UsageError(f"An explainer is a name, or a name and a dict of options; got {given!r}.")
-    registry.installed().get("explainers", parts[0])
-    return parts[0], dict(parts[1])
-
-
 def _digest(*tensors: Tensor) -> str:
-    state = hashlib.sha256()
-    for tensor in tensors:
-        state.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return state.hexdigest()
+    return hashlib.sha256(b"".join(digest("", tensor) for tensor in tensors)).hexdigest()
 
 
 @dataclasses.dataclass
@@ -157,7 +142,7 @@ class _Job:
     ) -> Row:
         backbone, options = self.score.backbone, dict(options)
         baseline, chunks, pictures = options.pop("baseline", None), [], []
-        explainer = explainer_named(name, options)
+        explainer = make("explainers", Choice(name, options))
 
         def explain(score: Scorer, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
             baselines = as_baselines(baseline, x, backbone, self.seed)

@@ -17,8 +17,8 @@ from xbottleneck.bottlenecks.loss import RECIPES
 from xbottleneck.bottlenecks.wrapping import wrap_with_bottleneck
 from xbottleneck.checks import check_choice, check_count
 from xbottleneck.concepts import Concept
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.errors import DataError, UsageError, XBottleneckWarning
 from xbottleneck.metrics.cas import MODES, model_alignment
 from xbottleneck.metrics.scores import accuracy, concept_accuracy, intervened_accuracy

@@ -8,9 +8,10 @@ from torch import Tensor
 from xbottleneck.backbone.adapter import evaluating
 from xbottleneck.bottlenecks.model import ConceptModel
 from xbottleneck.checks import check_count, check_number, check_seed
+from xbottleneck.choices import ChoiceLike, choose_all
 from xbottleneck.concepts.questions import Questions
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import UNKNOWN_CLASS, Data, require_data
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.errors import DataError, UsageError
 from xbottleneck.inquiry import Inquiry, policy_named
 from xbottleneck.metrics.trial import Trial
@@ -27,7 +28,7 @@ def intervention_curves(
     models: ConceptModel | Mapping[str, ConceptModel],
     data: Data,
     *,
-    policies: str | Sequence[str] = "random",
+    policies: ChoiceLike | Sequence[ChoiceLike] = "random",
     answers: str | Data | Sequence[str | Data] = "true",
     by: str = "group",
     noise: float = 0.2,
@@ -43,7 +44,7 @@ def intervention_curves(
         models: One, or several of the same concepts by name. All get the same random orders and
             the same wrong answers.
         data: With classes and concepts.
-        policies: Names from ``xb.available("policies")``.
+        policies: Names from ``xb.available("policies")``, or pairs of a name and its options.
         answers: ``"true"``; ``"wrong"``, where every concept gets another value; ``"noisy"``, where
             some do; or a second opinion, as data over the same images. With that, every curve is
             measured on the images that it covers. An unknown answer still costs its question.
@@ -56,9 +57,9 @@ def intervention_curves(
         progress: Show progress bars on standard error.
     """
     named = models if isinstance(models, Mapping) else {require_concept_model(models).kind: models}
-    policies = [policies] if isinstance(policies, str) else list(policies)
+    chosen = choose_all("policies", policies)
     sources = [answers] if isinstance(answers, str | Data) else list(answers)
-    if not (named and policies and sources):
+    if not (named and chosen and sources):
         raise UsageError("A curve needs a model, a policy and a kind of answer.")
     first = require_concept_model(next(iter(named.values())))
     for name, model in named.items():
@@ -66,7 +67,7 @@ def intervention_curves(
             raise UsageError(
                 f"{quote(name)} has other concepts, so it cannot get the same answers."
             )
-    for policy in policies:
+    for policy in chosen:
         policy_named(policy)
     Questions.of(first.concepts, by)
     rows = rows_answered(require_data(data), data.rows(split), sources)
@@ -78,21 +79,22 @@ def intervention_curves(
     sheets = [answer_sheets(data, rows, first.concepts, sources, noise, one) for one in seeds]
 
     trials, curves = trials_sharing_features(named, data, rows, cache, progress), []
-    total = len(trials) * len(policies) * len(sources) * repeats * len(rows)
+    total = len(trials) * len(chosen) * len(sources) * repeats * len(rows)
     with progress_bar("Asking questions", total, progress) as bar:
         for name, trial in trials.items():
             order = [first.concepts.slots.index(slot) for slot in trial.model.concepts.slots]
-            for policy, source in ((p, s) for p in policies for s in sheets[0]):
+            for policy, source in ((p, s) for p in chosen for s in sheets[0]):
                 runs = [
                     accuracy_curve(trial, sheet[source][:, order], policy, by, one, bar)
                     for one, sheet in zip(seeds, sheets, strict=True)
                 ]
-                curves.append(Curve(str(name), policy, source, torch.stack(runs).mean(0).tolist()))
+                accuracy = torch.stack(runs).mean(0).tolist()
+                curves.append(Curve(str(name), policy.label, source, accuracy))
     return Curves(curves, by, len(rows))
 
 
 def accuracy_curve(
-    trial: Trial, answers: Tensor, policy: str, by: str, seed: int, bar: Bar | None = None
+    trial: Trial, answers: Tensor, policy: ChoiceLike, by: str, seed: int, bar: Bar | None = None
 ) -> Tensor:
     model, choose = trial.model, policy_named(policy)
     questions, device = Questions.of(model.concepts, by), model.backbone.device

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 
 from xbottleneck.backbone.blueprint import require_known
 from xbottleneck.checks import check_choice, check_count
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.debate.wrapping import wrap_with_debate
 from xbottleneck.errors import DataError, UsageError, XBottleneckWarning
 from xbottleneck.metrics.evaluation import evaluate

@@ -12,8 +12,8 @@ from xbottleneck.backbone.adapter import evaluating
 from xbottleneck.bottlenecks.model import ConceptModel
 from xbottleneck.checks import check_count, check_number, check_seed
 from xbottleneck.concepts import Concept
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.data.inputs import Item, as_batch, as_item, as_tensor
 from xbottleneck.data.pictures import as_picture
 from xbottleneck.errors import DataError

@@ -1,6 +1,7 @@
 """A study's finished runs on disk, a file each, so that an interruption loses one at most."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -10,7 +11,8 @@ from typing import Any
 
 import torch
 
-from xbottleneck.atomic import replacing_file
+from xbottleneck import parallel
+from xbottleneck.atomic import write_file
 from xbottleneck.data.dataset import Data
 from xbottleneck.errors import StorageError, first_line
 from xbottleneck.progress import say
@@ -62,7 +64,7 @@ class Ledger:
         """Each run's settings with its results, which are computed only if they are not on disk."""
         runs, unique = [], {digest(settings): settings for settings in plan}
         for number, (name, settings) in enumerate(unique.items(), 1):
-            if (results := self._read(name)) is None:
+            if (results := parallel.from_first(functools.partial(self._read, name))) is None:
                 if progress:
                     shown = (f"{n} {v}" for n, v in settings.items() if v is not None)
                     say(f"Run {number:,} of {len(unique):,}: {', '.join(shown)}")
@@ -88,10 +90,4 @@ class Ledger:
         )
 
     def write(self, name: str, text: str) -> Path:
-        path = self.folder / name
-        try:
-            with replacing_file(path) as draft:
-                draft.write_text(text, "utf-8", "backslashreplace")
-        except OSError as error:
-            raise StorageError(f"{path} could not be written: {first_line(error)}.") from error
-        return path
+        return write_file(self.folder / name, lambda: text.encode("utf-8", "backslashreplace"))

@@ -11,8 +11,8 @@ from threadpoolctl import threadpool_limits
 from xbottleneck.bottlenecks.model import ConceptModel
 from xbottleneck.checks import check_count, check_seed
 from xbottleneck.concepts import SlotLayout
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.errors import DataError
 from xbottleneck.progress import progress_bar
 from xbottleneck.results.analyses import Probes

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from xbottleneck.bottlenecks.model import ConceptModel
 from xbottleneck.data.alignment import align
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.errors import UsageError
 from xbottleneck.metrics.trial import Trial
 

@@ -3,17 +3,45 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from xbottleneck import parallel
 from xbottleneck.backbone import Backbone
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment, as_tensor
+from xbottleneck.data.prefetching import prefetched, reader_count
 from xbottleneck.errors import UsageError
+from xbottleneck.training.seeding import apart
 
-Batch = tuple[Tensor, Tensor, Tensor]
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Every process has the whole batch's labels, so that all can draw as one process would.
+
+    Attributes:
+        x: The inputs of this process's rows alone.
+        own: Which rows those are.
+        weight: Below 1 if the batch was too small to divide, so that each has all of it.
+    """
+
+    x: Tensor
+    labels: Tensor
+    concepts: Tensor
+    own: slice
+    weight: float
+
+    @property
+    def fraction(self) -> float:
+        return len(self.x) / len(self.labels)
+
+    def to(self, device: torch.device) -> "Batch":
+        x, labels, concepts = (part.to(device) for part in (self.x, self.labels, self.concepts))
+        return replace(self, x=x, labels=labels, concepts=concepts)
 
 
 class Batches(ABC):
@@ -29,12 +57,16 @@ class Batches(ABC):
 
     def __iter__(self) -> Iterator[Batch]:
         order = torch.randperm(len(self.rows)) if self.shuffle else torch.arange(len(self.rows))
-        for positions in order.tensor_split(self._count):
-            rows = self.rows[positions]
-            yield self.inputs(positions), self.data.labels[rows], self.data.concept_values[rows]
+        parts = order.tensor_split(self._count)
+        shares = [parallel.share(len(part)) for part in parts]
+        inputs = self.inputs([part[own] for part, (own, _) in zip(parts, shares, strict=True)])
+        for part, share, x in zip(parts, shares, inputs, strict=True):
+            rows = self.rows[part]
+            yield Batch(x, self.data.labels[rows], self.data.concept_values[rows], *share)
 
     @abstractmethod
-    def inputs(self, positions: Tensor) -> Tensor: ...
+    def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
+        """The inputs at each part's positions among the rows."""
 
 
 class FeatureBatches(Batches):
@@ -44,8 +76,8 @@ class FeatureBatches(Batches):
         super().__init__(data, rows, size, shuffle)
         self._features = features
 
-    def inputs(self, positions: Tensor) -> Tensor:
-        return self._features[positions]
+    def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
+        return (self._features[positions] for positions in parts)
 
 
 class InputBatches(Batches):
@@ -61,24 +93,34 @@ class InputBatches(Batches):
         super().__init__(data, rows, size, shuffle)
         self._backbone, self._augment = backbone, augment
 
-    def inputs(self, positions: Tensor) -> Tensor:
-        rows, preprocessing = self.rows[positions].tolist(), self._backbone.preprocessing
+    def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
+        for read in prefetched(self._read, parts, reader_count(self._backbone.device)):
+            yield self._backbone.arrange(read if self._augment is None else self._augmented(read))
+
+    def _read(self, positions: Tensor) -> Any:
+        rows, inputs = self.rows[positions].tolist(), self.data.inputs
         if self._augment is None:
-            return self._backbone.arrange(self.data.inputs.batch(rows, preprocessing))
-        items = [self._augment(self.data.inputs[row]) for row in rows]
+            return inputs.batch(rows, self._backbone.preprocessing)
+        return [inputs[row] for row in rows]
+
+    def _augmented(self, items: list[Any]) -> Tensor:
+        """Not in the readers' threads, where the order of random draws would vary."""
+        assert self._augment is not None
+        with apart():
+            items = list(map(self._augment, items))
         if odd := [item for item in items if not isinstance(item, Image.Image | Tensor)]:
             raise UsageError(
                 "augment must return a PIL image or a preprocessed tensor; "
                 f"it returned {type(odd[0]).__name__}."
             )
-        tensors = [as_tensor(item, preprocessing) for item in items]
+        tensors = [as_tensor(item, self._backbone.preprocessing) for item in items]
         if len({tensor.shape for tensor in tensors}) > 1:
             raise UsageError("augment returned tensors of different shapes. Resize them to one.")
-        return self._backbone.arrange(torch.stack(tensors))
+        return torch.stack(tensors)
 
 
 class PositionBatches(Batches):
     """For an objective that holds its own tensors: each input is a position among the rows."""
 
-    def inputs(self, positions: Tensor) -> Tensor:
-        return positions
+    def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
+        return iter(parts)

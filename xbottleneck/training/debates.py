@@ -1,30 +1,30 @@
 """`fit` for a debate: the surrogate, then the players, then what explanations show."""
 
 import functools
-from collections.abc import Callable
 
 import torch
-from accelerate import Accelerator
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from xbottleneck.data.cache import CacheLike
+from xbottleneck import parallel
 from xbottleneck.data.classes import are_unnamed, class_names
 from xbottleneck.data.dataset import UNKNOWN_CLASS, Data
 from xbottleneck.data.features import MAP_TYPE, stream_maps
+from xbottleneck.data.housekeeping import CacheLike, cache_root
+from xbottleneck.data.mapping import mapped
 from xbottleneck.debate import trust
 from xbottleneck.debate.model import Debater, MapShape
 from xbottleneck.debate.wrapping import check_class_count
 from xbottleneck.errors import DataError, warn
 from xbottleneck.metrics.debate_trial import DebateTrial
 from xbottleneck.metrics.validation import debate_summary
-from xbottleneck.results import Epoch, History
 from xbottleneck.training.distilling import Surveyed, fit_surrogate
 from xbottleneck.training.exhibits import fill_gallery
 from xbottleneck.training.loop import run_stage
 from xbottleneck.training.seeding import seeded
 from xbottleneck.training.selfplay import Dealt, fit_players, lively_threshold
 from xbottleneck.training.settings import Settings
+from xbottleneck.training.trainer import Trainer
 
 _MOST_TRAINING, _MOST_HELD_OUT = 10_000, 2000
 _MOST_MAP_VALUES = 2**30
@@ -32,24 +32,17 @@ _FEWEST_FOR_THRESHOLD = 30
 
 
 def fit_debate(
-    model: Debater,
-    data: Data,
-    seed: int,
-    settings: Settings,
-    cache: CacheLike,
-    progress: bool,
-    on_epoch: Callable[[Epoch], object] | None,
-) -> History:
+    model: Debater, data: Data, seed: int, settings: Settings, cache: CacheLike, trainer: Trainer
+) -> None:
     """Train a new debate on the same classifier, and only then put it in the model's place."""
-    accelerator, history = Accelerator(), History()
-    run = functools.partial(
-        run_stage, accelerator=accelerator, history=history, progress=progress, on_epoch=on_epoch
-    )
+    accelerator, progress, interruption = trainer.accelerator, trainer.progress, None
+    run = functools.partial(run_stage, trainer=trainer)
     home, training = model.backbone.device, model.training
     draft = Debater(model.classifier, model.classes, model.rounds, model.choices, model.recipe)
     with torch.inference_mode(False), torch.enable_grad(), seeded(seed, accelerator.device):
         try:
             draft.to(accelerator.device)
+            parallel.agree(draft.classifier)
             first = _first_batch(draft, data)
             logits, maps = draft.classifier.survey(first)
             draft.classes = draft.classes or class_names(logits.shape[1])
@@ -70,8 +63,14 @@ def fit_debate(
             if draft.recipe.threshold is None:
                 # A classifier is surer of its own training images than of new ones.
                 enough = len(held.rows) >= _FEWEST_FOR_THRESHOLD
-                draft.threshold = lively_threshold(draft, held if enough else dealt)
-            fit_players(draft, data, dealt, held, settings, run)
+                threshold = lively_threshold(draft, held if enough else dealt)
+                draft.threshold = parallel.from_first(lambda: threshold)
+            try:
+                fit_players(draft, data, dealt, held, settings, run)
+            except KeyboardInterrupt as error:
+                if not trainer.history.best.keys() & draft.recipe.phases.keys():
+                    raise
+                interruption = error  # the players have learnt something, which is worth keeping
             # Where the map is not simply pooled, a place's feature can come from anywhere.
             share = 1 if directions is None else max(0.5, min(1, 3 / max(maps.shape[2:])))
             fill_gallery(draft, data, train, dealt.hand, share, progress)
@@ -85,7 +84,8 @@ def fit_debate(
     vars(model).update(vars(draft.train(training)))
     for doubt in trust.doubts(model.validation):
         warn(doubt)
-    return history
+    if interruption is not None:
+        raise interruption
 
 
 def _first_batch(debater: Debater, data: Data) -> Tensor:
@@ -119,7 +119,7 @@ def _survey(
     assert debater.map_shape is not None
     subject, backbone = debater.classifier, debater.backbone
     logits = torch.empty(len(rows), debater.num_classes)
-    maps = torch.empty(len(rows), *debater.map_shape, dtype=MAP_TYPE)
+    maps = mapped((len(rows), *debater.map_shape), MAP_TYPE, cache_root(cache))
     for positions, outputs, shard in stream_maps(
         backbone, data, rows, subject.has_own_head, cache=cache, progress=progress
     ):

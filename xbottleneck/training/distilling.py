@@ -13,12 +13,14 @@ from sklearn.linear_model import RidgeCV
 from torch import Tensor, nn
 from torch.nn import functional
 
+from xbottleneck import parallel
 from xbottleneck.data.dataset import Data
 from xbottleneck.debate.evidence import EvidenceSurrogate
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.surrogate import Surrogate
-from xbottleneck.training.batches import PositionBatches
+from xbottleneck.training.batches import Batch, PositionBatches
 from xbottleneck.training.loop import Stage, Tally, snapshot
+from xbottleneck.training.seeding import apart
 from xbottleneck.training.settings import Plan, Settings
 
 _SAMPLE_IMAGES = 1000
@@ -42,12 +44,13 @@ class _Distillation(nn.Module):
         super().__init__()
         self.surrogate, self._parts = surrogate, {True: train, False: val}
 
-    def forward(self, positions: Tensor, *labels: Tensor) -> tuple[Tensor, Tally]:
-        part, rows = self._parts[self.training], positions.cpu()
-        logits = part.logits[rows].to(positions.device)
-        loss, own = self.surrogate.distil(self.surrogate.places(part.maps[rows]), logits)
+    def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
+        part, rows = self._parts[self.training], batch.x.cpu()
+        logits = part.logits[rows].to(batch.x.device)
+        with apart():
+            loss, own = self.surrogate.distil(self.surrogate.places(part.maps[rows]), logits)
         hits = own.argmax(1) == logits.argmax(1)
-        return loss, {"accuracy": (hits.sum(), torch.tensor(len(hits)))}
+        return loss * batch.fraction, {"accuracy": (hits.sum(), torch.tensor(len(hits)))}
 
 
 def fit_surrogate(
@@ -70,7 +73,7 @@ def fit_surrogate(
     surrogate.standardise(sample)
     if not isinstance(surrogate, EvidenceSurrogate):
         run(_stage(surrogate, data, train, val, settings, 3e-3))
-    elif not _start(surrogate, train, directions):
+    elif not parallel.gathered(lambda: _start(surrogate, train, directions))[0]:
         start, before = snapshot(surrogate), _held_out_loss(surrogate, val)
         run(_stage(surrogate, data, train, val, settings, 3e-3 if directions is None else 1e-3))
         if _held_out_loss(surrogate, val) > before:
@@ -81,6 +84,7 @@ def fit_surrogate(
         places = surrogate.places(sample)
         _find_kinds(surrogate, places)
         _fill_codebook(surrogate, places)
+    parallel.agree(surrogate)  # different machines may round differently
 
 
 def _stage(

@@ -1,31 +1,35 @@
 """`fit`: from a wrapped model and a data set to a trained model."""
 
 import functools
+import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
-from accelerate import Accelerator
 from torch import nn
 
+from xbottleneck import parallel
+from xbottleneck.backbone.quick import may_round
 from xbottleneck.bottlenecks.loss import RECIPES, ConceptLoss, Rate
 from xbottleneck.bottlenecks.model import ConceptModel, require_model
 from xbottleneck.checks import check_choice, check_seed
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.housekeeping import CacheLike, cache_root
 from xbottleneck.data.inputs import Augment, Tensors
 from xbottleneck.debate.model import Debater
 from xbottleneck.errors import UsageError
 from xbottleneck.results import Epoch, History
 from xbottleneck.training import preparation
 from xbottleneck.training.augmentation import flip_and_shift
+from xbottleneck.training.checkpoints import run_name
 from xbottleneck.training.debates import fit_debate
 from xbottleneck.training.loop import run_stage
 from xbottleneck.training.objectives import SCHEDULES
 from xbottleneck.training.seeding import seeded
 from xbottleneck.training.settings import Settings, takes_images
 from xbottleneck.training.stages import Run
+from xbottleneck.training.trainer import Trainer, training
 
 
 def fit(
@@ -51,6 +55,8 @@ def fit(
     on_epoch: Callable[[Epoch], object] | None = None,
     augment: Augment | bool | None = None,
     cache: CacheLike = True,
+    resume: CacheLike | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> History:
     """Train a wrapped model in place, and keep the weights with the lowest validation loss.
@@ -58,9 +64,8 @@ def fit(
     An untrained head starts afresh from ``seed``; a trained one goes on from where it is. Settings
     left at None follow the size of the data and the kind of backbone.
 
-    A debate always starts afresh, and needs no labels. It takes ``seed``, ``cache`` and
-    ``progress``; and ``epochs``, ``patience``, ``batch_size``, ``learning_rate`` and
-    ``weight_decay``, which then hold for each of its stages.
+    A debate always starts afresh, and needs no labels. ``epochs``, ``patience``, ``batch_size``,
+    ``learning_rate`` and ``weight_decay`` then hold for each of its stages.
 
     Args:
         model: From one of the ``wrap_`` functions, or from `load`.
@@ -89,6 +94,10 @@ def fit(
             `load_tensors`) to a PIL image or a preprocessed tensor; False for none. By default
             images are flipped and shifted, and tensors are left alone.
         cache: False to cache no features, or a folder to cache them in.
+        resume: A folder for checkpoints, from which the same call goes on after a kill. True for
+            the usual cache, and False for none. By default they go where ``cache`` does, unless
+            ``augment`` or ``on_epoch`` is a function, since a change to that cannot be seen.
+        log_dir: A folder for TensorBoard's logs.
         progress: Show progress bars on standard error.
     """
     started = time.monotonic()
@@ -97,6 +106,24 @@ def fit(
     rates = learning_rate, backbone_learning_rate, weight_decay, dropout
     settings = Settings(epochs, patience, batch_size, *rates, optimizer, published)
     seed = check_seed(seed)
+    if resume is None:
+        resume = False if callable(augment) or on_epoch else cache
+    choices = seed, settings, finetune, schedule, concept_weight, randint, swap, balance
+    described = getattr(augment, "__qualname__", type(augment)) if callable(augment) else augment
+
+    def trainer_for(
+        changing: nn.Module, data: Data, *about: object
+    ) -> AbstractContextManager[Trainer]:
+        folder = cache_root(resume)
+        if folder is not None:
+            backbone = model.backbone
+            behaviour = (
+                backbone.probe(data.inputs.shape(backbone.preprocessing)).bfloat16().tolist()
+            )
+            about += choices, described, backbone.preprocessing, behaviour, may_round(backbone)
+            folder = folder / "checkpoints" / run_name(changing, data, about)
+        return training(folder, log_dir, progress, on_epoch)
+
     if isinstance(model, Debater):
         if published:
             raise UsageError("A debate's recipe is chosen in wrap_with_debate, not in fit.")
@@ -111,18 +138,18 @@ def fit(
             balance=None if balance == "none" else balance,
             augment=augment or None,
         )
-        history = fit_debate(model, require_data(data), seed, settings, cache, progress, on_epoch)
-        history.seconds = time.monotonic() - started
-        return history
+        about = model.rounds, model.recipe, model.choices
+        with trainer_for(model.classifier, require_data(data), about) as trainer:
+            fit_debate(model, data, seed, settings, cache, trainer)
+        trainer.history.seconds = time.monotonic() - started
+        return trainer.history
     aligned = preparation.adopt(require_model(model), require_data(data))
     augmentation = _augmentation(augment, aligned, finetune)
     train, val = preparation.training_rows(aligned, seed)
-    accelerator, history = Accelerator(), History()
-    train_on = functools.partial(
-        run_stage, accelerator=accelerator, history=history, progress=progress, on_epoch=on_epoch
-    )
-
-    with torch.inference_mode(False), torch.enable_grad(), seeded(seed, accelerator.device):
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(seeded(seed, parallel.state().device))
         fresh = not model.is_trained
         preparation.make_ready(model, aligned)
         on_images = takes_images(model.backbone)
@@ -142,7 +169,12 @@ def fit(
         run = Run(model, aligned, train, val, loss, settings, cache, progress)
         if not fresh:
             untaught = [name for name in untaught if name in model.validation.get("untaught", ())]
-        with _borrowed(model, accelerator.device):
+        # Only now, since the head that it starts from is part of a run's name.
+        trainer = stack.enter_context(trainer_for(model, aligned, model.kind, model.options))
+        history, train_on = trainer.history, functools.partial(run_stage, trainer=trainer)
+        with _borrowed(model, trainer.accelerator.device):
+            # An unseeded backbone starts with other weights in each process.
+            parallel.agree(model)
             try:
                 if fresh and not finetune:
                     model.scaler.fit(run.features("train"))
@@ -155,6 +187,7 @@ def fit(
                 run.calibrate()
                 for name in stages[1:]:
                     train_on(run.on_features(name))
+                run.refine()
             finally:
                 # After an error too: an epoch of the last stage leaves a usable model.
                 if fresh or history.best:
@@ -187,7 +220,7 @@ def _augmentation(augment: Augment | bool | None, data: Data, finetune: bool) ->
 def _borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Move a model for training; give it back on its device, with its mode and its flags."""
     home = next(model.parameters())
-    home_device, home_dtype, training = home.device, home.dtype, model.training
+    home_device, home_dtype, was_training = home.device, home.dtype, model.training
     flags = [(weight, weight.requires_grad) for weight in model.parameters()]
     model.to(device)
     if home_dtype in (torch.float16, torch.bfloat16):
@@ -197,4 +230,4 @@ def _borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for weight, flag in flags:
             weight.requires_grad_(flag)
-        model.to(home_device, home_dtype).train(training)
+        model.to(home_device, home_dtype).train(was_training)

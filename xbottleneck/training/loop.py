@@ -1,9 +1,7 @@
 """The training loop. It knows nothing of what it trains."""
 
 import math
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -11,16 +9,19 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
+from xbottleneck import parallel
 from xbottleneck.errors import TrainingError
-from xbottleneck.progress import Bar, progress_bar
-from xbottleneck.results import Epoch, History
+from xbottleneck.progress import Bar, progress_bar, say
+from xbottleneck.results import Epoch
 from xbottleneck.training.batches import Batches
-from xbottleneck.training.seeding import seeded
+from xbottleneck.training.seeding import random_state, seeded, set_random_state
 from xbottleneck.training.settings import Plan
+from xbottleneck.training.trainer import Trainer
 
 # For each rate that validation reports, a batch's hits and its total.
 Tally = dict[str, tuple[Tensor, Tensor]]
 
+_FIGURES = ("loss", "accuracy", "concept_accuracy")
 _LEAST_GAIN = 1e-3
 _MOST_GRADIENT_NORM = 5.0
 
@@ -30,7 +31,7 @@ class Stage:
     """One run of the optimiser.
 
     Attributes:
-        objective: Takes a batch and gives its loss and a `Tally`.
+        objective: Takes a `Batch`, and gives its own rows' part of the batch's loss, and a `Tally`.
         changing: The module whose weights and buffers this stage may change.
         groups: The optimiser's parameter groups, each with its ``lr`` and ``weight_decay``.
     """
@@ -50,64 +51,86 @@ def snapshot(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def run_stage(
-    stage: Stage,
-    accelerator: Accelerator,
-    history: History,
-    progress: bool,
-    on_epoch: Callable[[Epoch], object] | None = None,
-) -> None:
+@dataclass
+class _Standing:
+    """How far a stage has come. ``kept`` is the number of the epoch whose weights are the best."""
+
+    best_weights: dict[str, Tensor]
+    best: float = math.inf
+    kept: int = 0
+    last_gain: int = 0
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+
+    def is_over(self, plan: Plan) -> bool:
+        done = len(self.epochs)
+        return done >= plan.epochs or done - self.last_gain >= plan.patience
+
+
+def run_stage(stage: Stage, trainer: Trainer) -> None:
     """Train until the validation loss stops falling. Keeps the best weights, even on an error."""
+    accelerator, history, plan = trainer.accelerator, trainer.history, stage.plan
     optimizer = _optimizer(stage)
-    peaks = [group["lr"] for group in stage.groups]
-    cycle = plateau = None
-    if stage.plan.one_cycle:
-        steps = max(stage.plan.epochs * len(stage.train), 10)
-        cycle = lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=steps, pct_start=0.25)
-    else:
-        factor, wait = stage.plan.cut or (0.3, max(1, stage.plan.patience // 3))
-        plateau = lr_scheduler.ReduceLROnPlateau(
-            optimizer, factor=factor, patience=wait, threshold=_LEAST_GAIN
-        )
+    schedule = _schedule(stage, optimizer)
     objective, optimizer = accelerator.prepare(stage.objective, optimizer)
-    best, best_weights, last_gain = math.inf, snapshot(stage.changing), 0
+    parts: dict[str, Any] = {"model": stage.changing, "optimizer": optimizer, "schedule": schedule}
+    parts |= {"scaler": accelerator.scaler} if accelerator.scaler else {}
+    now = _Standing(snapshot(stage.changing))
     try:
-        total = stage.plan.epochs * len(stage.train)
-        with progress_bar(f"Training ({stage.name})", total, progress) as bar:
-            for number in range(1, stage.plan.epochs + 1):
-                rate = optimizer.param_groups[0]["lr"]
-                loss = _train_epoch(stage, objective, optimizer, cycle, accelerator, bar, number)
-                figures = _validate(stage, objective, accelerator.device)
+        if saved := trainer.checkpoints.read(stage.name):
+            now = _Standing(**saved["standing"])
+            for name, part in parts.items():
+                part.load_state_dict(saved[name])
+            set_random_state(saved["random"], accelerator.device)
+            history.epochs += [Epoch(**epoch) for epoch in now.epochs]
+            history.best[stage.name] = Epoch(**now.epochs[now.kept - 1])
+            if trainer.progress:
+                say(f"Resuming ({stage.name}) after epoch {len(now.epochs)}.")
+        total = plan.epochs * len(stage.train)
+        with progress_bar(f"Training ({stage.name})", total, trainer.progress) as bar:
+            bar.advance(len(now.epochs) * len(stage.train))
+            while not now.is_over(plan):
+                number, rate = len(now.epochs) + 1, optimizer.param_groups[0]["lr"]
+                loss = _train_epoch(stage, objective, optimizer, schedule, accelerator, bar, number)
+                parallel.agree(stage.changing)
+                figures = _validate(stage, accelerator.device)
                 score = figures.get("loss", loss)
                 _check_finite(score, stage, number)
-                epoch = Epoch(
-                    stage.name,
-                    number,
-                    loss,
-                    figures.get("loss"),
-                    figures.get("accuracy"),
-                    figures.get("concept_accuracy"),
-                    learning_rate=rate,
-                )
+                held = {f"val_{name}": figures.get(name) for name in _FIGURES}
+                epoch = Epoch(stage.name, number, loss, **held, learning_rate=rate)
                 history.epochs.append(epoch)
-                if score < best * (1 - _LEAST_GAIN) - 1e-5:
-                    last_gain = number
-                if score < best or stage.plan.keep_last:
-                    best, best_weights = score, snapshot(stage.changing)
+                now.epochs.append(asdict(epoch))
+                if score < now.best * (1 - _LEAST_GAIN) - 1e-5:
+                    now.last_gain = number
+                if score < now.best or plan.keep_last:
+                    now.best_weights, now.best, now.kept = snapshot(stage.changing), score, number
                     history.best[stage.name] = epoch
-                if on_epoch is not None:
+                if isinstance(schedule, lr_scheduler.ReduceLROnPlateau):
+                    schedule.step(score)
+                if trainer.checkpoints.is_due(now.is_over(plan)):
+                    state = {name: part.state_dict() for name, part in parts.items()}
+                    state |= {"standing": vars(now), "random": random_state(accelerator.device)}
+                    trainer.checkpoints.write(stage.name, state)
+                trainer.log(epoch)
+                if trainer.on_epoch is not None:
                     with seeded(0):  # so that watching does not change the run
-                        on_epoch(epoch)
+                        trainer.on_epoch(epoch)
                 shown = ", ".join(f"{n.replace('_', ' ')} {v:.3f}" for n, v in figures.items())
                 bar.advance(0, f"epoch {number}: {'val ' + shown if shown else f'loss {loss:.3f}'}")
-                if number - last_gain >= stage.plan.patience:
-                    break
-                if plateau is not None:
-                    plateau.step(score)
     finally:
-        stage.changing.load_state_dict(best_weights)
+        stage.changing.load_state_dict(now.best_weights)
         stage.changing.zero_grad()
         accelerator.unwrap_model(objective, keep_fp32_wrapper=False)
+
+
+def _schedule(stage: Stage, optimizer: torch.optim.Optimizer) -> lr_scheduler.LRScheduler:
+    plan = stage.plan
+    if plan.one_cycle:
+        peaks, steps = [group["lr"] for group in stage.groups], plan.epochs * len(stage.train)
+        return lr_scheduler.OneCycleLR(optimizer, peaks, max(steps, 10), pct_start=0.25)
+    factor, wait = plan.cut or (0.3, max(1, plan.patience // 3))
+    return lr_scheduler.ReduceLROnPlateau(
+        optimizer, factor=factor, patience=wait, threshold=_LEAST_GAIN
+    )
 
 
 def _optimizer(stage: Stage) -> torch.optim.Optimizer:
@@ -123,7 +146,7 @@ def _train_epoch(
     stage: Stage,
     objective: nn.Module,
     optimizer: torch.optim.Optimizer,
-    cycle: lr_scheduler.LRScheduler | None,
+    schedule: lr_scheduler.LRScheduler,
     accelerator: Accelerator,
     bar: Bar,
     number: int,
@@ -132,35 +155,35 @@ def _train_epoch(
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     total = 0.0
     for batch in stage.train:
-        loss, _ = objective(*(part.to(accelerator.device) for part in batch))
-        total += loss.item()
+        loss = batch.weight * objective(batch.to(accelerator.device))[0]
+        total += accelerator.reduce(loss.detach(), "sum").item()
         _check_finite(total, stage, number)
         optimizer.zero_grad()
-        accelerator.backward(loss)
+        accelerator.backward(loss * accelerator.num_processes)  # their gradients are averaged
         if stage.plan.one_cycle:
             accelerator.clip_grad_norm_(weights, _MOST_GRADIENT_NORM)
         optimizer.step()
-        if cycle is not None:
-            cycle.step()
+        if stage.plan.one_cycle:
+            schedule.step()
         bar.advance()
     return total / len(stage.train)
 
 
-def _validate(stage: Stage, objective: nn.Module, device: torch.device) -> dict[str, float]:
+def _validate(stage: Stage, device: torch.device) -> dict[str, float]:
     if stage.val is None:
         return {}
-    objective.eval()
-    hits: dict[str, float] = {}
-    totals: Counter[str] = Counter()
+    stage.objective.eval()
+    sums: dict[str, Tensor] = {}
     # The same draws in every epoch, so that the losses can be compared.
     with torch.no_grad(), seeded(0):
         for batch in stage.val:
-            loss, tally = objective(*(part.to(device) for part in batch))
-            size = len(batch[0])
-            for name, (hit, total) in {"loss": (loss * size, size), **tally}.items():
-                hits[name] = hits.get(name, 0.0) + float(hit)
-                totals[name] += int(total)
-    return {name: hits[name] / totals[name] for name in hits if totals[name]}
+            loss, tally = stage.objective(batch.to(device))
+            for name, pair in {"loss": (loss * len(batch.labels), len(batch.x)), **tally}.items():
+                own = torch.tensor([float(one) for one in pair], dtype=torch.double)
+                sums[name] = sums.get(name, 0) + batch.weight * own
+    shares = parallel.gathered(lambda: sums)
+    whole = {name: torch.stack([share[name] for share in shares]).sum(0) for name in sums}
+    return {name: float(hits / total) for name, (hits, total) in whole.items() if total}
 
 
 def _check_finite(loss: float, stage: Stage, number: int) -> None:

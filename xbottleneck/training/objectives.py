@@ -6,7 +6,9 @@ from torch.nn import functional
 
 from xbottleneck.bottlenecks.loss import ConceptLoss
 from xbottleneck.data.dataset import UNKNOWN_CLASS
+from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Tally
+from xbottleneck.training.seeding import apart
 
 # For each schedule, its stages.
 SCHEDULES = {
@@ -26,24 +28,30 @@ class ConceptObjective(nn.Module):
         self.trains_classes = stage != "concepts"
         self.given_truth = stage == "classes from true concepts"
 
-    def forward(self, x: Tensor, labels: Tensor, concepts: Tensor) -> tuple[Tensor, Tally]:
-        loss, model = self.loss, self.loss.model
-        features = x if self.on_features else model.embed(x)
+    def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
+        loss, model, features = self.loss, self.loss.model, batch.x
+        labels, concepts, own = batch.labels, batch.concepts, batch.own
+        if not self.on_features:
+            with apart():
+                features = model.embed(features)
         scaled = model.scaler(features.to(model.scaler.mean))
-        encoding = model.head.encode(functional.dropout(scaled, self.dropout, self.training))
-        total = torch.zeros((), device=x.device)
+        if self.training and self.dropout:
+            kept = functional.dropout(scaled.new_ones(len(labels), scaled.shape[1]), self.dropout)
+            scaled = scaled * kept[own]
+        encoding = model.head.encode(scaled)
+        total = torch.zeros((), device=scaled.device)
         if self.trains_concepts and loss.concept_weight:
-            total = total + loss.concept_weight * loss.concept_term(encoding, concepts)
+            total = total + loss.concept_weight * loss.concept_term(encoding, concepts, own)
         if self.trains_classes:
             # Validation draws corrections too, so that the weights kept are ones that heed them.
             corrections = concepts if self.given_truth else loss.draw_corrections(concepts)
-            total = total + loss.class_term(encoding, labels, corrections)
-            total = total + loss.swap_term(encoding, labels, concepts)
+            total = total + loss.class_term(encoding, labels, corrections, own)
+            total = total + loss.swap_term(encoding, labels, concepts, own)
         if self.training:
             return total, {}
 
         layout, prediction = model.head.layout, model.finish(encoding)
-        truth = layout.grid(concepts)
+        truth, labels = layout.grid(concepts[own]), labels[own]
         known = ~truth.isnan().any(-1)
         right = known & (layout.grid(prediction.concepts).argmax(-1) == truth.argmax(-1))
         tally = {"concept_accuracy": (right.sum(), known.sum())}

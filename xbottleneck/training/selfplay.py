@@ -13,8 +13,9 @@ from xbottleneck.debate.model import Debater
 from xbottleneck.debate.rules import Board, round_gaps
 from xbottleneck.debate.seating import is_trainable
 from xbottleneck.debate.surrogate import Hand
-from xbottleneck.training.batches import PositionBatches
+from xbottleneck.training.batches import Batch, PositionBatches
 from xbottleneck.training.loop import Stage, Tally
+from xbottleneck.training.seeding import apart
 from xbottleneck.training.settings import Plan, Settings
 
 # Games are free, so an epoch is a number of batches rather than a pass over the images.
@@ -60,18 +61,20 @@ class _SelfPlay(nn.Module):
         # In a tuple, so that torch does not take the classifier for a part of this objective.
         self._debater = (debater,)
 
-    def forward(self, positions: Tensor, *labels: Tensor) -> tuple[Tensor, Tally]:
-        (debater,), dealt = self._debater, self._parts[self.training]
-        drawn = torch.randint(len(dealt.rows), positions.shape) if self.training else positions
-        seated = debater.seated()
-        board = dealt.board(debater, drawn.cpu())
-        game = play(board, debater.rules, seated, torch.default_generator)
+    def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
+        (debater,), dealt, drawn = self._debater, self._parts[self.training], batch.x
+        if self.training:
+            drawn = torch.randint(len(dealt.rows), batch.labels.shape)[batch.own]
+        seated, board = debater.seated(), dealt.board(debater, drawn.cpu())
+        with apart():
+            game = play(board, debater.rules, seated, torch.default_generator)
+            losses = [player.loss(game, self._phase) for _, player in seated if self.training]
         hits = game.verdict == game.prediction
         if not self.training:
-            return 1 - hits.float().mean(), {"accuracy": (hits.sum(), torch.tensor(len(hits)))}
-        losses = [player.loss(game, self._phase) for _, player in seated]
+            tally = {"accuracy": (hits.sum(), torch.tensor(len(hits)))}
+            return (1 - hits.float().mean()) * batch.fraction, tally
         nothing = torch.zeros((), device=hits.device, requires_grad=True)
-        return sum((loss for loss in losses if loss is not None), nothing), {}
+        return sum((loss for loss in losses if loss is not None), nothing) * batch.fraction, {}
 
 
 def fit_players(

@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xbottleneck import parallel
 from xbottleneck.backbone.adapter import evaluating
 from xbottleneck.bottlenecks.loss import ConceptLoss
 from xbottleneck.bottlenecks.model import ConceptModel
-from xbottleneck.data.cache import CacheLike
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.features import extract_features
+from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.data.inputs import Augment
+from xbottleneck.errors import blaming
+from xbottleneck.metrics.controls import MOST_TRAINING_ROWS
 from xbottleneck.metrics.trial import Trial
 from xbottleneck.metrics.validation import validation_summary
+from xbottleneck.names import quote
 from xbottleneck.protocols import Bottleneck
 from xbottleneck.training.batches import FeatureBatches, InputBatches
 from xbottleneck.training.loop import Stage
@@ -116,6 +120,17 @@ class Run:
             with torch.no_grad(), evaluating(self.model):
                 chunks = self.features("train").split(1024)
                 self.model.head.calibrate(torch.cat([self.model.encode(c).logits for c in chunks]))
+
+    def refine(self) -> None:
+        model, rows = self.model, self.rows["train"]
+        if type(model.head).refine is Bottleneck.refine:
+            return
+        chosen = torch.randperm(len(rows))[:MOST_TRAINING_ROWS].sort().values
+        features = model.scaler(self.features("train")[chosen].to(model.scaler.mean))
+        truth = self.data.labels[rows[chosen]], self.data.concept_values[rows[chosen]]
+        with evaluating(model), blaming(f"The bottleneck {quote(model.kind)}"):
+            model.head.refine(features, *(part.to(features.device) for part in truth))
+        parallel.agree(model.head)
 
     def summary(self) -> dict[str, Any]:
         if not len(self.rows["val"]):

@@ -1,0 +1,44 @@
+// The model's class layer. `given` maps a concept's index to the index of its corrected value.
+const argmax = (values) => values.reduce((best, value, at) => (value > values[best] ? at : best), 0);
+const widest = Math.max(0, ...report.concepts.map((concept) => concept.values.length));
+
+function softmax(logits) {
+  const top = logits[argmax(logits)];
+  const weights = logits.map((logit) => Math.exp(logit - top));
+  const total = weights.reduce((sum, weight) => sum + weight);
+  return weights.map((weight) => weight / total);
+}
+
+// One concept's part of every logit: under a value, or as the model read it.
+function term(item, concept, value = -1) {
+  item.table ??= new Float32Array(Uint8Array.from(atob(item.terms), (c) => c.charCodeAt(0)).buffer);
+  const start = (concept * (widest + 1) + value + 1) * item.logits.length;
+  return item.table.subarray(start, start + item.logits.length);
+}
+
+function moved(item, logits, concept, value) {
+  const [before, after] = [term(item, concept), term(item, concept, value)];
+  return logits.map((logit, at) => logit + after[at] - before[at]);
+}
+
+function logitsOf(item, given) {
+  const changes = report.isLive ? Object.entries(given) : [];
+  return changes.reduce((logits, [concept, value]) => moved(item, logits, +concept, value), item.logits);
+}
+
+// The open concept whose answer the model expects to move the probabilities most, or -1.
+function nextQuestion(item, given) {
+  if (!report.isLive) {
+    const asked = report.concepts.findIndex((concept) => concept.name === item.question);
+    return asked in given ? -1 : asked;
+  }
+  const logits = logitsOf(item, given);
+  const now = softmax(logits);
+  const distance = (other) => other.reduce((sum, chance, at) => sum + Math.abs(chance - now[at]), 0);
+  const changes = item.readings.map(({ chances }, concept) =>
+    concept in given
+      ? -1
+      : chances.reduce((sum, chance, value) => sum + chance * distance(softmax(moved(item, logits, concept, value))), 0),
+  );
+  return changes[argmax(changes)] < 0 ? -1 : argmax(changes);
+}

@@ -1,0 +1,55 @@
+// What the reader has changed, kept in the browser, and written as a table that load_images reads.
+const storageKey = `xbottleneck-${report.id}`;
+let changes = {};
+
+function recall() {
+  try {
+    changes = JSON.parse(localStorage.getItem(storageKey)) ?? changes;
+  } catch {
+    byId("unsaved").hidden = !report.concepts.length;
+  }
+  showCount();
+}
+
+const changesOf = (index) => changes[index] ?? { values: {} };
+
+function change(index, edit) {
+  if (byId("unsaved").hidden) recall(); // another tab may have added some
+  const own = changesOf(index);
+  edit(own);
+  if (Object.keys(own.values).length || "label" in own) changes[index] = own;
+  else delete changes[index];
+  try {
+    localStorage.setItem(storageKey, JSON.stringify(changes));
+  } catch {
+    byId("unsaved").hidden = false;
+  }
+  showCount();
+}
+
+function showCount() {
+  const [button, count] = [byId("download"), Object.keys(changes).length];
+  if (!button) return;
+  button.disabled = !count;
+  button.textContent = count ? `Download corrections (${count})` : "Download corrections";
+}
+
+// An apostrophe keeps a spreadsheet from taking a name for a formula. load_images removes it.
+const cell = (text) => `"${(/^'*[=+\-@]/.test(text) ? `'${text}` : text).replaceAll('"', '""')}"`;
+
+function asTable() {
+  const rows = Object.entries(changes).map(([index, { values, label }], at) => [
+    report.cases[index].name,
+    report.classes[label] ?? report.cases[index].label ?? "",
+    ...report.concepts.map((concept, column) => concept.values[values[column]] ?? ""),
+    at ? "" : report.table.schema,
+  ]);
+  return [report.table.header, ...rows].map((row) => `${row.map(cell).join(",")}\r\n`).join("");
+}
+
+function download() {
+  // The byte-order mark tells Excel that it is UTF-8.
+  const href = URL.createObjectURL(new Blob(["\ufeff", asTable()], { type: "text/csv" }));
+  element("a", { href, download: "corrections.csv" }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60000);
+}

@@ -1,0 +1,65 @@
+"""The check of an explainer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xbottleneck.attribution.running import run_explainer
+from xbottleneck.choices import Choice, make
+from xbottleneck.errors import NotApplicable
+from xbottleneck.request import Explainer, Scorer
+from xbottleneck.testing import specimens
+from xbottleneck.testing.harness import (
+    Candidate,
+    ConformanceError,
+    close,
+    examining,
+    repeated,
+    require,
+    step,
+    untouched,
+)
+
+
+def check_explainer(explainer: Candidate, **options: Any) -> None:
+    """Shapes, determinism, the same map alone as in a batch, and an untouched model."""
+    with examining("explainers", explainer) as name:
+        with step("building it"):
+            made = make("explainers", Choice(name, options))
+        for model in _models():
+            with step("explaining"):
+                try:
+                    _check_on(name, made, Scorer(model, specimens.SHAPE, None))
+                    return
+                except NotApplicable:
+                    continue
+        raise ConformanceError(
+            "It raised NotApplicable for both a concept model and a debate. It must explain one."
+        )
+
+
+def _models() -> Iterator[nn.Module]:
+    yield specimens.usual("concepts")
+    yield specimens.usual("debate")
+
+
+def _check_on(name: str, explainer: Explainer, score: Scorer) -> None:
+    x = specimens.inputs(3)
+    target = score(x).argmax(1)
+
+    def maps(rows: slice) -> Tensor:
+        return run_explainer(name, explainer, score, x[rows], target[rows], None, 0)[0]
+
+    with untouched(score):
+        whole = repeated(
+            lambda: maps(slice(None)), "Seed a generator for each input from request.seeds."
+        )
+    require(whole.flatten(1).std(1).any(), "Every map is flat. A map must rank the pixels.")
+    with torch.no_grad():
+        require(
+            close(maps(slice(2, 3)).double(), whole[2:], 0.01),
+            "An input's map depends on the rest of its batch. Use each input's own target and "
+            "its own seed from request.seeds, and scale each map by itself.",
+        )

@@ -1,0 +1,74 @@
+"""What all stages of one `fit` share: the device, the history, the checkpoints and the logs."""
+
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from accelerate import Accelerator
+from accelerate.utils import DistributedDataParallelKwargs
+
+from xbottleneck import parallel
+from xbottleneck.errors import StorageError, TrainingError, UsageError, first_line
+from xbottleneck.results import Epoch, History
+from xbottleneck.training.checkpoints import Checkpoints
+
+
+@dataclasses.dataclass
+class Trainer:
+    accelerator: Accelerator
+    checkpoints: Checkpoints
+    progress: bool
+    on_epoch: Callable[[Epoch], object] | None
+    history: History = dataclasses.field(default_factory=History)
+
+    def log(self, epoch: Epoch) -> None:
+        figures = dataclasses.asdict(epoch).items()
+        named = {f"{epoch.stage}/{n}": value for n, value in figures if isinstance(value, float)}
+        self.accelerator.log(named, step=epoch.epoch)
+
+
+@contextmanager
+def training(
+    checkpoints: Path | None,
+    log_dir: str | os.PathLike[str] | None,
+    progress: bool,
+    on_epoch: Callable[[Epoch], object] | None,
+) -> Iterator[Trainer]:
+    """The checkpoints outlast the block only if the same call could do better next time."""
+    trainer = Trainer(_accelerator(log_dir), Checkpoints(checkpoints), progress, on_epoch)
+    try:
+        yield trainer
+        trainer.checkpoints.discard()
+    except TrainingError:
+        trainer.checkpoints.discard()
+        raise
+    finally:
+        # Not end_training, which would also disconnect the processes.
+        for tracker in trainer.accelerator.trackers:
+            tracker.finish()
+
+
+def _accelerator(log_dir: str | os.PathLike[str] | None) -> Accelerator:
+    if parallel.is_launched() and parallel.count() == 1:
+        raise UsageError("Launched processes train together, so fit cannot run inside xb.alone().")
+    if log_dir is not None and importlib.util.find_spec("tensorboard") is None:
+        raise UsageError("log_dir needs TensorBoard: pip install tensorboard.")
+    folder = None if log_dir is None else Path(log_dir).expanduser().absolute()
+    # Some heads leave weights out of the loss; buffers are shared once an epoch.
+    sharing = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+    accelerator = Accelerator(
+        cpu=parallel.wants_cpu(),
+        kwargs_handlers=[sharing],
+        log_with=folder and "tensorboard",
+        project_dir=folder and folder.parent,
+    )
+    if folder is not None:
+        try:
+            parallel.from_first(lambda: folder.mkdir(parents=True, exist_ok=True))
+        except OSError as error:
+            raise StorageError(f"{folder} cannot hold logs: {first_line(error)}.") from error
+        accelerator.init_trackers(folder.name)
+    return accelerator
