@@ -1,14 +1,20 @@
+import json
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from torch.testing import assert_close
 from toys import pixel_net, same_weights, write_shapes
 
 import xbottleneck as xb
-from xbottleneck.backbone import Backbone
-from xbottleneck.data import features, inputs
+from xbottleneck.backbone import Backbone, Preprocessing, quick
+from xbottleneck.backbone.families import has_batch_norm
+from xbottleneck.data import features, inputs, mapping
 
 
 @pytest.fixture
@@ -114,3 +120,71 @@ def test_an_interrupted_write_keeps_the_earlier_shards(data, opened, monkeypatch
 def test_a_cache_that_cannot_be_written_only_warns(data, tmp_path):
     with pytest.warns(xb.XBottleneckWarning, match="cannot be cached"):
         assert len(extract(pixel_net(), data, cache=tmp_path / "labels.csv")) == 27
+
+
+def test_two_processes_can_fill_one_cache_at_once(data, tmp_path, opened):
+    net, context = pixel_net(), multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["xbottleneck.training.fitting", "torch._dynamo"])
+    with ProcessPoolExecutor(2, context) as pool:
+        first, second = pool.map(extract, [net] * 2, [data] * 2, [tmp_path / "shared"] * 2)
+    assert torch.equal(first, second)
+    assert torch.equal(extract(net, data, tmp_path / "shared"), first) and not opened
+
+
+def test_mapped_features_train_as_those_in_memory(data, monkeypatch):
+    net, models, real, made = pixel_net(), [], np.memmap, []
+    monkeypatch.setattr(mapping.np, "memmap", lambda *a, **k: made.append(1) or real(*a, **k))
+    for limit in (2**40, 0):
+        monkeypatch.setattr(mapping, "_MOST_BYTES_IN_MEMORY", limit)
+        models.append(xb.wrap_with_cem(net, data.concepts, input_size=32))
+        xb.fit(models[-1], data, epochs=2)
+        assert bool(made) == (limit == 0)
+    assert same_weights(*models)
+
+
+def test_the_size_is_shown_and_clearing_spares_a_users_files(data, run, tmp_path):
+    extract(pixel_net(), data)
+    (shard,) = (tmp_path / "cache").rglob("*.safetensors")
+    size, own = shard.stat().st_size, tmp_path / "cache" / "features" / "mine" / "notes.txt"
+    own.parent.mkdir()
+    own.write_text("keep")
+    assert json.loads(run("cache", "--json")[1])["bytes"] == size
+    assert json.loads(run("cache", "--clear", "--json")[1])["freed"] == size
+    assert xb.cache_size() == 0 and own.exists()
+
+
+def test_a_large_jpeg_is_decoded_small_and_upright_to_nearly_the_same_input(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    xb.datasets.shapes(9).inputs[0].resize((1600, 1104)).save(tmp_path / "a.jpg", exif=exif)
+    assert inputs.open_image(tmp_path / "a.jpg", 128).size == (138, 200)
+    files, steps = inputs.ImageFiles([tmp_path / "a.jpg"]), Preprocessing((3, 64, 64))
+    assert (files.quick_batch([0], steps) - files.batch([0], steps)).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit"])
+def test_the_quick_twin_has_no_batch_norm_and_the_same_output(name):
+    net = timm.create_model(name, **({"img_size": 64} if "vit" in name else {}))
+    for part in (part for part in net.modules() if isinstance(part, torch.nn.BatchNorm2d)):
+        torch.nn.init.uniform_(part.weight, 0.5, 1.5)
+    torch.optim.swa_utils.update_bn([torch.randn(8, 3, 64, 64)], net)
+    backbone, x = Backbone(net, 64), torch.randn(3, 3, 64, 64)
+    twin = quick.Quick(backbone, Backbone.__call__, x.shape[1:])
+    assert not has_batch_norm(twin.backbone) and has_batch_norm(backbone) == ("vit" not in name)
+    assert_close(twin(x), backbone(x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "precision", "rounds"),
+    [(True, "auto", True), (False, "auto", False), (True, "full", False)],
+)
+def test_bfloat16_needs_the_hardware_and_has_a_cache_of_its_own(
+    hardware, precision, rounds, data, monkeypatch
+):
+    net = timm.create_model("test_vit", img_size=32, depth=1)
+    exact = extract(net, data)
+    monkeypatch.setattr(features, "_LEAST_ROUNDED", 0)
+    monkeypatch.setattr(quick, "has_bfloat16", lambda device: hardware)
+    monkeypatch.setenv("XBOTTLENECK_PRECISION", precision)
+    error = float((extract(net, data) - exact).norm() / exact.norm())
+    assert 0 < error < 0.05 if rounds else error == 0

@@ -144,7 +144,7 @@ class ConceptModel(nn.Module):
             intervene: A dict of concept name to value, or a B×k tensor with NaN for "leave alone".
         """
         batch = as_batch(x, self.backbone)
-        corrections = self.corrections(intervene, len(batch) if batch.ndim else 0)
+        corrections = self.corrections(intervene, batch.shape[0] if batch.ndim else 0)
         return self.finish(self.encode(self.embed(batch)), corrections)
 
     def corrections(self, intervene: Intervention | None, batch: int) -> Tensor | None:

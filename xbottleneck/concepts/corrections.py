@@ -37,7 +37,8 @@ def as_corrections(concepts: Concepts, intervene: Intervention, batch: int) -> T
             'intervene must be a dict such as {"colour": "red"}, or a B×k tensor; '
             f"got {type(intervene).__name__}."
         )
-    if problem := find_impossible(concepts, corrections):
+    # A check of the values would break a compiled graph.
+    if not torch.compiler.is_compiling() and (problem := find_impossible(concepts, corrections)):
         raise UsageError(f"intervene, {problem}")
     return corrections
 

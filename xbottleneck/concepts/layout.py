@@ -43,6 +43,7 @@ class SlotLayout(nn.Module):
             to_grid[row, : len(sources)] = torch.tensor(sources)
             to_slots += range(row * width + first, row * width + len(sources))
         owner = torch.tensor(to_slots, dtype=torch.long) // width
+        self._is_all_binary = all(concept.values is None for concept in concepts)
         buffers = {
             "owner": owner,
             "exclusive": (to_grid[:, 0] != no)[owner],
@@ -73,6 +74,8 @@ class SlotLayout(nn.Module):
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """B×k: a sigmoid for binary concepts, a softmax within each categorical one."""
+        if self._is_all_binary:
+            return logits.sigmoid()
         return self.slots(self._spread(logits, _NEVER).softmax(-1))
 
     def harden(self, values: Tensor) -> Tensor:
@@ -100,6 +103,8 @@ class SlotLayout(nn.Module):
             return self.probabilities(logits)
         given = ~corrections.isnan()
         values = corrections.nan_to_num(0.0).to(logits.dtype)
+        if self._is_all_binary:
+            return torch.where(given, values, logits.sigmoid())
         left = (1 - self.total(values)).clamp(min=0)[:, self.owner]
         return torch.where(
             given, values, left * self.probabilities(logits.masked_fill(given, _NEVER))
