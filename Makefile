@@ -55,7 +55,7 @@ $(CLEAN)/.installed: $(SOURCES) | $(BIN)/pip
 	cp -r pyproject.toml README.md xbottleneck plugins $(CLEAN)/source
 	$(CLEAN)/bin/pip wheel --quiet --no-deps --wheel-dir $(CLEAN)/source/dist $(CLEAN)/source
 	$(CLEAN)/bin/pip uninstall --quiet --yes xbottleneck
-	$(CLEAN)/bin/pip install --quiet --no-compile $(CLEAN)/source/dist/*.whl
-	$(CLEAN)/bin/pip install --quiet --no-compile $(PLUGINS:%=$(CLEAN)/source/plugins/%)
+	$(CLEAN)/bin/pip install --quiet $(CLEAN)/source/dist/*.whl
+	$(CLEAN)/bin/pip install --quiet $(PLUGINS:%=$(CLEAN)/source/plugins/%)
 	$(CLEAN)/bin/pip install --quiet pytest pytest-xdist "setuptools>=71"
 	touch $@

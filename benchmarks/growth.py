@@ -62,9 +62,8 @@ def main() -> None:
     small, large = results
     print(f"From {SIZE:,} images to {10 * SIZE:,}:")
     for name in small:
-        print(
-            f"  {name:18} {small[name]:7.0f} {large[name]:7.0f}  {large[name] / small[name]:.2f}-fold"
-        )
+        before, after = small[name], large[name]
+        print(f"  {name:18} {before:7.0f} {after:7.0f}  {after / before:.2f}-fold")
 
 
 if __name__ == "__main__":

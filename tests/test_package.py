@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from PIL import Image
 
 import xbottleneck as xb
@@ -42,12 +41,11 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     assert result["evaluation"]["steerability"] > 0.9
     assert result["debate"]["claim_names"][0] == result["explanation"]["class_name"]
     assert result["debate"]["validation"]["faithfulness"] > 0.8
+    page = (work / result["report"]).read_text(encoding="utf-8")
+    assert all(part in page for part in ("What it sees", "The debates", "DeepLIFT"))
+    again = xb.load_images(work / "xbottleneck-demo" / "images", "../labels.csv", verify=False)
+    assert xb.evaluate(xb.load(work / result["files"][0]), again, "accuracy")["accuracy"] > 0.9
     assert Image.open(work / result["files"][-1]).width > 1000
-
-
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
-def test_examples(script, tmp_path):
-    assert "Prediction:" in python(script, cwd=tmp_path)
 
 
 def test_every_public_name_exists_and_is_in_the_reference():

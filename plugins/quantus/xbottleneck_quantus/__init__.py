@@ -26,12 +26,14 @@ _METRICS = {
 }
 
 
-def _defaults(metric: str, values: int) -> dict[str, Any]:
+def _defaults(metric: str, x: Tensor) -> dict[str, Any]:
     """Quantus's own suit 28 px digits, and would take thousands of passes for one photograph."""
-    steps = next(count for count in range(16, 0, -1) if values % count == 0)
+    values, pixels = x.numel(), x[0].numel()
+    # A step must divide the number of pixels, though it counts values.
+    step = max(size for size in range(1, max(1, values // 12) + 1) if pixels % size == 0)
     return {
         "FaithfulnessCorrelation": {"nr_runs": 30, "subset_size": max(1, values // 50)},
-        "PixelFlipping": {"features_in_step": values // steps, "return_auc_per_sample": True},
+        "PixelFlipping": {"features_in_step": step},
         "MaxSensitivity": {"nr_samples": 5},
     }.get(metric, {})
 
@@ -85,7 +87,7 @@ class Bridge:
 
         if not usable.any():
             return values
-        settings = _defaults(self.metric, trial.x[0].numel()) | self.options
+        settings = _defaults(self.metric, trial.x[0]) | self.options
         with _seeded(trial.seed), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             scores = kind(**settings | {"disable_warnings": True, "return_aggregate": False})(
@@ -99,6 +101,8 @@ class Bridge:
                 device=str(trial.x.device),
                 batch_size=len(trial.x),
             )
+        if self.metric == "PixelFlipping" and np.ndim(scores) == 2:
+            scores = np.mean(scores, 1)  # its own area needs np.trapz, which numpy has dropped
         if np.size(scores) != int(usable.sum()) or isinstance(scores, dict):
             raise xb.UsageError(f"{self.metric} does not give one number for each image.")
         values[usable.cpu()] = torch.tensor(np.asarray(scores, dtype=float)).flatten()

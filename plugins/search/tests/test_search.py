@@ -20,9 +20,16 @@ def small_game():
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 8, 4, 4), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     net = nn.Sequential(*layers, nn.Linear(8, 3, bias=False))
+    nn.init.normal_(net[-1].weight, std=3)
     x = 4 * torch.randn(80, 3, 4, 4).repeat_interleave(4, 2).repeat_interleave(4, 3)
     debater = xb.wrap_with_debate(
-        net, rounds=2, players=("greedy", "greedy"), features=2, codebook_size=8, input_size=16
+        net,
+        rounds=2,
+        players=("greedy", "greedy"),
+        features=2,
+        codebook_size=8,
+        threshold=0.15,
+        input_size=16,
     )
     data = xb.load_tensors(x)
     xb.fit(debater, data, cache=False)
