@@ -17,37 +17,54 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_MPI = (
+    ("PMI_RANK", "PMI_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+)
 # The others wait while the first process writes, which for a large report takes long.
 _PATIENCE = timedelta(hours=2)
 _is_alone = ContextVar("is_alone", default=False)
 
 
+def _is_told_cpu() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+
+
+def _place() -> tuple[int, int]:
+    """This process's rank, and how many there are. Asking does not connect them."""
+    # A scheduler sets MPI's variables for independent jobs too, so they need accelerate's as well.
+    for rank, size in (("RANK", "WORLD_SIZE"), *(_MPI if _is_told_cpu() else ())):
+        if os.environ.get(rank, "").isdigit() and os.environ.get(size, "").isdigit():
+            return int(os.environ[rank]), int(os.environ[size])
+    return 0, 1
+
+
 def is_launched() -> bool:
-    return any(os.environ.get(name, "1") not in ("", "0", "1") for name in _SIZES)
+    return _place()[1] > 1
 
 
 def wants_cpu() -> bool:
     """accelerate leaves processes unconnected on a machine with no accelerator, unless told."""
     import torch
 
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
-        return True
-    return is_launched() and not (torch.cuda.is_available() or torch.xpu.is_available())
+    has_accelerator = torch.cuda.is_available() or torch.xpu.is_available()
+    return _is_told_cpu() or (is_launched() and not has_accelerator)
 
 
 def state() -> Any:
+    """accelerate's state. The first call connects the processes."""
     from accelerate import PartialState
 
     return PartialState(cpu=wants_cpu(), timeout=_PATIENCE)
 
 
 def count() -> int:
-    return state().num_processes if is_launched() and not _is_alone.get() else 1
+    return 1 if _is_alone.get() else _place()[1]
 
 
 def rank() -> int:
-    return state().process_index if count() > 1 else 0
+    return 0 if _is_alone.get() else _place()[0]
 
 
 @contextmanager
@@ -69,6 +86,7 @@ def gathered(compute: Callable[[], T]) -> list[T]:
         return [compute()]
     from accelerate.utils import gather_object
 
+    state()
     try:
         with alone():
             own = compute()

@@ -67,8 +67,7 @@ class Scorer(nn.Module):
         """The scores, from the backbone's embedding or its own logits."""
         if self.concept is None:
             logits = outputs if self.model is None else self.model.classify(outputs)
-            # A single logit is that of the second of two classes.
-            return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+            return families.for_each_class(logits)
         logits = self.model.encode(outputs).logits[:, self.model.concepts.span(self.concept.name)]
         logits = functional.pad(logits, (len(self.names) - logits.shape[1], 0))  # "no" is zero
         return logits - (logits.sum(1, keepdim=True) - logits) / (len(self.names) - 1)

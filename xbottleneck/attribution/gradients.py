@@ -3,11 +3,8 @@
 import copy
 import importlib
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,6 +13,7 @@ from xbottleneck.attribution.rescale import deeplift
 from xbottleneck.checks import check_choice, check_count, check_number
 from xbottleneck.errors import NotApplicable, UsageError, first_line, warn
 from xbottleneck.request import Request, Shares
+from xbottleneck.seeding import seeded
 
 _VALUES_AT_ONCE = 4 * 3 * 224 * 224
 _FLAT_COLOURS = 8
@@ -29,19 +27,6 @@ def captum() -> Any:
 def batch_size(x: Tensor) -> int:
     """How many inputs of this size to put through a backward pass at once."""
     return max(2, min(64, _VALUES_AT_ONCE * (1 if x.is_cpu else 8) // x[0].numel()))
-
-
-@contextmanager
-def seeded_globally(seed: int) -> Iterator[None]:
-    """Captum draws from numpy's and torch's global generators. The caller's are given back."""
-    state = np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-            torch.manual_seed(seed)
-            np.random.seed(seed)
-            yield
-    finally:
-        np.random.set_state(state)
 
 
 def one_baseline(request: Request) -> Tensor:
@@ -199,7 +184,7 @@ class GradientShap:
         counts = [len(part) for part in torch.arange(self._samples).split(batch_size(request.x))]
         for row, seed in enumerate(request.seeds):
             x, target = request.x[row, None], int(request.target[row])
-            with seeded_globally(seed):
+            with seeded(seed, request.x.device):  # Captum draws from the global generators
                 for count in counts:  # Captum would put every sample in one batch
                     drawn = method.attribute(x, baselines[row], count, self._noise, target)
                     values[row] += drawn[0].detach() * count / self._samples

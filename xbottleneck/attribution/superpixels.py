@@ -5,9 +5,10 @@ import warnings
 import torch
 from torch import Tensor
 
-from xbottleneck.attribution.gradients import batch_size, captum, one_baseline, seeded_globally
+from xbottleneck.attribution.gradients import batch_size, captum, one_baseline
 from xbottleneck.checks import check_count
 from xbottleneck.request import Request
+from xbottleneck.seeding import seeded
 
 
 def _closeness(original: Tensor, changed: Tensor, kept: Tensor, **_: object) -> Tensor:
@@ -38,7 +39,7 @@ class Lime:
             pixels = x[0].permute(1, 2, 0).float().cpu().numpy()
             compactness = 30 if x.shape[1] == 3 else 0.3  # only colour is turned into Lab's scale
             parts = torch.from_numpy(slic(pixels, self._segments, compactness, start_label=0))
-            with seeded_globally(seed), warnings.catch_warnings():
+            with seeded(seed, request.x.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)
                 weights = method.attribute(
                     x,

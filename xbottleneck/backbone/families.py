@@ -119,6 +119,11 @@ def likely_shapes(net: nn.Module) -> Iterator[tuple[int, ...]]:
         yield (layer.in_features,)
 
 
+def for_each_class(logits: Tensor) -> Tensor:
+    """B×classes. A model's single logit is that of the second of two classes."""
+    return nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
 def has_batch_norm(net: nn.Module) -> bool:
     return any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in net.modules())
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.families import has_batch_norm
+from xbottleneck.backbone.families import needs_two_inputs
 from xbottleneck.backbone.spatial import run_tapped
 
 _GRADIENT_VALUES_AT_ONCE = 2**21
@@ -25,9 +25,7 @@ def evidence_grids(
     if tap is None:
         with torch.no_grad():
             return backbone(x), None
-    if tap.module is not None and has_batch_norm(backbone.net):
-        # On a CPU, torch 2.14 scrambles batch norm's gradient for a batch of one if its output was
-        # flattened into tokens. A second copy of the input avoids that.
+    if needs_two_inputs(backbone.net):
         x = torch.cat([x, x])
     with torch.enable_grad():
         embedding, tapped = run_tapped(backbone.net, tap, x, cut=True)

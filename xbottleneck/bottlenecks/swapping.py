@@ -6,15 +6,13 @@ say nothing of the class, every class is allowed and nothing is demanded.
 """
 
 import math
-import warnings
 
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from xbottleneck.data.dataset import UNKNOWN_CLASS
+from xbottleneck.quiet import quiet_fitting
 
 _MOST_ROWS = 20_000
 # A class is allowed in full if the concepts make it at least this likely, beside the likeliest.
@@ -48,9 +46,7 @@ class AllowedClasses:
         if len(classes) < 2:
             return
         self._usual = concepts.nanmean(0).nan_to_num(0.5)
-        with warnings.catch_warnings(), threadpool_limits(1, "blas"):
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            warnings.filterwarnings("ignore", "The number of unique classes")
+        with quiet_fitting():
             fitted = LogisticRegression(C=10, max_iter=200)
             fitted.fit(self._centred(concepts).numpy(), labels.numpy())
         # With two classes there is one row, for the second class against the first.

@@ -19,8 +19,8 @@ def demo(
     """Train on generated shapes, explain, correct and debate, and write a report. No download."""
     from xbottleneck.backbone.blueprint import create
     from xbottleneck.datasets.writing import write_images
+    from xbottleneck.seeding import seeded
     from xbottleneck.storage.writing import check_target
-    from xbottleneck.training.seeding import seeded
 
     out = out.expanduser()
     for name in ("model", "debate"):

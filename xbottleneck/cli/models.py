@@ -63,8 +63,8 @@ def fit(
     given = options.tables(table, train, val, test)
     head, head_options = options.choice(kind)
     from xbottleneck.backbone.blueprint import create
+    from xbottleneck.seeding import seeded
     from xbottleneck.storage.writing import check_target
-    from xbottleneck.training.seeding import seeded
 
     check_target(out.expanduser())
     columns = [_concept_column(text) for text in concept] if concept else None

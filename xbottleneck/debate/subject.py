@@ -60,9 +60,8 @@ class Subject(nn.Module):
 
     def finish(self, outputs: Tensor) -> Tensor:
         """B×classes logits, from the outputs that `Backbone.survey` gives."""
-        logits = (outputs if self.has_own_head else self.model.classify(outputs)).float()
-        # A single logit is that of the second of two classes.
-        return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+        logits = outputs if self.has_own_head else self.model.classify(outputs)
+        return families.for_each_class(logits.float())
 
     def logits(self, x: Tensor) -> Tensor:
         """B×classes, in single precision."""

@@ -14,7 +14,7 @@ from xbottleneck.data.pictures import smoothed
 from xbottleneck.debate.subject import Subject
 
 _STEPS = 8
-# Two, since on a CPU torch 2.14 can scramble batch norm's gradient for a batch of one.
+# Never one: see `families.needs_two_inputs`.
 _STEPS_AT_ONCE = 2
 # The smoothing's standard deviation, as a share of the image's shorter side.
 _BLUR, _FINE_BLUR = 1 / 28, 1 / 112

@@ -1,17 +1,14 @@
 """What simpler predictors achieve on the same data, to read a model's accuracy against."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from xbottleneck.data.dataset import UNKNOWN_CLASS
@@ -19,6 +16,7 @@ from xbottleneck.data.splits import stratified
 from xbottleneck.errors import NotApplicable
 from xbottleneck.metrics.scores import accuracy, require_concepts
 from xbottleneck.metrics.trial import Trial
+from xbottleneck.quiet import quiet_fitting
 
 MOST_TRAINING_ROWS = 50_000
 
@@ -77,10 +75,7 @@ def _best_of(candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], 
         x, y, val_x, val_y = (x[~held], y[~held], x[held], y[held]) if held.any() else (x, y, x, y)
     if len(np.unique(y)) < 2:
         raise NotApplicable("the training split has only one class")
-    # numpy's and scipy's thread pools fight over the cores, which is slower than one thread.
-    with warnings.catch_warnings(), threadpool_limits(1, "blas"):
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        warnings.filterwarnings("ignore", "The number of unique classes")
+    with quiet_fitting():
         best = max((one.fit(x, y) for one in candidates), key=lambda one: one.score(val_x, val_y))
     return torch.from_numpy(best.predict(inputs(trial).numpy()))
 

@@ -25,13 +25,13 @@ from xbottleneck.metrics.scores import accuracy, concept_accuracy, intervened_ac
 from xbottleneck.metrics.steering import steered_share
 from xbottleneck.names import key, quote
 from xbottleneck.results.studies import Study
+from xbottleneck.seeding import seeded
 from xbottleneck.studies import concept_summary
 from xbottleneck.studies.answers import answer_sheets
 from xbottleneck.studies.curves import accuracy_curve
 from xbottleneck.studies.ledger import Ledger, Record, identity
 from xbottleneck.studies.trials import trial_on
 from xbottleneck.training.fitting import fit
-from xbottleneck.training.seeding import seeded
 
 HEADS = ("no_concepts", "boolean", "fuzzy", "hybrid", "cem")
 SWEEPS = ("randint", "embedding_size", "share", "backbone")

@@ -1,12 +1,9 @@
 """What a bottleneck holds about concepts that it was never taught."""
 
-import warnings
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_limits
 
 from xbottleneck.bottlenecks.model import ConceptModel
 from xbottleneck.checks import check_count, check_seed
@@ -15,6 +12,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.housekeeping import CacheLike
 from xbottleneck.errors import DataError
 from xbottleneck.progress import progress_bar
+from xbottleneck.quiet import quiet_fitting
 from xbottleneck.results.analyses import Probes
 from xbottleneck.studies.trials import require_concept_model, some_rows, trial_on
 
@@ -54,7 +52,7 @@ def probe_concepts(
         (scores, _standardised(*(getattr(trial, part).numpy() for trial in trials)))
         for scores, part in ((result.accuracy, "code"), (result.features, "features"))
     ]
-    with progress_bar("Probing", len(held), progress) as bar, threadpool_limits(1, "blas"):
+    with progress_bar("Probing", len(held), progress) as bar:
         for at in held:
             name, y, truth = data.concepts.names[at], taught[:, at], tested[:, at]
             seen, known = y >= 0, truth >= 0
@@ -74,8 +72,7 @@ def _standardised(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def _score(x: np.ndarray, y: np.ndarray, new_x: np.ndarray, new_y: np.ndarray) -> float:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
+    with quiet_fitting():
         # A penalty that grows with the width treats a narrow code and wide features alike.
         probe = LogisticRegression(C=10 / x.shape[1], max_iter=200).fit(x, y)
     return float(probe.score(new_x, new_y))

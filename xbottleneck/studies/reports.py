@@ -133,7 +133,7 @@ class _Maker:
         classes = self.score.names or class_names(logits.shape[1])
         found = Findings(title, split, size, classes, self.concepts, data.paths is not None)
         shared: dict[str, Any] = {"split": split, "seed": self.seed, "progress": self.progress}
-        cached = shared | {"cache": self.cache}
+        cached: dict[str, Any] = shared | {"cache": self.cache}
         if are_unnamed(classes) and not are_unnamed(data.classes):
             found.warnings.append("The model's classes have no names, so they are shown by number.")
         if isinstance(self.model, ConceptModel):

@@ -14,11 +14,11 @@ from xbottleneck.debate.model import Debater
 from xbottleneck.debate.wrapping import wrap_with_debate
 from xbottleneck.errors import TrainingError
 from xbottleneck.results.comparisons import Comparison
+from xbottleneck.seeding import seeded
 from xbottleneck.storage import load, save
 from xbottleneck.studies.comparing import compare
 from xbottleneck.studies.ledger import digest
 from xbottleneck.training.fitting import fit
-from xbottleneck.training.seeding import seeded
 
 _SIZE, _LEAST_ACCURACY = 64, 0.9
 

@@ -10,9 +10,9 @@ from xbottleneck.bottlenecks.model import ConceptModel
 from xbottleneck.bottlenecks.wrapping import wrap_classifier
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageArrays
+from xbottleneck.seeding import seeded
 from xbottleneck.storage import load, save
 from xbottleneck.training.fitting import fit
-from xbottleneck.training.seeding import seeded
 
 _WIDTHS = (16, 32, 32, 64, 64, 64, 64)
 

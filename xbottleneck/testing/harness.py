@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from xbottleneck import registry
 from xbottleneck.errors import PluginError, XBottleneckWarning, first_line
+from xbottleneck.seeding import seeded
 from xbottleneck.storage import load, save
-from xbottleneck.training.seeding import seeded
 
 Candidate: TypeAlias = str | Callable[..., Any]
 

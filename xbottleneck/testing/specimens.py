@@ -16,8 +16,8 @@ from xbottleneck.data.inputs import Tensors
 from xbottleneck.data.tensors import load_tensors
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.wrapping import wrap_with_debate
+from xbottleneck.seeding import seeded
 from xbottleneck.training.fitting import fit
-from xbottleneck.training.seeding import seeded
 
 SHAPE = (3, 24, 32)
 _QUIET: dict[str, Any] = {"cache": False, "progress": False}

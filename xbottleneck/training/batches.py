@@ -16,7 +16,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment, as_tensor
 from xbottleneck.data.prefetching import prefetched, reader_count
 from xbottleneck.errors import UsageError
-from xbottleneck.training.seeding import apart
+from xbottleneck.seeding import apart
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,10 +18,10 @@ from xbottleneck.debate.wrapping import check_class_count
 from xbottleneck.errors import DataError, warn
 from xbottleneck.metrics.debate_trial import DebateTrial
 from xbottleneck.metrics.validation import debate_summary
+from xbottleneck.seeding import seeded
 from xbottleneck.training.distilling import Surveyed, fit_surrogate
 from xbottleneck.training.exhibits import fill_gallery
 from xbottleneck.training.loop import run_stage
-from xbottleneck.training.seeding import seeded
 from xbottleneck.training.selfplay import Dealt, fit_players, lively_threshold
 from xbottleneck.training.settings import Settings
 from xbottleneck.training.trainer import Trainer

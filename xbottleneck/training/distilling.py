@@ -1,14 +1,12 @@
 """Fitting a debate's surrogate to its classifier."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import RidgeCV
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,9 +16,10 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.debate.evidence import EvidenceSurrogate
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.surrogate import Surrogate
+from xbottleneck.quiet import quiet_fitting
+from xbottleneck.seeding import apart
 from xbottleneck.training.batches import Batch, PositionBatches
 from xbottleneck.training.loop import Stage, Tally, snapshot
-from xbottleneck.training.seeding import apart
 from xbottleneck.training.settings import Plan, Settings
 
 _SAMPLE_IMAGES = 1000
@@ -170,7 +169,6 @@ def _centres(points: Tensor, weights: Tensor, count: int, most: int) -> Tensor:
     size = max(count, min(most, len(points)))
     drawn = torch.multinomial(weights.cpu().double() + 1e-300, size, replacement=True)
     means = KMeans(count, n_init=1, max_iter=20, random_state=int(torch.randint(2**31, ())))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # a few images give few distinct points
+    with quiet_fitting():  # a few images give few distinct points
         means.fit(points.cpu()[drawn].numpy())
     return torch.from_numpy(means.cluster_centers_).to(points)

@@ -20,13 +20,13 @@ from xbottleneck.data.inputs import Augment, Tensors
 from xbottleneck.debate.model import Debater
 from xbottleneck.errors import UsageError
 from xbottleneck.results import Epoch, History
+from xbottleneck.seeding import seeded
 from xbottleneck.training import preparation
 from xbottleneck.training.augmentation import flip_and_shift
 from xbottleneck.training.checkpoints import run_name
 from xbottleneck.training.debates import fit_debate
 from xbottleneck.training.loop import run_stage
 from xbottleneck.training.objectives import SCHEDULES
-from xbottleneck.training.seeding import seeded
 from xbottleneck.training.settings import Settings, takes_images
 from xbottleneck.training.stages import Run
 from xbottleneck.training.trainer import Trainer, training

@@ -13,8 +13,8 @@ from xbottleneck import parallel
 from xbottleneck.errors import TrainingError
 from xbottleneck.progress import Bar, progress_bar, say
 from xbottleneck.results import Epoch
+from xbottleneck.seeding import random_state, seeded, set_random_state
 from xbottleneck.training.batches import Batches
-from xbottleneck.training.seeding import random_state, seeded, set_random_state
 from xbottleneck.training.settings import Plan
 from xbottleneck.training.trainer import Trainer
 

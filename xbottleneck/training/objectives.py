@@ -6,9 +6,9 @@ from torch.nn import functional
 
 from xbottleneck.bottlenecks.loss import ConceptLoss
 from xbottleneck.data.dataset import UNKNOWN_CLASS
+from xbottleneck.seeding import apart
 from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Tally
-from xbottleneck.training.seeding import apart
 
 # For each schedule, its stages.
 SCHEDULES = {

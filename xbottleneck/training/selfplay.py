@@ -13,9 +13,9 @@ from xbottleneck.debate.model import Debater
 from xbottleneck.debate.rules import Board, round_gaps
 from xbottleneck.debate.seating import is_trainable
 from xbottleneck.debate.surrogate import Hand
+from xbottleneck.seeding import apart
 from xbottleneck.training.batches import Batch, PositionBatches
 from xbottleneck.training.loop import Stage, Tally
-from xbottleneck.training.seeding import apart
 from xbottleneck.training.settings import Plan, Settings
 
 # Games are free, so an epoch is a number of batches rather than a pass over the images.

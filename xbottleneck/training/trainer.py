@@ -54,6 +54,7 @@ def training(
 def _accelerator(log_dir: str | os.PathLike[str] | None) -> Accelerator:
     if parallel.is_launched() and parallel.count() == 1:
         raise UsageError("Launched processes train together, so fit cannot run inside xb.alone().")
+    parallel.state()
     if log_dir is not None and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("log_dir needs TensorBoard: pip install tensorboard.")
     folder = None if log_dir is None else Path(log_dir).expanduser().absolute()

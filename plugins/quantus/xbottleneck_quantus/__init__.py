@@ -68,8 +68,8 @@ class Bridge:
     def __call__(self, trial: xb.metrics.MapTrial) -> Tensor:
         import quantus  # only now, since it takes seconds and every command loads the plugins
 
-        kind = getattr(quantus, self.metric, None)
-        if not (isinstance(kind, type) and issubclass(kind, quantus.Metric)):
+        kind: Any = getattr(quantus, self.metric, None)
+        if quantus.Metric not in getattr(kind, "__mro__", ()):
             raise xb.UsageError(f"Quantus has no metric {self.metric!r}.")
         masks = trial.masks if kind.evaluation_category.name == "LOCALISATION" else None
         # It refuses a flat map, and has no answer for an image with no object.
