@@ -37,6 +37,9 @@ def test_against_scikit_learn_extra(mode, tmp_path):
         "rare": blobs(250, 4, 3, share=0.05),
         "fewer rows than counts": blobs(30, 2, 1),
     }
+    # Rounding picks a pair's medoid, and two builds of BLAS can round differently. On this grid
+    # every dot product is exact, so both environments get the same distances.
+    cases = {name: (np.round(4096 * x) / 4096, truth) for name, (x, truth) in cases.items()}
     cases["single precision"] = cases["apart"][0].astype(np.float32), cases["apart"][1]
     cases["hard"] = cases["noise"][1][..., None].astype(float), cases["noise"][1]
     files = [tmp_path / f"{name}.npz" for name in cases]

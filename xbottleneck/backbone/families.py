@@ -132,10 +132,10 @@ def needs_two_inputs(net: nn.Module) -> bool:
     """Whether a gradient must be taken with a batch of two or more.
 
     On a CPU, torch 2.14 scrambles batch norm's gradient for a batch of one if its output was
-    flattened into tokens.
+    flattened into tokens. In timm, only models with attention or LayerNorm do that.
     """
     mixes = any("Att" in type(p).__name__ or isinstance(p, nn.LayerNorm) for p in net.modules())
-    return mixes and has_batch_norm(net)
+    return (mixes or not is_timm(net)) and has_batch_norm(net)
 
 
 def probe_input(shape: tuple[int, ...], batch: int = 1) -> Tensor:
