@@ -4,10 +4,12 @@ import copy
 import csv
 import os
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from playwright.sync_api import sync_playwright
 from toys import pixel_net, vector_model
 
@@ -151,6 +153,19 @@ def test_corrections_download_as_text_and_load_back(visit, odd, tmp_path):
     assert (merged.labels != before.labels).nonzero().tolist() == [[last]]
     assert merged.classes[merged.labels[last]] == other_class
     assert torch.equal(merged.rows("test"), before.rows("test"))
+    header, _, *rest = file.read_bytes().splitlines(keepends=True)
+    file.write_bytes(b"".join([header, *rest]))
+    assert xb.load_images(odd["folder"], file).paths == list(wanted)[1:]
+
+
+def test_corrections_from_the_first_release_still_load(tmp_path):
+    for name in ("a.png", "=b.png"):
+        Image.new("RGB", (8, 8), "red" if name == "a.png" else "blue").save(tmp_path / name)
+    data = xb.load_images(tmp_path, Path(__file__).parent / "fixtures" / "corrections-1.csv")
+    assert [path.name for path in data.paths] == ["a.png", "=b.png"]
+    assert [data.classes[label] for label in data.labels] == ["cat", "dog"]
+    assert data.concepts["coat"].choices == ("-plain", "spotted", "striped")
+    assert data.concept_values.nan_to_num(-1).tolist() == [[1, 0, 0, -1], [-1, -1, -1, 0]]
 
 
 def test_the_debate_is_stepped_through_by_keyboard(visit, odd):

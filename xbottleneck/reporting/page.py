@@ -33,11 +33,16 @@ def report_page(findings: Findings, cases: Sequence[Case]) -> str:
     colours = matplotlib.colormaps["plasma"](np.linspace(0.15, 1, 256), bytes=True)
     # Not the model: corrections are about the images, and should outlast a new report of them.
     identity = [concepts.slots, findings.classes, [case.name for case in cases], findings.title]
+    measured = findings.scores.per_concept.get("concept_accuracy", {}) if findings.scores else {}
     payload = {
         "id": hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16],
         "classes": findings.classes,
         "concepts": [
-            {"name": c.name, "values": c.choices, "accuracy": reading.validation_accuracy}
+            {
+                "name": c.name,
+                "values": c.choices,
+                "accuracy": measured.get(c.name, reading.validation_accuracy),
+            }
             for c, reading in zip(concepts, first or (), strict=True)
         ],
         "isLive": bool(concepts) and findings.not_live is None,

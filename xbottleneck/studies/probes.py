@@ -1,6 +1,5 @@
 """What a bottleneck holds about concepts that it was never taught."""
 
-
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler

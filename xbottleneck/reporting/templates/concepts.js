@@ -25,7 +25,7 @@ function conceptRow(index, at) {
     showAnswer(index);
   };
   const remarks = [
-    concept.accuracy !== null && `Read rightly in ${percent(concept.accuracy, 0)} of images.`,
+    concept.accuracy !== null && `Read correctly in ${percent(concept.accuracy, 0)} of images.`,
     reading.truth >= 0 && reading.truth !== read && `Labelled ${concept.values[reading.truth]}.`,
   ];
   const name = element("div", {}, element("label", { htmlFor: select.id }, concept.name), faint(remarks.filter(Boolean).join(" "), "span"));

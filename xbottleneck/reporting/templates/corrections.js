@@ -38,11 +38,11 @@ function showCount() {
 const cell = (text) => `"${(/^'*[=+\-@]/.test(text) ? `'${text}` : text).replaceAll('"', '""')}"`;
 
 function asTable() {
-  const rows = Object.entries(changes).map(([index, { values, label }], at) => [
+  const rows = Object.entries(changes).map(([index, { values, label }]) => [
     report.cases[index].name,
     report.classes[label] ?? report.cases[index].label ?? "",
     ...report.concepts.map((concept, column) => concept.values[values[column]] ?? ""),
-    at ? "" : report.table.schema,
+    report.table.schema, // in every row, so that any can be deleted
   ]);
   return [report.table.header, ...rows].map((row) => `${row.map(cell).join(",")}\r\n`).join("");
 }

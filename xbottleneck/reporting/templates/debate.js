@@ -4,7 +4,7 @@ function argumentPanel(item, argument, side) {
   return element(
     "div",
     {},
-    element("p", {}, element("strong", {}, side), argument.won && " wins the round"),
+    element("p", {}, element("strong", {}, side), argument.won && " wins"),
     picture(item, argument.map, `Where the ${side.toLowerCase()}'s evidence is`),
     element("p", {}, "This looks like ", element("bdi", {}, argument.claim), " ", faint(`(weight ${argument.weight.toFixed(2)})`, "span")),
     crops.length && faint("The same evidence in training images:"),
