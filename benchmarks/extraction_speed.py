@@ -18,6 +18,7 @@ from timing import medians, show
 from torch import Tensor, nn
 
 import xbottleneck as xb
+from xbottleneck.backbone.quick import has_bfloat16
 from xbottleneck.data.features import extract_features
 
 TIMED, MOST_TRAINING, BATCH = 256, 1000, 32
@@ -63,14 +64,15 @@ def speed(name: str, data: xb.Data) -> None:
     model, x = xb.wrap_classifier(net), torch.randn(TIMED, 3, 224, 224)
     rivals = {
         "ours": functools.partial(ours, model, data, rows),
-        "ours, in float32": functools.partial(ours, model, data, rows, "full"),
         "the bare forward pass": torch.inference_mode()(lambda: list(map(net, x.split(BATCH)))),
     }
+    if has_bfloat16(torch.device("cpu")):
+        rivals["ours, in float32"] = functools.partial(ours, model, data, rows, "full")
     for workers in range(min(os.cpu_count(), 8) + 1):
         rivals[f"timm's loop, {workers} workers"] = functools.partial(
             plain, net, data, rows, workers
         )
-    show(f"{name}, {TIMED} images", medians(rivals, 3, warm=0))
+    show(f"{name}, {TIMED} images", medians(rivals, 6, warm=0))
 
 
 def accuracy(name: str, data: xb.Data) -> None:

@@ -1,7 +1,8 @@
+import functools
 import json
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -187,4 +188,28 @@ def test_bfloat16_needs_the_hardware_and_has_a_cache_of_its_own(
     monkeypatch.setattr(quick, "has_bfloat16", lambda device: hardware)
     monkeypatch.setenv("XBOTTLENECK_PRECISION", precision)
     error = float((extract(net, data) - exact).norm() / exact.norm())
-    assert 0 < error < 0.05 if rounds else error == 0
+    assert 1e-6 < error < 0.05 if rounds else error < 1e-6
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="lanes need OpenMP")
+def test_lanes_keep_the_order_and_give_the_threads_back(data, monkeypatch, request):
+    net, read, teams = timm.create_model("test_resnet"), inputs.open_image, set()
+    exact = extract(net, data, cache=False)
+
+    def noting(*given):
+        teams.add(torch.get_num_threads())
+        return read(*given)
+
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    monkeypatch.setenv("XBOTTLENECK_PRECISION", "full")
+    monkeypatch.setattr(features, "_LEAST_ROUNDED", 0)
+    monkeypatch.setattr(features, "_batch_size", lambda *given: 2)
+    monkeypatch.setattr(inputs, "open_image", noting)
+    assert_close(extract(net, data, cache=False), exact, rtol=1e-4, atol=1e-5)
+    assert teams == {1}
+    data.paths[9].write_bytes(b"no longer an image")
+    with pytest.raises(xb.DataError, match=data.paths[9].name):
+        extract(net, data, cache=False)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == 3

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import closing
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.housekeeping import CacheLike, cache_root
 from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.data.mapping import mapped
-from xbottleneck.data.prefetching import prefetched, reader_count
+from xbottleneck.data.prefetching import in_lanes, lane_count, prefetched, reader_count
 from xbottleneck.errors import DataError
 from xbottleneck.progress import progress_bar
 
@@ -56,8 +57,10 @@ def extract_features(
 
     features = mapped((len(rows), width), torch.float32, cache_root(cache))
     rounded = getattr(run, "is_rounded", False)
+    # A module of the user's own may not bear several threads at once.
+    lanes = lane_count(backbone.device) if is_large and backbone.is_timm else 1
     for positions, shard in _stream(
-        backbone, data, rows, "features", compute, _SHARD_ROWS, cache, progress, rounded
+        backbone, data, rows, "features", compute, _SHARD_ROWS, cache, progress, rounded, lanes
     ):
         features[positions] = shard
     return features
@@ -116,6 +119,7 @@ def _stream(
     cache: CacheLike,
     progress: bool,
     rounded: bool = False,
+    lanes: int = 1,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Positions in ``rows`` and their values: first what the cache has, then the rest.
 
@@ -144,12 +148,21 @@ def _stream(
     def read(batch: Tensor) -> Tensor:
         return data.inputs.quick_batch(batch.tolist(), backbone.preprocessing)
 
+    @torch.no_grad()
+    def finish(x: Tensor, batch: Tensor) -> Tensor:
+        return compute(backbone.arrange(x), batch)
+
     def work(batches: tuple[Tensor, ...]) -> list[Tensor]:
+        if lanes > 1:
+            results = in_lanes(lambda batch: finish(read(batch), batch), batches, lanes)
+        else:
+            ahead = zip(prefetched(read, batches, threads), batches, strict=True)
+            results = (finish(x, batch) for x, batch in ahead)
         parts = []
-        with torch.no_grad(), evaluating(backbone):
-            for batch, x in zip(batches, prefetched(read, batches, threads), strict=True):
-                parts.append(compute(backbone.arrange(x), batch))
-                bar.advance(len(batch) * own.step)
+        with evaluating(backbone), closing(results):
+            for part in results:
+                parts.append(part)
+                bar.advance(len(part) * own.step)
         return parts
 
     with progress_bar("Computing features", int(todo.sum()), progress) as bar:
