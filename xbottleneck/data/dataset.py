@@ -47,10 +47,10 @@ class Data:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(rows):,} {name}" for name, rows in self.splits.items())
-        return (
-            f"Data({len(self):,} inputs: {sizes}; {len(self.classes):,} classes; "
-            f"{len(self.concepts):,} concepts in {len(self.concepts.slots):,} slots)"
-        )
+        parts = [f"{len(self):,} inputs: {sizes}", f"{len(self.classes):,} classes"]
+        if self.concepts:
+            parts.append(f"{len(self.concepts):,} concepts in {len(self.concepts.slots):,} slots")
+        return f"Data({'; '.join(parts)})"
 
     @property
     def paths(self) -> list[Path] | None:

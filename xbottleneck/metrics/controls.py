@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor
@@ -19,6 +18,7 @@ from xbottleneck.metrics.trial import Trial
 from xbottleneck.quiet import quiet_fitting
 
 MOST_TRAINING_ROWS = 50_000
+_ROWS_AT_ONCE = 2048
 
 
 def majority_accuracy(trial: Trial) -> float:
@@ -35,11 +35,8 @@ def plain_accuracy(trial: Trial) -> float:
 def _plain_accuracy(trial: Trial) -> float:
     if not trial.model.concepts:
         raise NotApplicable("the model has no concepts")
-    candidates = [
-        make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=300))
-        for c in (0.001, 0.01, 0.1, 1.0)
-    ]
-    return trial.accuracy_of(_best_of(candidates, trial, lambda part: part.features))
+    candidates = [LogisticRegression(C=c, max_iter=300) for c in (0.001, 0.01, 0.1, 1.0)]
+    return trial.accuracy_of(_best_of(candidates, trial, lambda part: part.features, scaled=True))
 
 
 def bottleneck_cost(trial: Trial) -> float:
@@ -64,7 +61,9 @@ def classes_from_concepts(trial: Trial) -> Tensor:
     )
 
 
-def _best_of(candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], Tensor]) -> Tensor:
+def _best_of(
+    candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], Tensor], scaled: bool = False
+) -> Tensor:
     """Fit on the training split, choose on validation rows, and predict the trial's own."""
     trial.accuracy_of(trial.labels)  # refuses a split with no classes before any fitting
     x, y = _labelled(trial.other("train"), inputs)
@@ -72,12 +71,20 @@ def _best_of(candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], 
         val_x, val_y = _labelled(trial.other("val"), inputs)
     except NotApplicable:
         held = stratified(y, 0, test=0.0) == "val"
-        x, y, val_x, val_y = (x[~held], y[~held], x[held], y[held]) if held.any() else (x, y, x, y)
+        fitted, checked = (~held, held) if held.any() else (~held, ~held)
+        x, y, val_x, val_y = x[fitted], y[fitted], x[checked], y[checked]
     if len(np.unique(y)) < 2:
         raise NotApplicable("the training split has only one class")
+    new_x = inputs(trial).numpy().copy()
+    if scaled:
+        # In place and in parts, since a pipeline would hold three more copies of the features.
+        scaler = StandardScaler(copy=False)
+        for start in range(0, len(x), _ROWS_AT_ONCE):
+            scaler.partial_fit(x[start : start + _ROWS_AT_ONCE])
+        x, val_x, new_x = map(scaler.transform, (x, val_x, new_x))
     with quiet_fitting():
         best = max((one.fit(x, y) for one in candidates), key=lambda one: one.score(val_x, val_y))
-    return torch.from_numpy(best.predict(inputs(trial).numpy()))
+    return torch.from_numpy(best.predict(new_x))
 
 
 def _labelled(trial: Trial, inputs: Callable[[Trial], Tensor]) -> tuple[np.ndarray, np.ndarray]:

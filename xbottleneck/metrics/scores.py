@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.metrics import f1_score, roc_auc_score
 
+from xbottleneck.concepts import SlotLayout
 from xbottleneck.errors import NotApplicable
 from xbottleneck.metrics.debate_trial import DebateTrial
 from xbottleneck.metrics.trial import Trial
@@ -61,12 +62,8 @@ def _each_concept(trial: Trial) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     A soft label counts as its likeliest value, and a tie as unknown.
     """
     require_concepts(trial)
-    concepts = trial.model.concepts
-    for concept in concepts:
-        span = concepts.span(concept.name)
-        truth, p = trial.concept_values[:, span].numpy(), trial.concept_probs[:, span].numpy()
-        if concept.values is None:
-            truth, p = np.hstack([1 - truth, truth]), np.hstack([1 - p, p])
-        known = (truth == truth.max(1, keepdims=True)).sum(1) == 1
-        if known.any():
-            yield concept.name, truth[known].argmax(1), p[known]
+    concepts, truths = trial.model.concepts, trial.value_indices.numpy()
+    grid = SlotLayout(concepts).grid(trial.concept_probs).numpy()
+    for at, concept in enumerate(concepts):
+        if (known := truths[:, at] >= 0).any():
+            yield concept.name, truths[known, at], grid[known, at, : len(concept.choices)]
