@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.errors.XBottleneckW
 
 CLASSES = ["</script><img src=x onerror=alert(1)>", '=SUM(1,"2")', "好中球 'é' {{ 7*7 }}"]
 CONCEPTS = {
-    "=<b>形</b>": ["-round", '"a", b', "@ядро"],
+    "=<b>形</b>_x": ["-round", '"a", b', "@ядро"],
     "label": ["'=x", "<!--"],
     "+big": ["no", "yes"],
 }
@@ -220,6 +220,14 @@ def test_a_head_that_is_not_linear_says_so_and_still_keeps_corrections(visit, od
     set_concept(page, "+big", "yes")
     assert "not linear" in page.inner_text("#not-live") and probabilities(page) == before
     assert page.is_enabled("#download") and page.locator("#baselines, #arguments").count() == 0
+
+
+def test_the_reader_is_told_of_an_image_in_two_splits_but_not_where_it_lies(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split / "a").mkdir(parents=True)
+        Image.new("RGB", (32, 32), "red").save(tmp_path / split / "a" / "x.png")
+    page = xb.report(pixel_net(), xb.load_images(tmp_path), tmp_path / "a.html", baselines=[])
+    assert "in two splits (1 in all)" in page.read_text() and str(tmp_path) not in page.read_text()
 
 
 def test_a_plain_timm_model_gets_its_maps_alone(visit, tmp_path):

@@ -30,6 +30,7 @@ class Data:
         classes: The class names.
         splits: The row indices of each split that has any.
         boxes: Where each object lies, if that is known: N×4, as left, top, right and bottom.
+        notes: What a reader of scores on this data should know.
     """
 
     inputs: Inputs
@@ -41,6 +42,7 @@ class Data:
     # Where each (concept, value) first stands in a table, for messages. Classes are under "".
     origins: Mapping[tuple[str, str], str] = field(default_factory=dict)
     boxes: Tensor | None = None
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.inputs)

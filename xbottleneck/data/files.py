@@ -83,7 +83,7 @@ def load_images(
     splits = listing.splits
     if splits is None:
         splits = _split(paths, labels.numpy(), identities, seed)
-    _report_leaks(paths, identities, splits)
+    notes = _report_leaks(paths, identities, splits)
     if corrections is not None:
         # After the split, so that a corrected class moves no test image into training.
         tables: Any = corrections if isinstance(corrections, list | tuple) else [corrections]
@@ -97,6 +97,7 @@ def load_images(
         classes=classes,
         splits=rows_by_split(splits),
         origins=listing.origins,
+        notes=notes,
     )
 
 
@@ -110,7 +111,9 @@ def _split(
     return splits
 
 
-def _report_leaks(paths: list[Path], identities: Sequence[Hashable], splits: np.ndarray) -> None:
+def _report_leaks(
+    paths: list[Path], identities: Sequence[Hashable], splits: np.ndarray
+) -> tuple[str, ...]:
     first: dict[Hashable, int] = {}
     leaks = []
     for row, identity in enumerate(identities):
@@ -119,8 +122,8 @@ def _report_leaks(paths: list[Path], identities: Sequence[Hashable], splits: np.
             again = "also" if paths[earlier] == paths[row] else f"a copy, {paths[row]}, is"
             leak = f"{paths[earlier]} is in {splits[earlier]}, and {again} in {splits[row]}."
             leaks.append(printable(leak))
-    if leaks:
-        warn(
-            f"The same image is in two splits ({len(leaks):,} in all), which flatters the scores. "
-            f"Keep each in one split:{itemize(leaks, 5)}"
-        )
+    if not leaks:
+        return ()
+    note = f"The same image is in two splits ({len(leaks):,} in all), which flatters the scores."
+    warn(f"{note} Keep each in one split:{itemize(leaks, 5)}")
+    return (note,)

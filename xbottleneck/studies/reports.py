@@ -132,6 +132,7 @@ class _Maker:
             logits = self.score(first)
         classes = self.score.names or class_names(logits.shape[1])
         found = Findings(title, split, size, classes, self.concepts, data.paths is not None)
+        found.warnings += data.notes
         shared: dict[str, Any] = {"split": split, "seed": self.seed, "progress": self.progress}
         cached: dict[str, Any] = shared | {"cache": self.cache}
         if are_unnamed(classes) and not are_unnamed(data.classes):

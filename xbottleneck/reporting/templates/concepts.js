@@ -28,7 +28,7 @@ function conceptRow(index, at) {
     concept.accuracy !== null && `Read correctly in ${percent(concept.accuracy, 0)} of images.`,
     reading.truth >= 0 && reading.truth !== read && `Labelled ${concept.values[reading.truth]}.`,
   ];
-  const name = element("div", {}, element("label", { htmlFor: select.id }, concept.name), faint(remarks.filter(Boolean).join(" "), "span"));
+  const name = element("div", {}, element("label", { htmlFor: select.id }, ...wrapping(concept.name)), faint(remarks.filter(Boolean).join(" "), "span"));
   return element("li", {}, thumbnail, name, select, element("div", { className: "push" }));
 }
 

@@ -36,7 +36,7 @@ function baselinePanel(item, { name, map, isBlank, error }) {
 
 function showImage(index) {
   const item = report.cases[index];
-  byId("image-name").textContent = item.name;
+  byId("image-name").replaceChildren(...wrapping(item.name));
   byId("label").textContent = item.label === null ? "It has no label." : `It is labelled ${item.label}.`;
   const indices = filtered();
   const neighbours = { previous: indices.findLast((at) => at < index), next: indices.find((at) => at > index) };

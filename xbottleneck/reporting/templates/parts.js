@@ -10,6 +10,8 @@ function element(tag, properties = {}, ...children) {
 }
 
 const faint = (text, tag = "p") => element(tag, { className: "faint" }, text);
+// A long name wraps after its underscores and slashes, rather than in the middle of a word.
+const wrapping = (name) => name.split(/(?<=[_/])/).flatMap((part) => [part, element("wbr")]);
 const option = (text, value) => element("option", { value }, text);
 
 // A bar from one share of its track to another.
