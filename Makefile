@@ -26,7 +26,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	PYTHONPATH=$(PLUGIN_PATH) $(BIN)/lint-imports --config plugins/importlinter.toml
+	PYTHONPATH=$(PLUGIN_PATH) $(BIN)/lint-imports plugins/importlinter.toml
 
 docs: $(VENV)/.installed-dev
 	$(BIN)/mkdocs build --strict
