@@ -143,6 +143,15 @@ def test_mapped_features_train_as_those_in_memory(data, monkeypatch):
     assert same_weights(*models)
 
 
+def test_controls_fitted_on_mapped_rows_score_as_those_in_memory(data, monkeypatch):
+    model = xb.wrap_with_cem(pixel_net(), data.concepts, input_size=32)
+    xb.fit(model, data, epochs=1)
+    controls = ["plain_accuracy", "concept_ceiling"]
+    in_memory = dict(xb.evaluate(model, data, controls))
+    monkeypatch.setattr(mapping, "_MOST_BYTES_IN_MEMORY", 0)
+    assert dict(xb.evaluate(model, data, controls)) == in_memory
+
+
 def test_the_size_is_shown_and_clearing_spares_a_users_files(data, run, tmp_path):
     extract(pixel_net(), data)
     (shard,) = (tmp_path / "cache").rglob("*.safetensors")

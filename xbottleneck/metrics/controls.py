@@ -75,7 +75,7 @@ def _best_of(
         x, y, val_x, val_y = x[fitted], y[fitted], x[checked], y[checked]
     if len(np.unique(y)) < 2:
         raise NotApplicable("the training split has only one class")
-    new_x = inputs(trial).numpy().copy()
+    new_x = trial.copied(inputs(trial), torch.arange(len(trial.labels))).numpy()
     if scaled:
         # In place and in parts, since a pipeline would hold three more copies of the features.
         scaler = StandardScaler(copy=False)
@@ -93,4 +93,4 @@ def _labelled(trial: Trial, inputs: Callable[[Trial], Tensor]) -> tuple[np.ndarr
         raise NotApplicable("no input in the training split has a class")
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
     rows = rows[order[:MOST_TRAINING_ROWS]]
-    return inputs(trial)[rows].numpy(), trial.labels[rows].numpy()
+    return trial.copied(inputs(trial), rows).numpy(), trial.labels[rows].numpy()

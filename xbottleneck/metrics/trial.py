@@ -13,7 +13,8 @@ from xbottleneck.bottlenecks.model import ConceptModel
 from xbottleneck.concepts import SlotLayout
 from xbottleneck.data.dataset import UNKNOWN_CLASS, Data
 from xbottleneck.data.features import extract_features
-from xbottleneck.data.housekeeping import CacheLike
+from xbottleneck.data.housekeeping import CacheLike, cache_root
+from xbottleneck.data.mapping import mapped
 from xbottleneck.errors import NotApplicable
 from xbottleneck.protocols import Encoding
 
@@ -152,6 +153,11 @@ class Trial(BaseTrial):
                 logits.append(result.logits.float().cpu())
                 probabilities.append(result.concepts.float().cpu())
         return torch.cat(logits), torch.cat(probabilities)
+
+    def copied(self, values: Tensor, rows: Tensor) -> Tensor:
+        """``values[rows]``, mapped from a file if it is large."""
+        room = mapped((len(rows), *values.shape[1:]), values.dtype, cache_root(self._cache))
+        return torch.index_select(values, 0, rows, out=room)
 
     def other(self, split: str) -> "Trial":
         """The same model on another split of the data, for fitting a control."""
