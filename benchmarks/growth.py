@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import timm
+from timing import megabytes
 
 import xbottleneck as xb
 from xbottleneck.datasets.writing import write_images
@@ -21,8 +22,7 @@ SIZE = 10_298
 
 
 def unmapped_megabytes() -> float:
-    lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(lines["RssAnon"].split()[0]) / 1000
+    return megabytes("RssAnon")
 
 
 def write(folder: Path, size: int) -> None:

@@ -6,7 +6,6 @@ PHOTOS is a folder of at least 110 images. "gradcam" needs the grad-cam package.
 """
 
 import argparse
-import resource
 import time
 import warnings
 from pathlib import Path
@@ -18,6 +17,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file
+from timing import megabytes
 from torch import Tensor, nn
 
 import xbottleneck as xb
@@ -115,14 +115,19 @@ def completeness(paths: list[Path]) -> None:
         errors(name, model, images[:3], images[3:])
 
 
+def most_megabytes() -> float:
+    """Not ru_maxrss, which starts at the peak of whatever process launched this one."""
+    return megabytes("VmHWM")
+
+
 def memory(paths: list[Path]) -> None:
     """Run this first or alone: it reads the process's high-water mark."""
     net = timm.create_model("resnet18", pretrained=True).eval()
     x = inputs(net, paths[:101])
-    before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, started = most_megabytes(), time.perf_counter()
     xb.attribute(net, x[:1], "deepshap", baseline=x[1:], target=0)
     ours = (time.perf_counter() - started) / 100
-    added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    added = most_megabytes() - before
     for part in net.modules():
         part.inplace = False
     started = time.perf_counter()

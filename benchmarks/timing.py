@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 
 def medians(
@@ -24,3 +25,9 @@ def show(title: str, seconds: Mapping[str, float], ours: str = "ours") -> None:
     for name in (name for name in seconds if name != ours):
         ratio = seconds[name] / seconds[ours]
         print(f"  {name:46} {ratio:7.2f} times as long; ours is {1 / ratio:.3f} of it", flush=True)
+
+
+def megabytes(field: str) -> float:
+    """One of Linux's figures for this process's memory."""
+    lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(lines[field].split()[0]) / 1000

@@ -28,6 +28,7 @@ from xbottleneck.progress import progress_bar
 MAP_TYPE = torch.bfloat16
 _SHARD_ROWS = 1024
 _SHARD_VALUES = 2**24
+_MOST_ROWS_IN_A_LANE = 32
 # Less data than about 1,000 images of 224 px is quick anyway, and is not worth any rounding.
 _LEAST_ROUNDED = 150_000_000
 
@@ -57,8 +58,10 @@ def extract_features(
 
     features = mapped((len(rows), width), torch.float32, cache_root(cache))
     rounded = getattr(run, "is_rounded", False)
-    # A module of the user's own may not bear several threads at once.
-    lanes = lane_count(backbone.device) if is_large and backbone.is_timm else 1
+    # A module of the user's own may not bear several threads at once. Small images gain nothing:
+    # a shard is then a few large batches, and lanes would stand idle at its end.
+    has_many_batches = _batch_size(shape, backbone.device) <= _MOST_ROWS_IN_A_LANE
+    lanes = lane_count(backbone.device) if is_large and backbone.is_timm and has_many_batches else 1
     for positions, shard in _stream(
         backbone, data, rows, "features", compute, _SHARD_ROWS, cache, progress, rounded, lanes
     ):
