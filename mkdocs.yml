@@ -3,6 +3,7 @@ site_description: Make a timm image model explain itself, and measure whether to
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [tables.css]
 validation:
   omitted_files: warn
   unrecognized_links: warn
