@@ -16,8 +16,8 @@ import real_data
 import timm
 
 import xbottleneck as xb
-from xbottleneck.studies.ledger import subset
-from xbottleneck.studies.subjects import trained_classifier
+from xbottleneck.evaluation.runs import subset
+from xbottleneck.papers.classifiers import trained_classifier
 
 
 def report(name: str, data: xb.Data, classifiers: list[xb.ConceptModel]) -> None:

@@ -18,8 +18,8 @@ from timing import medians, show
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.backbone.quick import has_bfloat16
-from xbottleneck.data.features import extract_features
+from xbottleneck.backbone.fused import has_bfloat16
+from xbottleneck.features.extraction import extract_features
 
 TIMED, MOST_TRAINING, BATCH = 256, 1000, 32
 

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import xbottleneck as xb
-from xbottleneck.studies.concepts import small_network, some_groups
+from xbottleneck.papers.concept_study import small_network, some_groups
 
 METRICS = ["accuracy", "intervened_accuracy", "steerability", "steerability_ceiling", "concept_f1"]
 POLICIES = ["random", "uncertain", "expected_change", "oracle"]

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from toys import pixel_net
 
 import xbottleneck as xb
-from xbottleneck import parallel
+from xbottleneck.base import parallel
 from xbottleneck.data.inputs import ImageArrays
 
 

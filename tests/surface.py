@@ -9,6 +9,7 @@ import dataclasses
 import inspect
 import json
 import re
+import sys
 import warnings
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import typer
 from torch import nn
 
 import xbottleneck as xb
-from xbottleneck import hookspecs, registry
+from xbottleneck.base import hookspecs, registry
 from xbottleneck.cli.app import app
 
 QUIET = {"cache": False, "progress": False}
@@ -186,4 +187,4 @@ if __name__ == "__main__":
         f'"{part}": {{\n' + ",\n".join(f" {json.dumps({k: v})[1:-1]}" for k, v in own.items()) + "}"
         for part, own in surface(words).items()
     )
-    print("{" + ",\n".join(parts) + "}")
+    sys.stdout.write("{" + ",\n".join(parts) + "}\n")

@@ -14,7 +14,7 @@ import timm
 from PIL import Image
 
 ROOT = Path(__file__).parent.parent
-pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.errors.XBottleneckWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)

@@ -28,7 +28,8 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", source)
     python("-m", "pip", "install", "--no-deps", "--target", site, *(source / "dist").glob("*.whl"))
     assert (site / "xbottleneck" / "py.typed").exists()
-    assert (site / "xbottleneck" / "reporting" / "templates" / "explanation.html").exists()
+    assert (site / "xbottleneck" / "display" / "templates" / "explanation.html").exists()
+    assert (site / "xbottleneck" / "reporting" / "templates" / "report.html").exists()
 
     work.mkdir()
     place = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}

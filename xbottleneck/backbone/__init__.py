@@ -1,4 +1,4 @@
-"""The only code that knows timm's families."""
+"""One interface over the user's model, whichever library it comes from."""
 
 from xbottleneck.backbone.adapter import Backbone
 from xbottleneck.backbone.preprocessing import Preprocessing

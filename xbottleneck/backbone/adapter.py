@@ -10,30 +10,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone import families, spatial
+from xbottleneck.backbone import spatial
 from xbottleneck.backbone.preprocessing import Preprocessing
-from xbottleneck.checks import check_count
-from xbottleneck.errors import DataError, UsageError, first_line
+from xbottleneck.backbone.probing import evaluating, probe_input
+from xbottleneck.backbone.sources import source_of, unwrap
+from xbottleneck.base.checks import check_count
+from xbottleneck.base.errors import DataError, UsageError, first_line
+from xbottleneck.base.names import shape_text
 
 # What torch and timm raise when an input has the wrong size.
 _SHAPE_ERRORS = (AssertionError, IndexError, RuntimeError, ValueError)
-
-
-def shape_text(shape: Sequence[int]) -> str:
-    return "×".join(map(str, shape)) or "()"
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Put a module in evaluation mode, and give each part its own mode back afterwards."""
-    training = [part for part in module.modules() if part.training]
-    for part in training:
-        part.training = False
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True
 
 
 class Backbone(nn.Module):
@@ -49,6 +35,7 @@ class Backbone(nn.Module):
 
     Attributes:
         net: The copy.
+        source: What its library says about it.
         preprocessing: How images become inputs.
         input_shape: One input's shape, and
         width: D. Both are None for a plain module of unknown input, until it has seen a batch.
@@ -63,13 +50,13 @@ class Backbone(nn.Module):
         preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.net = _private_copy(families.unwrap(net))
+        self.net = _private_copy(unwrap(net))
         weights = itertools.chain(self.net.parameters(), self.net.buffers())
         sample = next((w for w in weights if w.is_floating_point()), torch.empty(0))
         # Follows .to(), so that device and dtype are known even for a module with no weights.
         self.register_buffer("_anchor", sample.new_empty(0), persistent=False)
-        self.is_timm = families.is_timm(self.net)
-        self.preprocessing = families.own_preprocessing(self.net)
+        self.source = source_of(self.net)
+        self.preprocessing = self.source.preprocessing()
         self.input_shape: tuple[int, ...] | None = None
         self.width: int | None = None
         self._taps: dict[tuple[int, ...], spatial.Tap | None] = {}
@@ -98,7 +85,7 @@ class Backbone(nn.Module):
 
     def _find_shape(self, size: int | Sequence[int] | None) -> None:
         if size is None:
-            shapes = list(families.likely_shapes(self.net))
+            shapes = self.source.likely_shapes()
         else:
             sides = tuple(size) if isinstance(size, Sequence) else (size, size)
             if len(sides) not in (2, 3):
@@ -111,7 +98,7 @@ class Backbone(nn.Module):
                 self.measure(shape)
                 return
             except DataError as error:
-                if self.is_timm or size is not None:
+                if self.source.is_known or size is not None:
                     raise UsageError(
                         f"The model does not run on inputs of shape {shape_text(shape)} "
                         f"({first_line(error.__cause__ or error)}). Pass input_size= with the size "
@@ -120,7 +107,7 @@ class Backbone(nn.Module):
 
     def measure(self, shape: Sequence[int]) -> None:
         """Adopt the shape of one input, and learn the embedding's width from it."""
-        if not self.is_timm:
+        if not self.source.is_known:
             self.width = None  # it may depend on the shape
         self.width = self.probe(shape).shape[1]
         self.input_shape = tuple(shape)
@@ -136,32 +123,43 @@ class Backbone(nn.Module):
     def probe(self, shape: Sequence[int]) -> Tensor:
         """The 1×D embedding of a fixed noise input, which tells two backbones' behaviour apart."""
         with torch.no_grad(), evaluating(self):
-            return self(families.probe_input(tuple(shape)).to(self.device)).float().cpu()
+            return self(probe_input(tuple(shape)).to(self.device)).float().cpu()
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.accept(x)
         with self._explaining_shape(x):
-            output = families.embedding(self.net, x)
-        embedding = families.check_embedding(self.net, output, x.shape[0])
+            output = self.source.run(x, own_logits=False)
+        embedding = self._as_vectors(output, x.shape[0])
         if self.width is not None and embedding.shape[1] != self.width:
             raise self._wrong_shape(x, f"its embedding has {embedding.shape[1]} features")
         return embedding
+
+    def _as_vectors(self, output: Any, batch: int) -> Tensor:
+        got = f"a {type(output).__name__}"
+        if isinstance(output, Tensor) and output.ndim >= 2 and output.shape[0] == batch:
+            if all(side == 1 for side in output.shape[2:]):
+                return output.flatten(1)
+            got = f"a tensor of shape {shape_text(output.shape)}"
+        raise UsageError(
+            f"The model must give one vector for each input, but gives {got}. "
+            f"{self.source.pooling_advice}"
+        )
 
     def logits(self, x: Tensor) -> Tensor:
         """The model's own output, B×classes."""
         x = self.accept(x)
         with self._explaining_shape(x):
-            return families.logits(self.net, x)
+            return self.source.run(x, own_logits=True)
 
     def feature_map(self, x: Tensor) -> Tensor:
         """The last spatial features that the embedding depends on, B×C×H×W."""
-        return self.survey(x)[1]
+        return self.outputs_and_map(x)[1]
 
-    def survey(self, x: Tensor, own_logits: bool = False) -> tuple[Tensor, Tensor]:
+    def outputs_and_map(self, x: Tensor, own_logits: bool = False) -> tuple[Tensor, Tensor]:
         """The embedding, or else the model's own output, and the feature map: both in one pass."""
         x = self.accept(x)
         tap = self.require_tap(x)
-        outputs, tapped = spatial.run_tapped(self.net, tap, x, own_logits=own_logits)
+        outputs, tapped = spatial.run_tapped(self.source, tap, x, own_logits=own_logits)
         return outputs, tap.as_map(tapped[-1])
 
     def require_tap(self, x: Tensor) -> spatial.Tap:
@@ -175,14 +173,14 @@ class Backbone(nn.Module):
         shape = tuple(x.shape[1:])
         if len(shape) == 3 and shape not in self._taps:
             with torch.inference_mode(False), evaluating(self), self._explaining_shape(x):
-                noise = families.probe_input(shape).to(self._anchor)
-                self._taps[shape] = spatial.find_tap(self.net, noise)
+                noise = probe_input(shape).to(self._anchor)
+                self._taps[shape] = spatial.find_tap(self.source, noise)
         return self._taps.get(shape)
 
     def arrange(self, x: Tensor) -> Tensor:
         """A batch on the model's device, in the memory order that it runs fastest with."""
         x = x.to(self.device)
-        fast = x.ndim == 4 and self.is_timm
+        fast = x.ndim == 4 and self.source.is_known
         return x.contiguous(memory_format=torch.channels_last) if fast else x.contiguous()
 
     def accept(self, x: Tensor) -> Tensor:
@@ -194,7 +192,7 @@ class Backbone(nn.Module):
             )
         if x.ndim < 2 or x.shape[0] == 0:
             raise self._wrong_shape(x, "that is not a batch of one input or more")
-        if self.is_timm:
+        if self.source.is_known:
             if x.ndim != 4 or x.shape[1] != self.preprocessing.input_size[0]:
                 raise self._wrong_shape(x)
             if not x.is_floating_point():
@@ -237,14 +235,14 @@ class Backbone(nn.Module):
 
 def _private_copy(net: nn.Module) -> nn.Module:
     try:
-        twin = copy.deepcopy(net)
+        copied = copy.deepcopy(net)
     except Exception as error:
         raise UsageError(
             f"xbottleneck works on a copy of your model, but copy.deepcopy failed "
             f"({first_line(error)}). Remove what cannot be copied, such as a stored activation."
         ) from error
-    twin.zero_grad()
-    for weight in twin.parameters():
+    copied.zero_grad()
+    for weight in copied.parameters():
         if not nn.parameter.is_lazy(weight):
             weight.requires_grad_(False)
-    return twin.eval()
+    return copied.eval()

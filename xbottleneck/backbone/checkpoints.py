@@ -7,9 +7,9 @@ import timm
 from timm.models import load_state_dict
 from torch import Tensor, nn
 
-from xbottleneck.backbone.blueprint import create
-from xbottleneck.errors import StorageError, first_line
-from xbottleneck.names import quote
+from xbottleneck.backbone.rebuild import create
+from xbottleneck.base.errors import StorageError, first_line
+from xbottleneck.base.names import quote
 
 
 def from_checkpoint(name: str, path: Path, size: int | None = None) -> nn.Module:

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.checks import check_choice, check_count, check_number
-from xbottleneck.errors import DataError, UsageError
-from xbottleneck.limits import MAX_IMAGE_PIXELS
+from xbottleneck.base.checks import check_choice, check_count, check_number
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.limits import MAX_IMAGE_PIXELS
 
 Box = tuple[float, float, float, float]
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone import families
+from xbottleneck.backbone.probing import probe_input
+from xbottleneck.backbone.sources.plain import Source
 
 _MOST_PREFIX_TOKENS = 16
 _USABLE_PLACES = 9
@@ -45,7 +46,7 @@ class Tap:
 
 
 def run_tapped(
-    net: Any, tap: Tap, x: Tensor, cut: bool = False, own_logits: bool = False
+    source: Source, tap: Tap, x: Tensor, cut: bool = False, own_logits: bool = False
 ) -> tuple[Tensor, list[Tensor]]:
     """The embedding, and the outputs of the tap's earlier modules and then of its own.
 
@@ -60,9 +61,7 @@ def run_tapped(
         return tapped[-1].clone()  # the next layer may work in place
 
     if tap.module is None:
-        features = keep(families.final_features(net, x))
-        return net.forward_head(features, pre_logits=not own_logits).flatten(1), tapped
-    run = families.logits if own_logits else families.embedding
+        return source.run_head(keep(source.final_features(x)), own_logits).flatten(1), tapped
     calls: Counter[nn.Module] = Counter()
 
     def hook(module: nn.Module, inputs: Any, output: Any) -> Tensor | None:
@@ -71,11 +70,11 @@ def run_tapped(
 
     with ExitStack() as stack:
         for name in (*tap.earlier, tap.module):
-            stack.enter_context(net.get_submodule(name).register_forward_hook(hook))
-        return run(net, x).flatten(1), tapped
+            stack.enter_context(source.net.get_submodule(name).register_forward_hook(hook))
+        return source.run(x, own_logits).flatten(1), tapped
 
 
-def find_tap(net: nn.Module, x: Tensor) -> Tap | None:
+def find_tap(source: Source, x: Tensor) -> Tap | None:
     """The last map that the embedding depends on, 3×3 or more if possible; None if there is none.
 
     Class-token transformers ignore their final patch tokens, and a small input can end at 1×1, so
@@ -83,18 +82,17 @@ def find_tap(net: nn.Module, x: Tensor) -> Tap | None:
     """
     with torch.inference_mode(False), torch.enable_grad():
         x = x[:1].detach().clone().requires_grad_()
-        grid = _last_grid(net, x)
-        with _recording(net) as outputs:
-            if families.is_timm(net):
-                features = families.final_features(net, x)
-                embedding = net.forward_head(features, pre_logits=True)  # type: ignore[operator]
-            else:
-                features, embedding = None, net(x)
+        grid = _last_grid(source, x)
+        with _recording(source.net) as outputs:
+            features = source.final_features(x)
+            embedding = (
+                source.run(x, False) if features is None else source.run_head(features, False)
+            )
         if not embedding.requires_grad:
             return None
         # A plain sum would be constant after a LayerNorm, and have no gradient.
-        score = (embedding * families.probe_input(embedding.shape[1:]).to(embedding)).sum()
-        candidates = _candidates(net, features, outputs, grid)
+        score = (embedding * probe_input(embedding.shape[1:]).to(embedding)).sum()
+        candidates = _candidates(source, features, outputs, grid)
         for tap, output in sorted(candidates, key=lambda c: math.prod(c[0].grid) < _USABLE_PLACES):
             if output.requires_grad and math.prod(tap.grid) > 1:
                 (gradient,) = torch.autograd.grad(
@@ -129,15 +127,13 @@ def _recording(net: nn.Module) -> Iterator[list[_Output]]:
         yield outputs
 
 
-def _last_grid(net: Any, x: Tensor) -> tuple[int, int] | None:
-    """The grid of the last stage, as timm reports it, or else of the last convolution."""
+def _last_grid(source: Source, x: Tensor) -> tuple[int, int] | None:
+    """The grid of the last stage, as its library reports it, or else of the last convolution."""
     with torch.no_grad():
-        try:
-            last = net.forward_intermediates(x, indices=1, intermediates_only=True)[-1]
-        except (AttributeError, AssertionError, RuntimeError, TypeError, ValueError):
-            with _recording(net) as outputs:
-                families.embedding(net, x)
-            maps = (o for name, _, o in reversed(outputs) if _is(net, name, nn.Conv2d))
+        if (last := source.last_stage(x)) is None:
+            with _recording(source.net) as outputs:
+                source.run(x, False)
+            maps = (o for name, _, o in reversed(outputs) if _is(source.net, name, nn.Conv2d))
             last = next(maps, None)
     return None if last is None or last.ndim != 4 else (last.shape[2], last.shape[3])
 
@@ -147,10 +143,9 @@ def _is(net: nn.Module, name: str | None, kind: type) -> bool:
 
 
 def _candidates(
-    net: nn.Module, features: Any, outputs: list[_Output], grid: tuple[int, int] | None
+    source: Source, features: Any, outputs: list[_Output], grid: tuple[int, int] | None
 ) -> Iterator[tuple[Tap, Tensor]]:
-    channels_last = str(getattr(net, "output_fmt", "")).endswith("NHWC")
-    stages = {stage["module"] for stage in getattr(net, "feature_info", [])}
+    net = source.net
     final: list[_Output] = [(None, 0, features)] if isinstance(features, Tensor) else []
     backwards = outputs[::-1]
     # In order of execution, so that a map outranks the hidden states of an earlier state-space
@@ -159,26 +154,26 @@ def _candidates(
         o for o in backwards if _is_norm(net, o[0]) and (o[2].ndim == 3 or o[2].shape[2:] == grid)
     ]
     any_maps = [o for o in backwards if o[2].ndim == 4]
-    stage_maps = [o for o in any_maps if o[0] in stages]
+    stage_maps = [o for o in any_maps if o[0] in source.stages]
     earlier = stage_maps + norms if final and features.ndim == 4 else norms + stage_maps
-    if not families.is_timm(net):
+    if not source.is_known:
         earlier = []
     for name, call, output in final + earlier + any_maps:
         if output.ndim == 4:
-            nhwc = channels_last and not _is(net, name, nn.Conv2d)
+            nhwc = source.is_channels_last and not _is(net, name, nn.Conv2d)
             height, width = output.shape[1:3] if nhwc else output.shape[2:]
             yield Tap(name, call, "NHWC" if nhwc else "NCHW", (height, width)), output
         elif grid and 0 <= output.shape[1] - grid[0] * grid[1] <= _MOST_PREFIX_TOKENS:
-            twins = [n for n, c, o in outputs if n and c == call and o.shape == output.shape]
-            yield Tap(name, call, "NLC", grid, _earlier_twins(name, twins)), output
+            alike = [n for n, c, o in outputs if n and c == call and o.shape == output.shape]
+            yield Tap(name, call, "NLC", grid, _earlier_blocks(name, alike)), output
 
 
-def _earlier_twins(name: str | None, names: list[str]) -> tuple[str, ...]:
+def _earlier_blocks(name: str | None, names: list[str]) -> tuple[str, ...]:
     if name not in names:
         return ()
     pattern = re.sub(r"\.\d+\.", ".", name)
-    twins = [n for n in names[: names.index(name)] if re.sub(r"\.\d+\.", ".", n) == pattern]
-    return tuple(twins[min((len(twins) + 1) // 2, max(len(twins) - 2, 0)) :])
+    alike = [n for n in names[: names.index(name)] if re.sub(r"\.\d+\.", ".", n) == pattern]
+    return tuple(alike[min((len(alike) + 1) // 2, max(len(alike) - 2, 0)) :])
 
 
 def _is_norm(net: nn.Module, name: str | None) -> bool:

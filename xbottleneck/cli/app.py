@@ -7,18 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from xbottleneck.cli import (
-    comparing,
-    debates,
-    demonstration,
-    models,
-    plugins,
-    reports,
-    reproduce,
-    upkeep,
-)
-from xbottleneck.errors import XBottleneckError, XBottleneckWarning
-from xbottleneck.version import __version__
+from xbottleneck.base.errors import XBottleneckError, XBottleneckWarning
+from xbottleneck.base.version import __version__
+from xbottleneck.cli import cache, compare, debate, demo, export, models, plugins, report, reproduce
 
 _FLAGS = {
     "image=": "--image",
@@ -36,19 +27,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("demo")(demonstration.demo)
+app.command("demo")(demo.demo)
 app.command("fit")(models.fit)
 app.command("explain")(models.explain)
 app.command("evaluate")(models.evaluate)
-app.command("debate")(debates.debate)
-app.command("compare")(comparing.compare)
-app.command("report")(reports.report)
+app.command("debate")(debate.debate)
+app.command("compare")(compare.compare)
+app.command("report")(report.report)
 studies = typer.Typer(no_args_is_help=True, help="Run a paper's experiments, and resume them.")
 studies.command("concepts")(reproduce.concepts)
 studies.command("debates")(reproduce.debates)
 app.add_typer(studies, name="reproduce")
-app.command("export")(upkeep.export)
-app.command("cache")(upkeep.cache)
+app.command("export")(export.export)
+app.command("cache")(cache.cache)
 app.command("plugins")(plugins.list_plugins)
 
 

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import xbottleneck as xb
+from xbottleneck.base.errors import UsageError
 from xbottleneck.cli import options
-from xbottleneck.errors import UsageError
-from xbottleneck.names import quote
 
 
 def fit(
@@ -62,9 +61,9 @@ def fit(
     """Train a concept model on a folder of images, save it, and measure it on the test split."""
     given = options.tables(table, train, val, test)
     head, head_options = options.choice(kind)
-    from xbottleneck.backbone.blueprint import create
-    from xbottleneck.seeding import seeded
-    from xbottleneck.storage.writing import check_target
+    from xbottleneck.api.saving import check_target
+    from xbottleneck.backbone.rebuild import create
+    from xbottleneck.base.seeding import seeded
 
     check_target(out.expanduser())
     columns = [_concept_column(text) for text in concept] if concept else None
@@ -130,25 +129,10 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Show why a saved model gives one image its class."""
-    loaded = xb.load(model)
-    if isinstance(loaded, xb.Debater):
-        if intervene:
-            raise UsageError(f"{model} is a debate, which has no concepts to correct.")
-        options.show(loaded.explain(image, trace=plot is not None), plot, as_json)
-        return
-    corrections = dict(_correction(text, loaded.concepts) for text in intervene or [])
-    explanation = loaded.explain(
-        image, corrections or None, maps=plot is not None, policy=options.choice(policy)
+    explanation = xb.load(model).explain_with(
+        image, intervene or [], options.choice(policy), plot is not None
     )
     options.show(explanation, plot, as_json)
-
-
-def _correction(text: str, concepts: "xb.Concepts") -> tuple[str, str]:
-    # Either side may have an "=" of its own.
-    cuts = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
-    if not cuts or not cuts[0][1].strip():
-        raise UsageError(f"A correction is written CONCEPT=VALUE; got {quote(text)}.")
-    return next((cut for cut in reversed(cuts) if cut[0] in concepts), cuts[-1])
 
 
 def evaluate(

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from xbottleneck import parallel
-from xbottleneck.errors import UsageError
-from xbottleneck.names import quote
+from xbottleneck.base import parallel
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import quote
 
 Folder = Annotated[Path, typer.Argument(help="The folder of images.")]
 SavedModel = Annotated[Path, typer.Argument(help="The folder that `--out` wrote.")]
@@ -89,7 +89,7 @@ def seat(text: str | None) -> Any:
 
 def save_even_if_interrupted(model: Any, out: Path, train: Callable[[], Any]) -> Any:
     """Ctrl-C keeps the best model so far, but never in the place of an earlier one."""
-    from xbottleneck.storage import save
+    from xbottleneck.api.saving import save
 
     try:
         history = train()
@@ -124,9 +124,9 @@ def say(message: str) -> None:
 
 def classifier(model: str, checkpoint: Path | None, size: int | None) -> Any:
     """A saved model, or a timm model with its pretrained weights or the user's own."""
-    from xbottleneck.backbone.blueprint import create
+    from xbottleneck.api.loading import load
     from xbottleneck.backbone.checkpoints import from_checkpoint
-    from xbottleneck.storage import load
+    from xbottleneck.backbone.rebuild import create
 
     path = Path(model).expanduser()
     if checkpoint is not None:

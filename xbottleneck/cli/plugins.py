@@ -3,15 +3,15 @@
 import warnings
 from dataclasses import asdict
 
-from xbottleneck import registry
+from xbottleneck.base import registry
+from xbottleneck.base.errors import XBottleneckWarning
+from xbottleneck.base.names import printable
 from xbottleneck.cli import options
-from xbottleneck.errors import XBottleneckWarning
-from xbottleneck.names import printable
 
 
 def list_plugins(as_json: options.Json = False) -> None:
     """List the registered components, their packages, and any plugin that failed."""
-    from xbottleneck.reporting.text import table_text
+    from xbottleneck.display.text import table_text
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", XBottleneckWarning)  # the failures are the result here
@@ -20,7 +20,13 @@ def list_plugins(as_json: options.Json = False) -> None:
         kind: {name: components[name].package for name in sorted(components)}
         for kind, components in found.components.items()
     }
-    sections = {kind: list(names.items()) for kind, names in packages.items()}
+    sections: dict[str, list[tuple[str, ...]]] = {
+        kind: [
+            (name, one.package, registry.describe(one.example()))
+            for name, one in sorted(components.items())
+        ]
+        for kind, components in found.components.items()
+    }
     sections["failed"] = [(failure.package, failure.cause) for failure in found.failures]
     text = "\n\n".join(
         f"{title}\n{table_text([list(map(printable, row)) for row in rows])}"

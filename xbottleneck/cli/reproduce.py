@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 import xbottleneck as xb
-from xbottleneck.checks import check_choice
+from xbottleneck.base.checks import check_choice
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import quote
 from xbottleneck.cli import options
-from xbottleneck.errors import UsageError
-from xbottleneck.names import quote
 
 Out = Annotated[Path, typer.Option("--out", "-o", help="The study's folder. Reuse it to resume.")]
 Seeds = Annotated[int, typer.Option(min=1, help="Runs of each setting.")]

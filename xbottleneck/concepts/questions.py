@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xbottleneck.checks import check_choice
-from xbottleneck.concepts.schema import Concepts
+from xbottleneck.base.checks import check_choice
+from xbottleneck.data.schema import Concepts
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""Images, tensors and tables as data sets, and their features."""
+"""Images, tensors and tables as data sets; their concepts; and the task that their labels set."""

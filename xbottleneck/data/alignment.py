@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from xbottleneck.concepts import Concept, Concepts
+from xbottleneck.base.errors import DataError
+from xbottleneck.base.names import key, quote, quote_all, suggest
 from xbottleneck.data.classes import are_unnamed
-from xbottleneck.data.dataset import UNKNOWN_CLASS, Data
-from xbottleneck.errors import DataError
-from xbottleneck.names import key, quote, quote_all, suggest
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.schema import Concept, Concepts
+from xbottleneck.data.task import UNKNOWN_CLASS
 
 
 def align(data: Data, concepts: Concepts, classes: Sequence[str]) -> Data:

@@ -7,11 +7,11 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from xbottleneck.checks import check_count
-from xbottleneck.data.dataset import UNKNOWN_CLASS
-from xbottleneck.errors import UsageError
-from xbottleneck.limits import MAX_CLASSES
-from xbottleneck.names import as_number, key, natural_order, quote, repeated, tidy
+from xbottleneck.base.checks import check_count
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.limits import MAX_CLASSES
+from xbottleneck.base.names import as_number, key, natural_order, quote, repeated, tidy
+from xbottleneck.data.task import UNKNOWN_CLASS
 
 ClassesLike = int | Iterable[str]
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xbottleneck.concepts import Concepts
-from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, as_tensor
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.names import quote, quote_all
+from xbottleneck.base.seeding import sample
+from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, Tensors, as_tensor
+from xbottleneck.data.schema import Concepts
 from xbottleneck.data.splits import SPLITS, split_named
-from xbottleneck.errors import DataError, UsageError
-from xbottleneck.names import quote, quote_all
-
-UNKNOWN_CLASS = -1
+from xbottleneck.data.task import Task
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,6 +43,7 @@ class Data:
     origins: Mapping[tuple[str, str], str] = field(default_factory=dict)
     boxes: Tensor | None = None
     notes: tuple[str, ...] = ()
+    task: Task = field(default_factory=Task)
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -74,7 +75,7 @@ class Data:
     def is_labelled(self, split: str) -> bool:
         """Whether the split exists, and any of its rows has a class."""
         return split in self.splits and bool(
-            (self.labels[self.splits[split]] != UNKNOWN_CLASS).any()
+            self.task.is_known(self.labels[self.splits[split]]).any()
         )
 
     def dataset(self, model: Any, split: str = "train", augment: Augment | None = None) -> "Rows":
@@ -111,3 +112,18 @@ def require_data(data: object) -> Data:
             f"got {type(data).__name__}."
         )
     return data
+
+
+def some_rows(data: Data, split: str, most: int, seed: int) -> Tensor:
+    """Up to ``most`` random rows of a split, in the split's own order."""
+    rows = require_data(data).rows(split)
+    return rows[sample(torch.arange(len(rows)), most, seed).sort().values]
+
+
+def image_shape(data: Data) -> tuple[int, ...] | None:
+    """C×H×W if the inputs are tensors; None for pictures, which any model can resize."""
+    if not isinstance(data.inputs, Tensors):
+        return None
+    if data.inputs.tensor.ndim != 4:
+        raise DataError("Maps and reports need images, so inputs must be N×C×H×W.")
+    return tuple(data.inputs.tensor.shape[1:])

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from xbottleneck.base.names import key
 from xbottleneck.data.images import SUFFIXES, list_images
 from xbottleneck.data.splits import split_named
-from xbottleneck.names import key
 
 
 def _parts(text: str) -> tuple[str, ...]:

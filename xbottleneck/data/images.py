@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from xbottleneck.errors import DataError, first_line, warn
-from xbottleneck.limits import MAX_IMAGE_PIXELS
-from xbottleneck.names import printable
-from xbottleneck.progress import progress_bar
+from xbottleneck.base.errors import DataError, first_line, warn
+from xbottleneck.base.limits import MAX_IMAGE_PIXELS
+from xbottleneck.base.names import printable
+from xbottleneck.base.progress import progress_bar
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}

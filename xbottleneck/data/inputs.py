@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone, Preprocessing
+from xbottleneck.base.errors import DataError, first_line
 from xbottleneck.data.images import open_image
-from xbottleneck.errors import DataError, first_line
 
 Item = Image.Image | Tensor
 Augment = Callable[[Any], Item]

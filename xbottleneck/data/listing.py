@@ -6,15 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from xbottleneck.concepts import Concept, Concepts, ConceptsLike
-from xbottleneck.concepts.schema import check_slot_count
+from xbottleneck.base.errors import DataError, UsageError, warn
+from xbottleneck.base.names import as_number, is_unknown, key, quote, quote_all, suggest, tidy
 from xbottleneck.data.finder import ImageFinder, has_image_suffix
 from xbottleneck.data.images import SUFFIXES
+from xbottleneck.data.schema import Concept, Concepts, ConceptsLike, check_slot_count
 from xbottleneck.data.splits import require_split
 from xbottleneck.data.tables import roles, values
 from xbottleneck.data.tables.table import Column, Table
-from xbottleneck.errors import DataError, UsageError, warn
-from xbottleneck.names import as_number, is_unknown, key, quote, quote_all, suggest, tidy
 
 
 @dataclass

@@ -6,8 +6,8 @@ from PIL import Image
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.adapter import shape_text
-from xbottleneck.errors import DataError
+from xbottleneck.base.errors import DataError
+from xbottleneck.base.names import shape_text
 
 
 def one_input(x: Tensor, shape: tuple[int, ...] | None) -> Tensor:
@@ -26,7 +26,7 @@ def as_picture(backbone: Backbone, x: Tensor, from_pixels: bool) -> Image.Image 
         return None
     preprocessing = backbone.preprocessing
     pixels = preprocessing.restore(x) if len(x) == len(preprocessing.mean) else x.float().cpu()
-    if not (from_pixels or backbone.is_timm) or pixels.min() < -0.01 or pixels.max() > 1.01:
+    if not (from_pixels or backbone.source.is_known) or pixels.min() < -0.01 or pixels.max() > 1.01:
         # Not normalised with our statistics, so show it at full contrast.
         pixels = (x.float().cpu() - float(x.min())) / max(float(x.max() - x.min()), 1e-12)
     pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from xbottleneck.errors import DataError
-from xbottleneck.names import key, suggest
+from xbottleneck.base.errors import DataError
+from xbottleneck.base.names import key, suggest
 
 SPLITS = ("train", "val", "test")
 _ALIASES = {

@@ -5,13 +5,13 @@ import os
 import numpy as np
 import torch
 
-from xbottleneck.checks import check_seed
-from xbottleneck.concepts import Concepts
+from xbottleneck.base.checks import check_seed
+from xbottleneck.base.errors import DataError, warn
+from xbottleneck.base.names import quote_all
 from xbottleneck.data.dataset import Data, rows_by_split
+from xbottleneck.data.schema import Concepts
 from xbottleneck.data.splits import stratified
 from xbottleneck.datasets.official import Download
-from xbottleneck.errors import DataError, warn
-from xbottleneck.names import quote_all
 
 _SOURCE = "Animals with Attributes 2 is at https://cvml.ista.ac.at/AwA2/: unpack AwA2-data.zip."
 

@@ -5,11 +5,11 @@ import os
 import numpy as np
 import torch
 
-from xbottleneck.checks import check_choice, check_seed
-from xbottleneck.concepts import Concepts
+from xbottleneck.base.checks import check_choice, check_seed
+from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.schema import Concepts
 from xbottleneck.datasets.official import Download, with_validation
-from xbottleneck.errors import DataError, UsageError
 
 _SOURCE = (
     "CUB-200-2011 is at https://www.vision.caltech.edu/datasets/cub_200_2011/. Unpack all of "

@@ -8,12 +8,12 @@ import zlib
 import numpy as np
 import torch
 
-from xbottleneck.checks import check_seed
-from xbottleneck.concepts import Concepts
+from xbottleneck.base.checks import check_seed
+from xbottleneck.base.errors import DataError, first_line
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageArrays
+from xbottleneck.data.schema import Concepts
 from xbottleneck.datasets.official import Download, with_validation
-from xbottleneck.errors import DataError, first_line
 
 _SOURCE = (
     "MNIST is four idx files, gzipped or not; "

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from xbottleneck.checks import check_count, check_seed
-from xbottleneck.concepts import Concepts
+from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.data.dataset import Data, rows_by_split
 from xbottleneck.data.inputs import ImageArrays
+from xbottleneck.data.schema import Concepts
 from xbottleneck.data.splits import stratified
 
 _SHAPES = ("circle", "square", "triangle")

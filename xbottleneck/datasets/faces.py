@@ -7,12 +7,12 @@ import statistics
 import numpy as np
 import torch
 
-from xbottleneck.checks import check_choice, check_count, check_seed
-from xbottleneck.concepts import Concepts
+from xbottleneck.base.checks import check_choice, check_count, check_seed
+from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.data.dataset import Data, rows_by_split
+from xbottleneck.data.schema import Concepts
 from xbottleneck.data.splits import SPLITS, stratified
 from xbottleneck.datasets.official import Download, Lines
-from xbottleneck.errors import DataError, UsageError
 
 _SOURCE = (
     "CelebA is at https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html: get list_attr_celeba.txt and "

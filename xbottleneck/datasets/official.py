@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from xbottleneck.base.errors import DataError, UsageError, itemize
+from xbottleneck.base.names import quote
 from xbottleneck.data.dataset import rows_by_split
 from xbottleneck.data.images import check_images
 from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.data.splits import stratified
 from xbottleneck.data.tables.formats import read_file, read_text
-from xbottleneck.errors import DataError, UsageError, itemize
-from xbottleneck.names import quote
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xbottleneck.checks import check_choice, check_count, check_seed
+from xbottleneck.base.checks import check_choice, check_count, check_seed
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.tensors import load_tensors
+from xbottleneck.data.load_tensors import load_tensors
 
 
 def _generator(n: int, seed: int) -> np.random.Generator:

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from xbottleneck import parallel
-from xbottleneck.concepts import SlotLayout
+from xbottleneck.base import parallel
+from xbottleneck.base.errors import StorageError, first_line
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageFiles
-from xbottleneck.errors import StorageError, first_line
+from xbottleneck.data.slots import SlotLayout
 
 
 def write_images(data: Data, folder: Path, table: Path) -> Data:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xbottleneck.base.errors import PluginError, blaming
+from xbottleneck.base.names import quote
 from xbottleneck.debate import rules
 from xbottleneck.debate.players import Player
 from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules
 from xbottleneck.debate.view import GameView
-from xbottleneck.errors import PluginError, blaming
-from xbottleneck.names import quote
 
 TITLES = {"pro": "proponent", "con": "opponent"}
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.checks import check_choice, check_count, check_number
-from xbottleneck.debate.outlook import Outlook
+from xbottleneck.base.checks import check_choice, check_count, check_number
+from xbottleneck.debate.move_scores import MoveScores
 from xbottleneck.debate.players import Player
-from xbottleneck.debate.readers import SeparateReader, SharedReader
+from xbottleneck.debate.policy_networks import SeparateReader, SharedReader
 from xbottleneck.debate.rules import ROLES, Outcome, pick
 from xbottleneck.debate.view import GameView, Seat
 
@@ -108,8 +108,8 @@ class LearnedPlayer(Player):
         self.claimer = nn.Linear(state, seat.n_classes) if has_head else None
 
     def begin(self, view: GameView) -> None:
-        self._outlook = Outlook(view)
-        self.reader.begin(view, self._outlook)
+        self._scores = MoveScores(view)
+        self.reader.begin(view, self._scores)
         self._own_side: Tensor | None = None
         if self.loyal:
             supports = (view.contributions + view.bias).argmax(2) == view.decision[:, None]
@@ -129,7 +129,7 @@ class LearnedPlayer(Player):
         log_probs = scores.log_softmax(1)
         chances = log_probs.detach().exp().cpu()
         choice = torch.multinomial(chances, 1, generator=view.generator).to(scores.device)
-        greedy = self._outlook.greedy_move(view) if view.round < view.rules.rounds else None
+        greedy = self._scores.greedy_move(view) if view.round < view.rules.rounds else None
         self._turns.append(_Turn(log_probs, choice, self.baseline(state.detach()), greedy))
         return choice[:, 0]
 

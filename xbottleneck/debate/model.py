@@ -1,46 +1,29 @@
-"""A classifier, with a surrogate and two players that argue about its decisions."""
+"""A debate, as users and the rest of the library see it."""
 
-import math
+import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
-
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.adapter import evaluating, shape_text
-from xbottleneck.checks import check_seed
-from xbottleneck.choices import Choice
-from xbottleneck.data.features import MAP_TYPE
-from xbottleneck.data.inputs import as_batch
-from xbottleneck.debate import seating
-from xbottleneck.debate.evidence import EvidenceSurrogate
-from xbottleneck.debate.explaining import explain_image
-from xbottleneck.debate.free import FreeSurrogate
-from xbottleneck.debate.gallery import Gallery
-from xbottleneck.debate.game import Seated, play
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.wrapped import Saved
+from xbottleneck.base import registry
+from xbottleneck.base.choices import Choice, ChoiceLike
+from xbottleneck.base.errors import UsageError
+from xbottleneck.data.dataset import Data
+from xbottleneck.debate.explain import explain_image
+from xbottleneck.debate.explanation import Debate
+from xbottleneck.debate.fit import DebateSettings, fit_debate
+from xbottleneck.debate.network import DebateNetwork, MapShape, Pairing
 from xbottleneck.debate.recipe import Recipe
-from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules, pick
-from xbottleneck.debate.seating import PlayerLike
-from xbottleneck.debate.subject import Subject
-from xbottleneck.debate.surrogate import Hand, Surrogate
-from xbottleneck.debate.view import Seat
-from xbottleneck.errors import DataError, UsageError
-from xbottleneck.names import quote
-from xbottleneck.results import Debate, Debates
-
-Pairing = Sequence[PlayerLike | None]
+from xbottleneck.debate.report import DebateSection
+from xbottleneck.debate.trial import DebateTrial
+from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.training.history import History
+from xbottleneck.training.trainer import training
 
 
-class MapShape(NamedTuple):
-    """The shape of the classifier's feature map, which a debate's weights depend on."""
-
-    channels: int
-    height: int
-    width: int
-
-
-class Debater(nn.Module):
+class Debater(DebateNetwork):
     """A classifier that can be asked for a debate. Make one with `wrap_with_debate` or `load`.
 
     Calling it gives the classifier's own output.
@@ -52,148 +35,8 @@ class Debater(nn.Module):
         validation: The debate's figures on the held-out images of the last `fit`.
     """
 
-    surrogate: Surrogate
-    gallery: Gallery
-
-    def __init__(
-        self,
-        classifier: Subject,
-        classes: Sequence[str],
-        rounds: int,
-        choices: Sequence[Choice],
-        recipe: Recipe,
-    ) -> None:
-        super().__init__()
-        self.classifier, self.classes = classifier, list(classes)
-        self.rounds, self.choices, self.recipe = rounds, list(choices), recipe
-        self.threshold = recipe.threshold or 0.0
-        self.validation: dict[str, Any] = {}
-        self.map_shape: MapShape | None = None
-        self.is_trained = False
-        self.eval()
-
-    @property
-    def backbone(self) -> Backbone:
-        return self.classifier.backbone
-
-    @property
-    def num_classes(self) -> int:
-        return len(self.classes)
-
-    @property
-    def players(self) -> tuple[str, str]:
-        """The names of the proponent and of the opponent."""
-        return self.choices[0].name, self.choices[1].name
-
-    @property
-    def rules(self) -> Rules:
-        return Rules(self.rounds, self.threshold, self.recipe.committed)
-
-    def build(self, shape: MapShape, crops: int = 0) -> None:
-        """Make a new, untrained surrogate and players."""
-        kind = EvidenceSurrogate if self.recipe.surrogate == "evidence" else FreeSurrogate
-        places = shape.height * shape.width
-        surrogate = kind(shape.channels, places, self.num_classes, self.recipe, self.rounds)
-        if surrogate.hand_size < 2 * self.rounds:
-            raise UsageError(
-                f"{self.rounds} rounds need {2 * self.rounds} features, but each image has "
-                f"{surrogate.hand_size}. Raise features, or play fewer rounds."
-            )
-        self.is_trained, self.validation = False, {}
-        self.surrogate, self.map_shape = surrogate.to(self.backbone.device).eval(), shape
-        self.gallery = Gallery(surrogate.n_features, self.recipe.examples, crops)
-        self.seats = nn.ModuleList(map(self._seat, self.choices, ROLES))
-
-    def _seat(self, choice: Choice, role: str) -> Any:
-        size, places = self.surrogate.hand_size, self.surrogate.codebook.entries.shape[1]
-        seat = Seat(role, self.rounds, size, self.num_classes, places, self.recipe.name)
-        return seating.take_seat(choice, seat).to(self.surrogate.mean).eval()
-
-    def seated(self, players: Pairing | None = None) -> list[Seated]:
-        """The debate's own players, or others in their place. None keeps a seat as it is."""
-        wanted = (None, None) if players is None else seating.require_pair(players)
-        result = []
-        for given, own, player, role in zip(wanted, self.choices, self.seats, ROLES, strict=True):
-            choice = own if given is None or given == own.name else seating.choose(given)
-            if choice != own and seating.is_trainable(player := self._seat(choice, role)):
-                raise UsageError(
-                    f"The player {quote(choice.name)} needs training, and this debate was fitted "
-                    f"with {quote(own.name)} in that seat. Wrap with it in players=, and fit."
-                )
-            result.append(Seated(choice.name, player))  # type: ignore[arg-type]
-        return result
-
-    def require_trained(self, verb: str) -> None:
-        if not self.is_trained:
-            raise UsageError(
-                f"The debate is untrained, so there is nothing to {verb} yet. "
-                "Train it first: xb.fit(debater, data). The images need no labels."
-            )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(x)
-
-    def classify(self, outputs: Tensor) -> Tensor:
-        """Class logits, from what `Backbone.survey` gives for this classifier."""
-        return self.classifier.finish(outputs)
-
-    def places(self, maps: Tensor) -> Tensor:
-        """The classifier's feature map as the surrogate reads it, rounded as in the cache."""
-        assert self.map_shape is not None
-        if maps.shape[1:] != self.map_shape:
-            raise DataError(
-                f"These inputs give a feature map of {shape_text(maps.shape[1:])}, but the debate "
-                f"was fitted on {shape_text(self.map_shape)}. Give it inputs of "
-                f"{shape_text(self.backbone.input_shape or ())}."
-            )
-        return self.surrogate.places(maps.to(MAP_TYPE))
-
-    def deal(self, maps: Tensor) -> Hand:
-        """The hands of N feature maps, on the CPU."""
-        with torch.no_grad():
-            hands = [self.surrogate.read(self.places(chunk))[0] for chunk in maps.split(64)]
-        return Hand(*(torch.cat(part).cpu() for part in zip(*hands, strict=True)))
-
-    def play(self, board: Board, seated: Sequence[Seated], generator: torch.Generator) -> Outcome:
-        with torch.no_grad(), evaluating(self.seats):
-            return play(board, self.rules, seated, generator)
-
-    def predict(self, x: Any, *, players: Pairing | None = None, seed: int = 0) -> Debates:
-        """Debate a batch, for little more than the classifier's own forward pass.
-
-        Args:
-            x: A preprocessed batch, or one or more paths or PIL images.
-            players: Another pairing for these games, such as ``(None, "greedy")``.
-            seed: For players that draw at random.
-        """
-        self.require_trained("debate")
-        with torch.no_grad():
-            return self.argue(*self.classifier.survey(as_batch(x, self.backbone)), players, seed)
-
-    def argue(self, logits: Tensor, maps: Tensor, players: Pairing | None, seed: int) -> Debates:
-        """`predict`, from the classifier's logits and feature map."""
-        if not (logits.isfinite().all() and math.isfinite(maps.sum(dtype=torch.float32))):
-            raise DataError("The classifier's output is NaN or infinite. Check the input.")
-        hand, grids = self.surrogate.read(self.places(maps))
-        board = self.surrogate.board(hand, logits.argmax(1))
-        generator = torch.Generator().manual_seed(check_seed(seed))
-        game = self.play(board, self.seated(players), generator)
-        added = pick(board.contributions, game.moves)
-        for_claim = added.gather(2, game.argued[..., None])[..., 0]
-        return Debates(
-            logits=logits,
-            prediction=game.prediction,
-            surrogate_prediction=game.decision,
-            verdict=game.verdict,
-            claims=game.claims,
-            utilities=game.utilities,
-            features=pick(hand.features, game.moves),
-            codes=pick(hand.codes, game.moves),
-            argument_claims=game.argued,
-            strengths=game.strengths,
-            weights=for_claim - (added.sum(2) - for_claim) / (self.num_classes - 1),
-            grids=pick(grids, game.moves).unflatten(2, maps.shape[2:]),
-        )
+    settings_type, trial_type = DebateSettings, DebateTrial
+    saved_as = "debate"
 
     def explain(
         self, image: Any, *, players: Pairing | None = None, seed: int = 0, trace: bool = True
@@ -211,3 +54,91 @@ class Debater(nn.Module):
         """
         self.require_trained("explain")
         return explain_image(self, image, players, seed, trace)
+
+    def explain_with(
+        self, image: Any, corrections: Sequence[str], policy: ChoiceLike, maps: bool
+    ) -> Debate:
+        if corrections:
+            raise UsageError("This model is a debate, which has no concepts to correct.")
+        return self.explain(image, trace=maps)
+
+    def train_on(self, data: Data, settings: DebateSettings) -> History:
+        about = self.rounds, self.recipe, self.choices
+        with training(settings, self.classifier, self.backbone, data, about) as trainer:
+            fit_debate(self, data, settings, trainer)
+        return trainer.history
+
+    def section(self, request: ReportRequest) -> Section:
+        return DebateSection(request, self)
+
+    def to_onnx(self, corrections: bool) -> bytes:
+        raise UsageError("A debate cannot be exported. Export the model that it was made from.")
+
+    @property
+    def _wrapped(self) -> Any:
+        """The classifier, if it is another method's model. That is saved within this one."""
+        return self.classifier.wrapped
+
+    def config(self) -> dict[str, Any]:
+        packages = functools.partial(registry.installed().get, "players")
+        return {
+            "model": self.saved_as,
+            "classes": self.classes,
+            "rounds": self.rounds,
+            "recipe": dataclasses.asdict(self.recipe),
+            "threshold": self.threshold,
+            "players": [
+                {"name": name, "package": packages(name).package, "options": options}
+                for name, options in self.choices
+            ],
+            "map_shape": self.map_shape,
+            "crops": 0 if self.map_shape is None else len(self.gallery.crops),
+            "trained": self.is_trained,
+            "validation": self.validation,
+            "classifier": None if self.has_own_head else self._wrapped.config(),
+        }
+
+    def unsaved(self) -> list[str]:
+        return [] if self.has_own_head else self._wrapped.unsaved()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
+        inner = (
+            saved.backbone if config["classifier"] is None else saved.build(config["classifier"])
+        )
+        for player in config["players"]:
+            holder = f"The debate in {saved.folder} has the player"
+            registry.require_saved("players", player["name"], player["package"], holder)
+        debater = cls(
+            FrozenClassifier(inner),
+            [str(name) for name in config["classes"]],
+            int(config["rounds"]),
+            [Choice(player["name"], dict(player["options"])) for player in config["players"]],
+            Recipe(**config["recipe"]),
+        )
+        if config["map_shape"] is not None:
+            debater.build(MapShape(*config["map_shape"]), config["crops"])
+        return debater
+
+    def restore(self, config: dict[str, Any]) -> None:
+        self.threshold, self.is_trained = float(config["threshold"]), bool(config["trained"])
+        self.validation = dict(config["validation"])
+        if not self.has_own_head:
+            self._wrapped.restore(config["classifier"])
+
+
+def check_beside(model: object, debate: object) -> None:
+    """Refuse a ``debate=`` that cannot be shown beside a model."""
+    if debate not in (None, model) and (
+        isinstance(model, Debater) or not isinstance(debate, Debater)
+    ):
+        raise UsageError("debate= takes a debate, to show beside a model that is not one.")
+
+
+def require_debate(model: object, name: object) -> Debater:
+    if not isinstance(model, Debater):
+        raise UsageError(
+            f"{name} is not a saved debate. Fit one first: "
+            "xbottleneck debate MODEL FOLDER --out DEBATE."
+        )
+    return model

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.debate.outlook import Outlook
+from xbottleneck.debate.move_scores import MoveScores
 from xbottleneck.debate.rules import Outcome, pick
 from xbottleneck.debate.view import GameView, Seat
 
@@ -69,7 +69,7 @@ class GreedyPlayer(Player):
     """
 
     def begin(self, view: GameView) -> None:
-        self._outlook = Outlook(view)
+        self._scores = MoveScores(view)
 
     def move(self, view: GameView) -> Tensor:
-        return self._outlook.greedy_move(view)
+        return self._scores.greedy_move(view)

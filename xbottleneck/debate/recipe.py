@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xbottleneck.checks import check_choice, check_count, check_number
-from xbottleneck.errors import UsageError
-from xbottleneck.limits import MAX_CODES, MAX_FEATURES
-from xbottleneck.names import quote, quote_all, suggest
+from xbottleneck.base.checks import check_choice, check_count, check_number, check_options
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.limits import MAX_CODES, MAX_FEATURES
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,5 @@ _RECIPES = {
 
 def choose_recipe(name: str, changes: Mapping[str, Any]) -> Recipe:
     base = _RECIPES[check_choice("recipe", name, _RECIPES)]
-    known = [field.name for field in dataclasses.fields(Recipe) if field.name != "name"]
-    for option in (option for option in changes if option not in known):
-        raise UsageError(
-            f"A debate has no option {quote(option)}; its options are: {quote_all(known)}."
-            f"{suggest(option, known)} Training settings go to xb.fit."
-        )
+    check_options("a debate", Recipe, changes, 1, "Training settings go to xb.fit.")
     return dataclasses.replace(base, **changes)

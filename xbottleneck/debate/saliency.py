@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
+from xbottleneck.base.errors import NotApplicable, warn
 from xbottleneck.debate import tracing
-from xbottleneck.debate.model import Debater
-from xbottleneck.errors import NotApplicable, warn
-from xbottleneck.request import Request
+from xbottleneck.debate.network import DebateNetwork
+from xbottleneck.saliency.request import Request
 
 
 def evidence_map(request: Request) -> Tensor:
     """The arguments for the target, each by its weight. For the decision, the proponent's."""
     debater = request.model
-    if not isinstance(debater, Debater):
+    if not isinstance(debater, DebateNetwork):
         raise NotApplicable("the model is not a debate")
     maps = []
     for x, target, seed in zip(request.x.split(1), request.target, request.seeds, strict=True):

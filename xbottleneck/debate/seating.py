@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from xbottleneck import choices
-from xbottleneck.choices import Choice
+from xbottleneck.base import choices
+from xbottleneck.base.choices import Choice
+from xbottleneck.base.errors import PluginError, UsageError
+from xbottleneck.base.names import quote
 from xbottleneck.debate.players import Player
 from xbottleneck.debate.view import Seat
-from xbottleneck.errors import PluginError, UsageError
-from xbottleneck.names import quote
 
 PlayerLike: TypeAlias = choices.ChoiceLike
 
 
 def choose(player: object) -> Choice:
     choice = choices.choose("players", player)
-    choices.check_options("players", choice, None)
+    choices.checked_factory("players", choice, 1)
     return choice
 
 

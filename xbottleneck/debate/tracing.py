@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.data.pictures import smoothed
-from xbottleneck.debate.subject import Subject
 
 _STEPS = 8
-# Never one: see `families.needs_two_inputs`.
+# Never one: see `Source.needs_two_inputs`.
 _STEPS_AT_ONCE = 2
 # The smoothing's standard deviation, as a share of the image's shorter side.
 _BLUR, _FINE_BLUR = 1 / 28, 1 / 112
@@ -37,7 +37,7 @@ def enlarged(grids: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def traced(
-    subject: Subject, x: Tensor, claims: Tensor, grids: Tensor, fine: bool = False
+    classifier: FrozenClassifier, x: Tensor, claims: Tensor, grids: Tensor, fine: bool = False
 ) -> Tensor:
     """t×H×W maps in 0..1, for t arguments about one 1×C×H×W input, from their t×h×w own maps.
 
@@ -45,23 +45,23 @@ def traced(
         fine: Rank single pixels, where otherwise the aim is regions that tell arguments apart.
     """
     distinct, positions = claims.unique(return_inverse=True)
-    raising = _integrated_gradients(subject, x, distinct).relu()
+    raising = _integrated_gradients(classifier, x, distinct).relu()
     support = smoothed(raising, _FINE_BLUR if fine else _BLUR)[positions]
     # A token's place says little about where its evidence lies, so it only tips the balance.
-    floor = 0.25 if fine or subject.backbone.require_tap(x).layout == "NLC" else 0.02
+    floor = 0.25 if fine or classifier.backbone.require_tap(x).layout == "NLC" else 0.02
     own = enlarged(grids, (x.shape[2], x.shape[3]))
     is_flat = support.amax((1, 2), keepdim=True) == 0
     return torch.where(is_flat, own, unit_range(support * (floor + own)))
 
 
-def _integrated_gradients(subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
+def _integrated_gradients(classifier: FrozenClassifier, x: Tensor, classes: Tensor) -> Tensor:
     """classes×H×W: what each pixel adds to each logit's lead over the mean logit."""
     flat = x.mean((2, 3), keepdim=True)
     slopes = x.new_zeros(len(classes), *x.shape[1:], dtype=torch.float32)
     for shares in ((torch.arange(_STEPS) + 0.5) / _STEPS).to(x).split(_STEPS_AT_ONCE):
         with torch.enable_grad():
             path = (flat + shares.view(-1, 1, 1, 1) * (x - flat)).requires_grad_()
-            logits = subject.logits(path).sum(0)
+            logits = classifier.logits(path).sum(0)
             for total, lead in zip(slopes, logits[classes] - logits.mean(), strict=True):
                 total += torch.autograd.grad(lead, path, retain_graph=True)[0].sum(0)
     return (slopes * (x - flat)).sum(1).nan_to_num(0, 0, 0) / _STEPS

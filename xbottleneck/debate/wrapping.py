@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from xbottleneck.backbone.families import probe_input
-from xbottleneck.backbone.labels import known_classes
-from xbottleneck.checks import check_count
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.probing import probe_input
+from xbottleneck.backbone.wrapped import WrappedModel
+from xbottleneck.base.checks import check_count
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.limits import MAX_FEATURES
 from xbottleneck.data.classes import ClassesLike, class_names
 from xbottleneck.debate import seating
 from xbottleneck.debate.model import Debater
+from xbottleneck.debate.network import check_class_count
 from xbottleneck.debate.recipe import choose_recipe
 from xbottleneck.debate.seating import PlayerLike
-from xbottleneck.debate.subject import Subject
-from xbottleneck.errors import UsageError
-from xbottleneck.limits import MAX_FEATURES
 
 
 def wrap_with_debate(
@@ -59,28 +60,26 @@ def wrap_with_debate(
         raise UsageError(f"rounds must be at most {MAX_FEATURES // 2:,}; got {rounds:,}.")
     settings = choose_recipe(recipe, options)
     choices = [seating.choose(player) for player in seating.require_pair(players)]
+    if isinstance(timm_model, Debater):
+        raise UsageError("This is a debate already. Wrap the classifier that it was made from.")
+    if isinstance(timm_model, WrappedModel):
+        timm_model.require_trained("debate")
+        if input_size is not None or preprocessing:
+            raise UsageError("A wrapped model keeps its own input_size and preprocessing.")
     with torch.inference_mode(False):
-        subject = Subject.copying(timm_model, input_size, preprocessing)
-        return Debater(subject, _classes(subject, classes), int(rounds), choices, settings)
+        classifier = FrozenClassifier.copying(timm_model, input_size, preprocessing)
+        return Debater(classifier, _classes(classifier, classes), int(rounds), choices, settings)
 
 
-def _classes(subject: Subject, classes: ClassesLike | None) -> list[str]:
-    backbone, given = subject.backbone, None if classes is None else class_names(classes)
+def _classes(classifier: FrozenClassifier, classes: ClassesLike | None) -> list[str]:
+    backbone, given = classifier.backbone, None if classes is None else class_names(classes)
     if backbone.input_shape is None:
         return given or []  # a plain module of unknown input: `fit` will count its outputs
     with torch.no_grad():
-        count = subject.survey(probe_input(backbone.input_shape).to(backbone.device))[0].shape[1]
+        count = classifier.logits_and_map(probe_input(backbone.input_shape).to(backbone.device))[
+            0
+        ].shape[1]
     if given is None:
-        own = known_classes(backbone.net) if subject.has_own_head else subject.model.classes
-        return own or class_names(count)
+        return classifier.names or class_names(count)
     check_class_count(given, count)
     return given
-
-
-def check_class_count(classes: Sequence[str], count: int) -> None:
-    if len(classes) != count:
-        raise UsageError(
-            f"The classifier has {count:,} outputs, but classes has {len(classes):,}. A debate "
-            "explains the classifier as it is. For other classes, first fit a head with "
-            "xb.wrap_classifier."
-        )

@@ -1,1 +1,1 @@
-"""Text, pictures and notebook output, from result objects alone."""
+"""The report: one HTML page, made from each method's section."""

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xbottleneck.bottlenecks.model import ConceptModel
-from xbottleneck.protocols import Bottleneck, Encoding
-from xbottleneck.testing import specimens
+from xbottleneck.concepts.heads.base import Bottleneck, Encoding
+from xbottleneck.concepts.model import ConceptModel
+from xbottleneck.testing import examples
 from xbottleneck.testing.harness import (
     UNSAVED,
     Candidate,
@@ -24,11 +24,11 @@ from xbottleneck.testing.harness import (
 def check_bottleneck(bottleneck: Candidate, **options: Any) -> None:
     """Shapes, gradients, corrections that take effect, training, determinism, and save and load."""
     with examining("bottlenecks", bottleneck) as name:
-        data = specimens.data()
-        x, truth = specimens.inputs(6), data.concept_values[:6]
+        data = examples.data()
+        x, truth = examples.inputs(6), data.concept_values[:6]
         with step("building it"):
             fresh = ConceptModel(
-                specimens.usual("concepts").backbone,
+                examples.usual("concepts").backbone,
                 data.concepts,
                 data.classes,
                 name,
@@ -41,7 +41,7 @@ def check_bottleneck(bottleneck: Candidate, **options: Any) -> None:
         with step("taking gradients"):
             _check_gradients(fresh.head.train(), features, truth)
         with step("training it"):
-            model, again = (specimens.concept_model(name, **options) for _ in range(2))
+            model, again = (examples.concept_model(name, **options) for _ in range(2))
         with torch.no_grad(), step("correcting it"):
             _check_corrections(model, model.scaler(features), truth)
             require(

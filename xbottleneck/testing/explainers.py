@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.attribution.running import run_explainer
-from xbottleneck.choices import Choice, make
-from xbottleneck.errors import NotApplicable
-from xbottleneck.request import Explainer, Scorer
-from xbottleneck.testing import specimens
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base.choices import Choice, make
+from xbottleneck.base.errors import NotApplicable
+from xbottleneck.saliency.attribution import run_explainer
+from xbottleneck.saliency.request import Explainer
+from xbottleneck.testing import examples
 from xbottleneck.testing.harness import (
     Candidate,
     ConformanceError,
@@ -31,7 +32,7 @@ def check_explainer(explainer: Candidate, **options: Any) -> None:
         for model in _models():
             with step("explaining"):
                 try:
-                    _check_on(name, made, Scorer(model, specimens.SHAPE, None))
+                    _check_on(name, made, FrozenClassifier.copying(model, examples.SHAPE))
                     return
                 except NotApplicable:
                     continue
@@ -41,12 +42,12 @@ def check_explainer(explainer: Candidate, **options: Any) -> None:
 
 
 def _models() -> Iterator[nn.Module]:
-    yield specimens.usual("concepts")
-    yield specimens.usual("debate")
+    yield examples.usual("concepts")
+    yield examples.usual("debate")
 
 
-def _check_on(name: str, explainer: Explainer, score: Scorer) -> None:
-    x = specimens.inputs(3)
+def _check_on(name: str, explainer: Explainer, score: FrozenClassifier) -> None:
+    x = examples.inputs(3)
     target = score(x).argmax(1)
 
     def maps(rows: slice) -> Tensor:

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from xbottleneck import registry
-from xbottleneck.errors import PluginError, XBottleneckWarning, first_line
-from xbottleneck.seeding import seeded
-from xbottleneck.storage import load, save
+from xbottleneck.api.loading import load
+from xbottleneck.api.saving import save
+from xbottleneck.base import registry
+from xbottleneck.base.errors import PluginError, XBottleneckWarning, first_line
+from xbottleneck.base.seeding import seeded
 
 Candidate: TypeAlias = str | Callable[..., Any]
 

@@ -7,18 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xbottleneck.attribution.gradients import DeepLift
-from xbottleneck.attribution.running import run_explainer
-from xbottleneck.choices import Choice, make
-from xbottleneck.errors import NotApplicable
-from xbottleneck.metrics.debate_trial import DebateTrial
-from xbottleneck.metrics.map_trial import MapTrial
-from xbottleneck.metrics.trial import Trial
-from xbottleneck.request import Scorer
-from xbottleneck.testing import specimens
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base.choices import Choice, make
+from xbottleneck.base.errors import NotApplicable
+from xbottleneck.concepts.metrics.trial import Trial
+from xbottleneck.debate.trial import DebateTrial
+from xbottleneck.saliency.attribution import run_explainer
+from xbottleneck.saliency.gradients import DeepLift
+from xbottleneck.saliency.trial import MapTrial
+from xbottleneck.testing import examples
 from xbottleneck.testing.harness import Candidate, examining, repeated, require, step, untouched
-
-_MODELS = ("concepts", "debate", "maps")
 
 
 def check_metric(metric: Candidate, **options: Any) -> None:
@@ -30,13 +28,13 @@ def check_metric(metric: Candidate, **options: Any) -> None:
         with step("building it"):
             made = make("metrics", Choice(name, options))
         require(callable(made), "The factory must return a callable: register(name, lambda: f).")
-        kinds = getattr(made, "models", _MODELS[:1])
+        kinds = getattr(made, "models", ("concepts",))
         require(
-            kinds and set(kinds) <= set(_MODELS),
-            f"models is {kinds!r}. Make it a tuple of some of {_MODELS}.",
+            kinds and set(kinds) <= set(_TRIALS),
+            f"models is {kinds!r}. Make it a tuple of some of {tuple(_TRIALS)}.",
         )
         for kind in kinds:
-            trial = {"concepts": _concepts, "debate": _debate, "maps": _maps}[kind]()
+            trial = _TRIALS[kind]()
             names = ("x", "maps", "target") if kind == "maps" else ("logits", "labels")
             shared = {f"trial.{one}": getattr(trial, one) for one in names}
             model = trial.score if isinstance(trial, MapTrial) else trial.model
@@ -47,23 +45,28 @@ def check_metric(metric: Candidate, **options: Any) -> None:
 
 
 def _concepts() -> Any:
-    data = specimens.data()
-    return Trial(specimens.usual("concepts"), data, data.rows("test"), cache=False)
+    data = examples.data()
+    return Trial(examples.usual("concepts"), data, data.rows("test"), cache=False)
 
 
 def _debate() -> Any:
-    data = specimens.data()
-    return DebateTrial.reading(specimens.usual("debate"), data, data.rows("test"), 0, False, False)
+    data = examples.data()
+    return DebateTrial.of(examples.usual("debate"), data, data.rows("test"), 0, False, False)
 
 
 def _maps() -> Any:
-    def explain(score: Scorer, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
+    def explain(score: FrozenClassifier, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
         return run_explainer("deeplift", DeepLift(), score, x, target, None, 0)[::2]
 
-    x = specimens.inputs(3)
+    x = examples.inputs(3)
     masks = torch.zeros_like(x[:, 0], dtype=torch.bool)
     masks[:, 4:16, 8:20] = True
-    return MapTrial(explain, Scorer(specimens.usual("concepts"), None, None), x, masks, 0, True)
+    return MapTrial(
+        explain, FrozenClassifier.copying(examples.usual("concepts")), x, masks, 0, True
+    )
+
+
+_TRIALS = {"concepts": _concepts, "debate": _debate, "maps": _maps, "classes": _concepts}
 
 
 def _value(metric: Any, trial: Any) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn.utils import parameters_to_vector
 
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.seating import is_trainable
-from xbottleneck.testing import specimens
+from xbottleneck.testing import examples
 from xbottleneck.testing.harness import (
     UNSAVED,
     Candidate,
@@ -27,17 +27,17 @@ def check_player(player: Candidate, **options: Any) -> None:
     with examining("players", player) as name:
         both = ((name, options),) * 2
         with step("fitting a debate"):
-            debater = specimens.debate(both)
+            debater = examples.debate(both)
             if any(is_trainable(own) for _, own in debater.seated()):
                 ours, still = (
                     parameters_to_vector(one.seats.parameters())
-                    for one in (debater, specimens.debate(both, learning_rate=0))
+                    for one in (debater, examples.debate(both, learning_rate=0))
                 )
                 require(
                     not torch.equal(ours, still),
                     "Training left its weights as they were. loss must have a gradient for them.",
                 )
-        x = specimens.inputs(12)
+        x = examples.inputs(12)
 
         def played(by: Debater, size: int = len(x), players: Any = None) -> Tensor:
             games = by.predict(x[:size], players=players)

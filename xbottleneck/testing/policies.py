@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xbottleneck.concepts.inquiry import Inquiry, policy_named
 from xbottleneck.concepts.questions import Questions
-from xbottleneck.inquiry import Inquiry, policy_named
-from xbottleneck.testing import specimens
+from xbottleneck.testing import examples
 from xbottleneck.testing.harness import Candidate, examining, repeated, step, untouched
 
 
@@ -18,13 +18,13 @@ def check_policy(policy: Candidate, **options: Any) -> None:
     """A score for each input and question at every step, determinism, and an untouched model."""
     with examining("policies", policy) as name, step("asking"):
         data, model, choose = (
-            specimens.data(),
-            specimens.usual("concepts"),
+            examples.data(),
+            examples.usual("concepts"),
             policy_named((name, options)),
         )
         questions = Questions.of(model.concepts, "concept")
         for size in (1, 24):
-            x = specimens.inputs(size)
+            x = examples.inputs(size)
             truth = answers, _ = data.concept_values[:size], data.labels[:size]
             is_open = torch.ones(size, len(questions), dtype=torch.bool)
             given = torch.full_like(answers, torch.nan)

@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck import parallel
 from xbottleneck.backbone import Backbone
+from xbottleneck.base import parallel
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment, as_tensor
-from xbottleneck.data.prefetching import prefetched, reader_count
-from xbottleneck.errors import UsageError
-from xbottleneck.seeding import apart
+from xbottleneck.features.prefetching import prefetched, reader_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +106,7 @@ class InputBatches(Batches):
     def _augmented(self, items: list[Any]) -> Tensor:
         """Not in the readers' threads, where the order of random draws would vary."""
         assert self._augment is not None
-        with apart():
+        with per_process_seed():
             items = list(map(self._augment, items))
         if odd := [item for item in items if not isinstance(item, Image.Image | Tensor)]:
             raise UsageError(

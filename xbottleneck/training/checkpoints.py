@@ -16,12 +16,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from xbottleneck import parallel
-from xbottleneck.atomic import replacing_file
+from xbottleneck.base import parallel
+from xbottleneck.base.errors import first_line, warn
+from xbottleneck.base.files import replacing_file
+from xbottleneck.base.version import __version__
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Tensors, digest
-from xbottleneck.errors import first_line, warn
-from xbottleneck.version import __version__
 
 _SECONDS_BETWEEN = 10.0
 

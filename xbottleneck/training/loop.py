@@ -9,12 +9,12 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
-from xbottleneck import parallel
-from xbottleneck.errors import TrainingError
-from xbottleneck.progress import Bar, progress_bar, say
-from xbottleneck.results import Epoch
-from xbottleneck.seeding import random_state, seeded, set_random_state
+from xbottleneck.base import parallel
+from xbottleneck.base.errors import TrainingError
+from xbottleneck.base.progress import Bar, progress_bar, say
+from xbottleneck.base.seeding import random_state, seeded, set_random_state
 from xbottleneck.training.batches import Batches
+from xbottleneck.training.history import Epoch
 from xbottleneck.training.settings import Plan
 from xbottleneck.training.trainer import Trainer
 
@@ -52,7 +52,7 @@ def snapshot(module: nn.Module) -> dict[str, Tensor]:
 
 
 @dataclass
-class _Standing:
+class _StageState:
     """How far a stage has come. ``kept`` is the number of the epoch whose weights are the best."""
 
     best_weights: dict[str, Tensor]
@@ -74,10 +74,10 @@ def run_stage(stage: Stage, trainer: Trainer) -> None:
     objective, optimizer = accelerator.prepare(stage.objective, optimizer)
     parts: dict[str, Any] = {"model": stage.changing, "optimizer": optimizer, "schedule": schedule}
     parts |= {"scaler": accelerator.scaler} if accelerator.scaler else {}
-    now = _Standing(snapshot(stage.changing))
+    now = _StageState(snapshot(stage.changing))
     try:
         if saved := trainer.checkpoints.read(stage.name):
-            now = _Standing(**saved["standing"])
+            now = _StageState(**saved["stage"])
             for name, part in parts.items():
                 part.load_state_dict(saved[name])
             set_random_state(saved["random"], accelerator.device)
@@ -91,7 +91,7 @@ def run_stage(stage: Stage, trainer: Trainer) -> None:
             while not now.is_over(plan):
                 number, rate = len(now.epochs) + 1, optimizer.param_groups[0]["lr"]
                 loss = _train_epoch(stage, objective, optimizer, schedule, accelerator, bar, number)
-                parallel.agree(stage.changing)
+                parallel.sync_weights(stage.changing)
                 figures = _validate(stage, accelerator.device)
                 score = figures.get("loss", loss)
                 _check_finite(score, stage, number)
@@ -108,7 +108,7 @@ def run_stage(stage: Stage, trainer: Trainer) -> None:
                     schedule.step(score)
                 if trainer.checkpoints.is_due(now.is_over(plan)):
                     state = {name: part.state_dict() for name, part in parts.items()}
-                    state |= {"standing": vars(now), "random": random_state(accelerator.device)}
+                    state |= {"stage": vars(now), "random": random_state(accelerator.device)}
                     trainer.checkpoints.write(stage.name, state)
                 trainer.log(epoch)
                 if trainer.on_epoch is not None:

@@ -9,11 +9,17 @@ from pathlib import Path
 
 from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs
+from torch import nn
 
-from xbottleneck import parallel
-from xbottleneck.errors import StorageError, TrainingError, UsageError, first_line
-from xbottleneck.results import Epoch, History
-from xbottleneck.training.checkpoints import Checkpoints
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.fused import may_round
+from xbottleneck.base import parallel
+from xbottleneck.base.errors import StorageError, TrainingError, UsageError, first_line
+from xbottleneck.data.dataset import Data
+from xbottleneck.features.cache import cache_root
+from xbottleneck.training.checkpoints import Checkpoints, run_name
+from xbottleneck.training.history import Epoch, History
+from xbottleneck.training.settings import Settings
 
 
 @dataclasses.dataclass
@@ -32,13 +38,24 @@ class Trainer:
 
 @contextmanager
 def training(
-    checkpoints: Path | None,
-    log_dir: str | os.PathLike[str] | None,
-    progress: bool,
-    on_epoch: Callable[[Epoch], object] | None,
+    settings: Settings, model: nn.Module, backbone: Backbone, data: Data, *about: object
 ) -> Iterator[Trainer]:
-    """The checkpoints outlast the block only if the same call could do better next time."""
-    trainer = Trainer(_accelerator(log_dir), Checkpoints(checkpoints), progress, on_epoch)
+    """The checkpoints outlast the block only if the same call could do better next time.
+
+    Args:
+        model: The weights that the run starts from.
+        about: Whatever else decides how the run goes, beside those, the settings and the data.
+    """
+    resume = settings.resume
+    if resume is None:
+        # A change to a function cannot be seen, so an old checkpoint might not be this run's.
+        resume = not any(map(callable, vars(settings).values())) and settings.cache
+    if (folder := cache_root(resume)) is not None:
+        behaviour = backbone.probe(data.inputs.shape(backbone.preprocessing)).bfloat16().tolist()
+        about += settings, backbone.preprocessing, behaviour, may_round(backbone)
+        folder = folder / "checkpoints" / run_name(model, data, about)
+    accelerator = _accelerator(settings.log_dir)
+    trainer = Trainer(accelerator, Checkpoints(folder), settings.progress, settings.on_epoch)
     try:
         yield trainer
         trainer.checkpoints.discard()

@@ -1,6 +1,5 @@
 """Each file format, read into rows of text. Nothing is converted, so ``007`` keeps its zeros."""
 
-import codecs
 import csv
 import importlib
 import io
@@ -12,22 +11,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import charset_normalizer
 import pandas as pd
 
-from xbottleneck.errors import DataError, XBottleneckError, first_line, warn
-from xbottleneck.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS
-from xbottleneck.names import quote
+from xbottleneck.base.errors import DataError, XBottleneckError, first_line, warn
+from xbottleneck.base.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS
+from xbottleneck.base.names import quote
 
 # A row's number as a spreadsheet shows it, and its cells.
 Row = tuple[int, list[str]]
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _DELIMITERS = "\t;,|"
 
 
@@ -80,21 +74,14 @@ def _check_bytes(path: Path, size: int) -> None:
 
 
 def _decode(content: bytes, path: Path) -> str:
-    encodings = [name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)][:1]
-    start = content[:1000]
-    if not encodings and start.count(0) > len(start) / 4:
-        encodings = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if len(re.findall(r"[\x00-\x08\x0e-\x19]", text[:1000])) < 10:
-            return text.rstrip("\x1a")
-    raise DataError(
-        f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor .xlsx or Parquet. "
-        "Save it as CSV in UTF-8."
-    )
+    # A high threshold, because a table's punctuation would otherwise pass for a wrong encoding.
+    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    if text is None:
+        raise DataError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor .xlsx or Parquet. "
+            "Save it as CSV in UTF-8."
+        )
+    return str(text).rstrip("\x1a")
 
 
 def _reader(text: str, delimiter: str) -> Any:

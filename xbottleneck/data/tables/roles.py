@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
+from xbottleneck.base.errors import DataError
+from xbottleneck.base.names import as_number, key, quote, quote_all
 from xbottleneck.data.finder import ImageFinder, has_image_suffix
 from xbottleneck.data.splits import split_named
 from xbottleneck.data.tables.table import IMAGE_WORDS, LABEL_NAMES, Column, Table
-from xbottleneck.errors import DataError
-from xbottleneck.names import as_number, key, quote, quote_all
 
 _OTHER_LABEL_NAMES = frozenset(
     {"target", "category", "species", "diagnosis", "y", "class id", "label id", "class label"}

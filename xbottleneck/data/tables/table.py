@@ -12,10 +12,10 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
+from xbottleneck.base.errors import DataError, UsageError, warn
+from xbottleneck.base.names import is_unknown, key, quote, quote_all, repeated, suggest, tidy
 from xbottleneck.data.splits import SPLITS, require_split
 from xbottleneck.data.tables.formats import Row, check_cells, read_file
-from xbottleneck.errors import DataError, UsageError, warn
-from xbottleneck.names import is_unknown, key, quote, quote_all, repeated, suggest, tidy
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 

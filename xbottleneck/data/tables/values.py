@@ -6,12 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xbottleneck.concepts import Concept
-from xbottleneck.concepts.schema import NO_YES
+from xbottleneck.base.errors import DataError, warn
+from xbottleneck.base.names import (
+    as_number,
+    as_truth,
+    is_unknown,
+    key,
+    one_slip_apart,
+    quote,
+    quote_all,
+)
 from xbottleneck.data.classes import spellings
+from xbottleneck.data.schema import NO_YES, Concept
 from xbottleneck.data.tables.table import Column, Table
-from xbottleneck.errors import DataError, warn
-from xbottleneck.names import as_number, as_truth, is_unknown, key, one_slip_apart, quote, quote_all
 
 _MOST_GUESSED_VALUES = 50
 _MOST_GRADES = 12

@@ -1,0 +1,196 @@
+import errno
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.testing import assert_close
+from toys import KINDS, pixel_net, same_weights, vector_data, vector_model, vectors
+
+import xbottleneck as xb
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.fixture
+def saved(trained, tmp_path):
+    return xb.save(trained, tmp_path / "model")
+
+
+def test_format_1_opens_whole():
+    model = xb.load(FIXTURES / "format-1" / "model")
+    expected = json.loads((FIXTURES / "format-1" / "expected.json").read_text())
+    explanation = model.explain(FIXTURES / "format-1" / "image.png", expected["intervene"])
+    assert model.classes == expected["classes"] and list(model.concepts.slots) == expected["slots"]
+    assert explanation.logits.tolist() == pytest.approx(expected["logits"], abs=1e-3)
+    assert explanation.contributions == pytest.approx(expected["contributions"], abs=1e-3)
+    assert explanation.validation_accuracy == expected["validation_accuracy"]
+
+
+OTHER_PROCESS = """
+import socket, sys
+def refuse(*arguments, **options):
+    raise SystemExit("the network was used")
+socket.socket.connect = socket.getaddrinfo = refuse
+import xbottleneck as xb
+from safetensors.torch import save_file
+save_file(vars(xb.load(sys.argv[1]).predict(sys.argv[2], {"colour": "red"})), sys.argv[3])
+"""
+
+
+def test_another_process_with_no_network_gives_identical_output(
+    trained, saved, shapes_data, tmp_path
+):
+    image, out = shapes_data.paths[0], tmp_path / "out.safetensors"
+    subprocess.run([sys.executable, "-c", OTHER_PROCESS, saved, image, out], check=True)
+    assert_close(load_file(out), vars(trained.predict(image, {"colour": "red"})), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_head_on_a_plain_module(kind, tmp_path):
+    model, x = vector_model(kind, predictor=[4]), vectors(4)[0]
+    xb.fit(model, vector_data(), epochs=1)
+    with pytest.warns(xb.XBottleneckWarning, match="will need backbone="):
+        xb.save(model, tmp_path / "model")
+    with pytest.raises(xb.StorageError, match="backbone=model"):
+        xb.load(tmp_path / "model")
+    loaded = xb.load(tmp_path / "model", backbone=nn.Identity())
+    assert loaded.explain(x[0], {"idle": 1}).to_dict() == model.explain(x[0], {"idle": 1}).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("test_resnet", {"in_chans": 1, "global_pool": "max", "num_classes": 0}),
+        ("test_resnet", {"output_stride": 16}),
+        (
+            "test_vit",
+            {"img_size": (32, 64), "patch_size": 8, "reg_tokens": 2, "global_pool": "avg"},
+        ),
+    ],
+)
+def test_constructor_arguments_are_recovered(name, arguments, tmp_path):
+    model = xb.wrap_classifier(timm.create_model(name, **arguments), classes=["é", "007"])
+    loaded = xb.load(xb.save(model, tmp_path / "model"))
+    x = torch.randn(2, *model.backbone.input_shape)
+    assert torch.equal(loaded(x), model(x)) and loaded.classes == ["é", "007"]
+    assert isinstance(loaded, xb.Classifier) and not loaded.is_trained
+    assert loaded.backbone.preprocessing == model.backbone.preprocessing
+
+
+def test_an_argument_that_leaves_no_trace_in_the_weights_is_caught(tmp_path):
+    model = xb.wrap_with_cem(pixel_net(act_layer=nn.SiLU), 2, predictor=nn.Linear)
+    with pytest.warns(xb.XBottleneckWarning, match="will need (backbone|predictor)=") as caught:
+        folder = xb.save(model, tmp_path / "model")
+    assert len(caught) == 2
+    net, x = pixel_net(act_layer=nn.SiLU), torch.randn(1, 3, 32, 32)
+    assert torch.equal(xb.load(folder, backbone=net, predictor=nn.Linear)(x), model(x))
+    assert not same_weights(net, model.backbone.net)
+    with pytest.raises(xb.StorageError, match="predictor="):
+        xb.load(folder, backbone=net)
+    with pytest.warns(xb.XBottleneckWarning, match="computes other features"):
+        xb.load(folder, backbone=pixel_net(), predictor=nn.Linear)
+    with pytest.raises(xb.StorageError, match="the weight backbone"):
+        xb.load(folder, backbone=timm.create_model("test_convnext"), predictor=nn.Linear)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_truncated_or_missing_files(saved, name):
+    (saved / name).write_bytes((saved / name).read_bytes()[:-20])
+    with pytest.raises(xb.StorageError, match=f"{name} is truncated or damaged"):
+        xb.load(saved)
+    (saved / name).unlink()
+    with pytest.raises(xb.StorageError, match=name):
+        xb.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 99}, "version 99.*Upgrade"),
+        ({"format": "other"}, "not from xbottleneck"),
+        ({"classes": ["one", "two"]}, "the weight head.predictor"),
+        ({"concepts": None}, "cannot be rebuilt"),
+        (
+            {"head": {"kind": "novel", "package": "xb-novel", "predictor": None}},
+            'package "xb-novel"',
+        ),
+        ({"backbone": {"architecture": "local-dir:.", "arguments": {}}}, "no architecture"),
+        (
+            {"backbone": {"architecture": "test_resnet", "arguments": {"checkpoint_path": "x"}}},
+            "not an argument",
+        ),
+    ],
+)
+def test_configs_that_cannot_be_used(saved, changes, message):
+    edit_config(saved, **changes)
+    with pytest.raises(xb.XBottleneckError, match=message):
+        xb.load(saved)
+
+
+def test_saving_again_keeps_the_users_other_files(saved):
+    (saved / "notes.txt").write_text("mine")
+    xb.save(xb.wrap_classifier(pixel_net()), saved)
+    assert (saved / "notes.txt").read_text() == "mine" and not xb.load(saved).concepts
+    assert [entry.name for entry in saved.parent.iterdir()] == ["model"]
+
+
+def test_other_folders_and_files_are_not_overwritten(trained, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    for target, message in (
+        (tmp_path, "not a saved model"),
+        (tmp_path / "config.json", "is a file"),
+    ):
+        with pytest.raises(xb.StorageError, match=message):
+            xb.save(trained, target)
+    assert (tmp_path / "config.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
+@pytest.mark.parametrize(
+    ("step", "call"), [("fsync", 1), ("fsync", 2), ("rename", 1), ("rename", 2)]
+)
+def test_an_interrupted_save_leaves_the_old_model(trained, saved, monkeypatch, step, call, error):
+    real, calls = getattr(os, step), []
+
+    def fail(*arguments):
+        calls.append(arguments)
+        if len(calls) == call:
+            raise error
+        return real(*arguments)
+
+    monkeypatch.setattr(os, step, fail)
+    with pytest.raises((KeyboardInterrupt, xb.StorageError)):
+        xb.save(xb.wrap_classifier(pixel_net()), saved)
+    assert same_weights(xb.load(saved), trained)
+    assert [entry.name for entry in saved.parent.iterdir()] == ["model"]
+
+
+def test_a_kill_between_the_two_renames_loses_nothing(trained, saved):
+    (saved / "notes.txt").write_text("mine")
+    saved.rename(saved.with_name(".model.previous"))
+    assert same_weights(xb.load(saved), trained)
+    xb.save(trained, saved)
+    assert (saved / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("recipe", ["default", "published"])
+def test_format_2_opens_whole(recipe):
+    expected = json.loads((FIXTURES / "format-2" / "expected.json").read_text())[recipe]
+    debate = xb.load(FIXTURES / "format-2" / recipe).explain(FIXTURES / "format-1" / "image.png")
+    assert debate.logits.tolist() == pytest.approx(expected["logits"], abs=1e-3)
+    assert [a.feature for a in debate.arguments] == expected["features"]
+    assert [a.weight for a in debate.arguments] == pytest.approx(expected["weights"], abs=0.02)
+    assert [len(a.examples) for a in debate.arguments] == expected["examples"]
+    assert (list(debate.claims), debate.validation) == (expected["claims"], expected["validation"])

@@ -1,0 +1,233 @@
+import functools
+import json
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch.testing import assert_close
+from toys import pixel_net, same_weights, write_shapes
+
+import xbottleneck as xb
+from xbottleneck.backbone import Backbone, Preprocessing
+from xbottleneck.backbone import fused as quick
+from xbottleneck.backbone.probing import has_batch_norm
+from xbottleneck.data import inputs
+from xbottleneck.features import extraction as features
+from xbottleneck.features import memory_map as mapping
+
+
+@pytest.fixture
+def data(tmp_path):
+    return xb.load_images(write_shapes(tmp_path, 27), table="labels.csv")
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """Every file that gets decoded."""
+    files, real = [], inputs.open_image
+    monkeypatch.setattr(
+        inputs, "open_image", lambda path, *more: files.append(path) or real(path, *more)
+    )
+    return files
+
+
+def extract(net, data, cache=True, **options):
+    return features.extract_features(
+        Backbone(net, 32, options), data, data.rows("all"), cache=cache
+    )
+
+
+def test_a_second_fit_reads_the_cache_and_gives_the_same_model(data, opened):
+    net, models = pixel_net(), []
+    for _ in range(2):
+        opened.clear()
+        models.append(xb.wrap_with_cem(net, data.concepts, input_size=32))
+        xb.fit(models[-1], data, epochs=2)
+    assert len(opened) == 1  # the check that inputs fit the backbone
+    assert same_weights(*models)
+
+
+def test_a_changed_file_alone_is_computed_again(data, opened):
+    net, path = pixel_net(), data.paths[4]
+    before, status = extract(net, data), path.stat()
+    Image.new("RGB", (64, 64), "green").save(path)
+    os.truncate(path, status.st_size)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    opened.clear()
+    after = extract(net, data)
+    assert opened == [path] and not torch.equal(before[4], after[4])
+    assert_close(after, extract(net, data, cache=False))
+
+
+@pytest.mark.parametrize("change", ["weights", "statistics", "preprocessing", "pooling"])
+def test_a_changed_backbone_is_noticed(data, change):
+    net = pixel_net()
+    before, options = extract(net, data), {}
+    if change == "weights":
+        net.conv1[0].weight.data[0] += 0.1
+    elif change == "statistics":
+        net.bn1.running_mean += 0.1
+    elif change == "pooling":
+        net.global_pool.forward = lambda x: x.amax((2, 3)) * 2
+    else:
+        options = {"crop_pct": 0.5}
+    after = extract(net, data, **options)
+    assert not torch.equal(before, after)
+    assert torch.equal(after, extract(net, data, cache=False, **options))
+
+
+def test_changed_tensors_are_noticed():
+    net, x = pixel_net(), torch.randn(4, 3, 32, 32)
+    data = xb.load_tensors(x)
+    before = extract(net, data)
+    x[2] = 0
+    assert (extract(net, data) != before).any(1).tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:2000] + bytes(400) + b[2400:]]
+)
+def test_a_damaged_shard_is_replaced(data, tmp_path, opened, damage):
+    net = pixel_net()
+    before = extract(net, data)
+    (shard,) = (tmp_path / "cache").rglob("*.safetensors")
+    shard.write_bytes(damage(shard.read_bytes()))
+    assert torch.equal(extract(net, data), before)
+    opened.clear()
+    extract(net, data)
+    assert not opened
+
+
+def test_an_interrupted_write_keeps_the_earlier_shards(data, opened, monkeypatch, tmp_path):
+    net, flushed = pixel_net(), []
+
+    def interrupt_the_third(descriptor):
+        flushed.append(descriptor)
+        if len(flushed) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(features, "_SHARD_ROWS", 10)
+    monkeypatch.setattr(os, "fsync", interrupt_the_third)
+    with pytest.raises(KeyboardInterrupt):
+        extract(net, data)
+    assert not list((tmp_path / "cache").rglob("*.partial"))
+    opened.clear()
+    extract(net, data)
+    assert opened == data.paths[20:]
+
+
+def test_a_cache_that_cannot_be_written_only_warns(data, tmp_path):
+    with pytest.warns(xb.XBottleneckWarning, match="cannot be cached"):
+        assert len(extract(pixel_net(), data, cache=tmp_path / "labels.csv")) == 27
+
+
+def test_two_processes_can_fill_one_cache_at_once(data, tmp_path, opened):
+    net, context = pixel_net(), multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["xbottleneck.api.fitting", "torch._dynamo"])
+    with ProcessPoolExecutor(2, context) as pool:
+        first, second = pool.map(extract, [net] * 2, [data] * 2, [tmp_path / "shared"] * 2)
+    assert torch.equal(first, second)
+    assert torch.equal(extract(net, data, tmp_path / "shared"), first) and not opened
+
+
+def test_mapped_features_train_as_those_in_memory(data, monkeypatch):
+    net, models, real, made = pixel_net(), [], np.memmap, []
+    monkeypatch.setattr(mapping.np, "memmap", lambda *a, **k: made.append(1) or real(*a, **k))
+    for limit in (2**40, 0):
+        monkeypatch.setattr(mapping, "_MOST_BYTES_IN_MEMORY", limit)
+        models.append(xb.wrap_with_cem(net, data.concepts, input_size=32))
+        xb.fit(models[-1], data, epochs=2)
+        assert bool(made) == (limit == 0)
+    assert same_weights(*models)
+
+
+def test_controls_fitted_on_mapped_rows_score_as_those_in_memory(data, monkeypatch):
+    model = xb.wrap_with_cem(pixel_net(), data.concepts, input_size=32)
+    xb.fit(model, data, epochs=1)
+    controls = ["plain_accuracy", "concept_ceiling"]
+    in_memory = dict(xb.evaluate(model, data, controls))
+    monkeypatch.setattr(mapping, "_MOST_BYTES_IN_MEMORY", 0)
+    real, sizes = np.memmap, []
+    monkeypatch.setattr(
+        mapping.np, "memmap", lambda *a, shape: sizes.append(shape) or real(*a, shape=shape)
+    )
+    assert dict(xb.evaluate(model, data, controls)) == in_memory
+    # The training features, and the control's shuffled copy of them: four bytes for each number.
+    assert sizes.count(len(data.rows("train")) * model.backbone.width * 4) == 2
+
+
+def test_the_size_is_shown_and_clearing_spares_a_users_files(data, run, tmp_path):
+    extract(pixel_net(), data)
+    (shard,) = (tmp_path / "cache").rglob("*.safetensors")
+    size, own = shard.stat().st_size, tmp_path / "cache" / "features" / "mine" / "notes.txt"
+    own.parent.mkdir()
+    own.write_text("keep")
+    assert json.loads(run("cache", "--json")[1])["bytes"] == size
+    assert json.loads(run("cache", "--clear", "--json")[1])["freed"] == size
+    assert xb.cache_size() == 0 and own.exists()
+
+
+def test_a_large_jpeg_is_decoded_small_and_upright_to_nearly_the_same_input(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    xb.datasets.shapes(9).inputs[0].resize((1600, 1104)).save(tmp_path / "a.jpg", exif=exif)
+    assert inputs.open_image(tmp_path / "a.jpg", 128).size == (138, 200)
+    files, steps = inputs.ImageFiles([tmp_path / "a.jpg"]), Preprocessing((3, 64, 64))
+    assert (files.quick_batch([0], steps) - files.batch([0], steps)).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit"])
+def test_the_quick_twin_has_no_batch_norm_and_the_same_output(name):
+    net = timm.create_model(name, **({"img_size": 64} if "vit" in name else {}))
+    for part in (part for part in net.modules() if isinstance(part, torch.nn.BatchNorm2d)):
+        torch.nn.init.uniform_(part.weight, 0.5, 1.5)
+    torch.optim.swa_utils.update_bn([torch.randn(8, 3, 64, 64)], net)
+    backbone, x = Backbone(net, 64), torch.randn(3, 3, 64, 64)
+    twin = quick.FusedCopy(backbone, Backbone.__call__, x.shape[1:])
+    assert not has_batch_norm(twin.backbone) and has_batch_norm(backbone) == ("vit" not in name)
+    assert_close(twin(x), backbone(x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "precision", "rounds"),
+    [(True, "auto", True), (False, "auto", False), (True, "full", False)],
+)
+def test_bfloat16_needs_the_hardware_and_has_a_cache_of_its_own(
+    hardware, precision, rounds, data, monkeypatch
+):
+    net = timm.create_model("test_vit", img_size=32, depth=1)
+    exact = extract(net, data)
+    monkeypatch.setattr(features, "_LEAST_ROUNDED", 0)
+    monkeypatch.setattr(quick, "has_bfloat16", lambda device: hardware)
+    monkeypatch.setenv("XBOTTLENECK_PRECISION", precision)
+    error = float((extract(net, data) - exact).norm() / exact.norm())
+    assert 1e-6 < error < 0.05 if rounds else error < 1e-6
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="lanes need OpenMP")
+def test_lanes_keep_the_order_and_give_the_threads_back(data, monkeypatch, request):
+    net, read, teams = timm.create_model("test_resnet"), inputs.open_image, set()
+    exact = extract(net, data, cache=False)
+
+    def noting(*given):
+        teams.add(torch.get_num_threads())
+        return read(*given)
+
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    monkeypatch.setenv("XBOTTLENECK_PRECISION", "full")
+    monkeypatch.setattr(features, "_LEAST_ROUNDED", 0)
+    monkeypatch.setattr(features, "_batch_size", lambda *given: 2)
+    monkeypatch.setattr(inputs, "open_image", noting)
+    assert_close(extract(net, data, cache=False), exact, rtol=1e-4, atol=1e-5)
+    assert teams == {1}
+    data.paths[9].write_bytes(b"no longer an image")
+    with pytest.raises(xb.DataError, match=data.paths[9].name):
+        extract(net, data, cache=False)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == 3

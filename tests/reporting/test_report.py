@@ -1,0 +1,272 @@
+"""The report's page, in a real browser."""
+
+import copy
+import csv
+import os
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from playwright.sync_api import sync_playwright
+from toys import pixel_net, vector_model
+
+import xbottleneck as xb
+from xbottleneck.concepts.term_table import term_table
+
+pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
+
+CLASSES = ["</script><img src=x onerror=alert(1)>", '=SUM(1,"2")', "好中球 'é' {{ 7*7 }}"]
+CONCEPTS = {
+    "=<b>形</b>_x": ["-round", '"a", b', "@ядро"],
+    "label": ["'=x", "<!--"],
+    "+big": ["no", "yes"],
+}
+FILES = ["=cmd {}.png", "<i>'a\" &amp; {}.png", "细胞, {}.png"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = os.environ.get("XBOTTLENECK_BROWSER") or shutil.which("chromium")
+    if not program:
+        pytest.skip("needs chromium on the PATH, or XBOTTLENECK_BROWSER")
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a report. No test may cause a console error, a dialog or a request."""
+    context, trouble = browser.new_context(), []
+
+    def visit(path, fragment=""):
+        page = context.new_page()
+        page.set_default_timeout(20_000)
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(str(error)))
+        page.on("dialog", lambda dialog: trouble.append(dialog.message))
+        own = (path.as_uri(), "data:", "blob:")
+        page.on("request", lambda sent: sent.url.startswith(own) or trouble.append(sent.url))
+        page.goto(path.as_uri() + fragment)
+        return page
+
+    yield visit
+    context.close()
+    assert trouble == []
+
+
+@pytest.fixture(scope="module")
+def odd(tmp_path_factory):
+    """A model, its debate and their report, in which every name is awkward."""
+    folder, shapes, rows = tmp_path_factory.mktemp("odd"), xb.datasets.shapes(60), []
+    for row in range(60):
+        shapes.inputs[row].save(folder / FILES[row % 3].format(row))
+        shape = int(shapes.labels[row]) % 3
+        values = [
+            choices[(shape + row * at // 7) % len(choices)]
+            for at, choices in enumerate(CONCEPTS.values())
+        ]
+        rows.append([FILES[row % 3].format(row), CLASSES[shape], *values])
+    table = pd.DataFrame(rows, columns=["image", "kind", *CONCEPTS])
+
+    def load(**more):
+        return xb.load_images(folder, table, label="kind", concepts=CONCEPTS, **more)
+
+    torch.manual_seed(0)
+    data = load()
+    model = xb.wrap_with_cem(pixel_net(), data.concepts, input_size=64)
+    xb.fit(model, data, epochs=4, cache=False)
+    debater = xb.wrap_with_debate(model, players=("greedy", "greedy"), rounds=3, codebook_size=8)
+    xb.fit(debater, data, cache=False)
+    path = xb.report(debater, data, folder / "report.html", title=CLASSES[0], cache=False)
+    return {"folder": folder, "load": load, "model": model, "debater": debater, "path": path}
+
+
+def shown_image(page, odd):
+    return odd["folder"] / page.inner_text("#image-name")
+
+
+def probabilities(page):
+    rows = page.locator("#probabilities li").all()
+    return {
+        row.locator("span").first.inner_text(): float(row.locator("data").get_attribute("value"))
+        for row in rows
+    }
+
+
+def set_concept(page, name, value):
+    page.get_by_label(name, exact=True).select_option(label=value)
+
+
+def test_corrections_match_predict_and_outlast_a_reload(visit, odd):
+    page, model, given, seen = visit(odd["path"], "#image-2"), odd["model"], {}, []
+
+    def check():
+        expected = model.predict(shown_image(page, odd), given).logits.softmax(1)[0].tolist()
+        seen.append(probabilities(page))
+        assert seen[-1] == pytest.approx(dict(zip(model.classes, expected, strict=True)), abs=1e-5)
+
+    check()
+    for name, values in CONCEPTS.items():
+        for given[name] in values:
+            set_concept(page, name, given[name])
+            check()
+        assert name not in page.inner_text("#question")
+    assert max(abs(one[CLASSES[0]] - seen[0][CLASSES[0]]) for one in seen) > 1e-3
+    page.reload()
+    check()
+    page.click("#reset")
+    given.clear()
+    check()
+    assert page.is_disabled("#download")
+
+
+def test_corrections_download_as_text_and_load_back(visit, odd, tmp_path):
+    page, (first, second, _), wanted = visit(odd["path"]), CONCEPTS, {}
+    for index in range(6):
+        page.goto(f"{odd['path'].as_uri()}#image-{index}")
+        page.reload()
+        name = (first, second)[index % 2]
+        wanted[shown_image(page, odd)] = name, CONCEPTS[name][index // 2 % len(CONCEPTS[name])]
+        set_concept(page, *wanted[shown_image(page, odd)])
+    before = odd["load"]()
+    last = before.paths.index(shown_image(page, odd))
+    other_class = before.classes[before.labels[last] - 1]
+    page.select_option("#true-class", label=other_class)
+    with page.expect_download() as download:
+        page.click("#download")
+    download.value.save_as(file := tmp_path / "corrections.csv")
+
+    with file.open(encoding="utf-8-sig", newline="") as handle:
+        assert not any(cell.startswith(tuple("=+-@")) for row in csv.reader(handle) for cell in row)
+    alone, merged = xb.load_images(odd["folder"], file), odd["load"](corrections=file)
+    assert alone.concepts == before.concepts and alone.paths == list(wanted)
+    expected = before.concept_values.clone()
+    for row, (path, (name, value)) in enumerate(wanted.items()):
+        span, encoded = before.concepts.span(name), before.concepts[name].encode(value)
+        assert alone.concept_values[row, span].tolist() == encoded
+        assert int((~alone.concept_values[row].isnan()).sum()) == len(encoded)
+        expected[before.paths.index(path), span] = torch.tensor(encoded)
+    assert torch.equal(merged.concept_values, expected)
+    assert (merged.labels != before.labels).nonzero().tolist() == [[last]]
+    assert merged.classes[merged.labels[last]] == other_class
+    assert torch.equal(merged.rows("test"), before.rows("test"))
+    header, _, *rest = file.read_bytes().splitlines(keepends=True)
+    file.write_bytes(b"".join([header, *rest]))
+    assert xb.load_images(odd["folder"], file).paths == list(wanted)[1:]
+
+
+def test_corrections_from_the_first_release_still_load(tmp_path):
+    for name in ("a.png", "=b.png"):
+        Image.new("RGB", (8, 8), "red" if name == "a.png" else "blue").save(tmp_path / name)
+    data = xb.load_images(tmp_path, Path(__file__).parents[1] / "fixtures" / "corrections-1.csv")
+    assert [path.name for path in data.paths] == ["a.png", "=b.png"]
+    assert [data.classes[label] for label in data.labels] == ["cat", "dog"]
+    assert data.concepts["coat"].choices == ("-plain", "spotted", "striped")
+    assert data.concept_values.nan_to_num(-1).tolist() == [[1, 0, 0, -1], [-1, -1, -1, 0]]
+
+
+def test_the_debate_is_stepped_through_by_keyboard(visit, odd):
+    page = visit(odd["path"], "#image-0")
+    debate = odd["debater"].explain(shown_image(page, odd))
+    page.focus("#later-round")
+    for number in (1, 2, 3):
+        assert page.inner_text("#round") == f"Round {number} of 3"
+        claims = [a.claim_name for a in debate.arguments if a.round == number]
+        assert page.locator("#arguments bdi").all_inner_texts() == claims
+        assert (f"Verdict: {debate.verdict_name}" in page.inner_text("#ending")) == (number == 3)
+        page.keyboard.press("Enter")
+    assert page.inner_text("#round") == "Round 3 of 3"
+    assert page.locator("#baselines canvas").count() == 1
+
+
+def test_the_overview_the_filters_and_a_phones_width(visit, odd):
+    page, data, model = visit(odd["path"]), odd["load"](), odd["model"]
+    page.set_viewport_size({"width": 360, "height": 700})
+    rows = data.rows("test")
+    paths = [data.paths[row] for row in rows]
+    predicted, labels = model.predict(paths).logits.argmax(1), data.labels[rows]
+    assert page.title() == page.inner_text("h1") == CLASSES[0]
+    accuracy = float((predicted == labels).double().mean())
+    assert page.locator(".value").first.inner_text() == f"{accuracy:.1%}"
+    assert "Steerability is low" in page.inner_text("#overview-page .notice")
+    assert all(name in page.inner_text("#overview-page") for name in CONCEPTS)
+
+    def fits():
+        return page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    assert fits()
+    page.click("nav >> text=Images")
+    contested = odd["debater"].predict(paths).contested
+    for name, passing in (("mistakes", predicted != labels), ("contested", contested)):
+        page.check(f"#filter-{name}")
+        assert page.locator("#tiles li").count() == passing.sum()
+        page.uncheck(f"#filter-{name}")
+    page.select_option("#filter-class", label=model.classes[1])
+    assert page.locator("#tiles li").count() == ((predicted == 1) | (labels == 1)).sum() and fits()
+    page.locator("#tiles a").first.click()
+    page.wait_for_selector("#concepts li")
+    assert fits() and page.locator("main b, main i").count() == 0
+
+
+def test_a_head_that_is_not_linear_says_so_and_still_keeps_corrections(visit, odd, tmp_path):
+    data = odd["load"]()
+    model = xb.wrap_with_cem(pixel_net(), data.concepts, input_size=32, predictor=[8])
+    xb.fit(model, data, epochs=1)
+    page = visit(xb.report(model, data, tmp_path / "a.html", images=2, baselines=[]), "#image-0")
+    before = probabilities(page)
+    set_concept(page, "+big", "yes")
+    assert "not linear" in page.inner_text("#not-live") and probabilities(page) == before
+    assert page.is_enabled("#download") and page.locator("#baselines, #arguments").count() == 0
+
+
+def test_the_reader_is_told_of_an_image_in_two_splits_but_not_where_it_lies(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split / "a").mkdir(parents=True)
+        Image.new("RGB", (32, 32), "red").save(tmp_path / split / "a" / "x.png")
+    page = xb.report(pixel_net(), xb.load_images(tmp_path), tmp_path / "a.html", baselines=[])
+    assert "in two splits (1 in all)" in page.read_text() and str(tmp_path) not in page.read_text()
+
+
+def test_a_plain_timm_model_gets_its_maps_alone(visit, tmp_path):
+    data = xb.load_tensors(torch.randn(3, 3, 32, 32), split="test")
+    path = xb.report(pixel_net(), data, tmp_path / "a.html", baselines=["deeplift", "centre"])
+    page = visit(path, "#image-2")
+    assert page.locator("#baselines canvas").count() == 2
+    assert page.locator("#concepts, #arguments, #download").count() == 0
+
+
+def test_the_command_and_a_separate_debate(run, odd, trained, shapes_folder, tmp_path):
+    model, debate = xb.save(trained, tmp_path / "m"), xb.save(odd["debater"], tmp_path / "d")
+    command = "report", model, shapes_folder, "--table", "labels.csv", "--images", 2
+    status, text, error = run(*command, "--debate", debate, "--out", tmp_path / "a.html")
+    assert (status, text) == (0, f"{tmp_path / 'a.html'}\n"), error
+    assert "about a separate classifier" in (tmp_path / "a.html").read_text()
+    assert "about a separate classifier" not in odd["path"].read_text()
+    assert "is a folder" in run(*command, "--out", tmp_path)[2]
+
+
+def test_a_head_that_mixes_its_concepts_gets_no_table():
+    model = vector_model("fuzzy")
+    head, encoding = copy.deepcopy(model.head), model.encode(torch.randn(1, 5))
+    assert term_table(head, encoding).shape == (3, 4, 6)
+    head.code = lambda *given: model.head.code(*given).softmax(1)
+    with pytest.raises(xb.NotApplicable, match="do not add up"):
+        term_table(head, encoding)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("nowhere.png,red circle,red", "nowhere.png"),
+        ("{path},purple blob,red", 'no class "purple blob"'),
+        ("{path},red circle,mauve", "mauve"),
+    ],
+)
+def test_corrections_that_do_not_fit_the_data(row, message, shapes_folder, shapes_data, tmp_path):
+    path = shapes_data.paths[0].relative_to(shapes_folder)
+    (tmp_path / "c.csv").write_text(f"image,label,colour\n{row.format(path=path)}\n")
+    with pytest.raises(xb.DataError, match=message):
+        xb.load_images(shapes_folder, "labels.csv", corrections=tmp_path / "c.csv")

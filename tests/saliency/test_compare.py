@@ -1,0 +1,163 @@
+"""The metrics of maps, on a model whose reason is one corner; and the table that holds them."""
+
+import csv
+import dataclasses
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import xbottleneck as xb
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.evaluation.intervals import bootstrap
+from xbottleneck.metrics import MapTrial
+from xbottleneck.saliency import comparing
+from xbottleneck.saliency import metrics as maps
+from xbottleneck.saliency.masks import mask_files, object_mask
+
+QUIET = {"progress": False}
+
+
+class Corner(nn.Module):
+    """Sure of class 1 while any of the top left 4×4 of its 20×20 pixels is lit; else 50:50."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 1, 1, bias=False)
+        nn.init.constant_(self.conv.weight, 100)
+
+    def forward(self, x):
+        lit = self.conv(x)[:, 0, :4, :4].sum((1, 2))
+        return torch.stack([0 * lit, lit], 1)
+
+
+def trial_of(heat):
+    corner = torch.zeros(1, 20, 20, dtype=torch.bool)
+    corner[:, :4, :4] = True
+    score, x = FrozenClassifier.copying(Corner(), (1, 20, 20)), torch.ones(1, 1, 20, 20)
+    return MapTrial(lambda *_: (heat[None], None), score, x, corner, 0, True)
+
+
+def test_metrics_by_hand():
+    right = torch.zeros(20, 20)
+    right[:4, :4] = 1
+    # The corner is 4% of the image: it stands at 2.5%, and is gone at 5%.
+    assert float(maps.deletion(trial_of(right))) == pytest.approx(0.025 + 0.025 * 0.75 + 0.95 / 2)
+    assert float(maps.deletion(trial_of(-right))) == pytest.approx(0.75 + 0.25 * 0.75)
+    assert float(maps.insertion(trial_of(right))) == pytest.approx(1)  # a flat image has no blur
+    assert float(maps.sparsity(trial_of(right))) == pytest.approx(0.96)
+    assert float(maps.pointing(trial_of(right))) == 1
+    flat = trial_of(torch.ones(20, 20))
+    assert [float(m(flat)) for m in (maps.pointing, maps.energy, maps.sparsity)] == pytest.approx(
+        [0.04, 0.04, 0]
+    )
+    assert float(maps.weight_sensitivity(trial_of(right))) == pytest.approx(0)
+
+
+class Spot(Corner):
+    """Sure of class 1 while the pixel at (9, 9) is sharp, and 50:50 once it is blurred."""
+
+    def forward(self, x):
+        lit = (self.conv(x)[:, 0, 9, 9] - 70).relu()
+        return torch.stack([0 * lit, lit], 1)
+
+
+def test_insertion_by_hand_on_an_image_that_blurring_changes():
+    x = torch.zeros(1, 1, 20, 20)
+    x[..., 9, 9] = 1
+    score = FrozenClassifier.copying(Spot(), (1, 20, 20))
+    best, worst = (
+        MapTrial(lambda *_, heat=heat: (heat, None), score, x, x[:, 0] > 0, 0, True)
+        for heat in (x[:, 0], -x[:, 0])
+    )
+    # The spot is back after the first step, of 2.5%; or only after the last, of 25%.
+    assert float(maps.insertion(best)) == pytest.approx(0.025 * 0.75 + 0.975)
+    assert float(maps.insertion(worst)) == pytest.approx(0.75 * 0.5 + 0.25 * 0.75)
+
+
+def test_peak_memory_counts_what_is_alive_at_once():
+    def explain(*_):
+        for _ in range(5):
+            torch.ones(1_000_000).add_(1)
+        return torch.zeros(1, 20, 20), None
+
+    score = FrozenClassifier.copying(Corner(), (1, 20, 20))
+    trial = MapTrial(explain, score, torch.ones(1, 1, 20, 20), torch.zeros(1), 0, True)
+    assert float(maps.peak_memory(trial)) == pytest.approx(4, abs=0.1)
+
+
+def test_the_bootstrap_is_near_the_normal_interval():
+    values = np.random.default_rng(0).normal(size=400)
+    found = bootstrap(np.append(values, np.nan))
+    assert found.size == 400
+    assert found.high - found.low == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.08)
+
+
+def test_boxes_and_masks_follow_the_crop(tmp_path):
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+    Image.new("RGB", (80, 40)).save(tmp_path / "images" / "a.jpg")
+    mask = Image.new("L", (80, 40))
+    mask.paste(1, (20, 0, 40, 10))
+    mask.save(tmp_path / "masks" / "a.png")
+    data = dataclasses.replace(
+        xb.load_images(tmp_path / "images"), boxes=torch.tensor([[20.0, 0, 40, 10]])
+    )
+    net = nn.Sequential(nn.Conv2d(3, 1, 1), nn.Flatten())
+    backbone = xb.wrap_classifier(net, input_size=20, preprocessing={"crop_pct": 1.0}).backbone
+    expected = torch.zeros(20, 20, dtype=torch.bool)
+    expected[:5, :10] = True  # the input is the middle 40×40, halved
+    for file in (None, mask_files(data, [0], tmp_path / "masks")[0]):
+        assert torch.equal(
+            object_mask(data, 0, file, backbone, torch.zeros(1, 3, 20, 20)), expected
+        )
+
+
+def test_the_table_finds_the_patch_and_names_each_model(debater, trained, planted, tmp_path):
+    explainers = ["debate", "deeplift", "concepts", "random", "centre"]
+    models = {"=patch": debater, "cem": trained}
+    result = xb.compare(models, planted, explainers, images=14, reference="random", out=tmp_path)
+    for name in ("debate", "deeplift"):
+        assert result.difference(name, "random", "pointing", "=patch").low > 0
+        assert result.row(name, "=patch").summary("weight_sensitivity").mean > 0.1
+    assert result.row("centre", "cem").summary("weight_sensitivity").mean == pytest.approx(0)
+    assert "not a debate" in result.row("debate", "cem").failure
+    assert "debate (failed)" in str(result) and result.row("concepts", "cem").values
+
+    lines = list(csv.DictReader(io.StringIO((tmp_path / "comparison.csv").read_text())))
+    assert lines[0]["model"] == "'=patch"
+    assert float(lines[0]["mean"]) == pytest.approx(result.rows[0].values["deletion"].mean())
+    assert json.loads((tmp_path / "comparison.json").read_text()) == result.to_dict()
+    assert Image.open(tmp_path / "comparison.png").height > 1000
+
+
+def test_an_interrupted_comparison_resumes(patch_classifier, planted, tmp_path, monkeypatch):
+    arguments = patch_classifier, planted, ["gradcam", "random"], ["deletion", "energy"]
+    whole, real, calls = xb.compare(*arguments, images=20, **QUIET), comparing.run_explainer, []
+
+    def stopping_at_the_third(*given):
+        calls.append(given[0])
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return real(*given)
+
+    monkeypatch.setattr(comparing, "run_explainer", stopping_at_the_third)
+    with pytest.raises(KeyboardInterrupt):
+        xb.compare(*arguments, images=20, out=tmp_path, **QUIET)
+    assert xb.compare(*arguments, images=20, out=tmp_path, **QUIET).to_dict() == whole.to_dict()
+    assert calls == ["gradcam"] * 2 + ["random"] * 3
+
+
+def test_the_shortcut_command_finds_the_patch(run, tmp_path):
+    chosen = ["--explainer", "deeplift", "--explainer", "centre", "--metric", "pointing"]
+    command = ["compare", "test_resnet", "--shortcut", "--epochs", 2, "--images", 10, *chosen]
+    status, _, error = run(*command, "--masks", tmp_path)
+    assert status == 1 and "--masks is for a folder" in error
+    status, text, error = run(*command, "--json")
+    assert status == 0, error
+    found = {line["explainer"]: line["mean"] for line in json.loads(text)["records"]}
+    assert found["deeplift"] >= 0.9 and found["centre"] <= 0.3

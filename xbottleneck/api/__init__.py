@@ -1,0 +1,1 @@
+"""`fit`, `evaluate`, `save`, `load` and `export`, for every method alike."""

@@ -1,0 +1,49 @@
+"""`evaluate`: measuring a model on one split."""
+
+from collections.abc import Iterable, Sequence
+
+from xbottleneck.api.protocol import Model, require_model
+from xbottleneck.base.checks import check_options, check_seed
+from xbottleneck.base.choices import ChoiceLike
+from xbottleneck.base.errors import DataError
+from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.evaluation.results import Evaluation
+from xbottleneck.evaluation.scoring import choose_metrics, measure
+from xbottleneck.features.cache import CacheLike
+
+
+def evaluate(
+    model: Model,
+    data: Data,
+    metrics: ChoiceLike | Iterable[ChoiceLike] | None = None,
+    *,
+    split: str = "test",
+    players: Sequence[ChoiceLike | None] | None = None,
+    seed: int = 0,
+    cache: CacheLike = True,
+    progress: bool = True,
+) -> Evaluation:
+    """Measure a trained model. The result is a dict of metric name to value, and prints as a table.
+
+    Args:
+        model: A trained concept model, plain classifier or debate.
+        data: Its classes and concepts are matched to the model's by name.
+        metrics: Names from ``xb.available("metrics")``, or pairs of a name and its options. By
+            default, every default metric that applies; the others are listed, with the reason, in
+            the result's ``skipped``.
+        split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
+        players: For a debate, another pairing, such as ``(None, "greedy")``. None keeps a seat.
+        seed: For whatever a metric draws at random.
+        cache: False to cache no features, or a folder to cache them in.
+        progress: Show progress bars on standard error.
+    """
+    require_model(model).require_trained("evaluate")
+    rows, trial_type = require_data(data).rows(split), model.trial_type
+    chosen, options = choose_metrics(metrics, trial_type), {"players": players}
+    given = {name: value for name, value in options.items() if value is not None}
+    check_options(trial_type.subject, trial_type.of, given, skip=6)
+    trial = trial_type.of(model, data, rows, check_seed(seed), cache, progress, **given)
+    result = measure(trial, chosen, split, were_named=metrics is not None)
+    if metrics is None and not result:
+        raise DataError(f"The {split} split has no class or concept labels to measure against.")
+    return result

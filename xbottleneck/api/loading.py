@@ -1,0 +1,136 @@
+"""Loading a saved model."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from xbottleneck.api.protocol import METHODS, Model
+from xbottleneck.api.saved_format import CONFIG, FORMAT, FORMAT_VERSION, PROBE, WEIGHTS, checksum
+from xbottleneck.backbone import Backbone, rebuild
+from xbottleneck.backbone.probing import same_output
+from xbottleneck.backbone.wrapped import Saved
+from xbottleneck.base.errors import StorageError, first_line, warn
+from xbottleneck.base.files import surviving_folder
+from xbottleneck.base.version import __version__
+from xbottleneck.concepts.heads.predictors import PredictorLike
+
+_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+_COPY_AGAIN = "Copy or save the model again."
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    backbone: nn.Module | None = None,
+    predictor: PredictorLike | None = None,
+) -> Any:
+    """Open a folder that `save` wrote, on the CPU. It uses no network and runs no code from there.
+
+    It gives what was saved: a `ConceptModel`, a `Classifier` or a `Debater`.
+
+    Args:
+        path: The folder.
+        backbone: A model made as the wrapped one was, if `save` said that one would be needed.
+            The saved weights go into a copy of it.
+        predictor: The module or function that was given as ``predictor=``, if one was.
+    """
+    folder = surviving_folder(Path(path).expanduser())
+    config = _read_config(folder)
+    try:
+        weights = _read_weights(folder, config["weights_sha256"])
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            return _rebuild(folder, config, weights, backbone, predictor)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"{error} is missing or wrong" if isinstance(error, KeyError) else first_line(error)
+        raise StorageError(
+            f"The model in {folder} cannot be rebuilt: {cause}. Check that {CONFIG} is as it was "
+            "saved, and that timm and any backbone= are as they were then."
+        ) from error
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    file = folder / CONFIG
+    if not file.is_file():
+        state = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
+        state = state if folder.exists() else "does not exist"
+        raise StorageError(f"{folder} {state}. Give the folder that xb.save or `fit --out` wrote.")
+    try:
+        config = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StorageError(
+            f"{file} is truncated or damaged ({first_line(error)}). {_COPY_AGAIN}"
+        ) from error
+    if not isinstance(config, dict) or config.get("format") != FORMAT:
+        raise StorageError(f"{file} is not from xbottleneck. Give the folder that xb.save wrote.")
+    version = config.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise StorageError(f"{file} has no valid format_version. {_COPY_AGAIN}")
+    if version > FORMAT_VERSION:
+        raise StorageError(
+            f"{folder} is in format version {version}, from xbottleneck "
+            f"{config.get('library_version')}, which is newer than this one ({__version__}, format "
+            f"{FORMAT_VERSION}). Upgrade xbottleneck."
+        )
+    return config
+
+
+def _read_weights(folder: Path, expected: str) -> dict[str, Tensor]:
+    file = folder / WEIGHTS
+    try:
+        if checksum(file) == expected:
+            return load_file(file)
+    except (OSError, SafetensorError) as error:
+        raise StorageError(f"{file} cannot be read: {first_line(error)}. {_COPY_AGAIN}") from error
+    raise StorageError(f"{file} is truncated or damaged: its checksum is wrong. {_COPY_AGAIN}")
+
+
+def _rebuild(
+    folder: Path,
+    config: dict[str, Any],
+    weights: dict[str, Tensor],
+    net: nn.Module | None,
+    predictor: PredictorLike | None,
+) -> Model:
+    def build(part: dict[str, Any]) -> Any:
+        return METHODS[part["model"]].from_config(part, saved)
+
+    saved = Saved(folder, _build_backbone(folder, config, net), predictor, build)
+    model = build(config)
+    _fill(model, folder, weights)
+    model.restore(config)
+    return model
+
+
+def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None) -> Backbone:
+    if net is None and config["backbone"] is None:
+        raise StorageError(
+            f"The backbone in {folder} cannot be rebuilt from a timm name. "
+            "Pass a model made the same way: xb.load(path, backbone=model)."
+        )
+    shape = config["input_shape"]
+    net = rebuild.build(config["backbone"]) if net is None else net
+    backbone = Backbone(net, shape if len(shape) == 3 else None).to("cpu", _DTYPES[config["dtype"]])
+    backbone.restore(shape, config["preprocessing"])
+    return backbone
+
+
+def _fill(model: Model, folder: Path, weights: dict[str, Tensor]) -> None:
+    probe = weights.pop(PROBE)
+    wanted = {name: value.shape for name, value in model.state_dict().items()}
+    saved = {name: value.shape for name, value in weights.items()}
+    if odd := [name for name in wanted | saved if wanted.get(name) != saved.get(name)]:
+        shapes = [tuple(side[odd[0]]) if odd[0] in side else "absent" for side in (saved, wanted)]
+        raise ValueError(f"the weight {odd[0]} is {shapes[0]} in the file and {shapes[1]} here")
+    model.load_state_dict(weights)
+    # Loose enough for another device's rounding.
+    if not same_output(model.backbone.probe(model.backbone.input_shape or ()), probe, 0.02):
+        warn(
+            f"The backbone computes other features than when {folder} was saved, so predictions "
+            "will differ. Pass backbone=, made with the same arguments and version of timm."
+        )

@@ -1,1 +1,0 @@
-"""Saliency maps: the methods of Captum, made right for timm, and two controls."""

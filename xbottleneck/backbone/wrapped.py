@@ -1,0 +1,71 @@
+"""What a model from one of the ``wrap_`` functions offers to the code that explains it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from xbottleneck.backbone.adapter import Backbone
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import quote
+
+
+class WrappedModel(nn.Module, ABC):
+    """A method's model, on a backbone. `api.protocol` lists what else the library asks of it.
+
+    Attributes:
+        classes: The class names.
+    """
+
+    backbone: Backbone
+    classes: list[str]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def title(self) -> str:
+        """What a table of comparisons calls it."""
+        return "classifier"
+
+    @property
+    def has_own_head(self) -> bool:
+        """Whether its logits come from the head of the user's own model."""
+        return False
+
+    @property
+    def decider(self) -> "WrappedModel":
+        """The model that makes its decisions: itself, unless it only comments on another's."""
+        return self
+
+    @abstractmethod
+    def classify(self, features: Tensor, /) -> Tensor:
+        """Class logits, from the backbone's embeddings or, if `has_own_head`, from its logits."""
+
+    @abstractmethod
+    def require_trained(self, verb: str) -> None:
+        """Raise a `UsageError` that says that there is nothing to ``verb`` yet, if that is so."""
+
+    def find_concept(self, name: str) -> Any:
+        raise UsageError(f"concept={quote(name)} needs a model that has concepts.")
+
+    def value_scores(self, features: Tensor, concept: Any) -> Tensor:
+        """B×values: how far each value of a concept from `find_concept` leads the others."""
+        raise NotImplementedError
+
+
+class Saved(NamedTuple):
+    """What a method is given, beside its config, to build a saved model again.
+
+    Attributes:
+        predictor: What the user passed to `load`.
+        build: Builds another method's model from its config, on the same backbone.
+    """
+
+    folder: Path
+    backbone: Backbone
+    predictor: Any
+    build: Callable[[dict[str, Any]], WrappedModel]

@@ -1,0 +1,1 @@
+"""What every other package needs: errors, checks, names, files, progress, seeds and plugins."""

@@ -1,0 +1,109 @@
+"""How users' names and yes/no words are matched, ordered and quoted."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+_YES = frozenset({"yes", "y", "true", "t", "wahr", "vrai", "verdadero"})
+_NO = frozenset({"no", "n", "false", "f", "falsch", "faux", "falso"})
+_UNKNOWN = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})
+_NUMBER = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?) ?(%?)", re.ASCII)
+_INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b\u200e\u200f"))
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def tidy(text: object) -> str:
+    """Text as it should be shown: no stray spaces, one Unicode form."""
+    return " ".join(unicodedata.normalize("NFC", str(text)).translate(_INVISIBLE).split())
+
+
+def key(text: object) -> str:
+    """What is left of a name once case, spacing and underscores are set aside."""
+    folded = tidy(unicodedata.normalize("NFKC", str(text))).casefold().replace("−", "-")
+    # Spreadsheets write the whole number 3 as 3.0 in a column that has an empty cell.
+    if whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", folded):
+        return whole[1]
+    return " ".join(folded.replace("_", " ").split()) or folded
+
+
+def natural_order(text: str) -> tuple[list[tuple[int, int, str]], str]:
+    """A sort key under which "class 2" comes before "class 10"."""
+    parts = re.split(r"([0-9]{1,18})", key(text))
+    return [(0, int(p), "") if i % 2 else (1, 0, p) for i, p in enumerate(parts)], key(text)
+
+
+def is_unknown(text: str) -> bool:
+    return key(text) in _UNKNOWN
+
+
+def as_number(text: str) -> float | None:
+    """The number in a cell, with a decimal point or comma or a percent sign; else None."""
+    match = _NUMBER.fullmatch(key(text))
+    if match is None:
+        return None
+    return float(match[1].replace(",", ".")) / (100 if match[2] else 1)
+
+
+def as_truth(text: str) -> float | None:
+    """How true a cell says that something is, from 0 to 1; None if it says no such thing."""
+    word = key(text)
+    if word in _YES or word in _NO:
+        return float(word in _YES)
+    number = as_number(text)
+    if number == -1:
+        return 0.0
+    return number if number is not None and 0 <= number <= 1 else None
+
+
+def one_slip_apart(first: str, second: str) -> bool:
+    """Whether one letter dropped, added or changed, or two swapped, makes one the other."""
+    short, long = sorted((first, second), key=len)
+    if short == long or len(long) - len(short) > 1:
+        return False
+    at = next((i for i, letter in enumerate(short) if letter != long[i]), len(short))
+    if len(short) < len(long):
+        return short[at:] == long[at + 1 :]
+    swapped = short[at : at + 2] == long[at : at + 2][::-1] and short[at + 2 :] == long[at + 2 :]
+    return swapped or short[at + 1 :] == long[at + 1 :]
+
+
+def printable(text: object) -> str:
+    """Text that cannot drive a terminal: control characters are spelt out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def quote(text: object) -> str:
+    shown = printable(text)
+    return f'"{shown[:117]}..."' if len(shown) > 120 else f'"{shown}"'
+
+
+def quote_all(names: Iterable[object], most: int = 12) -> str:
+    """``"a", "b" and "c"``, cut short when there are many."""
+    quoted = [quote(name) for name in names]
+    if len(quoted) > most:
+        return f"{', '.join(quoted[:most])} and {len(quoted) - most:,} more"
+    if len(quoted) < 2:
+        return quoted[0] if quoted else "none"
+    return f"{', '.join(quoted[:-1])} and {quoted[-1]}"
+
+
+def suggest(wrong: object, known: Sequence[str]) -> str:
+    """`` Did you mean "x"?`` for the nearest known name, or nothing if none is near."""
+    by_key = {key(name): name for name in known}
+    near = difflib.get_close_matches(key(wrong), by_key, n=1, cutoff=0.5)
+    return f" Did you mean {quote(by_key[near[0]])}?" if near else ""
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    """The first name that matches an earlier one."""
+    seen: set[str] = set()
+    for name in names:
+        if key(name) in seen:
+            return name
+        seen.add(key(name))
+    return None
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "()"

@@ -1,0 +1,131 @@
+"""Sharing work between the processes that ``accelerate launch`` or ``torchrun`` started.
+
+Every process runs the same program, and must reach these calls in the same order. With one process
+they cost nothing, and import neither torch nor accelerate.
+"""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from torch import nn
+
+T = TypeVar("T")
+
+_MPI = (
+    ("PMI_RANK", "PMI_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+)
+# The others wait while the first process writes, which for a large report takes long.
+_TIMEOUT = timedelta(hours=2)
+_is_alone = ContextVar("is_alone", default=False)
+
+
+def _is_cpu_requested() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+
+
+def _rank_and_count() -> tuple[int, int]:
+    """This process's rank, and how many there are. Asking does not connect them."""
+    # A scheduler sets MPI's variables for independent jobs too, so they need accelerate's as well.
+    for rank, size in (("RANK", "WORLD_SIZE"), *(_MPI if _is_cpu_requested() else ())):
+        if os.environ.get(rank, "").isdigit() and os.environ.get(size, "").isdigit():
+            return int(os.environ[rank]), int(os.environ[size])
+    return 0, 1
+
+
+def is_launched() -> bool:
+    return _rank_and_count()[1] > 1
+
+
+def wants_cpu() -> bool:
+    """accelerate leaves processes unconnected on a machine with no accelerator, unless told."""
+    import torch
+
+    has_accelerator = torch.cuda.is_available() or torch.xpu.is_available()
+    return _is_cpu_requested() or (is_launched() and not has_accelerator)
+
+
+def state() -> Any:
+    """accelerate's state. The first call connects the processes."""
+    from accelerate import PartialState
+
+    return PartialState(cpu=wants_cpu(), timeout=_TIMEOUT)
+
+
+def count() -> int:
+    return 1 if _is_alone.get() else _rank_and_count()[1]
+
+
+def rank() -> int:
+    return 0 if _is_alone.get() else _rank_and_count()[0]
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within this block, this process does all of the work and the writing, and waits for no other.
+
+    Use it for a call that only some of the launched processes make, as under ``if rank == 0``.
+    """
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
+
+def gathered(compute: Callable[[], T]) -> list[T]:
+    """Every process's result, in order of rank. One process's error is raised in all of them."""
+    if count() == 1:
+        return [compute()]
+    from accelerate.utils import gather_object
+
+    state()
+    try:
+        with alone():
+            own = compute()
+    except Exception as error:
+        gather_object([(None, _sendable(error))])
+        raise
+    results = gather_object([(own, None)])
+    for _, failure in results:
+        if failure is not None:
+            raise failure
+    return [result for result, _ in results]
+
+
+def _sendable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"Another process failed with {error!r}")
+
+
+def from_first(compute: Callable[[], T]) -> T:
+    """Only the first process computes, or writes. The others wait, and get its result."""
+    is_first = rank() == 0
+    results: list[Any] = gathered(compute if is_first else lambda: None)
+    return results[0]
+
+
+def sync_weights(module: "nn.Module") -> None:
+    """Give every process the first one's weights and buffers."""
+    if count() > 1:
+        from accelerate.utils import broadcast
+
+        for value in module.state_dict().values():
+            value.copy_(broadcast(value.to(state().device).contiguous()))
+
+
+def share(size: int) -> tuple[slice, float]:
+    """This process's rows of a batch, and their weight: what sums the shares to the whole."""
+    processes = count()
+    if size < 2 * processes:  # batch norm cannot train on one row, so each takes them all
+        return slice(0, size), 1 / processes
+    return slice(size * rank() // processes, size * (rank() + 1) // processes), 1.0

@@ -1,1 +1,0 @@
-"""Concept heads, and the model that joins one to a backbone."""

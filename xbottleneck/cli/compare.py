@@ -1,0 +1,63 @@
+"""``compare``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import xbottleneck as xb
+from xbottleneck.base.errors import UsageError
+from xbottleneck.cli import options
+
+
+def compare(
+    model: Annotated[str, typer.Argument(help="A saved model or debate, or a timm name.")],
+    folder: Annotated[Path | None, typer.Argument(help="The images, or CUB's folder.")] = None,
+    also: Annotated[list[str] | None, typer.Option(help="Another model; repeat for more.")] = None,
+    shortcut: Annotated[
+        bool,
+        typer.Option("--shortcut", help="With no folder: train MODEL on a planted patch instead."),
+    ] = False,
+    checkpoint: options.Checkpoint = None,
+    table: options.Table = None,
+    train: options.Train = None,
+    val: options.Val = None,
+    test: options.Test = None,
+    image: options.ImageColumn = None,
+    label: options.LabelColumn = None,
+    explainer: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME or NAME:OPTION=VALUE,…; repeat for more. By default, all."),
+    ] = None,
+    metric: options.Metrics = None,
+    images: Annotated[int, typer.Option(min=1, help="How many to explain.")] = 50,
+    split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
+    masks: Annotated[Path | None, typer.Option(help="Masks, named as the images.")] = None,
+    reference: Annotated[str, typer.Option(help="What differences are taken from.")] = "gradcam",
+    epochs: Annotated[int, typer.Option(min=1, help="Of the training for --shortcut.")] = 4,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="For CSV, JSON and a picture; and to resume.")
+    ] = None,
+    seed: options.Seed = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Measure explainers against each other, on the same images."""
+    given = options.tables(table, train, val, test)
+    if shortcut == (folder is not None):
+        raise UsageError("Give either a folder of images or --shortcut.")
+    settings: dict[str, Any] = {"images": images, "reference": reference, "seed": seed, "out": out}
+    settings |= {"explainers": options.choices(explainer), "metrics": options.choices(metric)}
+    if folder is None:
+        unused = {"--also": also, "--checkpoint": checkpoint, "--masks": masks, "A table": given}
+        for name, value in (unused | {"--split": split != "test"}).items():
+            if value:
+                raise UsageError(f"{name} is for a folder, but --shortcut makes its own images.")
+        result = xb.compare_on_shortcut(model, epochs=epochs, **settings)
+    else:
+        models = {model: options.classifier(model, checkpoint, None)}
+        models |= {name: options.classifier(name, None, None) for name in also or ()}
+        data = options.images(folder, given, image, label, [])
+        result = xb.compare(models, data, split=split, masks=masks, **settings)
+    if out is not None:
+        options.say(f"Wrote the comparison to {out}")
+    options.emit(str(result), result.to_dict(), as_json)

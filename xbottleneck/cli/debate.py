@@ -1,0 +1,118 @@
+"""``debate``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import xbottleneck as xb
+from xbottleneck.base.errors import UsageError
+from xbottleneck.cli import options
+
+
+def debate(
+    model: Annotated[
+        str, typer.Argument(help="A saved classifier, concept model or debate; or a timm name.")
+    ],
+    target: Annotated[
+        Path, typer.Argument(metavar="IMAGES", help="A folder to fit on, or one image to debate.")
+    ],
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Where to save it.")] = None,
+    checkpoint: options.Checkpoint = None,
+    classes: Annotated[
+        Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
+    ] = None,
+    input_size: options.InputSize = None,
+    crop_pct: options.CropPct = None,
+    table: options.Table = None,
+    train: options.Train = None,
+    val: options.Val = None,
+    test: options.Test = None,
+    image: options.ImageColumn = None,
+    label: options.LabelColumn = None,
+    pro: options.Pro = None,
+    con: options.Con = None,
+    rounds: Annotated[int | None, typer.Option(min=1, help="Arguments for each (4).")] = None,
+    recipe: Annotated[str | None, typer.Option(help="default or published.")] = None,
+    codebook_size: Annotated[int | None, typer.Option(min=1, help="Its entries (256).")] = None,
+    distance: Annotated[str | None, typer.Option(help="euclidean or cosine.")] = None,
+    committed: Annotated[
+        bool | None, typer.Option(help="Whether the players' claims count in the reward.")
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="For each stage.")] = None,
+    plot: options.Plot = None,
+    seed: options.Seed = 0,
+    cache: options.Cache = True,
+    resume: options.Resume = True,
+    log_dir: options.LogDir = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fit a debate on a folder of images, which need no labels; or debate one image.
+
+    \b
+    xbottleneck debate resnet18 photos/ --out my-debate
+    xbottleneck debate my-debate photo.jpg --plot debate.png
+    """
+    given = options.tables(table, train, val, test)
+    seats = options.seat(pro), options.seat(con)
+    recipe_options = _given(
+        rounds=rounds,
+        recipe=recipe,
+        codebook_size=codebook_size,
+        distance=distance,
+        committed=committed,
+    )
+    if not target.expanduser().exists():
+        raise UsageError(f"{target} does not exist. Give a folder of images, or one image.")
+    if not target.expanduser().is_dir():
+        sizes = {"input_size": input_size, "crop_pct": crop_pct}
+        fitting = _given(out=out, checkpoint=checkpoint, classes=classes, epochs=epochs, **sizes)
+        for name in recipe_options | fitting:
+            flag = f"--{name.replace('_', '-')}"
+            raise UsageError(f"{flag} is for fitting on a folder, but {target} is one image.")
+        from xbottleneck.debate.model import require_debate
+
+        loaded = xb.load(model) if Path(model).expanduser().exists() else None
+        debater = require_debate(loaded, model)
+        result = debater.explain(target, players=seats, seed=seed, trace=plot is not None)
+        options.show(result, plot, as_json)
+        return
+
+    if out is None:
+        raise UsageError(
+            "Fitting a debate needs --out, the folder to save it in. To measure a saved one, use "
+            "`xbottleneck evaluate`."
+        )
+    from xbottleneck.api.saving import check_target
+    from xbottleneck.data.tables.formats import read_text
+
+    check_target(out.expanduser())
+    if Path(model).expanduser().resolve() == out.expanduser().resolve():
+        raise UsageError("--out is the model's own folder. Save the debate in another.")
+    names = None if classes is None else read_text(classes.expanduser()).splitlines()
+    debater = xb.wrap_with_debate(
+        options.classifier(model, checkpoint, input_size),
+        classes=names and [name.strip() for name in names if name.strip()],
+        players=[seat or "learned" for seat in seats],
+        input_size=input_size,
+        preprocessing=_given(crop_pct=crop_pct),
+        **recipe_options,
+    )
+    data = options.images(target, given, image, label, [])
+    options.say(str(data))
+    kept: dict[str, Any] = {"cache": cache, "resume": resume and cache, "log_dir": log_dir}
+    history = options.save_even_if_interrupted(
+        debater, out, lambda: xb.fit(debater, data, seed=seed, epochs=epochs, **kept)
+    )
+    options.say(f"Fitted in {history.seconds:.0f} s; saved to {out}")
+    split = next(name for name in ("test", "val", "train") if name in data.splits)
+    if plot is not None:
+        debater.explain(data.inputs[int(data.rows(split)[0])]).plot(plot)
+        options.say(f"Wrote {plot}, the debate of the first {split} image")
+    scores = xb.evaluate(debater, data, split=split, seed=seed, cache=cache)
+    record = {**scores.to_dict(), "model": str(out), "history": history.to_dict()}
+    options.emit(str(scores), record, as_json)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

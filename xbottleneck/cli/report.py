@@ -1,0 +1,55 @@
+"""``report``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import xbottleneck as xb
+from xbottleneck.cli import options
+
+
+def report(
+    model: Annotated[str, typer.Argument(help="A saved model or debate, or a timm name.")],
+    folder: options.Folder,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")] = Path(
+        "report.html"
+    ),
+    debate: Annotated[Path | None, typer.Option(help="A saved debate, to show too.")] = None,
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="An explainer to show; repeat for more, or say none. gradcam by default."
+        ),
+    ] = None,
+    checkpoint: options.Checkpoint = None,
+    table: options.Table = None,
+    train: options.Train = None,
+    val: options.Val = None,
+    test: options.Test = None,
+    image: options.ImageColumn = None,
+    label: options.LabelColumn = None,
+    images: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
+    split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
+    title: Annotated[str, typer.Option(help="The page's heading.")] = "Why the model decided",
+    seed: options.Seed = 0,
+    cache: options.Cache = True,
+    as_json: options.Json = False,
+) -> None:
+    """Write one HTML file, in which a person can see why a model decides, and correct it."""
+    given = options.tables(table, train, val, test)
+    loaded = options.classifier(model, checkpoint, None)
+    inner = getattr(loaded, "decider", loaded)
+    written = xb.report(
+        loaded,
+        options.images(folder, given, image, label, getattr(inner, "concepts", [])),
+        out,
+        debate=None if debate is None else xb.load(debate),
+        baselines=[options.choice(text) for text in baseline or ["gradcam"] if text != "none"],
+        images=images,
+        split=split,
+        title=title,
+        seed=seed,
+        cache=cache,
+    )
+    options.emit(str(written), {"path": str(written)}, as_json)

@@ -1,0 +1,1 @@
+"""Deeper studies of a concept model: alignment, information, curves, probes and neighbours."""

@@ -1,0 +1,184 @@
+"""Accuracy as a person, right or wrong, answers more and more questions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from xbottleneck.backbone.probing import evaluating
+from xbottleneck.base.checks import check_count, check_number, check_seed
+from xbottleneck.base.choices import ChoiceLike, choose_all
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.names import printable, quote, quote_all
+from xbottleneck.base.progress import Bar, progress_bar
+from xbottleneck.concepts.analyses.answers import answer_sheets, rows_answered
+from xbottleneck.concepts.analyses.results import Analysis, spaced
+from xbottleneck.concepts.analyses.trials import require_concept_model, trials_sharing_features
+from xbottleneck.concepts.inquiry import Inquiry, policy_named
+from xbottleneck.concepts.metrics.trial import Trial
+from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.questions import Questions
+from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.display.charts import Panel, Series, draw_panels
+from xbottleneck.display.text import table_text
+from xbottleneck.features.cache import CacheLike
+
+_CHUNK = 512
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One model's accuracy after each number of questions, from none."""
+
+    model: str
+    policy: str
+    answers: str
+    accuracy: list[float]
+
+
+@dataclass(frozen=True, repr=False)
+class Curves(Analysis):
+    """Accuracy as more and more concepts are corrected.
+
+    Attributes:
+        curves: One for each model, policy and kind of answer.
+        by: What a question asks about: ``"group"`` or ``"concept"``.
+        size: How many inputs were used.
+    """
+
+    curves: list[Curve]
+    by: str
+    size: int
+
+    def accuracy(
+        self, model: str | None = None, policy: str | None = None, answers: str | None = None
+    ) -> list[float]:
+        """The one curve that has these names."""
+        wanted = {"model": model, "policy": policy, "answers": answers}
+        found = [c for c in self.curves if all(v in (None, vars(c)[n]) for n, v in wanted.items())]
+        if len(found) != 1:
+            known = quote_all(f"{c.model}, {c.policy}, {c.answers}" for c in self.curves)
+            raise UsageError(f"{len(found)} curves have those names. There are {known}.")
+        return found[0].accuracy
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        count = len(self.curves[0].accuracy)
+        steps = spaced(count, 13 if count <= 13 else 9)
+        rows = [["model", "policy", "answers", *map(str, steps)]]
+        for curve in self.curves:
+            names = map(printable, (curve.model, curve.policy, curve.answers))
+            rows.append([*names, *(f"{100 * curve.accuracy[step]:.1f}" for step in steps)])
+        title = f"Accuracy (%) on {self.size:,} inputs, by the number of {self.by}s corrected:"
+        return f"{title}\n\n{table_text(rows, range(3, len(rows[0])))}"
+
+    def _draw(self, figure: Figure) -> None:
+        panels: dict[str, list[Series]] = {}
+        for curve in self.curves:
+            line = Series(
+                f"{curve.model}, {curve.policy}", range(len(curve.accuracy)), curve.accuracy
+            )
+            panels.setdefault(curve.answers, []).append(line)
+        axes = f"{self.by.capitalize()}s corrected", f"Accuracy on {self.size:,} inputs"
+        draw_panels(figure, [Panel(f"Answers: {n}", *axes, lines) for n, lines in panels.items()])
+
+
+def intervention_curves(
+    models: ConceptNetwork | Mapping[str, ConceptNetwork],
+    data: Data,
+    *,
+    policies: ChoiceLike | Sequence[ChoiceLike] = "random",
+    answers: str | Data | Sequence[str | Data] = "true",
+    by: str = "group",
+    noise: float = 0.2,
+    split: str = "test",
+    repeats: int = 1,
+    seed: int = 0,
+    cache: CacheLike = True,
+    progress: bool = True,
+) -> Curves:
+    """Accuracy after each number of corrections. Each backbone sees each image once, in all.
+
+    Args:
+        models: One, or several of the same concepts by name. All get the same random orders and
+            the same wrong answers.
+        data: With classes and concepts.
+        policies: Names from ``xb.available("policies")``, or pairs of a name and its options.
+        answers: ``"true"``; ``"wrong"``, where every concept gets another value; ``"noisy"``, where
+            some do; or a second opinion, as data over the same images. With that, every curve is
+            measured on the images that it covers. An unknown answer still costs its question.
+        by: Ask about a ``"group"`` at a time, or a ``"concept"``.
+        noise: The chance that a noisy answer about a concept is wrong.
+        split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
+        repeats: Average over this many draws.
+        seed: For the draws.
+        cache: As for `fit`.
+        progress: Show progress bars on standard error.
+    """
+    named = models if isinstance(models, Mapping) else {require_concept_model(models).kind: models}
+    chosen = choose_all("policies", policies)
+    sources = [answers] if isinstance(answers, str | Data) else list(answers)
+    if not (named and chosen and sources):
+        raise UsageError("A curve needs a model, a policy and a kind of answer.")
+    first = require_concept_model(next(iter(named.values())))
+    for name, model in named.items():
+        if set(require_concept_model(model).concepts) != set(first.concepts):
+            raise UsageError(
+                f"{quote(name)} has other concepts, so it cannot get the same answers."
+            )
+    for policy in chosen:
+        policy_named(policy)
+    Questions.of(first.concepts, by)
+    rows = rows_answered(require_data(data), data.rows(split), sources)
+    rows = rows[data.labels[rows] != UNKNOWN_CLASS]
+    if not len(rows):
+        raise DataError(f"No input in the {split} split has a class, and answers about it.")
+    seeds = range(check_seed(seed), seed + check_count("repeats", repeats))
+    check_number("noise", noise, 0, 1)
+    sheets = [answer_sheets(data, rows, first.concepts, sources, noise, one) for one in seeds]
+
+    trials, curves = trials_sharing_features(named, data, rows, cache, progress), []
+    total = len(trials) * len(chosen) * len(sources) * repeats * len(rows)
+    with progress_bar("Asking questions", total, progress) as bar:
+        for name, trial in trials.items():
+            order = [first.concepts.slots.index(slot) for slot in trial.model.concepts.slots]
+            for policy, source in ((p, s) for p in chosen for s in sheets[0]):
+                runs = [
+                    accuracy_curve(trial, sheet[source][:, order], policy, by, one, bar)
+                    for one, sheet in zip(seeds, sheets, strict=True)
+                ]
+                accuracy = torch.stack(runs).mean(0).tolist()
+                curves.append(Curve(str(name), policy.label, source, accuracy))
+    return Curves(curves, by, len(rows))
+
+
+def accuracy_curve(
+    trial: Trial, answers: Tensor, policy: ChoiceLike, by: str, seed: int, bar: Bar | None = None
+) -> Tensor:
+    model, choose = trial.model, policy_named(policy)
+    questions, device = Questions.of(model.concepts, by), model.backbone.device
+    generator, slots = torch.Generator().manual_seed(seed), questions.slots.to(device)
+    hits = torch.zeros(len(questions) + 1, dtype=torch.double)
+    with torch.no_grad(), evaluating(model):
+        for rows in torch.arange(len(answers)).split(_CHUNK):
+            encoding = model.encode(trial.features[rows])
+            truth = given, labels = answers[rows].to(device), trial.labels[rows].to(device)
+            is_open = slots.new_ones(len(rows), len(questions))
+            corrections = torch.full_like(given, torch.nan)
+            for asked in range(len(questions) + 1):
+                state = is_open.clone(), corrections.clone()
+                inquiry = Inquiry(model.head, encoding, questions, *state, generator, truth)
+                hits[asked] += int((inquiry.logits.argmax(1) == labels).sum())
+                if asked < len(questions):
+                    chosen = choose(inquiry)
+                    is_open.scatter_(1, chosen[:, None], False)
+                    corrections = torch.where(slots[chosen], given, corrections)
+            if bar is not None:
+                bar.advance(len(rows))
+    return hits / (trial.labels != UNKNOWN_CLASS).sum()

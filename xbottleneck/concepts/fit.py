@@ -1,0 +1,95 @@
+"""Training a concept model: its stages, in order."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from xbottleneck.base import parallel
+from xbottleneck.base.seeding import seeded
+from xbottleneck.concepts import preparation
+from xbottleneck.concepts.loss import ConceptLoss
+from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.objective import SCHEDULES
+from xbottleneck.concepts.settings import ConceptSettings, takes_images
+from xbottleneck.concepts.stages import Run
+from xbottleneck.data.dataset import Data
+from xbottleneck.training.history import History
+from xbottleneck.training.loop import run_stage
+from xbottleneck.training.trainer import training
+
+
+def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -> History:
+    seed, finetune, schedule = settings.seed, settings.finetune, settings.schedule
+    stages, published = SCHEDULES[schedule], settings.recipe == "published"
+    aligned = preparation.adopt(model, data)
+    train, val = preparation.training_rows(aligned, seed)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(seeded(seed, parallel.state().device))
+        fresh = not model.is_trained
+        preparation.make_ready(model, aligned)
+        on_images, concept_weight = takes_images(model.backbone), settings.concept_weight
+        if published and concept_weight is None and not on_images:
+            concept_weight = min(model.head.default_concept_weight, 1.0)
+        loss = ConceptLoss(
+            model,
+            concept_weight=concept_weight,
+            randint=settings.randint,
+            swap=settings.swap,
+            recipe=settings.recipe,
+            balance=settings.balance or ("ratio" if published and on_images else "none"),
+            training_labels=aligned.labels[train],
+            training_concepts=aligned.concept_values[train],
+        )
+        untaught = preparation.check_supervision(loss, data, aligned, train, schedule)
+        run = Run(model, aligned, train, val, loss, settings)
+        if not fresh:
+            untaught = [name for name in untaught if name in model.validation.get("untaught", ())]
+        # Only now, since the head that it starts from is part of a run's name.
+        augment = settings.augmentation(aligned)
+        about = model.kind, model.options, getattr(augment, "__qualname__", type(augment))
+        trainer = stack.enter_context(training(settings, model, model.backbone, aligned, *about))
+        history, train_on = trainer.history, functools.partial(run_stage, trainer=trainer)
+        with _borrowed(model, trainer.accelerator.device):
+            # An unseeded backbone starts with other weights in each process.
+            parallel.sync_weights(model)
+            try:
+                if fresh and not finetune:
+                    model.scaler.fit(run.features("train"))
+                first = (
+                    run.on_inputs(stages[0], augment) if finetune else run.on_features(stages[0])
+                )
+                train_on(first)
+                run.calibrate()
+                for name in stages[1:]:
+                    train_on(run.on_features(name))
+                run.refine()
+            finally:
+                # After an error too: an epoch of the last stage leaves a usable model.
+                if fresh or history.best:
+                    model.mark_trained(not fresh or stages[-1] in history.best)
+                    model.classes_settled |= model.is_trained
+                    model.validation = {"untaught": untaught}
+            model.validation |= run.summary()
+    return history
+
+
+@contextmanager
+def _borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Move a model for training; give it back on its device, with its mode and its flags."""
+    home = next(model.parameters())
+    home_device, home_dtype, was_training = home.device, home.dtype, model.training
+    flags = [(weight, weight.requires_grad) for weight in model.parameters()]
+    model.to(device)
+    if home_dtype in (torch.float16, torch.bfloat16):
+        model.float()
+    try:
+        yield
+    finally:
+        for weight, flag in flags:
+            weight.requires_grad_(flag)
+        model.to(home_device, home_dtype).train(was_training)

@@ -1,0 +1,1 @@
+"""The built-in bottlenecks, and the class that any other derives from."""

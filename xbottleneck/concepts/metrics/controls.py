@@ -1,0 +1,97 @@
+"""What simpler predictors achieve on the same data, to read a model's accuracy against."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
+from torch import Tensor
+
+from xbottleneck.base.errors import NotApplicable
+from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.base.seeding import sample
+from xbottleneck.concepts.metrics.scores import require_concepts
+from xbottleneck.concepts.metrics.trial import Trial
+from xbottleneck.data.splits import stratified
+from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.evaluation.trial import accuracy
+
+MOST_TRAINING_ROWS = 50_000
+_ROWS_AT_ONCE = 2048
+
+
+def majority_accuracy(trial: Trial) -> float:
+    """The accuracy of always naming this split's commonest class."""
+    counts = trial.labels[trial.labels != UNKNOWN_CLASS].bincount(minlength=1)
+    return trial.accuracy_of(counts.argmax().expand_as(trial.labels))
+
+
+def plain_accuracy(trial: Trial) -> float:
+    """The accuracy of logistic regression on the same features."""
+    return trial.once(_plain_accuracy)
+
+
+def _plain_accuracy(trial: Trial) -> float:
+    if not trial.model.concepts:
+        raise NotApplicable("the model has no concepts")
+    candidates = [LogisticRegression(C=c, max_iter=300) for c in (0.001, 0.01, 0.1, 1.0)]
+    return trial.accuracy_of(_best_of(candidates, trial, lambda part: part.features, scaled=True))
+
+
+def bottleneck_cost(trial: Trial) -> float:
+    """The plain head's accuracy less the model's. Below zero, the concepts helped."""
+    return plain_accuracy(trial) - accuracy(trial)
+
+
+def concept_ceiling(trial: Trial) -> float:
+    """The accuracy of a predictor that sees the true concepts and nothing else."""
+    return trial.accuracy_of(trial.once(classes_from_concepts))
+
+
+def classes_from_concepts(trial: Trial) -> Tensor:
+    require_concepts(trial)
+    usual = trial.other("train").concept_values.nanmean(0).nan_to_num(0.5)
+    # The tree is there for classes that no linear rule gives, such as XOR.
+    candidates = [LogisticRegression(C=10, max_iter=300), DecisionTreeClassifier(random_state=0)]
+    return _best_of(
+        candidates,
+        trial,
+        lambda part: part.concept_values.where(~part.concept_values.isnan(), usual),
+    )
+
+
+def _best_of(
+    candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], Tensor], scaled: bool = False
+) -> Tensor:
+    """Fit on the training split, choose on validation rows, and predict the trial's own."""
+    trial.accuracy_of(trial.labels)  # refuses a split with no classes before any fitting
+    x, y = _labelled(trial.other("train"), inputs)
+    try:
+        val_x, val_y = _labelled(trial.other("val"), inputs)
+    except NotApplicable:
+        held = stratified(y, 0, test=0.0) == "val"
+        fitted, checked = (~held, held) if held.any() else (~held, ~held)
+        x, y, val_x, val_y = x[fitted], y[fitted], x[checked], y[checked]
+    if len(np.unique(y)) < 2:
+        raise NotApplicable("the training split has only one class")
+    new_x = trial.copied(inputs(trial), torch.arange(len(trial.labels))).numpy()
+    if scaled:
+        # In place and in parts, since a pipeline would hold three more copies of the features.
+        scaler = StandardScaler(copy=False)
+        for start in range(0, len(x), _ROWS_AT_ONCE):
+            scaler.partial_fit(x[start : start + _ROWS_AT_ONCE])
+        x, val_x, new_x = map(scaler.transform, (x, val_x, new_x))
+    with quiet_fitting():
+        best = max((one.fit(x, y) for one in candidates), key=lambda one: one.score(val_x, val_y))
+    return torch.from_numpy(best.predict(new_x))
+
+
+def _labelled(trial: Trial, inputs: Callable[[Trial], Tensor]) -> tuple[np.ndarray, np.ndarray]:
+    rows = (trial.labels != UNKNOWN_CLASS).nonzero().flatten()
+    if not len(rows):
+        raise NotApplicable("no input in the training split has a class")
+    rows = sample(rows, MOST_TRAINING_ROWS, 0)
+    return trial.copied(inputs(trial), rows).numpy(), trial.labels[rows].numpy()

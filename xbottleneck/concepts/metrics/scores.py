@@ -1,0 +1,63 @@
+"""How often a model is right: about classes, and about each concept."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from sklearn.metrics import f1_score, roc_auc_score
+
+from xbottleneck.base.errors import NotApplicable
+from xbottleneck.concepts.metrics.trial import Trial
+from xbottleneck.data.slots import SlotLayout
+
+
+def intervened_accuracy(trial: Trial) -> float:
+    """Accuracy with every labelled concept set to its true value."""
+    require_concepts(trial)
+    return trial.accuracy_of(trial.task.decide(trial.corrected_logits(trial.concept_values)))
+
+
+def concept_accuracy(trial: Trial) -> dict[str, float]:
+    """How often each concept's likeliest value is the true one."""
+    return {name: float(np.mean(p.argmax(1) == truth)) for name, truth, p in _each_concept(trial)}
+
+
+def concept_f1(trial: Trial) -> dict[str, float]:
+    """Each concept's F1, averaged over its values."""
+    return {
+        name: float(f1_score(truth, p.argmax(1), average="macro", zero_division=0))
+        for name, truth, p in _each_concept(trial)
+    }
+
+
+def concept_auc(trial: Trial) -> dict[str, float]:
+    """Each concept's area under the ROC curve, each value against the rest."""
+    areas = {}
+    for name, truth, p in _each_concept(trial):
+        values = np.unique(truth)
+        if len(values) > 1:
+            # In single precision 1 − p loses the order of small p, so "yes" stands for both.
+            values = values[1:] if p.shape[1] == 2 else values
+            areas[name] = float(np.mean([roc_auc_score(truth == v, p[:, v]) for v in values]))
+    if not areas:
+        raise NotApplicable("no concept takes two values in this split")
+    return areas
+
+
+def require_concepts(trial: Trial) -> None:
+    if not trial.model.concepts:
+        raise NotApplicable("the model has no concepts")
+    if trial.concept_values.isnan().all():
+        raise NotApplicable("no input in this split has a concept label")
+
+
+def _each_concept(trial: Trial) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Name, true value indices and predicted distributions, over the rows where it is known.
+
+    A soft label counts as its likeliest value, and a tie as unknown.
+    """
+    require_concepts(trial)
+    concepts, truths = trial.model.concepts, trial.value_indices.numpy()
+    grid = SlotLayout(concepts).grid(trial.concept_probs).numpy()
+    for at, concept in enumerate(concepts):
+        if (known := truths[:, at] >= 0).any():
+            yield concept.name, truths[known, at], grid[known, at, : len(concept.choices)]

@@ -1,0 +1,159 @@
+"""Concept models and plain classifiers, as users and the rest of the library see them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.wrapped import Saved
+from xbottleneck.base import registry
+from xbottleneck.base.choices import ChoiceLike
+from xbottleneck.base.errors import StorageError, UsageError
+from xbottleneck.base.names import quote
+from xbottleneck.concepts.explain import explain_image
+from xbottleneck.concepts.explanation import Explanation
+from xbottleneck.concepts.exporting import concepts_to_onnx
+from xbottleneck.concepts.fit import fit_concepts
+from xbottleneck.concepts.heads.cbm import Plain
+from xbottleneck.concepts.metrics.trial import Trial
+from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.report import ConceptSection
+from xbottleneck.concepts.settings import ConceptSettings
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.interventions import Intervention
+from xbottleneck.data.schema import Concept, Concepts
+from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.training.history import History
+
+
+class ConceptModel(ConceptNetwork):
+    """A classifier that predicts through concepts. Make one with `wrap_with_cem` or `load`.
+
+    Attributes:
+        concepts: Its concepts; ``concepts.slots`` names the k columns.
+        classes: The class names.
+        kind: The name that its head is registered under.
+        backbone: A copy of the wrapped model.
+        head: The `Bottleneck`.
+        validation: Accuracy and each concept's accuracy on the validation split of the last `fit`.
+    """
+
+    settings_type, trial_type = ConceptSettings, Trial
+    saved_as = "concepts"
+
+    def explain(
+        self,
+        image: Any,
+        intervene: Intervention | None = None,
+        *,
+        maps: bool = True,
+        policy: ChoiceLike | None = "expected_change",
+        by: str = "group",
+    ) -> Explanation:
+        """Why one image gets its class: each concept's value, contribution and heat map.
+
+        Args:
+            image: A path, a PIL image, or one preprocessed tensor.
+            intervene: Corrections, as for `predict`.
+            maps: False to skip the heat maps, which take a backward pass for each concept.
+            policy: What chooses the next question, from ``xb.available("policies")``. None skips
+                that, and the search for a correction that would change the class.
+            by: Whether that question is about a ``"group"`` or a ``"concept"``.
+        """
+        self.require_trained("explain")
+        return explain_image(self, image, intervene, maps, policy, by)
+
+    def explain_with(
+        self, image: Any, corrections: Sequence[str], policy: ChoiceLike, maps: bool
+    ) -> Explanation:
+        given = dict(_correction(text, self.concepts) for text in corrections)
+        return self.explain(image, given or None, maps=maps, policy=policy)
+
+    def train_on(self, data: Data, settings: ConceptSettings) -> History:
+        return fit_concepts(self, data, settings)
+
+    def section(self, request: ReportRequest) -> Section:
+        return ConceptSection(request, self)
+
+    def to_onnx(self, corrections: bool) -> bytes:
+        self.require_trained("export")
+        return concepts_to_onnx(self, corrections)
+
+    def _package(self) -> str:
+        return registry.installed().get("bottlenecks", self.kind).package
+
+    def config(self) -> dict[str, Any]:
+        template = self.predictor_template
+        return {
+            "model": self.saved_as,
+            "concepts": [dataclasses.asdict(concept) for concept in self.concepts],
+            "classes": self.classes,
+            "classes_settled": self.classes_settled,
+            "head": {
+                "kind": self.kind,
+                "package": self._package(),
+                "options": self.options,
+                "predictor": "custom" if callable(template) else template,
+            },
+            "trained": self.is_trained,
+            "validation": self.validation,
+        }
+
+    def unsaved(self) -> list[str]:
+        if not callable(self.predictor_template):
+            return []
+        return [
+            "The predictor's weights are saved but not its code, so xb.load will need predictor=."
+        ]
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
+        head, holder = config["head"], f"The model in {saved.folder} has"
+        if saved.predictor is None and head["predictor"] == "custom":
+            raise StorageError(
+                f"{holder} a custom class predictor. Pass it again: xb.load(path, predictor=...)."
+            )
+        registry.require_saved("bottlenecks", head["kind"], head["package"], f"{holder} the head")
+        return cls(
+            saved.backbone,
+            Concepts([Concept(**concept) for concept in config["concepts"]]),
+            [str(name) for name in config["classes"]],
+            head["kind"],
+            head["options"],
+            head["predictor"] if saved.predictor is None else saved.predictor,
+            config["classes_settled"],
+        )
+
+    def restore(self, config: dict[str, Any]) -> None:
+        self.mark_trained(config["trained"])
+        self.validation = dict(config["validation"])
+
+
+class Classifier(ConceptModel):
+    """A linear head on a backbone, with no concepts. Make one with `wrap_classifier`."""
+
+    saved_as = "classifier"
+
+    def __init__(
+        self, backbone: Backbone, classes: Sequence[str], classes_settled: bool = True
+    ) -> None:
+        super().__init__(backbone, Concepts(), classes, "plain", {}, None, classes_settled)
+
+    def _factory(self) -> Callable[..., Any]:
+        return Plain
+
+    def _package(self) -> str:
+        return "xbottleneck"
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
+        classes = [str(name) for name in config["classes"]]
+        return cls(saved.backbone, classes, config["classes_settled"])
+
+
+def _correction(text: str, concepts: Concepts) -> tuple[str, str]:
+    # Either side may have an "=" of its own.
+    cuts = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
+    if not cuts or not cuts[0][1].strip():
+        raise UsageError(f"A correction is written CONCEPT=VALUE; got {quote(text)}.")
+    return next((cut for cut in reversed(cuts) if cut[0] in concepts), cuts[-1])

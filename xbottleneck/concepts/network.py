@@ -1,0 +1,181 @@
+"""A backbone and a head, joined into one classifier."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.wrapped import WrappedModel
+from xbottleneck.base import registry
+from xbottleneck.base.checks import check_options
+from xbottleneck.base.errors import PluginError, UsageError
+from xbottleneck.base.names import quote
+from xbottleneck.concepts.heads.base import Bottleneck, Encoding
+from xbottleneck.concepts.heads.predictors import PredictorLike, make_predictor
+from xbottleneck.concepts.results import Prediction
+from xbottleneck.concepts.scaler import Scaler
+from xbottleneck.data.inputs import as_batch
+from xbottleneck.data.interventions import Intervention, as_corrections
+from xbottleneck.data.schema import Concept, Concepts
+from xbottleneck.data.task import Task
+
+
+class ConceptNetwork(WrappedModel):
+    """The computation of a `ConceptModel`: all that training, metrics and explanations need."""
+
+    head: Bottleneck
+    scaler: Scaler
+    _initial: Tensor
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        concepts: Concepts,
+        classes: Sequence[str],
+        kind: str,
+        options: Mapping[str, Any],
+        predictor: PredictorLike | None = None,
+        classes_settled: bool = True,
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.concepts = concepts
+        self.classes = list(classes)
+        self.classes_settled = classes_settled
+        self.kind, self.task = kind, Task()
+        self.options = _with_defaults(self._factory(), kind, options)
+        self.validation: dict[str, Any] = {}
+        self._fitted = False
+        # In a tuple, so that torch does not adopt a module given as the template.
+        self._predictor = (predictor,)
+        if backbone.width is not None:
+            self.reset_head()
+        self.eval()
+
+    def _factory(self) -> Callable[..., Any]:
+        return registry.installed().get("bottlenecks", self.kind).factory
+
+    @property
+    def predictor_template(self) -> PredictorLike | None:
+        return self._predictor[0]
+
+    @property
+    def title(self) -> str:
+        return self.kind if self.concepts else super().title
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether `fit`, a loop of the user's own or loaded weights have changed the head."""
+        if self._fitted or not hasattr(self, "head"):
+            return self._fitted
+        return not torch.equal(self._initial, self._sample_weights())
+
+    def _sample_weights(self) -> Tensor:
+        return torch.cat([weight.detach().flatten()[:256] for weight in self.head.parameters()])
+
+    def mark_trained(self, trained: bool) -> None:
+        """Say whether the head's present weights are trained; older validation figures lapse."""
+        self._fitted, self.validation = trained, {}
+        self.register_buffer("_initial", self._sample_weights(), persistent=False)
+
+    def require_trained(self, verb: str) -> None:
+        if not self.is_trained:
+            raise UsageError(
+                f"The head is untrained, so there is nothing to {verb} yet. "
+                "Train it first: xb.fit(model, data)."
+            )
+
+    def reset_head(self) -> None:
+        """Build a new, untrained head for the present concepts and classes."""
+        width = self.backbone.width
+        assert width is not None
+        with torch.inference_mode(False):
+            head = self._factory()(width, self.concepts, len(self.classes), **self.options)
+            if not isinstance(head, Bottleneck):
+                raise PluginError(
+                    f"The bottleneck {quote(self.kind)} gave a {type(head).__name__}; "
+                    "its factory must return an xbottleneck.Bottleneck."
+                )
+            if (template := self.predictor_template) is not None:
+                head.predictor = make_predictor(template, head.code_width, len(self.classes))
+            place = (self.backbone.device, self.backbone.dtype)
+            self.scaler = Scaler(width).to(*place)
+            self.head = head.to(*place).train(self.training)
+            self.mark_trained(False)
+
+    def encode(self, features: Tensor) -> Encoding:
+        """The head's first half, on B×D embeddings from the backbone."""
+        return self.head.encode(self.scaler(features.to(self.scaler.mean)))
+
+    def embed(self, x: Tensor) -> Tensor:
+        """The backbone's B×D embeddings of a batch."""
+        features = self.backbone(x)
+        if self.backbone.width is None:
+            self.backbone.measure(x.shape[1:])
+            self.reset_head()
+        return features
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Class logits, B×classes."""
+        return self.classify(self.embed(x))
+
+    def classify(self, features: Tensor) -> Tensor:
+        """Class logits, from the backbone's B×D embeddings."""
+        encoding = self.encode(features)
+        return self.head.classify(encoding)
+
+    def predict(self, x: Any, intervene: Intervention | None = None) -> Prediction:
+        """Class logits, concept probabilities and embeddings, with any corrections in force.
+
+        Args:
+            x: A preprocessed batch, or one or more paths or PIL images.
+            intervene: A dict of concept name to value, or a B×k tensor with NaN for "leave alone".
+        """
+        batch = as_batch(x, self.backbone)
+        corrections = self.corrections(intervene, batch.shape[0] if batch.ndim else 0)
+        return self.finish(self.encode(self.embed(batch)), corrections)
+
+    def corrections(self, intervene: Intervention | None, batch: int) -> Tensor | None:
+        if intervene is None:
+            return None
+        return as_corrections(self.concepts, intervene, batch).to(self.backbone.device)
+
+    def finish(self, encoding: Encoding, corrections: Tensor | None = None) -> Prediction:
+        """The head's second half, which is all that a correction has to repeat."""
+        code = self.head.code(encoding, corrections)
+        probabilities = self.head.layout.correct(encoding.logits, corrections)
+        return Prediction(self.head.predictor(code), probabilities, self.head.embeddings(code))
+
+    def find_concept(self, name: str) -> Concept:
+        return self.concepts[name] if self.concepts else super().find_concept(name)
+
+    def value_scores(self, features: Tensor, concept: Concept) -> Tensor:
+        logits, count = (
+            self.encode(features).logits[:, self.concepts.span(concept.name)],
+            len(concept.choices),
+        )
+        logits = functional.pad(logits, (count - logits.shape[1], 0))  # the logit of "no" is zero
+        return logits - (logits.sum(1, keepdim=True) - logits) / (count - 1)
+
+
+def require_network(model: object) -> ConceptNetwork:
+    if not isinstance(model, ConceptNetwork):
+        raise UsageError(
+            "model must come from one of the xb.wrap_ functions for concept models and plain "
+            f"classifiers, such as xb.wrap_with_cem; got {type(model).__name__}."
+        )
+    return model
+
+
+def _with_defaults(
+    factory: Callable[..., Any], kind: str, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Check options, and fill in plain defaults so that a saved model outlives a change to them."""
+    check_options(f"the {quote(kind)} head", factory, options, 3, "Training settings go to xb.fit.")
+    parameters = list(inspect.signature(factory).parameters.values())[3:]
+    defaults = {p.name: p.default for p in parameters if isinstance(p.default, int | float | str)}
+    return {**defaults, **options}

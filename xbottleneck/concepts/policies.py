@@ -1,0 +1,50 @@
+"""The built-in policies. Each scores every question, and the highest open one is asked."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.concepts.inquiry import Inquiry
+
+_DRAWS = 8
+
+
+def random(inquiry: Inquiry) -> Tensor:
+    """Any order. For one seed it is the same order for every model."""
+    return torch.rand(inquiry.open.shape, generator=inquiry.generator)
+
+
+def uncertain(inquiry: Inquiry) -> Tensor:
+    """The summed entropy of each question's concepts."""
+    layout = inquiry.head.layout
+    entropy = torch.special.entr(layout.grid(inquiry.concept_probs).clamp(min=0)).sum(-1)
+    return entropy @ (layout.total(inquiry.questions.slots.to(entropy)) > 0).to(entropy).T
+
+
+def expected_change(inquiry: Inquiry) -> Tensor:
+    """How far the class probabilities would move, averaged over the answers that the model expects.
+
+    A group can have too many answers to list, so a few are drawn. Each concept's draws are spread
+    evenly over a flattened distribution and weighted back, so that unlikely answers are tried too.
+    """
+    layout, now = inquiry.head.layout, inquiry.logits.softmax(1)[:, None]
+    chances = layout.grid(inquiry.concept_probs).clamp(min=0)
+    members = (layout.total(inquiry.questions.slots.to(chances)) > 0).to(chances)
+    # The larger a group, the less each of its concepts can be flattened before weights explode.
+    power = 1 - 0.75 / (members.sum(1) @ members).sqrt()
+    tried = functional.normalize(chances ** power[:, None], p=1, dim=-1)
+    shift = torch.rand(_DRAWS, len(power), generator=inquiry.generator).argsort(0).to(chances)
+    changes, log_weights = [], []
+    for level in (shift + 0.5) / _DRAWS:
+        value = (tried.cumsum(-1) < level[:, None]).sum(-1, keepdim=True)
+        answers = layout.slots(torch.zeros_like(chances).scatter_(2, value, 1.0))
+        changes.append((inquiry.logits_if(answers).softmax(2) - now).abs().sum(2))
+        log_weights.append((chances / tried).gather(2, value)[..., 0].log() @ members.T)
+    return (torch.stack(changes) * torch.stack(log_weights).softmax(0)).sum(0)
+
+
+def oracle(inquiry: Inquiry) -> Tensor:
+    """The log-odds of the true class after each answer: the most that one question can do."""
+    logits = inquiry.logits_if(inquiry.answers)
+    true = functional.one_hot(inquiry.labels, logits.shape[2]).bool()[:, None]
+    return (logits * true).sum(2) - logits.masked_fill(true, -torch.inf).logsumexp(2)

@@ -1,0 +1,90 @@
+"""Checking that a model and a data set suit each other, before any time is spent."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from xbottleneck.backbone.probing import evaluating
+from xbottleneck.base.errors import DataError, UsageError, warn
+from xbottleneck.base.names import quote_all
+from xbottleneck.concepts.loss import ConceptLoss
+from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.data.alignment import align, class_count_error, describe_missing
+from xbottleneck.data.classes import are_unnamed
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.splits import stratified
+from xbottleneck.data.task import UNKNOWN_CLASS
+
+
+def adopt(model: ConceptNetwork, data: Data) -> Data:
+    """The data in the model's order. An untrained model takes the names that it lacks from it."""
+    if not (data.labels[data.rows("train")] != UNKNOWN_CLASS).any():
+        raise DataError(
+            "No training input has a class. Put the images in class folders, give a table with a "
+            "label column, or pass labels to load_tensors."
+        )
+    if model.is_trained:
+        return align(data, model.concepts, model.classes)
+    if len(data.classes) < 2:
+        raise DataError(f"The data has only the class {quote_all(data.classes)}; it needs two.")
+    concepts = model.concepts
+    if concepts.is_unnamed and len(concepts.slots) == len(data.concepts.slots):
+        concepts = data.concepts
+    return align(data, concepts, _classes(model, data))
+
+
+def _classes(model: ConceptNetwork, data: Data) -> Sequence[str]:
+    if not model.classes_settled:
+        return data.classes
+    if are_unnamed(model.classes):
+        if len(model.classes) != len(data.classes):
+            raise class_count_error(len(model.classes), data)
+        return data.classes
+    return model.classes
+
+
+def training_rows(data: Data, seed: int) -> tuple[Tensor, Tensor]:
+    """Training and validation rows. If none of the latter has a class, a tenth is held out."""
+    train = data.rows("train")
+    if data.is_labelled("val"):
+        return train, data.rows("val")
+    held = torch.from_numpy(stratified(data.labels[train].numpy(), seed, test=0.0) == "val")
+    return train[~held], train[held]
+
+
+def make_ready(model: ConceptNetwork, data: Data) -> None:
+    """Check that the inputs fit the backbone, and give an untrained model a new head for them."""
+    backbone = model.backbone
+    shape = data.inputs.shape(backbone.preprocessing)
+    if model.is_trained:
+        backbone.probe(shape)
+    else:
+        backbone.measure(shape)
+        model.concepts, model.classes = data.concepts, list(data.classes)
+        model.reset_head()
+    with torch.no_grad(), evaluating(backbone):
+        backbone(backbone.arrange(data.inputs.batch([0], backbone.preprocessing)))
+
+
+def check_supervision(
+    loss: ConceptLoss, original: Data, data: Data, train: Tensor, schedule: str
+) -> list[str]:
+    """Refuse or report gaps in the labels. Returns the concepts that training cannot teach."""
+    seen = set(data.labels[train].tolist())
+    if absent := [name for index, name in enumerate(data.classes) if index not in seen]:
+        warn(f"No training input has the class {quote_all(absent)}, so it will not be learned.")
+    if not (loss.concept_weight and data.concepts):
+        if schedule != "joint":
+            raise UsageError(
+                f"The {schedule} schedule trains concepts first, but this model trains none. "
+                'Use schedule="joint".'
+            )
+        return list(data.concepts.names)
+    if missing := describe_missing(original, data.concepts):
+        raise DataError(f"{missing} Wrap with data.concepts, or add the columns.")
+    blank = data.concept_values[train].isnan().all(0)
+    untaught = [c.name for c in data.concepts if blank[data.concepts.span(c.name)].all()]
+    if untaught:
+        warn(f"No training input has a label for {quote_all(untaught)}, so it will not be learned.")
+    return untaught

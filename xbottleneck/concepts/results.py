@@ -1,0 +1,152 @@
+"""What a concept model makes of its inputs."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import key, quote, suggest
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """What a model makes of a batch.
+
+    Attributes:
+        logits: B×classes.
+        concepts: B×k probabilities. Corrected concepts show their given values.
+        embeddings: B×k×m, or None for a head without any.
+    """
+
+    logits: Tensor
+    concepts: Tensor
+    embeddings: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class ConceptReading:
+    """One concept in one image.
+
+    Attributes:
+        name: The concept's name.
+        value: Its likeliest value, after corrections; "no" or "yes" for a binary concept.
+        probabilities: Of each of its values.
+        contribution: Its term in the predicted class's logit; None if the predictor is not linear.
+        corrected: Whether the user set it.
+        predicted_value: What the model itself read.
+        validation_accuracy: How often the model read this concept rightly on validation images.
+    """
+
+    name: str
+    value: str
+    probabilities: dict[str, float]
+    contribution: float | None
+    corrected: bool
+    predicted_value: str
+    validation_accuracy: float | None
+    grid: Tensor | None = field(default=None, repr=False)
+    size: tuple[int, int] | None = field(default=None, repr=False)
+
+    @property
+    def probability(self) -> float:
+        """Of `value`."""
+        return self.probabilities[self.value]
+
+    @property
+    def map(self) -> Tensor | None:
+        """Where the evidence for `value` lies: H×W in 0..1, over the model's input."""
+        if self.grid is None:
+            return None
+        heat = functional.interpolate(self.grid[None, None], self.size, mode="bilinear")[0, 0]
+        return heat / heat.max() if heat.any() else heat
+
+
+@dataclass(frozen=True)
+class Counterfactual:
+    """Further corrections that would change the class.
+
+    Attributes:
+        corrections: Concept name to value, the most telling first. It suits ``intervene=``.
+        prediction: The class that they give, with its `class_name` and `probability`.
+    """
+
+    corrections: dict[str, str]
+    prediction: int
+    class_name: str
+    probability: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExplanationData:
+    """An `Explanation` without its text and pictures, which are made from this."""
+
+    prediction: int
+    classes: list[str]
+    logits: Tensor
+    concepts: list[ConceptReading]
+    bias: float | None
+    residual: float | None
+    uncorrected_logits: Tensor
+    validation_accuracy: float | None
+    image: Image.Image | None
+    crop_box: tuple[float, float, float, float] | None
+    notes: list[str]
+    next_question: str | None = None
+    counterfactual: Counterfactual | None = None
+
+    @property
+    def class_name(self) -> str:
+        return self.classes[self.prediction]
+
+    @property
+    def logit(self) -> float:
+        return float(self.logits[self.prediction])
+
+    @property
+    def probability(self) -> float:
+        return float(self.logits.softmax(0)[self.prediction])
+
+    @property
+    def uncorrected_prediction(self) -> int:
+        return int(self.uncorrected_logits.argmax())
+
+    @property
+    def contributions(self) -> dict[str, float]:
+        """By concept name; empty if the predictor is not linear."""
+        return {c.name: c.contribution for c in self.concepts if c.contribution is not None}
+
+    @property
+    def maps(self) -> dict[str, Tensor]:
+        """By concept name, each H×W in 0..1; empty if the model has no spatial features."""
+        return {c.name: heat for c in self.concepts if (heat := c.map) is not None}
+
+    def __getitem__(self, name: str) -> ConceptReading:
+        for reading in self.concepts:
+            if key(reading.name) == key(name):
+                return reading
+        names = [reading.name for reading in self.concepts]
+        raise UsageError(f"There is no concept {quote(name)}.{suggest(name, names)}")
+
+    def __contains__(self, name: object) -> bool:
+        return any(key(reading.name) == key(name) for reading in self.concepts)
+
+    def __iter__(self) -> Iterator[ConceptReading]:
+        return iter(self.concepts)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the picture and the maps, ready for JSON."""
+        own = ("prediction", "class_name", "probability", "logit", "bias", "residual")
+        context = ("uncorrected_prediction", "validation_accuracy", "notes", "next_question")
+        each = ("name", "value", "probability", "probabilities", "contribution", "corrected")
+        each_context = ("predicted_value", "validation_accuracy")
+        return {
+            **{name: getattr(self, name) for name in own + context},
+            "probabilities": dict(zip(self.classes, self.logits.softmax(0).tolist(), strict=True)),
+            "counterfactual": self.counterfactual and asdict(self.counterfactual),
+            "crop_box": self.crop_box and list(self.crop_box),
+            "concepts": [{n: getattr(c, n) for n in each + each_context} for c in self.concepts],
+        }

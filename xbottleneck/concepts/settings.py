@@ -1,0 +1,120 @@
+"""What `fit` takes for a concept model, and the defaults that follow from the data and backbone."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.probing import has_batch_norm
+from xbottleneck.base.checks import check_choice
+from xbottleneck.base.errors import UsageError
+from xbottleneck.concepts.loss import RECIPES, Rate
+from xbottleneck.concepts.objective import SCHEDULES
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.inputs import Augment, Tensors
+from xbottleneck.training.augmentation import flip_and_shift
+from xbottleneck.training.settings import Plan, Settings
+
+# "Concept Embedding Models": for its generated tasks, and for CUB.
+_PUBLISHED_ON_VECTORS = Plan(500, 15, 256, 0.01, 0.01, 4e-5, 0.0, optimizer="adam", cut=(0.1, 10))
+_PUBLISHED_ON_IMAGES = replace(_PUBLISHED_ON_VECTORS, epochs=300, batch_size=128, optimizer="sgd")
+
+
+@dataclass(frozen=True)
+class ConceptSettings(Settings):
+    """The settings of `fit` for concept models and plain classifiers.
+
+    Attributes:
+        finetune: Train the model's copy of the backbone too. Otherwise its features are computed
+            once and cached.
+        recipe: ``"published"`` trains as "Concept Embedding Models" does, wherever a setting is
+            left at None: with its optimiser, its loss weights, RandInt at 0.25 and no swap term.
+        schedule: ``"joint"``; ``"sequential"`` (concepts, then classes from predicted concepts);
+            or ``"independent"`` (concepts, then classes from true concepts).
+        backbone_learning_rate: For the backbone when fine-tuning.
+        dropout: The share of features hidden from the head in each step.
+        concept_weight, randint, swap, balance: See `ConceptLoss`.
+        augment: When fine-tuning, a function from one input (a PIL image, or a tensor for
+            `load_tensors`) to a PIL image or a preprocessed tensor; False for none. By default
+            images are flipped and shifted, and tensors are left alone.
+    """
+
+    finetune: bool = False
+    recipe: str = "default"
+    schedule: str = "joint"
+    backbone_learning_rate: float | None = None
+    dropout: float | None = None
+    concept_weight: float | None = None
+    randint: Rate | None = None
+    swap: float | None = None
+    balance: str | None = None
+    augment: Augment | bool | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("schedule", self.schedule, SCHEDULES)
+        check_choice("recipe", self.recipe, RECIPES)
+        if self.augment and not self.finetune:
+            raise UsageError("augment needs finetune=True: a frozen backbone sees each image once.")
+        if not (self.augment is None or isinstance(self.augment, bool) or callable(self.augment)):
+            raise UsageError(f"augment must be a function, or False; got {self.augment!r}.")
+
+    def augmentation(self, data: Data) -> Augment | None:
+        if self.augment is None or self.augment is True:
+            return None if isinstance(data.inputs, Tensors) else flip_and_shift
+        return self.augment or None
+
+    def for_features(
+        self, rows: int, backbone: Backbone, decay: float | tuple[float, float]
+    ) -> Plan:
+        if isinstance(decay, tuple):
+            decay = float(np.interp(rows, (1000, 6000), decay))
+        return self._as_published(backbone) or self.over(_head_plan(rows, backbone, decay))
+
+    def _as_published(self, backbone: Backbone) -> Plan | None:
+        if self.recipe != "published":
+            return None
+        return self.over(_PUBLISHED_ON_IMAGES if takes_images(backbone) else _PUBLISHED_ON_VECTORS)
+
+    def for_finetuning(self, rows: int, backbone: Backbone) -> Plan:
+        if published := self._as_published(backbone):
+            return published
+        if not takes_images(backbone):
+            # A network on vectors is as cheap as a head, and usually starts from nothing.
+            plan = replace(_head_plan(rows, backbone, 0.0), weight_decay=0.01, dropout=0.0)
+            return self.over(plan)
+        batch_size = self.batch_size or 32
+        epochs = self.epochs or min(max(math.ceil(800 * batch_size / rows), 6), 30)
+        # Without batch norm (ViT, ConvNeXt, VGG), a rate that suits a ResNet wrecks the weights.
+        is_delicate = backbone.source.is_known and not has_batch_norm(backbone.net)
+        plan = Plan(
+            epochs=epochs,
+            patience=epochs,
+            batch_size=batch_size,
+            learning_rate=2e-3,
+            backbone_learning_rate=5e-5 if is_delicate else 1e-3,
+            weight_decay=0.05,
+            dropout=0.0,
+            one_cycle=True,
+        )
+        return self.over(plan)
+
+
+def takes_images(backbone: Backbone) -> bool:
+    return len(backbone.input_shape or ()) >= 3
+
+
+def _head_plan(rows: int, backbone: Backbone, decay: float) -> Plan:
+    # Hundreds of features invite overfitting. With only a few, each is needed in full.
+    restraint = min((backbone.width or 0) / 512, 1.0) ** 2
+    return Plan(
+        epochs=200,
+        patience=10,
+        # A small data set still gets enough steps in an epoch for patience to mean something.
+        batch_size=min(max(rows // 16, 4), 128),
+        learning_rate=4e-3,
+        backbone_learning_rate=4e-3,
+        weight_decay=decay * restraint,
+        dropout=0.1 * restraint,
+    )

@@ -1,0 +1,43 @@
+"""A linear head's logits as a table, from which any set of corrections can be added up."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck.base.errors import NotApplicable
+from xbottleneck.concepts.heads.base import Bottleneck, Encoding
+from xbottleneck.concepts.inquiry import logits_under
+
+_TRIALS = 8
+
+
+def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
+    """For one input, n×(1+v)×classes: each concept's term as read, then under each of its values.
+
+    A plugin's head may mix its concepts, so the table is tried on random sets of corrections.
+    """
+    layout, predictor = head.layout, head.predictor
+    if type(predictor) is not nn.Linear:
+        raise NotApplicable("its class layer is not linear")
+    (n, v), k, device = layout.real.shape, len(layout.owner), layout.owner.device
+    counts = layout.real.sum(1)
+
+    def corrections(picks: Tensor) -> Tensor:
+        """R×k from R×n, where 0 leaves a concept alone and 1 is its first value."""
+        values = layout.slots(functional.one_hot((picks - 1).clamp(min=0), v)).float()
+        return values.masked_fill(picks[:, layout.owner] == 0, torch.nan)
+
+    weight = predictor.weight[:, : k * head.slot_width].float().unflatten(1, (k, -1))
+    picks = torch.arange(v + 1, device=device)[:, None].minimum(counts)
+    codes = torch.cat([head.code(encoding, given[None]) for given in corrections(picks)]).float()
+    slots = torch.einsum("rkm,ckm->krc", codes[:, : k * head.slot_width].view(v + 1, k, -1), weight)
+    table = slots.new_zeros(n, *slots.shape[1:]).index_add(0, layout.owner, slots)
+
+    draws = torch.randint(2**31, (_TRIALS, n), generator=torch.Generator().manual_seed(0))
+    picks = draws.to(device) % (counts + 1)
+    changes = (table - table[:, :1])[torch.arange(n, device=device), picks].sum(1)
+    real = logits_under(head, encoding, picks.new_zeros(_TRIALS), corrections(picks))
+    added = head.classify(encoding).float() + changes
+    if (added - real).abs().max() > 1e-4 * real.abs().max().clamp(min=10):
+        raise NotApplicable("the effects of its concepts do not add up")
+    return table.cpu()

@@ -1,0 +1,91 @@
+"""Grafting a head onto a user's model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from xbottleneck.backbone import Backbone
+from xbottleneck.base.errors import UsageError
+from xbottleneck.concepts.heads.predictors import PredictorLike
+from xbottleneck.concepts.model import Classifier, ConceptModel
+from xbottleneck.data.classes import ClassesLike, class_names
+from xbottleneck.data.schema import Concepts, ConceptsLike
+
+
+def wrap_with_bottleneck(
+    timm_model: nn.Module,
+    concepts: ConceptsLike,
+    kind: str,
+    *,
+    classes: ClassesLike | None = None,
+    predictor: PredictorLike | None = None,
+    input_size: int | Sequence[int] | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> ConceptModel:
+    """Put a concept head on a copy of a model. The model itself is left as it was.
+
+    Args:
+        timm_model: A timm model, or any module that gives one vector for each input.
+        concepts: A list of names (binary), a dict of name to values (categorical), a count, or
+            ``data.concepts``.
+        kind: One of ``xb.available("bottlenecks")``.
+        classes: The class names, or their count. Without them the model starts with the wrapped
+            model's count, and the first `fit` takes them from the data.
+        predictor: In place of the linear class layer: a list of hidden sizes, a module, or a
+            function ``(in_features, n_classes) -> nn.Module``.
+        input_size: One side, or height and width, in place of the model's own size.
+        preprocessing: Changes to ``mean``, ``std``, ``crop_pct``, ``crop_mode`` or
+            ``interpolation``, as a dict.
+        options: For the head, such as ``embedding_size``.
+    """
+    schema = Concepts(concepts)
+    if not schema:
+        raise UsageError(
+            "There are no concepts to predict through. Give load_images a table with concept "
+            "columns, or use xb.wrap_classifier for a plain head."
+        )
+    with torch.inference_mode(False):
+        backbone = Backbone(timm_model, input_size, preprocessing)
+        names = _classes(backbone, classes)
+        return ConceptModel(backbone, schema, names, kind, options, predictor, classes is not None)
+
+
+def wrap_with_cem(
+    timm_model: nn.Module,
+    concepts: ConceptsLike,
+    *,
+    classes: ClassesLike | None = None,
+    embedding_size: int = 16,
+    **options: Any,
+) -> ConceptModel:
+    """Put a concept embedding head on a copy of a model: `wrap_with_bottleneck` with ``"cem"``.
+
+    Args:
+        embedding_size: m, the length of each concept's embedding.
+    """
+    return wrap_with_bottleneck(
+        timm_model, concepts, "cem", classes=classes, embedding_size=embedding_size, **options
+    )
+
+
+def wrap_classifier(
+    timm_model: nn.Module,
+    *,
+    classes: ClassesLike | None = None,
+    input_size: int | Sequence[int] | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+) -> Classifier:
+    """Put a plain linear head on a copy of a model. The arguments are `wrap_with_bottleneck`'s."""
+    with torch.inference_mode(False):
+        backbone = Backbone(timm_model, input_size, preprocessing)
+        return Classifier(backbone, _classes(backbone, classes), classes is not None)
+
+
+def _classes(backbone: Backbone, classes: ClassesLike | None) -> list[str]:
+    names = class_names(max(backbone.source.class_count() or 0, 2) if classes is None else classes)
+    if len(names) < 2:
+        raise UsageError(f"A classifier needs two or more classes; got {len(names)}.")
+    return names

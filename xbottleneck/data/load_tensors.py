@@ -1,0 +1,177 @@
+"""Data sets over tensors in memory."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from xbottleneck.base.checks import check_seed
+from xbottleneck.base.errors import DataError, first_line
+from xbottleneck.base.names import key, quote, quote_all, shape_text, suggest
+from xbottleneck.data.classes import ClassesLike, class_names, index_labels
+from xbottleneck.data.dataset import Data, rows_by_split
+from xbottleneck.data.inputs import Tensors
+from xbottleneck.data.interventions import find_impossible
+from xbottleneck.data.schema import Concepts, ConceptsLike
+from xbottleneck.data.splits import require_split, stratified
+from xbottleneck.data.task import UNKNOWN_CLASS
+
+
+def load_tensors(
+    inputs: Any,
+    labels: Any = None,
+    concepts: Any = None,
+    *,
+    concept_names: ConceptsLike | None = None,
+    classes: ClassesLike | None = None,
+    split: str | Sequence[str] | Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Data:
+    """A data set over tensors or arrays in memory.
+
+    Args:
+        inputs: N inputs, already preprocessed.
+        labels: N class indices (-1 or NaN for unknown), or N class names (None for unknown).
+        concepts: N×k values from 0 to 1, with NaN for unknown.
+        concept_names: What the k columns are, in any form that `Concepts` takes.
+        classes: The class names, or their count.
+        split: A split name for each row, one name for all rows, or a dict of split name to row
+            indices or a mask. By default a stratified 70/10/20 split is made.
+        seed: Seeds that split.
+    """
+    x = _tensor("inputs", inputs)
+    if x.ndim < 2 or len(x) == 0:
+        raise DataError(
+            f"inputs must be N×…, with a row for each input; got {shape_text(x.shape)}."
+        )
+    if x.is_floating_point():
+        for start in range(0, len(x), 1024):
+            bad = (~x[start : start + 1024].isfinite()).flatten(1).any(1).nonzero()
+            if len(bad):
+                raise DataError(f"inputs, row {start + int(bad[0])}: it holds NaN or infinity.")
+    names, indices = _labels(labels, None if classes is None else class_names(classes), len(x))
+    schema, values = _concepts(concepts, concept_names, len(x))
+    if split is None:
+        splits = stratified(indices.numpy(), check_seed(seed))
+    else:
+        splits = _given_splits(split, len(x))
+    return Data(Tensors(x), indices, values, schema, names, rows_by_split(splits))
+
+
+def _tensor(name: str, given: Any) -> Tensor:
+    try:
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
+            given = torch.stack(list(given))
+        if isinstance(given, pd.DataFrame):
+            given = given.to_numpy(dtype=float, na_value=np.nan)
+        if isinstance(given, Tensor):
+            return given.detach()
+        array = np.asarray(given)
+        array = array.astype(float) if array.dtype == object else array
+        return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(
+            f"{name} must be a tensor or array of numbers: {first_line(error)}."
+        ) from error
+
+
+def _check_rows(name: str, shape: Sequence[int], dimensions: int, count: int) -> None:
+    if len(shape) != dimensions or shape[0] != count:
+        wanted = f"{count}" if dimensions == 1 else f"{count}×k"
+        raise DataError(
+            f"{name} must have shape {wanted}, a row for each input; got {shape_text(shape)}."
+        )
+
+
+def _labels(labels: Any, names: list[str] | None, count: int) -> tuple[list[str], Tensor]:
+    if labels is None:
+        return names or [], torch.full((count,), UNKNOWN_CLASS)
+    if not isinstance(labels, Tensor) and any(isinstance(x, str) for x in np.ravel(labels)):
+        _check_rows("labels", np.shape(labels), 1, count)
+        return _named_labels([None if pd.isna(x) else str(x) for x in labels], names)
+    numbers = _tensor("labels", labels).cpu().double()
+    _check_rows("labels", numbers.shape, 1, count)
+    numbers = numbers.masked_fill(numbers.isnan(), UNKNOWN_CLASS)
+    wrong = (numbers != numbers.round()) | (numbers < UNKNOWN_CLASS) | numbers.isinf()
+    if names is not None:
+        wrong |= numbers >= len(names)
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        top = "" if names is None else f" to {len(names) - 1}, for {len(names)} classes"
+        raise DataError(
+            f"labels, row {row}: {float(numbers[row]):g} is not a class index. "
+            f"Use whole numbers from 0{top}, or -1 for unknown."
+        )
+    found = int(numbers.max()) + 1
+    return names or (class_names(found) if found else []), numbers.long()
+
+
+def _named_labels(labels: list[str | None], names: list[str] | None) -> tuple[list[str], Tensor]:
+    if names is None:
+        return index_labels(labels)
+    position = {key(name): index for index, name in enumerate(names)}
+    for row, label in enumerate(labels):
+        if label is not None and key(label) not in position:
+            raise DataError(
+                f"labels, row {row}: {quote(label)} is not among the classes "
+                f"{quote_all(names)}.{suggest(label, names)}"
+            )
+    return names, torch.tensor([UNKNOWN_CLASS if x is None else position[key(x)] for x in labels])
+
+
+def _concepts(given: Any, names: ConceptsLike | None, count: int) -> tuple[Concepts, Tensor]:
+    if given is None:
+        schema = Concepts(() if names is None else names)
+        return schema, torch.full((count, len(schema.slots)), torch.nan)
+    if names is None and isinstance(given, pd.DataFrame):
+        names = list(given.columns) if all(isinstance(c, str) for c in given.columns) else None
+    values = _tensor("concepts", given).cpu().float()
+    _check_rows("concepts", values.shape, 2, count)
+    schema = Concepts(values.shape[1] if names is None else names)
+    if len(schema.slots) != values.shape[1]:
+        raise DataError(
+            f"concepts has {values.shape[1]} columns, but concept_names needs {len(schema.slots)}: "
+            f"{quote_all(schema.slots)}. A categorical concept takes one column for each value."
+        )
+    if problem := find_impossible(schema, values):
+        raise DataError(f"concepts, {problem}")
+    return schema, _complete(schema, values)
+
+
+def _complete(schema: Concepts, values: Tensor) -> Tensor:
+    """Make each categorical label wholly known or wholly unknown."""
+    values = values.clone()
+    for concept in (concept for concept in schema if concept.values):
+        block = values[:, schema.span(concept.name)]
+        settled = block.nansum(1, keepdim=True) > 0.98
+        block.copy_(torch.where(settled, block.nan_to_num(0.0), torch.nan))
+    return values
+
+
+def _given_splits(split: str | Sequence[str] | Mapping[str, Any], count: int) -> np.ndarray:
+    if isinstance(split, str):
+        return np.full(count, require_split(split, f"split is {quote(split)}"), dtype=object)
+    if not isinstance(split, Mapping):
+        _check_rows("split", np.shape(split), 1, count)
+        found = {
+            name: require_split(name, f"split has {quote(name)}") for name in dict.fromkeys(split)
+        }
+        return np.array([found[name] for name in split], dtype=object)
+    names = np.full(count, "", dtype=object)
+    for given, rows in split.items():
+        name = require_split(given, f"split has {quote(given)}")
+        try:
+            chosen = np.arange(count)[rows if isinstance(rows, slice) else np.ravel(rows).tolist()]
+        except IndexError as error:
+            raise DataError(
+                f"split[{given!r}] does not fit the inputs: {first_line(error)}."
+            ) from error
+        if len(taken := chosen[names[chosen] != ""]):
+            raise DataError(
+                f"split: row {taken[0]} is in both {names[taken[0]]} and {name}. Keep it in one."
+            )
+        names[chosen] = name
+    return names

@@ -1,0 +1,189 @@
+"""The names of concepts and of their values, and the slots that they occupy."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from xbottleneck.base.checks import check_count
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.limits import MAX_SLOTS
+from xbottleneck.base.names import as_truth, key, quote, quote_all, repeated, suggest
+
+NO_YES = ("no", "yes")
+
+
+@dataclass(frozen=True)
+class Concept:
+    """One concept.
+
+    Attributes:
+        name: What the user calls it.
+        values: A categorical concept's values, one slot each. None for a binary concept, which has
+            one slot.
+        group: Concepts of one group are asked about together. By default, the part of the name
+            before ``::``.
+    """
+
+    name: str
+    values: tuple[str, ...] | None = None
+    group: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise UsageError(f"A concept's name must be some text; got {self.name!r}.")
+        if not self.group:
+            object.__setattr__(self, "group", self.name.split("::")[0].strip() or self.name)
+        if self.values is None:
+            return
+        if isinstance(self.values, str) or not isinstance(self.values, Iterable):
+            raise UsageError(
+                f"The values of {quote(self.name)} must be a list, or None for a binary concept; "
+                f"got {self.values!r}."
+            )
+        given = sorted(self.values, key=str) if isinstance(self.values, set) else self.values
+        values = tuple(map(str, given))
+        if len(values) < 2 or repeated(values) is not None:
+            raise UsageError(
+                f"{quote(self.name)} needs two or more values that differ in more than case and "
+                f"spacing; got {quote_all(values)}."
+            )
+        object.__setattr__(self, "values", values)
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        if self.values is None:
+            return (self.name,)
+        return tuple(f"{self.name}={value}" for value in self.values)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """The values that it can take: "no" and "yes" for a binary concept."""
+        return self.values or NO_YES
+
+    @property
+    def is_yes_no(self) -> bool:
+        """Whether it answers a yes/no question, in one slot or in two."""
+        return len(self.choices) == 2 and {as_truth(value) for value in self.choices} == {0, 1}
+
+    def encode(self, answer: str) -> list[float] | None:
+        """The slot values that a written answer stands for, or None if it is not one of ours."""
+        if self.values is not None:
+            matches = [float(key(value) == key(answer)) for value in self.values]
+            if any(matches):
+                return matches
+        truth = as_truth(answer) if self.is_yes_no else None
+        if truth is None:
+            return None
+        if self.values is None:
+            return [truth]
+        return [truth if as_truth(value) else 1 - truth for value in self.values]
+
+    def explain_choices(self, wrong: object) -> str:
+        """The end of a message about an answer that `encode` refused."""
+        soft = ", or a number from 0 to 1" if self.is_yes_no else ""
+        return f"{quote_all(self.choices)}{soft}.{suggest(wrong, self.choices)}"
+
+
+class Concepts:
+    """An ordered set of concepts. ``len()`` counts concepts; ``len(.slots)`` is k.
+
+    Args:
+        concepts: Names (binary), `Concept` objects, a dict of name to values (categorical, or None
+            for binary), a count of binary concepts with no names yet, or another `Concepts`.
+
+    Attributes:
+        names: The concepts' names.
+        slots: One name for each column of a B×k tensor: ``name`` or ``name=value``.
+        groups: Each group's name, and the names of its concepts.
+    """
+
+    def __init__(self, concepts: "ConceptsLike" = ()) -> None:
+        self._items = _parse(concepts)
+        self.names = [concept.name for concept in self._items]
+        self.slots = [slot for concept in self._items for slot in concept.slots]
+        check_slot_count(len(self.slots))
+        if (name := repeated(self.names)) is not None:
+            raise UsageError(
+                f"The concept {quote(name)} is named twice (case, spacing and underscores do not "
+                "count). Give each concept its own name."
+            )
+        self._by_key = {key(concept.name): concept for concept in self._items}
+        self._spans: dict[str, slice] = {}
+        self.groups: dict[str, list[str]] = {}
+        start = 0
+        for concept in self._items:
+            self._spans[concept.name] = slice(start, start + len(concept.slots))
+            self.groups.setdefault(concept.group, []).append(concept.name)
+            start += len(concept.slots)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Concept]:
+        return iter(self._items)
+
+    def __contains__(self, name: object) -> bool:
+        return key(name.name if isinstance(name, Concept) else name) in self._by_key
+
+    def __getitem__(self, name: str | int) -> Concept:
+        """A concept by position, or by name in any case and spacing."""
+        if isinstance(name, int):
+            return self._items[name]
+        if name not in self:
+            raise UsageError(
+                f"There is no concept {quote(name)}.{suggest(name, [*self.names, *self.groups])} "
+                f"The concepts are {quote_all(self.names)}."
+            )
+        return self._by_key[key(name)]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Concepts) and self._items == other._items
+
+    def __hash__(self) -> int:
+        return hash(self._items)
+
+    def __repr__(self) -> str:
+        return f"Concepts({quote_all(self.names)}; {len(self.slots)} slots)"
+
+    def span(self, name: str) -> slice:
+        """The columns of a B×k tensor that a concept occupies."""
+        return self._spans[self[name].name]
+
+    @property
+    def is_unnamed(self) -> bool:
+        """Whether these came from a count, so that only their positions mean anything."""
+        return bool(self._items) and self.slots == _numbered(len(self._items))
+
+
+ConceptsLike: TypeAlias = (
+    Concepts | int | Mapping[str, Sequence[Any] | None] | Iterable[str | Concept]
+)
+
+
+def check_slot_count(count: int) -> None:
+    if count > MAX_SLOTS:
+        raise UsageError(
+            f"These concepts need {count:,} slots, over the limit of {MAX_SLOTS:,}. "
+            "Choose the ones that you need."
+        )
+
+
+def _numbered(count: int) -> list[str]:
+    return [f"concept_{index}" for index in range(count)]
+
+
+def _parse(concepts: ConceptsLike) -> tuple[Concept, ...]:
+    if isinstance(concepts, Integral | int):
+        count = check_count("concepts", concepts, 0)
+        check_slot_count(count)
+        return tuple(map(Concept, _numbered(count)))
+    if isinstance(concepts, Mapping):
+        pairs: Iterable[tuple[Any, Any]] = concepts.items()
+        return tuple(Concept(name, values) for name, values in pairs)
+    if isinstance(concepts, str | set) or not isinstance(concepts, Iterable):
+        raise UsageError(
+            "concepts must be a list of names, a dict of name to values, a count or "
+            f"data.concepts; got {concepts!r}."
+        )
+    return tuple(item if isinstance(item, Concept) else Concept(item) for item in concepts)

@@ -1,0 +1,126 @@
+"""The default surrogate: each feature is one kind of evidence for one class.
+
+The modulator reads every class's evidence at every place, so that its mean is the class's logit.
+For a classifier that ends in average pooling and a linear layer, that is exact. Each leading
+class's evidence is then shared out among its features, by what the places that hold it look like.
+Quantization codes a feature's shape and keeps its amount, so it costs no agreement.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck.debate.free_surrogate import hessian_penalty
+from xbottleneck.debate.recipe import Recipe
+from xbottleneck.debate.rules import Board, pick
+from xbottleneck.debate.surrogate import Hand, Surrogate
+
+_LEADERS = 8
+_HIDDEN = 128
+_COMPONENTS = 32
+_SHARPNESS = 7.0
+# Learning-rate multiplier for the per-position weights.
+_POSITION_RATE = 5.0
+_TEMPERATURE = 2.0
+_TINY = 1e-12
+
+
+class EvidenceSurrogate(Surrogate):
+    """Feature ``c * kinds + j`` is the j-th kind of evidence for class c.
+
+    The attributes' names are those of the weights in saved models, so they cannot change.
+
+    Attributes:
+        kinds: The features of each class.
+        linear: Reads each class's evidence from a place.
+        bend: The non-linear correction to ``linear``. It starts at zero.
+        by_place: 2×P×hidden: each position's own shift and gain in that correction. They matter
+            for an early map, whose later layers care where things are.
+        looks: C×d: the principal components of the features at each position.
+        centres: classes×kinds×d: each kind's centre, in those components.
+    """
+
+    looks: Tensor
+    centres: Tensor
+
+    def __init__(
+        self, channels: int, places: int, n_classes: int, recipe: Recipe, rounds: int
+    ) -> None:
+        super().__init__(channels, places, n_classes, recipe)
+        # A feature is best shown by an image of its own class.
+        self.kinds = self.favoured = recipe.features or max(8, rounds)
+        self.leaders = min(_LEADERS, n_classes)
+        self.hand_size, self.n_features = self.leaders * self.kinds, n_classes * self.kinds
+        self.hessian_weight = recipe.hessian_weight
+        self.linear = nn.Linear(channels, n_classes)
+        last = nn.Linear(_HIDDEN, n_classes, bias=False)
+        nn.init.zeros_(last.weight)
+        self.bend = nn.Sequential(nn.Linear(channels, _HIDDEN), last)
+        self.by_place = nn.Parameter(torch.zeros(2, places, _HIDDEN))
+        width = min(_COMPONENTS, channels)
+        self.register_buffer("looks", torch.eye(channels, width))
+        self.register_buffer("centres", torch.zeros(n_classes, self.kinds, width))
+
+    def _hidden(self, places: Tensor) -> Tensor:
+        shift, gain = _POSITION_RATE * self.by_place
+        return (self.bend[0](places) + shift).relu() * (1 + gain)
+
+    def _modulate(self, places: Tensor) -> Tensor:
+        return self.linear(places) + self.bend[1](self._hidden(places))
+
+    def evidence(self, places: Tensor) -> Tensor:
+        """B×classes×P: each class's evidence at each place, against the mean of the others'."""
+        raw = self._modulate(places)
+        return (raw - raw.mean(-1, keepdim=True)).mT * (self.n_classes / (self.n_classes - 1))
+
+    def appearance(self, places: Tensor) -> Tensor:
+        """B×P×d unit vectors: how each place differs from the rest of its image.
+
+        What all places share would put them in one kind, and give every argument the same map.
+        """
+        looks = places @ self.looks
+        return functional.normalize(looks - looks.mean(1, keepdim=True), dim=-1)
+
+    def leading(self, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The leading classes, best first; their amounts; and each one's share at each place."""
+        evidence = self.evidence(places)
+        net, classes = evidence.mean(-1).topk(self.leaders)
+        local = pick(evidence, classes)
+        above_usual = (local - local.mean(-1, keepdim=True)).relu() + _TINY
+        # A softmax sees only the gaps between logits, so their common level is free. It is the
+        # lowest at which every class keeps all of the evidence that stands out in the image.
+        gaps = (net[:, :1] - net) * ((self.n_classes - 1) / self.n_classes)
+        level = (above_usual.mean(-1) + gaps).amax(1, keepdim=True)
+        amounts = (level - gaps).clamp(min=_TINY)
+        return classes, amounts, above_usual / above_usual.sum(-1, keepdim=True)
+
+    def read(self, places: Tensor) -> tuple[Hand, Tensor]:
+        classes, amounts, where = self.leading(places)
+        likeness = self.centres[classes] @ self.appearance(places).mT[:, None]
+        parts = ((_SHARPNESS * likeness).softmax(2) * where[:, :, None]).clamp(min=_TINY**2)
+        shares = parts.sum(-1)
+        shapes = (parts / shares[..., None]).flatten(1, 2) * places.shape[1]
+        kinds = torch.arange(self.kinds, device=classes.device)
+        features = (classes[..., None] * self.kinds + kinds).flatten(1)
+        amounts = (amounts[..., None] * shares).flatten(1)
+        return Hand(features, self.codebook.nearest(shapes), amounts), shapes * amounts[..., None]
+
+    def board(self, hand: Hand, prediction: Tensor) -> Board:
+        amounts = hand.amounts[..., None]
+        contributions = amounts.new_zeros(*hand.amounts.shape, self.n_classes)
+        contributions.scatter_(2, (hand.features // self.kinds)[..., None], amounts)
+        maps = self.codebook.entries.detach()[hand.codes] * amounts
+        return Board(contributions, amounts.new_zeros(self.n_classes), prediction, maps)
+
+    def distil(self, places: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        # Pooling commutes with the linear layers, which matters with a thousand classes.
+        own = self.linear(places.mean(1)) + self.bend[1](self._hidden(places).mean(1))
+        loss = functional.kl_div(
+            (own / _TEMPERATURE).log_softmax(1),
+            (logits / _TEMPERATURE).log_softmax(1),
+            reduction="batchmean",
+            log_target=True,
+        )
+        if self.hessian_weight and self.training:
+            loss = loss + self.hessian_weight * hessian_penalty(self._modulate, places[:4])
+        return loss * _TEMPERATURE**2, own

@@ -1,0 +1,47 @@
+"""The built-in players and metrics of debates, registered as any plugin's are."""
+
+import functools
+
+from xbottleneck.base.hookspecs import Register, hookimpl
+from xbottleneck.debate import metrics
+from xbottleneck.debate.learned import LearnedPlayer
+from xbottleneck.debate.players import GreedyPlayer, RandomPlayer
+from xbottleneck.debate.saliency import evidence_map
+from xbottleneck.evaluation.metric import BuiltinMetric, register_all
+
+
+@hookimpl
+def register_players(register: Register) -> None:
+    register("learned", LearnedPlayer)
+    register("greedy", GreedyPlayer)
+    register("random", RandomPlayer)
+
+
+@hookimpl
+def register_explainers(register: Register) -> None:
+    register("debate", lambda: evidence_map)
+
+
+@hookimpl
+def register_metrics(register: Register) -> None:
+    uncontrolled = functools.partial(BuiltinMetric, models=("debate",))
+    controlled = functools.partial(uncontrolled, controlled=True)  # also run with random players
+    register_all(
+        register,
+        uncontrolled(metrics.surrogate_agreement, "all features give the classifier's class"),
+        controlled(metrics.faithfulness, "the verdict is the classifier's class"),
+        uncontrolled(metrics.random_faithfulness, "the same, with random players"),
+        controlled(metrics.faithfulness_against_greedy, "the same, against the greedy opponent"),
+        controlled(metrics.completeness, "the verdict is the true class"),
+        controlled(metrics.consensus, "both claim the classifier's class"),
+        controlled(metrics.contested, "the opponent does not concede"),
+        controlled(metrics.rival_match, "and then claims the classifier's second choice"),
+        controlled(metrics.error_when_contested, "the classifier is wrong, where contested"),
+        controlled(metrics.error_when_agreed, "the classifier is wrong, where conceded"),
+        controlled(metrics.strong_rounds, "rounds that the proponent wins"),
+        uncontrolled(metrics.pro_advantage, "the proponent's utility over a random one's"),
+        uncontrolled(metrics.con_advantage, "the opponent's utility over a random one's"),
+        controlled(metrics.split_ratio, "the proponent's share of the codes used"),
+        controlled(metrics.code_overlap, "of the codes used, those that both used"),
+        uncontrolled(metrics.codebook_use, "entries that any feature falls on"),
+    )

@@ -1,0 +1,76 @@
+"""A debate's part of a report."""
+
+from typing import Any
+
+import torch
+
+from xbottleneck.data.inputs import as_batch
+from xbottleneck.debate import text, trust
+from xbottleneck.debate.explain import explain_image
+from xbottleneck.debate.explanation import Debate
+from xbottleneck.debate.network import DebateNetwork
+from xbottleneck.display.page import map_uri, picture_uri
+from xbottleneck.display.text import percent
+from xbottleneck.evaluation.section import ReportRequest, Section, accuracy_headline
+
+_ROWS = {
+    "faithfulness": "The arguments alone give the model's answer",
+    "completeness": "The arguments alone give the labelled class",
+    "contested": "The opponent does not concede",
+    "error_when_contested": "The model is wrong, when the opponent does not concede",
+    "error_when_agreed": "The model is wrong, when the opponent concedes",
+}
+
+
+class DebateSection(Section):
+    def __init__(self, request: ReportRequest, debater: DebateNetwork) -> None:
+        super().__init__(request)
+        self._debater, scores = debater, request.evaluate(debater)
+        self.warnings += scores.notes + trust.doubts(debater.validation)
+        with torch.no_grad():
+            shown, own = (
+                classifier.logits(as_batch([request.data.inputs[0]], classifier.backbone)).cpu()
+                for classifier in (request.classifier, debater.classifier)
+            )
+        self.payload = {"examples": {}}
+        self.overview = {
+            "figures": accuracy_headline(scores),
+            "agreement": percent(scores.get("surrogate_agreement")),
+            "is_debate_separate": own.shape != shown.shape or not torch.allclose(own, shown, 1e-3),
+            "debate_rows": [
+                (words, percent(scores[name]), percent(scores.controls.get(name)))
+                for name, words in _ROWS.items()
+                if name in scores
+            ],
+        }
+
+    def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
+        debates = (
+            explain_image(self._debater, item, None, self.request.seed, True) for item in items
+        )
+        return [{"debate": _debate(debate, self.payload["examples"])} for debate in debates]
+
+
+def _debate(debate: Debate, examples: dict[int, list[str]]) -> dict[str, Any]:
+    for argument in (a for a in debate.arguments if a.feature not in examples):
+        examples[argument.feature] = [picture_uri(crop, "JPEG") for crop in argument.examples]
+    return {
+        "decision": text.headline(debate),
+        "isContested": debate.contested,
+        "ending": [
+            f"The proponent {text.stance(debate, 'pro')}; "
+            f"the opponent {text.stance(debate, 'con')}.",
+            text.verdict(debate),
+        ],
+        "doubt": None if debate.trusted else debate.notes[0],
+        "arguments": [
+            {
+                "claim": argument.claim_name,
+                "weight": round(argument.weight, 2),
+                "won": argument.strength > 0,
+                "feature": argument.feature,
+                "map": map_uri(argument.map),
+            }
+            for argument in debate.arguments
+        ],
+    }

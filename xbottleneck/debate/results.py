@@ -1,0 +1,132 @@
+"""What a debate makes of its inputs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Debates:
+    """A batch of debates of n rounds. The 2n arguments are in order of play, the proponent's first.
+
+    Attributes:
+        logits: B×classes: the classifier's own.
+        prediction: B: the classifier's decision.
+        surrogate_prediction: B: the surrogate's decision, from all features.
+        verdict: B: the surrogate's decision, from the argued features alone.
+        claims: B×2: the proponent's and the opponent's final claims.
+        utilities: B×2, likewise.
+        features: B×2n: each argument's feature.
+        codes: B×2n: its codebook entry.
+        argument_claims: B×2n: the class that its feature gives by itself.
+        strengths: B×2n: +1 or −1.
+        weights: B×2n: what it adds to its claim's logit, over the mean of the other classes'.
+        grids: B×2n×h×w: its feature's map, on the classifier's own grid.
+    """
+
+    logits: Tensor
+    prediction: Tensor
+    surrogate_prediction: Tensor
+    verdict: Tensor
+    claims: Tensor
+    utilities: Tensor
+    features: Tensor
+    codes: Tensor
+    argument_claims: Tensor
+    strengths: Tensor
+    weights: Tensor
+    grids: Tensor
+
+    @property
+    def contested(self) -> Tensor:
+        """B: whether the opponent did not concede."""
+        return self.claims[:, 0] != self.claims[:, 1]
+
+    def __len__(self) -> int:
+        return len(self.verdict)
+
+
+@dataclass(frozen=True, eq=False)
+class Argument:
+    """One feature, put forward by one player.
+
+    Attributes:
+        player: ``"pro"`` or ``"con"``.
+        round: From 1.
+        feature: The feature's number, which means the same in every image.
+        code: The codebook entry of its map.
+        claim: The class that the feature gives by itself.
+        claim_name: That class's name.
+        strength: +1 if this player won the round, else −1.
+        weight: What it adds to its claim's logit, over the mean of the other classes'.
+        map: Where it comes from: H×W in 0..1, over the model's input.
+        examples: The training crops that fire the same feature most.
+    """
+
+    player: str
+    round: int
+    feature: int
+    code: int
+    claim: int
+    claim_name: str
+    strength: int
+    weight: float
+    map: Tensor = field(repr=False)
+    examples: list[Image.Image] = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DebateData:
+    """A `Debate` without its text and pictures, which are made from this."""
+
+    prediction: int
+    verdict: int
+    surrogate_prediction: int
+    claims: tuple[int, int]
+    utilities: tuple[int, int]
+    arguments: list[Argument]
+    players: tuple[str, str]
+    classes: list[str]
+    logits: Tensor
+    validation: dict[str, float]
+    trusted: bool
+    image: Image.Image
+    crop_box: tuple[float, float, float, float] | None
+    notes: list[str]
+
+    @property
+    def class_name(self) -> str:
+        return self.classes[self.prediction]
+
+    @property
+    def verdict_name(self) -> str:
+        return self.classes[self.verdict]
+
+    @property
+    def claim_names(self) -> tuple[str, str]:
+        return self.classes[self.claims[0]], self.classes[self.claims[1]]
+
+    @property
+    def probability(self) -> float:
+        """The classifier's, of its prediction."""
+        return float(self.logits.softmax(0)[self.prediction])
+
+    @property
+    def contested(self) -> bool:
+        """Whether the opponent did not concede."""
+        return self.claims[0] != self.claims[1]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the pictures and the maps, ready for JSON."""
+        own = ("prediction", "class_name", "probability", "verdict", "verdict_name", "contested")
+        trust = ("surrogate_prediction", "trusted", "validation", "notes")
+        pairs = ("players", "claims", "claim_names", "utilities")
+        each = ("player", "round", "feature", "code", "claim", "claim_name", "strength", "weight")
+        return {
+            **{name: getattr(self, name) for name in own + trust},
+            **{name: list(getattr(self, name)) for name in pairs},
+            "crop_box": self.crop_box and list(self.crop_box),
+            "arguments": [{name: getattr(a, name) for name in each} for a in self.arguments],
+        }

@@ -1,0 +1,53 @@
+"""Tables as Markdown and as CSV, in which a user's names stay text."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.cells import cell_len
+
+from xbottleneck.base.names import printable
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells of text under a title, with the header first."""
+
+    title: str
+    rows: list[list[str]]
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*|<>\[\]&$~]|\b_|_\b", r"\\\g<0>", printable(text))
+
+
+def tables_markdown(tables: Sequence[Table]) -> str:
+    blocks = []
+    for table in tables:
+        rows = [list(map(_escaped, row)) for row in table.rows]
+        widths = [max(3, *map(cell_len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        padded = (
+            [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+            for row in rows
+        )
+        blocks += [f"## {_escaped(table.title)}", "\n".join(f"| {' | '.join(r)} |" for r in padded)]
+    return "\n\n".join(blocks)
+
+
+def records_csv(records: Sequence[Mapping[str, Any]]) -> str:
+    """Lists and dicts are left out. A spreadsheet takes no cell for a formula."""
+
+    def cell(value: object) -> object:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    rows = [{n: cell(v) for n, v in r.items() if not isinstance(v, list | dict)} for r in records]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({name: 0 for r in rows for name in r}), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()

@@ -1,0 +1,1 @@
+"""Running metrics, intervals, and studies that can be resumed. No method is known here."""

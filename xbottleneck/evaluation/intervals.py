@@ -1,0 +1,76 @@
+"""Figures with their 95% intervals."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from scipy import stats
+from torch import Tensor
+
+_RESAMPLES = 2000
+
+
+class Estimate(float):
+    """A number, with the ``low`` and ``high`` ends of its 95% interval.
+
+    ``size`` is how many values it rests on, if that is known.
+    """
+
+    low: float
+    high: float
+    size: int | None
+
+    def __new__(cls, value: float, low: float, high: float, size: int | None = None) -> Self:
+        estimate = super().__new__(cls, value)
+        estimate.low, estimate.high, estimate.size = float(low), float(high), size
+        return estimate
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return float(self), self.low, self.high, self.size
+
+
+class SampleMean(Estimate):
+    """An `Estimate` that also reads as the tuple ``(mean, low, high, size)``."""
+
+    mean = property(float)
+
+    def __len__(self) -> int:
+        return 4
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__getnewargs__()[index]
+
+    def __bool__(self) -> bool:
+        return True  # a mean of zero is still a mean, where None stands for none
+
+
+def rate(hits: Tensor) -> Estimate:
+    """The share of true values, with Wilson's interval."""
+    count = int(hits.sum())
+    low, high = stats.binomtest(count, len(hits)).proportion_ci(method="wilson")
+    return Estimate(count / len(hits), low, high, len(hits))
+
+
+def mean(values: Tensor | Sequence[float]) -> float:
+    """The mean, with Student's interval if there are two values or more."""
+    array = np.asarray(values, dtype=float)
+    if len(array) < 2:
+        return float(array.mean())
+    error = array.std(ddof=1) / math.sqrt(len(array))
+    reach = stats.t.ppf(0.975, len(array) - 1) * error
+    return Estimate(array.mean(), array.mean() - reach, array.mean() + reach, len(array))
+
+
+def bootstrap(values: np.ndarray) -> SampleMean | None:
+    """The mean, with its percentile bootstrap interval. NaN is left out."""
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return None
+    if values.min() == values.max():
+        return SampleMean(values[0], values[0], values[0], len(values))
+    found = stats.bootstrap(
+        (values,), np.mean, n_resamples=_RESAMPLES, method="percentile", batch=100, rng=0
+    )
+    low, high = found.confidence_interval
+    return SampleMean(values.mean(), low, high, len(values))

@@ -1,0 +1,69 @@
+"""What `evaluate` hands back."""
+
+from typing import Any
+
+from xbottleneck.base.names import printable
+from xbottleneck.display.text import table_text
+
+
+class Evaluation(dict[str, float]):
+    """A dict of metric name to value. Rates are fractions.
+
+    Attributes:
+        per_concept: For each metric that is a mean over concepts, its value by concept name.
+        controls: What a metric is by chance: with random players, or with shuffled labels.
+        intervals: The 95% interval of each metric that has one.
+        descriptions: What each metric measures, in its own words.
+        notes: What to know before believing these.
+        skipped: For each default metric that does not apply, the reason.
+        split: The split that was measured.
+        size: Its number of inputs.
+    """
+
+    def __init__(self, split: str = "test", size: int = 0) -> None:
+        super().__init__()
+        self.split, self.size = split, size
+        self.per_concept: dict[str, dict[str, float]] = {}
+        self.controls: dict[str, float] = {}
+        self.intervals: dict[str, tuple[float, float]] = {}
+        self.descriptions: dict[str, str] = {}
+        self.notes: list[str] = []
+        self.skipped: dict[str, str] = {}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The metrics and the attributes together, ready for JSON."""
+        return {**self, **vars(self)}
+
+    def __str__(self) -> str:
+        return _text(self)
+
+
+def _metric_table(evaluation: Evaluation) -> str:
+    spans = {n: f"{low:.3f} to {high:.3f}" for n, (low, high) in evaluation.intervals.items()}
+    controls = {name: f"{value:.4f}" for name, value in evaluation.controls.items()}
+    extras = {t: cells for t, cells in (("95% interval", spans), ("random", controls)) if cells}
+    rows = [["", "", *extras, ""]] if extras else []
+    for name, value in evaluation.items():
+        beside = [cells.get(name, "") for cells in extras.values()]
+        meaning = printable(evaluation.descriptions.get(name, ""))
+        rows.append([printable(name), f"{value:.4f}", *beside, meaning])
+    return table_text(rows, range(1, len(extras) + 2))
+
+
+def _text(evaluation: Evaluation) -> str:
+    blocks = [
+        f"On the {evaluation.split} split ({evaluation.size:,} inputs):",
+        _metric_table(evaluation),
+        *map(printable, evaluation.notes),
+    ]
+    if each := evaluation.per_concept:
+        names = dict.fromkeys(name for values in each.values() for name in values)
+        rows = [["concept", *map(printable, each)]]
+        for name in names:
+            cells = [f"{values[name]:.4f}" if name in values else "" for values in each.values()]
+            rows.append([printable(name), *cells])
+        blocks.append(table_text(rows, range(1, len(each) + 1)))
+    for reason in dict.fromkeys(evaluation.skipped.values()):
+        names_skipped = ", ".join(n for n, why in evaluation.skipped.items() if why == reason)
+        blocks.append(printable(f"Not measured, because {reason}: {names_skipped}."))
+    return "\n\n".join(blocks)

@@ -1,0 +1,93 @@
+"""A study's finished runs on disk, a file each, so that an interruption loses one at most."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xbottleneck.base import parallel
+from xbottleneck.base.errors import StorageError, first_line
+from xbottleneck.base.files import write_file
+from xbottleneck.base.progress import say
+from xbottleneck.base.seeding import sample
+from xbottleneck.base.version import __version__
+from xbottleneck.data.dataset import Data
+from xbottleneck.display.markdown import Table, records_csv, tables_markdown
+from xbottleneck.evaluation.study import Study
+
+Record = dict[str, Any]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def identity(data: Data) -> str:
+    """A digest of a data set's labels, splits and a sample of its inputs, wherever it is kept."""
+    state = hashlib.sha256()
+    for part in (data.labels, data.concept_values, *data.splits.values()):
+        state.update(part.contiguous().numpy().tobytes())
+    for row in range(0, len(data), max(1, len(data) // 16)):
+        item = data.inputs[row]
+        state.update((item.double().numpy() if isinstance(item, torch.Tensor) else item).tobytes())
+    return state.hexdigest()[:16]
+
+
+def subset(data: Data, sizes: Mapping[str, int]) -> Data:
+    """At most so many rows of each split. Every call gives the same ones."""
+    generator = torch.Generator().manual_seed(0)
+    splits = {name: sample(rows, sizes[name], generator) for name, rows in data.splits.items()}
+    return dataclasses.replace(data, splits=splits)
+
+
+class RunFolder:
+    """Runs are filed by their settings, so several processes can fill one folder."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        try:
+            (self.folder / "runs").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(
+                f"{self.folder} cannot hold a study: {first_line(error)}. Choose another folder."
+            ) from error
+
+    def results(
+        self, plan: Sequence[Record], compute: Callable[[Record], Record], progress: bool
+    ) -> list[Record]:
+        """Each run's settings with its results, which are computed only if they are not on disk."""
+        runs, unique = [], {digest(settings): settings for settings in plan}
+        for number, (name, settings) in enumerate(unique.items(), 1):
+            if (results := parallel.from_first(functools.partial(self._read, name))) is None:
+                if progress:
+                    shown = (f"{n} {v}" for n, v in settings.items() if v is not None)
+                    say(f"Run {number:,} of {len(unique):,}: {', '.join(shown)}")
+                record = {"library_version": __version__, "settings": settings}
+                text = json.dumps(record | {"results": compute(settings)}, indent=1)
+                self.write(f"runs/{name}.json", text)
+                results = json.loads(text)["results"]
+            runs.append(settings | results)
+        return runs
+
+    def _read(self, name: str) -> Record | None:
+        try:
+            return dict(json.loads((self.folder / f"runs/{name}.json").read_bytes())["results"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None  # a damaged run is made again
+
+    def finish(
+        self, name: str, runs: list[Record], tables: list[Table], pictures: Sequence[Path] = ()
+    ) -> Study:
+        summary = self.write(f"{name}.md", tables_markdown(tables) + "\n")
+        return Study(
+            runs, tables, [summary, self.write(f"{name}.csv", records_csv(runs)), *pictures]
+        )
+
+    def write(self, name: str, text: str) -> Path:
+        return write_file(self.folder / name, lambda: text.encode("utf-8", "backslashreplace"))

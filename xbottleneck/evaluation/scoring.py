@@ -1,0 +1,93 @@
+"""Running registered metrics on a trial."""
+
+import statistics
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from xbottleneck.base import registry
+from xbottleneck.base.choices import ChoiceLike, choose_all, make
+from xbottleneck.base.errors import (
+    NotApplicable,
+    PluginError,
+    blaming,
+    first_line,
+    warn,
+)
+from xbottleneck.base.names import quote
+from xbottleneck.evaluation.intervals import Estimate
+from xbottleneck.evaluation.results import Evaluation
+from xbottleneck.evaluation.trial import BaseTrial
+
+
+def measure(
+    trial: BaseTrial, metrics: Mapping[str, Any], split: str, were_named: bool
+) -> Evaluation:
+    """A metric that cannot be measured is an error if the user named it, and is skipped if not."""
+    result = Evaluation(split, len(trial.labels))
+    for name, metric in metrics.items():
+        try:
+            with blaming(f"The metric {quote(name)}"):
+                _record(result, name, metric(trial))
+        except NotApplicable as reason:
+            if were_named:
+                raise NotApplicable(f"{quote(name)} cannot be measured: {reason}.") from reason
+            result.skipped[name] = str(reason)
+            continue
+        except PluginError as error:
+            if were_named:
+                raise
+            warn(str(error))  # nobody asked for it by name, so it must not stop the others
+            result.skipped[name] = "it failed"
+            continue
+        result.descriptions[name] = registry.describe(metric)
+        if control := getattr(metric, "control", None):
+            result.controls[name] = float(control(trial))
+        elif trial.control is not None and getattr(metric, "controlled", True):
+            with suppress(NotApplicable):
+                result.controls[name] = float(metric(trial.control))
+    result.notes += trial.notes
+    return result
+
+
+def _record(result: Evaluation, name: str, value: Any) -> None:
+    if isinstance(value, Mapping):
+        if not value:
+            raise NotApplicable("no concept has a decided label in this split")
+        result.per_concept[name] = {concept: float(one) for concept, one in value.items()}
+        value = statistics.fmean(result.per_concept[name].values())
+    if isinstance(value, Estimate):
+        result.intervals[name] = (value.low, value.high)
+    result[name] = float(value)
+
+
+def choose_metrics(
+    names: ChoiceLike | Iterable[ChoiceLike] | None, trial_type: Any
+) -> dict[str, Any]:
+    """The metrics named, or else every default one that suits a type of trial."""
+
+    def suits(metric: object) -> bool:
+        return any(kind in trial_type.kinds for kind in getattr(metric, "models", ("concepts",)))
+
+    if names is None:
+        return {name: metric for name, metric in _default_metrics().items() if suits(metric)}
+    metrics = {one.label: make("metrics", one) for one in choose_all("metrics", names)}
+    for name in (name for name, metric in metrics.items() if not suits(metric)):
+        raise NotApplicable(
+            f"{quote(name)} cannot be measured: it is not for {trial_type.subject}."
+        )
+    return metrics
+
+
+def _default_metrics() -> dict[str, Any]:
+    metrics = {}
+    for name, component in registry.installed().components["metrics"].items():
+        try:
+            metric = component.factory()
+        except Exception as error:
+            # A plugin's metric that nobody asked for must not stop the others.
+            warn(f"The metric {quote(name)} of {component.package} failed: {first_line(error)}.")
+            continue
+        if getattr(metric, "default", False):
+            metrics[name] = metric
+    return metrics

@@ -1,0 +1,74 @@
+"""What the trials of every method share. A trial is a model on one split, as a metric sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar
+
+from torch import Tensor
+
+from xbottleneck.base.errors import NotApplicable
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.task import Task
+from xbottleneck.features.cache import CacheLike
+
+T = TypeVar("T")
+
+
+class BaseTrial(ABC):
+    """Each method derives its own.
+
+    Attributes:
+        kinds: A metric is offered this trial if its ``models`` holds one of these.
+        subject: What messages call the model.
+        notes: A metric may append what the user should know.
+    """
+
+    kinds: ClassVar[tuple[str, ...]]
+    subject: ClassVar[str]
+
+    def __init__(self, labels: Tensor, task: Task) -> None:
+        self.labels, self.task = labels, task
+        self.notes: list[str] = []
+        self._shared: dict[Any, Any] = {}
+        self._unlabelled = "no input in this split has a class"
+
+    @classmethod
+    @abstractmethod
+    def of(
+        cls, model: Any, data: Data, rows: Tensor, seed: int, cache: CacheLike, progress: bool
+    ) -> Self:
+        """The trial that `evaluate` measures. A method may add keywords of its own."""
+
+    @property
+    @abstractmethod
+    def logits(self) -> Tensor:
+        """N×classes."""
+
+    @property
+    def control(self) -> Self | None:
+        """The same trial with chance in place of skill, if the method has such a thing."""
+        return None
+
+    def known(self) -> Tensor:
+        """N: true where the class is known. Raises `NotApplicable` if it never is."""
+        known = self.task.is_known(self.labels)
+        if not known.any():
+            raise NotApplicable(self._unlabelled)
+        return known
+
+    def accuracy_of(self, predicted: Tensor) -> float:
+        """The share of N predicted classes that are right, among rows whose class is known."""
+        self.known()
+        right, known = self.task.count_right(predicted, self.labels)
+        return int(right) / int(known)
+
+    def once(self, compute: Callable[[Self], T]) -> T:
+        """``compute(trial)``, remembered, for work that several metrics share."""
+        if compute not in self._shared:
+            self._shared[compute] = compute(self)
+        return self._shared[compute]
+
+
+def accuracy(trial: BaseTrial) -> float:
+    """The share of inputs whose class is predicted rightly."""
+    return trial.accuracy_of(trial.task.decide(trial.logits))

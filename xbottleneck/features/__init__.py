@@ -1,0 +1,1 @@
+"""Running a backbone over a data set, and caching what it gives."""

@@ -1,0 +1,80 @@
+"""Embeddings and feature maps on disk, so that a frozen backbone sees each image once.
+
+A folder for each backbone and preprocessing holds shards of rows, and each row is filed under its
+input's stamp. A changed file therefore costs one row, and an interrupted run keeps its shards.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.probing import same_output
+from xbottleneck.base.errors import first_line, warn
+from xbottleneck.base.files import replacing_file
+
+# Raise this whenever decoding or preprocessing changes what an image becomes.
+_VERSION = 1
+
+
+def row_key(stamp: bytes) -> bytes:
+    return hashlib.sha256(stamp).digest()[:16]
+
+
+class FeatureCache:
+    def __init__(
+        self, root: Path, backbone: Backbone, shape: Sequence[int], kind: str, rounded: bool
+    ) -> None:
+        identity = f"{_VERSION} {backbone.fingerprint()} {backbone.preprocessing} {tuple(shape)}"
+        identity += " bfloat16" * rounded
+        self._folder = root / kind / hashlib.sha256(identity.encode()).hexdigest()[:32]
+        # Equal weights can still compute different things: another pooling, an edited forward().
+        self._probe = backbone.probe(shape)
+        self._writable = True
+
+    def read(self, keys: Sequence[bytes]) -> Iterator[tuple[list[int], Tensor]]:
+        """Positions in ``keys`` that are cached, with their rows, a shard at a time."""
+        wanted: dict[bytes, list[int]] = {}
+        for position, row in enumerate(keys):
+            wanted.setdefault(row, []).append(position)
+        for file in sorted(self._folder.glob("*.safetensors")):
+            try:
+                with safe_open(file, "pt") as shard:
+                    stored = [bytes(row) for row in shard.get_tensor("keys").numpy()]
+                    hits = [index for index, row in enumerate(stored) if row in wanted]
+                    if not hits or not same_output(shard.get_tensor("probe"), self._probe):
+                        continue
+                    features = shard.get_tensor("features")
+            except (OSError, SafetensorError):
+                continue  # a damaged shard's rows are computed again
+            if file.stem == _shard_name(stored, features):
+                pairs = [(p, index) for index in hits for p in wanted.pop(stored[index], [])]
+                yield [p for p, _ in pairs], features[[index for _, index in pairs]]
+
+    def write(self, keys: Sequence[bytes], features: Tensor) -> None:
+        if not self._writable:
+            return
+        packed = np.frombuffer(b"".join(keys), dtype=np.uint8).reshape(len(keys), -1)
+        shard = {"keys": torch.tensor(packed), "features": features, "probe": self._probe}
+        try:
+            with replacing_file(
+                self._folder / f"{_shard_name(keys, features)}.safetensors"
+            ) as draft:
+                draft.write_bytes(save({name: t.contiguous() for name, t in shard.items()}))
+        except OSError as error:
+            self._writable = False
+            warn(
+                f"Features cannot be cached in {self._folder} ({first_line(error)}), so the next "
+                "run will compute them again. Set XBOTTLENECK_CACHE to a folder with room."
+            )
+
+
+def _shard_name(keys: Sequence[bytes], features: Tensor) -> str:
+    """Named by content, so that the name is also a checksum."""
+    return hashlib.sha256(b"".join(keys) + features.numpy().tobytes()).hexdigest()[:32]

@@ -1,0 +1,17 @@
+"""Measures of a model, and what a plugin needs to write its own."""
+
+from xbottleneck.concepts.analyses.alignment import concept_alignment
+from xbottleneck.concepts.analyses.information import mutual_information
+from xbottleneck.concepts.metrics.trial import Trial
+from xbottleneck.debate.trial import DebateTrial
+from xbottleneck.evaluation.intervals import Estimate
+from xbottleneck.saliency.trial import MapTrial
+
+__all__ = [
+    "DebateTrial",
+    "Estimate",
+    "MapTrial",
+    "Trial",
+    "concept_alignment",
+    "mutual_information",
+]

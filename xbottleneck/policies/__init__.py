@@ -1,1 +1,0 @@
-"""Policies: which concept to ask a person about next."""

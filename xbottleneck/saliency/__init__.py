@@ -1,0 +1,1 @@
+"""Saliency maps: `attribute`, the built-in explainers, and `compare`."""

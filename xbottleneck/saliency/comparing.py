@@ -1,0 +1,211 @@
+"""`compare`: explainers by metrics, on the same images and seeds."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.wrapped import WrappedModel
+from xbottleneck.base import registry
+from xbottleneck.base.checks import check_count, check_seed
+from xbottleneck.base.choices import Choice, ChoiceLike, choose_all, make
+from xbottleneck.base.errors import (
+    NotApplicable,
+    UsageError,
+    XBottleneckWarning,
+    first_line,
+)
+from xbottleneck.base.names import quote
+from xbottleneck.base.progress import progress_bar
+from xbottleneck.base.seeding import sample
+from xbottleneck.data.dataset import Data, image_shape, require_data
+from xbottleneck.data.inputs import Tensors, digest
+from xbottleneck.data.pictures import as_picture
+from xbottleneck.evaluation.runs import Record, RunFolder
+from xbottleneck.evaluation.scoring import choose_metrics
+from xbottleneck.saliency.attribution import MOST_ERROR, run_explainer
+from xbottleneck.saliency.baselines import as_baselines
+from xbottleneck.saliency.comparison import Comparison, Row
+from xbottleneck.saliency.masks import mask_files, object_mask
+from xbottleneck.saliency.plots import visible
+from xbottleneck.saliency.trial import MapTrial
+
+_CHUNK, _SHOWN, _SHOWN_SIDE = 10, 6, 112
+
+
+def compare(
+    models: nn.Module | Mapping[str, nn.Module],
+    data: Data,
+    explainers: Sequence[ChoiceLike] | None = None,
+    metrics: Sequence[ChoiceLike] | None = None,
+    *,
+    images: int = 50,
+    split: str = "test",
+    masks: str | os.PathLike[str] | None = None,
+    reference: str = "gradcam",
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Measure explainers on the predicted class. One that fails becomes a row with the reason.
+
+    Args:
+        models: One, or several by name. A debate stands for its classifier too.
+        data: The images. Their ``boxes``, if any, say where the objects are.
+        explainers: Names, or pairs of a name and its options, which may hold a ``baseline``. By
+            default every registered one that applies.
+        metrics: Names of metrics of maps. By default all that apply.
+        images: How many to draw from the split.
+        split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
+        masks: A folder of masks named as the images, in place of the boxes.
+        reference: The explainer that the printed differences are taken from.
+        seed: For the choice of images, and for the explainers.
+        out: A folder for the table, as CSV and JSON, and the picture. Finished work is kept there,
+            so the same call goes on after an interruption.
+        progress: Show a progress bar on standard error.
+    """
+    title = models.title if isinstance(models, WrappedModel) else "classifier"
+    named = models if isinstance(models, Mapping) else {title: models}
+    asked = registry.available("explainers") if explainers is None else explainers
+    choices = choose_all("explainers", asked)
+    if not (named and choices):
+        raise UsageError("A comparison needs a model and an explainer.")
+    measures, pool = choose_metrics(metrics, MapTrial), require_data(data).rows(split)
+    rows = sample(pool, check_count("images", images), check_seed(seed)).tolist()
+    files = {} if masks is None else mask_files(data, rows, Path(masks).expanduser())
+    run_folder, found = None if out is None else RunFolder(out), []
+    shape = image_shape(data)
+
+    total = len(named) * len(choices) * len(rows)
+    with torch.inference_mode(False), progress_bar("Explaining", total, progress) as bar:
+        classifiers = {
+            str(name): FrozenClassifier.copying(model, shape) for name, model in named.items()
+        }
+        for model, score in classifiers.items():
+            job = _Job(score, data, files, measures, seed, run_folder)
+            for choice in choices:
+                (name, options), label = choice, choice.label
+                bar.advance(0, f"{label} on {model}")
+                try:
+                    found.append(job.row(model, label, name, options, rows, bar.advance))
+                except Exception as error:
+                    if explainers is not None or not isinstance(error, NotApplicable):
+                        found.append(Row(model, label, failure=first_line(error) + "."))
+    directions = {name: getattr(metric, "higher_wins", None) for name, metric in measures.items()}
+    result = Comparison(found, directions, rows, reference)
+    if run_folder is not None:
+        run_folder.write("comparison.csv", result.to_csv())
+        run_folder.write("comparison.json", json.dumps(result.to_dict(), indent=1))
+        if any(row.pictures for row in found):
+            result.plot(run_folder.folder / "comparison.png")
+    return result
+
+
+def _digest(*tensors: Tensor) -> str:
+    return hashlib.sha256(b"".join(digest("", tensor) for tensor in tensors)).hexdigest()
+
+
+@dataclasses.dataclass
+class _Job:
+    """The work on one model, in chunks that are filed by their content."""
+
+    score: FrozenClassifier
+    data: Data
+    files: Mapping[int, Path]
+    measures: Mapping[str, Any]
+    seed: int
+    run_folder: RunFolder | None
+
+    @functools.cached_property
+    def identity(self) -> str:
+        probe = self.score.backbone.probe(self.data.inputs.shape(self.score.backbone.preprocessing))
+        return _digest(probe.bfloat16(), *self.score.state_dict().values())
+
+    def row(
+        self,
+        model: str,
+        label: str,
+        name: str,
+        options: dict[str, Any],
+        rows: list[int],
+        advance: Callable[[int], None],
+    ) -> Row:
+        backbone, options = self.score.backbone, dict(options)
+        baseline, chunks, pictures = options.pop("baseline", None), [], []
+        explainer = make("explainers", Choice(name, options))
+
+        def explain(
+            score: FrozenClassifier, x: Tensor, target: Tensor
+        ) -> tuple[Tensor, Tensor | None]:
+            baselines = as_baselines(baseline, x, backbone, self.seed)
+            return run_explainer(name, explainer, score, x, target, baselines, self.seed)[::2]
+
+        for start in range(0, len(rows), _CHUNK):
+            own = rows[start : start + _CHUNK]
+            x = backbone.accept(
+                self.data.inputs.batch(own, backbone.preprocessing).to(backbone.device)
+            )
+            masks = torch.stack(
+                [object_mask(self.data, r, self.files.get(r), backbone, x) for r in own]
+            )
+            given = as_baselines(baseline, x[:1], backbone, self.seed)
+            content = _digest(x, masks, *([] if given is None else [given]))
+            settings = {"model": self.identity, "explainer": name, "options": repr(options)}
+            settings |= {"metrics": repr(list(self.measures)), "content": content}
+            settings |= {"part": f"{start} with seed {self.seed}"}
+            trial = functools.partial(
+                MapTrial, explain, self.score, x, masks.to(x.device), self.seed, not start
+            )
+            compute = functools.partial(self._measure, trial)
+            chunks += (
+                self.run_folder.results([settings], compute, False)
+                if self.run_folder
+                else [compute({})]
+            )
+            for one, heat in zip(x, chunks[-1]["shown"], strict=False):
+                image = as_picture(backbone, one, not isinstance(self.data.inputs, Tensors))
+                assert image is not None
+                pictures.append((image, np.array(heat) / 255))
+            advance(len(own))
+        values = {
+            metric: np.array([v for chunk in chunks for v in chunk["values"][metric]], dtype=float)
+            for metric in self.measures
+        }
+        notes = list(dict.fromkeys(note for chunk in chunks for note in chunk["notes"]))
+        errors = [error for chunk in chunks for error in chunk["errors"]]
+        if missed := sum(error > MOST_ERROR for error in errors):
+            notes.append(
+                f"Its values miss their sum by more than 5% on {missed} of {len(rows)} images."
+            )
+        return Row(model, label, values, None, notes, pictures)
+
+    def _measure(self, make_trial: Callable[[], MapTrial], settings: Record) -> Record:
+        values, notes = {}, []
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", XBottleneckWarning)  # the row's notes count them up
+            trial = make_trial()
+            for name, metric in self.measures.items():
+                own = torch.full((len(trial.x),), torch.nan)
+                try:
+                    own = torch.as_tensor(metric(trial)).double().cpu().reshape(len(own))
+                except NotApplicable:
+                    pass
+                except Exception as error:
+                    notes.append(f"The metric {quote(name)} failed: {first_line(error)}.")
+                values[name] = own.where(own.isfinite(), torch.nan).tolist()
+        size = [min(side, _SHOWN_SIDE) for side in trial.maps.shape[1:]]
+        small = functional.adaptive_avg_pool2d(trial.maps[:_SHOWN].relu(), size).cpu().numpy()  # type: ignore[arg-type]
+        shown = [(255 * visible(heat)).astype(int).tolist() for heat in small if trial.is_first]
+        errors = [] if trial.completeness_error is None else trial.completeness_error.tolist()
+        return {"values": values, "notes": notes, "errors": errors, "shown": shown}

@@ -1,0 +1,128 @@
+"""Explainers by metrics, with the intervals that say whether a difference is real."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import quote, quote_all
+from xbottleneck.display import canvas
+from xbottleneck.display.canvas import PathLike
+from xbottleneck.display.markdown import records_csv
+from xbottleneck.evaluation.intervals import SampleMean, bootstrap
+from xbottleneck.saliency.plots import draw_grid
+from xbottleneck.saliency.text import comparison_text
+
+_SUMMARY = ("mean", "low", "high", "size")
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One explainer on one model.
+
+    Attributes:
+        values: For each metric, a value for each image; NaN where there is none.
+        failure: Why there are no values, if the explainer failed.
+        notes: Why a metric failed, and what the explainer warned of.
+        pictures: Its maps over the first few images.
+    """
+
+    model: str
+    explainer: str
+    values: dict[str, np.ndarray] = field(default_factory=dict)
+    failure: str | None = None
+    notes: list[str] = field(default_factory=list)
+    pictures: list[tuple[Image.Image, np.ndarray]] = field(default_factory=list, repr=False)
+
+    def summary(self, metric: str) -> SampleMean | None:
+        return bootstrap(self.values.get(metric, np.empty(0)))
+
+    def overlays(self) -> list[Any]:
+        """Each of its pictures, with the map laid over the image."""
+        smooth = Image.Resampling.BILINEAR
+        return [
+            canvas.overlay(
+                image, Image.fromarray(heat.astype("float32")).resize(image.size, smooth)
+            )
+            for image, heat in self.pictures
+        ]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """The result of `compare`. It prints as a table.
+
+    Attributes:
+        rows: One for each model and explainer.
+        metrics: For each, whether higher is better; None if neither is.
+        images: The rows of the data that were explained.
+        reference: The explainer that the printed differences are taken from.
+    """
+
+    rows: list[Row]
+    metrics: dict[str, bool | None]
+    images: list[int]
+    reference: str
+
+    def row(self, explainer: str, model: str | None = None) -> Row:
+        found = [r for r in self.rows if r.explainer == explainer and model in (None, r.model)]
+        if len(found) != 1:
+            known = quote_all(f"{row.explainer} of {row.model}" for row in self.rows)
+            raise UsageError(f"{len(found)} rows match {quote(explainer)}. There are {known}.")
+        return found[0]
+
+    def difference(
+        self, first: str, second: str, metric: str, model: str | None = None
+    ) -> SampleMean | None:
+        """The first explainer less the second, image by image, on one model."""
+        a, b = (self.row(name, model).values.get(metric) for name in (first, second))
+        return None if a is None or b is None else bootstrap(a - b)
+
+    def records(self) -> list[dict[str, Any]]:
+        """A line for each row and metric, with its difference from the reference's."""
+        lines: list[dict[str, Any]] = []
+        for row in self.rows:
+            about = {"model": row.model, "explainer": row.explainer}
+            lines += [about | {"failure": row.failure}] if row.failure else []
+            is_paired = row.explainer != self.reference and any(
+                (other.model, other.explainer) == (row.model, self.reference) for other in self.rows
+            )
+            for metric in self.metrics:
+                if summary := row.summary(metric):
+                    lines.append(
+                        about | {"metric": metric} | dict(zip(_SUMMARY, summary[:], strict=True))
+                    )
+                    if is_paired and (
+                        gap := self.difference(row.explainer, self.reference, metric, row.model)
+                    ):
+                        names = ("difference", "difference_low", "difference_high")
+                        lines[-1] |= dict(zip(names, gap[:3], strict=True))
+        return lines
+
+    def to_dict(self) -> dict[str, Any]:
+        notes = [
+            {"model": r.model, "explainer": r.explainer, "note": n}
+            for r in self.rows
+            for n in r.notes
+        ]
+        about = {"metrics": self.metrics, "images": self.images, "reference": self.reference}
+        return about | {"records": self.records(), "notes": notes}
+
+    def to_csv(self) -> str:
+        return records_csv(self.records())
+
+    def plot(self, path: PathLike | None = None) -> Figure:
+        """Draw the first few images, with a row of maps for each explainer."""
+        rows = [row for row in self.rows if row.pictures]
+        if not rows:
+            raise UsageError("Every explainer failed, so there are no maps to draw.")
+        cells = [[image for image, _ in rows[0].pictures], *(row.overlays() for row in rows)]
+        labels = ["", *(f"{row.explainer}\n{row.model}" for row in rows)]
+        titles = [f"row {row}" for row in self.images[: len(cells[0])]]
+        return canvas.plot(lambda figure: draw_grid(figure, titles, labels, cells), path)
+
+    def __repr__(self) -> str:
+        return comparison_text(**self.to_dict())

@@ -1,0 +1,208 @@
+"""Grad-CAM, DeepLIFT, DeepSHAP, GradientSHAP and Integrated Gradients."""
+
+import copy
+import importlib
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck.base.checks import check_choice, check_count, check_number
+from xbottleneck.base.errors import MapWarning, NotApplicable, UsageError, first_line, warn
+from xbottleneck.base.seeding import seeded
+from xbottleneck.saliency.deeplift import deeplift
+from xbottleneck.saliency.request import Request, Shares
+
+_VALUES_AT_ONCE = 4 * 3 * 224 * 224
+_FLAT_COLOURS = 8
+
+
+def captum() -> Any:
+    """Imported on first use: the registry loads this module for every command."""
+    return importlib.import_module("captum.attr")
+
+
+def batch_size(x: Tensor) -> int:
+    """How many inputs of this size to put through a backward pass at once."""
+    return max(2, min(64, _VALUES_AT_ONCE * (1 if x.is_cpu else 8) // x[0].numel()))
+
+
+def one_baseline(request: Request) -> Tensor:
+    """B×C×H×W. By default zero, which after normalisation is the mean colour."""
+    if request.baselines is None:
+        return torch.zeros_like(request.x)
+    if request.baselines.shape[1] != 1:
+        raise UsageError(
+            f"This method takes one baseline for each input, not {request.baselines.shape[1]}. "
+            'For many, use "deepshap" or "gradientshap".'
+        )
+    return request.baselines[:, 0]
+
+
+def many_baselines(request: Request) -> Tensor:
+    """B×R×C×H×W. By default a few flat colours, the same for every input."""
+    if request.baselines is not None:
+        return request.baselines
+    x, generator = request.x, torch.Generator().manual_seed(0)
+    colours = torch.randn(_FLAT_COLOURS, x.shape[1], 1, 1, generator=generator).to(x)
+    return colours.expand(len(x), -1, *x.shape[1:])
+
+
+def _change(request: Request, baselines: Tensor) -> Tensor:
+    """B: each target score, less its mean over B×R baselines."""
+    with torch.no_grad():
+        after, size = request.score(request.x), batch_size(request.x)
+        before = [torch.cat(list(map(request.score, own.split(size)))).mean(0) for own in baselines]
+    return (after - torch.stack(before)).gather(1, request.target[:, None])[:, 0]
+
+
+class GradCam:
+    """Selvaraju et al. (2017), at the last map that the score depends on.
+
+    Args:
+        relu: False keeps what speaks against the target too.
+    """
+
+    title, description = "Grad-CAM", "the last feature map, weighted by its mean gradient"
+
+    def __init__(self, relu: bool = True) -> None:
+        self._relu = relu
+
+    def __call__(self, request: Request) -> Tensor:
+        features, gradient = request.score.map_and_gradient(request.x, request.target)
+        grid = (features * gradient.mean((2, 3), keepdim=True)).sum(1, keepdim=True).float()
+        grid = grid.relu() if self._relu else grid
+        if self._relu and not grid.flatten(1).any(1).all():
+            warn(
+                "A Grad-CAM map is blank: every place counts against the target. Try relu=False.",
+                MapWarning,
+            )
+        return functional.interpolate(grid, request.x.shape[2:], mode="bilinear")[:, 0]
+
+
+class DeepLift:
+    """Shrikumar et al. (2017), against one baseline.
+
+    Args:
+        rules: ``"full"``, or ``"captum"`` for Captum's own, which miss much of most timm models.
+    """
+
+    title, description = "DeepLIFT", "each pixel's share of the change from one baseline"
+
+    def __init__(self, rules: str = "full") -> None:
+        self._is_stock = check_choice("rules", rules, ("full", "captum")) == "captum"
+
+    def _baselines(self, request: Request) -> Tensor:
+        return one_baseline(request)[:, None]
+
+    def __call__(self, request: Request) -> Shares:
+        x, target, baselines = request.x, request.target, self._baselines(request)
+        score = _out_of_place(request.score) if self._is_stock else request.score
+        values, total = torch.zeros_like(x), x.new_zeros(len(x))
+        count = baselines.shape[1]
+        # A few pairs at a time, so that memory does not grow with the number of baselines.
+        for pairs in torch.arange(len(x) * count, device=x.device).split(batch_size(x) // 2):
+            rows = pairs // count
+            method = _stock_deeplift if self._is_stock else deeplift
+            own, change = method(score, x[rows], baselines[rows, pairs % count], target[rows])
+            values.index_add_(0, rows, own)
+            total.index_add_(0, rows, change)
+        advice = (
+            'Use rules="full".'
+            if self._is_stock
+            else (
+                "It has no rules for attention or LayerNorm. "
+                'Use "integrated_gradients" with many steps, or "lime".'
+            )
+        )
+        return Shares(values / count, total / count, advice)
+
+
+class DeepShap(DeepLift):
+    """Lundberg and Lee (2017): the mean of DeepLIFT over many baselines."""
+
+    title, description = "DeepSHAP", "DeepLIFT, averaged over many baselines"
+
+    takes_many_baselines = True
+
+    def _baselines(self, request: Request) -> Tensor:
+        return many_baselines(request)
+
+
+def _out_of_place(score: nn.Module) -> nn.Module:
+    copied = copy.deepcopy(score)
+    for part in (part for part in copied.modules() if getattr(part, "inplace", False)):
+        part.inplace = False  # type: ignore[assignment]
+    return copied
+
+
+def _stock_deeplift(
+    score: nn.Module, x: Tensor, baseline: Tensor, target: Tensor
+) -> tuple[Tensor, Tensor]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # it announces its hooks on every call
+        try:
+            values = captum().DeepLift(score).attribute(x.requires_grad_(), baseline, target)
+        except RuntimeError as error:
+            raise NotApplicable(
+                f'Captum\'s rules fail on this model ({first_line(error)}); use rules="full"'
+            ) from error
+    with torch.no_grad():
+        return values.detach(), (score(x) - score(baseline)).gather(1, target[:, None])[:, 0]
+
+
+class IntegratedGradients:
+    """Sundararajan et al. (2017), at ``steps`` points of the straight path from the baseline."""
+
+    title, description = "Integrated Gradients", "gradients along the path from a baseline"
+
+    def __init__(self, steps: int = 32) -> None:
+        self._steps = check_count("steps", steps, 2)
+
+    def __call__(self, request: Request) -> Shares:
+        x, baseline = request.x, one_baseline(request)
+        values = (
+            captum()
+            .IntegratedGradients(request.score.quickly)
+            .attribute(
+                x,
+                baseline,
+                request.target,
+                n_steps=self._steps,
+                internal_batch_size=max(len(x), batch_size(x)),
+            )
+        )
+        return Shares(values.to(x), _change(request, baseline[:, None]), "Raise steps.")
+
+
+class GradientShap:
+    """Expected gradients, at ``samples`` random points between the baselines and the input.
+
+    Args:
+        noise: The standard deviation of noise added to the input at each point.
+    """
+
+    title, description = (
+        "GradientSHAP",
+        "gradients at random points between baselines and the input",
+    )
+
+    takes_many_baselines = True
+
+    def __init__(self, samples: int = 32, noise: float = 0.0) -> None:
+        self._samples, self._noise = check_count("samples", samples), check_number("noise", noise)
+
+    def __call__(self, request: Request) -> Shares:
+        method, baselines = captum().GradientShap(request.score.quickly), many_baselines(request)
+        values = torch.zeros_like(request.x)
+        counts = [len(part) for part in torch.arange(self._samples).split(batch_size(request.x))]
+        for row, seed in enumerate(request.seeds):
+            x, target = request.x[row, None], int(request.target[row])
+            with seeded(seed, request.x.device):  # Captum draws from the global generators
+                for count in counts:  # Captum would put every sample in one batch
+                    drawn = method.attribute(x, baselines[row], count, self._noise, target)
+                    values[row] += drawn[0].detach() * count / self._samples
+        advice = 'It is complete only on average: raise samples, or use "deepshap".'
+        return Shares(values, _change(request, baselines), advice)

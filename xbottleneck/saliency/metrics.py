@@ -1,0 +1,116 @@
+"""Whether a saliency map says something true of the model that it explains."""
+
+import weakref
+from typing import Any
+
+import torch
+from scipy.stats import rankdata
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xbottleneck.base.errors import NotApplicable
+from xbottleneck.data.pictures import blurred
+from xbottleneck.saliency.trial import MapTrial
+
+# Closer at first, where good and bad maps differ most.
+SHARES = (0.0, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
+
+
+def _area(trial: MapTrial, start: Tensor, end: Tensor) -> Tensor:
+    steps = (torch.where(trial.ranks[:, None] < share, end, start) for share in SHARES)
+    curve = torch.stack([trial.probability(x) for x in steps], dim=1)
+    return torch.trapezoid(curve, curve.new_tensor(SHARES))
+
+
+def deletion(trial: MapTrial) -> Tensor:
+    """The class's mean probability, as pixels turn to the mean colour from the most important."""
+    return _area(trial, trial.x, torch.zeros_like(trial.x))
+
+
+def insertion(trial: MapTrial) -> Tensor:
+    """Its mean probability, as they come back into a blurred image in that order."""
+    return _area(trial, blurred(trial.x), trial.x)
+
+
+def _where_known(trial: MapTrial, values: Tensor) -> Tensor:
+    return values.float().masked_fill(~trial.masks.flatten(1).any(1), torch.nan)
+
+
+def pointing(trial: MapTrial) -> Tensor:
+    """Whether the map's peak is on the object. A tie counts by the share of it that is."""
+    peaks = trial.maps == trial.maps.amax((1, 2), keepdim=True)
+    return _where_known(trial, (peaks & trial.masks).sum((1, 2)) / peaks.sum((1, 2)))
+
+
+def energy(trial: MapTrial) -> Tensor:
+    """The share of the map's positive part that is on the object."""
+    positive = trial.maps.relu()
+    inside = (positive * trial.masks).sum((1, 2))
+    return _where_known(trial, (inside / positive.sum((1, 2))).nan_to_num(0))
+
+
+def weight_sensitivity(trial: MapTrial) -> Tensor:
+    """1 less the rank correlation of its size with that of a model with shuffled weights.
+
+    Near 0, the map shows the image and not the model (Adebayo et al., 2018).
+    """
+    if not trial.is_first:
+        return torch.full((len(trial.x),), torch.nan)
+    both = (trial.maps, trial.explain(trial.scrambled()))
+    own, other = (torch.tensor(rankdata(m.abs().flatten(1).cpu(), axis=1)) for m in both)
+    own, other = (ranks - ranks.mean(1, keepdim=True) for ranks in (own, other))
+    return 1 - functional.cosine_similarity(own, other).abs()
+
+
+def sparsity(trial: MapTrial) -> Tensor:
+    """The Gini index of the map's size: 0 if it is even, and near 1 if it is all in one pixel."""
+    sizes = trial.maps.flatten(1).abs().double().sort(1).values
+    count = sizes.shape[1]
+    weights = 2 * torch.arange(1, count + 1).to(sizes) - count - 1
+    return (sizes @ weights / (count * sizes.sum(1))).nan_to_num(0)
+
+
+def completeness_error(trial: MapTrial) -> Tensor:
+    if trial.completeness_error is None:
+        raise NotApplicable("the method has no sum rule")
+    return trial.completeness_error
+
+
+def seconds(trial: MapTrial) -> Tensor:
+    """For each image."""
+    return torch.full((len(trial.x),), trial.seconds / len(trial.x))
+
+
+class _Allocations(TorchDispatchMode):
+    """Counts the bytes of new tensors while they live. A process's own size hides reused memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = self._total = 0
+
+    def _free(self, size: int) -> None:
+        self._total -= size
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        seen = {id(one.untyped_storage()) for one in args if isinstance(one, Tensor)}
+        for one in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(one, Tensor) and id(storage := one.untyped_storage()) not in seen:
+                seen.add(id(storage))
+                self._total += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self._total)
+        return result
+
+
+def peak_memory(trial: MapTrial) -> Tensor:
+    """Megabytes of tensors alive at once, beyond the model, while one image is explained."""
+    values = torch.full((len(trial.x),), torch.nan)
+    if trial.is_first:
+        with _Allocations() as allocations:
+            trial.explain(count=1)
+        values[0] = allocations.peak / 1e6
+    return values

@@ -1,0 +1,39 @@
+"""The built-in saliency methods, controls and metrics, registered as any plugin's are."""
+
+import functools
+
+from xbottleneck.base.hookspecs import Register, hookimpl
+from xbottleneck.evaluation.metric import BuiltinMetric, register_all
+from xbottleneck.saliency import controls, gradients, metrics
+from xbottleneck.saliency.lime import Lime
+
+
+@hookimpl
+def register_explainers(register: Register) -> None:
+    register("gradcam", gradients.GradCam)
+    register("deeplift", gradients.DeepLift)
+    register("deepshap", gradients.DeepShap)
+    register("gradientshap", gradients.GradientShap)
+    register("integrated_gradients", gradients.IntegratedGradients)
+    register("lime", Lime)
+    register("random", controls.RandomMap)
+    register("centre", lambda: controls.centre)
+
+
+@hookimpl
+def register_metrics(register: Register) -> None:
+    of_maps = functools.partial(BuiltinMetric, models=("maps",))
+    higher = functools.partial(of_maps, higher_wins=True)
+    lower = functools.partial(of_maps, higher_wins=False)
+    register_all(
+        register,
+        lower(metrics.deletion, "the class's probability as the map's best pixels are removed"),
+        higher(metrics.insertion, "the class's probability as the map's best pixels are restored"),
+        higher(metrics.pointing, "the map's peak is on the object"),
+        higher(metrics.energy, "the share of the map that is on the object"),
+        higher(metrics.weight_sensitivity, "how much the map changes when weights are shuffled"),
+        of_maps(metrics.sparsity, "how few pixels hold the map's weight"),
+        lower(metrics.completeness_error, "how far the values miss the change in the score"),
+        lower(metrics.seconds, "time for one map"),
+        lower(metrics.peak_memory, "memory for one map"),
+    )

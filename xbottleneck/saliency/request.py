@@ -1,0 +1,54 @@
+"""What an explainer is given, and what it gives back."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from xbottleneck.backbone.classifier import FrozenClassifier
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A few inputs to explain.
+
+    Attributes:
+        score: From a batch to B×outputs scores, with gradients for the input.
+        x: B×C×H×W, preprocessed, on the model's device.
+        target: B indices of the outputs to explain.
+        baselines: B×R×C×H×W: R references for each input; None if the user gave none.
+        seeds: One for each input. It depends on the input, and not on its place in a batch.
+    """
+
+    score: FrozenClassifier
+    x: Tensor
+    target: Tensor
+    baselines: Tensor | None
+    seeds: list[int]
+
+    @property
+    def model(self) -> Any:
+        """A copy of the wrapped model, or None for a plain one."""
+        return self.score.wrapped
+
+
+class Shares(NamedTuple):
+    """An explainer's answer, if it has a value for each input element.
+
+    Attributes:
+        values: B×C×H×W.
+        total: B: what each input's values should sum to, if the method promises that.
+        advice: What to do if they do not.
+    """
+
+    values: Tensor
+    total: Tensor | None = None
+    advice: str = ""
+
+
+class Explainer(Protocol):
+    """What an explainer's factory returns. It raises `NotApplicable` for a model it cannot take."""
+
+    def __call__(self, request: Request, /) -> Tensor | Shares:
+        """B×H×W maps, or values for each input element."""
+        ...

@@ -1,1 +1,0 @@
-"""Experiments that run many fits, and that resume when interrupted."""

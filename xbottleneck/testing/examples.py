@@ -1,0 +1,71 @@
+"""Tiny data and models, for components to be tried on."""
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck.api.fitting import fit
+from xbottleneck.base.seeding import seeded
+from xbottleneck.concepts.model import ConceptModel
+from xbottleneck.concepts.wrapping import wrap_with_bottleneck
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.inputs import Tensors
+from xbottleneck.data.load_tensors import load_tensors
+from xbottleneck.debate.model import Debater
+from xbottleneck.debate.wrapping import wrap_with_debate
+
+SHAPE = (3, 24, 32)
+_QUIET: dict[str, Any] = {"cache": False, "progress": False}
+
+
+def data(n: int = 160) -> Data:
+    """Oblong images with a patch. Its colour, and whether it is bright, give the class."""
+    with seeded(0):
+        colour, bright, x = (
+            torch.arange(n) % 3,
+            torch.randint(2, (n,)),
+            0.1 * torch.randn(n, *SHAPE),
+        )
+    x[torch.arange(n), colour, 4:16, 8:20] += 1.5 + 1.5 * bright[:, None, None]
+    values = torch.cat([functional.one_hot(colour), bright[:, None]], 1).float()
+    names = {"colour": ["red", "green", "blue"], "bright": None}
+    plain = load_tensors(x, 2 * colour + bright, values, concept_names=names)
+    return dataclasses.replace(plain, boxes=torch.tensor([[8.0, 4, 20, 16]]).repeat(n, 1))
+
+
+def inputs(count: int) -> Tensor:
+    given = data().inputs
+    assert isinstance(given, Tensors)
+    return given.tensor[:count]
+
+
+def concept_model(kind: str = "cem", **options: Any) -> ConceptModel:
+    with seeded(0):
+        layers = nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    given = data()
+    model = wrap_with_bottleneck(
+        nn.Sequential(*layers), given.concepts, kind, input_size=SHAPE[1:], **options
+    )
+    fit(model, given, epochs=8, batch_size=16, learning_rate=0.03, **_QUIET)
+    return model
+
+
+def debate(players: Any = ("greedy", "greedy"), learning_rate: float | None = None) -> Debater:
+    debater = wrap_with_debate(usual("concepts"), rounds=3, players=players, codebook_size=16)
+    fit(debater, data(), epochs=1, batch_size=16, learning_rate=learning_rate, **_QUIET)
+    return debater
+
+
+@functools.cache
+def _made(kind: str) -> Any:
+    return debate() if kind == "debate" else concept_model()
+
+
+def usual(kind: str) -> Any:
+    """A copy of the default ``"concepts"`` model or ``"debate"``, each of which is fitted once."""
+    return copy.deepcopy(_made(kind))
