@@ -59,6 +59,7 @@ class Backbone(nn.Module):
         self.preprocessing = self.source.preprocessing()
         self.input_shape: tuple[int, ...] | None = None
         self.width: int | None = None
+        self.many_labels = False
         self._taps: dict[tuple[int, ...], spatial.Tap | None] = {}
         changes = dict(preprocessing or {})
         size = changes.pop("input_size", None)

@@ -28,12 +28,14 @@ class _FusedCopies(dict[tuple[int, ...], FusedCopy]):
 class FrozenClassifier(nn.Module):
     """A private, frozen classifier. Calling it gives B×outputs scores.
 
-    The scores are class logits or, after `select_concept`, those of that concept's values.
+    The scores are class logits or, after `select_concept`, those of that concept's values. A model
+    with a single logit z, or a label chosen with `select_label`, scores -z for no and z for yes.
 
     Attributes:
         model: A `Backbone`, whose own head decides, or a wrapped model.
         has_own_head: Whether the logits come from the head of the user's own model.
         names: Of the outputs, if they are known.
+        many_labels: Whether each output is a label that is present or absent on its own.
     """
 
     def __init__(self, model: Backbone | WrappedModel) -> None:
@@ -42,7 +44,10 @@ class FrozenClassifier(nn.Module):
         self.has_own_head = self.wrapped is None or self.wrapped.has_own_head
         known = self.backbone.source.class_names() if self.wrapped is None else self.wrapped.classes
         self.names = list(known or [])
+        self.many_labels = model.many_labels
         self.concept: Any = None
+        self.label: int | None = None
+        self._has_one_logit = False
         self._fused, self._needs_two = _FusedCopies(), self.backbone.source.needs_two_inputs()
         self.eval()
 
@@ -84,29 +89,53 @@ class FrozenClassifier(nn.Module):
         self.concept = self.wrapped.find_concept(name)
         self.names = list(self.concept.choices)
 
-    def finish(self, outputs: Tensor) -> Tensor:
-        """The scores, from the backbone's embeddings or, if `has_own_head`, from its logits."""
+    def select_label(self, index: int) -> None:
+        """From now on, decide between one of many labels and its absence."""
+        name = self.names[index] if self.names else str(index)
+        self.label, self.many_labels, self.names = index, False, [f"no {name}", name]
+
+    def _decide(self, outputs: Tensor) -> Tensor:
         if self.wrapped is not None and self.concept is not None:
             return self.wrapped.value_scores(outputs, self.concept)
-        logits = (
-            outputs
-            if self.wrapped is None or self.has_own_head
-            else self.wrapped.decider.classify(outputs)
-        )
-        # A model's single logit is that of the second of two classes.
+        if self.wrapped is not None and not self.has_own_head:
+            outputs = self.wrapped.decider.classify(outputs)
+        logits = outputs if self.label is None else outputs[:, self.label, None]
+        self._has_one_logit = logits.shape[1] == 1
+        return logits
+
+    def finish(self, outputs: Tensor) -> Tensor:
+        """Logits, from the backbone's embeddings or, if `has_own_head`, from its logits.
+
+        A single logit becomes that of the second of two classes, so that a softmax applies.
+        """
+        logits = self._decide(outputs)
         return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        """The scores, from what `finish` takes."""
+        logits = self._decide(outputs)
+        return torch.cat([-logits, logits], 1) if logits.shape[1] == 1 else logits
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        """From what calling this classifier gave."""
+        is_each_alone = self.many_labels or self._has_one_logit
+        return scores.float().sigmoid() if is_each_alone else scores.float().softmax(-1)
 
     def _padded(self, x: Tensor) -> Tensor:
         is_alone = len(x) == 1 and torch.is_grad_enabled()
         return torch.cat([x, x]) if is_alone and self._needs_two else x
 
-    def forward(self, x: Tensor) -> Tensor:
+    def outputs(self, x: Tensor) -> Tensor:
+        """What `finish` and `scores` take."""
         run = self.backbone.logits if self.has_own_head else self.backbone
-        return self.finish(run(self._padded(x)))[: len(x)]
+        return run(self._padded(x))[: len(x)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.scores(self.outputs(x))
 
     def logits(self, x: Tensor) -> Tensor:
-        """The scores in single precision."""
-        return self(x).float()
+        """What `finish` gives, in single precision."""
+        return self.finish(self.outputs(x)).float()
 
     def quickly(self, x: Tensor) -> Tensor:
         """The scores from a faster copy, for many passes. Without gradients it may use bfloat16."""
@@ -115,10 +144,10 @@ class FrozenClassifier(nn.Module):
             run = Backbone.logits if self.has_own_head else Backbone.__call__
             is_large = shape[-2] * shape[-1] >= _LEAST_ROUNDED
             self._fused[shape] = FusedCopy(self.backbone, run, shape, is_large)
-        return self.finish(self._fused[shape](self._padded(x)))[: len(x)]
+        return self.scores(self._fused[shape](self._padded(x)))[: len(x)]
 
     def logits_and_map(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores in single precision, and the B×C×H×W feature map, in one pass."""
+        """`logits`, and the B×C×H×W feature map, in one pass."""
         outputs, maps = self.backbone.outputs_and_map(x, self.has_own_head)
         return self.finish(outputs).float(), maps
 
@@ -129,6 +158,6 @@ class FrozenClassifier(nn.Module):
             outputs, (tapped,) = spatial.run_tapped(
                 self.backbone.source, tap, self._padded(x), cut=True, own_logits=self.has_own_head
             )
-            scores = self.finish(outputs).gather(1, target[:, None])
+            scores = self.scores(outputs).gather(1, target[:, None])
             (gradient,) = torch.autograd.grad(scores.sum(), tapped)
         return tap.as_map(tapped.detach())[: len(x)], tap.as_map(gradient)[: len(x)]

@@ -37,6 +37,11 @@ class WrappedModel(nn.Module, ABC):
         return False
 
     @property
+    def many_labels(self) -> bool:
+        """Whether each output is a label that is present or absent, whatever the others are."""
+        return False
+
+    @property
     def decider(self) -> "WrappedModel":
         """The model that makes its decisions: itself, unless it only comments on another's."""
         return self

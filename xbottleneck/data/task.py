@@ -31,3 +31,23 @@ class Task:
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Summed over the inputs that have a label."""
         return functional.cross_entropy(logits, labels, ignore_index=UNKNOWN_CLASS, reduction="sum")
+
+
+@dataclass(frozen=True)
+class ManyLabels(Task):
+    """Each input has any number of labels. They are N×C: 1 if present, 0 if not, -1 if unknown."""
+
+    def is_known(self, labels: Tensor) -> Tensor:
+        return (labels != UNKNOWN_CLASS).any(-1)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def decide(self, logits: Tensor) -> Tensor:
+        return (logits > 0).long()
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        losses = functional.binary_cross_entropy_with_logits(
+            logits, labels.clamp(min=0).to(logits), reduction="none"
+        )
+        return (losses * (labels != UNKNOWN_CLASS)).sum()

@@ -54,7 +54,7 @@ class MapTrial:
         """B: of each target, for B altered inputs."""
         with torch.no_grad():
             logits = torch.cat([self.score.quickly(part) for part in x.split(2 * batch_size(x))])
-        return logits.float().softmax(1).gather(1, self.target[:, None])[:, 0]
+        return self.score.probabilities(logits).gather(1, self.target[:, None])[:, 0]
 
     def explain(
         self,
