@@ -24,7 +24,8 @@ class Data:
 
     Attributes:
         inputs: ``inputs[i]`` is a PIL image, or a tensor for `load_tensors`.
-        labels: N class indices; -1 where the class is unknown.
+        labels: N class indices; -1 where the class is unknown. With many labels for each input,
+            N×C: 1 if present, 0 if not, -1 if unknown.
         concept_values: N×k, from 0 to 1, in the order of ``concepts.slots``; NaN where unknown.
         concepts: The concepts.
         classes: The class names.
@@ -50,7 +51,8 @@ class Data:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(rows):,} {name}" for name, rows in self.splits.items())
-        parts = [f"{len(self):,} inputs: {sizes}", f"{len(self.classes):,} classes"]
+        kind = "labels, any number for each" if self.labels.ndim == 2 else "classes"
+        parts = [f"{len(self):,} inputs: {sizes}", f"{len(self.classes):,} {kind}"]
         if self.concepts:
             parts.append(f"{len(self.concepts):,} concepts in {len(self.concepts.slots):,} slots")
         return f"Data({'; '.join(parts)})"

@@ -1,6 +1,6 @@
 """Which image has which labels: from class folders, or from a table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,12 +13,17 @@ from xbottleneck.data.images import SUFFIXES
 from xbottleneck.data.schema import Concept, Concepts, ConceptsLike, check_slot_count
 from xbottleneck.data.splits import require_split
 from xbottleneck.data.tables import roles, values
+from xbottleneck.data.tables.labels import label_matrix, one_label_each
 from xbottleneck.data.tables.table import Column, Table
 
 
 @dataclass
 class Listing:
-    """A row for each image that was found. ``missing`` has a line for each that was not."""
+    """A row for each image that was found. ``missing`` has a line for each that was not.
+
+    With many labels for each image, ``labels`` are all None, and ``label_matrix`` is N×C in the
+    order of ``label_names``: 1 if present, 0 if not, -1 if unknown.
+    """
 
     paths: list[Path]
     labels: list[str | None]
@@ -27,6 +32,8 @@ class Listing:
     concepts: Concepts = field(default_factory=Concepts)
     origins: dict[tuple[str, str], str] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
+    label_names: list[str] = field(default_factory=list)
+    label_matrix: np.ndarray | None = None
 
 
 def from_folders(finder: ImageFinder) -> Listing:
@@ -55,16 +62,19 @@ def from_table(
     finder: ImageFinder,
     table: Table,
     image: str | None,
-    label: str | None,
+    label: str | Sequence[str] | None,
     concepts: ConceptsLike | None,
+    many_labels: bool = False,
 ) -> Listing:
+    listed = [] if label is None or isinstance(label, str) else list(map(table.column, label))
+    label = label if isinstance(label, str) else None
     wanted = _wanted(table, concepts)
     images = roles.image_columns(table, finder, image)
-    free = [c for c in table.columns if c not in images and c not in (wanted or {})]
+    free = [c for c in table.columns if c not in images + listed and c not in (wanted or {})]
     split = roles.split_column(table, [c for c in free if c is not table.find(label or "")])
     free = [column for column in free if column is not split]
     folders = {name for name in finder.classes_of(finder.files) if name}
-    labels = roles.label_columns(table, free, label, folders)
+    labels = listed or roles.label_columns(table, free, label, folders)
     free = [column for column in free if column not in labels]
     if not labels and not wanted and len(free) == 1 and len(folders) < 2:
         labels, free = free, []
@@ -74,8 +84,21 @@ def from_table(
     if images:
         _check_rows_name_images(finder, table, images[0])
     schema, slots = _read_concepts(table, free, wanted, per_class=not images)
-    if images:
-        listing = _per_image(finder, table, images[0], labels[0] if labels else None, split, slots)
+    if listed or many_labels:
+        if not (images and labels):
+            raise DataError(
+                f"{table.name} needs a column of images, and one or more of labels. "
+                "Name them with image= and label=."
+            )
+        names, matrix = label_matrix(table, listed or labels[:1])
+        cells = [None] * len(table) if many_labels else one_label_each(table, names, matrix)
+        labels = []
+        listing = _per_image(finder, table, images[0], cells, split, slots)
+        if many_labels:
+            listing.label_names, listing.label_matrix = names, matrix
+    elif images:
+        given = _labels_of(table, labels[0]) if labels else None
+        listing = _per_image(finder, table, images[0], given, split, slots)
     else:
         listing = _per_class(finder, table, labels[0] if labels else None, slots)
     listing.concepts = schema
@@ -157,11 +180,11 @@ def _per_image(
     finder: ImageFinder,
     table: Table,
     image: Column,
-    label: Column | None,
+    given: Sequence[str | None] | None,
     split: Column | None,
     slots: np.ndarray,
 ) -> Listing:
-    labels: list[str | None] = _labels_of(table, label) if label else [None] * len(table)
+    labels: list[str | None] = list(given or [None] * len(table))
     splits = table.splits
     if splits is None and split is not None:
         names = [require_split(text, table.cell(split, text)) for text in split.texts]
@@ -177,7 +200,7 @@ def _per_image(
             missing.append(f"{table.where(row)}: column {quote(image.name)} {has}.")
     if missing:
         return Listing(paths, [], None, slots, missing=missing)
-    if label is None:
+    if given is None:
         labels = _labels_from_folders(finder, table, paths)
     if splits is None and all(named := [finder.split_of(path) for path in paths]):
         splits = np.array(named)

@@ -16,12 +16,13 @@ from xbottleneck.data.dataset import Data, rows_by_split
 from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.images import check_images
 from xbottleneck.data.inputs import ImageFiles
-from xbottleneck.data.listing import from_folders, from_table
+from xbottleneck.data.listing import Listing, from_folders, from_table
 from xbottleneck.data.relabelling import corrected
 from xbottleneck.data.schema import ConceptsLike
 from xbottleneck.data.splits import stratified
 from xbottleneck.data.tables.corrections import read_corrections
 from xbottleneck.data.tables.table import TableLike, read_tables
+from xbottleneck.data.task import ManyLabels, Task
 
 
 def load_images(
@@ -29,7 +30,8 @@ def load_images(
     table: TableLike | Mapping[str, TableLike] | None = None,
     *,
     image: str | None = None,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
+    many_labels: bool = False,
     concepts: ConceptsLike | None = None,
     corrections: TableLike | Sequence[TableLike] | None = None,
     seed: int = 0,
@@ -44,7 +46,9 @@ def load_images(
         table: A CSV, xlsx or Parquet file or a DataFrame, with a row for each image or for each
             class; or a dict of them under ``"train"``, ``"val"`` and ``"test"``.
         image: The column of image paths, where the guess would be ambiguous.
-        label: The column of classes, likewise.
+        label: The column of classes, likewise; or a list of 0/1 columns, one for each class.
+        many_labels: An image can have several labels. ``label`` is then a list of 0/1 columns, or
+            one column with cells such as ``Mass|Nodule``.
         concepts: The concept columns, as a list of names, a dict of name to allowed values (None
             for binary), or ``model.concepts``. By default, every column that looks like one.
         corrections: A table from a report's page, or a list of them, to lay over these labels.
@@ -64,11 +68,12 @@ def load_images(
         if own := read_corrections(read):
             read, image, label = own.table, image or own.image, label or own.label
             concepts = own.concepts if concepts is None else concepts
-        listing = from_table(ImageFinder(root, read.folders), read, image, label, concepts)
-    elif image is None and label is None and concepts is None:
+        finder = ImageFinder(root, read.folders)
+        listing = from_table(finder, read, image, label, concepts, many_labels)
+    elif image is None and label is None and concepts is None and not many_labels:
         listing = from_folders(ImageFinder(root))
     else:
-        raise UsageError("image=, label= and concepts= name columns, so they need a table.")
+        raise UsageError("image=, label=, many_labels= and concepts= need a table.")
 
     paths = listing.paths
     digests, broken = check_images(paths, progress) if verify else ([], [])
@@ -79,7 +84,7 @@ def load_images(
             f"{itemize(listing.missing)}{itemize(broken)}"
         )
     identities: Sequence[Hashable] = digests or paths
-    classes, labels = index_labels(listing.labels)
+    classes, labels = _indexed(listing)
     splits = listing.splits
     if splits is None:
         splits = _split(paths, labels.numpy(), identities, seed)
@@ -88,7 +93,7 @@ def load_images(
         # After the split, so that a corrected class moves no test image into training.
         tables: Any = corrections if isinstance(corrections, list | tuple) else [corrections]
         listing = corrected(listing, root, tables)
-        classes, labels = index_labels(listing.labels)
+        classes, labels = _indexed(listing)
     return Data(
         inputs=ImageFiles(paths),
         labels=labels,
@@ -98,7 +103,14 @@ def load_images(
         splits=rows_by_split(splits),
         origins=listing.origins,
         notes=notes,
+        task=Task() if listing.label_matrix is None else ManyLabels(),
     )
+
+
+def _indexed(listing: Listing) -> tuple[list[str], torch.Tensor]:
+    if listing.label_matrix is None:
+        return index_labels(listing.labels)
+    return listing.label_names, torch.from_numpy(listing.label_matrix)
 
 
 def _split(

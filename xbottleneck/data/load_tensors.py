@@ -17,7 +17,7 @@ from xbottleneck.data.inputs import Tensors
 from xbottleneck.data.interventions import find_impossible
 from xbottleneck.data.schema import Concepts, ConceptsLike
 from xbottleneck.data.splits import require_split, stratified
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.data.task import UNKNOWN_CLASS, ManyLabels, Task
 
 
 def load_tensors(
@@ -28,6 +28,7 @@ def load_tensors(
     concept_names: ConceptsLike | None = None,
     classes: ClassesLike | None = None,
     split: str | Sequence[str] | Mapping[str, Any] | None = None,
+    many_labels: bool | None = None,
     seed: int = 0,
 ) -> Data:
     """A data set over tensors or arrays in memory.
@@ -35,12 +36,14 @@ def load_tensors(
     Args:
         inputs: N inputs, already preprocessed.
         labels: N class indices (-1 or NaN for unknown), or N class names (None for unknown).
+            Or N×C with a column for each label: 1 if present, 0 if not, -1 or NaN if unknown.
         concepts: N×k values from 0 to 1, with NaN for unknown.
         concept_names: What the k columns are, in any form that `Concepts` takes.
         classes: The class names, or their count.
         split: A split name for each row, one name for all rows, or a dict of split name to row
             indices or a mask. By default a stratified 70/10/20 split is made.
-        seed: Seeds that split.
+        many_labels: Whether an input can have several of N×C labels. It is needed only if none has.
+        seed: Seeds the split.
     """
     x = _tensor("inputs", inputs)
     if x.ndim < 2 or len(x) == 0:
@@ -52,13 +55,14 @@ def load_tensors(
             bad = (~x[start : start + 1024].isfinite()).flatten(1).any(1).nonzero()
             if len(bad):
                 raise DataError(f"inputs, row {start + int(bad[0])}: it holds NaN or infinity.")
-    names, indices = _labels(labels, None if classes is None else class_names(classes), len(x))
+    names, indices = read_labels(labels, classes, len(x), many_labels)
     schema, values = _concepts(concepts, concept_names, len(x))
     if split is None:
         splits = stratified(indices.numpy(), check_seed(seed))
     else:
         splits = _given_splits(split, len(x))
-    return Data(Tensors(x), indices, values, schema, names, rows_by_split(splits))
+    task = ManyLabels() if indices.ndim == 2 else Task()
+    return Data(Tensors(x), indices, values, schema, names, rows_by_split(splits), task=task)
 
 
 def _tensor(name: str, given: Any) -> Tensor:
@@ -86,15 +90,27 @@ def _check_rows(name: str, shape: Sequence[int], dimensions: int, count: int) ->
         )
 
 
-def _labels(labels: Any, names: list[str] | None, count: int) -> tuple[list[str], Tensor]:
+def read_labels(
+    labels: Any, classes: ClassesLike | None, count: int, many: bool | None
+) -> tuple[list[str], Tensor]:
+    """The class names, and labels as `Data` holds them."""
+    names = None if classes is None else class_names(classes)
     if labels is None:
-        return names or [], torch.full((count,), UNKNOWN_CLASS)
-    if not isinstance(labels, Tensor) and any(isinstance(x, str) for x in np.ravel(labels)):
+        shape = (count, len(names)) if many and names else (count,)
+        return names or [], torch.full(shape, UNKNOWN_CLASS)
+    if isinstance(labels, pd.DataFrame) and all(isinstance(c, str) for c in labels.columns):
+        names = names or (class_names(labels.columns) if many or labels.shape[1] > 1 else None)
+    flat = () if isinstance(labels, Tensor) else np.asarray(labels, dtype=object).flat
+    if not many and any(isinstance(x, str) for x in flat):
         _check_rows("labels", np.shape(labels), 1, count)
         return _named_labels([None if pd.isna(x) else str(x) for x in labels], names)
     numbers = _tensor("labels", labels).cpu().double()
-    _check_rows("labels", numbers.shape, 1, count)
     numbers = numbers.masked_fill(numbers.isnan(), UNKNOWN_CLASS)
+    if many or (numbers.ndim == 2 and numbers.shape[1] > 1):
+        _check_rows("labels", numbers.shape, 2, count)
+        return _label_columns(numbers, names, many)
+    numbers = numbers[:, 0] if numbers.shape[1:] == (1,) else numbers
+    _check_rows("labels", numbers.shape, 1, count)
     wrong = (numbers != numbers.round()) | (numbers < UNKNOWN_CLASS) | numbers.isinf()
     if names is not None:
         wrong |= numbers >= len(names)
@@ -107,6 +123,40 @@ def _labels(labels: Any, names: list[str] | None, count: int) -> tuple[list[str]
         )
     found = int(numbers.max()) + 1
     return names or (class_names(found) if found else []), numbers.long()
+
+
+def _label_columns(
+    numbers: Tensor, names: list[str] | None, many: bool | None
+) -> tuple[list[str], Tensor]:
+    names = names or class_names(numbers.shape[1])
+    if len(names) != numbers.shape[1]:
+        raise DataError(f"labels has {numbers.shape[1]} columns, but classes names {len(names)}.")
+    if len(wrong := ((numbers.abs() != 1) & (numbers != 0)).nonzero()):
+        row, column = wrong[0].tolist()
+        raise DataError(
+            f"labels, row {row}: {quote(names[column])} is {float(numbers[row, column]):g}. "
+            "Use 1 if present, 0 if not, and -1 or NaN if unknown."
+        )
+    if (numbers < 0).any() and not (numbers == 0).any():
+        raise DataError(
+            "labels has no 0, so no label is ever known to be absent: -1 and NaN mean unknown. "
+            "Write 0 where a label is absent."
+        )
+    counts = (numbers == 1).sum(1)
+    several = (counts > 1).nonzero()
+    if many is None and not len(several):
+        raise DataError(
+            "No row of labels has more than one 1, so they could be one class for each input, or "
+            "many labels. Say which with many_labels=False or many_labels=True."
+        )
+    if many is not False:
+        return names, numbers.long()
+    if len(several):
+        raise DataError(
+            f"labels, row {int(several[0])}: it has more than one class. Keep one; or, if an "
+            "input can have several labels, pass many_labels=True."
+        )
+    return names, torch.where(counts == 1, numbers.argmax(1), UNKNOWN_CLASS)
 
 
 def _named_labels(labels: list[str | None], names: list[str] | None) -> tuple[list[str], Tensor]:

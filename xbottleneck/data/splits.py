@@ -38,7 +38,9 @@ def stratified(
 
     Rows of one identity (copies of one image) stay together, and every class keeps a row in
     training. scikit-learn's splitters refuse classes of one or two images, which real folders have.
+    Rows with many labels, N×C, go by the rarest that they have.
     """
+    labels = _rarest(labels) if labels.ndim == 2 else labels
     first_rows: dict[Hashable, int] = {}
     leaders = np.array(
         [first_rows.setdefault(i, row) for row, i in enumerate(identities or range(len(labels)))]
@@ -55,3 +57,11 @@ def stratified(
         names[rows[:n_test]] = "test"
         names[rows[n_test : n_test + n_val]] = "val"
     return names[leaders]
+
+
+def _rarest(labels: np.ndarray) -> np.ndarray:
+    """A stratum for each row: -1 if nothing is known, 0 if it has no label, else its rarest."""
+    present = labels == 1
+    order = np.argsort(present.sum(0), kind="stable")
+    without = np.where((labels == 0).any(1), 0, -1)
+    return np.where(present.any(1), order[present[:, order].argmax(1)] + 1, without)
