@@ -1,0 +1,108 @@
+"""The evidence for a score at each place of a model's last feature map."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xbottleneck.backbone import Backbone, spatial
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.saliency.balanced import Balanced
+
+_MOST_PREFIX_TOKENS = 16
+
+
+class Evidence(NamedTuple):
+    """What `evidence` finds, in single precision and without gradients.
+
+    Attributes:
+        scores: B×outputs: what calling the classifier gives.
+        target: B: the outputs that the evidence is for.
+        features: B×C×h×w: the last feature map.
+        evidence: B×h×w, in units of the score.
+        gradient: B×C×h×w, such that the evidence is ``(features * gradient).sum(1)``; so it can be
+            measured from another origin, such as the data's mean features. None for a class-token
+            transformer, whose evidence is not that of one map.
+    """
+
+    scores: Tensor
+    target: Tensor
+    features: Tensor
+    evidence: Tensor
+    gradient: Tensor | None
+
+
+class BalancedPass(NamedTuple):
+    """A forward pass that is ready for balanced gradients.
+
+    Attributes:
+        outputs: The B embeddings, or the model's own outputs.
+        features: The last feature map, B×C×h×w.
+        layers: Whose gradient × activation, averaged, is the evidence: that map alone or, in a
+            class-token transformer, the residual stream in every block. ``tap.as_map`` reads them.
+    """
+
+    outputs: Tensor
+    features: Tensor
+    layers: list[Tensor]
+    tap: spatial.Tap
+
+
+def balanced_pass(backbone: Backbone, x: Tensor, own_logits: bool = False) -> BalancedPass:
+    """Run the backbone, in a mode with gradients enabled."""
+    x = backbone.accept(x)
+    tap = backbone.require_tap(x)
+    # A class token gathers its evidence block by block, and little of it is left in the last.
+    has_blocks, tap = bool(tap.earlier), replace(tap, earlier=())
+    start = x.detach().clone().requires_grad_(has_blocks)
+    with Balanced() as balanced:
+        outputs, (last,) = spatial.run_tapped(
+            backbone.source, tap, start, cut=not has_blocks, own_logits=own_logits
+        )
+    places = tap.grid[0] * tap.grid[1]
+    stream = [
+        one
+        for one in balanced.sums
+        if has_blocks
+        and one.shape[::2] == last.shape[::2]
+        and one.ndim == 3
+        and 0 <= one.shape[1] - places <= _MOST_PREFIX_TOKENS
+    ]
+    return BalancedPass(outputs, tap.as_map(last.detach()), stream or [last], tap)
+
+
+def evidence(
+    classifier: FrozenClassifier,
+    x: Tensor,
+    target: Tensor | None = None,
+    rival: Tensor | None = None,
+) -> Evidence:
+    """Each place's evidence for B targets, less that for B rivals.
+
+    Under average pooling and a linear head, these are the exact terms of the logit, but for its
+    bias. Other heads are followed by their gradient. For a class-token transformer it is gradient ×
+    activation averaged over all blocks, which does not sum to the logit.
+
+    Args:
+        x: A preprocessed batch, small enough for a backward pass.
+        target: By default, the highest score.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        outputs, features, layers, tap = balanced_pass(
+            classifier.backbone, x, classifier.has_own_head
+        )
+        scores = classifier.scores(outputs)
+        target = scores.argmax(1) if target is None else target.to(scores.device).clone()
+        chosen = scores.gather(1, target[:, None])
+        if rival is not None:
+            chosen = chosen - scores.gather(1, rival.to(scores.device).clone()[:, None])
+        gradients = torch.autograd.grad(chosen.sum(), layers, materialize_grads=True)
+    terms = [
+        tap.as_map(layer.detach().float() * gradient.float()).sum(1)
+        for layer, gradient in zip(layers, gradients, strict=True)
+    ]
+    gradient = tap.as_map(gradients[0]).float() if len(layers) == 1 else None
+    return Evidence(
+        scores.detach().float(), target, features.float(), torch.stack(terms).mean(0), gradient
+    )
