@@ -12,7 +12,7 @@ from torch import Tensor
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.names import quote, quote_all
 from xbottleneck.base.seeding import sample
-from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, Tensors, as_tensor
+from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, as_tensor
 from xbottleneck.data.schema import Concepts
 from xbottleneck.data.splits import SPLITS, split_named
 from xbottleneck.data.task import Task
@@ -124,8 +124,7 @@ def some_rows(data: Data, split: str, most: int, seed: int) -> Tensor:
 
 def image_shape(data: Data) -> tuple[int, ...] | None:
     """C×H×W if the inputs are tensors; None for pictures, which any model can resize."""
-    if not isinstance(data.inputs, Tensors):
-        return None
-    if data.inputs.tensor.ndim != 4:
+    shape = data.inputs.tensor_shape
+    if shape is not None and len(shape) != 3:
         raise DataError("Maps and reports need images, so inputs must be N×C×H×W.")
-    return tuple(data.inputs.tensor.shape[1:])
+    return shape

@@ -22,7 +22,13 @@ Augment = Callable[[Any], Item]
 
 
 class Inputs(ABC):
-    """A sequence of PIL images, or of tensors that are already preprocessed."""
+    """A sequence of PIL images, or of tensors that are already preprocessed.
+
+    Attributes:
+        tensor_shape: That of each input, if they are tensors. None for images.
+    """
+
+    tensor_shape: tuple[int, ...] | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -36,7 +42,7 @@ class Inputs(ABC):
 
     def shape(self, preprocessing: Preprocessing) -> tuple[int, ...]:
         """The shape of one input, as the model receives it."""
-        return preprocessing.input_size
+        return self.tensor_shape or preprocessing.input_size
 
     def batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         return torch.stack([as_tensor(self[row], preprocessing) for row in rows])
@@ -93,7 +99,7 @@ class ImageArrays(Inputs):
 
 class Tensors(Inputs):
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+        self.tensor, self.tensor_shape = tensor, tuple(tensor.shape[1:])
 
     def __len__(self) -> int:
         return len(self.tensor)
@@ -104,9 +110,6 @@ class Tensors(Inputs):
 
     def stamp(self, row: int) -> bytes:
         return digest("tensor", self.tensor[row])
-
-    def shape(self, preprocessing: Preprocessing) -> tuple[int, ...]:
-        return tuple(self.tensor.shape[1:])
 
     def batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
         return self.tensor[list(rows)]

@@ -153,6 +153,10 @@ def _read_concepts(
     return schema, np.hstack([np.empty((len(table), 0), dtype=np.float32), *blocks])
 
 
+def concept_columns(table: Table, concepts: ConceptsLike | None) -> tuple[Concepts, np.ndarray]:
+    return _read_concepts(table, [], _wanted(table, concepts), per_class=False)
+
+
 def _is_row_index(column: Column) -> bool:
     return not column.named and all(as_number(text) is not None for text in column.known)
 

@@ -88,7 +88,7 @@ def load_images(
     splits = listing.splits
     if splits is None:
         splits = _split(paths, labels.numpy(), identities, seed)
-    notes = _report_leaks(paths, identities, splits)
+    notes = report_leaks(paths, identities, splits)
     if corrections is not None:
         # After the split, so that a corrected class moves no test image into training.
         tables: Any = corrections if isinstance(corrections, list | tuple) else [corrections]
@@ -123,8 +123,8 @@ def _split(
     return splits
 
 
-def _report_leaks(
-    paths: list[Path], identities: Sequence[Hashable], splits: np.ndarray
+def report_leaks(
+    paths: Sequence[object], identities: Sequence[Hashable], splits: np.ndarray
 ) -> tuple[str, ...]:
     first: dict[Hashable, int] = {}
     leaks = []

@@ -56,7 +56,7 @@ def load_tensors(
             if len(bad):
                 raise DataError(f"inputs, row {start + int(bad[0])}: it holds NaN or infinity.")
     names, indices = read_labels(labels, classes, len(x), many_labels)
-    schema, values = _concepts(concepts, concept_names, len(x))
+    schema, values = read_concept_values(concepts, concept_names, len(x))
     if split is None:
         splits = stratified(indices.numpy(), check_seed(seed))
     else:
@@ -172,7 +172,9 @@ def _named_labels(labels: list[str | None], names: list[str] | None) -> tuple[li
     return names, torch.tensor([UNKNOWN_CLASS if x is None else position[key(x)] for x in labels])
 
 
-def _concepts(given: Any, names: ConceptsLike | None, count: int) -> tuple[Concepts, Tensor]:
+def read_concept_values(
+    given: Any, names: ConceptsLike | None, count: int
+) -> tuple[Concepts, Tensor]:
     if given is None:
         schema = Concepts(() if names is None else names)
         return schema, torch.full((count, len(schema.slots)), torch.nan)

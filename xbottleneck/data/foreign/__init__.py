@@ -1,0 +1,1 @@
+"""Data sets of other libraries: torch's and Hugging Face's."""

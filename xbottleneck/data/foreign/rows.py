@@ -1,0 +1,150 @@
+"""The rows behind a torch or Hugging Face data set, through its loaders and subsets.
+
+Hugging Face's sets are recognised by what they offer, so their library is never imported.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+from torch.utils import data as torch_data
+from torchvision.datasets import folder as vision
+
+from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some rows of one data set.
+
+    Attributes:
+        indices: Which rows; None for a stream, which can only be read in order.
+        collate: A loader's own ``collate_fn``, which may be where the inputs are preprocessed.
+    """
+
+    dataset: Any
+    indices: Sequence[int] | None
+    collate: Callable[[list[Any]], Any] | None = None
+
+    def __getitem__(self, at: int) -> Any:
+        assert self.indices is not None
+        try:
+            return self._collated(self.dataset[self.indices[at]])
+        except XBottleneckError:
+            raise
+        except Exception as error:
+            raise DataError(
+                f"Row {self.indices[at]} of the {type(self.dataset).__name__} cannot be read: "
+                f"{type(error).__name__}: {first_line(error)}."
+            ) from error
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.indices is None:
+            return map(self._collated, self.dataset)
+        return (self[at] for at in range(len(self.indices)))
+
+    def _collated(self, item: Any) -> Any:
+        return item if self.collate is None else _first(self.collate([item]))
+
+    @property
+    def classes(self) -> list[str] | None:
+        """What the labels are called, in torchvision's convention."""
+        names = getattr(self.dataset, "classes", None)
+        is_remapped = getattr(self.dataset, "target_transform", None) is not None
+        is_list = isinstance(names, list | tuple | np.ndarray)
+        return list(map(str, names)) if names is not None and is_list and not is_remapped else None
+
+    @property
+    def features(self) -> Mapping[str, Any]:
+        """Hugging Face's description of each column."""
+        features = getattr(self.dataset, "features", None)
+        return features if isinstance(features, Mapping) else {}
+
+    def as_files(self) -> "Part":
+        """A plain ``ImageFolder`` gives paths, so that it is read as a folder would be."""
+        source = self.dataset
+        is_plain = (
+            _reads_like(source, vision.DatasetFolder)
+            and source.loader is vision.default_loader
+            and source.transform is source.target_transform is self.collate is None
+        )
+        return replace(self, dataset=_Samples(source.samples, source.classes)) if is_plain else self
+
+
+@dataclass(frozen=True)
+class _Samples:
+    samples: list[tuple[str, int]]
+    classes: list[str]
+
+    def __getitem__(self, index: int) -> tuple[str, int]:
+        return self.samples[index]
+
+
+def _first(batch: Any) -> Any:
+    """The item in a batch of one."""
+    if isinstance(batch, Mapping):
+        return {name: part[0] for name, part in batch.items()}
+    return [part[0] for part in batch] if isinstance(batch, list | tuple) else batch[0]
+
+
+def _reads_like(source: object, kind: type[Any]) -> bool:
+    return isinstance(source, kind) and type(source).__getitem__ is kind.__getitem__
+
+
+def parts_of(source: Any) -> list[Part]:
+    if not isinstance(source, torch_data.DataLoader):
+        return [part.as_files() for part in _unwrapped(source, None)]
+    usual = (torch_data.default_collate, torch_data.default_convert)
+    collate = None if source.collate_fn in usual else source.collate_fn
+    parts = _unwrapped(source.dataset, None if _is_stream(source.dataset) else _sampled(source))
+    return [replace(part, collate=collate).as_files() for part in parts]
+
+
+def _is_stream(source: object) -> bool:
+    has_columns = hasattr(source, "column_names") and isinstance(source, Iterable)
+    return isinstance(source, torch_data.IterableDataset) or (
+        has_columns and not isinstance(source, Sized)
+    )
+
+
+def _sampled(loader: torch_data.DataLoader[Any]) -> Sequence[int] | None:
+    """The rows that a loader draws from, each once. None for all."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    # Accelerate wraps a batch sampler in another, which deals its batches out to the processes.
+    sampler = getattr(sampler, "batch_sampler", sampler)
+    sampler = sampler.sampler if type(sampler) is torch_data.BatchSampler else sampler
+    if isinstance(sampler, torch_data.DistributedSampler):
+        return None
+    if isinstance(sampler, torch_data.RandomSampler):
+        return range(len(sampler.data_source))
+    if isinstance(sampler, torch_data.WeightedRandomSampler):
+        return sampler.weights.nonzero().flatten().tolist()
+    return sorted({int(row) for drawn in sampler for row in np.ravel(drawn)})
+
+
+def _unwrapped(source: Any, indices: Sequence[int] | None) -> list[Part]:
+    if _is_stream(source):
+        return [Part(source, None)]
+    is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
+    if not is_indexed or isinstance(
+        source, str | bytes | Mapping | Tensor | np.ndarray | pd.DataFrame
+    ):
+        raise UsageError(
+            "data must come from xb.load_images, xb.load_tensors or xb.datasets; or be a folder, "
+            "a torch Dataset or DataLoader, a Hugging Face data set, or a dict of those sets by "
+            f"split. Got {type(source).__name__}."
+        )
+    indices = range(len(source)) if indices is None else indices
+    if _reads_like(source, torch_data.Subset):
+        return _unwrapped(source.dataset, [int(source.indices[at]) for at in indices])
+    if not _reads_like(source, torch_data.ConcatDataset):
+        return [Part(source, indices)]
+    # Each has class names of its own, so rows are taken one data set at a time.
+    parts, start = [], 0
+    for inner, stop in zip(source.datasets, source.cumulative_sizes, strict=True):
+        parts += _unwrapped(inner, [at - start for at in indices if start <= at < stop])
+        start = stop
+    return parts
