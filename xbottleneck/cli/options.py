@@ -1,5 +1,8 @@
 """Options and output that several commands share."""
 
+import dataclasses
+import functools
+import inspect
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +27,13 @@ Val = Annotated[Path | None, typer.Option(help="The validation split's table.")]
 Test = Annotated[Path | None, typer.Option(help="The test split's table.")]
 ImageColumn = Annotated[str | None, typer.Option(help="The column of images, if it is ambiguous.")]
 LabelColumn = Annotated[str | None, typer.Option(help="The column of classes, if it is ambiguous.")]
+ConceptColumns = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A concept column, as NAME or NAME=VALUE,VALUE; repeat for more. "
+        "By default, all that look like one."
+    ),
+]
 InputSize = Annotated[int | None, typer.Option(min=1, help="The input's side in pixels.")]
 CropPct = Annotated[float | None, typer.Option(help="The share of each side to keep.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds whatever is random.")]
@@ -38,6 +48,112 @@ Con = Annotated[str | None, typer.Option(help="Its opponent, likewise.")]
 LogDir = Annotated[Path | None, typer.Option(help="Write TensorBoard logs to this folder.")]
 Resume = Annotated[bool, typer.Option(help="Keep checkpoints, and go on from them after a kill.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def shared(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of options as one parameter. Each field becomes a flag."""
+    own = inspect.signature(command).parameters.values()
+    groups = {p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)}
+    fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
+    flat = [one for p in own for one in fields.get(p.name, {p.name: p}).values()]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        made = {n: kind(**{f: given.pop(f) for f in fields[n]}) for n, kind in groups.items()}
+        command(**given, **made)
+
+    keywords = [p.replace(kind=p.KEYWORD_ONLY) for p in flat]
+    vars(run)["__signature__"] = inspect.Signature(keywords)
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
+
+
+@dataclasses.dataclass(frozen=True)
+class Tables:
+    """Where a folder's labels are, and how to read them."""
+
+    table: Annotated[
+        Path | None,
+        typer.Option(help="CSV, xlsx, Parquet or JSON: a row for each image or each class."),
+    ] = None
+    train: Train = None
+    val: Val = None
+    test: Test = None
+    image: ImageColumn = None
+    label: Annotated[
+        list[str] | None,
+        typer.Option(help="The column of classes; or repeat it, for a 0/1 column for each class."),
+    ] = None
+    many_labels: Annotated[
+        bool, typer.Option("--many-labels", help="An image can have several labels.")
+    ] = False
+    group: Annotated[
+        str | None, typer.Option(help="A column, such as the patient, to keep in one split.")
+    ] = None
+    blank: Annotated[
+        list[str] | None,
+        typer.Option(help="What an empty yes/no cell means: no or unknown. Or COLUMN=MEANING."),
+    ] = None
+    minus_one: Annotated[
+        list[str] | None,
+        typer.Option(help="What -1 means: no, yes, unknown or value. Or COLUMN=MEANING."),
+    ] = None
+    unknown: Annotated[
+        list[str] | None,
+        typer.Option(help="A word that means unknown, in place of NA, ? and the like; repeat it."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.table and (self.train or self.val or self.test):
+            raise UsageError("Give either --table, or --train, --val and --test, but not both.")
+
+    @property
+    def files(self) -> Path | dict[str, Path] | None:
+        by_split = {"train": self.train, "val": self.val, "test": self.test}
+        return self.table or {name: path for name, path in by_split.items() if path} or None
+
+    def load(self, folder: Path, concepts: Any = None, **more: Any) -> Any:
+        """The folder's images, with every concept unless some are named."""
+        import xbottleneck as xb
+
+        given = {
+            "image": self.image,
+            "label": self.label[0] if self.label and len(self.label) == 1 else self.label,
+            "many_labels": self.many_labels,
+            "group": self.group,
+            "blank": _meanings("--blank", self.blank),
+            "minus_one": _meanings("--minus-one", self.minus_one),
+            "unknown": self.unknown,
+        }
+        more |= {name: value for name, value in given.items() if value}
+        return xb.load_images(folder, self.files, concepts=concepts, **more)
+
+    def images(self, folder: Path, concepts: Any = ()) -> Any:
+        """CUB's own layout, or a folder with its tables, of which only these concepts are read."""
+        import xbottleneck as xb
+
+        places = (folder.expanduser() / place for place in (".", "CUB_200_2011"))
+        if self == Tables() and any((p / "image_class_labels.txt").exists() for p in places):
+            return xb.datasets.cub(folder)
+        return self.load(folder, concepts if self.files else None)
+
+
+def _meanings(flag: str, texts: list[str] | None) -> str | dict[str, str] | None:
+    if not texts or (len(texts) == 1 and "=" not in texts[0]):
+        return texts[0] if texts else None
+    if not all("=" in text for text in texts):
+        raise UsageError(f"Give {flag} once for all columns, or as COLUMN=MEANING for each.")
+    return dict(text.rpartition("=")[::2] for text in texts)
+
+
+def concept_columns(texts: list[str] | None) -> list[Any] | None:
+    import xbottleneck as xb
+
+    parts = [(text, *text.partition("=")[::2]) for text in texts or ()]
+    named = [
+        xb.Concept(n, tuple(values.split(","))) if "," in values else t for t, n, values in parts
+    ]
+    return named or None
 
 
 def tables(
