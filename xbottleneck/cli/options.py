@@ -133,9 +133,12 @@ class Tables:
         import xbottleneck as xb
 
         places = (folder.expanduser() / place for place in (".", "CUB_200_2011"))
-        if self == Tables() and any((p / "image_class_labels.txt").exists() for p in places):
+        if self == NO_TABLES and any((p / "image_class_labels.txt").exists() for p in places):
             return xb.datasets.cub(folder)
         return self.load(folder, concepts if self.files else None)
+
+
+NO_TABLES = Tables()
 
 
 def _meanings(flag: str, texts: list[str] | None) -> str | dict[str, str] | None:

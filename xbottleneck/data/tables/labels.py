@@ -49,6 +49,6 @@ def one_label_each(table: Table, names: list[str], matrix: np.ndarray) -> list[s
         both = [name for name, cell in zip(names, matrix[several[0]], strict=True) if cell == 1]
         raise DataError(
             f"{table.where(int(several[0]))} has the classes {quote_all(both)}. Keep one; or, if "
-            "an image can have several labels, pass many_labels=True (--many-labels)."
+            "an image can have several labels, pass many_labels=True."
         )
     return [names[at] if n else None for at, n in zip(matrix.argmax(1), counts, strict=True)]
