@@ -1,6 +1,7 @@
 from . import datasets as datasets
 from . import metrics as metrics
 from . import testing as testing
+from .api.declaring import declare as declare
 from .api.evaluating import evaluate as evaluate
 from .api.exporting import export as export
 from .api.fitting import fit as fit

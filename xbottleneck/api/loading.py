@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from xbottleneck.api.protocol import METHODS, Model
 from xbottleneck.api.saved_format import CONFIG, FORMAT, FORMAT_VERSION, PROBE, WEIGHTS, checksum
 from xbottleneck.backbone import Backbone, rebuild
+from xbottleneck.backbone.declaration import Declaration, Declared
 from xbottleneck.backbone.probing import same_output
+from xbottleneck.backbone.sources import unwrap
 from xbottleneck.backbone.wrapped import Saved
 from xbottleneck.base.errors import StorageError, first_line, warn
 from xbottleneck.base.files import surviving_folder
@@ -110,12 +112,20 @@ def _rebuild(
 def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None) -> Backbone:
     if net is None and config["backbone"] is None:
         raise StorageError(
-            f"The backbone in {folder} cannot be rebuilt from a timm name. "
+            f"The backbone in {folder} cannot be rebuilt from a name. "
             "Pass a model made the same way: xb.load(path, backbone=model)."
         )
     shape = config["input_shape"]
-    net = rebuild.build(config["backbone"]) if net is None else net
-    backbone = Backbone(net, shape if len(shape) == 3 else None).to("cpu", _DTYPES[config["dtype"]])
+    # A model that is rebuilt by name was always read as it is now.
+    said = config.get("declaration", {"legacy": net is not None})
+    net = rebuild.build(config["backbone"]) if net is None else unwrap(net)[0]
+    statistics = {name: config["preprocessing"][name] for name in ("mean", "std")}
+    declared = Declared(
+        net, Declaration(**said, preprocessing=statistics if len(shape) == 3 else {})
+    )
+    backbone = Backbone(declared, shape if len(shape) == 3 else None).to(
+        "cpu", _DTYPES[config["dtype"]]
+    )
     backbone.restore(shape, config["preprocessing"])
     return backbone
 

@@ -53,7 +53,7 @@ def _write(model: Model, shape: tuple[int, ...], target: Path) -> None:
         ) from error
     if config["backbone"] is None:
         warn(
-            "The backbone cannot be rebuilt from a timm name and arguments. Its weights are saved, "
+            "The backbone cannot be rebuilt from a name and arguments. Its weights are saved, "
             "but xb.load will need backbone=, a model made the same way.",
             IncompleteSaveWarning,
         )
@@ -96,6 +96,7 @@ def _config(model: Model) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "library_version": __version__,
         "backbone": rebuild.describe(backbone),
+        "declaration": backbone.source.declared.config(),
         "input_shape": backbone.input_shape,
         "dtype": str(backbone.dtype).removeprefix("torch."),
         "preprocessing": dataclasses.asdict(backbone.preprocessing),

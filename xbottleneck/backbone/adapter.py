@@ -1,18 +1,20 @@
-"""One interface over any timm model or plain module."""
+"""One interface over the user's model."""
 
-import copy
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone import spatial
+from xbottleneck.backbone import entry, spatial
+from xbottleneck.backbone.hooks import copy_of
+from xbottleneck.backbone.map_search import find_tap
 from xbottleneck.backbone.preprocessing import Preprocessing
-from xbottleneck.backbone.probing import evaluating, probe_input
+from xbottleneck.backbone.probing import evaluating, probe_input, same_output
 from xbottleneck.backbone.sources import source_of, unwrap
 from xbottleneck.base.checks import check_count
 from xbottleneck.base.errors import DataError, UsageError, first_line
@@ -29,7 +31,7 @@ class Backbone(nn.Module):
     norm statistics do not drift.
 
     Args:
-        net: A timm model, or a module that gives one vector for each input.
+        net: Any module that gives one vector for each input.
         input_size: One side, or height and width, in place of the model's own size.
         preprocessing: Fields of `Preprocessing` to change, such as ``{"crop_pct": 1.0}``.
 
@@ -50,22 +52,58 @@ class Backbone(nn.Module):
         preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.net = _private_copy(unwrap(net))
+        net, declared = unwrap(net)
+        self.net = _private_copy(net)
         weights = itertools.chain(self.net.parameters(), self.net.buffers())
         sample = next((w for w in weights if w.is_floating_point()), torch.empty(0))
         # Follows .to(), so that device and dtype are known even for a module with no weights.
         self.register_buffer("_anchor", sample.new_empty(0), persistent=False)
-        self.source = source_of(self.net)
+        changes = {**declared.preprocessing, **(preprocessing or {})}
+        size = changes.pop("input_size", declared.input_size)
+        self.source = source_of(self.net, replace(declared, preprocessing=changes))
         self.preprocessing = self.source.preprocessing()
         self.input_shape: tuple[int, ...] | None = None
         self.width: int | None = None
-        self.many_labels = False
-        self._taps: dict[tuple[int, ...], spatial.Tap | None] = {}
-        changes = dict(preprocessing or {})
-        size = changes.pop("input_size", None)
+        # For each shape of input, where its map is, or why it has none.
+        self._taps: dict[tuple[int, ...], spatial.Tap | str] = {}
+        self._may_reorder = self.source.is_stock
         self._find_shape(size if input_size is None else input_size)
+        if self.input_shape is not None and len(self.input_shape) == 3:
+            self._study(self.accept(probe_input(self.input_shape).to(self.device)))
         self.preprocessing = self.preprocessing.updated(changes)
         self.train()
+
+    def _study(self, x: Tensor) -> None:
+        """Learn what the user's own code does before and after the library's model."""
+        source = self.source
+        source.study(x)
+        if source.is_stock:
+            return
+        if not entry.is_passed_on(self.net, source.core, x) and (
+            top := entry.pixel_range(self.net, x)
+        ):
+            self.preprocessing = self.preprocessing.updated({"mean": 0.0, "std": 1 / top})
+        if source.is_known:
+            # Their code may call .view() on what is no longer contiguous.
+            with torch.no_grad(), suppress(RuntimeError):
+                self.net(torch.cat([x, x]).contiguous(memory_format=torch.channels_last))
+                self._may_reorder = True
+
+    @property
+    def many_labels(self) -> bool:
+        """Whether each of its own outputs is a label that is present or absent on its own."""
+        return self.source.has_many_labels()
+
+    @property
+    def last_layer(self) -> nn.Linear | None:
+        """The linear layer that is proved to turn the embedding into the logits, if one does."""
+        name = self.source.wiring and self.source.wiring.last_layer
+        layer = self.net.get_submodule(name) if name else None
+        if not isinstance(layer, nn.Linear) or layer.in_features != self.width:
+            return None
+        x = probe_input(self.input_shape or ()).to(self.device)
+        with torch.no_grad(), evaluating(self):
+            return layer if same_output(layer(self(x)), self.logits(x)) else None
 
     @property
     def device(self) -> torch.device:
@@ -86,29 +124,34 @@ class Backbone(nn.Module):
 
     def _find_shape(self, size: int | Sequence[int] | None) -> None:
         if size is None:
-            shapes = self.source.likely_shapes()
+            shapes = self.source.likely_shapes(self.preprocessing.input_size)
         else:
             sides = tuple(size) if isinstance(size, Sequence) else (size, size)
             if len(sides) not in (2, 3):
                 raise UsageError(f"input_size must be a side, or height and width; got {size!r}.")
             sides = tuple(check_count("input_size", side) for side in sides)
-            full = (*self.preprocessing.input_size[: 3 - len(sides)], *sides)
-            shapes = [self.preprocessing.updated({"input_size": full}).input_size]
+            own = self.preprocessing.input_size
+            full = self.preprocessing.updated({"input_size": (*own[: 3 - len(sides)], *sides)})
+            is_open = self.source.is_known and len(sides) == 2
+            shapes = self.source.likely_shapes(full.input_size) if is_open else [full.input_size]
+        errors = []
         for shape in shapes:
             try:
                 self.measure(shape)
                 return
             except DataError as error:
-                if self.source.is_known or size is not None:
-                    raise UsageError(
-                        f"The model does not run on inputs of shape {shape_text(shape)} "
-                        f"({first_line(error.__cause__ or error)}). Pass input_size= with the size "
-                        "that it was built for; transformers take img_size= in timm.create_model."
-                    ) from error
+                errors.append(error.__cause__ or error)
+        # A module of the user's own may take an input that cannot be guessed.
+        if size is not None or self.source.is_stock:
+            raise UsageError(
+                f"The model does not run on inputs of shape {shape_text(shapes[0])} "
+                f"({first_line(errors[0])}). Pass input_size= with the size that it was built for; "
+                "timm's transformers take img_size= in timm.create_model."
+            ) from errors[0]
 
     def measure(self, shape: Sequence[int]) -> None:
         """Adopt the shape of one input, and learn the embedding's width from it."""
-        if not self.source.is_known:
+        if not self.source.is_stock:
             self.width = None  # it may depend on the shape
         self.width = self.probe(shape).shape[1]
         self.input_shape = tuple(shape)
@@ -129,25 +172,13 @@ class Backbone(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.accept(x)
         with self._explaining_shape(x):
-            output = self.source.run(x, own_logits=False)
-        embedding = self._as_vectors(output, x.shape[0])
+            embedding = self.source.run(x, own_logits=False)
         if self.width is not None and embedding.shape[1] != self.width:
             raise self._wrong_shape(x, f"its embedding has {embedding.shape[1]} features")
         return embedding
 
-    def _as_vectors(self, output: Any, batch: int) -> Tensor:
-        got = f"a {type(output).__name__}"
-        if isinstance(output, Tensor) and output.ndim >= 2 and output.shape[0] == batch:
-            if all(side == 1 for side in output.shape[2:]):
-                return output.flatten(1)
-            got = f"a tensor of shape {shape_text(output.shape)}"
-        raise UsageError(
-            f"The model must give one vector for each input, but gives {got}. "
-            f"{self.source.pooling_advice}"
-        )
-
     def logits(self, x: Tensor) -> Tensor:
-        """The model's own output, B×classes."""
+        """The model's own output, B×classes; or the logits behind it, if that is probabilities."""
         x = self.accept(x)
         with self._explaining_shape(x):
             return self.source.run(x, own_logits=True)
@@ -164,24 +195,29 @@ class Backbone(nn.Module):
         return outputs, tap.as_map(tapped[-1])
 
     def require_tap(self, x: Tensor) -> spatial.Tap:
-        tap = self.tap(x)
-        if tap is None:
-            raise UsageError(f"This model has no spatial map for inputs of {shape_text(x.shape)}.")
+        tap = self._tap_or_cause(x)
+        if isinstance(tap, str):
+            raise UsageError(
+                f"This model has no spatial map for inputs of {shape_text(x.shape)}: {tap}."
+            )
         return tap
 
     def tap(self, x: Tensor) -> spatial.Tap | None:
         """Where the spatial map is, for inputs of this shape; None if there is none."""
+        tap = self._tap_or_cause(x)
+        return None if isinstance(tap, str) else tap
+
+    def _tap_or_cause(self, x: Tensor) -> spatial.Tap | str:
         shape = tuple(x.shape[1:])
         if len(shape) == 3 and shape not in self._taps:
             with torch.inference_mode(False), evaluating(self), self._explaining_shape(x):
-                noise = probe_input(shape).to(self._anchor)
-                self._taps[shape] = spatial.find_tap(self.source, noise)
-        return self._taps.get(shape)
+                self._taps[shape] = find_tap(self.source, probe_input(shape).to(self._anchor))
+        return self._taps.get(shape, "they are not images")
 
     def arrange(self, x: Tensor) -> Tensor:
         """A batch on the model's device, in the memory order that it runs fastest with."""
         x = x.to(self.device)
-        fast = x.ndim == 4 and self.source.is_known
+        fast = x.ndim == 4 and self._may_reorder
         return x.contiguous(memory_format=torch.channels_last) if fast else x.contiguous()
 
     def accept(self, x: Tensor) -> Tensor:
@@ -193,7 +229,7 @@ class Backbone(nn.Module):
             )
         if x.ndim < 2 or x.shape[0] == 0:
             raise self._wrong_shape(x, "that is not a batch of one input or more")
-        if self.source.is_known:
+        if self.source.is_stock:
             if x.ndim != 4 or x.shape[1] != self.preprocessing.input_size[0]:
                 raise self._wrong_shape(x)
             if not x.is_floating_point():
@@ -208,7 +244,8 @@ class Backbone(nn.Module):
         try:
             yield
         except _SHAPE_ERRORS as error:
-            if tuple(x.shape[1:]) == self.input_shape or isinstance(error, torch.OutOfMemoryError):
+            has_other_cause = isinstance(error, torch.OutOfMemoryError | UsageError)
+            if has_other_cause or tuple(x.shape[1:]) == self.input_shape:
                 raise
             raise self._wrong_shape(x, first_line(error)) from error
 
@@ -236,7 +273,7 @@ class Backbone(nn.Module):
 
 def _private_copy(net: nn.Module) -> nn.Module:
     try:
-        copied = copy.deepcopy(net)
+        copied = copy_of(net)
     except Exception as error:
         raise UsageError(
             f"xbottleneck works on a copy of your model, but copy.deepcopy failed "

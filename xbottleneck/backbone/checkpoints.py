@@ -1,5 +1,6 @@
-"""A user's own timm checkpoint, as a model."""
+"""A user's own checkpoint, as a model."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,13 @@ from torch import Tensor, nn
 
 from xbottleneck.backbone.rebuild import create
 from xbottleneck.base.errors import StorageError, first_line
-from xbottleneck.base.names import quote
+from xbottleneck.base.names import quote, quote_all
+
+_OWN_MODEL = (
+    "If the model is a module of your own, name a function that builds it, as MODULE:FUNCTION."
+)
+# What training scripts save beside a model, and which never runs in it.
+_FOR_TRAINING = re.compile(r"\b(\w*_)?(loss|criterion|metrics?|ema|teacher)(_\w*)?\.")
 
 
 def from_checkpoint(name: str, path: Path, size: int | None = None) -> nn.Module:
@@ -21,26 +28,34 @@ def from_checkpoint(name: str, path: Path, size: int | None = None) -> nn.Module
         ending = f".{layers if isinstance(layers, str) else layers[0]}.weight"
         if found := [key for key in weights if f".{key}".endswith(ending)]:
             arguments[argument] = weights[min(found, key=len)].shape[axis]
-    net = create(name, pretrained=False, size=size, **arguments)
+    return _fill(create(name, pretrained=False, size=size, **arguments), weights, name, path)
+
+
+def with_checkpoint(net: nn.Module, name: str, path: Path) -> nn.Module:
+    """A model that is already built, with the file's weights."""
+    return _fill(net, _read(path), name, path)
+
+
+def _fill(net: nn.Module, given: dict[str, Tensor], name: str, path: Path) -> nn.Module:
     wanted = net.state_dict()
     # Lightning and other wrappers put their own attribute's name before every key.
     first = next(iter(wanted))
-    prefixes = [key.removesuffix(first) for key in weights if f".{key}".endswith(f".{first}")]
-    prefix = min(prefixes, key=len, default="")
-    weights = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
+    prefixes = [key.removesuffix(first) for key in given if f".{key}".endswith(f".{first}")]
+    prefix = min(prefixes, key=lambda one: (bool(_FOR_TRAINING.search(one)), len(one)), default="")
+    weights = {key.removeprefix(prefix): given[key] for key in given if key.startswith(prefix)}
     for key, value in wanted.items():
         saved = tuple(weights[key].shape) if key in weights else "absent"
         if saved != tuple(value.shape) and not key.endswith("num_batches_tracked"):
             raise StorageError(
                 f"{path} does not fit {quote(name)}: the weight {key} is {saved} in the file and "
-                f"{tuple(value.shape)} in the model. Check the architecture and the input size."
+                f"{tuple(value.shape)} in the model. Check the architecture and the input size. "
+                f"{_OWN_MODEL}"
             )
-    # ResNet-34 has every weight of ResNet-18, and more.
-    parts = {key.partition(".")[0] for key in wanted}
-    if extra := [key for key in weights if key not in wanted and key.partition(".")[0] in parts]:
+    placed = {prefix + key for key in wanted}
+    if extra := [key for key in given if key not in placed and not _FOR_TRAINING.search(key)]:
         raise StorageError(
-            f"{path} does not fit {quote(name)}, which has no {quote(extra[0])}. "
-            "Check the architecture."
+            f"{path} does not fit {quote(name)}, which has no place for {quote_all(extra)}. "
+            f"Check the architecture. {_OWN_MODEL}"
         )
     net.load_state_dict(weights, strict=False)
     return net.eval()

@@ -1,6 +1,5 @@
 """The classifier that is being explained: the user's own model, or one of our wrapped ones."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -12,6 +11,7 @@ from torch.nn import functional
 from xbottleneck.backbone import spatial
 from xbottleneck.backbone.adapter import Backbone
 from xbottleneck.backbone.fused import FusedCopy
+from xbottleneck.backbone.hooks import copy_of
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
@@ -44,6 +44,8 @@ class FrozenClassifier(nn.Module):
         self.has_own_head = self.wrapped is None or self.wrapped.has_own_head
         known = self.backbone.source.class_names() if self.wrapped is None else self.wrapped.classes
         self.names = list(known or [])
+        if len(self.names) == 1:
+            self.names.insert(0, f"no {self.names[0]}")
         self.many_labels = model.many_labels
         self.concept: Any = None
         self.label: int | None = None
@@ -62,7 +64,7 @@ class FrozenClassifier(nn.Module):
         if isinstance(model, WrappedModel):
             if not model.has_own_head:
                 model.decider.require_trained("explain")
-            return cls(copy.deepcopy(model))
+            return cls(copy_of(model))
         backbone = Backbone(model, input_size, preprocessing)
         if backbone.source.class_count() == 0:
             raise UsageError(

@@ -4,12 +4,11 @@ Each optimisation is tried on fixed inputs and dropped if it changes the result,
 families is needed.
 """
 
-import copy
 import math
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from xbottleneck.backbone.adapter import Backbone
+from xbottleneck.backbone.hooks import copy_of, hooked
 from xbottleneck.backbone.probing import probe_input, same_output
 from xbottleneck.base.checks import check_choice
 
@@ -84,7 +84,7 @@ class FusedCopy:
 
 
 def _folded(backbone: Backbone, x: Tensor) -> Backbone:
-    copied = copy.deepcopy(backbone).requires_grad_(False).eval()
+    copied = copy_of(backbone).requires_grad_(False).eval()
     for convolution, name in _pairs(copied, x):
         norm: Any = copied.get_submodule(name)
         statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
@@ -110,9 +110,7 @@ def _pairs(backbone: Backbone, x: Tensor) -> list[tuple[Any, str]]:
         elif inputs[0] is last[1] and module.running_mean is not None:
             pairs.append((last[0], module))
 
-    with ExitStack() as stack:
-        for module in names:
-            if type(module) in (nn.Conv2d, Conv2dSame, nn.BatchNorm2d, BatchNormAct2d):
-                stack.enter_context(module.register_forward_hook(note))
+    kinds = (nn.Conv2d, Conv2dSame, nn.BatchNorm2d, BatchNormAct2d)
+    with hooked([module for module in names if type(module) in kinds], note):
         backbone(x[:1])
     return [(first, names[norm]) for first, norm in pairs if calls[first] == calls[norm] == 1]

@@ -102,7 +102,8 @@ class Preprocessing:
             # A long thin strip would be enlarged to a huge image only to be cropped.
             image = image.resize((width, height), resample, self.crop_box(image.size))
         else:
-            fill = tuple(round(255 * value) for value in self.mean)
+            # As timm does: a border has the mean colour, and any other padding is black.
+            fill = tuple(round(255 * mean * (self.crop_mode == "border")) for mean in self.mean)
             resized = image.resize((fit_width, fit_height), resample)
             image = Image.new(image.mode, (width, height), fill)
             image.paste(resized, (-left, -top))
@@ -116,6 +117,15 @@ class Preprocessing:
         """A preprocessed C×H×W tensor back on the scale of 0 to 1."""
         mean, std = (torch.tensor(values)[:, None, None] for values in (self.mean, self.std))
         return x.float().cpu() * std + mean
+
+
+def crop_share(crop: int, resized: int) -> float:
+    """The ``crop_pct`` that resizes to exactly this many pixels, though sizes are rounded down."""
+    return (
+        crop / resized
+        if math.floor(crop / (crop / resized)) == resized
+        else crop / (resized + 1e-6)
+    )
 
 
 def _per_channel(

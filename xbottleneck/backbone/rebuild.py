@@ -1,4 +1,4 @@
-"""Describing a timm model by name and arguments, and building it again with no network."""
+"""Describing a model by name and arguments, and building it again with no network."""
 
 from typing import Any
 
@@ -7,15 +7,10 @@ import torch
 from torch import nn
 
 from xbottleneck.backbone.adapter import Backbone
-from xbottleneck.backbone.probing import same_output
+from xbottleneck.backbone.probing import evaluating, probe_input, same_output
+from xbottleneck.backbone.sources import LIBRARIES
 from xbottleneck.base.errors import UsageError, first_line
 from xbottleneck.base.names import quote, suggest
-
-# A saved folder may set these and no others: timm also has arguments that read files.
-_ARGUMENTS = frozenset(
-    {"num_classes", "in_chans", "img_size", "patch_size", "global_pool", "reg_tokens"}
-    | {"class_token", "dynamic_img_size", "output_stride", "depth"}
-)
 
 
 def require_known(name: str) -> None:
@@ -40,32 +35,40 @@ def create(name: str, *, pretrained: bool, size: int | None = None, **arguments:
 
 def build(blueprint: dict[str, Any]) -> nn.Module:
     """A model with random weights, from what `describe` gave."""
-    name, arguments = blueprint["architecture"], blueprint["arguments"]
-    if not timm.is_model(name):
-        raise ValueError(f"timm {timm.__version__} has no architecture {quote(name)}")
-    if unknown := sorted(set(arguments) - _ARGUMENTS):
-        raise ValueError(f"{quote(unknown[0])} is not an argument that a saved model may set")
-    arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
+    library = LIBRARIES[blueprint.get("library", "timm")]
     with torch.random.fork_rng(devices=[]):
-        return timm.create_model(name, pretrained=False, **arguments)
+        return library.build(blueprint["architecture"], blueprint["arguments"])
 
 
 def describe(backbone: Backbone) -> dict[str, Any] | None:
-    """The architecture and arguments that rebuild this model, or None if none can be found.
+    """The library, architecture and arguments that rebuild this model; None if none are found.
 
-    timm does not keep its constructor's arguments, so each guess is proved by building it and
+    A model does not keep its constructor's arguments, so each guess is proved by building it and
     comparing outputs.
     """
-    assert backbone.input_shape is not None
-    expected = backbone.probe(backbone.input_shape)
-    for blueprint in backbone.source.blueprints():
+    source, shape = backbone.source, backbone.input_shape
+    if source.core is not source.net or shape is None:
+        return None
+
+    def results(model: Backbone) -> list[torch.Tensor]:
+        with torch.no_grad(), evaluating(model):
+            output = model.source.output(model.accept(probe_input(shape).to(model.device)))
+        return [model.probe(shape), output.float()]
+
+    expected = results(backbone)
+    for architecture, arguments in source.blueprints():
+        blueprint = {
+            "library": source.library,
+            "architecture": architecture,
+            "arguments": arguments,
+        }
         try:
             net = build(blueprint).to(backbone.device, backbone.dtype)
             net.load_state_dict(backbone.net.state_dict())
-            got = Backbone(net, backbone.input_shape).probe(backbone.input_shape)
+            got = results(Backbone(net, shape))
         except Exception:
-            # A wrong guess can fail anywhere inside timm, with any exception.
+            # A wrong guess can fail anywhere inside the library, with any exception.
             continue
-        if same_output(got, expected):
+        if all(map(same_output, got, expected)):
             return blueprint
     return None

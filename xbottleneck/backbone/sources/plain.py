@@ -1,75 +1,183 @@
 """What the library needs to know about a model, and the answers for a module of unknown make."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from xbottleneck.backbone.declaration import Declaration
+from xbottleneck.backbone.hooks import hooked
+from xbottleneck.backbone.outputs import as_vectors
 from xbottleneck.backbone.preprocessing import Preprocessing
-from xbottleneck.backbone.probing import has_batch_norm
+from xbottleneck.backbone.probing import evaluating, has_batch_norm
+from xbottleneck.backbone.wiring import Wiring, trace_wiring
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import key, shape_text
 
 _LIKELY_SIDES = (224, 64, 32, 28, 128, 96, 256, 299)
+# Is given the features that the core pools, and returns those to go on with.
+OnFeatures = Callable[[Any], Any]
 
 
 class Source:
     """A plain module. Each library's adapter overrides whatever that library can tell.
 
     Attributes:
-        is_known: Whether it is an image model from a known library. Its preprocessing can then be
-            trusted, and it is safe to reorder its memory or to run it in several threads.
+        net: The user's whole model, whose ``forward`` gives the output that is explained.
+        core: The model from the library: ``net`` itself, or the module of it named ``core_name``.
+        core_count: How many models from known libraries ``net`` runs.
+        library: The name of its package.
+        is_known: Whether the core is an image model from a known library, whose preprocessing can
+            be trusted.
         pooling_advice: What to do if the model gives no single vector for each input.
         is_channels_last: Whether its maps are B×H×W×C.
         stages: The names of the modules that end its stages.
+        wiring: None until the model has been run.
     """
 
+    library = ""
     is_known = False
     pooling_advice = "End it with pooling and nn.Flatten()."
     is_channels_last = False
     stages: Collection[str] = ()
 
-    def __init__(self, net: Any) -> None:
-        self.net = net
+    def __init__(
+        self, net: Any, declared: Declaration, core_name: str = "", core_count: int = 1
+    ) -> None:
+        self.net, self.declared = net, declared
+        self.core: Any = net.get_submodule(core_name)
+        self.core_name, self.core_count = core_name, core_count
+        self.wiring: Wiring | None = None
 
-    def run(self, x: Tensor, own_logits: bool) -> Any:
-        """The model's own output, or else its embedding. A plain module's are the same."""
-        return self.net(x)
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        return False
 
-    def final_features(self, x: Tensor) -> Any:
-        """What the model pools, if its library says. `run_head` finishes from there."""
-        return None
-
-    def run_head(self, features: Any, own_logits: bool) -> Any:
+    @staticmethod
+    def build(architecture: str, arguments: dict[str, Any]) -> nn.Module:
+        """A model with random weights, from one of `blueprints`. It may read no file or URL."""
         raise NotImplementedError
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether only the library's code runs, so that several threads may run it at once."""
+        package = getattr(self.net.forward, "__module__", None) or ""
+        return self.core is self.net and package.partition(".")[0] == self.library
+
+    @property
+    def knows_its_maps(self) -> bool:
+        """Whether the library says which tensors are maps, so that they need no checking."""
+        return False
+
+    def study(self, x: Tensor) -> Wiring:
+        """Learn the wiring from one pass, the first time."""
+        if self.wiring is None:
+            with torch.no_grad(), evaluating(self.net):
+                self.wiring = self._trace(x[:1].detach().clone())
+        return self.wiring
+
+    def _trace(self, x: Tensor) -> Wiring:
+        return trace_wiring(
+            self.net, self.core, lambda: self.output(x), self.declared, self.is_stock
+        )
+
+    def output(self, x: Tensor) -> Tensor:
+        """What the user's ``forward`` gives, as B×n."""
+        return self.vectors(self.net(x), len(x))
+
+    def vectors(self, output: Any, batch: int) -> Tensor:
+        if (found := as_vectors(output, batch)) is not None:
+            return found
+        got, advice = f"a {type(output).__name__}", "Hold it in a module that returns the logits."
+        if isinstance(output, Tensor):
+            got, advice = f"a tensor of shape {shape_text(output.shape)}", self.pooling_advice
+        raise UsageError(
+            f"The model must give one vector for each input, but gives {got}. {advice}"
+        )
+
+    def run(self, x: Tensor, own_logits: bool, on_features: OnFeatures | None = None) -> Tensor:
+        """The model's own logits, or else its embedding. A plain module's is its output."""
+        if own_logits:
+            return self.study(x).activation.undo(lambda: self.output(x))
+        layer = self.embedding_layer(self.study(x)) if self.is_known else None
+        if layer is None:
+            return self.output(x)
+        seen: list[Tensor] = []
+        with hooked([self.net.get_submodule(layer)], lambda _, given: seen.append(given[0]), True):
+            self.net(x)
+        return seen[-1]
+
+    def embedding_layer(self, wiring: Wiring) -> str | None:
+        """The layer that is given the embedding: the core's classifier, or else the user's."""
+        if self.is_alone(wiring) and self.core_class_count() and wiring.core_layer is not None:
+            return wiring.core_layer
+        return None if wiring.equals_core and not self.core_class_count() else wiring.last_layer
+
+    def is_alone(self, wiring: Wiring) -> bool:
+        """Whether each image goes through one known model, once."""
+        return self.core_count == 1 and wiring.core_passes == 1
 
     def last_stage(self, x: Tensor) -> Tensor | None:
         """The last stage's B×C×H×W map, if its library can give that."""
         return None
 
-    def _first_layer(self) -> nn.Conv2d | nn.Linear | None:
-        return next((m for m in self.net.modules() if isinstance(m, nn.Conv2d | nn.Linear)), None)
-
     def input_channels(self) -> int:
-        return getattr(self._first_layer(), "in_channels", 3)
+        return getattr(_first_layer(self.core), "in_channels", 3)
 
     def preprocessing(self) -> Preprocessing:
         """What the model was trained with. If that is unknown, ImageNet's statistics."""
         return Preprocessing((self.input_channels(), 224, 224))
 
-    def likely_shapes(self) -> list[tuple[int, ...]]:
-        """Input shapes to try, when the user names none."""
-        layer = self._first_layer()
+    def likely_shapes(self, own: tuple[int, int, int]) -> list[tuple[int, ...]]:
+        """Input shapes to try when the user names none, given that of `preprocessing`."""
+        if self.is_known:  # the user's module may make three channels from one
+            return [own] if self.is_stock else [own, (1, *own[1:])]
+        layer = _first_layer(self.net)
         if isinstance(layer, nn.Conv2d):
             return [(layer.in_channels, side, side) for side in _LIKELY_SIDES]
         return [] if layer is None else [(layer.in_features,)]
 
-    def class_count(self) -> int | None:
-        count = getattr(self.net, "num_classes", None)
+    def core_class_count(self) -> int | None:
+        """0 if the core has no classifier; None if that is unknown."""
+        count = getattr(self.core, "num_classes", None)
         return count if isinstance(count, int) else None
 
-    def class_names(self) -> list[str] | None:
+    def core_class_names(self) -> Sequence[str] | None:
         return None
 
-    def blueprints(self) -> Iterator[dict[str, Any]]:
+    def class_count(self) -> int | None:
+        wiring, count = self.wiring, self.core_class_count()
+        if wiring is None or not self.is_known:
+            return count
+        is_encoder = count == 0 and wiring.equals_core
+        return 0 if is_encoder else wiring.output_count
+
+    def class_names(self) -> list[str] | None:
+        """The names of the outputs, if the user gave them or they are the core's."""
+        if (given := self.declared.classes) is not None:
+            count = self.wiring.output_count if self.wiring else len(given)
+            if len(given) != count and (count, len(given)) != (1, 2):
+                raise UsageError(
+                    f"{len(given):,} classes were declared, but the model has {count:,} outputs."
+                )
+            return list(given)
+        names = self.core_class_names() if self.wiring and self.wiring.follows_core else None
+        if names is None or len(names) != self.class_count():
+            return None
+        uses = Counter(map(key, names))  # ImageNet has a crane that flies and a crane that lifts
+        return [f"{name} ({at})" if uses[key(name)] > 1 else name for at, name in enumerate(names)]
+
+    def has_many_labels(self) -> bool:
+        """Whether each output is a label that is present or absent, whatever the others are."""
+        if self.wiring is not None and self.wiring.output_count == 1:
+            return False
+        if self.declared.many_labels is not None:
+            return self.declared.many_labels
+        return self.wiring is not None and self.wiring.activation.name == "sigmoid"
+
+    def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Guesses at the architecture and the arguments that would build the model again."""
         return iter(())
 
@@ -77,6 +185,17 @@ class Source:
         """Whether a gradient must be taken with a batch of two or more.
 
         On a CPU, torch 2.14 scrambles batch norm's gradient for a batch of one if its output was
-        flattened into tokens.
+        flattened into tokens. In the known libraries, that needs attention or LayerNorm.
         """
-        return has_batch_norm(self.net)
+        parts = self.net.modules()
+        has_tokens = any("Att" in type(p).__name__ or isinstance(p, nn.LayerNorm) for p in parts)
+        return has_batch_norm(self.net) and (has_tokens or not self.is_known)
+
+
+def _first_layer(net: nn.Module) -> nn.Conv2d | nn.Linear | None:
+    return next((m for m in net.modules() if isinstance(m, nn.Conv2d | nn.Linear)), None)
+
+
+def made_by(module: nn.Module, package: str) -> type | None:
+    """The module's nearest class that a package defines."""
+    return next((c for c in type(module).__mro__ if c.__module__.startswith(f"{package}.")), None)

@@ -1,90 +1,188 @@
 """timm's models."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
+import timm
+import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 from torch import Tensor, nn
 
+from xbottleneck.backbone.declaration import Declaration
+from xbottleneck.backbone.outputs import as_vectors
 from xbottleneck.backbone.preprocessing import Preprocessing
-from xbottleneck.backbone.sources.plain import Source
-from xbottleneck.base.names import key
+from xbottleneck.backbone.sources.plain import OnFeatures, Source
+from xbottleneck.backbone.wiring import Wiring, trace_wiring
+from xbottleneck.base.names import quote
+
+# A saved folder may set these and no others: timm also has arguments that read files.
+_ARGUMENTS = frozenset(
+    {"num_classes", "in_chans", "img_size", "patch_size", "global_pool", "reg_tokens"}
+    | {"class_token", "dynamic_img_size", "output_stride", "depth"}
+)
+_listener: ContextVar[Callable[[Tensor, Any], Any] | None] = ContextVar("listener", default=None)
+
+
+class _Watched:
+    """Stands in for ``forward_features``, which is a method and so takes no hook."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __call__(self, x: Tensor, *more: Any, **options: Any) -> Any:
+        features, listener = self.method(x, *more, **options), _listener.get()
+        return features if listener is None else listener(x, features)
 
 
 class TimmSource(Source):
+    library = "timm"
     is_known = True
     pooling_advice = (
         'Create it with pooling: not with global_pool="", and not as an "_enc" variant.'
     )
 
-    def __init__(self, net: Any) -> None:
-        super().__init__(net)
-        self.is_channels_last = str(getattr(net, "output_fmt", "")).endswith("NHWC")
-        self.stages = {stage["module"] for stage in getattr(net, "feature_info", [])}
+    def __init__(
+        self, net: Any, declared: Declaration, core_name: str = "", core_count: int = 1
+    ) -> None:
+        super().__init__(net, declared, core_name, core_count)
+        core, prefix = self.core, f"{core_name}." if core_name else ""
+        self.is_channels_last = str(getattr(core, "output_fmt", "")).endswith("NHWC")
+        self.stages = {prefix + stage["module"] for stage in getattr(core, "feature_info", [])}
+        # Whether the user's forward calls forward_features once; and whether it is proved to be
+        # just that and forward_head, which can then be run in its place.
+        self._is_watched = self._is_direct = declared.legacy
+        if not isinstance(core.forward_features, _Watched):
+            core.forward_features = _Watched(core.forward_features)
 
     @staticmethod
-    def recognises(net: nn.Module) -> bool:
-        parts = ("forward_features", "forward_head", "num_features")
-        return all(hasattr(net, name) for name in parts)
+    def recognises(module: nn.Module) -> bool:
+        # By its class, since PEFT's wrapper passes for the model that it holds.
+        has_methods = all(hasattr(type(module), f"forward_{n}") for n in ("features", "head"))
+        return has_methods and hasattr(module, "num_features")
 
-    def run(self, x: Tensor, own_logits: bool) -> Any:
-        return self.run_head(self.final_features(x), own_logits)
+    @staticmethod
+    def build(architecture: str, arguments: dict[str, Any]) -> nn.Module:
+        if not timm.is_model(architecture):
+            raise ValueError(f"timm {timm.__version__} has no architecture {quote(architecture)}")
+        if unknown := sorted(set(arguments) - _ARGUMENTS):
+            raise ValueError(f"{quote(unknown[0])} is not an argument that a saved model may set")
+        arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
+        return timm.create_model(architecture, pretrained=False, **arguments)
 
-    def final_features(self, x: Tensor) -> Any:
-        features = self.net.forward_features(x)
-        # With aux_logits=True, Inception returns an auxiliary output that its head does not take.
-        return features[0] if getattr(self.net, "aux_logits", False) else features
+    @property
+    def knows_its_maps(self) -> bool:
+        return self._is_watched
 
-    def run_head(self, features: Any, own_logits: bool) -> Any:
-        return self.net.forward_head(features, pre_logits=not own_logits)
+    def _trace(self, x: Tensor) -> Wiring:
+        if self.declared.legacy:
+            return trace_wiring(
+                self.net, self.core, lambda: self._direct(x, True), self.declared, True
+            )
+        outputs: list[Tensor] = []
+
+        def run() -> Tensor:
+            outputs.append(self.output(x))
+            return outputs[0]
+
+        with self._watching() as calls:
+            wiring = trace_wiring(self.net, self.core, run, self.declared, self.is_stock)
+        self._is_watched = len(calls) == 1 and self.is_alone(wiring)
+        if self._is_watched and self.core is self.net:
+            given, features = calls[0]
+            own = as_vectors(self.core.forward_head(features), len(x))
+            is_same = own is not None and torch.equal(own, outputs[0])
+            self._is_direct = is_same and given.shape == x.shape and torch.equal(given, x)
+        return replace(wiring, equals_core=True, follows_core=True) if self._is_direct else wiring
+
+    @contextmanager
+    def _watching(
+        self, on_features: OnFeatures | None = None
+    ) -> Iterator[list[tuple[Tensor, Any]]]:
+        """Collect what ``forward_features`` is given and gives, in this thread."""
+        calls: list[tuple[Tensor, Any]] = []
+
+        def listen(x: Tensor, given: Any) -> Any:
+            features, *rest = given if self._has_aux else (given,)
+            calls.append((x, features if on_features is None else on_features(features)))
+            return (calls[-1][1], *rest) if self._has_aux else calls[-1][1]
+
+        token = _listener.set(listen)
+        try:
+            yield calls
+        finally:
+            _listener.reset(token)
+
+    @property
+    def _has_aux(self) -> bool:
+        """With aux_logits=True, Inception adds an auxiliary output to its features and logits."""
+        return bool(getattr(self.core, "aux_logits", False))
+
+    def vectors(self, output: Any, batch: int) -> Tensor:
+        is_pair = self._has_aux and isinstance(output, tuple)
+        return super().vectors(output[0] if is_pair else output, batch)
+
+    def _direct(self, x: Tensor, own_logits: bool, on_features: OnFeatures | None = None) -> Tensor:
+        features = self.core.forward_features(x)
+        features = features[0] if self._has_aux else features
+        features = features if on_features is None else on_features(features)
+        return self.vectors(self.core.forward_head(features, pre_logits=not own_logits), len(x))
+
+    def run(self, x: Tensor, own_logits: bool, on_features: OnFeatures | None = None) -> Tensor:
+        wiring = self.study(x)
+        if self._is_direct and own_logits:
+            return wiring.activation.undo(lambda: self._direct(x, True, on_features))
+        if self._is_direct:
+            return self._direct(x, False, on_features)
+        with self._watching(on_features) as calls:
+            if own_logits or not self._gives_embedding(wiring):
+                return super().run(x, own_logits)
+            self.net(x)
+        return self.vectors(self.core.forward_head(calls[0][1], pre_logits=True), len(x))
+
+    def _gives_embedding(self, wiring: Wiring) -> bool:
+        """Whether the core's own head is in use, so that what it pools is the embedding."""
+        is_called = wiring.calls_core or self.core is self.net
+        uses_head = wiring.equals_core or (is_called and self.core_class_count())
+        return self._is_watched and bool(uses_head)
 
     def last_stage(self, x: Tensor) -> Tensor | None:
+        if not self._is_direct:
+            with self._watching() as calls:
+                self.net(x)
+            x = calls[0][0]
         try:
-            return self.net.forward_intermediates(x, indices=1, intermediates_only=True)[-1]
+            return self.core.forward_intermediates(x, indices=1, intermediates_only=True)[-1]
         except (AttributeError, AssertionError, RuntimeError, TypeError, ValueError):
             return None
 
     def input_channels(self) -> int:
-        declared = getattr(self.net, "in_chans", None)
+        declared = getattr(self.core, "in_chans", None)
         return declared if isinstance(declared, int) else super().input_channels()
 
     def preprocessing(self) -> Preprocessing:
-        config = resolve_model_data_config(self.net)
-        size = _built_size(self.net) or config["input_size"][1:]
+        config = resolve_model_data_config(self.core)
+        size = _built_size(self.core) or config["input_size"][1:]
         return Preprocessing(**{**config, "input_size": (self.input_channels(), *size)})
 
-    def likely_shapes(self) -> list[tuple[int, ...]]:
-        return [self.preprocessing().input_size]
-
-    def needs_two_inputs(self) -> bool:
-        """Only timm's models with attention or LayerNorm flatten a map into tokens."""
-        parts = self.net.modules()
-        has_tokens = any("Att" in type(p).__name__ or isinstance(p, nn.LayerNorm) for p in parts)
-        return has_tokens and super().needs_two_inputs()
-
-    def class_names(self) -> list[str] | None:
-        """The names of its outputs, if it still has the head of its pretrained weights."""
-        config, count = getattr(self.net, "pretrained_cfg", None), self.class_count()
+    def core_class_names(self) -> list[str] | None:
+        """Those of its pretrained weights, if it still has their head."""
+        config, count = getattr(self.core, "pretrained_cfg", None), self.core_class_count()
         if not isinstance(config, dict):
             return None
-        names, marks = config.get("label_names"), range(count or 0)
-        if not isinstance(names, list | tuple):
-            subset = infer_imagenet_subset(self.net) if config.get("num_classes") == count else None
-            if subset is None:
-                return None
-            info = ImageNetInfo(subset)
-            names = [info.index_to_description(index).split(",")[0] for index in marks]
-        if len(names) != count:
-            return None
-        # ImageNet has a crane that flies and a crane that lifts.
-        uses = Counter(map(key, names))
-        return [
-            f"{n} ({i})" if uses[key(n)] > 1 else str(n) for i, n in zip(marks, names, strict=True)
-        ]
+        if names := config.get("label_names"):
+            if isinstance(names, dict):  # from JSON, whose keys are text
+                by_index = {int(index): name for index, name in names.items()}
+                names = [by_index.get(index, index) for index in range(max(by_index) + 1)]
+            descriptions = config.get("label_descriptions") or {}
+            return [str(descriptions.get(name, name)) for name in names]
+        is_same_head = config.get("num_classes") == count
+        return imagenet_names(infer_imagenet_subset(self.core) if is_same_head else None)
 
-    def blueprints(self) -> Iterator[dict[str, Any]]:
+    def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
         net, architecture = self.net, getattr(self.net, "pretrained_cfg", {}).get("architecture")
         if not architecture:
             return
@@ -113,7 +211,14 @@ class TimmSource(Source):
         for count in range(len(extras) + 1):
             for chosen in itertools.combinations(extras, count):
                 added = {name: value for extra in chosen for name, value in extra.items()}
-                yield {"architecture": architecture, "arguments": base | added}
+                yield architecture, base | added
+
+
+def imagenet_names(subset: str | None) -> list[str] | None:
+    if subset is None:
+        return None
+    info = ImageNetInfo(subset)
+    return [info.index_to_description(index).split(",")[0] for index in range(info.num_classes())]
 
 
 def _built_size(net: nn.Module) -> tuple[int, int] | None:

@@ -1,0 +1,160 @@
+"""torchvision's and transformers' classifiers, as they come."""
+
+import json
+
+import family_checks
+import numpy as np
+import pytest
+import torch
+import torchvision.models as tv
+import transformers as hf
+from holders import Holder
+from PIL import Image
+from torch import nn
+from torch.testing import assert_close
+
+import xbottleneck as xb
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.classifier import FrozenClassifier
+
+VIT = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
+STAGES = {"hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1], "num_labels": 3}
+SWIN = {"embed_dim": 12, "depths": [2, 2, 2, 2], "num_heads": [1, 2, 2, 2]}
+MODELS = {
+    "torchvision ResNet": lambda: tv.ResNet(tv.resnet.BasicBlock, [1, 1, 1, 1], num_classes=3),
+    "torchvision ViT": lambda: tv.VisionTransformer(96, 16, 3, 2, 32, 64, num_classes=3),
+    "torchvision Swin": lambda: tv.SwinTransformer(
+        [4, 4], **SWIN, window_size=[7, 7], num_classes=3
+    ),
+    "transformers ResNet": lambda: hf.ResNetForImageClassification(hf.ResNetConfig(**STAGES)),
+    "transformers ViT": lambda: hf.ViTForImageClassification(
+        hf.ViTConfig(**VIT, image_size=96, num_labels=3)
+    ),
+    "transformers Swin": lambda: hf.SwinForImageClassification(hf.SwinConfig(**SWIN, num_labels=3)),
+    "transformers ConvNeXt": lambda: hf.ConvNextForImageClassification(hf.ConvNextConfig(**STAGES)),
+}
+GRIDS = {"ViT": (6, 6), "Swin": (7, 7), "ResNet": (7, 7), "ConvNeXt": (7, 7)}
+PHOTO = Image.fromarray(
+    np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
+).resize((400, 300))
+
+
+def last_linear(net):
+    return [part for part in net.modules() if isinstance(part, nn.Linear)][-1]
+
+
+def logits(net, x):
+    output = net(x)
+    return getattr(output, "logits", output)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_planted_patch_lights_its_corner(name):
+    net = MODELS[name]().eval()
+    backbone = Backbone(net)
+    x, marked = family_checks.examples(backbone.input_shape)
+    features, head = backbone(x), last_linear(net)
+    head.weight.data[0] = features[marked].mean(0) - features[~marked].mean(0)
+    assert backbone.width == head.in_features
+    assert backbone.feature_map(x[:1]).shape[2:] == GRIDS[name.split()[1]]
+    assert_close(Backbone(net).logits(x[:1]), logits(net, x[:1]))
+
+    maps = xb.attribute(net, x[1:3], "gradcam", target=0, relu=False).maps
+    assert list(map(family_checks.brightest_quarter, maps)) == [(0, 1), (1, 0)]
+    assert_close(xb.attribute(Holder(net), x[1:3], "gradcam", target=0, relu=False).maps, maps)
+    assert family_checks.lights_a_patch(net)
+
+
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [
+        ("torchvision ResNet", lambda net, x: nn.Sequential(*list(net.children())[:-2])(x)),
+        ("torchvision Swin", lambda net, x: net.norm(net.features(x)).permute(0, 3, 1, 2)),
+        ("transformers ResNet", lambda net, x: net.resnet(x).last_hidden_state),
+        ("transformers Swin", lambda net, x: net.swin(x).last_hidden_state.mT.unflatten(2, (7, 7))),
+    ],
+)
+def test_gradcam_is_the_class_activation_map(name, features):
+    net, x = MODELS[name]().eval(), torch.randn(1, 3, 224, 224)
+    exact = torch.einsum("c,bchw->bhw", last_linear(net).weight[2], features(net, x)) / 49
+    expected = nn.functional.interpolate(exact[None], 224, mode="bilinear")[0]
+    assert_close(xb.attribute(net, x, "gradcam", target=2, relu=False).maps, expected)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small"])
+def test_torchvisions_preprocessing_and_names(name):
+    classifier, weights = FrozenClassifier.copying(tv.get_model(name)), tv.get_model_weights(name)
+    assert_close(classifier.backbone.preprocessing(PHOTO), weights.DEFAULT.transforms()(PHOTO))
+    assert classifier.names[:3] == weights.DEFAULT.meta["categories"][:3]
+
+
+def downloaded(folder, processor, **config):
+    """As `from_pretrained` gives it, with a processor beside its weights."""
+    names = {0: "rust", 1: "mould"}
+    config = hf.ResNetConfig(**STAGES | {"num_labels": 2}, id2label=names, **config)
+    hf.ResNetForImageClassification(config).save_pretrained(folder)
+    if processor is not None:
+        processor.save_pretrained(folder)
+    return hf.AutoModelForImageClassification.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: hf.ViTImageProcessor(size={"height": 64, "width": 96}, image_mean=[0.1, 0.2, 0.3]),
+        lambda: hf.ViTImageProcessor(do_rescale=False, do_normalize=False),
+        lambda: hf.ConvNextImageProcessor(size={"shortest_edge": 112}),
+        lambda: hf.ConvNextImageProcessor(),
+        lambda: hf.BitImageProcessor(size={"shortest_edge": 232}),
+        lambda: hf.DeiTImageProcessor(),
+    ],
+)
+def test_the_processors_settings_and_the_label_names(make, tmp_path):
+    classifier = FrozenClassifier.copying(Holder(downloaded(tmp_path, make())))
+    theirs = make()(PHOTO, return_tensors="pt").pixel_values[0].float()
+    assert (classifier.backbone.preprocessing(PHOTO) - theirs).abs().mean() < 0.02 * theirs.std()
+    assert classifier.names == ["rust", "mould"] and not classifier.many_labels
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(lambda: None, "cannot be loaded"), (lambda: hf.MobileViTImageProcessor(), "does more than")],
+)
+def test_a_processor_that_cannot_be_followed(make, message, tmp_path):
+    net = downloaded(tmp_path, make())
+    with pytest.warns(xb.XBottleneckWarning, match=message):
+        Backbone(net)
+    assert Backbone(xb.declare(net, preprocessing={"mean": 0.25})).preprocessing.mean[0] == 0.25
+
+
+def test_many_labels_in_the_config(tmp_path):
+    net = downloaded(tmp_path, hf.ViTImageProcessor(), problem_type="multi_label_classification")
+    assert Backbone(net).many_labels
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: tv.shufflenet_v2_x0_5(num_classes=3), MODELS["transformers ViT"]]
+)
+def test_it_saves_and_loads_by_name(make, shapes_data, tmp_path):
+    model = xb.wrap_with_cem(make(), shapes_data.concepts, input_size=96)
+    xb.fit(model, shapes_data, epochs=1)
+    loaded, image = xb.load(xb.save(model, tmp_path / "model")), shapes_data.paths[0]
+    assert_close(loaded.predict(image).logits, model.predict(image).logits)
+
+
+def test_a_saved_config_cannot_ask_for_code(tmp_path):
+    folder = xb.save(xb.wrap_classifier(MODELS["transformers ViT"]()), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["backbone"]["arguments"] |= {
+        "attn_implementation": "no such kernel",
+        "_name_or_path": ".",
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    built = xb.load(folder).backbone.net.config
+    assert built._attn_implementation == "sdpa" and not built.name_or_path
+
+
+def test_it_exports(shapes_data, tmp_path):
+    model = xb.wrap_classifier(Holder(MODELS["transformers ResNet"]()), input_size=32)
+    xb.fit(model, shapes_data, epochs=1)
+    assert xb.export(model, tmp_path / "model.onnx").stat().st_size > 10_000
