@@ -47,6 +47,7 @@ from .concepts.results import Prediction as Prediction
 from .concepts.wrapping import wrap_classifier as wrap_classifier
 from .concepts.wrapping import wrap_with_bottleneck as wrap_with_bottleneck
 from .concepts.wrapping import wrap_with_cem as wrap_with_cem
+from .data.as_data import as_data as as_data
 from .data.dataset import Data as Data
 from .data.load_images import load_images as load_images
 from .data.load_tensors import load_tensors as load_tensors

@@ -6,7 +6,7 @@ from xbottleneck.api.protocol import Model, require_model
 from xbottleneck.base.checks import check_options, check_seed
 from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.errors import DataError
-from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.evaluation.scoring import choose_metrics, measure
 from xbottleneck.features.cache import CacheLike
@@ -14,7 +14,7 @@ from xbottleneck.features.cache import CacheLike
 
 def evaluate(
     model: Model,
-    data: Data,
+    data: DataLike,
     metrics: ChoiceLike | Iterable[ChoiceLike] | None = None,
     *,
     split: str = "test",
@@ -38,7 +38,8 @@ def evaluate(
         progress: Show progress bars on standard error.
     """
     require_model(model).require_trained("evaluate")
-    rows, trial_type = require_data(data).rows(split), model.trial_type
+    data = as_data(data, split, progress=progress)
+    rows, trial_type = data.rows(split), model.trial_type
     chosen, options = choose_metrics(metrics, trial_type), {"players": players}
     given = {name: value for name, value in options.items() if value is not None}
     check_options(trial_type.subject, trial_type.of, given, skip=6)

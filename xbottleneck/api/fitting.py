@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from xbottleneck.api.protocol import Model, require_model
-from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.training.history import Epoch, History
 
 
 def fit(
     model: Model,
-    data: Data,
+    data: DataLike,
     *,
     seed: int = 0,
     epochs: int | None = None,
@@ -65,6 +65,6 @@ def fit(
     settings |= {"optimizer": optimizer, "on_epoch": on_epoch, "cache": cache, "resume": resume}
     settings |= {"log_dir": log_dir, "progress": progress}
     chosen = require_model(model).settings_type.of(settings)
-    history = model.train_on(require_data(data), chosen)
+    history = model.train_on(as_data(data, "train", progress=progress), chosen)
     history.seconds = time.monotonic() - started
     return history

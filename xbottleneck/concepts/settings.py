@@ -12,7 +12,7 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.concepts.loss import RECIPES, Rate
 from xbottleneck.concepts.objective import SCHEDULES
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.inputs import Augment, Tensors
+from xbottleneck.data.inputs import Augment
 from xbottleneck.training.augmentation import flip_and_shift
 from xbottleneck.training.settings import Plan, Settings
 
@@ -62,7 +62,7 @@ class ConceptSettings(Settings):
 
     def augmentation(self, data: Data) -> Augment | None:
         if self.augment is None or self.augment is True:
-            return None if isinstance(data.inputs, Tensors) else flip_and_shift
+            return None if data.inputs.tensor_shape else flip_and_shift
         return self.augment or None
 
     def for_features(

@@ -18,8 +18,9 @@ from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.choices import ChoiceLike, choose_all
 from xbottleneck.base.errors import UsageError, XBottleneckWarning, warn
 from xbottleneck.base.files import write_file
+from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.classes import are_unnamed, class_names
-from xbottleneck.data.dataset import Data, image_shape, require_data, some_rows
+from xbottleneck.data.dataset import image_shape, some_rows
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.debate.model import Debater, check_beside
 from xbottleneck.evaluation.section import ReportRequest
@@ -30,7 +31,7 @@ from xbottleneck.saliency.report import MapSection
 
 def report(
     model: nn.Module,
-    data: Data,
+    data: DataLike,
     path: str | os.PathLike[str] = "report.html",
     *,
     debate: Debater | None = None,
@@ -69,7 +70,8 @@ def report(
     ]
     for method in methods:
         method.require_trained("report")
-    rows = some_rows(require_data(data), split, check_count("images", images), check_seed(seed))
+    data = as_data(data, split, progress=progress)
+    rows = some_rows(data, split, check_count("images", images), check_seed(seed))
     choices = choose_all("explainers", baselines)
     classifier = FrozenClassifier.copying(shown, image_shape(data))
     measure = functools.partial(

@@ -29,8 +29,9 @@ from xbottleneck.base.errors import (
 from xbottleneck.base.names import quote
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import sample
-from xbottleneck.data.dataset import Data, image_shape, require_data
-from xbottleneck.data.inputs import Tensors, digest
+from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.dataset import Data, image_shape
+from xbottleneck.data.inputs import digest
 from xbottleneck.data.pictures import as_picture
 from xbottleneck.evaluation.runs import Record, RunFolder
 from xbottleneck.evaluation.scoring import choose_metrics
@@ -46,7 +47,7 @@ _CHUNK, _SHOWN, _SHOWN_SIDE = 10, 6, 112
 
 def compare(
     models: nn.Module | Mapping[str, nn.Module],
-    data: Data,
+    data: DataLike,
     explainers: Sequence[ChoiceLike] | None = None,
     metrics: Sequence[ChoiceLike] | None = None,
     *,
@@ -81,7 +82,8 @@ def compare(
     choices = choose_all("explainers", asked)
     if not (named and choices):
         raise UsageError("A comparison needs a model and an explainer.")
-    measures, pool = choose_metrics(metrics, MapTrial), require_data(data).rows(split)
+    data = as_data(data, split, progress=progress)
+    measures, pool = choose_metrics(metrics, MapTrial), data.rows(split)
     rows = sample(pool, check_count("images", images), check_seed(seed)).tolist()
     files = {} if masks is None else mask_files(data, rows, Path(masks).expanduser())
     run_folder, found = None if out is None else RunFolder(out), []
@@ -174,7 +176,7 @@ class _Job:
                 else [compute({})]
             )
             for one, heat in zip(x, chunks[-1]["shown"], strict=False):
-                image = as_picture(backbone, one, not isinstance(self.data.inputs, Tensors))
+                image = as_picture(backbone, one, not self.data.inputs.tensor_shape)
                 assert image is not None
                 pictures.append((image, np.array(heat) / 255))
             advance(len(own))

@@ -21,7 +21,8 @@ from xbottleneck.concepts.inquiry import Inquiry, policy_named
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.questions import Questions
-from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS
 from xbottleneck.display.charts import Panel, Series, draw_panels
 from xbottleneck.display.text import table_text
@@ -91,7 +92,7 @@ class Curves(Analysis):
 
 def intervention_curves(
     models: ConceptNetwork | Mapping[str, ConceptNetwork],
-    data: Data,
+    data: DataLike,
     *,
     policies: ChoiceLike | Sequence[ChoiceLike] = "random",
     answers: str | Data | Sequence[str | Data] = "true",
@@ -135,7 +136,8 @@ def intervention_curves(
     for policy in chosen:
         policy_named(policy)
     Questions.of(first.concepts, by)
-    rows = rows_answered(require_data(data), data.rows(split), sources)
+    data = as_data(data, split, progress=progress)
+    rows = rows_answered(data, data.rows(split), sources)
     rows = rows[data.labels[rows] != UNKNOWN_CLASS]
     if not len(rows):
         raise DataError(f"No input in the {split} split has a class, and answers about it.")

@@ -21,7 +21,8 @@ from xbottleneck.concepts.analyses.results import Analysis
 from xbottleneck.concepts.analyses.trials import require_concept_model, trial_on
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.data.dataset import Data, some_rows
+from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.dataset import some_rows
 from xbottleneck.data.inputs import Item, as_batch, as_item, as_tensor
 from xbottleneck.data.pictures import as_picture
 from xbottleneck.data.schema import Concept
@@ -140,7 +141,7 @@ def _read(trial: Trial, concept: Concept) -> tuple[Tensor, Tensor, list[str]]:
 
 def concept_neighbours(
     model: ConceptNetwork,
-    data: Data,
+    data: DataLike,
     concept: str,
     images: Any = None,
     *,
@@ -159,6 +160,7 @@ def concept_neighbours(
         max_samples: The most inputs to search among.
     """
     chosen = require_concept_model(model).concepts[concept]
+    data = as_data(data, split, progress=progress)
     rows = some_rows(data, split, check_count("max_samples", max_samples, 2), check_seed(seed))
     if check_count("n", n) >= len(rows):
         raise DataError(f"{n} neighbours need more inputs than the {len(rows)} in {split}.")
@@ -214,7 +216,7 @@ def _picture(model: ConceptNetwork, item: Item) -> Image.Image | None:
 
 def concept_tsne(
     model: ConceptNetwork,
-    data: Data,
+    data: DataLike,
     concept: str,
     *,
     split: str = "test",
@@ -231,6 +233,7 @@ def concept_tsne(
         perplexity: It is lowered to a third of the inputs if there are few.
     """
     chosen = require_concept_model(model).concepts[concept]
+    data = as_data(data, split, progress=progress)
     rows = some_rows(data, split, check_count("max_samples", max_samples, 4), check_seed(seed))
     if len(rows) < 4:
         raise DataError(f"A t-SNE needs at least 4 inputs; {split} has {len(rows)}.")

@@ -19,7 +19,8 @@ from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.settings import ConceptSettings
 from xbottleneck.data.alignment import align
-from xbottleneck.data.dataset import Data, some_rows
+from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.dataset import some_rows
 from xbottleneck.display.canvas import AGAINST, OTHER
 from xbottleneck.display.charts import tidy
 from xbottleneck.display.text import table_text
@@ -75,7 +76,7 @@ class InformationPlane(Analysis):
 
 def information_plane(
     model: ConceptNetwork,
-    data: Data,
+    data: DataLike,
     *,
     split: str = "test",
     max_samples: int = 1000,
@@ -95,6 +96,7 @@ def information_plane(
         settings: For `fit`.
     """
     require_concept_model(model, trained=False)
+    data = as_data(data, progress=settings.get("progress", True))
     rows = some_rows(data, split, check_count("max_samples", max_samples, 2), 0)
     plane, features, count = InformationPlane([], [], [], [], len(rows)), None, 0
     is_frozen, watcher = not settings.get("finetune"), settings.pop("on_epoch", None)

@@ -16,7 +16,8 @@ from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.concepts.analyses.results import Analysis, draw_bars
 from xbottleneck.concepts.analyses.trials import require_concept_model, trial_on
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.data.dataset import Data, some_rows
+from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.dataset import some_rows
 from xbottleneck.data.slots import SlotLayout
 from xbottleneck.display.text import percent, table_text
 from xbottleneck.features.cache import CacheLike
@@ -53,7 +54,7 @@ class Probes(Analysis):
 
 def probe_concepts(
     model: ConceptNetwork,
-    data: Data,
+    data: DataLike,
     *,
     split: str = "test",
     max_samples: int = 10_000,
@@ -71,6 +72,7 @@ def probe_concepts(
     """
     require_concept_model(model)
     most, seed = check_count("max_samples", max_samples, 2), check_seed(seed)
+    data = as_data(data, progress=progress)
     parts = [some_rows(data, name, most, seed) for name in ("train", split)]
     held = [at for at, name in enumerate(data.concepts.names) if name not in model.concepts]
     if not held:
