@@ -53,7 +53,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 def shared(command: Callable[..., None]) -> Callable[..., None]:
     """Let a command take a dataclass of options as one parameter. Each field becomes a flag."""
     own = inspect.signature(command).parameters.values()
-    groups = {p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)
+    }
     fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
     flat = [one for p in own for one in fields.get(p.name, {p.name: p}).values()]
 
