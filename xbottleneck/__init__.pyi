@@ -5,6 +5,7 @@ from .api.declaring import declare as declare
 from .api.evaluating import evaluate as evaluate
 from .api.exporting import export as export
 from .api.fitting import fit as fit
+from .api.hub import push_to_hub as push_to_hub
 from .api.loading import load as load
 from .api.saving import save as save
 from .base.errors import DataError as DataError

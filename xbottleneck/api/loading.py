@@ -10,11 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from xbottleneck.api import hub_files
 from xbottleneck.api.protocol import METHODS, Model
 from xbottleneck.api.saved_format import CONFIG, FORMAT, FORMAT_VERSION, PROBE, WEIGHTS, checksum
 from xbottleneck.backbone import Backbone, rebuild
 from xbottleneck.backbone.declaration import Declaration, Declared
-from xbottleneck.backbone.probing import same_output
+from xbottleneck.backbone.probing import probe_input, same_output
 from xbottleneck.backbone.sources import unwrap
 from xbottleneck.backbone.wrapped import Saved
 from xbottleneck.base.errors import StorageError, first_line, warn
@@ -32,16 +33,19 @@ def load(
     backbone: nn.Module | None = None,
     predictor: PredictorLike | None = None,
 ) -> Any:
-    """Open a folder that `save` wrote, on the CPU. It uses no network and runs no code from there.
+    """Open a folder that `save` wrote, on the CPU. It runs no code from there.
 
     It gives what was saved: a `ConceptModel`, a `Classifier` or a `Debater`.
 
     Args:
-        path: The folder.
+        path: The folder, which needs no network; or ``"hf-hub:owner/name"``, with an optional
+            ``@revision``.
         backbone: A model made as the wrapped one was, if `save` said that one would be needed.
             The saved weights go into a copy of it.
         predictor: The module or function that was given as ``predictor=``, if one was.
     """
+    is_shared = str(path).startswith(hub_files.PREFIX)
+    path = hub_files.download(str(path), [CONFIG, WEIGHTS]) if is_shared else path
     folder = surviving_folder(Path(path).expanduser())
     config = _read_config(folder)
     try:
@@ -106,6 +110,8 @@ def _rebuild(
     model = build(config)
     _fill(model, folder, weights)
     model.restore(config)
+    if net is not None and model.has_own_head and saved.backbone.source.declared.legacy:
+        _check_legacy(folder, saved.backbone, net)
     return model
 
 
@@ -113,7 +119,7 @@ def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None)
     if net is None and config["backbone"] is None:
         raise StorageError(
             f"The backbone in {folder} cannot be rebuilt from a name. "
-            "Pass a model made the same way: xb.load(path, backbone=model)."
+            "Pass a model made the same way, as backbone= to xb.load."
         )
     shape = config["input_shape"]
     # A model that is rebuilt by name was always read as it is now.
@@ -128,6 +134,22 @@ def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None)
     )
     backbone.restore(shape, config["preprocessing"])
     return backbone
+
+
+def _check_legacy(folder: Path, then: Backbone, net: nn.Module) -> None:
+    """Warn if an earlier version explained other logits than the model's, or took a wrong map."""
+    now = Backbone(net, then.input_shape).to("cpu", then.dtype)
+    now.net.load_state_dict(then.net.state_dict(), strict=False)
+    x = probe_input(then.input_shape or ())
+    with torch.no_grad():
+        if now.tap(x) and all(
+            map(same_output, now.outputs_and_map(x, True), then.outputs_and_map(x, True))
+        ):
+            return
+    warn(
+        f"{folder} was saved by a version that misread this model's output or its feature map. It "
+        "opens as it was saved, but do not trust it: wrap and fit the model again."
+    )
 
 
 def _fill(model: Model, folder: Path, weights: dict[str, Tensor]) -> None:

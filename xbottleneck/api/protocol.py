@@ -58,7 +58,10 @@ class Model(Protocol):
         """An ONNX file's content, or a `UsageError` if the method has no such form."""
 
     def config(self) -> dict[str, Any]:
-        """Its part of ``config.json``. The item ``"model"`` is its key in `METHODS`."""
+        """Its part of ``config.json``. The item ``"model"`` is its key in `METHODS`.
+
+        The item ``"crops"``, if there is one, counts the crops of training images that it holds.
+        """
 
     def unsaved(self) -> list[str]:
         """A warning for each thing that the user will have to pass to `load` again."""

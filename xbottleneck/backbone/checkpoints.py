@@ -9,6 +9,7 @@ from timm.models import load_state_dict
 from torch import Tensor, nn
 
 from xbottleneck.backbone.rebuild import create
+from xbottleneck.backbone.sources import unwrap
 from xbottleneck.base.errors import StorageError, first_line
 from xbottleneck.base.names import quote, quote_all
 
@@ -33,7 +34,8 @@ def from_checkpoint(name: str, path: Path, size: int | None = None) -> nn.Module
 
 def with_checkpoint(net: nn.Module, name: str, path: Path) -> nn.Module:
     """A model that is already built, with the file's weights."""
-    return _fill(net, _read(path), name, path)
+    _fill(unwrap(net)[0], _read(path), name, path)
+    return net
 
 
 def _fill(net: nn.Module, given: dict[str, Tensor], name: str, path: Path) -> nn.Module:
