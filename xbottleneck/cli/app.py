@@ -14,6 +14,11 @@ from xbottleneck.cli import cache, compare, debate, demo, export, models, plugin
 _FLAGS = {
     "image=": "--image",
     "label=": "--label",
+    "group=": "--group",
+    "blank=": "--blank",
+    "minus_one=": "--minus-one",
+    "unknown=": "--unknown",
+    "many_labels=": "--many-labels",
     "concepts=.": "--concept NAME",
     "concepts={": "--concept NAME=VALUE,VALUE",
     "classes=": "--classes FILE",

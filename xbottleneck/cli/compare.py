@@ -10,6 +10,7 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.cli import options
 
 
+@options.shared
 def compare(
     model: Annotated[str, typer.Argument(help="A saved model or debate, or a timm name.")],
     folder: Annotated[Path | None, typer.Argument(help="The images, or CUB's folder.")] = None,
@@ -19,12 +20,7 @@ def compare(
         typer.Option("--shortcut", help="With no folder: train MODEL on a planted patch instead."),
     ] = False,
     checkpoint: options.Checkpoint = None,
-    table: options.Table = None,
-    train: options.Train = None,
-    val: options.Val = None,
-    test: options.Test = None,
-    image: options.ImageColumn = None,
-    label: options.LabelColumn = None,
+    tables: options.Tables = options.NO_TABLES,
     explainer: Annotated[
         list[str] | None,
         typer.Option(help="NAME or NAME:OPTION=VALUE,…; repeat for more. By default, all."),
@@ -42,13 +38,17 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Measure explainers against each other, on the same images."""
-    given = options.tables(table, train, val, test)
     if shortcut == (folder is not None):
         raise UsageError("Give either a folder of images or --shortcut.")
     settings: dict[str, Any] = {"images": images, "reference": reference, "seed": seed, "out": out}
     settings |= {"explainers": options.choices(explainer), "metrics": options.choices(metric)}
     if folder is None:
-        unused = {"--also": also, "--checkpoint": checkpoint, "--masks": masks, "A table": given}
+        unused = {
+            "--also": also,
+            "--checkpoint": checkpoint,
+            "--masks": masks,
+            "A table": tables.files,
+        }
         for name, value in (unused | {"--split": split != "test"}).items():
             if value:
                 raise UsageError(f"{name} is for a folder, but --shortcut makes its own images.")
@@ -56,7 +56,7 @@ def compare(
     else:
         models = {model: options.classifier(model, checkpoint, None)}
         models |= {name: options.classifier(name, None, None) for name in also or ()}
-        data = options.images(folder, given, image, label, [])
+        data = tables.images(folder)
         result = xb.compare(models, data, split=split, masks=masks, **settings)
     if out is not None:
         options.say(f"Wrote the comparison to {out}")

@@ -10,6 +10,7 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.cli import options
 
 
+@options.shared
 def debate(
     model: Annotated[
         str, typer.Argument(help="A saved classifier, concept model or debate; or a timm name.")
@@ -24,12 +25,7 @@ def debate(
     ] = None,
     input_size: options.InputSize = None,
     crop_pct: options.CropPct = None,
-    table: options.Table = None,
-    train: options.Train = None,
-    val: options.Val = None,
-    test: options.Test = None,
-    image: options.ImageColumn = None,
-    label: options.LabelColumn = None,
+    tables: options.Tables = options.NO_TABLES,
     pro: options.Pro = None,
     con: options.Con = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="Arguments for each (4).")] = None,
@@ -53,7 +49,6 @@ def debate(
     xbottleneck debate resnet18 photos/ --out my-debate
     xbottleneck debate my-debate photo.jpg --plot debate.png
     """
-    given = options.tables(table, train, val, test)
     seats = options.seat(pro), options.seat(con)
     recipe_options = _given(
         rounds=rounds,
@@ -98,7 +93,7 @@ def debate(
         preprocessing=_given(crop_pct=crop_pct),
         **recipe_options,
     )
-    data = options.images(target, given, image, label, [])
+    data = tables.images(target)
     options.say(str(data))
     kept: dict[str, Any] = {"cache": cache, "resume": resume and cache, "log_dir": log_dir}
     history = options.save_even_if_interrupted(

@@ -11,22 +11,12 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.cli import options
 
 
+@options.shared
 def fit(
     folder: options.Folder,
     out: Annotated[Path, typer.Option("--out", "-o", help="Where to save the model.")],
-    table: options.Table = None,
-    train: options.Train = None,
-    val: options.Val = None,
-    test: options.Test = None,
-    image: options.ImageColumn = None,
-    label: options.LabelColumn = None,
-    concept: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="A concept column, as NAME or NAME=VALUE,VALUE; repeat for more. "
-            "By default, all that look like one."
-        ),
-    ] = None,
+    tables: options.Tables = options.NO_TABLES,
+    concept: options.ConceptColumns = None,
     corrections: Annotated[
         list[Path] | None, typer.Option(help="A table from a report's page; repeat for more.")
     ] = None,
@@ -59,17 +49,13 @@ def fit(
     as_json: options.Json = False,
 ) -> None:
     """Train a concept model on a folder of images, save it, and measure it on the test split."""
-    given = options.tables(table, train, val, test)
     head, head_options = options.choice(kind)
     from xbottleneck.api.saving import check_target
     from xbottleneck.backbone.rebuild import create
     from xbottleneck.base.seeding import seeded
 
     check_target(out.expanduser())
-    columns = [_concept_column(text) for text in concept] if concept else None
-    data = xb.load_images(
-        folder, given, image=image, label=label, concepts=columns, corrections=corrections
-    )
+    data = tables.load(folder, options.concept_columns(concept), corrections=corrections)
     options.say(str(data))
     if not (plain or data.concepts):
         raise UsageError(
@@ -108,11 +94,6 @@ def fit(
     options.emit(str(result), record, as_json)
 
 
-def _concept_column(text: str) -> "str | xb.Concept":
-    name, _, values = text.partition("=")
-    return xb.Concept(name, tuple(values.split(","))) if "," in values else text
-
-
 def explain(
     model: options.SavedModel,
     image: Annotated[Path, typer.Argument(help="The image to explain.")],
@@ -135,15 +116,11 @@ def explain(
     options.show(explanation, plot, as_json)
 
 
+@options.shared
 def evaluate(
     model: options.SavedModel,
     folder: options.Folder,
-    table: options.Table = None,
-    train: options.Train = None,
-    val: options.Val = None,
-    test: options.Test = None,
-    image: options.ImageColumn = None,
-    label: options.LabelColumn = None,
+    tables: options.Tables = options.NO_TABLES,
     split: Annotated[
         str, typer.Option(help="train, val or test; or all, for new images.")
     ] = "test",
@@ -154,9 +131,8 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure a saved model on labelled images. A debate needs no labels."""
-    given = options.tables(table, train, val, test)
     loaded = xb.load(model)
-    data = options.images(folder, given, image, label, getattr(loaded, "concepts", []))
+    data = tables.images(folder, getattr(loaded, "concepts", []))
     players = (options.seat(pro), options.seat(con)) if pro or con else None
     metrics = options.choices(metric)
     result = xb.evaluate(loaded, data, metrics, split=split, players=players, cache=cache)

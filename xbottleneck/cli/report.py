@@ -9,6 +9,7 @@ import xbottleneck as xb
 from xbottleneck.cli import options
 
 
+@options.shared
 def report(
     model: Annotated[str, typer.Argument(help="A saved model or debate, or a timm name.")],
     folder: options.Folder,
@@ -23,12 +24,7 @@ def report(
         ),
     ] = None,
     checkpoint: options.Checkpoint = None,
-    table: options.Table = None,
-    train: options.Train = None,
-    val: options.Val = None,
-    test: options.Test = None,
-    image: options.ImageColumn = None,
-    label: options.LabelColumn = None,
+    tables: options.Tables = options.NO_TABLES,
     images: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
     split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
     title: Annotated[str, typer.Option(help="The page's heading.")] = "Why the model decided",
@@ -37,12 +33,11 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write one HTML file, in which a person can see why a model decides, and correct it."""
-    given = options.tables(table, train, val, test)
     loaded = options.classifier(model, checkpoint, None)
     inner = getattr(loaded, "decider", loaded)
     written = xb.report(
         loaded,
-        options.images(folder, given, image, label, getattr(inner, "concepts", [])),
+        tables.images(folder, getattr(inner, "concepts", [])),
         out,
         debate=None if debate is None else xb.load(debate),
         baselines=[options.choice(text) for text in baseline or ["gradcam"] if text != "none"],

@@ -17,6 +17,7 @@ Seeds = Annotated[int, typer.Option(min=1, help="Runs of each setting.")]
 Epochs = Annotated[int | None, typer.Option(min=1, help="Cut training short, for a quick look.")]
 
 
+@options.shared
 def concepts(
     out: Out = Path("concepts-study"),
     toy: Annotated[
@@ -27,10 +28,7 @@ def concepts(
     celeba: Annotated[Path | None, typer.Option(help="The folder of CelebA.")] = None,
     awa2: Annotated[Path | None, typer.Option(help="The folder of AwA2.")] = None,
     folder: Annotated[Path | None, typer.Option(help="Your own images, with a table.")] = None,
-    table: options.Table = None,
-    train: options.Train = None,
-    val: options.Val = None,
-    test: options.Test = None,
+    tables: options.Tables = options.NO_TABLES,
     head: Annotated[list[str], typer.Option(help="Repeat for more.")] = [
         "no_concepts",
         "boolean",
@@ -57,7 +55,7 @@ def concepts(
     as_json: options.Json = False,
 ) -> None:
     """Train the five heads of the CEM paper over several seeds, and run its sweeps."""
-    given, toys = options.tables(table, train, val, test), ("xor", "trig", "dot")
+    given, toys = tables.files, ("xor", "trig", "dot")
     if bool(given) != bool(folder):
         raise UsageError("Your own data needs both --folder and a table of its concepts.")
     known = {n: path for n, path in (("cub", cub), ("celeba", celeba), ("awa2", awa2)) if path}
@@ -67,7 +65,7 @@ def concepts(
     datasets = {name: getattr(xb.datasets, name)() for name in chosen}
     datasets |= {name: getattr(xb.datasets, name)(path) for name, path in known.items()}
     if folder is not None:
-        datasets[_name(folder, datasets)] = xb.load_images(folder, given)
+        datasets[_name(folder, datasets)] = tables.load(folder)
     study = xb.reproduce_concepts(
         out,
         datasets,
