@@ -23,6 +23,7 @@ _FLAGS = {
     "concepts={": "--concept NAME=VALUE,VALUE",
     "classes=": "--classes FILE",
     "input_size=": "--input-size",
+    "backbone=": "--backbone MODULE:FUNCTION",
 }
 
 app = typer.Typer(
@@ -61,7 +62,7 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Make a timm image model explain itself through concepts and debates."""
+    """Make an image model explain itself through concepts and debates."""
 
 
 def _with_flags(message: object) -> str:

@@ -4,6 +4,7 @@ import json
 import pkgutil
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from xbottleneck.base.errors import UsageError, first_line
 Model = Annotated[
     str,
     typer.Argument(
-        help="A saved model's folder, a timm name, hf-hub:OWNER/NAME, or MODULE:FUNCTION for a "
+        help="A model's folder, a timm name, hf-hub:OWNER/NAME, or MODULE:FUNCTION for a "
         "function of yours that returns the model."
     ),
 ]
@@ -37,11 +38,10 @@ def saved(model: str, backbone: str | None = None) -> Any:
 
 def is_saved(model: str) -> bool:
     """Whether this names one of our saved models, rather than a library's or the user's."""
-    from xbottleneck.api import hub_files
     from xbottleneck.api.saved_format import FORMAT
 
-    if model.startswith(hub_files.PREFIX):
-        return _hub_config(model).get("format") == FORMAT
+    if config := _config(model):
+        return config.get("format") == FORMAT
     path = Path(model).expanduser()
     return path.is_dir() or (len(path.parts) > 1 and ":" not in model and not path.exists())
 
@@ -61,9 +61,11 @@ def network(
     """A library's model or the user's own, with the checkpoint's weights if there is one."""
     from xbottleneck.backbone.checkpoints import from_checkpoint, with_checkpoint
     from xbottleneck.backbone.rebuild import create
+    from xbottleneck.backbone.sources.transformers import from_pretrained
 
-    if match := _FUNCTION.fullmatch(model):
-        net = _call(match["module"], match["name"])
+    match = _FUNCTION.fullmatch(model)
+    if match or "model_type" in _config(model):
+        net = _call(match["module"], match["name"]) if match else from_pretrained(model)
         return net if checkpoint is None else with_checkpoint(net, model, checkpoint.expanduser())
     if checkpoint is not None:
         return from_checkpoint(model, checkpoint.expanduser(), size)
@@ -75,12 +77,16 @@ def network(
     return create(model, pretrained=pretrained, size=size)
 
 
-def _hub_config(address: str) -> dict[str, Any]:
+def _config(model: str) -> dict[str, Any]:
+    """The config.json of a folder or a repository, which tells whose model it is; or nothing."""
     from xbottleneck.api import hub_files
     from xbottleneck.api.saved_format import CONFIG
 
-    with hub_files.hub_errors(f"read {address}"):
-        return json.loads((hub_files.download(address, [CONFIG]) / CONFIG).read_bytes())
+    is_shared = model.startswith(hub_files.PREFIX)
+    folder = hub_files.download(model, [CONFIG]) if is_shared else Path(model).expanduser()
+    with suppress(OSError, ValueError, TypeError):  # whatever loads it will say what is wrong
+        return dict(json.loads((folder / CONFIG).read_bytes()))
+    return {}
 
 
 def _call(module: str, name: str) -> Any:

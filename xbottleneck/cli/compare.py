@@ -7,19 +7,20 @@ import typer
 
 import xbottleneck as xb
 from xbottleneck.base.errors import UsageError
-from xbottleneck.cli import options
+from xbottleneck.cli import classifiers, options
 
 
 @options.shared
 def compare(
-    model: Annotated[str, typer.Argument(help="A saved model or debate, or a timm name.")],
+    model: classifiers.Model,
     folder: Annotated[Path | None, typer.Argument(help="The images, or CUB's folder.")] = None,
     also: Annotated[list[str] | None, typer.Option(help="Another model; repeat for more.")] = None,
     shortcut: Annotated[
         bool,
         typer.Option("--shortcut", help="With no folder: train MODEL on a planted patch instead."),
     ] = False,
-    checkpoint: options.Checkpoint = None,
+    checkpoint: classifiers.Checkpoint = None,
+    backbone: classifiers.Backbone = None,
     tables: options.Tables = options.NO_TABLES,
     explainer: Annotated[
         list[str] | None,
@@ -54,8 +55,8 @@ def compare(
                 raise UsageError(f"{name} is for a folder, but --shortcut makes its own images.")
         result = xb.compare_on_shortcut(model, epochs=epochs, **settings)
     else:
-        models = {model: options.classifier(model, checkpoint, None)}
-        models |= {name: options.classifier(name, None, None) for name in also or ()}
+        models = {model: classifiers.classifier(model, checkpoint, backbone=backbone)}
+        models |= {name: classifiers.classifier(name) for name in also or ()}
         data = tables.images(folder)
         result = xb.compare(models, data, split=split, masks=masks, **settings)
     if out is not None:

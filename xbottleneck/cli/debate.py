@@ -7,19 +7,18 @@ import typer
 
 import xbottleneck as xb
 from xbottleneck.base.errors import UsageError
-from xbottleneck.cli import options
+from xbottleneck.cli import classifiers, options
 
 
 @options.shared
 def debate(
-    model: Annotated[
-        str, typer.Argument(help="A saved classifier, concept model or debate; or a timm name.")
-    ],
+    model: classifiers.Model,
     target: Annotated[
         Path, typer.Argument(metavar="IMAGES", help="A folder to fit on, or one image to debate.")
     ],
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Where to save it.")] = None,
-    checkpoint: options.Checkpoint = None,
+    checkpoint: classifiers.Checkpoint = None,
+    backbone: classifiers.Backbone = None,
     classes: Annotated[
         Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
     ] = None,
@@ -67,7 +66,7 @@ def debate(
             raise UsageError(f"{flag} is for fitting on a folder, but {target} is one image.")
         from xbottleneck.debate.model import require_debate
 
-        loaded = xb.load(model) if Path(model).expanduser().exists() else None
+        loaded = classifiers.saved(model, backbone) if classifiers.is_saved(model) else None
         debater = require_debate(loaded, model)
         result = debater.explain(target, players=seats, seed=seed, trace=plot is not None)
         options.show(result, plot, as_json)
@@ -86,7 +85,7 @@ def debate(
         raise UsageError("--out is the model's own folder. Save the debate in another.")
     names = None if classes is None else read_text(classes.expanduser()).splitlines()
     debater = xb.wrap_with_debate(
-        options.classifier(model, checkpoint, input_size),
+        classifiers.classifier(model, checkpoint, input_size, backbone),
         classes=names and [name.strip() for name in names if name.strip()],
         players=[seat or "learned" for seat in seats],
         input_size=input_size,

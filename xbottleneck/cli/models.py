@@ -8,7 +8,7 @@ import typer
 
 import xbottleneck as xb
 from xbottleneck.base.errors import UsageError
-from xbottleneck.cli import options
+from xbottleneck.cli import classifiers, options
 
 
 @options.shared
@@ -20,7 +20,10 @@ def fit(
     corrections: Annotated[
         list[Path] | None, typer.Option(help="A table from a report's page; repeat for more.")
     ] = None,
-    backbone: Annotated[str, typer.Option(help="A timm model's name.")] = "resnet18",
+    backbone: Annotated[
+        str, typer.Option(help="A timm name, hf-hub:OWNER/NAME, or MODULE:FUNCTION of yours.")
+    ] = "resnet18",
+    checkpoint: classifiers.Checkpoint = None,
     pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
     input_size: options.InputSize = None,
     crop_pct: options.CropPct = None,
@@ -51,7 +54,6 @@ def fit(
     """Train a concept model on a folder of images, save it, and measure it on the test split."""
     head, head_options = options.choice(kind)
     from xbottleneck.api.saving import check_target
-    from xbottleneck.backbone.rebuild import create
     from xbottleneck.base.seeding import seeded
 
     check_target(out.expanduser())
@@ -62,7 +64,7 @@ def fit(
             "There are no concepts. Give a --table with concept columns, or use --plain."
         )
     with seeded(seed):
-        net = create(backbone, pretrained=pretrained, size=input_size)
+        net = classifiers.network(backbone, checkpoint, input_size, pretrained)
     changes = {} if crop_pct is None else {"crop_pct": crop_pct}
     shared: dict[str, Any] = {"input_size": input_size, "preprocessing": changes}
     model = (
@@ -95,7 +97,7 @@ def fit(
 
 
 def explain(
-    model: options.SavedModel,
+    model: classifiers.SavedModel,
     image: Annotated[Path, typer.Argument(help="The image to explain.")],
     intervene: Annotated[
         list[str] | None,
@@ -107,10 +109,11 @@ def explain(
         str, typer.Option(help="What chooses the concept to check next.")
     ] = "expected_change",
     plot: options.Plot = None,
+    backbone: classifiers.Backbone = None,
     as_json: options.Json = False,
 ) -> None:
     """Show why a saved model gives one image its class."""
-    explanation = xb.load(model).explain_with(
+    explanation = classifiers.saved(model, backbone).explain_with(
         image, intervene or [], options.choice(policy), plot is not None
     )
     options.show(explanation, plot, as_json)
@@ -118,7 +121,7 @@ def explain(
 
 @options.shared
 def evaluate(
-    model: options.SavedModel,
+    model: classifiers.SavedModel,
     folder: options.Folder,
     tables: options.Tables = options.NO_TABLES,
     split: Annotated[
@@ -127,11 +130,12 @@ def evaluate(
     metric: options.Metrics = None,
     pro: options.Pro = None,
     con: options.Con = None,
+    backbone: classifiers.Backbone = None,
     cache: options.Cache = True,
     as_json: options.Json = False,
 ) -> None:
     """Measure a saved model on labelled images. A debate needs no labels."""
-    loaded = xb.load(model)
+    loaded = classifiers.saved(model, backbone)
     data = tables.images(folder, getattr(loaded, "concepts", []))
     players = (options.seat(pro), options.seat(con)) if pro or con else None
     metrics = options.choices(metric)

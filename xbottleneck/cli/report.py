@@ -6,24 +6,25 @@ from typing import Annotated
 import typer
 
 import xbottleneck as xb
-from xbottleneck.cli import options
+from xbottleneck.cli import classifiers, options
 
 
 @options.shared
 def report(
-    model: Annotated[str, typer.Argument(help="A saved model or debate, or a timm name.")],
+    model: classifiers.Model,
     folder: options.Folder,
     out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")] = Path(
         "report.html"
     ),
-    debate: Annotated[Path | None, typer.Option(help="A saved debate, to show too.")] = None,
+    debate: Annotated[str | None, typer.Option(help="A saved debate, to show too.")] = None,
     baseline: Annotated[
         list[str] | None,
         typer.Option(
             help="An explainer to show; repeat for more, or say none. gradcam by default."
         ),
     ] = None,
-    checkpoint: options.Checkpoint = None,
+    checkpoint: classifiers.Checkpoint = None,
+    backbone: classifiers.Backbone = None,
     tables: options.Tables = options.NO_TABLES,
     images: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
     split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
@@ -33,13 +34,13 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write one HTML file, in which a person can see why a model decides, and correct it."""
-    loaded = options.classifier(model, checkpoint, None)
+    loaded = classifiers.classifier(model, checkpoint, backbone=backbone)
     inner = getattr(loaded, "decider", loaded)
     written = xb.report(
         loaded,
         tables.images(folder, getattr(inner, "concepts", [])),
         out,
-        debate=None if debate is None else xb.load(debate),
+        debate=None if debate is None else classifiers.saved(debate, backbone),
         baselines=[options.choice(text) for text in baseline or ["gradcam"] if text != "none"],
         images=images,
         split=split,

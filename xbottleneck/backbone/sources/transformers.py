@@ -12,8 +12,8 @@ from torch import nn
 
 from xbottleneck.backbone.preprocessing import Preprocessing, crop_share
 from xbottleneck.backbone.sources.plain import Source, made_by
-from xbottleneck.base.errors import first_line, warn
-from xbottleneck.base.names import quote
+from xbottleneck.base.errors import UsageError, first_line, warn
+from xbottleneck.base.names import quote, quote_all
 
 _DECLARE = "Give the right values with xb.declare(model, preprocessing=...)."
 # ConvNeXt's processor crops only inputs smaller than this.
@@ -91,6 +91,26 @@ class TransformersSource(Source):
 
     def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
         yield type(self.net).__name__, _inert(json.loads(self.net.config.to_json_string(False)))
+
+
+def from_pretrained(address: str) -> nn.Module:
+    """The classifier in a folder, or at ``hf-hub:owner/name`` with an optional ``@revision``."""
+    name, revision = str(Path(address).expanduser()), ""
+    if address.startswith("hf-hub:"):
+        name, _, revision = address.removeprefix("hf-hub:").partition("@")
+    try:
+        from transformers import AutoModelForImageClassification as Auto
+
+        net, loaded = Auto.from_pretrained(
+            name, revision=revision or None, trust_remote_code=False, output_loading_info=True
+        )
+    except (ImportError, OSError, ValueError) as error:
+        raise UsageError(f"transformers cannot load {address}: {first_line(error)}.") from error
+    if loaded["missing_keys"]:
+        warn(
+            f"{address} has no weights for {quote_all(sorted(loaded['missing_keys']))}, so they are random."
+        )
+    return net
 
 
 def _inert(config: dict[str, Any]) -> dict[str, Any]:
