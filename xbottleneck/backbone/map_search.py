@@ -54,12 +54,17 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
         )
     is_checked = not (source.knows_its_maps or is_legacy)
     batch = 2 if is_checked and source.needs_two_inputs() else 1
+    final: list[Any] = []
+
+    def keep(features: Any) -> Any:
+        final.append(features)
+        return features
+
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.cat([x[:1].detach()] * batch).requires_grad_()
         grid = _last_grid(source, x) if source.knows_its_maps else None
         with _recording(source, batch) as outputs:
-            final: list[Any] = []
-            embedding = source.run(x, False, lambda features: final.append(features) or features)
+            embedding = source.run(x, False, keep)
         if not embedding.requires_grad:
             return NO_GRADIENT
         if not (source.is_stock or is_legacy or entry.keeps_places(source.net, source.core, x)):

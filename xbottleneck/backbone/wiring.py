@@ -99,4 +99,6 @@ def _follows(ours: Tensor, theirs: Tensor) -> bool:
     if ours.shape != theirs.shape:
         return False
     centred = [(one - one.mean(1, keepdim=True)).float() for one in (ours, theirs)]
-    return torch.equal(ours, theirs) or bool((torch.cosine_similarity(*centred) > 0.9999).all())
+    return torch.equal(ours, theirs) or bool(
+        (torch.cosine_similarity(centred[0], centred[1]) > 0.9999).all()
+    )

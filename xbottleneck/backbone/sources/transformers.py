@@ -67,7 +67,7 @@ class TransformersSource(Source):
     def preprocessing(self) -> Preprocessing:
         size = getattr(self._config, "image_size", None) or 224
         sides = size if isinstance(size, list | tuple) else (size, size)
-        plain = Preprocessing((self.input_channels(), *sides))
+        plain = Preprocessing((self.input_channels(), sides[0], sides[1]))
         name, is_given = self.core.config.name_or_path, "mean" in self.declared.preprocessing
         if not name:
             return plain
@@ -106,10 +106,8 @@ def from_pretrained(address: str) -> nn.Module:
         )
     except (ImportError, OSError, ValueError) as error:
         raise UsageError(f"transformers cannot load {address}: {first_line(error)}.") from error
-    if loaded["missing_keys"]:
-        warn(
-            f"{address} has no weights for {quote_all(sorted(loaded['missing_keys']))}, so they are random."
-        )
+    if missing := sorted(loaded["missing_keys"]):
+        warn(f"{address} has no weights for {quote_all(missing)}, so they are random.")
     return net
 
 
@@ -142,7 +140,7 @@ def _translated(config: dict[str, Any], channels: int) -> dict[str, Any]:
     fields["interpolation"] = Image.Resampling(int(config.get("resample", 3))).name.lower()
     size = config.get("size") or {}
     short = size.get("shortest_edge")
-    resized = (short, short) if short else (size.get("height"), size.get("width"))
+    resized: Any = (short, short) if short else (size.get("height"), size.get("width"))
     if None in resized:
         return fields
     crop = config.get("crop_size") if config.get("do_center_crop") else None
