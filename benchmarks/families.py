@@ -1,10 +1,11 @@
 """Wrap the smallest model of every timm family, and check it against a planted truth.
 
-    python benchmarks/families.py [--debates] [--gradcam] [MODEL ...]
+    python benchmarks/families.py [--debates] [--gradcam] [--held] [MODEL ...]
 
 Each model must wrap, train, predict, take a correction, give maps, and be left unchanged. Its
 spatial map must be the right way round: a corner of it must depend most on the input's own. With
---debates or --gradcam, each must be debated or give class-dependent maps instead.
+--debates or --gradcam, each must be debated or give class-dependent maps instead; with --held,
+it must give the same logits and map inside a user's module as it does bare.
 
 A second count is of models whose heat map lights a planted patch. The weights are random, so that
 nothing is downloaded, and a deep random network need not keep a patch's evidence in its place. That
@@ -22,7 +23,14 @@ from torch import nn
 import xbottleneck as xb
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))  # the tests run a sample of this
-from family_checks import check, check_debate, check_gradcam, lights_a_patch, random_model
+from family_checks import (
+    check,
+    check_debate,
+    check_gradcam,
+    check_held,
+    lights_a_patch,
+    random_model,
+)
 
 
 def smallest_models() -> list[str]:
@@ -36,7 +44,7 @@ def smallest_models() -> list[str]:
 
 def main(names: list[str]) -> int:
     failures = lit = 0
-    flags = {"--debates": check_debate, "--gradcam": check_gradcam}
+    flags = {"--debates": check_debate, "--gradcam": check_gradcam, "--held": check_held}
     other_checks = [flags[name] for name in names if name in flags]
     names = [name for name in names if name not in flags] or smallest_models()
     for name in names:

@@ -1,5 +1,6 @@
 """Checks of one model against a planted truth. A benchmark runs them on all of timm."""
 
+import copy
 import warnings
 
 import timm
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import xbottleneck as xb
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.probing import same_output
 
 # A transposed or flipped map cannot put both of these in the right place.
 CORNERS = {"top right": (0, 1), "bottom left": (1, 0)}
@@ -92,6 +95,21 @@ def check_gradcam(net: nn.Module, input_size: int | tuple[int, int] | None = Non
     maps = xb.attribute(net, x.expand(4, -1, -1, -1), "gradcam", target=range(4)).maps
     assert maps.shape[1:] == x.shape[2:], "no map at the input's size"
     assert maps.flatten(1).std(1).any() and maps.std(0).any(), "the maps are all the same"
+
+
+def check_held(net: nn.Module, input_size: int | tuple[int, int] | None = None) -> None:
+    """Inside a user's module it must give the same map, and the logits must be its forward's."""
+    bare, held = (FrozenClassifier.copying(one, input_size) for one in (net, nn.Sequential(net)))
+    assert bare.backbone.preprocessing == held.backbone.preprocessing, "other preprocessing"
+    x, target = examples(bare.backbone.input_shape)[0][1:2], torch.tensor([1])
+    with torch.no_grad():
+        own = copy.deepcopy(net).eval()(x)
+        own = own[0] if isinstance(own, tuple) else own
+        assert all(same_output(one(x), own) for one in (bare, held)), "other logits"
+        assert same_output(held.backbone(x), bare.backbone(x)), "another embedding"
+    assert all(map(same_output, *(one.map_and_gradient(x, target) for one in (bare, held)))), (
+        "another map"
+    )
 
 
 def check_orientation(model: xb.ConceptModel) -> None:

@@ -57,6 +57,7 @@ def test_a_model_comes_back_as_it_went(hub, trained, shapes_data, run):
     assert run("explain", "hf-hub:lab/shapes", image)[0] == 0
 
 
+@pytest.mark.filterwarnings("ignore:Steerability is low")
 def test_the_card_holds_the_measured_figures(hub, trained, shapes_data):
     xb.push_to_hub(trained, "lab/shapes", shapes_data, private=False)
     card = huggingface_hub.ModelCard.load(hub / "lab/shapes/README.md")

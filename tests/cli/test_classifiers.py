@@ -65,7 +65,7 @@ def test_fit_starts_from_a_checkpoint(run, shapes_folder, tmp_path):
     torch.save(net.state_dict(prefix="model.") | {"criterion.weight": torch.ones(4)}, file)
     given = ("--backbone", "test_resnet", "--checkpoint", file, "--out", tmp_path / "model")
     assert run("fit", shapes_folder, "--plain", "--epochs", 1, "--input-size", 32, *given)[0] == 0
-    assert torch.equal(xb.load(tmp_path / "model").backbone.net.conv1.weight, net.conv1.weight)
+    assert torch.equal(xb.load(tmp_path / "model").backbone.net.fc.weight, net.fc.weight)
 
 
 @pytest.mark.parametrize("prefix", ["", "backbone."])

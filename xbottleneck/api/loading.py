@@ -119,7 +119,7 @@ def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None)
     if net is None and config["backbone"] is None:
         raise StorageError(
             f"The backbone in {folder} cannot be rebuilt from a name. "
-            "Pass a model made the same way, as backbone= to xb.load."
+            "Pass a model made the same way: xb.load(path, backbone=model)."
         )
     shape = config["input_shape"]
     # A model that is rebuilt by name was always read as it is now.
