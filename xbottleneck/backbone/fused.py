@@ -36,10 +36,14 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in checks)
 
 
-def may_round(backbone: Backbone) -> bool:
+def is_rounding_allowed(device: torch.device) -> bool:
     wanted = os.environ.get("XBOTTLENECK_PRECISION") or "auto"
     is_allowed = check_choice("XBOTTLENECK_PRECISION", wanted, ("auto", "full")) == "auto"
-    return is_allowed and backbone.dtype == torch.float32 and has_bfloat16(backbone.device)
+    return is_allowed and has_bfloat16(device)
+
+
+def may_round(backbone: Backbone) -> bool:
+    return is_rounding_allowed(backbone.device) and backbone.dtype == torch.float32
 
 
 class FusedCopy:

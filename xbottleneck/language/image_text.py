@@ -1,0 +1,114 @@
+"""SigLIP, or any other image-text model that transformers can load."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.backbone.fused import is_rounding_allowed
+from xbottleneck.base.errors import UsageError, first_line
+from xbottleneck.base.names import quote
+
+SIGLIP = "google/siglip-base-patch16-224"
+_BATCH = 16
+
+
+@runtime_checkable
+class ImageText(Protocol):
+    """Puts images and texts in one space, as N×D unit vectors: a dot product says how they fit."""
+
+    def embed_images(self, images: Sequence[Image.Image]) -> Tensor: ...
+
+    def embed_texts(self, texts: Sequence[str]) -> Tensor: ...
+
+
+ImageTextLike = str | os.PathLike[str] | ImageText
+
+
+def has_transformers() -> bool:
+    return importlib.util.find_spec("transformers") is not None
+
+
+class TransformersImageText:
+    """An `ImageText` from a name on the Hugging Face Hub, or a folder. It runs no code from there.
+
+    The embeddings come back on the CPU, in single precision.
+    """
+
+    def __init__(self, name: str = SIGLIP, device: torch.device | str = "cpu") -> None:
+        if not has_transformers():
+            raise UsageError('Words need an image-text model: pip install "xbottleneck[text]".')
+        import transformers
+
+        try:
+            with _quiet(transformers.logging):
+                model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+                processor: Any = transformers.AutoProcessor
+                self._processor = processor.from_pretrained(name, trust_remote_code=False)
+        except (ImportError, OSError, ValueError) as error:
+            raise UsageError(
+                f"The image-text model {quote(name)} could not be loaded: {first_line(error)}. "
+                'Check the name and the network, and pip install "xbottleneck[text]".'
+            ) from error
+        if not all(hasattr(model, f"get_{side}_features") for side in ("image", "text")):
+            raise UsageError(f"{quote(name)} is not an image-text model, as SigLIP and CLIP are.")
+        device = torch.device(device)
+        dtype = torch.bfloat16 if is_rounding_allowed(device) else torch.float32
+        self._model = model.requires_grad_(False).eval().to(device, dtype)
+
+    def embed_images(self, images: Sequence[Image.Image]) -> Tensor:
+        def prepare(part: Sequence[Image.Image]) -> Any:
+            return self._processor(images=[i.convert("RGB") for i in part], return_tensors="pt")
+
+        return self._embed(images, prepare, self._model.get_image_features)
+
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        # SigLIP reads the last position, and was trained with every text padded to full length.
+        length = self._model.config.text_config.max_position_embeddings
+        padding = {"padding": "max_length", "max_length": length, "truncation": True}
+
+        def prepare(part: Sequence[str]) -> Any:
+            return self._processor(text=list(part), return_tensors="pt", **padding)
+
+        return self._embed(texts, prepare, self._model.get_text_features)
+
+    def _embed(self, items: Sequence[Any], prepare: Callable[[Any], Any], run: Any) -> Tensor:
+        found = []
+        for start in range(0, len(items), _BATCH):
+            given = prepare(items[start : start + _BATCH])
+            with torch.no_grad():
+                output = run(**given.to(device=self._model.device, dtype=self._model.dtype))
+            # Before version 5, transformers gave the tensor itself.
+            found.append(getattr(output, "pooler_output", output).float().cpu())
+        return functional.normalize(torch.cat(found), dim=1) if found else torch.zeros(0, 0)
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """Hide transformers' remarks on the checkpoint's config, which a user cannot act on."""
+    level, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if has_bar:
+            logging.enable_progress_bar()
+
+
+def image_text_model(model: ImageTextLike, device: torch.device | str = "cpu") -> ImageText:
+    if isinstance(model, str | os.PathLike):
+        return TransformersImageText(os.fspath(model), device)
+    if not isinstance(model, ImageText):
+        raise UsageError(
+            "An image-text model is a transformers name, or an object with embed_images and "
+            f"embed_texts; got {type(model).__name__}."
+        )
+    return model
