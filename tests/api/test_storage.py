@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from backbone.holders import tiny_held
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
@@ -194,3 +195,20 @@ def test_format_2_opens_whole(recipe):
     assert [a.weight for a in debate.arguments] == pytest.approx(expected["weights"], abs=0.02)
     assert [len(a.examples) for a in debate.arguments] == expected["examples"]
     assert (list(debate.claims), debate.validation) == (expected["claims"], expected["validation"])
+
+
+def test_a_held_model_keeps_the_reading_of_format_2(tmp_path):
+    folder, image = FIXTURES / "format-2-held", FIXTURES / "format-1" / "image.png"
+    expected = json.loads((folder / "expected.json").read_text())
+    model = xb.load(folder / "concepts", backbone=tiny_held())
+    with pytest.warns(xb.XBottleneckWarning, match="will need backbone="):
+        again = xb.load(xb.save(model, tmp_path / "again"), backbone=tiny_held())
+    for one in (model, again):
+        logits = one.explain(image, maps=False).logits.tolist()
+        assert logits == pytest.approx(expected["concepts"]["logits"], abs=1e-4)
+
+    with pytest.warns(xb.XBottleneckWarning, match="misread this model's output or its feature"):
+        debate = xb.load(folder / "debate", backbone=tiny_held()).explain(image)
+    assert debate.logits.tolist() == pytest.approx(expected["debate"]["logits"], abs=1e-4)
+    assert [a.feature for a in debate.arguments] == expected["debate"]["features"]
+    assert debate.verdict == expected["debate"]["verdict"]

@@ -23,3 +23,11 @@ def small(name="test_resnet", **arguments):
 
 def images(net, count=2):
     return torch.randn(count, *net.pretrained_cfg["input_size"])
+
+
+def tiny_held():
+    """The architecture of the fixture format-2-held. Changing it would break that."""
+    vit = timm.create_model(
+        "test_vit", num_classes=9, img_size=32, patch_size=8, depth=1, embed_dim=16
+    )
+    return Holder(vit.eval())

@@ -261,3 +261,8 @@ def test_maps_from_four_threads_are_the_serial_ones(name):
 
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(maps, inputs)), list(map(maps, inputs)))
+
+
+def test_attention_is_not_taken_for_a_map_where_the_grid_is_small():
+    backbone = xb.wrap_classifier(small("test_vit", img_size=32)).backbone
+    assert backbone.feature_map(torch.randn(1, 3, 32, 32)).shape == (1, 64, 2, 2)

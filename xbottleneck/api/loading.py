@@ -110,8 +110,8 @@ def _rebuild(
     model = build(config)
     _fill(model, folder, weights)
     model.restore(config)
-    if net is not None and model.has_own_head and saved.backbone.source.declared.legacy:
-        _check_legacy(folder, saved.backbone, net)
+    if model.has_own_head and saved.backbone.source.declared.legacy:
+        _check_legacy(folder, saved.backbone)
     return model
 
 
@@ -122,8 +122,7 @@ def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None)
             "Pass a model made the same way: xb.load(path, backbone=model)."
         )
     shape = config["input_shape"]
-    # A model that is rebuilt by name was always read as it is now.
-    said = config.get("declaration", {"legacy": net is not None})
+    said = config.get("declaration", {"legacy": True})
     net = rebuild.build(config["backbone"]) if net is None else unwrap(net)[0]
     statistics = {name: config["preprocessing"][name] for name in ("mean", "std")}
     declared = Declared(
@@ -136,10 +135,9 @@ def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None)
     return backbone
 
 
-def _check_legacy(folder: Path, then: Backbone, net: nn.Module) -> None:
+def _check_legacy(folder: Path, then: Backbone) -> None:
     """Warn if an earlier version explained other logits than the model's, or took a wrong map."""
-    now = Backbone(net, then.input_shape).to("cpu", then.dtype)
-    now.net.load_state_dict(then.net.state_dict(), strict=False)
+    now = Backbone(then.net, then.input_shape)
     x = probe_input(then.input_shape or ())
     with torch.no_grad():
         if now.tap(x) and all(

@@ -83,7 +83,8 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
                 continue
             (gradient,) = torch.autograd.grad(score, output, retain_graph=True, allow_unused=True)
             matters = gradient is not None and tap.as_map(gradient).any()
-            if matters and (not is_checked or _follows_image(tap.as_map(output), x)):
+            is_trusted = is_legacy or (not is_checked and _is_named_as_map(source, tap))
+            if matters and (is_trusted or _follows_image(tap.as_map(output), x)):
                 return tap
     return "none of its layers gives features whose places follow the image's"
 
@@ -135,6 +136,12 @@ def _named_by_library(
             yield _map_tap(one, source.is_channels_last and not _is_conv(source, one.name))
         elif grid and 0 <= one.tensor.shape[1] - math.prod(grid) <= _MOST_PREFIX_TOKENS:
             yield _token_tap(one, grid, outputs)
+
+
+def _is_named_as_map(source: Source, tap: Tap) -> bool:
+    """Any other tensor of four dimensions may be attention's heads × tokens × channels."""
+    is_stage = tap.module is None or tap.module in source.stages
+    return is_stage or tap.layout == "NLC" or _is_conv(source, tap.module)
 
 
 def _guesses(source: Source, outputs: list[_Output], x: Tensor) -> Iterator[tuple[Tap, Tensor]]:

@@ -28,7 +28,8 @@ def wrap_with_bottleneck(
     """Put a concept head on a copy of a model. The model itself is left as it was.
 
     Args:
-        timm_model: A timm model, or any module that gives one vector for each input.
+        timm_model: A model from timm, torchvision or transformers, bare or inside a module of your
+            own; or any module that gives one vector for each input.
         concepts: A list of names (binary), a dict of name to values (categorical), a count, or
             ``data.concepts``.
         kind: One of ``xb.available("bottlenecks")``.

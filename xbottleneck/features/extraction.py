@@ -62,7 +62,7 @@ def extract_features(
     has_many_batches = _batch_size(shape, backbone.device) <= _MOST_ROWS_IN_A_LANE
     lanes = (
         lane_count(backbone.device)
-        if is_large and backbone.source.is_known and has_many_batches
+        if is_large and backbone.source.is_stock and has_many_batches
         else 1
     )
     for positions, shard in _stream(

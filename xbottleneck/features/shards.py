@@ -20,7 +20,7 @@ from xbottleneck.base.errors import first_line, warn
 from xbottleneck.base.files import replacing_file
 
 # Raise this whenever decoding or preprocessing changes what an image becomes.
-_VERSION = 1
+_VERSION = 2
 
 
 def row_key(stamp: bytes) -> bytes:
