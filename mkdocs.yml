@@ -11,6 +11,7 @@ validation:
 nav:
   - Start: index.md
   - Using it:
+      - models.md
       - data.md
       - concept-models.md
       - corrections.md
