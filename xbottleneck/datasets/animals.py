@@ -3,14 +3,13 @@
 import os
 
 import numpy as np
-import torch
 
 from xbottleneck.base.checks import check_seed
 from xbottleneck.base.errors import DataError, warn
 from xbottleneck.base.names import quote_all
-from xbottleneck.data.dataset import Data, rows_by_split
-from xbottleneck.data.schema import Concepts
+from xbottleneck.data.dataset import Data
 from xbottleneck.data.splits import stratified
+from xbottleneck.datasets.assembly import assemble
 from xbottleneck.datasets.official import Download
 
 _SOURCE = "Animals with Attributes 2 is at https://cvml.ista.ac.at/AwA2/: unpack AwA2-data.zip."
@@ -46,11 +45,7 @@ def awa2(
     if absent := [animal for animal, paths in zip(animals, found, strict=True) if not paths]:
         warn(f"{root} has no images of {quote_all(absent)}, so those classes are left out.")
     labels = np.repeat(np.arange(len(kept)), [len(found[index]) for index in kept])
-    return Data(
-        inputs=files.images([path for paths in found for path in paths], verify, progress),
-        labels=torch.from_numpy(labels).long(),
-        concept_values=torch.from_numpy(matrix[kept][labels]).float(),
-        concepts=Concepts(names),
-        classes=[animals[index].replace("+", " ") for index in kept],
-        splits=rows_by_split(stratified(labels, check_seed(seed))),
-    )
+    inputs = files.images([path for paths in found for path in paths], verify, progress)
+    classes = [animals[index].replace("+", " ") for index in kept]
+    splits = stratified(labels, check_seed(seed))
+    return assemble(inputs, labels, classes, splits, names, matrix[kept][labels])

@@ -3,12 +3,11 @@
 import os
 
 import numpy as np
-import torch
 
 from xbottleneck.base.checks import check_choice, check_seed
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.schema import Concepts
+from xbottleneck.datasets.assembly import assemble
 from xbottleneck.datasets.official import Download, with_validation
 
 _SOURCE = (
@@ -73,18 +72,13 @@ def cub(
     names = files.lines("attributes.txt", "attributes/attributes.txt").by_key(kept).words(1)
     boxes = None
     if files.look("bounding_boxes.txt"):
-        boxes = torch.tensor(files.lines("bounding_boxes.txt").by_key(ids).numbers(1, 5)).float()
+        boxes = files.lines("bounding_boxes.txt").by_key(ids).numbers(1, 5)
         boxes[:, 2:] += boxes[:, :2]
     images = files.find("images")
-    return Data(
-        inputs=files.images([images / name for name in listed.words(1)], verify, progress),
-        labels=torch.from_numpy(labels),
-        concept_values=torch.tensor(values[:, [int(id) - 1 for id in kept]]).float(),
-        concepts=Concepts([name.removeprefix("has_") for name in names]),
-        classes=species,
-        splits=with_validation(labels, is_train, check_seed(seed)),
-        boxes=boxes,
-    )
+    inputs = files.images([images / name for name in listed.words(1)], verify, progress)
+    splits = with_validation(labels, is_train, check_seed(seed))
+    concepts, columns = [name.removeprefix("has_") for name in names], [int(id) - 1 for id in kept]
+    return assemble(inputs, labels, species, splits, concepts, values[:, columns], boxes)
 
 
 def _per_image(files: Download, ids: list[str]) -> np.ndarray:

@@ -6,13 +6,12 @@ import os
 import zlib
 
 import numpy as np
-import torch
 
 from xbottleneck.base.checks import check_seed
 from xbottleneck.base.errors import DataError, first_line
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageArrays
-from xbottleneck.data.schema import Concepts
+from xbottleneck.datasets.assembly import assemble
 from xbottleneck.datasets.official import Download, with_validation
 
 _SOURCE = (
@@ -35,14 +34,8 @@ def mnist(folder: str | os.PathLike[str], *, seed: int = 0) -> Data:
     paired = list(map(len, pixels)) == list(map(len, digits))
     if not paired or pixels[0].shape[1:] != pixels[1].shape[1:] or labels.max(initial=0) > 9:
         raise DataError(f"The files in {files.folder} are not one set of digits. {_SOURCE}")
-    return Data(
-        inputs=ImageArrays(np.concatenate(pixels)),
-        labels=torch.from_numpy(labels),
-        concept_values=torch.empty(len(labels), 0),
-        concepts=Concepts(),
-        classes=[str(digit) for digit in range(10)],
-        splits=with_validation(labels, np.arange(len(labels)) < len(digits[0]), check_seed(seed)),
-    )
+    splits = with_validation(labels, np.arange(len(labels)) < len(digits[0]), check_seed(seed))
+    return assemble(ImageArrays(np.concatenate(pixels)), labels, list("0123456789"), splits)
 
 
 def _read(files: Download, stem: str, dimensions: int) -> np.ndarray:

@@ -1,14 +1,13 @@
 """Generated images, whose concepts are known exactly."""
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw
 
 from xbottleneck.base.checks import check_count, check_seed
-from xbottleneck.data.dataset import Data, rows_by_split
+from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageArrays
-from xbottleneck.data.schema import Concepts
 from xbottleneck.data.splits import stratified
+from xbottleneck.datasets.assembly import assemble
 
 _SHAPES = ("circle", "square", "triangle")
 _COLOURS = {"blue": (40, 110, 220), "red": (205, 50, 40), "yellow": (240, 200, 40)}
@@ -46,15 +45,11 @@ def shapes(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
             for s, c, (large, hollow) in zip(shape, colour, flags, strict=True)
         ]
     )
-    return Data(
-        inputs=ImageArrays(pixels),
-        labels=torch.from_numpy(labels).long(),
-        concept_values=torch.tensor(
-            np.hstack([np.eye(3)[shape], np.eye(3)[colour], flags])
-        ).float(),
-        concepts=Concepts({"shape": _SHAPES, "colour": [*_COLOURS], "large": None, "hollow": None}),
-        classes=[f"{c} {s}" for c in _COLOURS for s in _SHAPES],
-        splits=rows_by_split(stratified(labels, seed)),
+    classes = [f"{c} {s}" for c in _COLOURS for s in _SHAPES]
+    concepts = {"shape": _SHAPES, "colour": [*_COLOURS], "large": None, "hollow": None}
+    values = np.hstack([np.eye(3)[shape], np.eye(3)[colour], flags])
+    return assemble(
+        ImageArrays(pixels), labels, classes, stratified(labels, seed), concepts, values
     )
 
 
@@ -105,12 +100,6 @@ def planted(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
             colours, corners[row] = [*colours, palette[labels[row]]], both[1]
         for (left, top), colour in zip(both, colours, strict=False):
             pixels[top : top + side, left : left + side] = colour
-    return Data(
-        inputs=scenes,
-        labels=torch.from_numpy(labels).long(),
-        concept_values=torch.empty(n, 0),
-        concepts=Concepts(),
-        classes=[f"{name} patch" for name in (*_PATCHES, "no")],
-        splits=rows_by_split(stratified(labels, seed)),
-        boxes=torch.tensor(np.hstack([corners, corners + side])).float(),
-    )
+    classes = [f"{name} patch" for name in (*_PATCHES, "no")]
+    boxes = np.hstack([corners, corners + side])
+    return assemble(scenes, labels, classes, stratified(labels, seed), boxes=boxes)

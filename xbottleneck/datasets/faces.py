@@ -5,13 +5,12 @@ import os
 import statistics
 
 import numpy as np
-import torch
 
 from xbottleneck.base.checks import check_choice, check_count, check_seed
 from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.data.dataset import Data, rows_by_split
-from xbottleneck.data.schema import Concepts
+from xbottleneck.data.dataset import Data
 from xbottleneck.data.splits import SPLITS, stratified
+from xbottleneck.datasets.assembly import assemble
 from xbottleneck.datasets.official import Download, Lines
 
 _SOURCE = (
@@ -70,14 +69,10 @@ def celeba(
         splits = stratified(labels.ravel(), check_seed(seed))
     root = files.find("img_align_celeba")
     root = root / root.name if (root / root.name).is_dir() else root
-    return Data(
-        inputs=files.images([root / name for name in images], verify, progress),
-        labels=torch.from_numpy(labels.ravel()).long(),
-        concept_values=torch.from_numpy(present[:, :concepts]).float(),
-        concepts=Concepts([names[column] for column in chosen[:concepts]]),
-        classes=["".join(map(str, row)) for row in combinations.astype(int)],
-        splits=rows_by_split(splits.ravel()),
-    )
+    inputs = files.images([root / name for name in images], verify, progress)
+    classes = ["".join(map(str, row)) for row in combinations.astype(int)]
+    named = [names[column] for column in chosen[:concepts]]
+    return assemble(inputs, labels.ravel(), classes, splits.ravel(), named, present[:, :concepts])
 
 
 def _attribute_table(lines: Lines) -> tuple[list[str], Lines]:

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from xbottleneck.base.errors import DataError, UsageError, itemize
 from xbottleneck.base.names import quote
-from xbottleneck.data.dataset import rows_by_split
 from xbottleneck.data.images import check_images
 from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.data.splits import stratified
@@ -112,9 +110,9 @@ class Download:
         return ImageFiles(paths)
 
 
-def with_validation(labels: np.ndarray, is_train: np.ndarray, seed: int) -> dict[str, Tensor]:
+def with_validation(labels: np.ndarray, is_train: np.ndarray, seed: int) -> np.ndarray:
     """An official split in two, with a tenth of its training rows set aside for validation."""
     names = np.full(len(labels), "test", dtype=object)
     if is_train.any():
         names[is_train] = stratified(labels[is_train], seed, test=0.0)
-    return rows_by_split(names)
+    return names
