@@ -11,6 +11,7 @@ from xbottleneck.base.checks import check_choice
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
 from xbottleneck.cli import options
+from xbottleneck.papers.defaults import BACKBONES, HEADS, ROUNDS, SWEEPS
 
 Out = Annotated[Path, typer.Option("--out", "-o", help="The study's folder. Reuse it to resume.")]
 Seeds = Annotated[int, typer.Option(min=1, help="Runs of each setting.")]
@@ -29,19 +30,8 @@ def concepts(
     awa2: Annotated[Path | None, typer.Option(help="The folder of AwA2.")] = None,
     folder: Annotated[Path | None, typer.Option(help="Your own images, with a table.")] = None,
     tables: options.Tables = options.NO_TABLES,
-    head: Annotated[list[str], typer.Option(help="Repeat for more.")] = [
-        "no_concepts",
-        "boolean",
-        "fuzzy",
-        "hybrid",
-        "cem",
-    ],
-    sweep: Annotated[list[str], typer.Option(help="Repeat for more.")] = [
-        "randint",
-        "embedding_size",
-        "share",
-        "backbone",
-    ],
+    head: Annotated[list[str], typer.Option(help="Repeat for more.")] = [*HEADS],
+    sweep: Annotated[list[str], typer.Option(help="Repeat for more.")] = [*SWEEPS],
     sweeps: Annotated[bool, typer.Option(help="Run those sweeps.")] = True,
     seeds: Seeds = 5,
     recipe: Annotated[str, typer.Option(help="published or default.")] = "published",
@@ -93,11 +83,9 @@ def debates(
         typer.Option(help="Images in class folders, such as AFHQ's; repeat for more."),
     ] = None,
     backbone: Annotated[list[str], typer.Option(help="plain, or a timm name; repeat for more.")] = [
-        "plain",
-        "resnet18",
-        "densenet121",
+        *BACKBONES
     ],
-    rounds: Annotated[list[int], typer.Option(min=1, help="Repeat for more.")] = [4, 6, 10],
+    rounds: Annotated[list[int], typer.Option(min=1, help="Repeat for more.")] = [*ROUNDS],
     recipe: Annotated[list[str], typer.Option(help="Repeat for more.")] = ["published", "default"],
     sweeps: Annotated[
         bool, typer.Option(help="Vary distance, codebook size and commitment too.")

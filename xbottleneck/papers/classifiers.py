@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,6 +29,16 @@ def plain_cnn(channels: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
+def train_whole(
+    net: nn.Module, data: Data, size: int, rate: float, **settings: Any
+) -> ConceptModel:
+    """Wrap a network and train all of it at one rate, on uncropped and unaugmented images."""
+    model = wrap_classifier(net, input_size=size, preprocessing={"crop_pct": 1.0})
+    settings |= {"learning_rate": rate, "backbone_learning_rate": rate}
+    fit(model, data, finetune=True, augment=False, cache=False, **settings)
+    return model
+
+
 def trained_classifier(
     data: Data, backbone: str, epochs: int, folder: Path, progress: bool
 ) -> ConceptModel:
@@ -50,20 +61,7 @@ def trained_classifier(
         )
     if folder.exists():
         return load(folder, backbone=net)
-    model = wrap_classifier(net, input_size=size, preprocessing={"crop_pct": 1.0})
-    fit(
-        model,
-        data,
-        finetune=True,
-        epochs=epochs,
-        batch_size=64,
-        learning_rate=3e-3,
-        backbone_learning_rate=3e-3,
-        augment=False,
-        cache=False,
-        progress=progress,
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", IncompleteSaveWarning)
+    model = train_whole(net, data, size, 3e-3, epochs=epochs, batch_size=64, progress=progress)
+    with warnings.catch_warnings(action="ignore", category=IncompleteSaveWarning):
         save(model, folder)
     return model

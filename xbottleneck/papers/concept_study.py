@@ -22,6 +22,7 @@ from xbottleneck.concepts.analyses.alignment import MODES, model_alignment
 from xbottleneck.concepts.analyses.answers import answer_sheets
 from xbottleneck.concepts.analyses.curves import accuracy_curve
 from xbottleneck.concepts.analyses.trials import trial_on
+from xbottleneck.concepts.inquiry import policy_named
 from xbottleneck.concepts.loss import RECIPES
 from xbottleneck.concepts.metrics.scores import concept_accuracy, intervened_accuracy
 from xbottleneck.concepts.metrics.steering import steered_share
@@ -33,9 +34,8 @@ from xbottleneck.evaluation.study import Study
 from xbottleneck.evaluation.trial import accuracy
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.papers import concept_tables
+from xbottleneck.papers.defaults import HEADS, SWEEPS
 
-HEADS = ("no_concepts", "boolean", "fuzzy", "hybrid", "cem")
-SWEEPS = ("randint", "embedding_size", "share", "backbone")
 _SWEPT: dict[str, Sequence[Any]] = {
     "randint": (0.0, 0.1, 0.25, 0.5, 0.75),
     "embedding_size": (2, 4, 16, 64, 128),
@@ -186,7 +186,7 @@ def _run(datasets: Mapping[str, Data], cache: CacheLike, progress: bool, run: Re
         alignment = model_alignment(trial, run["mode"])
     sheets = answer_sheets(data, data.rows("test"), model.concepts, ("true", "wrong"), 0, seed)
     curves = {
-        name: accuracy_curve(trial, answers, "random", "group", seed).tolist()
+        name: accuracy_curve(trial, answers, policy_named("random"), "group", seed).tolist()
         for name, answers in sheets.items()
     }
     return {

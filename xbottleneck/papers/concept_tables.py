@@ -1,7 +1,7 @@
 """The tables and pictures of the study of concept models."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from xbottleneck.base.names import key
@@ -10,10 +10,10 @@ from xbottleneck.display.charts import Panel, Series, draw_panels
 from xbottleneck.display.markdown import Table
 from xbottleneck.evaluation.intervals import Estimate, mean
 from xbottleneck.evaluation.runs import Record
-from xbottleneck.papers.summaries import cell, cell_with_interval, distinct, where
+from xbottleneck.papers.defaults import HEADS
+from xbottleneck.papers.summaries import cell, distinct, where
 
-_HEADS = ("no_concepts", "boolean", "fuzzy", "hybrid", "cem")
-# The paper's accuracy and alignment, in percent, for each of those heads.
+# The paper's accuracy and alignment, in percent, for each of HEADS.
 _PUBLISHED = {
     "xor": ((99.33, 51.33, 51.42, 99.23, 99.17), (79.65, 99.86, 99.92, 98.53, 98.79)),
     "trig": ((98.47, 77.77, 98.37, 98.67, 98.43), (63.02, 85.80, 97.84, 73.75, 97.55)),
@@ -22,11 +22,12 @@ _PUBLISHED = {
     "celeba": ((26.80, 24.23, 25.07, 30.24, 30.63), (71.66, 74.48, 75.56, 77.48, 79.47)),
 }
 _OTHERS = ("cas_floor", "concept_accuracy", "intervened_accuracy", "steerability")
+_percent = functools.partial(cell, digits=1, scale=100, interval=True)
 
 
 def _published(data: str, head: str, which: int) -> str:
-    is_known = key(data) in _PUBLISHED and head in _HEADS
-    return f"{_PUBLISHED[key(data)][which][_HEADS.index(head)]:.2f}" if is_known else ""
+    is_known = key(data) in _PUBLISHED and head in HEADS
+    return f"{_PUBLISHED[key(data)][which][HEADS.index(head)]:.2f}" if is_known else ""
 
 
 def tables(main: list[Record], sweeps: Mapping[str, list[Record]]) -> list[Table]:
@@ -34,14 +35,14 @@ def tables(main: list[Record], sweeps: Mapping[str, list[Record]]) -> list[Table
     for setting in distinct(main, "data", "head"):
         seeds, row = where(main, **setting), list(setting.values())
         for which, name in enumerate(("accuracy", "cas")):
-            row += [cell_with_interval(seeds, name, 1, 100), _published(**setting, which=which)]
-        rows.append(row + [cell(seeds, name, 1, 100) for name in _OTHERS])
+            row += [_percent(seeds, name), _published(**setting, which=which)]
+        rows.append(row + [_percent(seeds, name, interval=False) for name in _OTHERS])
     found = [Table("Each head on the test split, in percent, ± a 95% interval over seeds", rows)]
     shown = ("accuracy", "cas", "intervened_accuracy", "steerability")
     for name, runs in sweeps.items():
         rows = [["data", "head", name, *shown]]
         for setting in distinct(runs, "data", "head", name):
-            figures = (cell_with_interval(where(runs, **setting), n, 1, 100) for n in shown)
+            figures = (_percent(where(runs, **setting), n) for n in shown)
             rows.append([*map(str, setting.values()), *figures])
         found.append(Table(f"Varying {name}", rows))
     return found
@@ -70,7 +71,7 @@ def _sweep(name: str, measure: str, head: str, runs: list[Record]) -> Series:
 
 
 def pictures(folder: Path, main: list[Record], sweeps: Mapping[str, list[Record]]) -> list[Path]:
-    def panels(runs: list[Record], series: functools.partial[Series], *labels: str) -> list[Panel]:
+    def panels(runs: list[Record], series: Callable[..., Series], *labels: str) -> list[Panel]:
         found = []
         for data in distinct(runs, "data"):
             own = where(runs, **data)
@@ -78,8 +79,7 @@ def pictures(folder: Path, main: list[Record], sweeps: Mapping[str, list[Record]
             found.append(Panel(data["data"], labels[0], labels[1], lines, *labels[2:]))
         return found
 
-    trade_off = functools.partial(_trade_off)
-    drawn = {"accuracy-cas": panels(main, trade_off, "Concept alignment", "Accuracy", "xy")}
+    drawn = {"accuracy-cas": panels(main, _trade_off, "Concept alignment", "Accuracy", "xy")}
     for answers in ("true", "wrong"):
         curve, across = functools.partial(_curve, answers), f"Groups given {answers} values"
         drawn[f"curves-{answers}"] = panels(main, curve, across, "Accuracy")

@@ -20,9 +20,9 @@ from xbottleneck.evaluation.runs import Record, RunFolder, digest, identity, sub
 from xbottleneck.evaluation.study import Study
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.papers.classifiers import trained_classifier
-from xbottleneck.papers.summaries import cell, cell_with_interval, distinct, where
+from xbottleneck.papers.defaults import BACKBONES, ROUNDS
+from xbottleneck.papers.summaries import cell, distinct, where
 
-BACKBONES = ("plain", "resnet18", "densenet121")
 _USUAL = {"distance": "euclidean", "codebook_size": 256, "committed": True}
 _SWEEPS: dict[str, list[object]] = {
     "distance": ["cosine"],
@@ -43,7 +43,7 @@ def reproduce_debates(
     datasets: Mapping[str, Data],
     *,
     backbones: Sequence[str] = BACKBONES,
-    rounds: Sequence[int] = (4, 6, 10),
+    rounds: Sequence[int] = ROUNDS,
     recipes: Sequence[str] = ("published", "default"),
     sweeps: bool = True,
     seeds: int = 3,
@@ -147,19 +147,16 @@ def _main_table(runs: list[Record], recipes: Sequence[str]) -> Table:
         row = [game["data"], game["backbone"], cell(own, "accuracy", 3), str(game["rounds"])]
         row.append(_published(**game))
         for seeds in (where(own, recipe=recipe) for recipe in recipes):
-            row += [
-                cell_with_interval(seeds, "faithfulness", 3),
-                cell(seeds, "random_faithfulness"),
-            ]
-            row.append(cell(seeds, "surrogate_agreement", 3))
+            row.append(cell(seeds, "faithfulness", 3, interval=True))
+            row += [cell(seeds, "random_faithfulness"), cell(seeds, "surrogate_agreement", 3)]
         rows.append(row)
     return Table("Faithfulness by recipe, beside random players' and the surrogate's own", rows)
 
 
 def _published(data: str, backbone: str, rounds: int) -> str:
-    if key(data) not in _PUBLISHED or backbone not in BACKBONES or rounds not in (4, 6, 10):
+    if key(data) not in _PUBLISHED or backbone not in BACKBONES or rounds not in ROUNDS:
         return ""
-    return f"{_PUBLISHED[key(data)][BACKBONES.index(backbone)][(4, 6, 10).index(rounds)]:.2f}"
+    return f"{_PUBLISHED[key(data)][BACKBONES.index(backbone)][ROUNDS.index(rounds)]:.2f}"
 
 
 def _sweep_table(runs: list[Record]) -> Table:
@@ -168,6 +165,6 @@ def _sweep_table(runs: list[Record]) -> Table:
     rows = [["recipe", *_USUAL, "faithfulness", *shown]]
     for setting in distinct(sorted(runs, key=lambda run: run["recipe"]), "recipe", *_USUAL):
         seeds = where(runs, **setting)
-        figures = [cell_with_interval(seeds, "faithfulness", 3), *(cell(seeds, n) for n in shown)]
+        figures = [cell(seeds, "faithfulness", 3, interval=True), *(cell(seeds, n) for n in shown)]
         rows.append([*map(str, setting.values()), *figures])
     return Table("Sweeps on {data}, {backbone}, {rounds} rounds".format(**runs[0]), rows)

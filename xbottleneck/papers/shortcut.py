@@ -12,12 +12,12 @@ from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.backbone.rebuild import create
 from xbottleneck.base.errors import TrainingError
 from xbottleneck.base.seeding import seeded
-from xbottleneck.concepts.wrapping import wrap_classifier
 from xbottleneck.data.dataset import Data
 from xbottleneck.datasets.drawn import planted
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.wrapping import wrap_with_debate
 from xbottleneck.evaluation.runs import digest
+from xbottleneck.papers.classifiers import train_whole
 from xbottleneck.saliency.comparing import compare
 from xbottleneck.saliency.comparison import Comparison
 
@@ -59,16 +59,13 @@ def compare_on_shortcut(
 def _trained(backbone: str, data: Data, epochs: int, seed: int, progress: bool) -> Debater:
     with seeded(seed):
         net = create(backbone, pretrained=False, size=_SIZE)
-    model = wrap_classifier(net, input_size=_SIZE, preprocessing={"crop_pct": 1.0})
-    shared: dict[str, Any] = {"seed": seed, "cache": False, "progress": progress}
     rate = 3e-3 if has_batch_norm(net) else 1e-3
-    shared_rates: dict[str, Any] = {"learning_rate": rate, "backbone_learning_rate": rate}
-    fit(model, data, finetune=True, epochs=epochs, augment=False, **shared_rates, **shared)
+    model = train_whole(net, data, _SIZE, rate, epochs=epochs, seed=seed, progress=progress)
     if (accuracy := model.validation["accuracy"]) < _LEAST_ACCURACY:
         raise TrainingError(
             f"The classifier is right on only {accuracy:.0%}, so it has not learnt the patch and "
             "there is no known answer. Raise epochs."
         )
     debater = wrap_with_debate(model)
-    fit(debater, data, **shared)
+    fit(debater, data, seed=seed, cache=False, progress=progress)
     return debater

@@ -17,20 +17,13 @@ def distinct(runs: Iterable[Record], *names: str) -> list[Record]:
     return [dict(zip(names, values, strict=True)) for values in found]
 
 
-def average(runs: Sequence[Record], name: str) -> float | None:
+def cell(
+    runs: Sequence[Record], name: str, digits: int = 2, scale: float = 1.0, interval: bool = False
+) -> str:
+    """The mean over seeds; with ``interval``, ± half of its 95% interval."""
     values = [run[name] for run in runs if run.get(name) is not None]
-    return mean(values) if values else None
-
-
-def cell(runs: Sequence[Record], name: str, digits: int = 2, scale: float = 1.0) -> str:
-    """The mean over seeds."""
-    value = average(runs, name)
-    return "" if value is None else f"{scale * value:.{digits}f}"
-
-
-def cell_with_interval(runs: Sequence[Record], name: str, digits: int, scale: float = 1.0) -> str:
-    """The mean over seeds, ± half of its 95% interval."""
-    value, text = average(runs, name), cell(runs, name, digits, scale)
-    if not isinstance(value, Estimate):
-        return text
-    return f"{text} ± {scale * (value.high - value):.{digits}f}"
+    if not values:
+        return ""
+    value = mean(values)
+    shown = [value, value.high - value] if interval and isinstance(value, Estimate) else [value]
+    return " ± ".join(f"{scale * part:.{digits}f}" for part in shown)

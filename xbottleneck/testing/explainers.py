@@ -1,10 +1,9 @@
 """The check of an explainer."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.choices import Choice, make
@@ -29,7 +28,7 @@ def check_explainer(explainer: Candidate, **options: Any) -> None:
     with examining("explainers", explainer) as name:
         with step("building it"):
             made = make("explainers", Choice(name, options))
-        for model in _models():
+        for model in map(examples.usual, ("concepts", "debate")):
             with step("explaining"):
                 try:
                     _check_on(name, made, FrozenClassifier.copying(model, examples.SHAPE))
@@ -39,11 +38,6 @@ def check_explainer(explainer: Candidate, **options: Any) -> None:
         raise ConformanceError(
             "It raised NotApplicable for both a concept model and a debate. It must explain one."
         )
-
-
-def _models() -> Iterator[nn.Module]:
-    yield examples.usual("concepts")
-    yield examples.usual("debate")
 
 
 def _check_on(name: str, explainer: Explainer, score: FrozenClassifier) -> None:

@@ -10,13 +10,13 @@ from torch import Tensor
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.choices import Choice, make
 from xbottleneck.base.errors import NotApplicable
-from xbottleneck.concepts.metrics.trial import Trial
-from xbottleneck.debate.trial import DebateTrial
 from xbottleneck.saliency.attribution import run_explainer
 from xbottleneck.saliency.gradients import DeepLift
 from xbottleneck.saliency.trial import MapTrial
 from xbottleneck.testing import examples
 from xbottleneck.testing.harness import Candidate, examining, repeated, require, step, untouched
+
+_KINDS = ("concepts", "debate", "maps", "classes")
 
 
 def check_metric(metric: Candidate, **options: Any) -> None:
@@ -30,11 +30,11 @@ def check_metric(metric: Candidate, **options: Any) -> None:
         require(callable(made), "The factory must return a callable: register(name, lambda: f).")
         kinds = getattr(made, "models", ("concepts",))
         require(
-            kinds and set(kinds) <= set(_TRIALS),
-            f"models is {kinds!r}. Make it a tuple of some of {tuple(_TRIALS)}.",
+            kinds and set(kinds) <= set(_KINDS),
+            f"models is {kinds!r}. Make it a tuple of some of {_KINDS}.",
         )
         for kind in kinds:
-            trial = _TRIALS[kind]()
+            trial = _maps() if kind == "maps" else _on_test_split(kind)
             names = ("x", "maps", "target") if kind == "maps" else ("logits", "labels")
             shared = {f"trial.{one}": getattr(trial, one) for one in names}
             model = trial.score if isinstance(trial, MapTrial) else trial.model
@@ -44,14 +44,9 @@ def check_metric(metric: Candidate, **options: Any) -> None:
                 )
 
 
-def _concepts() -> Any:
-    data = examples.data()
-    return Trial(examples.usual("concepts"), data, data.rows("test"), cache=False)
-
-
-def _debate() -> Any:
-    data = examples.data()
-    return DebateTrial.of(examples.usual("debate"), data, data.rows("test"), 0, False, False)
+def _on_test_split(kind: str) -> Any:
+    model, data = examples.usual("debate" if kind == "debate" else "concepts"), examples.data()
+    return model.trial_type.of(model, data, data.rows("test"), 0, False, False)
 
 
 def _maps() -> Any:
@@ -64,9 +59,6 @@ def _maps() -> Any:
     return MapTrial(
         explain, FrozenClassifier.copying(examples.usual("concepts")), x, masks, 0, True
     )
-
-
-_TRIALS = {"concepts": _concepts, "debate": _debate, "maps": _maps, "classes": _concepts}
 
 
 def _value(metric: Any, trial: Any) -> Tensor:

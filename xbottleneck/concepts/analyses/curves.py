@@ -1,6 +1,6 @@
 """Accuracy as a person, right or wrong, answers more and more questions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -152,7 +152,9 @@ def intervention_curves(
             order = [first.concepts.slots.index(slot) for slot in trial.model.concepts.slots]
             for policy, source in ((p, s) for p in chosen for s in sheets[0]):
                 runs = [
-                    accuracy_curve(trial, sheet[source][:, order], policy, by, one, bar)
+                    accuracy_curve(
+                        trial, sheet[source][:, order], policy_named(policy), by, one, bar
+                    )
                     for one, sheet in zip(seeds, sheets, strict=True)
                 ]
                 accuracy = torch.stack(runs).mean(0).tolist()
@@ -161,9 +163,14 @@ def intervention_curves(
 
 
 def accuracy_curve(
-    trial: Trial, answers: Tensor, policy: ChoiceLike, by: str, seed: int, bar: Bar | None = None
+    trial: Trial,
+    answers: Tensor,
+    choose: Callable[[Inquiry], Tensor],
+    by: str,
+    seed: int,
+    bar: Bar | None = None,
 ) -> Tensor:
-    model, choose = trial.model, policy_named(policy)
+    model = trial.model
     questions, device = Questions.of(model.concepts, by), model.backbone.device
     generator, slots = torch.Generator().manual_seed(seed), questions.slots.to(device)
     hits = torch.zeros(len(questions) + 1, dtype=torch.double)

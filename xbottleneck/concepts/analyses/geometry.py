@@ -1,7 +1,7 @@
 """How one concept's representation arranges the inputs: nearest neighbours, and a t-SNE."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class Neighbours(Analysis):
     values: list[list[str]]
     agreement: float | None
     chance: float | None
-    images: list[list[Image.Image]] | None = field(default=None)
+    images: list[list[Image.Image]] | None = None
 
     def __repr__(self) -> str:
         rows = [

@@ -1,0 +1,6 @@
+"""What the studies compare by default. The commands read it, so it must not import torch."""
+
+HEADS = ("no_concepts", "boolean", "fuzzy", "hybrid", "cem")
+SWEEPS = ("randint", "embedding_size", "share", "backbone")
+BACKBONES = ("plain", "resnet18", "densenet121")
+ROUNDS = (4, 6, 10)
