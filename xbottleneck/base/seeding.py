@@ -15,19 +15,17 @@ from xbottleneck.base import parallel
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed every global generator, since a user's augmentation may draw from any, then restore."""
-    devices = [device] if device is not None and device.type == "cuda" else []
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=devices):
+    device = device or torch.device("cpu")
+    before = random_state(device)
+    try:
         torch.default_generator.manual_seed(seed)
-        if devices:
+        if device.type == "cuda":
             torch.cuda.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        yield
+    finally:
+        set_random_state(before, device)
 
 
 def per_process_seed() -> AbstractContextManager[None]:

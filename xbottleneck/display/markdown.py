@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from xbottleneck.base.names import printable
 
@@ -30,10 +30,7 @@ def tables_markdown(tables: Sequence[Table]) -> str:
         rows = [list(map(_escaped, row)) for row in table.rows]
         widths = [max(3, *map(cell_len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
-        padded = (
-            [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-            for row in rows
-        )
+        padded = (map(set_cell_size, row, widths) for row in rows)
         blocks += [f"## {_escaped(table.title)}", "\n".join(f"| {' | '.join(r)} |" for r in padded)]
     return "\n\n".join(blocks)
 
