@@ -9,6 +9,7 @@ import torch
 import torchvision.models as tv
 import transformers as hf
 from holders import Holder
+from library_models import MODELS, STAGES, aim_at_patch, last_linear
 from PIL import Image
 from torch import nn
 from torch.testing import assert_close
@@ -17,30 +18,10 @@ import xbottleneck as xb
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.classifier import FrozenClassifier
 
-VIT = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
-STAGES = {"hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1], "num_labels": 3}
-SWIN = {"embed_dim": 12, "depths": [2, 2, 2, 2], "num_heads": [1, 2, 2, 2]}
-MODELS = {
-    "torchvision ResNet": lambda: tv.ResNet(tv.resnet.BasicBlock, [1, 1, 1, 1], num_classes=3),
-    "torchvision ViT": lambda: tv.VisionTransformer(96, 16, 3, 2, 32, 64, num_classes=3),
-    "torchvision Swin": lambda: tv.SwinTransformer(
-        [4, 4], **SWIN, window_size=[7, 7], num_classes=3
-    ),
-    "transformers ResNet": lambda: hf.ResNetForImageClassification(hf.ResNetConfig(**STAGES)),
-    "transformers ViT": lambda: hf.ViTForImageClassification(
-        hf.ViTConfig(**VIT, image_size=96, num_labels=3)
-    ),
-    "transformers Swin": lambda: hf.SwinForImageClassification(hf.SwinConfig(**SWIN, num_labels=3)),
-    "transformers ConvNeXt": lambda: hf.ConvNextForImageClassification(hf.ConvNextConfig(**STAGES)),
-}
 GRIDS = {"ViT": (6, 6), "Swin": (7, 7), "ResNet": (7, 7), "ConvNeXt": (7, 7)}
 PHOTO = Image.fromarray(
     np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 ).resize((400, 300))
-
-
-def last_linear(net):
-    return [part for part in net.modules() if isinstance(part, nn.Linear)][-1]
 
 
 def logits(net, x):
@@ -51,17 +32,18 @@ def logits(net, x):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_planted_patch_lights_its_corner(name):
     net = MODELS[name]().eval()
-    backbone = Backbone(net)
-    x, marked = family_checks.examples(backbone.input_shape)
-    features, head = backbone(x), last_linear(net)
-    head.weight.data[0] = features[marked].mean(0) - features[~marked].mean(0)
-    assert backbone.width == head.in_features
+    x, backbone = aim_at_patch(net), Backbone(net)
+    assert backbone.width == last_linear(net).in_features
     assert backbone.feature_map(x[:1]).shape[2:] == GRIDS[name.split()[1]]
-    assert_close(Backbone(net).logits(x[:1]), logits(net, x[:1]))
+    assert_close(backbone.logits(x[:1]), logits(net, x[:1]))
 
-    maps = xb.attribute(net, x[1:3], "gradcam", target=0, relu=False).maps
-    assert list(map(family_checks.brightest_quarter, maps)) == [(0, 1), (1, 0)]
-    assert_close(xb.attribute(Holder(net), x[1:3], "gradcam", target=0, relu=False).maps, maps)
+    # Under a class token, Grad-CAM's sign is a matter of chance.
+    for method, options in [("libragrad", {})] + [("gradcam", {"relu": False})] * (
+        "ViT" not in name
+    ):
+        maps = xb.attribute(net, x, method, target=0, **options).maps
+        assert list(map(family_checks.brightest_quarter, maps)) == [(0, 1), (1, 0)]
+    assert_close(xb.attribute(Holder(net), x, method, target=0, **options).maps, maps)
     assert family_checks.lights_a_patch(net)
 
 

@@ -276,7 +276,7 @@ def test_wrong_uses(method, options, message):
 
 @pytest.mark.parametrize("method", sorted(set(EXPLAINERS) - set(CONTROLS)))
 def test_an_exception_midway_leaves_nothing(method, suited, monkeypatch):
-    real, calls = FrozenClassifier.finish, []
+    real, calls = FrozenClassifier.scores, []
 
     def failing_after_the_first_pass(*given):
         calls.append(1)
@@ -287,7 +287,7 @@ def test_an_exception_midway_leaves_nothing(method, suited, monkeypatch):
     x, before = torch.randn(1, 3, 64, 64), copy.deepcopy(suited)
     expected = maps_of(suited, x, method)
     with monkeypatch.context() as patch, pytest.raises(xb.PluginError, match="ZeroDivision"):
-        patch.setattr(FrozenClassifier, "finish", failing_after_the_first_pass)
+        patch.setattr(FrozenClassifier, "scores", failing_after_the_first_pass)
         patch.setattr(torch.autograd, "grad", lambda *_, **__: 1 / 0)
         maps_of(suited, x, method)
     assert same_weights(suited, before) and torch.is_grad_enabled()

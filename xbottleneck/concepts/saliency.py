@@ -24,7 +24,11 @@ def concept_map(request: Request) -> Tensor:
     for x, target in zip(request.x.split(1), request.target.tolist(), strict=True):
         with torch.no_grad():
             features, grids = evidence_grids(model.backbone, x, score)
-            terms = contributions(model, model.encode(features), None, target)[0]
+            encoding = model.encode(features)
+            terms = contributions(model, encoding, None, target)[0]
+            if terms is not None and request.rival is not None:
+                against = contributions(model, encoding, None, request.rival)[0] or []
+                terms = [own - other for own, other in zip(terms, against, strict=True)]
         if grids is None or terms is None:
             raise NotApplicable("it needs a spatial map and a linear class layer")
         maps.append((grids * torch.tensor(terms)[:, None, None]).sum(0, keepdim=True))

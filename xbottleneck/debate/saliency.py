@@ -14,6 +14,8 @@ def evidence_map(request: Request) -> Tensor:
     debater = request.model
     if not isinstance(debater, DebateNetwork):
         raise NotApplicable("the model is not a debate")
+    if request.rival is not None:
+        raise NotApplicable("it maps the arguments for one class, and takes no rival")
     maps = []
     for x, target, seed in zip(request.x.split(1), request.target, request.seeds, strict=True):
         with torch.no_grad():

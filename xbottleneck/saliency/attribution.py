@@ -1,6 +1,10 @@
 """`attribute`: one signature for every explainer."""
 
+import itertools
+import os
 import zlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,15 +22,19 @@ from xbottleneck.base.errors import (
     blaming,
     warn,
 )
-from xbottleneck.base.names import as_truth, key, quote, suggest
-from xbottleneck.data.inputs import as_batch, as_item
+from xbottleneck.base.names import quote
+from xbottleneck.data.images import list_images
+from xbottleneck.data.inputs import as_batch, as_item, as_tensor
 from xbottleneck.data.pictures import as_picture, crop_box
 from xbottleneck.saliency.baselines import as_baselines
+from xbottleneck.saliency.contrast import Contrast
 from xbottleneck.saliency.gradients import batch_size
-from xbottleneck.saliency.request import Explainer, Request, Shares
+from xbottleneck.saliency.request import CheckedMaps, Explainer, Request, Shares
 from xbottleneck.saliency.results import Attribution
+from xbottleneck.saliency.targets import choose_targets, names_of
 
 MOST_ERROR = 0.05
+_ROUNDING = "Rounding may be the cause: try the model in float32, without autocast."
 
 
 def attribute(
@@ -35,18 +43,22 @@ def attribute(
     method: str,
     *,
     target: Any = None,
+    rival: Any = None,
     concept: str | None = None,
     baseline: Any = None,
     seed: int = 0,
     **options: Any,
 ) -> Attribution:
-    """Saliency maps for any timm model or wrapped model, which is left as it was.
+    """Saliency maps for any classifier or wrapped model, which is left as it was.
 
     Args:
         model: It needs no layer names.
-        x: A preprocessed batch or single input, or one or more paths or PIL images.
+        x: A preprocessed batch or single input, one or more paths or PIL images, or a folder.
         method: One of ``xb.available("explainers")``.
-        target: A class's index or name, or one for each input. By default the predicted class.
+        target: A class's index or name, or one for each input. By default the predicted class,
+            or the most probable of many labels.
+        rival: Another class, given in the same way. The maps then explain the target's logit less
+            the rival's, and the default target is the best of the other classes.
         concept: Explain a concept's logit in place of a class's: ``"spotted"``, ``"colour=red"``,
             or ``"colour"`` for its predicted value.
         baseline: What an input is compared with: a number, ``"blur"``, an image or tensor, several
@@ -57,28 +69,25 @@ def attribute(
     """
     explainer, seed = make("explainers", Choice(method, options)), check_seed(seed)
     with torch.inference_mode(False):
-        if isinstance(x, Tensor):
-            x = x[None] if x.ndim == 3 else x
-            if x.ndim != 4 or not len(x):
-                raise DataError(f"Maps need images, B×C×H×W; got a tensor of {tuple(x.shape)}.")
-            items, shape = list(x), x.shape[1:]
-        else:
-            items, shape = list(map(as_item, x if isinstance(x, list | tuple) else [x])), None
+        sources, shape = _sources(x), x.shape[-3:] if isinstance(x, Tensor) else None
         if concept is not None and "=" in concept and concept not in getattr(model, "concepts", ()):
             concept, target = concept.rsplit("=", 1)
         score = FrozenClassifier.copying(model, shape)
         if concept is not None:
             score.select_concept(concept)
-        backbone = score.backbone
-        batch = backbone.accept(as_batch(items, backbone)).detach()
+        backbone, tensors, boxes = score.backbone, [], []
+        for item in map(as_item, sources):  # one by one: a folder's originals may not fit in memory
+            tensors.append(as_tensor(item, backbone.preprocessing))
+            boxes.append(crop_box(backbone, item, tensors[-1][None]))
+        batch = backbone.accept(as_batch(tensors, backbone)).detach()
         baselines = as_baselines(baseline, batch, backbone, seed)
         is_paired = baselines is not None and baselines.shape[1] == len(batch) > 1
         if is_paired and not getattr(explainer, "takes_many_baselines", False):
             assert baselines is not None
             baselines = baselines[0, :, None]
-        targets = _targets(score, batch, target)
+        targets, rivals = choose_targets(score, batch, target, rival)
         maps, values, error = run_explainer(
-            method, explainer, score, batch, targets, baselines, seed
+            method, explainer, score, batch, targets, baselines, seed, rivals
         )
     return Attribution(
         method=method,
@@ -86,42 +95,29 @@ def attribute(
         values=values,
         completeness_error=error,
         target=targets,
-        target_names=[score.names[at] if score.names else str(at) for at in targets.tolist()],
+        target_names=names_of(score, targets),
         images=[
-            as_picture(backbone, one, not isinstance(i, Tensor))
-            for one, i in zip(batch, items, strict=True)
+            as_picture(backbone, one, not isinstance(source, Tensor))
+            for one, source in zip(batch, sources, strict=True)
         ],
-        crop_boxes=[crop_box(backbone, item, batch) for item in items],
+        crop_boxes=boxes,
+        rival=rivals,
+        rival_names=None if rivals is None else names_of(score, rivals),
+        paths=[Path(one) if isinstance(one, str | os.PathLike) else None for one in sources],
     )
 
 
-def _targets(score: FrozenClassifier, x: Tensor, given: Any) -> Tensor:
-    with torch.no_grad():
-        scores = torch.cat([score(part) for part in x.split(2 * batch_size(x))])
-    if not scores.isfinite().all():
-        raise DataError("The model's output is NaN or infinite. Check the input.")
-    if score.concept is not None and score.concept.is_yes_no:
-        truth = (
-            as_truth("yes" if given is None else str(given))
-            if not hasattr(given, "tolist")
-            else None
-        )
-        given = next((n for n in score.names if as_truth(n) == truth), given)
-    if given is None:
-        return scores.argmax(1)
-    listed = given.tolist() if hasattr(given, "tolist") else given
-    listed = listed if isinstance(listed, list | tuple | range) else [listed] * len(x)
-    if len(listed) != len(x):
-        raise UsageError(f"There are {len(listed)} targets for {len(x)} inputs.")
-    places = {key(name): index for index, name in enumerate(score.names)}
-    indices = [places.get(key(one)) if isinstance(one, str) else one for one in listed]
-    for one, index in zip(listed, indices, strict=True):
-        if not isinstance(index, int) or not 0 <= index < scores.shape[1]:
-            raise UsageError(
-                f"There is no target {quote(one)}; they run from 0 to {scores.shape[1] - 1:,}."
-                f"{suggest(one, score.names) if isinstance(one, str) else ''}"
-            )
-    return torch.tensor(indices, device=x.device)
+def _sources(x: Any) -> list[Any]:
+    """One tensor, path or PIL image for each input."""
+    if isinstance(x, Tensor):
+        x = x[None] if x.ndim == 3 else x
+        if x.ndim != 4 or not len(x):
+            raise DataError(f"Maps need images, B×C×H×W; got a tensor of {tuple(x.shape)}.")
+    elif isinstance(x, str | os.PathLike) and os.path.isdir(Path(x).expanduser()):  # noqa: PTH112
+        if found := list_images(Path(x).expanduser()):
+            return found
+        raise DataError(f"There are no images in {x}.")
+    return list(x) if isinstance(x, Tensor | list | tuple) else [x]
 
 
 def run_explainer(
@@ -132,43 +128,81 @@ def run_explainer(
     target: Tensor,
     baselines: Tensor | None,
     seed: int,
+    rival: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The maps; and, where the method has them, its values and their relative error."""
     answers: list[Any] = []
     seeds = [zlib.crc32(one.float().cpu().contiguous().numpy().data, seed) for one in x]
-    for start in range(0, len(x), batch_size(x)):
-        rows = slice(start, start + batch_size(x))
+    for rows in _requests(x, target, rival):
         own = None if baselines is None else baselines[rows]
-        request = Request(score, x[rows].clone(), target[rows].clone(), own, seeds[rows])
+        against = None if rival is None else int(rival[rows][0])
+        scored = score if against is None else Contrast(score, int(target[rows][0]), against)
+        request = Request(scored, x[rows].clone(), target[rows].clone(), own, seeds[rows], against)
         answers.append(_checked(name, _ask(name, explainer, request), x[rows].shape))
+
+    def joined(field: str) -> Tensor:
+        return torch.cat([getattr(answer, field) for answer in answers]).detach().float()
+
     if isinstance(answers[0], Tensor):
         return torch.cat(answers).detach().float().to(x.device), None, None
-    values = torch.cat([answer.values for answer in answers]).detach().float()
+    if isinstance(answers[0], CheckedMaps):
+        maps, values, sums = joined("maps"), None, joined("sums")
+    else:
+        values = joined("values")
+        maps, sums = values.sum(1), values.double().sum((1, 2, 3))
     if answers[0].total is None:
-        return values.sum(1), values, None
-    total = torch.cat([answer.total for answer in answers]).detach().double()
-    missed = (values.double().sum((1, 2, 3)) - total).abs()
-    error = (missed / total.abs().clamp(min=1e-12)).float()
+        return maps, values, None
+    total = joined("total")
+    error = ((sums - total).abs() / total.abs().clamp(min=1e-12)).float()
     if (error > MOST_ERROR).any():
+        is_rounded = x.dtype.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
         warn(
             f"The values of {quote(name)} do not sum to the change in the score: they miss by more "
             f"than 5% on {int((error > MOST_ERROR).sum())} of {len(x)} inputs, and by up to "
-            f"{float(error.max()):.0%}. {answers[0].advice}",
+            f"{float(error.max()):.0%}. {_ROUNDING if is_rounded else answers[0].advice}",
             MapWarning,
         )
-    return values.sum(1), values, error
+    return maps, values, error
+
+
+def _requests(x: Tensor, target: Tensor, rival: Tensor | None) -> Iterator[slice]:
+    """A few rows at a time. With rivals, the rows of one request share their two classes."""
+    pairs = [None] * len(x) if rival is None else torch.stack([target, rival], 1).tolist()
+    start, size = 0, batch_size(x)
+    for _, run in itertools.groupby(pairs):
+        end = start + len(list(run))
+        yield from (slice(at, min(at + size, end)) for at in range(start, end, size))
+        start = end
 
 
 def _ask(name: str, explainer: Explainer, request: Request) -> object:
     try:
         with torch.enable_grad(), blaming(f"The explainer {quote(name)}"):
-            return explainer(request)
+            try:
+                return explainer(request)
+            except (RuntimeError, UsageError) as error:
+                if isinstance(error, UsageError) or "grad" in str(error):
+                    _require_gradient(request.score, request.x[:1])
+                raise
     except NotApplicable as reason:
         raise NotApplicable(f"{quote(name)} does not apply: {reason}.") from reason
 
 
+def _require_gradient(score: FrozenClassifier, x: Tensor) -> None:
+    """Raise `NotApplicable`, with the cause, if no gradient leads from the scores to the input."""
+    x = x.detach().requires_grad_()
+    outputs = score.outputs(x)
+    if not outputs.requires_grad:
+        cause = "its forward uses torch.no_grad(), detach() or a step such as argmax"
+    elif not score.scores(outputs).requires_grad:
+        cause = "its head makes hard yes-or-no decisions on the way to a class"
+    else:
+        return
+    raise NotApplicable(f'the model has no gradient, as {cause}. "lime" needs none')
+
+
 def _checked(name: str, answer: object, shape: torch.Size) -> object:
-    tensor = answer.values if isinstance(answer, Shares) else answer
+    tensor = answer[0] if isinstance(answer, Shares | CheckedMaps) else answer
     wanted = tuple(shape) if isinstance(answer, Shares) else (shape[0], *shape[2:])
     if not isinstance(tensor, Tensor) or tuple(tensor.shape) != wanted:
         got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__

@@ -25,11 +25,12 @@ _ACTIVATIONS = frozenset(
 # What these give is held fixed where it multiplies a signal, and keeps its gradient elsewhere.
 _GATES = frozenset(
     {"softmax", "sigmoid", "hardsigmoid", "tanh", "erf", "exp", "softplus", "sqrt", "rsqrt"}
-    | {"reciprocal", "norm", "linalg_vector_norm", "linalg_norm", "std", "var"}
+    | {"reciprocal", "rdiv", "norm", "linalg_vector_norm", "linalg_norm", "std", "var"}
 )
 # These keep their gradient, and their tangent's intercept counts as a bias.
 _TANGENTS = _GATES | {"log", "log1p", "logit", "log_softmax", "clamp", "clamp_min", "clip"}
-_PRODUCTS = frozenset({"mul", "multiply", "matmul", "bmm", "mm", "einsum"})
+_MIXING = frozenset({"matmul", "bmm", "mm", "einsum"})
+_PRODUCTS = _MIXING | {"mul", "multiply"}
 _QUOTIENTS = frozenset({"div", "truediv", "divide", "true_divide"})
 _SUMS = frozenset({"add", "sub", "rsub", "cat", "concat", "concatenate", "stack"})
 _LAYERS = frozenset({"linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d"})
@@ -39,6 +40,11 @@ _AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div"}
 
 def _varies(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
+
+
+def signals_in(values: Any) -> list[Tensor]:
+    """The tensors that depend on the input, among any nested arguments or results."""
+    return list(filter(_varies, tree_leaves(values)))
 
 
 def _held(values: Any) -> Any:
@@ -66,28 +72,32 @@ class Balanced(TorchFunctionMode):
         one: With ``biases``, the number 1, which multiplies every constant that is added to a
             signal. An output's gradient for it is the sum of all the bias terms.
         sums: Each sum of two signals of one shape. In most models that is the residual stream.
+        has_attention: Whether any attention was seen.
     """
 
     def __init__(self, biases: bool = False) -> None:
         super().__init__()
         self.one = torch.ones((), requires_grad=biases)
         self.sums: list[Tensor] = []
+        self.has_attention = False
         self._is_gate = WeakIdKeyDictionary()
 
     def __torch_function__(
         self, function: Function, types: Any, arguments: Sequence[Any] = (), options: Any = None
     ) -> Any:
         options, full = dict(options or {}), getattr(function, "__name__", "")
-        signals = [one for one in tree_leaves((arguments, options)) if _varies(one)]
+        signals = signals_in((arguments, options))
         if not signals or not torch.is_grad_enabled() or full in ("__get__", "__set__"):
             return function(*arguments, **options)
         if any(isinstance(one, nn.Parameter) for one in signals):  # a weight is not a signal
             arguments, options = tree_map_only(nn.Parameter, Tensor.detach, (arguments, options))
             return self.__torch_function__(function, types, arguments, options)
+        if not arguments and "input" in options:
+            arguments = (options.pop("input"),)
         name = full.strip("_")
         in_place = name in _AUGMENTED or full == f"{name}_" or bool(options.get("inplace"))
         name = _AUGMENTED.get(name, name)
-        rule = self._rule(name, arguments)
+        rule = self._rule(name, function, arguments)
         if rule is None:
             result = self.without_rule(function, arguments, options)
         elif in_place:
@@ -98,11 +108,12 @@ class Balanced(TorchFunctionMode):
         else:
             result = rule(name, function, arguments, options)
         is_gate = name in _GATES or all(map(self._is_gate.get, self._sources(name, signals)))
-        for one in filter(_varies, tree_leaves(result)):
-            self._is_gate[one] = is_gate
         if name == "add" and len(signals) == 2 and signals[0].shape == signals[1].shape:
             self.sums.append(result)
-            return result.clone()  # the next layer may work in place
+            result = result.clone()  # the next layer may work in place
+        for one in signals_in(result):
+            self._is_gate[one] = is_gate
+        self.has_attention |= "attention" in name or (name in _MIXING and len(signals) > 1)
         return result
 
     @staticmethod
@@ -114,9 +125,12 @@ class Balanced(TorchFunctionMode):
         """A call that is taken to be linear."""
         return function(*arguments, **options)
 
-    def _rule(self, name: str, arguments: Sequence[Any]) -> Function | None:
+    def _rule(self, name: str, function: Function, arguments: Sequence[Any]) -> Function | None:
         if name == "pow" and not _varies(arguments[-1]):
-            return self._activation if arguments[-1] >= 1 else self._tangent
+            is_growing = torch.as_tensor(arguments[-1]).ge(1).all()
+            return self._activation if is_growing else self._tangent
+        if name in _NORMS:  # torch's own functions of these names take other arguments
+            return self._norm if function is getattr(functional, name) else None
         families = (
             (_ACTIVATIONS, self._activation),
             (_TANGENTS, self._tangent),
@@ -124,7 +138,6 @@ class Balanced(TorchFunctionMode):
             (_QUOTIENTS, self._quotient),
             (_SUMS, self._sum),
             (_LAYERS, self._layer),
-            (_NORMS, self._norm),
         )
         own = getattr(self, f"_rule_{name}", None)
         return next((rule for names, rule in families if name in names), own)
@@ -148,7 +161,7 @@ class Balanced(TorchFunctionMode):
 
     def _product(self, name: str, function: Function, arguments: Any, options: Any) -> Any:
         """Gates are held, and the other factors share the gradient equally."""
-        factors = list(filter(_varies, tree_leaves((arguments, options))))
+        factors = signals_in((arguments, options))
         count = sum(not self._is_gate.get(one) for one in factors)
         if count:
             arguments, options = tree_map_only(
@@ -166,6 +179,8 @@ class Balanced(TorchFunctionMode):
         return function(*map(self._bias, arguments), **options)
 
     def _layer(self, name: str, function: Function, arguments: Any, options: Any) -> Any:
+        if _varies(arguments[0]):  # a weight that was computed from the input only scales it
+            arguments = (arguments[0], *_held(arguments[1:2]), *arguments[2:])
         if "bias" in options:
             options["bias"] = self._bias(options["bias"])
         return function(*arguments[:2], *map(self._bias, arguments[2:3]), *arguments[3:], **options)
@@ -182,7 +197,7 @@ class Balanced(TorchFunctionMode):
         else:
             shape = torch.Size([-1] + [1] * (x.ndim - 2))
             groups = x.reshape(len(x), given.get("num_groups", x.shape[1]), -1)
-        if given.get("running_mean") is not None:
+        if given.get("running_mean") is not None and not given.get("use_input_stats"):
             centred = groups - self._bias(given["running_mean"][:, None])
             variance = given["running_var"][:, None]
         else:

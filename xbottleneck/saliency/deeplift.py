@@ -98,9 +98,8 @@ class _Rules(TorchFunctionMode):
         (slope,) = torch.autograd.grad(y, plain, torch.ones_like(y))
         y, run = y.detach(), x.detach() - base
         # Across a tiny run the quotient is rounding noise, and the slope is as good.
-        return _Multiplied.apply(
-            x, y, ((y - function(base)) / run).where(run.abs() > _SMALLEST, slope)
-        )
+        is_long = run.abs() > (2 * torch.finfo(x.dtype).eps * base.abs()).clamp(min=_SMALLEST)
+        return _Multiplied.apply(x, y, ((y - function(base)) / run).where(is_long, slope))
 
     def _product(self, a: Any, b: Any) -> Tensor:
         """Each factor's change counts at the other's midpoint, which is its Shapley value."""

@@ -9,8 +9,7 @@ from torch import Tensor
 from xbottleneck.backbone import Backbone, spatial
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.saliency.balanced import Balanced
-
-_MOST_PREFIX_TOKENS = 16
+from xbottleneck.saliency.streams import MOST_PREFIX_TOKENS
 
 
 class Evidence(NamedTuple):
@@ -67,7 +66,7 @@ def balanced_pass(backbone: Backbone, x: Tensor, own_logits: bool = False) -> Ba
         if has_blocks
         and one.shape[::2] == last.shape[::2]
         and one.ndim == 3
-        and 0 <= one.shape[1] - places <= _MOST_PREFIX_TOKENS
+        and 0 <= one.shape[1] - places <= MOST_PREFIX_TOKENS
     ]
     return BalancedPass(outputs, tap.as_map(last.detach()), stream or [last], tap)
 

@@ -100,21 +100,22 @@ class DeepLift:
     def __call__(self, request: Request) -> Shares:
         x, target, baselines = request.x, request.target, self._baselines(request)
         score = _out_of_place(request.score) if self._is_stock else request.score
-        values, total = torch.zeros_like(x), x.new_zeros(len(x))
+        values = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+        total = values.new_zeros(len(x))
         count = baselines.shape[1]
         # A few pairs at a time, so that memory does not grow with the number of baselines.
         for pairs in torch.arange(len(x) * count, device=x.device).split(batch_size(x) // 2):
             rows = pairs // count
             method = _stock_deeplift if self._is_stock else deeplift
             own, change = method(score, x[rows], baselines[rows, pairs % count], target[rows])
-            values.index_add_(0, rows, own)
-            total.index_add_(0, rows, change)
+            values.index_add_(0, rows, own.to(values))
+            total.index_add_(0, rows, change.to(total))
         advice = (
             'Use rules="full".'
             if self._is_stock
             else (
                 "It has no rules for attention or LayerNorm. "
-                'Use "integrated_gradients" with many steps, or "lime".'
+                'Use "libragrad", "integrated_gradients" with many steps, or "lime".'
             )
         )
         return Shares(values / count, total / count, advice)
@@ -196,7 +197,7 @@ class GradientShap:
 
     def __call__(self, request: Request) -> Shares:
         method, baselines = captum().GradientShap(request.score.quickly), many_baselines(request)
-        values = torch.zeros_like(request.x)
+        values = torch.zeros_like(request.x, dtype=torch.float32)
         counts = [len(part) for part in torch.arange(self._samples).split(batch_size(request.x))]
         for row, seed in enumerate(request.seeds):
             x, target = request.x[row, None], int(request.target[row])

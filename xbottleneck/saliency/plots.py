@@ -16,6 +16,10 @@ def visible(heat: np.ndarray) -> np.ndarray:
     return (heat / (np.quantile(heat, 0.995) or heat.max() or 1)).clip(max=1)
 
 
+def _fitted(text: str, width: int) -> str:
+    return "\n".join(short(line, width) for line in text.split("\n"))
+
+
 def draw_grid(
     figure: Figure, titles: Sequence[str], labels: Sequence[str], cells: Sequence[Sequence[object]]
 ) -> None:
@@ -26,8 +30,8 @@ def draw_grid(
         axes.imshow(cells[row][column])
         axes.set(xticks=[], yticks=[], frame_on=False)
         if row == 0:
-            axes.set_title(short(titles[column], 20), fontsize=9)
+            axes.set_title(_fitted(titles[column], 20), fontsize=9)
         if column == 0:
-            label = "\n".join(short(line, 22) for line in labels[row].split("\n"))
+            label = _fitted(labels[row], 22)
             axes.set_ylabel(label, rotation=0, ha="right", va="center", fontsize=9)
     figure.supxlabel(KEY, fontsize=8, color=FAINT)

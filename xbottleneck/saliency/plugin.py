@@ -5,6 +5,7 @@ import functools
 from xbottleneck.base.hookspecs import Register, hookimpl
 from xbottleneck.evaluation.metric import BuiltinMetric, register_all
 from xbottleneck.saliency import controls, gradients, metrics
+from xbottleneck.saliency.libragrad import LibraGrad
 from xbottleneck.saliency.lime import Lime
 
 
@@ -15,6 +16,7 @@ def register_explainers(register: Register) -> None:
     register("deepshap", gradients.DeepShap)
     register("gradientshap", gradients.GradientShap)
     register("integrated_gradients", gradients.IntegratedGradients)
+    register("libragrad", LibraGrad)
     register("lime", Lime)
     register("random", controls.RandomMap)
     register("centre", lambda: controls.centre)

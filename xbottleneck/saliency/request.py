@@ -18,6 +18,8 @@ class Request:
         target: B indices of the outputs to explain.
         baselines: B×R×C×H×W: R references for each input; None if the user gave none.
         seeds: One for each input. It depends on the input, and not on its place in a batch.
+        rival: The index of the output that the target is set against, if any. `score` already gives
+            the margin, so only an explainer that reads `model` in its place needs this.
     """
 
     score: FrozenClassifier
@@ -25,6 +27,7 @@ class Request:
     target: Tensor
     baselines: Tensor | None
     seeds: list[int]
+    rival: int | None = None
 
     @property
     def model(self) -> Any:
@@ -46,9 +49,25 @@ class Shares(NamedTuple):
     advice: str = ""
 
 
+class CheckedMaps(NamedTuple):
+    """An explainer's answer, if its sum rule is about other terms than those in its maps.
+
+    Attributes:
+        maps: B×H×W.
+        sums: B: what those terms sum to, and
+        total: B: what they should.
+        advice: What to do if they do not.
+    """
+
+    maps: Tensor
+    sums: Tensor
+    total: Tensor
+    advice: str
+
+
 class Explainer(Protocol):
     """What an explainer's factory returns. It raises `NotApplicable` for a model it cannot take."""
 
-    def __call__(self, request: Request, /) -> Tensor | Shares:
+    def __call__(self, request: Request, /) -> Tensor | Shares | CheckedMaps:
         """B×H×W maps, or values for each input element."""
         ...

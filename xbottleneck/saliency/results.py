@@ -1,6 +1,7 @@
 """What `attribute` hands back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -25,6 +26,8 @@ class Attribution:
         target: B indices of the outputs explained, and `target_names`.
         images: The model's inputs, as pictures.
         crop_boxes: Left, top, right and bottom of each input on its original, upright image.
+        rival: B indices of the outputs that the targets were set against, and `rival_names`.
+        paths: Each input's file, or None.
     """
 
     method: str
@@ -35,12 +38,18 @@ class Attribution:
     target_names: list[str]
     images: list[Any]
     crop_boxes: list[tuple[float, float, float, float] | None]
+    rival: Tensor | None = None
+    rival_names: list[str] | None = None
+    paths: list[Path | None] = field(default_factory=list)
 
     def plot(self, path: PathLike | None = None) -> Figure:
         """Draw up to eight images, each above its map."""
         images, maps = self.images[:_MOST_IMAGES], self.maps[:_MOST_IMAGES].cpu().numpy()
         cells = [images, [canvas.overlay(i, visible(m)) for i, m in zip(images, maps, strict=True)]]
         titles, labels = self.target_names[:_MOST_IMAGES], ["", self.method]
+        if self.rival_names is not None:
+            pairs = zip(titles, self.rival_names, strict=False)
+            titles = [f"{target}\nnot {rival}" for target, rival in pairs]
         return canvas.plot(lambda figure: draw_grid(figure, titles, labels, cells), path)
 
     def __repr__(self) -> str:
