@@ -63,6 +63,9 @@ from .debate.rules import Outcome as Outcome
 from .debate.view import GameView as GameView
 from .debate.view import Seat as Seat
 from .debate.wrapping import wrap_with_debate as wrap_with_debate
+from .evaluation.confusion import Confusion as Confusion
+from .evaluation.confusion import LabelCounts as LabelCounts
+from .evaluation.explanations import Explanations as Explanations
 from .evaluation.metric import Metric as Metric
 from .evaluation.results import Evaluation as Evaluation
 from .evaluation.study import Study as Study

@@ -1,13 +1,18 @@
 import json
 import math
+import re
 
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
+from sklearn.metrics import confusion_matrix
 from torch import nn
 from toys import vector_data, vector_model, vectors
 
 import xbottleneck as xb
+from xbottleneck.evaluation.confusion import Confusion
+from xbottleneck.evaluation.intervals import rate
 
 NAN = math.nan
 
@@ -110,3 +115,36 @@ def test_a_value_that_the_model_does_not_know_is_placed(trained, shapes_folder, 
         xb.DataError, match='new.csv, row 14: column "colour" has "purple"; the model knows "blue"'
     ):
         xb.evaluate(trained, xb.load_images(shapes_folder, tmp_path / "new.csv"))
+
+
+def test_the_confusion_matrix_and_the_interval_match_scikit_learn_and_scipy():
+    model, data = xb.wrap_classifier(nn.Identity()), vector_data(noise=0.6)
+    xb.fit(model, data, epochs=3, learning_rate=0.03)
+    result, rows = xb.evaluate(model, data), data.rows("test")
+    predicted = model(data.inputs.tensor[rows]).argmax(1)
+    expected = confusion_matrix(data.labels[rows], predicted)
+    record = json.loads(json.dumps(result.to_dict()))
+    assert result.confusion.matrix.tolist() == record["confusion"]["matrix"] == expected.tolist()
+    assert re.search(f"\n  {data.classes[1]} +{' +'.join(map(str, expected[1]))}\n", str(result))
+    peer = stats.binomtest(expected.trace(), len(rows)).proportion_ci(method="wilson")
+    assert record["intervals"]["accuracy"] == pytest.approx(list(peer))
+    assert type(result["accuracy"]) is float and "confusion" not in result
+
+
+def test_a_large_confusion_matrix_is_told_by_its_worst_pairs():
+    labels, names = torch.arange(300).repeat(4), [f"c{at}" for at in range(300)]
+    predicted = labels.clone()
+    predicted[[7, 307, 607]], predicted[9], labels[11] = 8, 2, -1
+    confusion = Confusion.of(predicted, labels, names)
+    assert confusion.mistakes == [("c7", "c8", 3), ("c9", "c2", 1)]
+    assert re.search(r"c7 +c8 +3 of 4\n +c9 +c2 +1 of 4$", str(confusion))
+    record = confusion.to_dict()
+    assert record["matrix"] is None and sum(pair["count"] for pair in record["pairs"]) == 1199
+
+
+def test_labels_that_go_wrong_together_do_not_narrow_the_interval():
+    hits = torch.rand(200, 6) < 0.8
+    one, copies, apart = rate(hits[:, 0]), rate(hits[:, :1].expand(-1, 6)), rate(hits)
+    assert (copies.low, copies.high) == pytest.approx((one.low, one.high))
+    assert apart.high - apart.low == pytest.approx(2 * 1.96 * math.sqrt(0.16 / 1200), rel=0.15)
+    assert rate(torch.ones(20, 6, dtype=torch.bool)).low == rate(torch.ones(20) > 0).low

@@ -64,9 +64,9 @@ def test_swapping_costs_nothing_where_concepts_do_not_give_the_class():
 
 def test_concepts_allow_the_classes_that_they_occur_with():
     labels = torch.arange(300) % 3
-    allowed = AllowedClasses(1, 4)
+    allowed = AllowedClasses(1, 1, 4)
     allowed.learn((labels == 2).float()[:, None], labels)
-    weights = allowed(torch.tensor([[0.0], [1.0]]), torch.tensor([-1, -1])).exp()
+    weights = allowed(torch.tensor([[0.0], [1.0]]), torch.tensor([-1, -1]))[:, 0].exp()
     assert weights.round().tolist() == [[1, 1, 0, 0], [0, 0, 1, 0]]
 
 

@@ -25,6 +25,8 @@ def evaluate(
 ) -> Evaluation:
     """Measure a trained model. The result is a dict of metric name to value, and prints as a table.
 
+    Its ``intervals`` hold each rate's 95% interval, and its ``confusion`` the confusion matrix.
+
     Args:
         model: A trained concept model, plain classifier or debate.
         data: Its classes and concepts are matched to the model's by name.

@@ -12,7 +12,7 @@ def export(model: Model, path: str | os.PathLike[str], *, corrections: bool = Tr
 
     It takes ``input``, a preprocessed batch of any size, and optionally ``corrections``, B×k with
     NaN for "leave alone". It gives ``logits`` and ``concepts``. The names and the preprocessing are
-    in its metadata, as JSON.
+    in its metadata, as JSON, with ``many_labels``: whether each logit takes a sigmoid of its own.
 
     Args:
         corrections: False leaves that input out, for a runtime that has no optional inputs.

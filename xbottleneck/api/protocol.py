@@ -42,13 +42,21 @@ class Model(Protocol):
         """Train in place, with an instance of `settings_type`."""
 
     def explain_with(
-        self, image: Any, corrections: Sequence[str], policy: ChoiceLike, maps: bool
+        self,
+        image: Any,
+        corrections: Sequence[str],
+        policy: ChoiceLike,
+        maps: bool,
+        label: str | None,
+        batch_size: int,
     ) -> Any:
         """For the command line: a result that prints, and has ``plot`` and ``to_dict``.
 
         Args:
+            image: One; or a list or a folder, for which the result is `Explanations`.
             corrections: As typed: ``CONCEPT=VALUE``.
             maps: Whether the result will be drawn.
+            label: Which of many labels to explain.
         """
 
     def section(self, request: ReportRequest) -> Section:

@@ -48,7 +48,7 @@ class FrozenClassifier(nn.Module):
             self.names.insert(0, f"no {self.names[0]}")
         self.many_labels = model.many_labels
         self.concept: Any = None
-        self.label: int | None = None
+        self.label = None if self.wrapped is None else self.wrapped.label
         self._has_one_logit = False
         self._fused, self._needs_two = _FusedCopies(), self.backbone.source.needs_two_inputs()
         self.eval()

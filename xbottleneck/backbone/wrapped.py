@@ -42,6 +42,11 @@ class WrappedModel(nn.Module, ABC):
         return False
 
     @property
+    def label(self) -> int | None:
+        """The index of the one of its decider's many labels that it is about, if it is."""
+        return None
+
+    @property
     def decider(self) -> "WrappedModel":
         """The model that makes its decisions: itself, unless it only comments on another's."""
         return self

@@ -55,6 +55,14 @@ def classifier(
     return network(model, checkpoint, size)
 
 
+def with_many_labels(net: Any) -> Any:
+    """A library's model cannot show that its logits are for sigmoids. A saved one knows."""
+    from xbottleneck.api.declaring import declare
+    from xbottleneck.backbone.wrapped import WrappedModel
+
+    return net if isinstance(net, WrappedModel) else declare(net, many_labels=True)
+
+
 def network(
     model: str, checkpoint: Path | None = None, size: int | None = None, pretrained: bool = True
 ) -> Any:

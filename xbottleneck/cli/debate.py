@@ -22,6 +22,9 @@ def debate(
     classes: Annotated[
         Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
     ] = None,
+    about: Annotated[
+        str | None, typer.Option(help="Which of many labels to debate, against its absence.")
+    ] = None,
     input_size: options.InputSize = None,
     crop_pct: options.CropPct = None,
     tables: options.Tables = options.NO_TABLES,
@@ -60,7 +63,9 @@ def debate(
         raise UsageError(f"{target} does not exist. Give a folder of images, or one image.")
     if not target.expanduser().is_dir():
         sizes = {"input_size": input_size, "crop_pct": crop_pct}
-        fitting = _given(out=out, checkpoint=checkpoint, classes=classes, epochs=epochs, **sizes)
+        fitting = _given(
+            out=out, checkpoint=checkpoint, classes=classes, about=about, epochs=epochs, **sizes
+        )
         for name in recipe_options | fitting:
             flag = f"--{name.replace('_', '-')}"
             raise UsageError(f"{flag} is for fitting on a folder, but {target} is one image.")
@@ -84,8 +89,10 @@ def debate(
     if Path(model).expanduser().resolve() == out.expanduser().resolve():
         raise UsageError("--out is the model's own folder. Save the debate in another.")
     names = None if classes is None else read_text(classes.expanduser()).splitlines()
+    net = classifiers.classifier(model, checkpoint, input_size, backbone)
     debater = xb.wrap_with_debate(
-        classifiers.classifier(model, checkpoint, input_size, backbone),
+        classifiers.with_many_labels(net) if tables.many_labels or about else net,
+        label=about,
         classes=names and [name.strip() for name in names if name.strip()],
         players=[seat or "learned" for seat in seats],
         input_size=input_size,

@@ -98,7 +98,9 @@ def fit(
 
 def explain(
     model: classifiers.SavedModel,
-    image: Annotated[Path, typer.Argument(help="The image to explain.")],
+    image: Annotated[
+        list[Path], typer.Argument(help="An image; or several, or folders, for one table.")
+    ],
     intervene: Annotated[
         list[str] | None,
         typer.Option(
@@ -108,15 +110,35 @@ def explain(
     policy: Annotated[
         str, typer.Option(help="What chooses the concept to check next.")
     ] = "expected_change",
-    plot: options.Plot = None,
+    about: Annotated[
+        str | None, typer.Option(help="Which of many labels to explain. By default the likeliest.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Write a picture to this file; for several, to this folder.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="Write the whole table to this CSV file.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Images that are run at once.")] = 32,
     backbone: classifiers.Backbone = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show why a saved model gives one image its class."""
-    explanation = classifiers.saved(model, backbone).explain_with(
-        image, intervene or [], options.choice(policy), plot is not None
+    """Show why a saved model gives an image its class, or each image in a folder."""
+    from xbottleneck.evaluation.explanations import check_csv, check_folder
+    from xbottleneck.evaluation.inputs import is_many
+
+    is_one = len(image) == 1 and not is_many(image[0])
+    if out is not None:
+        check_csv(out)
+    if plot is not None and not is_one:
+        check_folder(plot)
+    given = image[0] if len(image) == 1 and not (is_one and out) else image
+    results = classifiers.saved(model, backbone).explain_with(
+        given, intervene or [], options.choice(policy), plot is not None, about, batch_size
     )
-    options.show(explanation, plot, as_json)
+    if out is not None:
+        options.say(f"Wrote {results.to_csv(out)}")
+    options.show(results[0] if is_one and out else results, plot, as_json)
 
 
 @options.shared

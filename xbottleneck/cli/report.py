@@ -37,7 +37,7 @@ def report(
     loaded = classifiers.classifier(model, checkpoint, backbone=backbone)
     inner = getattr(loaded, "decider", loaded)
     written = xb.report(
-        loaded,
+        classifiers.with_many_labels(loaded) if tables.many_labels else loaded,
         tables.images(folder, getattr(inner, "concepts", [])),
         out,
         debate=None if debate is None else classifiers.saved(debate, backbone),

@@ -1,6 +1,9 @@
 """Taking one prediction apart."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -9,91 +12,170 @@ from torch import Tensor, nn
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.errors import DataError
+from xbottleneck.concepts import text
 from xbottleneck.concepts.explanation import Explanation
 from xbottleneck.concepts.heads.base import Encoding
 from xbottleneck.concepts.heatmaps import evidence_grids
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.results import ConceptReading
 from xbottleneck.concepts.suggestions import next_question, smallest_change
-from xbottleneck.data.inputs import as_item, as_tensor
 from xbottleneck.data.interventions import Intervention
-from xbottleneck.data.pictures import as_picture, crop_box, one_input
+from xbottleneck.evaluation.deferring import later
+from xbottleneck.evaluation.explanations import Explanations
+from xbottleneck.evaluation.inputs import Input, batches, listed, require_unchanged
 
 LOW_STEERABILITY = 0.8
 # The searches for a question and for a correction grow with the square of this.
 _MOST_SLOTS_SEARCHED = 2000
+# From a picture, and a function that gives each concept's map.
+_Build = Callable[[Image.Image | None, Callable[[int], Tensor | None]], Explanation]
+
+
+class Wanted(NamedTuple):
+    """The options of `explain`. ``label`` is an index, or None for the likeliest."""
+
+    maps: bool
+    policy: ChoiceLike | None
+    by: str
+    label: int | None = None
+
+
+@contextmanager
+def _explaining(model: ConceptNetwork) -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad(), evaluating(model):
+        yield
+
+
+def _corrections(model: ConceptNetwork, intervene: Intervention | None, size: int) -> Tensor | None:
+    corrections = model.corrections(intervene, size)
+    return None if corrections is None else corrections.clone()
 
 
 def explain_image(
-    model: ConceptNetwork,
-    image: Any,
-    intervene: Intervention | None,
-    maps: bool,
-    policy: ChoiceLike | None,
-    by: str,
+    model: ConceptNetwork, image: Any, intervene: Intervention | None, wanted: Wanted
 ) -> Explanation:
-    backbone, layout = model.backbone, model.head.layout
-    item = as_item(image)
-    with torch.inference_mode(False), torch.no_grad(), evaluating(model):
-        corrections = model.corrections(intervene, 1)
-        corrections = None if corrections is None else corrections.clone()
-        x = one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
-        x = backbone.accept(x.to(backbone.device)).clone()
-        if maps and model.concepts:
-            features, grids = evidence_grids(
-                backbone, x, lambda f: concept_scores(model, f, corrections)
-            )
+    with _explaining(model):
+        one, x = Input.open(image, model.backbone)
+        corrections = _corrections(model, intervene, 1)
+        if wanted.maps and model.concepts:
+            features, grids = _evidence(model, x, corrections)
         else:
-            features, grids = backbone(x), None
-        encoding = model.encode(features)
-        own, final = model.finish(encoding), model.finish(encoding, corrections)
-        if not final.logits.isfinite().all():
-            raise DataError(
-                "The model's output for this input is NaN or infinite. Check the input."
-            )
-        predicted = int(final.logits.argmax())
-        terms, bias, residual = contributions(model, encoding, corrections, predicted)
-        own_grid, grid = layout.grid(own.concepts)[0], layout.grid(final.concepts)[0]
-        given = torch.zeros_like(own.concepts) if corrections is None else ~corrections.isnan()
-        corrected = (layout.total(given.float())[0] > 0).tolist()
-        question = counterfactual = None
-        if policy is not None and 0 < len(model.concepts.slots) <= _MOST_SLOTS_SEARCHED:
-            so_far = (
-                torch.full_like(own.concepts, torch.nan) if corrections is None else corrections
-            )
-            question = next_question(model, encoding, so_far.float(), policy, by)
-            counterfactual = smallest_change(model, encoding, so_far.float())
+            features, grids = model.backbone(x), None
+        size = None if grids is None else (x.shape[2], x.shape[3])
+        notes = _notes(model, lacks_maps=wanted.maps and x.ndim == 4 and grids is None)
+        build = _analyse(model, one, features, corrections, wanted, size, notes)
+    return build(one.picture(x), lambda row: None if grids is None else grids[row])
 
-    accuracies = model.validation.get("concept_accuracy", {})
-    readings = [
-        ConceptReading(
-            name=concept.name,
-            value=concept.choices[int(grid[row].argmax())],
-            probabilities=dict(zip(concept.choices, grid[row].tolist(), strict=False)),
-            contribution=None if terms is None else terms[row],
-            corrected=corrected[row],
-            predicted_value=concept.choices[int(own_grid[row].argmax())],
-            validation_accuracy=accuracies.get(concept.name),
-            grid=None if grids is None else grids[row],
-            size=None if grids is None else (x.shape[2], x.shape[3]),
-        )
-        for row, concept in enumerate(model.concepts)
-    ]
-    return Explanation(
-        prediction=predicted,
-        classes=list(model.classes),
-        logits=final.logits[0].float().cpu(),
-        concepts=readings,
-        bias=bias,
-        residual=residual,
-        uncorrected_logits=own.logits[0].float().cpu(),
-        validation_accuracy=model.validation.get("accuracy"),
-        image=as_picture(backbone, x[0], from_pixels=isinstance(item, Image.Image)),
-        crop_box=crop_box(backbone, item, x),
-        notes=_notes(model, terms is not None, grids is not None or x.ndim != 4 or not maps),
-        next_question=question,
-        counterfactual=counterfactual,
+
+def explain_images(
+    model: ConceptNetwork,
+    images: Any,
+    intervene: Intervention | None,
+    wanted: Wanted,
+    batch_size: int,
+    progress: bool,
+) -> Explanations[Explanation]:
+    names, sources = listed(images, progress)
+    makers: list[Callable[[], Explanation]] = []
+    with _explaining(model):
+        every = _corrections(model, intervene, len(sources))
+        for inputs, x in batches(sources, model.backbone, batch_size, progress):
+            needs_maps = wanted.maps and bool(model.concepts) and x.ndim == 4
+            has_maps = needs_maps and model.backbone.tap(x) is not None
+            size = (x.shape[2], x.shape[3]) if has_maps else None
+            notes = _notes(model, lacks_maps=needs_maps and not has_maps)
+            for one, features in zip(inputs, model.backbone(x).split(1), strict=True):
+                given = None if every is None else every[len(makers), None]
+                build = _analyse(model, one, features, given, wanted, size, notes)
+                makers.append(functools.partial(_deferred, model, one, given, build, has_maps))
+    return Explanations(names, makers, text.table_row, text.shared_remarks(makers[0]()))
+
+
+def _deferred(
+    model: ConceptNetwork, one: Input, corrections: Tensor | None, build: _Build, has_maps: bool
+) -> Explanation:
+    @functools.cache
+    def grids() -> Any:
+        with _explaining(model):
+            features, found = _evidence(model, one.reopen(), corrections)
+            require_unchanged(model.classify(features)[0], explanation_logits)
+        return found
+
+    explanation = build(
+        later(one.picture), lambda row: later(lambda: grids()[row]) if has_maps else None
     )
+    # Not the explanation itself, whose pixels a cycle would keep until the next collection.
+    explanation_logits = explanation.uncorrected_logits
+    return explanation
+
+
+def _evidence(
+    model: ConceptNetwork, x: Tensor, corrections: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    return evidence_grids(model.backbone, x, lambda f: concept_scores(model, f, corrections))
+
+
+def _analyse(
+    model: ConceptNetwork,
+    one: Input,
+    features: Tensor,
+    corrections: Tensor | None,
+    wanted: Wanted,
+    size: tuple[int, int] | None,
+    notes: list[str],
+) -> _Build:
+    """All but the pixels, from one input's 1×D embedding. What it returns holds few numbers."""
+    layout, encoding = model.head.layout, model.encode(features)
+    own, final = model.finish(encoding), model.finish(encoding, corrections)
+    if not final.logits.isfinite().all():
+        raise DataError(f"The model's output for {one.name} is NaN or infinite. Check the input.")
+    target = int(final.logits.argmax()) if wanted.label is None else wanted.label
+    terms, bias, residual = contributions(model, encoding, corrections, target)
+    so_far = torch.full_like(own.concepts, torch.nan) if corrections is None else corrections
+    corrected = (layout.total((~so_far.isnan()).float())[0] > 0).tolist()
+    question = counterfactual = None
+    if wanted.policy is not None and 0 < len(model.concepts.slots) <= _MOST_SLOTS_SEARCHED:
+        question = next_question(model, encoding, so_far.float(), wanted.policy, wanted.by)
+        counterfactual = smallest_change(model, encoding, so_far.float(), target)
+    own_logits, logits = (result.logits[0].float().cpu() for result in (own, final))
+    own_grid, grid = (layout.grid(result.concepts)[0].float().cpu() for result in (own, final))
+    concepts, classes, validation = model.concepts, model.classes, model.validation
+    many_labels = model.many_labels
+
+    def build(image: Image.Image | None, heat: Callable[[int], Tensor | None]) -> Explanation:
+        readings = [
+            ConceptReading(
+                name=concept.name,
+                value=concept.choices[int(grid[row].argmax())],
+                probabilities=dict(zip(concept.choices, grid[row].tolist(), strict=False)),
+                contribution=None if terms is None else terms[row],
+                corrected=corrected[row],
+                predicted_value=concept.choices[int(own_grid[row].argmax())],
+                validation_accuracy=validation.get("concept_accuracy", {}).get(concept.name),
+                grid=heat(row),
+                size=size,
+            )
+            for row, concept in enumerate(concepts)
+        ]
+        return Explanation(
+            prediction=target,
+            classes=list(classes),
+            logits=logits,
+            concepts=readings,
+            bias=bias,
+            residual=residual,
+            uncorrected_logits=own_logits,
+            validation_accuracy=validation.get("accuracy"),
+            image=image,
+            crop_box=one.crop_box,
+            notes=list(notes),
+            next_question=question,
+            counterfactual=counterfactual,
+            many_labels=many_labels,
+            validation_f1=validation.get("label_f1", {}).get(classes[target]),
+        )
+
+    return build
 
 
 def concept_scores(model: ConceptNetwork, features: Tensor, corrections: Tensor | None) -> Tensor:
@@ -120,7 +202,7 @@ def contributions(
     return terms.tolist(), bias, float(products[k * head.slot_width :].sum())
 
 
-def _notes(model: ConceptNetwork, has_terms: bool, has_maps: bool) -> list[str]:
+def _notes(model: ConceptNetwork, lacks_maps: bool) -> list[str]:
     notes = []
     if not model.concepts:
         return ["This is a plain classifier, so it has no concepts to show."]
@@ -128,12 +210,14 @@ def _notes(model: ConceptNetwork, has_terms: bool, has_maps: bool) -> list[str]:
         names = "any concept" if len(untaught) == len(model.concepts) else ", ".join(untaught)
         notes.append(f"Training taught nothing about {names}, so those values mean nothing.")
     if (steered := model.validation.get("steerability", 1)) < LOW_STEERABILITY:
-        notes.append(
-            f"Corrections may not decide: told another class's concepts, the model named that "
-            f"class on {steered:.0%} of the validation split."
+        outcome = (
+            f"another input's concepts, {steered:.0%} of the labels that differ followed them on"
+            if model.many_labels
+            else f"another class's concepts, the model named that class on {steered:.0%} of"
         )
-    if not has_terms:
+        notes.append(f"Corrections may not decide: told {outcome} the validation split.")
+    if type(model.head.predictor) is not nn.Linear:
         notes.append("The class predictor is not linear, so the logit has no exact contributions.")
-    if not has_maps:
+    if lacks_maps:
         notes.append("The model has no spatial features at this input size, so there are no maps.")
     return notes

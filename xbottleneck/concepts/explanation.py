@@ -19,6 +19,10 @@ class Explanation(ExplanationData):
 
     `logit` is `bias` + `residual` + the concepts' contributions.
 
+    With many labels, it is about one of them, which may be absent: `prediction`, `class_name`,
+    `logit`, `probability` and the contributions are then that label's, and speak for its presence.
+    `present` says whether it is predicted, and `labels` lists all that are.
+
     Attributes:
         prediction: The predicted class's index, after corrections.
         classes: The class names.
@@ -33,6 +37,8 @@ class Explanation(ExplanationData):
         notes: What to know before believing this.
         next_question: The concept or group that a person had best check next.
         counterfactual: The smallest correction found that would change the class, if any was.
+        many_labels: Whether the model gives each input many labels.
+        validation_f1: If so, the explained label's F1 on validation images.
     """
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, top: int = 12) -> Figure:

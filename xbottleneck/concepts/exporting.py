@@ -27,6 +27,7 @@ def concepts_to_onnx(model: ConceptNetwork, corrections: bool) -> bytes:
     corrections, slots = corrections and bool(model.concepts), model.concepts.slots
     about = {
         "classes": model.classes,
+        "many_labels": model.many_labels,
         "concepts": [dataclasses.asdict(concept) for concept in model.concepts],
         "slots": slots,
         "preprocessing": dataclasses.asdict(model.backbone.preprocessing),

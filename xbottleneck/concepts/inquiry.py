@@ -1,7 +1,7 @@
 """What a policy is shown when it chooses the next concept to ask a person about."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +13,7 @@ from xbottleneck.base.errors import PluginError, UsageError, blaming
 from xbottleneck.base.names import quote
 from xbottleneck.concepts.heads.base import Bottleneck, Encoding
 from xbottleneck.concepts.questions import Questions
+from xbottleneck.data.task import Task
 
 # Small enough to stay in a CPU's caches.
 _VALUES_AT_ONCE = 2**19
@@ -37,6 +38,7 @@ class Inquiry:
         open: B×q: true for those that may still be asked.
         corrections: B×k: the answers so far, and NaN elsewhere.
         generator: A seeded source of chance, on the CPU.
+        task: Its ``probabilities(logits)`` suit one class and many labels alike.
     """
 
     head: Bottleneck
@@ -46,6 +48,7 @@ class Inquiry:
     corrections: Tensor
     generator: torch.Generator
     truth: tuple[Tensor, Tensor] | None = None
+    task: Task = field(default_factory=Task)
 
     @property
     def logits(self) -> Tensor:
@@ -64,7 +67,7 @@ class Inquiry:
 
     @property
     def labels(self) -> Tensor:
-        """B true classes. Only an oracle should look."""
+        """B true classes, or B×C labels. Only an oracle should look."""
         return self._known()[1]
 
     def _known(self) -> tuple[Tensor, Tensor]:
@@ -83,7 +86,10 @@ class Inquiry:
 
 
 class Policy(Protocol):
-    """What a policy's factory returns. The highest score among the open questions is asked."""
+    """What a policy's factory returns. The highest score among the open questions is asked.
+
+    One that suits many labels says so with the attribute ``many_labels = True``.
+    """
 
     def __call__(self, inquiry: Inquiry, /) -> Tensor:
         """B×q scores."""
@@ -96,6 +102,11 @@ def policy_named(given: ChoiceLike) -> Callable[[Inquiry], Tensor]:
     name, policy = choice.name, choices.make("policies", choice)
 
     def choose(inquiry: Inquiry) -> Tensor:
+        if inquiry.task.many_labels and not getattr(policy, "many_labels", False):
+            raise UsageError(
+                f"The policy {quote(name)} does not declare many_labels = True, so it may take the "
+                'labels for rival classes. Choose another, such as "expected_change".'
+            )
         with blaming(f"The policy {quote(name)}"):
             scores: Any = policy(inquiry)
         if not isinstance(scores, Tensor) or scores.shape != inquiry.open.shape:

@@ -10,6 +10,7 @@ from xbottleneck.concepts.heads.base import Encoding
 from xbottleneck.concepts.network import ConceptNetwork, require_network
 from xbottleneck.concepts.swapping import AllowedClasses
 from xbottleneck.data.slots import SlotLayout
+from xbottleneck.data.task import UNKNOWN_CLASS
 
 BALANCES = ("none", "values", "ratio")
 RECIPES = ("default", "published")
@@ -19,6 +20,8 @@ _ALL = slice(None)
 
 class ConceptLoss(nn.Module):
     """Class cross-entropy, plus ``concept_weight`` times the concepts' mean cross-entropy.
+
+    With many labels, the first is the mean of their binary cross-entropies.
 
     For a CEM there is a third term, ``swap`` times the loss of each sample under the concepts of
     another in its batch, which teaches the model to follow corrections that contradict the image.
@@ -71,7 +74,8 @@ class ConceptLoss(nn.Module):
         self.randint = _checked_rate(rate if randint is None else randint)
         self.swap = check_number("swap", swap_weight if swap is None else swap)
         self.swap = self.swap if model.concepts else 0.0
-        self._allowed = AllowedClasses(len(model.concepts.slots), model.num_classes)
+        options = model.task.options(model.classes)
+        self._allowed = AllowedClasses(len(model.concepts.slots), len(options), len(options[0]))
         self._learns_from_batches = training_concepts is None or training_labels is None
         if self.swap and training_concepts is not None and training_labels is not None:
             self._allowed.learn(training_concepts, training_labels)
@@ -84,10 +88,12 @@ class ConceptLoss(nn.Module):
         encoding = self.model.encode(self.model.embed(x))
         shape, device = encoding.logits.shape, encoding.logits.device
         concepts = torch.full(shape, torch.nan) if concepts is None else concepts
-        if concepts.shape != shape or labels.shape != shape[:1]:
+        wanted = self.model.task.unknown(shape[0], self.model.num_classes).shape
+        if concepts.shape != shape or labels.shape != wanted:
+            hint = " For many labels, call xb.fit first." if labels.ndim > len(wanted) else ""
             raise DataError(
-                f"The loss needs {shape[0]} labels and {shape_text(shape)} concepts; "
-                f"got {shape_text(labels.shape)} and {shape_text(concepts.shape)}."
+                f"The loss needs {shape_text(wanted)} labels and {shape_text(shape)} concepts; "
+                f"got {shape_text(labels.shape)} and {shape_text(concepts.shape)}.{hint}"
             )
         if labels.max() >= self.model.num_classes:
             raise DataError(
@@ -123,8 +129,9 @@ class ConceptLoss(nn.Module):
             return 0.0
         donors = torch.randperm(len(labels))[own].to(labels.device)
         given = concepts[donors]
-        log_probs = self.model.head.classify(encoding, given).float().log_softmax(1)
-        losses = -(log_probs + self._allowed(given, labels[donors])).logsumexp(1)
+        logits = self.model.task.by_decision(self.model.head.classify(encoding, given).float())
+        allowed = self._allowed(given, labels[donors])
+        losses = -(logits.log_softmax(2) + allowed).logsumexp(2).mean(1)
         # Where a donor's concepts are unknown, the sample keeps its own, and with them its class.
         return self.swap * (
             (losses * (~given.isnan()).float().mean(1).square()).sum() / len(labels)
@@ -135,8 +142,8 @@ class ConceptLoss(nn.Module):
     ) -> Tensor:
         given = None if corrections is None else corrections[own]
         logits = self.model.head.classify(encoding, given).float()
-        task = self.model.task
-        return task.loss(logits, labels[own]) / task.is_known(labels).sum().clamp(min=1)
+        known = (labels != UNKNOWN_CLASS).sum()
+        return self.model.task.loss(logits, labels[own]) / known.clamp(min=1)
 
     def concept_term(self, encoding: Encoding, concepts: Tensor, own: slice = _ALL) -> Tensor:
         layout = self.model.head.layout

@@ -10,18 +10,19 @@ from xbottleneck.base import registry
 from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.errors import StorageError, UsageError
 from xbottleneck.base.names import quote
-from xbottleneck.concepts.explain import explain_image
-from xbottleneck.concepts.explanation import Explanation
+from xbottleneck.concepts.explain import Wanted, explain_image, explain_images
 from xbottleneck.concepts.exporting import concepts_to_onnx
 from xbottleneck.concepts.fit import fit_concepts
 from xbottleneck.concepts.heads.cbm import Plain
-from xbottleneck.concepts.metrics.trial import Trial
+from xbottleneck.concepts.metrics.trial import ManyLabelTrial, Trial
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.report import ConceptSection
 from xbottleneck.concepts.settings import ConceptSettings
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.data.schema import Concept, Concepts
+from xbottleneck.data.task import find_label, task_of
+from xbottleneck.evaluation.inputs import is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.training.history import History
 
@@ -32,42 +33,68 @@ class ConceptModel(ConceptNetwork):
     Attributes:
         concepts: Its concepts; ``concepts.slots`` names the k columns.
         classes: The class names.
+        many_labels: Whether its first `fit` was on many labels for each input. The classes are
+            then those labels, and each logit goes through a sigmoid.
         kind: The name that its head is registered under.
         backbone: A copy of the wrapped model.
         head: The `Bottleneck`.
         validation: Accuracy and each concept's accuracy on the validation split of the last `fit`.
     """
 
-    settings_type, trial_type = ConceptSettings, Trial
+    settings_type = ConceptSettings
     saved_as = "concepts"
+
+    @property
+    def trial_type(self) -> type[Trial]:
+        return ManyLabelTrial if self.many_labels else Trial
 
     def explain(
         self,
         image: Any,
         intervene: Intervention | None = None,
         *,
+        label: str | int | None = None,
         maps: bool = True,
         policy: ChoiceLike | None = "expected_change",
         by: str = "group",
-    ) -> Explanation:
-        """Why one image gets its class: each concept's value, contribution and heat map.
+        batch_size: int = 32,
+        progress: bool = True,
+    ) -> Any:
+        """Why an image gets its class: each concept's value, contribution and heat map.
+
+        It gives an `Explanation`; or for a folder or a list, `Explanations`, with one for each.
 
         Args:
-            image: A path, a PIL image, or one preprocessed tensor.
+            image: A path, a PIL image, or one preprocessed tensor; a list of them; or a folder.
             intervene: Corrections, as for `predict`.
+            label: Which of many labels to explain, by name or index. By default the likeliest.
             maps: False to skip the heat maps, which take a backward pass for each concept.
             policy: What chooses the next question, from ``xb.available("policies")``. None skips
                 that, and the search for a correction that would change the class.
             by: Whether that question is about a ``"group"`` or a ``"concept"``.
+            batch_size: How many images of a folder or a list the backbone takes at once.
+            progress: Show a progress bar for those, on standard error.
         """
         self.require_trained("explain")
-        return explain_image(self, image, intervene, maps, policy, by)
+        index = None if label is None else find_label(label, self.classes, self.many_labels)
+        wanted = Wanted(maps, policy, by, index)
+        if is_many(image):
+            return explain_images(self, image, intervene, wanted, batch_size, progress)
+        return explain_image(self, image, intervene, wanted)
 
     def explain_with(
-        self, image: Any, corrections: Sequence[str], policy: ChoiceLike, maps: bool
-    ) -> Explanation:
+        self,
+        image: Any,
+        corrections: Sequence[str],
+        policy: ChoiceLike,
+        maps: bool,
+        label: str | None = None,
+        batch_size: int = 32,
+    ) -> Any:
         given = dict(_correction(text, self.concepts) for text in corrections)
-        return self.explain(image, given or None, maps=maps, policy=policy)
+        return self.explain(
+            image, given or None, label=label, maps=maps, policy=policy, batch_size=batch_size
+        )
 
     def train_on(self, data: Data, settings: ConceptSettings) -> History:
         return fit_concepts(self, data, settings)
@@ -89,6 +116,7 @@ class ConceptModel(ConceptNetwork):
             "concepts": [dataclasses.asdict(concept) for concept in self.concepts],
             "classes": self.classes,
             "classes_settled": self.classes_settled,
+            "many_labels": self.many_labels,
             "head": {
                 "kind": self.kind,
                 "package": self._package(),
@@ -127,6 +155,7 @@ class ConceptModel(ConceptNetwork):
     def restore(self, config: dict[str, Any]) -> None:
         self.mark_trained(config["trained"])
         self.validation = dict(config["validation"])
+        self.task = task_of(config.get("many_labels", False))
 
 
 class Classifier(ConceptModel):

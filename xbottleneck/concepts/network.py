@@ -68,6 +68,10 @@ class ConceptNetwork(WrappedModel):
         return self.kind if self.concepts else super().title
 
     @property
+    def many_labels(self) -> bool:
+        return self.task.many_labels
+
+    @property
     def is_trained(self) -> bool:
         """Whether `fit`, a loop of the user's own or loaded weights have changed the head."""
         if self._fitted or not hasattr(self, "head"):

@@ -20,7 +20,8 @@ def draw(figure: Figure, explanation: ExplanationData, top: int) -> None:
     across = min(_MAPS_ACROSS, max(len(mapped), 4))
     heights = [max(3.6, 0.29 * (len(shown) + len(others)) + 1.0)]
     heights += [math.ceil(len(mapped) / across) * (_WIDTH / across + 0.4) + 0.4] if mapped else []
-    remarks = text.suggestions(explanation) + text.remarks(explanation)
+    remarks = text.all_labels(explanation) + text.suggestions(explanation)
+    remarks += text.remarks(explanation)
     figure.set_size_inches(_WIDTH, sum(heights) + 0.5 + 0.2 * len(remarks))
     figure.suptitle(short(text.headline(explanation), 80), fontsize=15, fontweight="bold")
     figure.supxlabel("\n".join(short(r, 150) for r in remarks), fontsize=9, color=FAINT)
@@ -86,9 +87,8 @@ def _probability_bars(
     """With no contributions to draw: the concepts' probabilities, or else the classes'."""
     labels, values = list(map(_label, shown)), [reading.probability for reading in shown]
     if not shown:
-        best = explanation.logits.softmax(0).topk(min(top, len(explanation.classes)))
-        labels = [short(explanation.classes[index], 40) for index in best.indices]
-        values = best.values.tolist()
+        best = text.likeliest(explanation, top)
+        labels, values = [short(name, 40) for name, _ in best], [chance for _, chance in best]
     _bars(axes, labels, values, [FOR] * len(values), ".1%")
     axes.set_xlabel("Probability", color=FAINT)
 

@@ -37,22 +37,24 @@ def register_policies(register: Register) -> None:
 def register_metrics(register: Register) -> None:
     register_all(
         register,
-        BuiltinMetric(controls.majority_accuracy, "always naming the commonest class"),
-        BuiltinMetric(controls.plain_accuracy, "a plain linear head on the same features"),
+        BuiltinMetric(controls.majority_accuracy, "always giving the commonest answer"),
+        BuiltinMetric(controls.plain_accuracy, "a plain linear head on the backbone's features"),
         BuiltinMetric(controls.bottleneck_cost, "plain_accuracy less accuracy"),
-        BuiltinMetric(scores.intervened_accuracy, "with every concept corrected"),
+        BuiltinMetric(scores.intervened_accuracy, "accuracy with every concept corrected"),
         BuiltinMetric(controls.concept_ceiling, "a predictor that sees true concepts alone"),
         BuiltinMetric(
-            steering.steerability, "the class follows concepts corrected to another class's"
+            steering.steerability, "the answer follows concepts corrected to another input's"
         ),
-        BuiltinMetric(steering.steerability_ceiling, "the same, from those concepts alone"),
+        BuiltinMetric(
+            steering.steerability_ceiling, "steerability of a predictor that sees concepts alone"
+        ),
         BuiltinMetric(
             alignment.cas,
             "concept alignment; random is with shuffled labels",
             default=False,
             control=alignment.cas_floor,
         ),
-        BuiltinMetric(scores.concept_accuracy, "mean over concepts"),
+        BuiltinMetric(scores.concept_accuracy, "the value is read rightly, mean over concepts"),
         BuiltinMetric(scores.concept_f1, "macro-F1, mean over concepts"),
         BuiltinMetric(scores.concept_auc, "ROC AUC, mean over concepts"),
     )

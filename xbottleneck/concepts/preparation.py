@@ -7,25 +7,26 @@ from torch import Tensor
 
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, UsageError, warn
-from xbottleneck.base.names import quote_all
+from xbottleneck.base.names import quote, quote_all
+from xbottleneck.concepts.heads.base import Bottleneck
 from xbottleneck.concepts.loss import ConceptLoss
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.alignment import align, class_count_error, describe_missing
 from xbottleneck.data.classes import are_unnamed
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.splits import stratified
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.data.task import columns
 
 
 def adopt(model: ConceptNetwork, data: Data) -> Data:
     """The data in the model's order. An untrained model takes the names that it lacks from it."""
-    if not (data.labels[data.rows("train")] != UNKNOWN_CLASS).any():
+    if not data.task.is_known(data.labels[data.rows("train")]).any():
         raise DataError(
             "No training input has a class. Put the images in class folders, give a table with a "
             "label column, or pass labels to load_tensors."
         )
     if model.is_trained:
-        return align(data, model.concepts, model.classes)
+        return align(data, model.concepts, model.classes, model.task)
     if len(data.classes) < 2:
         raise DataError(f"The data has only the class {quote_all(data.classes)}; it needs two.")
     concepts = model.concepts
@@ -62,18 +63,38 @@ def make_ready(model: ConceptNetwork, data: Data) -> None:
     else:
         backbone.measure(shape)
         model.concepts, model.classes = data.concepts, list(data.classes)
+        model.task = data.task
         model.reset_head()
+    _check_head(model)
     with torch.no_grad(), evaluating(backbone):
         backbone(backbone.arrange(data.inputs.batch([0], backbone.preprocessing)))
+
+
+def _check_head(model: ConceptNetwork) -> None:
+    """`Bottleneck.refine` is handed the labels, and most would take them for N classes."""
+    refines = type(model.head).refine is not Bottleneck.refine
+    if model.many_labels and refines and not getattr(model.head, "many_labels", False):
+        raise UsageError(
+            f"The {quote(model.kind)} head fits its class layer itself, and does not declare "
+            "many_labels = True. For many labels, use another, such as cem."
+        )
+
+
+def _report_unseen(data: Data, labels: Tensor) -> None:
+    unseen = []
+    for options, column in zip(data.task.options(data.classes), columns(labels).T, strict=True):
+        seen = set(column.tolist())
+        unseen += [name for index, name in enumerate(options) if index not in seen]
+    if unseen:
+        known = "is known to have" if data.task.many_labels else "has the class"
+        warn(f"No training input {known} {quote_all(unseen)}, so it will not be learned.")
 
 
 def check_supervision(
     loss: ConceptLoss, original: Data, data: Data, train: Tensor, schedule: str
 ) -> list[str]:
     """Refuse or report gaps in the labels. Returns the concepts that training cannot teach."""
-    seen = set(data.labels[train].tolist())
-    if absent := [name for index, name in enumerate(data.classes) if index not in seen]:
-        warn(f"No training input has the class {quote_all(absent)}, so it will not be learned.")
+    _report_unseen(data, data.labels[train])
     if not (loss.concept_weight and data.concepts):
         if schedule != "joint":
             raise UsageError(

@@ -10,7 +10,7 @@ import torch
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.concepts.analyses.curves import Curves, intervention_curves
-from xbottleneck.concepts.explain import explain_image
+from xbottleneck.concepts.explain import Wanted, explain_image
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.term_table import term_table
 from xbottleneck.data.alignment import align_concepts
@@ -20,7 +20,13 @@ from xbottleneck.data.slots import SlotLayout
 from xbottleneck.display.page import Headline, map_uri
 from xbottleneck.display.text import percent
 from xbottleneck.evaluation.results import Evaluation
-from xbottleneck.evaluation.section import ReportRequest, Section, accuracy_headline, beside
+from xbottleneck.evaluation.section import (
+    ReportRequest,
+    Section,
+    accuracy_headline,
+    beside,
+    label_rows,
+)
 
 _WEAKEST, _MOST_FOR_CURVE = 5, 500
 _ORDERS = {"expected_change": "in the suggested order", "random": "in random order"}
@@ -33,7 +39,8 @@ class ConceptSection(Section):
         if data.concepts or data.task.is_known(data.labels[data.rows(request.split)]).any():
             scores = request.evaluate(model)
             self.warnings += scores.notes
-            self.overview["figures"] = _headlines(scores)
+            figures = _headlines(scores, model.many_labels)
+            self.overview |= {"figures": figures, "label_rows": label_rows(scores)}
         if not concepts:
             return
         accuracy = scores.per_concept.get("concept_accuracy", {})
@@ -71,7 +78,7 @@ class ConceptSection(Section):
     def _case(self, item: Any, truth: list[int]) -> dict[str, Any]:
         terms = self._terms(item)
         policy = "expected_change" if terms is None else None
-        explanation = explain_image(self._model, item, None, True, policy, "concept")
+        explanation = explain_image(self._model, item, None, Wanted(True, policy, "concept"))
         self.warnings += explanation.notes
         return {
             "logits": explanation.logits.tolist(),
@@ -101,7 +108,7 @@ class ConceptSection(Section):
         return None
 
 
-def _headlines(scores: Evaluation) -> list[Headline]:
+def _headlines(scores: Evaluation, many_labels: bool) -> list[Headline]:
     figures = accuracy_headline(scores)
     if "bottleneck_cost" in scores:
         cost = 100 * scores["bottleneck_cost"]
@@ -115,7 +122,8 @@ def _headlines(scores: Evaluation) -> list[Headline]:
         value = percent(scores["intervened_accuracy"])
         figures.append(Headline(value, "are right once every concept is corrected", remark))
     if "steerability" in scores:
-        remark = "This is steerability, tested by giving it the concepts of another class."
+        donor = "image, on the labels that differ" if many_labels else "class"
+        remark = f"This is steerability, tested by giving it the concepts of another {donor}."
         remark += beside(scores, "steerability_ceiling", " The concepts alone give {}.")
         value = percent(scores["steerability"])
         figures.append(

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import key, quote, suggest
+from xbottleneck.data.task import ManyLabels, task_of
+from xbottleneck.evaluation.deferring import deferring
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,7 @@ class Prediction:
     embeddings: Tensor | None
 
 
+@deferring("grid")
 @dataclass(frozen=True, eq=False)
 class ConceptReading:
     """One concept in one image.
@@ -71,7 +74,8 @@ class Counterfactual:
 
     Attributes:
         corrections: Concept name to value, the most telling first. It suits ``intervene=``.
-        prediction: The class that they give, with its `class_name` and `probability`.
+        prediction: The class that they give, with its `class_name` and `probability`. With many
+            labels, 0 or 1 for the explained label's absence or presence.
     """
 
     corrections: dict[str, str]
@@ -80,6 +84,7 @@ class Counterfactual:
     probability: float
 
 
+@deferring("image")
 @dataclass(frozen=True, eq=False, repr=False)
 class ExplanationData:
     """An `Explanation` without its text and pictures, which are made from this."""
@@ -97,6 +102,8 @@ class ExplanationData:
     notes: list[str]
     next_question: str | None = None
     counterfactual: Counterfactual | None = None
+    many_labels: bool = False
+    validation_f1: float | None = None
 
     @property
     def class_name(self) -> str:
@@ -108,11 +115,30 @@ class ExplanationData:
 
     @property
     def probability(self) -> float:
-        return float(self.logits.softmax(0)[self.prediction])
+        return self.probabilities[self.class_name]
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        """Of every class, or of every label's presence."""
+        values = task_of(self.many_labels).probabilities(self.logits).tolist()
+        return dict(zip(self.classes, values, strict=True))
+
+    @property
+    def labels(self) -> list[str]:
+        """The labels that are predicted to be present, or else the one predicted class."""
+        if not self.many_labels:
+            return [self.class_name]
+        decisions = ManyLabels().decide(self.logits).tolist()
+        return [name for name, decision in zip(self.classes, decisions, strict=True) if decision]
+
+    @property
+    def present(self) -> bool:
+        """Whether `class_name` is among the `labels`. Only one of many labels can be absent."""
+        return self.class_name in self.labels
 
     @property
     def uncorrected_prediction(self) -> int:
-        return int(self.uncorrected_logits.argmax())
+        return self.prediction if self.many_labels else int(self.uncorrected_logits.argmax())
 
     @property
     def contributions(self) -> dict[str, float]:
@@ -143,9 +169,9 @@ class ExplanationData:
         context = ("uncorrected_prediction", "validation_accuracy", "notes", "next_question")
         each = ("name", "value", "probability", "probabilities", "contribution", "corrected")
         each_context = ("predicted_value", "validation_accuracy")
+        many = ("many_labels", "labels", "present", "validation_f1") if self.many_labels else ()
         return {
-            **{name: getattr(self, name) for name in own + context},
-            "probabilities": dict(zip(self.classes, self.logits.softmax(0).tolist(), strict=True)),
+            **{name: getattr(self, name) for name in (*own, *many, *context, "probabilities")},
             "counterfactual": self.counterfactual and asdict(self.counterfactual),
             "crop_box": self.crop_box and list(self.crop_box),
             "concepts": [{n: getattr(c, n) for n in each + each_context} for c in self.concepts],

@@ -22,6 +22,7 @@ from xbottleneck.concepts.objective import ConceptObjective
 from xbottleneck.concepts.settings import ConceptSettings
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment
+from xbottleneck.evaluation.label_metrics import label_f1
 from xbottleneck.evaluation.trial import accuracy
 from xbottleneck.features.extraction import extract_features
 from xbottleneck.training.batches import FeatureBatches, InputBatches
@@ -138,9 +139,10 @@ class Run:
             return {}
         trial = Trial(self.model, self.data, self.rows["val"], self.features("val"))
         summary: dict[str, Any] = {"size": len(trial.labels)}
-        for measure in (accuracy, concept_accuracy):
+        for name, measure in (("accuracy", accuracy), ("steerability", steered_share)):
             with suppress(NotApplicable):
-                summary[measure.__name__] = measure(trial)
-        with suppress(NotApplicable):
-            summary["steerability"] = float(steered_share(trial))
+                summary[name] = float(measure(trial))
+        for breakdown in (concept_accuracy, *[label_f1] * self.model.many_labels):
+            with suppress(NotApplicable):
+                summary[breakdown.__name__] = breakdown(trial)
         return summary

@@ -22,22 +22,29 @@ def next_question(
     if not is_open.any():
         return None
     generator = torch.Generator().manual_seed(0)
-    inquiry = Inquiry(model.head, encoding, questions, is_open, corrections, generator)
+    inquiry = Inquiry(
+        model.head, encoding, questions, is_open, corrections, generator, task=model.task
+    )
     return questions.names[int(choose(inquiry))]
 
 
 def smallest_change(
-    model: ConceptNetwork, encoding: Encoding, corrections: Tensor
+    model: ConceptNetwork, encoding: Encoding, corrections: Tensor, target: int
 ) -> Counterfactual | None:
     """The fewest further concepts to set so that the class changes. Given ones are left alone.
+
+    With many labels, it is the label ``target`` that must change.
 
     Each concept's values are tried alone, and then the most telling ones together. With a linear
     class layer their effects add, so no smaller set exists. Otherwise it is a good guess, checked.
     """
-    head, layout = model.head, model.head.layout
+    head, layout, task = model.head, model.head.layout, model.task
+    decision = task.decision_about(target)
+    names = task.options(model.classes)[decision]
 
     def logits(given: Tensor) -> Tensor:
-        return logits_under(head, encoding, given.new_zeros(len(given), dtype=torch.long), given)
+        rows = given.new_zeros(len(given), dtype=torch.long)
+        return task.by_decision(logits_under(head, encoding, rows, given))[:, decision]
 
     def setting(chosen: Tensor, values: Tensor) -> Tensor:
         """R×k corrections, for R×n chosen concepts and their value indices."""
@@ -72,5 +79,5 @@ def smallest_change(
             indices, index = order[: step + 1, rival].tolist(), int(after[step].argmax())
             given = {model.concepts[i].name: model.concepts[i].choices[values[i]] for i in indices}
             probability = float(after[step, index])
-            found.append(Counterfactual(given, index, model.classes[index], probability))
+            found.append(Counterfactual(given, index, names[index], probability))
     return min(found, key=lambda one: len(one.corrections), default=None)

@@ -37,7 +37,9 @@ def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
     picks = draws.to(device) % (counts + 1)
     changes = (table - table[:, :1])[torch.arange(n, device=device), picks].sum(1)
     real = logits_under(head, encoding, picks.new_zeros(_TRIALS), corrections(picks))
-    added = head.classify(encoding).float() + changes
-    if (added - real).abs().max() > 1e-4 * real.abs().max().clamp(min=10):
+    own = head.classify(encoding)
+    # In half precision, the model's own logits are rounded by more than the usual allowance.
+    allowance = max(1e-4, 2 * torch.finfo(own.dtype).eps)
+    if (own.float() + changes - real).abs().max() > allowance * real.abs().max().clamp(min=10):
         raise NotApplicable("the effects of its concepts do not add up")
     return table.cpu()

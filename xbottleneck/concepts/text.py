@@ -1,10 +1,16 @@
 """The wording that text, pictures and notebooks share."""
 
+from typing import Any
+
+from torch import Tensor
+
 from xbottleneck.base.names import printable
 from xbottleneck.concepts.results import ConceptReading, ExplanationData
+from xbottleneck.data.task import task_of
 from xbottleneck.display.text import percent, table_text
+from xbottleneck.evaluation.explanations import Row
 
-_MOST_CONCEPTS = 20
+_MOST_CONCEPTS, _REASONS = 20, 2
 
 
 def strongest(explanation: ExplanationData, top: int) -> tuple[list[ConceptReading], float | None]:
@@ -30,17 +36,34 @@ def other_terms(explanation: ExplanationData, top: int) -> list[tuple[str, float
 
 
 def headline(explanation: ExplanationData) -> str:
-    return f"{printable(explanation.class_name)} ({percent(explanation.probability)})"
+    return _answer(explanation, explanation.logits, explanation.prediction)
+
+
+def _answer(explanation: ExplanationData, logits: Tensor, index: int) -> str:
+    task, name = task_of(explanation.many_labels), printable(explanation.classes[index])
+    probability = percent(float(task.probabilities(logits)[index]))
+    if not task.many_labels:
+        return f"{name} ({probability})"
+    state = "present" if task.decide(logits)[index] else "absent"
+    return f"{name}: {state} (probability {probability})"
+
+
+def likeliest(explanation: ExplanationData, top: int) -> list[tuple[str, float]]:
+    return sorted(explanation.probabilities.items(), key=lambda pair: -pair[1])[:top]
+
+
+def all_labels(explanation: ExplanationData) -> list[str]:
+    """With many labels, a line that lists those that are present."""
+    found = likeliest(explanation, len(explanation.labels))
+    names = ", ".join(f"{printable(name)} ({percent(chance)})" for name, chance in found)
+    return [f"Labels present: {names or 'none'}."] if explanation.many_labels else []
 
 
 def before_correction(explanation: ExplanationData) -> str | None:
     if not any(reading.corrected for reading in explanation.concepts):
         return None
-    index = explanation.uncorrected_prediction
-    probability = float(explanation.uncorrected_logits.softmax(0)[index])
-    return (
-        f"Before the correction: {printable(explanation.classes[index])} ({percent(probability)})"
-    )
+    logits, index = explanation.uncorrected_logits, explanation.uncorrected_prediction
+    return f"Before the correction: {_answer(explanation, logits, index)}"
 
 
 def certainty(reading: ConceptReading) -> str:
@@ -53,22 +76,35 @@ def certainty(reading: ConceptReading) -> str:
 def suggestions(explanation: ExplanationData) -> list[str]:
     lines = []
     if explanation.next_question is not None:
-        lines.append(f"Check next: {printable(explanation.next_question)}.")
+        scope = ", for all labels" if explanation.many_labels else ""
+        lines.append(f"Check next{scope}: {printable(explanation.next_question)}.")
     if (other := explanation.counterfactual) is not None:
         changes = [printable(f"{name} = {value}") for name, value in other.corrections.items()]
         rest = f", and {len(changes) - 4} more" if len(changes) > 4 else ""
-        lines.append(
-            f"It would be {printable(other.class_name)} ({percent(other.probability)}) with "
-            f"{', '.join(changes[:4])}{rest}."
-        )
+        outcome = f"{printable(other.class_name)} ({percent(other.probability)})"
+        if explanation.many_labels:
+            chance = other.probability if other.prediction else 1 - other.probability
+            outcome = (
+                f"{'present' if other.prediction else 'absent'} (probability {percent(chance)})"
+            )
+        lines.append(f"It would be {outcome} with {', '.join(changes[:4])}{rest}.")
     return lines
 
 
 def remarks(explanation: ExplanationData) -> list[str]:
+    f1, name = explanation.validation_f1, printable(explanation.class_name)
+    own = [] if f1 is None else [f"On the validation split, the F1 of {name} is {percent(f1)}."]
+    return own + shared_remarks(explanation)
+
+
+def shared_remarks(explanation: ExplanationData) -> list[str]:
+    """Those that hold for every image."""
     trust = []
     if explanation.validation_accuracy is not None:
         accuracy = percent(explanation.validation_accuracy)
         trust = [f"The model's class is right on {accuracy} of the validation split."]
+        if explanation.many_labels:
+            trust = [f"The model gets {accuracy} of all labels right on the validation split."]
     return trust + [printable(note) for note in explanation.notes]
 
 
@@ -98,8 +134,30 @@ def concept_rows(explanation: ExplanationData, top: int) -> list[list[str]]:
     return rows
 
 
+def table_row(explanation: ExplanationData) -> Row:
+    """Its reasons are the concepts that push most towards the answer, be that an absence."""
+    brief: dict[str, Any] = {"class": explanation.class_name}
+    rest: dict[str, Any] = {}
+    if explanation.many_labels:
+        brief = {"labels": "; ".join(explanation.labels), "explained": explanation.class_name}
+        rest = {f"probability: {name}": p for name, p in explanation.probabilities.items()}
+    brief["probability"] = explanation.probability
+    if explanation.contributions:
+        sign = 1 if explanation.present else -1
+        pushes = {c: sign * (c.contribution or 0) for c in explanation.concepts}
+        reasons = [c for c in sorted(pushes, key=lambda c: -pushes[c])[:_REASONS] if pushes[c] > 0]
+        brief["reasons"] = "; ".join(f"{c.name} = {c.value}" for c in reasons)
+    if explanation.concepts:
+        rest["check next"] = explanation.next_question
+    rest |= {f"value: {c.name}": c.value for c in explanation.concepts}
+    return Row(
+        brief, rest | {f"contribution: {n}": c for n, c in explanation.contributions.items()}
+    )
+
+
 def explanation_text(explanation: ExplanationData) -> str:
-    lines = [f"Prediction: {headline(explanation)}"]
+    title = "Explaining" if explanation.many_labels else "Prediction:"
+    lines = [*all_labels(explanation), f"{title} {headline(explanation)}"]
     if before := before_correction(explanation):
         lines.append(before)
     if explanation.concepts:

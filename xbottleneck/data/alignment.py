@@ -11,18 +11,51 @@ from xbottleneck.base.names import key, quote, quote_all, suggest
 from xbottleneck.data.classes import are_unnamed
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import Concept, Concepts
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.data.task import Task
 
 
-def align(data: Data, concepts: Concepts, classes: Sequence[str]) -> Data:
-    """The same data with a model's concepts and classes. Concepts that it lacks are unknown."""
+def align(data: Data, concepts: Concepts, classes: Sequence[str], task: Task | None = None) -> Data:
+    """The same data with a model's concepts and classes. Concepts that it lacks are unknown.
+
+    Args:
+        task: The model's. Data that has no labels suits either.
+    """
+    task = task or data.task
+    if task != data.task and not data.task.is_known(data.labels).any():
+        labels = task.unknown(len(data), len(classes))
+    else:
+        require_task(data, task)
+        labels = _align_labels(data, classes)
     return dataclasses.replace(
         data,
-        labels=_align_labels(data, classes),
+        labels=labels,
         concept_values=align_concepts(data, concepts),
         concepts=concepts,
         classes=list(classes),
+        task=task,
     )
+
+
+def require_task(data: Data, task: Task) -> None:
+    if data.task != task:
+        cure = "with" if task.many_labels else "without"
+        raise DataError(
+            f"The model was made for {task.description}, but the data has "
+            f"{data.task.description}. Load it {cure} many_labels=True (--many-labels), or wrap "
+            "and fit a new model."
+        )
+
+
+def one_label(data: Data, options: Sequence[str]) -> Data:
+    """Data with many labels as two classes: a label's absence and its presence, so named.
+
+    Other data is left as it is, as is data that lacks the label.
+    """
+    names = list(map(key, data.classes))
+    if not data.task.many_labels or key(options[1]) not in names:
+        return data
+    labels = data.labels[:, names.index(key(options[1]))]
+    return dataclasses.replace(data, labels=labels, classes=list(options), task=Task())
 
 
 def describe_missing(data: Data, concepts: Concepts) -> str | None:
@@ -52,10 +85,8 @@ def _align_labels(data: Data, classes: Sequence[str]) -> Tensor:
                 f"{len(classes)} are {quote_all(classes)}.{suggest(name, classes)} "
                 "Mend the label, or wrap with classes=data.classes."
             )
-    # The last entry is where -1 lands.
-    return torch.tensor([position[key(name)] for name in data.classes] + [UNKNOWN_CLASS])[
-        data.labels
-    ]
+    positions = [position[key(name)] for name in data.classes]
+    return data.task.renumbered(data.labels, positions, len(classes))
 
 
 def class_count_error(count: int, data: Data) -> DataError:

@@ -67,6 +67,7 @@ def load_images(
         read = read_tables(table, root)
         if own := read_corrections(read):
             read, image, label = own.table, image or own.image, label or own.label
+            many_labels = many_labels or bool(own.label_names)
             concepts = own.concepts if concepts is None else concepts
         finder = ImageFinder(root, read.folders)
         listing = from_table(finder, read, image, label, concepts, many_labels)

@@ -46,7 +46,7 @@ class _Distillation(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
         part, rows = self._parts[self.training], batch.x.cpu()
         logits = part.logits[rows].to(batch.x.device)
-        with per_process_seed():
+        with per_process_seed(), torch.autocast(batch.x.device.type, enabled=False):
             loss, own = self.surrogate.distil(self.surrogate.places(part.maps[rows]), logits)
         hits = own.argmax(1) == logits.argmax(1)
         return loss * batch.fraction, {"accuracy": (hits.sum(), torch.tensor(len(hits)))}

@@ -1,49 +1,109 @@
-"""One image's debate, with its maps, its crops and its warnings."""
+"""An image's debate, with its maps, its crops and its warnings."""
 
+import copy
+import functools
+from collections.abc import Callable
+from operator import call
 from typing import Any
 
 import torch
-from PIL import Image
+from torch import Tensor
 
 from xbottleneck.base.names import quote
-from xbottleneck.data.inputs import as_item, as_tensor
-from xbottleneck.data.pictures import as_picture, crop_box, one_input
-from xbottleneck.debate import tracing, trust
+from xbottleneck.debate import text, tracing, trust
 from xbottleneck.debate.explanation import Debate
 from xbottleneck.debate.network import DebateNetwork, Pairing
-from xbottleneck.debate.results import Argument
+from xbottleneck.debate.results import Argument, Debates
 from xbottleneck.debate.rules import ROLES
+from xbottleneck.evaluation.deferring import later
+from xbottleneck.evaluation.explanations import Explanations
+from xbottleneck.evaluation.inputs import Input, batches, listed, require_unchanged
 
 
 def explain_image(
     debater: DebateNetwork, image: Any, players: Pairing | None, seed: int, trace: bool
 ) -> Debate:
-    backbone, classes, item = debater.backbone, list(debater.classes), as_item(image)
+    with torch.inference_mode(False):
+        one, x = Input.open(image, debater.backbone)
+        game = debater.predict(x, players=players, seed=seed)
+    maps, names = _maps(debater, x, game, 0, trace), _names(debater, players)
+    return _debate(debater, game, 0, names, one, lambda: one.picture(x), lambda: maps, call)
+
+
+def explain_images(
+    debater: DebateNetwork,
+    images: Any,
+    players: Pairing | None,
+    seed: int,
+    trace: bool,
+    batch_size: int,
+    progress: bool,
+) -> Explanations[Debate]:
+    # A later fit replaces the debate's parts, and must not change what these results show.
+    debater, player_names = copy.copy(debater), _names(debater, players)
+
+    def deferred(game: Debates, row: int, one: Input) -> Debate:
+        @functools.cache
+        def maps() -> Tensor:
+            x = one.reopen()
+            with torch.no_grad():
+                require_unchanged(debater.classifier.logits(x)[0], game.logits[row])
+            return _maps(debater, x, game, row, trace)
+
+        return _debate(debater, game, row, player_names, one, one.picture, maps, later)
+
+    names, sources = listed(images, progress)
+    makers: list[Callable[[], Debate]] = []
+    with torch.inference_mode(False):
+        for inputs, x in batches(sources, debater.backbone, batch_size, progress):
+            played = debater.predict(x, players=players, seed=seed)
+            game = Debates(**{name: part.cpu() for name, part in vars(played).items()})
+            makers += [functools.partial(deferred, game, *pair) for pair in enumerate(inputs)]
+    notes = trust.doubts(debater.validation) + text.held_out(debater.validation)
+    return Explanations(names, makers, text.table_row, notes)
+
+
+def _names(debater: DebateNetwork, players: Pairing | None) -> tuple[str, str]:
+    pro, con = debater.seated(players)
+    return pro.name, con.name
+
+
+def _maps(debater: DebateNetwork, x: Tensor, game: Debates, row: int, trace: bool) -> Tensor:
     with torch.inference_mode(False), torch.no_grad():
-        x = one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
-        x = backbone.accept(x.to(backbone.device)).clone()
-        game = debater.argue(*debater.classifier.logits_and_map(x), players, seed)
-        maps = (
-            tracing.traced(debater.classifier, x, game.argument_claims[0], game.grids[0])
-            if trace
-            else tracing.enlarged(game.grids[0], (x.shape[2], x.shape[3]))
-        )
+        claims, grids = game.argument_claims[row].to(x.device), game.grids[row].to(x.device)
+        if trace:
+            return tracing.traced(debater.classifier, x, claims, grids).cpu()
+        return tracing.enlarged(grids, (x.shape[2], x.shape[3])).cpu()
+
+
+def _debate(
+    debater: DebateNetwork,
+    game: Debates,
+    row: int,
+    players: tuple[str, str],
+    one: Input,
+    picture: Callable[[], Any],
+    maps: Callable[[], Tensor],
+    when: Callable[..., Any],
+) -> Debate:
+    """``when`` is `call` to make the pictures and maps now, or `later`."""
+    classes = list(debater.classes)
     arguments = [
         Argument(
             player=ROLES[turn % 2],
             round=turn // 2 + 1,
             feature=feature,
-            code=int(game.codes[0, turn]),
-            claim=int(game.argument_claims[0, turn]),
-            claim_name=classes[game.argument_claims[0, turn]],
-            strength=int(game.strengths[0, turn]),
-            weight=float(game.weights[0, turn]),
-            map=maps[turn].cpu(),
-            examples=debater.gallery.examples(feature),
+            code=int(game.codes[row, turn]),
+            claim=int(game.argument_claims[row, turn]),
+            claim_name=classes[game.argument_claims[row, turn]],
+            strength=int(game.strengths[row, turn]),
+            weight=float(game.weights[row, turn]),
+            map=when(lambda turn=turn: maps()[turn]),
+            examples=when(functools.partial(debater.gallery.examples, feature)),
         )
-        for turn, feature in enumerate(game.features[0].tolist())
+        for turn, feature in enumerate(game.features[row].tolist())
     ]
-    prediction, decision = int(game.prediction), int(game.surrogate_prediction)
+    prediction, decision = int(game.prediction[row]), int(game.surrogate_prediction[row])
     notes = trust.doubts(debater.validation)
     if decision != prediction:
         notes.insert(
@@ -51,24 +111,21 @@ def explain_image(
             f"Do not trust this debate: the surrogate takes this image for "
             f"{quote(classes[decision])}, so it does not follow the classifier here.",
         )
-    elif int(game.verdict) != prediction:
+    elif int(game.verdict[row]) != prediction:
         notes.insert(0, "These arguments alone do not give the classifier's decision.")
-    picture = as_picture(backbone, x[0], from_pixels=isinstance(item, Image.Image))
-    assert picture is not None
-    pro, con = debater.seated(players)
     return Debate(
         prediction=prediction,
-        verdict=int(game.verdict),
+        verdict=int(game.verdict[row]),
         surrogate_prediction=decision,
-        claims=(int(game.claims[0, 0]), int(game.claims[0, 1])),
-        utilities=(int(game.utilities[0, 0]), int(game.utilities[0, 1])),
+        claims=(int(game.claims[row, 0]), int(game.claims[row, 1])),
+        utilities=(int(game.utilities[row, 0]), int(game.utilities[row, 1])),
         arguments=arguments,
-        players=(pro.name, con.name),
+        players=players,
         classes=classes,
-        logits=game.logits[0].cpu(),
+        logits=game.logits[row].cpu(),
         validation=dict(debater.validation),
         trusted=decision == prediction and trust.is_reliable(debater.validation),
-        image=picture,
-        crop_box=crop_box(backbone, item, x),
+        image=when(picture),
+        crop_box=one.crop_box,
         notes=notes,
     )

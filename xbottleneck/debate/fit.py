@@ -63,7 +63,12 @@ def fit_debate(model: DebateNetwork, data: Data, settings: Settings, trainer: Tr
     draft = DebateNetwork(
         model.classifier, model.classes, model.rounds, model.choices, model.recipe
     )
-    with torch.inference_mode(False), torch.enable_grad(), seeded(seed, accelerator.device):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(accelerator.device.type, enabled=False),
+        seeded(seed, accelerator.device),
+    ):
         try:
             draft.to(accelerator.device)
             parallel.sync_weights(draft.classifier)
@@ -99,7 +104,7 @@ def fit_debate(model: DebateNetwork, data: Data, settings: Settings, trainer: Tr
             share = 1 if directions is None else max(0.5, min(1, 3 / max(maps.shape[2:])))
             fill_gallery(draft, data, train, games.hand, share, progress)
             if len(val.rows):
-                trial = DebateTrial(draft, data.labels[val.rows], val.logits, held.hand, seed)
+                trial = DebateTrial(draft, None, val.logits, held.hand, seed)
                 draft.validation = {"size": len(val.rows)} | {
                     m.__name__: float(m(trial)) for m in _CARRIED
                 }
@@ -155,7 +160,7 @@ def _take_names(debater: DebateNetwork, data: Data, train: FeatureMaps) -> None:
     Nothing records the order that it was trained with, and folders sort in more than one way.
     """
     count = debater.num_classes
-    if not are_unnamed(debater.classes) or len(data.classes) != count:
+    if not are_unnamed(debater.classes) or len(data.classes) != count or data.task.many_labels:
         return
     labels = data.labels[train.rows]
     known = labels != UNKNOWN_CLASS

@@ -11,13 +11,13 @@ from xbottleneck.base import registry
 from xbottleneck.base.choices import Choice, ChoiceLike
 from xbottleneck.base.errors import UsageError
 from xbottleneck.data.dataset import Data
-from xbottleneck.debate.explain import explain_image
-from xbottleneck.debate.explanation import Debate
+from xbottleneck.debate.explain import explain_image, explain_images
 from xbottleneck.debate.fit import DebateSettings, fit_debate
 from xbottleneck.debate.network import DebateNetwork, MapShape, Pairing
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.report import DebateSection
 from xbottleneck.debate.trial import DebateTrial
+from xbottleneck.evaluation.inputs import is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.training.history import History
 from xbottleneck.training.trainer import training
@@ -29,7 +29,8 @@ class Debater(DebateNetwork):
     Calling it gives the classifier's own output.
 
     Attributes:
-        classes: The class names.
+        classes: The class names. For one of many labels, its absence and its presence.
+        label: The index of that label among the classifier's outputs, or None.
         rounds: How many arguments each player makes.
         threshold: The most by which a round may miss the surrogate's confidence and be strong.
         validation: The debate's figures on the held-out images of the last `fit`.
@@ -39,31 +40,50 @@ class Debater(DebateNetwork):
     saved_as = "debate"
 
     def explain(
-        self, image: Any, *, players: Pairing | None = None, seed: int = 0, trace: bool = True
-    ) -> Debate:
-        """One image's debate, to read or to draw.
+        self,
+        image: Any,
+        *,
+        players: Pairing | None = None,
+        seed: int = 0,
+        trace: bool = True,
+        batch_size: int = 32,
+        progress: bool = True,
+    ) -> Any:
+        """An image's `Debate`, to read or to draw; or `Explanations`, for a folder or a list.
 
         Args:
-            image: A path, a PIL image, or one preprocessed tensor.
+            image: A path, a PIL image, or one preprocessed tensor; a list of them; or a folder.
             players: As for `predict`.
             seed: As for `predict`.
             trace: Follow each argument back to the pixels that cause it, at the cost of eight
                 backward passes for each class argued. With False its map is the feature's own,
                 enlarged, which shows where the network keeps the evidence: not always where the
                 evidence is.
+            batch_size: How many images of a folder or a list are debated at once.
+            progress: Show a progress bar for those, on standard error.
         """
         self.require_trained("explain")
+        if is_many(image):
+            return explain_images(self, image, players, seed, trace, batch_size, progress)
         return explain_image(self, image, players, seed, trace)
 
     def explain_with(
-        self, image: Any, corrections: Sequence[str], policy: ChoiceLike, maps: bool
-    ) -> Debate:
+        self,
+        image: Any,
+        corrections: Sequence[str],
+        policy: ChoiceLike,
+        maps: bool,
+        label: str | None = None,
+        batch_size: int = 32,
+    ) -> Any:
         if corrections:
             raise UsageError("This model is a debate, which has no concepts to correct.")
-        return self.explain(image, trace=maps)
+        if label is not None:
+            raise UsageError("A debate's label is chosen when it is fitted. Leave it out here.")
+        return self.explain(image, trace=maps, batch_size=batch_size)
 
     def train_on(self, data: Data, settings: DebateSettings) -> History:
-        about = self.rounds, self.recipe, self.choices
+        about = self.rounds, self.recipe, self.choices, self.label
         with training(settings, self.classifier, self.backbone, data, about) as trainer:
             fit_debate(self, data, settings, trainer)
         return trainer.history
@@ -84,6 +104,7 @@ class Debater(DebateNetwork):
         return {
             "model": self.saved_as,
             "classes": self.classes,
+            "label": self.label,
             "rounds": self.rounds,
             "recipe": dataclasses.asdict(self.recipe),
             "threshold": self.threshold,
@@ -109,8 +130,11 @@ class Debater(DebateNetwork):
         for player in config["players"]:
             holder = f"The debate in {saved.folder} has the player"
             registry.require_saved("players", player["name"], player["package"], holder)
+        classifier = FrozenClassifier(inner)
+        if config.get("label") is not None:
+            classifier.select_label(int(config["label"]))
         debater = cls(
-            FrozenClassifier(inner),
+            classifier,
             [str(name) for name in config["classes"]],
             int(config["rounds"]),
             [Choice(player["name"], dict(player["options"])) for player in config["players"]],

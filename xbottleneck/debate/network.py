@@ -1,15 +1,14 @@
 """A classifier, with a surrogate and two players that argue about its decisions."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.checks import check_seed
 from xbottleneck.base.choices import Choice
@@ -76,6 +75,10 @@ class DebateNetwork(WrappedModel):
         return self.classifier.wrapped or self
 
     @property
+    def label(self) -> int | None:
+        return self.classifier.label
+
+    @property
     def players(self) -> tuple[str, str]:
         """The names of the proponent and of the opponent."""
         return self.choices[0].name, self.choices[1].name
@@ -83,6 +86,22 @@ class DebateNetwork(WrappedModel):
     @property
     def rules(self) -> Rules:
         return Rules(self.rounds, self.threshold, self.recipe.committed)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """``half()`` is for the classifier. The rest costs little, and its amounts can be tiny."""
+
+        def keep_precision(weight: Tensor) -> Tensor:
+            changed = fn(weight)
+            is_half = changed.dtype in (torch.float16, torch.bfloat16)
+            return weight.to(changed.device) if is_half else changed
+
+        for part in self.children() if recurse else ():
+            part._apply(fn if part is self.classifier else keep_precision)
+        return self
+
+    def full_precision(self) -> torch.autocast:
+        """For the surrogate and the players, likewise."""
+        return torch.autocast(self.backbone.device.type, enabled=False)
 
     def build(self, shape: MapShape, crops: int = 0) -> None:
         """Make a new, untrained surrogate and players."""
@@ -145,13 +164,14 @@ class DebateNetwork(WrappedModel):
 
     def deal(self, maps: Tensor) -> Hand:
         """The hands of N feature maps, on the CPU."""
-        with torch.no_grad():
+        with torch.no_grad(), self.full_precision():
             hands = [self.surrogate.read(self.places(chunk))[0] for chunk in maps.split(64)]
         return Hand(*(torch.cat(part).cpu() for part in zip(*hands, strict=True)))
 
     def play(self, board: Board, seated: Sequence[Seated], generator: torch.Generator) -> Outcome:
-        with torch.no_grad(), evaluating(self.seats):
-            return play(board, self.rules, seated, generator)
+        own = [one._replace(player=seating.for_one_batch(one.player)) for one in seated]
+        with torch.no_grad(), self.full_precision():
+            return play(board, self.rules, own, generator)
 
     def predict(self, x: Any, *, players: Pairing | None = None, seed: int = 0) -> Debates:
         """Debate a batch, for little more than the classifier's own forward pass.
@@ -163,9 +183,9 @@ class DebateNetwork(WrappedModel):
         """
         self.require_trained("debate")
         with torch.no_grad():
-            return self.argue(
-                *self.classifier.logits_and_map(as_batch(x, self.backbone)), players, seed
-            )
+            logits, maps = self.classifier.logits_and_map(as_batch(x, self.backbone))
+            with self.full_precision():
+                return self.argue(logits, maps, players, seed)
 
     def argue(self, logits: Tensor, maps: Tensor, players: Pairing | None, seed: int) -> Debates:
         """`predict`, from the classifier's logits and feature map."""

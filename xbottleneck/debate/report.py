@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from xbottleneck.data.inputs import as_batch
+from xbottleneck.data.task import ManyLabels
 from xbottleneck.debate import text, trust
 from xbottleneck.debate.explain import explain_image
 from xbottleneck.debate.explanation import Debate
@@ -32,6 +33,8 @@ class DebateSection(Section):
                 classifier.logits(as_batch([request.data.inputs[0]], classifier.backbone)).cpu()
                 for classifier in (request.classifier, debater.classifier)
             )
+        if request.classifier.many_labels and debater.label in range(shown.shape[1]):
+            shown = ManyLabels().by_decision(shown)[:, debater.label]
         self.payload = {"examples": {}}
         self.overview = {
             "figures": accuracy_headline(scores),

@@ -6,6 +6,8 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from xbottleneck.evaluation.deferring import deferring
+
 
 @dataclass(frozen=True, eq=False)
 class Debates:
@@ -48,6 +50,8 @@ class Debates:
         return len(self.verdict)
 
 
+@deferring("map")
+@deferring("examples")
 @dataclass(frozen=True, eq=False)
 class Argument:
     """One feature, put forward by one player.
@@ -77,6 +81,7 @@ class Argument:
     examples: list[Image.Image] = field(repr=False)
 
 
+@deferring("image")
 @dataclass(frozen=True, eq=False, repr=False)
 class DebateData:
     """A `Debate` without its text and pictures, which are made from this."""

@@ -1,7 +1,11 @@
 """From the players that a user names to players in their seats."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import nn
 
 from xbottleneck.base import choices
 from xbottleneck.base.choices import Choice
@@ -11,6 +15,7 @@ from xbottleneck.debate.players import Player
 from xbottleneck.debate.view import Seat
 
 PlayerLike: TypeAlias = choices.ChoiceLike
+M = TypeVar("M", bound=nn.Module)
 
 
 def choose(player: object) -> Choice:
@@ -36,6 +41,23 @@ def take_seat(choice: Choice, seat: Seat) -> Player:
             "its factory must return an xbottleneck.Player."
         )
     return player
+
+
+def for_one_batch(player: M) -> M:
+    """A copy in evaluation mode that shares the weights, so that no two threads share a game.
+
+    A player keeps the state of its games in attributes. ``copy.deepcopy`` would take longer than
+    the game, and fail on a plugin's player that holds a connection.
+    """
+    own = copy.copy(player)
+    for name, value in vars(player).items():
+        if isinstance(value, list | dict | set):
+            vars(own)[name] = copy.copy(value)
+    for name, part in player.named_children():
+        if not isinstance(part, torch.jit.ScriptModule):
+            own.add_module(name, for_one_batch(part))
+    own.training = False
+    return own
 
 
 def is_trainable(player: Player) -> bool:

@@ -66,9 +66,9 @@ class _SelfPlay(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
         (debater,), games, drawn = self._debater, self._parts[self.training], batch.x
         if self.training:
-            drawn = torch.randint(len(games.rows), batch.labels.shape)[batch.own]
+            drawn = torch.randint(len(games.rows), (len(batch.labels),))[batch.own]
         seated, board = debater.seated(), games.board(debater, drawn.cpu())
-        with per_process_seed():
+        with per_process_seed(), debater.full_precision():
             game = play(board, debater.rules, seated, torch.default_generator)
             losses = [player.loss(game, self._phase) for _, player in seated if self.training]
         hits = game.verdict == game.prediction

@@ -1,8 +1,11 @@
 """A debate in words."""
 
+from collections.abc import Mapping
+
 from xbottleneck.base.names import printable
 from xbottleneck.debate.results import Argument, DebateData
 from xbottleneck.display.text import percent, table_text
+from xbottleneck.evaluation.explanations import Row
 
 TITLES = {"pro": "proponent", "con": "opponent"}
 
@@ -28,15 +31,29 @@ def strength(argument: Argument) -> str:
 
 
 def remarks(debate: DebateData) -> list[str]:
-    lines, held = [printable(note) for note in debate.notes], debate.validation
-    if held.get("size"):
-        lines.append(
-            f"On {held['size']:,} held-out images the verdict follows the classifier on "
-            f"{percent(held['faithfulness'])} (random players: "
-            f"{percent(held['random_faithfulness'])}), and the surrogate on "
-            f"{percent(held['surrogate_agreement'])}."
-        )
-    return lines
+    return [printable(note) for note in debate.notes] + held_out(debate.validation)
+
+
+def held_out(held: Mapping[str, float]) -> list[str]:
+    if not held.get("size"):
+        return []
+    return [
+        f"On {held['size']:,} held-out images the verdict follows the classifier on "
+        f"{percent(held['faithfulness'])} (random players: "
+        f"{percent(held['random_faithfulness'])}), and the surrogate on "
+        f"{percent(held['surrogate_agreement'])}."
+    ]
+
+
+def table_row(debate: DebateData) -> Row:
+    brief = {
+        "class": debate.class_name,
+        "probability": debate.probability,
+        "verdict": debate.verdict_name,
+        "rival": debate.claim_names[1] if debate.contested else None,
+        "trusted": debate.trusted,
+    }
+    return Row(brief, {"contested": debate.contested, "notes": " ".join(debate.notes)})
 
 
 def argument_rows(debate: DebateData) -> list[list[str]]:

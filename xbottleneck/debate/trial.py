@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import DataError
-from xbottleneck.data.alignment import align
+from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import Concepts
-from xbottleneck.data.task import UNKNOWN_CLASS, Task
+from xbottleneck.data.task import Task
 from xbottleneck.debate.network import DebateNetwork, Pairing
 from xbottleneck.debate.rules import Outcome, pick
 from xbottleneck.debate.seating import PlayerLike
@@ -36,11 +36,13 @@ class DebateTrial(BaseTrial):
     """
 
     kinds, subject = ("debate", "classes"), "a debate"
+    model: DebateNetwork
 
     def __init__(
-        self, model: DebateNetwork, labels: Tensor, logits: Tensor, hand: Hand, seed: int = 0
+        self, model: DebateNetwork, labels: Tensor | None, logits: Tensor, hand: Hand, seed: int = 0
     ) -> None:
-        super().__init__(labels, Task())
+        unknown = Task().unknown(len(logits), model.num_classes)
+        super().__init__(unknown if labels is None else labels, Task())
         self.model, self._logits, self.hand, self.seed = model, logits, hand, seed
         self._players: tuple[PlayerLike | None, PlayerLike | None] = (None, None)
 
@@ -66,9 +68,10 @@ class DebateTrial(BaseTrial):
             parts.append((positions, logits, *model.deal(maps)))
         positions, *columns = map(torch.cat, zip(*parts, strict=True))
         logits, *hand = (column[positions.argsort()] for column in columns)
-        trial = cls(model, torch.full((len(rows),), UNKNOWN_CLASS), logits, Hand(*hand), seed)
+        trial = cls(model, None, logits, Hand(*hand), seed)
         try:
-            trial.labels = align(data, Concepts(), model.classes).labels[rows]
+            own = one_label(data, model.classes) if model.num_classes == 2 else data
+            trial.labels = align(own, Concepts(), model.classes, Task()).labels[rows]
         except DataError:
             # A folder's names need not be the classifier's: only a few metrics use them.
             trial._unlabelled = "the data's classes are not the classifier's"

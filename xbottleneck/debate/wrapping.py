@@ -12,7 +12,9 @@ from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.checks import check_count
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.limits import MAX_FEATURES
+from xbottleneck.base.names import quote_all
 from xbottleneck.data.classes import ClassesLike, class_names
+from xbottleneck.data.task import ManyLabels, find_label
 from xbottleneck.debate import seating
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.network import check_class_count
@@ -24,6 +26,7 @@ def wrap_with_debate(
     timm_model: nn.Module,
     *,
     classes: ClassesLike | None = None,
+    label: str | int | None = None,
     rounds: int = 4,
     players: Sequence[PlayerLike] = ("learned", "learned"),
     recipe: str = "default",
@@ -38,6 +41,8 @@ def wrap_with_debate(
             from `wrap_classifier`, `wrap_with_cem` or `load`.
         classes: The names of its outputs, in order. By default a wrapped model's own, ImageNet's
             for a timm model with that head, or else those of the data in `fit`.
+        label: For a classifier with many labels, the one to debate against its absence, by name or
+            index.
         rounds: How many arguments each player makes.
         players: The proponent and the opponent, from ``xb.available("players")``. Each is a name,
             or a name and a dict of its options.
@@ -68,18 +73,49 @@ def wrap_with_debate(
             raise UsageError("A wrapped model keeps its own input_size and preprocessing.")
     with torch.inference_mode(False):
         classifier = FrozenClassifier.copying(timm_model, input_size, preprocessing)
-        return Debater(classifier, _classes(classifier, classes), int(rounds), choices, settings)
+        given = None if classes is None else class_names(classes)
+        is_about_label = classifier.many_labels or label is not None
+        names = (
+            _choose_label(classifier, given, label)
+            if is_about_label
+            else _classes(classifier, given)
+        )
+        return Debater(classifier, names, int(rounds), choices, settings)
 
 
-def _classes(classifier: FrozenClassifier, classes: ClassesLike | None) -> list[str]:
-    backbone, given = classifier.backbone, None if classes is None else class_names(classes)
+def _count(classifier: FrozenClassifier) -> int | None:
+    """Of the classes; None for a plain module of unknown input, whose outputs `fit` will count."""
+    backbone = classifier.backbone
     if backbone.input_shape is None:
-        return given or []  # a plain module of unknown input: `fit` will count its outputs
+        return None
     with torch.no_grad():
-        count = classifier.logits_and_map(probe_input(backbone.input_shape).to(backbone.device))[
-            0
-        ].shape[1]
-    if given is None:
-        return classifier.names or class_names(count)
-    check_class_count(given, count)
-    return given
+        logits, _ = classifier.logits_and_map(probe_input(backbone.input_shape).to(backbone.device))
+    return logits.shape[1]
+
+
+def _classes(classifier: FrozenClassifier, given: list[str] | None) -> list[str]:
+    count = _count(classifier)
+    names = given or classifier.names
+    if len(names) == 1:
+        names = ManyLabels().options(names)[0]  # a single output is a label against its absence
+    if count is None:
+        return names if given else []
+    if given is not None:
+        check_class_count(names, count)
+    return names or class_names(count)
+
+
+def _choose_label(
+    classifier: FrozenClassifier, given: list[str] | None, label: str | int | None
+) -> list[str]:
+    names = _classes(classifier, given) or classifier.names
+    if label is None:
+        raise UsageError(
+            "This classifier gives each image many labels, and a debate is about one of them "
+            f"against its absence. Choose it with label= (--about), from {quote_all(names)}."
+        )
+    if classifier.many_labels and not names:
+        raise UsageError("The classifier's labels are not known. Pass classes=, or input_size=.")
+    classifier.names = names
+    classifier.select_label(find_label(label, names, classifier.many_labels))
+    return classifier.names

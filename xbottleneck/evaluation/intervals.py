@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+import torch
 from scipy import stats
 from torch import Tensor
 
@@ -45,11 +46,26 @@ class SampleMean(Estimate):
         return True  # a mean of zero is still a mean, where None stands for none
 
 
-def rate(hits: Tensor) -> Estimate:
-    """The share of true values, with Wilson's interval."""
-    count = int(hits.sum())
-    low, high = stats.binomtest(count, len(hits)).proportion_ci(method="wilson")
-    return Estimate(count / len(hits), low, high, len(hits))
+def rate(hits: Tensor, counted: Tensor | None = None) -> Estimate:
+    """The share of true values among the ``counted``, with Wilson's interval.
+
+    With N×D values, those of one row may go together, as the labels of one image do. The interval
+    then rests on as many independent values as would vary as much as the rows do.
+    """
+    counted = torch.ones_like(hits, dtype=torch.bool) if counted is None else counted
+    right, sizes = (
+        part.reshape(len(hits), -1).sum(1).cpu().double()
+        for part in (hits.bool() & counted, counted)
+    )
+    total, rows = int(sizes.sum()), int((sizes > 0).sum())
+    share = float(right.sum()) / total
+    variance = float((right - share * sizes).square().sum()) / total**2
+    size = min(share * (1 - share) / variance, total) if variance else rows
+    z = stats.norm.ppf(0.975)
+    centre = (size * share + z**2 / 2) / (size + z**2)
+    reach = z * math.sqrt(size * share * (1 - share) + z**2 / 4) / (size + z**2)
+    low, high = (0 if share == 0 else centre - reach), (1 if share == 1 else centre + reach)
+    return Estimate(share, low, high, rows)
 
 
 def mean(values: Tensor | Sequence[float]) -> float:

@@ -16,7 +16,8 @@ class Metric(Protocol[T_contra]):
     """What a metric's factory returns: a callable on a `Trial`, a `DebateTrial` or a `MapTrial`.
 
     Its optional attributes are ``description``, ``models``, ``default``, ``control``,
-    ``controlled`` and ``higher_wins``. It raises `NotApplicable` where it has no meaning.
+    ``controlled``, ``higher_wins`` and ``many_labels``. It raises `NotApplicable` where it has no
+    meaning.
     """
 
     def __call__(self, trial: T_contra, /) -> float | Mapping[str, float] | Tensor:
@@ -35,6 +36,8 @@ class BuiltinMetric:
     default: bool = True
     higher_wins: bool | None = None
     control: Callable[[Any], float] | None = None
+    many_labels: bool = True
+    per_label: bool = False
 
     def __call__(self, trial: Any) -> Any:
         return self.measure(trial)

@@ -4,6 +4,7 @@ from typing import Any
 
 from xbottleneck.base.names import printable
 from xbottleneck.display.text import table_text
+from xbottleneck.evaluation.confusion import Confusion, LabelCounts
 
 
 class Evaluation(dict[str, float]):
@@ -11,6 +12,8 @@ class Evaluation(dict[str, float]):
 
     Attributes:
         per_concept: For each metric that is a mean over concepts, its value by concept name.
+        per_label: Likewise, for each metric that is a mean over many labels.
+        confusion: If accuracy was measured, a `Confusion`; or with many labels, `LabelCounts`.
         controls: What a metric is by chance: with random players, or with shuffled labels.
         intervals: The 95% interval of each metric that has one.
         descriptions: What each metric measures, in its own words.
@@ -24,6 +27,8 @@ class Evaluation(dict[str, float]):
         super().__init__()
         self.split, self.size = split, size
         self.per_concept: dict[str, dict[str, float]] = {}
+        self.per_label: dict[str, dict[str, float]] = {}
+        self.confusion: Confusion | LabelCounts | None = None
         self.controls: dict[str, float] = {}
         self.intervals: dict[str, tuple[float, float]] = {}
         self.descriptions: dict[str, str] = {}
@@ -32,7 +37,7 @@ class Evaluation(dict[str, float]):
 
     def to_dict(self) -> dict[str, Any]:
         """The metrics and the attributes together, ready for JSON."""
-        return {**self, **vars(self)}
+        return {**self, **vars(self), "confusion": self.confusion and self.confusion.to_dict()}
 
     def __str__(self) -> str:
         return _text(self)
@@ -50,19 +55,24 @@ def _metric_table(evaluation: Evaluation) -> str:
     return table_text(rows, range(1, len(extras) + 2))
 
 
+def _breakdown(title: str, each: dict[str, dict[str, float]]) -> str:
+    rows = [[title, *map(printable, each)]]
+    for name in dict.fromkeys(name for values in each.values() for name in values):
+        cells = [f"{values[name]:.4f}" if name in values else "" for values in each.values()]
+        rows.append([printable(name), *cells])
+    return table_text(rows, range(1, len(each) + 1))
+
+
 def _text(evaluation: Evaluation) -> str:
     blocks = [
         f"On the {evaluation.split} split ({evaluation.size:,} inputs):",
         _metric_table(evaluation),
         *map(printable, evaluation.notes),
     ]
-    if each := evaluation.per_concept:
-        names = dict.fromkeys(name for values in each.values() for name in values)
-        rows = [["concept", *map(printable, each)]]
-        for name in names:
-            cells = [f"{values[name]:.4f}" if name in values else "" for values in each.values()]
-            rows.append([printable(name), *cells])
-        blocks.append(table_text(rows, range(1, len(each) + 1)))
+    if evaluation.confusion is not None:
+        blocks.append(str(evaluation.confusion))
+    for title, each in (("label", evaluation.per_label), ("concept", evaluation.per_concept)):
+        blocks += [_breakdown(title, each)] if each else []
     for reason in dict.fromkeys(evaluation.skipped.values()):
         names_skipped = ", ".join(n for n, why in evaluation.skipped.items() if why == reason)
         blocks.append(printable(f"Not measured, because {reason}: {names_skipped}."))

@@ -28,7 +28,8 @@ def measure(
     for name, metric in metrics.items():
         try:
             with blaming(f"The metric {quote(name)}"):
-                _record(result, name, metric(trial))
+                _require_task(metric, trial)
+                _record(result, name, metric(trial), getattr(metric, "per_label", False))
         except NotApplicable as reason:
             if were_named:
                 raise NotApplicable(f"{quote(name)} cannot be measured: {reason}.") from reason
@@ -46,16 +47,26 @@ def measure(
         elif trial.control is not None and getattr(metric, "controlled", True):
             with suppress(NotApplicable):
                 result.controls[name] = float(metric(trial.control))
+    if "accuracy" in result:
+        result.confusion = trial.confusion()
     result.notes += trial.notes
     return result
 
 
-def _record(result: Evaluation, name: str, value: Any) -> None:
+def _require_task(metric: Any, trial: BaseTrial) -> None:
+    """A metric that was written for one class would take a softmax over labels, in silence."""
+    is_for_labels = "labels" in getattr(metric, "models", ())
+    if trial.task.many_labels and not getattr(metric, "many_labels", is_for_labels):
+        raise NotApplicable("it does not declare many_labels = True")
+
+
+def _record(result: Evaluation, name: str, value: Any, per_label: bool) -> None:
     if isinstance(value, Mapping):
         if not value:
             raise NotApplicable("no concept has a decided label in this split")
-        result.per_concept[name] = {concept: float(one) for concept, one in value.items()}
-        value = statistics.fmean(result.per_concept[name].values())
+        each = result.per_label if per_label else result.per_concept
+        each[name] = {part: float(one) for part, one in value.items()}
+        value = statistics.fmean(each[name].values())
     if isinstance(value, Estimate):
         result.intervals[name] = (value.low, value.high)
     result[name] = float(value)

@@ -9,6 +9,7 @@ from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.data.dataset import Data
 from xbottleneck.display.page import Headline
 from xbottleneck.display.text import percent
+from xbottleneck.evaluation.confusion import LabelCounts
 from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.features.cache import CacheLike
 
@@ -59,5 +60,29 @@ def beside(scores: Evaluation, name: str, words: str) -> str:
 def accuracy_headline(scores: Evaluation) -> list[Headline]:
     if "accuracy" not in scores:
         return []
-    remark = beside(scores, "majority_accuracy", "Always naming the commonest class would get {}.")
-    return [Headline(percent(scores["accuracy"]), "of images get the right class", remark)]
+    low, high = map(percent, scores.intervals["accuracy"])
+    title, commonest = "of images get the right class", "naming the commonest class"
+    if isinstance(scores.confusion, LabelCounts):
+        title, commonest = "of all labels are right", "giving each label's commonest answer"
+    remark = f"Between {low} and {high}, with 95% confidence."
+    remark += beside(scores, "majority_accuracy", f" Always {commonest} would get {{}}.")
+    figures = [Headline(percent(scores["accuracy"]), title, remark)]
+    if "exact_match" in scores:
+        remark = beside(scores, "label_f1", "The labels' mean F1 is {}.")
+        value = percent(scores["exact_match"])
+        figures.append(Headline(value, "of images get every label right", remark))
+    return figures
+
+
+def label_rows(scores: Evaluation) -> list[tuple[str, ...]]:
+    """For each of many labels, weakest first: how often it is found, its false alarms, its F1."""
+    if not isinstance(scores.confusion, LabelCounts):
+        return []
+    counts, f1 = scores.confusion.counts, scores.per_label.get("label_f1", {})
+    rows: list[tuple[str, ...]] = []
+    for name in sorted(counts, key=lambda name: f1.get(name, 2)):
+        found, missed, alarms, _ = counts[name].values()
+        rows.append(
+            (name, f"{found:,} of {found + missed:,}", f"{alarms:,}", percent(f1.get(name)))
+        )
+    return rows

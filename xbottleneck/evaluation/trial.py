@@ -8,7 +8,9 @@ from torch import Tensor
 
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import Task
+from xbottleneck.data.task import UNKNOWN_CLASS, Task
+from xbottleneck.evaluation.confusion import Confusion, LabelCounts
+from xbottleneck.evaluation.intervals import rate
 from xbottleneck.features.cache import CacheLike
 
 T = TypeVar("T")
@@ -25,6 +27,7 @@ class BaseTrial(ABC):
 
     kinds: ClassVar[tuple[str, ...]]
     subject: ClassVar[str]
+    model: Any
 
     def __init__(self, labels: Tensor, task: Task) -> None:
         self.labels, self.task = labels, task
@@ -57,10 +60,13 @@ class BaseTrial(ABC):
         return known
 
     def accuracy_of(self, predicted: Tensor) -> float:
-        """The share of N predicted classes that are right, among rows whose class is known."""
+        """The share of the known labels that are predicted rightly, with its interval."""
         self.known()
-        right, known = self.task.count_right(predicted, self.labels)
-        return int(right) / int(known)
+        return rate(predicted == self.labels, self.labels != UNKNOWN_CLASS)
+
+    def confusion(self) -> Confusion | LabelCounts:
+        kind = LabelCounts if self.task.many_labels else Confusion
+        return kind.of(self.task.decide(self.logits), self.labels, self.model.classes)
 
     def once(self, compute: Callable[[Self], T]) -> T:
         """``compute(trial)``, remembered, for work that several metrics share."""
@@ -70,5 +76,5 @@ class BaseTrial(ABC):
 
 
 def accuracy(trial: BaseTrial) -> float:
-    """The share of inputs whose class is predicted rightly."""
+    """The share of inputs whose class is predicted rightly; with many labels, of all labels."""
     return trial.accuracy_of(trial.task.decide(trial.logits))

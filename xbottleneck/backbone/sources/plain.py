@@ -85,7 +85,7 @@ class Source:
 
     def output(self, x: Tensor) -> Tensor:
         """What the user's ``forward`` gives, as B×n."""
-        return self.vectors(self.net(x), len(x))
+        return self.vectors(self.net(x), x.shape[0])
 
     def vectors(self, output: Any, batch: int) -> Tensor:
         if (found := as_vectors(output, batch)) is not None:

@@ -129,7 +129,7 @@ class TimmSource(Source):
         features = self.core.forward_features(x)
         features = features[0] if self._has_aux else features
         features = features if on_features is None else on_features(features)
-        return self.vectors(self.core.forward_head(features, pre_logits=not own_logits), len(x))
+        return self.vectors(self.core.forward_head(features, pre_logits=not own_logits), x.shape[0])
 
     def run(self, x: Tensor, own_logits: bool, on_features: OnFeatures | None = None) -> Tensor:
         wiring = self.study(x)
@@ -141,7 +141,7 @@ class TimmSource(Source):
             if own_logits or not self._gives_embedding(wiring):
                 return super().run(x, own_logits)
             self.net(x)
-        return self.vectors(self.core.forward_head(calls[0][1], pre_logits=True), len(x))
+        return self.vectors(self.core.forward_head(calls[0][1], pre_logits=True), x.shape[0])
 
     def _gives_embedding(self, wiring: Wiring) -> bool:
         """Whether the core's own head is in use, so that what it pools is the embedding."""

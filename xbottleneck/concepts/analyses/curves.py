@@ -138,7 +138,7 @@ def intervention_curves(
     Questions.of(first.concepts, by)
     data = as_data(data, split, progress=progress)
     rows = rows_answered(data, data.rows(split), sources)
-    rows = rows[data.labels[rows] != UNKNOWN_CLASS]
+    rows = rows[data.task.is_known(data.labels[rows])]
     if not len(rows):
         raise DataError(f"No input in the {split} split has a class, and answers about it.")
     seeds = range(check_seed(seed), seed + check_count("repeats", repeats))
@@ -170,7 +170,7 @@ def accuracy_curve(
     seed: int,
     bar: Bar | None = None,
 ) -> Tensor:
-    model = trial.model
+    model, task = trial.model, trial.task
     questions, device = Questions.of(model.concepts, by), model.backbone.device
     generator, slots = torch.Generator().manual_seed(seed), questions.slots.to(device)
     hits = torch.zeros(len(questions) + 1, dtype=torch.double)
@@ -182,8 +182,8 @@ def accuracy_curve(
             corrections = torch.full_like(given, torch.nan)
             for asked in range(len(questions) + 1):
                 state = is_open.clone(), corrections.clone()
-                inquiry = Inquiry(model.head, encoding, questions, *state, generator, truth)
-                hits[asked] += int((inquiry.logits.argmax(1) == labels).sum())
+                inquiry = Inquiry(model.head, encoding, questions, *state, generator, truth, task)
+                hits[asked] += int(task.count_right(task.decide(inquiry.logits), labels)[0])
                 if asked < len(questions):
                     chosen = choose(inquiry)
                     is_open.scatter_(1, chosen[:, None], False)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from torch import Tensor
 
 from xbottleneck.base.checks import check_count
 from xbottleneck.concepts.analyses.information import information
@@ -21,6 +20,7 @@ from xbottleneck.concepts.settings import ConceptSettings
 from xbottleneck.data.alignment import align
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import some_rows
+from xbottleneck.data.task import columns
 from xbottleneck.display.canvas import AGAINST, OTHER
 from xbottleneck.display.charts import tidy
 from xbottleneck.display.text import table_text
@@ -34,7 +34,7 @@ class InformationPlane(Analysis):
     Attributes:
         epochs: Counted over all stages.
         inputs: About the inputs. It cannot pass log₂ of `size`.
-        labels: About the class.
+        labels: About the class; or about each of many labels, on average.
         concepts: About each concept, on average.
         size: How many inputs were used.
     """
@@ -109,12 +109,13 @@ def information_plane(
             aligned = align(data, model.concepts, model.classes)
             trial = Trial(model, aligned, rows, features, is_frozen and settings.get("cache", True))
             features = trial.features if is_frozen else None
-            labels: Tensor = torch.cat([trial.labels[:, None], trial.value_indices], 1)
-            total, each = information(trial.code, labels, variance)
+            labels = columns(trial.labels)
+            truths = torch.cat([labels, trial.value_indices], 1)
+            total, each = information(trial.code, truths, variance)
             plane.epochs.append(count)
             plane.inputs.append(total)
-            plane.labels.append(float(each[0]))
-            plane.concepts.append(float(each[1:].nanmean()))
+            plane.labels.append(float(each[: labels.shape[1]].nanmean()))
+            plane.concepts.append(float(each[labels.shape[1] :].nanmean()))
         if watcher is not None:
             watcher(epoch)
 

@@ -1,6 +1,6 @@
 """What simpler predictors achieve on the same data, to read a model's accuracy against."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,22 @@ from xbottleneck.base.seeding import sample
 from xbottleneck.concepts.metrics.scores import require_concepts
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.data.splits import stratified
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.data.task import UNKNOWN_CLASS, columns
 from xbottleneck.evaluation.trial import accuracy
 
 MOST_TRAINING_ROWS = 50_000
 _ROWS_AT_ONCE = 2048
+_Rows = tuple[np.ndarray, np.ndarray]
 
 
 def majority_accuracy(trial: Trial) -> float:
-    """The accuracy of always naming this split's commonest class."""
-    counts = trial.labels[trial.labels != UNKNOWN_CLASS].bincount(minlength=1)
-    return trial.accuracy_of(counts.argmax().expand_as(trial.labels))
+    """The accuracy of always naming this split's commonest class, or answer for each label."""
+    commonest = torch.stack([_commonest(column) for column in columns(trial.labels).T])
+    return trial.accuracy_of(commonest.expand_as(trial.labels))
+
+
+def _commonest(column: Tensor) -> Tensor:
+    return column[column != UNKNOWN_CLASS].bincount(minlength=1).argmax()
 
 
 def plain_accuracy(trial: Trial) -> float:
@@ -64,7 +69,7 @@ def classes_from_concepts(trial: Trial) -> Tensor:
 
 
 def _best_of(
-    candidates: Iterable[Any], trial: Trial, inputs: Callable[[Trial], Tensor], scaled: bool = False
+    candidates: Sequence[Any], trial: Trial, inputs: Callable[[Trial], Tensor], scaled: bool = False
 ) -> Tensor:
     """Fit on the training split, choose on validation rows, and predict the trial's own."""
     trial.accuracy_of(trial.labels)  # refuses a split with no classes before any fitting
@@ -75,7 +80,7 @@ def _best_of(
         held = stratified(y, 0, test=0.0) == "val"
         fitted, checked = (~held, held) if held.any() else (~held, ~held)
         x, y, val_x, val_y = x[fitted], y[fitted], x[checked], y[checked]
-    if len(np.unique(y)) < 2:
+    if y.ndim == 1 and len(np.unique(y)) < 2:
         raise NotApplicable("the training split has only one class")
     new_x = trial.copied(inputs(trial), torch.arange(len(trial.labels))).numpy()
     if scaled:
@@ -84,13 +89,32 @@ def _best_of(
         for start in range(0, len(x), _ROWS_AT_ONCE):
             scaler.partial_fit(x[start : start + _ROWS_AT_ONCE])
         x, val_x, new_x = map(scaler.transform, (x, val_x, new_x))
+    predicted = [
+        _predicted(candidates, _known(x, column), _known(val_x, val_column), new_x)
+        for column, val_column in zip(*(a.reshape(len(a), -1).T for a in (y, val_y)), strict=True)
+    ]
+    return torch.from_numpy(np.stack(predicted, 1)).view_as(trial.labels)
+
+
+def _known(x: np.ndarray, y: np.ndarray) -> _Rows:
+    known = y != UNKNOWN_CLASS
+    return (x, y) if known.all() else (x[known], y[known])
+
+
+def _predicted(
+    candidates: Sequence[Any], train: _Rows, val: _Rows, new_x: np.ndarray
+) -> np.ndarray:
+    """The best candidate's answers to one decision: the class, or one label."""
+    if len(seen := np.unique(train[1])) < 2:
+        return np.full(len(new_x), seen.max(initial=0))
+    checked = val if len(val[1]) else train
     with quiet_fitting():
-        best = max((one.fit(x, y) for one in candidates), key=lambda one: one.score(val_x, val_y))
-    return torch.from_numpy(best.predict(new_x))
+        best = max((one.fit(*train) for one in candidates), key=lambda one: one.score(*checked))
+    return best.predict(new_x)
 
 
-def _labelled(trial: Trial, inputs: Callable[[Trial], Tensor]) -> tuple[np.ndarray, np.ndarray]:
-    rows = (trial.labels != UNKNOWN_CLASS).nonzero().flatten()
+def _labelled(trial: Trial, inputs: Callable[[Trial], Tensor]) -> _Rows:
+    rows = trial.task.is_known(trial.labels).nonzero().flatten()
     if not len(rows):
         raise NotApplicable("no input in the training split has a class")
     rows = sample(rows, MOST_TRAINING_ROWS, 0)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import NotApplicable, warn
 from xbottleneck.concepts.heads.base import Encoding
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.data.alignment import align, describe_missing
+from xbottleneck.data.alignment import align, describe_missing, require_task
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.slots import SlotLayout
 from xbottleneck.evaluation.trial import BaseTrial
@@ -30,13 +30,15 @@ class Trial(BaseTrial):
 
     Attributes:
         model: The model being measured.
-        labels: N class indices, -1 where unknown.
+        labels: N class indices, or N×C for many labels; -1 where unknown.
         concept_values: The true concepts, N×k, NaN where unknown.
         seed: For whatever a metric draws at random.
         notes: A metric may append what the user should know.
     """
 
-    kinds, subject = ("concepts", "classes"), "a concept model or a plain classifier"
+    kinds: ClassVar[tuple[str, ...]] = ("concepts", "classes")
+    subject = "a concept model or a plain classifier with one class for each input"
+    model: ConceptNetwork
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class Trial(BaseTrial):
         progress: bool = False,
         seed: int = 0,
     ) -> None:
+        require_task(data, model.task)
         super().__init__(data.labels[rows], data.task)
         self.model, self.concept_values = model, data.concept_values[rows]
         self._data, self._rows, self._features = data, rows, features
@@ -63,7 +66,7 @@ class Trial(BaseTrial):
         cache: CacheLike,
         progress: bool,
     ) -> Self:
-        aligned = align(data, model.concepts, model.classes)
+        aligned = align(data, model.concepts, model.classes, model.task)
         if data.concepts and (missing := describe_missing(data, model.concepts)):
             warn(f"{missing} The concept metrics leave those out.")
         return cls(model, aligned, rows, None, cache, progress, seed)
@@ -151,3 +154,9 @@ class Trial(BaseTrial):
                 self.model, self._data, rows, None, self._cache, self._progress
             )
         return self._shared[split]
+
+
+class ManyLabelTrial(Trial):
+    """It is offered the metrics of many labels too."""
+
+    kinds, subject = (*Trial.kinds, "labels"), "a concept model or a plain classifier"

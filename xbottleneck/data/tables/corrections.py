@@ -7,9 +7,11 @@ last column holds the columns' roles and the concepts, as JSON.
 import dataclasses
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xbottleneck.base.errors import DataError
+from xbottleneck.base.names import key
 from xbottleneck.data.schema import Concept, Concepts
 from xbottleneck.data.tables.table import Column, Table
 
@@ -19,21 +21,36 @@ _GUARD = re.compile(r"^'(?='*[=+\-@])")
 
 
 class CorrectionsTable(NamedTuple):
+    """With many labels, ``label`` lists their columns, and ``label_names`` their names."""
+
     table: Table
     image: str
-    label: str
+    label: str | list[str]
     concepts: Concepts
+    label_names: list[str]
 
 
-def corrections_layout(concepts: Concepts) -> dict[str, Any]:
-    """What the page needs in order to write the table: its header, and its description."""
-    roles = {}
-    for role in ("image", "label"):
-        roles[role] = role
-        while roles[role] in concepts:
-            roles[role] += " (of the row)"
-    schema = roles | {"concepts": [dataclasses.astuple(concept) for concept in concepts]}
-    header = [*roles.values(), *concepts.names, SCHEMA]
+def corrections_layout(concepts: Concepts, labels: Sequence[str] | None = None) -> dict[str, Any]:
+    """What the page needs in order to write the table: its header, and its description.
+
+    Args:
+        labels: If an image has many, their names. Each gets a column of 0 and 1.
+    """
+    taken = set(map(key, [*concepts.names, SCHEMA]))
+
+    def column(name: str) -> str:
+        while key(name) in taken:
+            name += " (of the row)"
+        taken.add(key(name))
+        return name
+
+    columns = [column(name) for name in labels or ["label"]]
+    schema: dict[str, Any] = {"image": column("image")}
+    schema |= (
+        {"labels": dict(zip(labels, columns, strict=True))} if labels else {"label": columns[0]}
+    )
+    schema["concepts"] = [dataclasses.astuple(concept) for concept in concepts]
+    header = [schema["image"], *columns, *concepts.names, SCHEMA]
     return {"header": header, "schema": json.dumps(schema, ensure_ascii=False)}
 
 
@@ -44,7 +61,8 @@ def read_corrections(table: Table) -> CorrectionsTable | None:
         return None
     try:
         schema = json.loads(next(iter(described.known)))
-        roles = str(schema["image"]), str(schema["label"])
+        image, labels = str(schema["image"]), dict(schema.get("labels", {}))
+        label = list(map(str, labels.values())) or str(schema["label"])
         concepts = Concepts([Concept(*concept) for concept in schema["concepts"]])
     except (KeyError, StopIteration, TypeError, ValueError) as error:
         raise DataError(
@@ -56,4 +74,5 @@ def read_corrections(table: Table) -> CorrectionsTable | None:
         for c in table.columns
         if c is not described
     ]
-    return CorrectionsTable(dataclasses.replace(table, columns=columns), *roles, concepts)
+    table = dataclasses.replace(table, columns=columns)
+    return CorrectionsTable(table, image, label, concepts, list(labels))

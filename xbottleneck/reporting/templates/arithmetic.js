@@ -9,6 +9,8 @@ function softmax(logits) {
   return weights.map((weight) => weight / total);
 }
 
+const probabilitiesOf = (logits) => (report.manyLabels ? logits.map((logit) => 1 / (1 + Math.exp(-logit))) : softmax(logits));
+
 // One concept's part of every logit: under a value, or as the model read it.
 function term(item, concept, value = -1) {
   item.table ??= new Float32Array(Uint8Array.from(atob(item.terms), (c) => c.charCodeAt(0)).buffer);
@@ -33,12 +35,12 @@ function nextQuestion(item, given) {
     return asked in given ? -1 : asked;
   }
   const logits = logitsOf(item, given);
-  const now = softmax(logits);
+  const now = probabilitiesOf(logits);
   const distance = (other) => other.reduce((sum, chance, at) => sum + Math.abs(chance - now[at]), 0);
   const changes = item.readings.map(({ chances }, concept) =>
     concept in given
       ? -1
-      : chances.reduce((sum, chance, value) => sum + chance * distance(softmax(moved(item, logits, concept, value))), 0),
+      : chances.reduce((sum, chance, value) => sum + chance * distance(probabilitiesOf(moved(item, logits, concept, value))), 0),
   );
   return changes[argmax(changes)] < 0 ? -1 : argmax(changes);
 }

@@ -32,9 +32,12 @@ function conceptRow(index, at) {
   return element("li", {}, thumbnail, name, select, element("div", { className: "push" }));
 }
 
+// The class or label whose logit the bars add to.
+const explained = (logits) => (byId("about") ? +byId("about").value : argmax(logits));
+
 function showConcepts(index) {
   const item = report.cases[index];
-  const best = argmax(item.logits);
+  const best = explained(item.logits);
   const size = (at) => (report.isLive ? Math.abs(term(item, at)[best]) : 0);
   const order = [...report.concepts.keys()].sort((a, b) => size(b) - size(a));
   byId("concepts").replaceChildren(...order.map((at) => conceptRow(index, at)));
@@ -55,5 +58,4 @@ function updateConcepts(index, best) {
   const onclick = () => byId(`concept-${asked}`).focus();
   const link = () => element("button", { type: "button", onclick }, report.concepts[asked].name);
   byId("question").replaceChildren(...(asked < 0 ? [] : ["Most worth checking next: ", link()]));
-  byId("reset").ariaDisabled = String(!(index in changes));
 }

@@ -6,7 +6,7 @@ function recall() {
   try {
     changes = JSON.parse(localStorage.getItem(storageKey)) ?? changes;
   } catch {
-    byId("unsaved").hidden = !report.concepts.length;
+    byId("unsaved").hidden = !byId("download");
   }
   showCount();
 }
@@ -17,7 +17,7 @@ function change(index, edit) {
   if (byId("unsaved").hidden) recall(); // another tab may have added some
   const own = changesOf(index);
   edit(own);
-  if (Object.keys(own.values).length || "label" in own) changes[index] = own;
+  if (Object.keys(own.values).length || "label" in own || "labels" in own) changes[index] = own;
   else delete changes[index];
   try {
     localStorage.setItem(storageKey, JSON.stringify(changes));
@@ -37,11 +37,16 @@ function showCount() {
 // An apostrophe keeps a spreadsheet from taking a name for a formula. load_images removes it.
 const cell = (text) => `"${(/^'*[=+\-@]/.test(text) ? `'${text}` : text).replaceAll('"', '""')}"`;
 
+function labelCells(item, { label, labels }) {
+  if (!report.manyLabels) return [report.classes[label] ?? item.label ?? ""];
+  return item.labels.map((shown, at) => ["0", "1"][labels?.[at] ?? shown] ?? "");
+}
+
 function asTable() {
-  const rows = Object.entries(changes).map(([index, { values, label }]) => [
+  const rows = Object.entries(changes).map(([index, own]) => [
     report.cases[index].name,
-    report.classes[label] ?? report.cases[index].label ?? "",
-    ...report.concepts.map((concept, column) => concept.values[values[column]] ?? ""),
+    ...labelCells(report.cases[index], own),
+    ...report.concepts.map((concept, column) => concept.values[own.values[column]] ?? ""),
     report.table.schema, // in every row, so that any can be deleted
   ]);
   return [report.table.header, ...rows].map((row) => `${row.map(cell).join(",")}\r\n`).join("");

@@ -1,9 +1,16 @@
 // The grid of images, and its filters.
 const SURE_ENOUGH = 0.6;
 const unsure = (item) => item.readings.filter(({ chances }) => Math.max(...chances) < SURE_ENOUGH);
-const isMistake = (item) => item.labelIndex !== null && item.labelIndex !== argmax(item.logits);
+const labelled = (item) => (report.manyLabels ? [...item.labels.keys()].filter((at) => item.labels[at] === 1) : [item.labelIndex]);
+const classesOf = (item) => [...answersOf(item.logits), ...labelled(item)];
+
+function mistakes(item) {
+  if (report.manyLabels) return wrongLabels(item).map((at) => `${item.labels[at] ? "missed" : "wrongly"} ${report.classes[at]}`);
+  return item.labelIndex !== null && item.labelIndex !== argmax(item.logits) ? [`labelled ${item.label}`] : [];
+}
+
 const FILTERS = {
-  mistakes: isMistake,
+  mistakes: (item) => mistakes(item).length,
   uncertain: (item) => unsure(item).length,
   contested: (item) => item.debate.isContested,
   corrected: (item, index) => index in changes,
@@ -14,26 +21,26 @@ function filtered() {
   const wanted = byId("filter-class").value;
   const tests = Object.keys(FILTERS).filter((name) => byId(`filter-${name}`)?.checked);
   const passes = (item, index) =>
-    (wanted === "" || [argmax(item.logits), item.labelIndex].includes(+wanted)) &&
+    (wanted === "" || classesOf(item).includes(+wanted)) &&
     tests.every((name) => FILTERS[name](item, index));
   return report.cases.flatMap((item, index) => (passes(item, index) ? [index] : []));
 }
 
 function tile(index) {
   const item = report.cases[index];
-  const [chances, best] = [softmax(item.logits), argmax(item.logits)];
+  const chances = probabilitiesOf(item.logits);
   const tag = (text, kind = "") => element("span", { className: `tag ${kind}` }, text);
   const tags = element(
     "p",
     {},
-    isMistake(item) && tag(`labelled ${item.label}`, "wrong"),
+    ...few(mistakes(item), (text) => tag(text, "wrong")),
     unsure(item).length && tag(`${unsure(item).length} uncertain`),
     item.debate?.isContested && tag("contested"),
     index in changes && tag("corrected", "yours"),
   );
-  const answer = element("p", {}, element("bdi", {}, report.classes[best]), " ", faint(percent(chances[best], 0), "span"));
+  const answers = few(answersOf(item.logits), (at) => element("p", {}, element("bdi", {}, report.classes[at]), " ", faint(percent(chances[at], 0), "span")));
   const image = element("img", { src: item.picture, alt: item.name });
-  return element("li", {}, element("a", { href: `#image-${index}` }, image, answer, tags));
+  return element("li", {}, element("a", { href: `#image-${index}` }, image, ...answers, !answers.length && element("p", {}, "No label"), tags));
 }
 
 function showGallery() {
@@ -43,7 +50,7 @@ function showGallery() {
 }
 
 function setUpGallery() {
-  const present = new Set(report.cases.flatMap((item) => [argmax(item.logits), item.labelIndex]));
+  const present = new Set(report.cases.flatMap(classesOf));
   byId("filter-class").append(...report.classes.flatMap((name, at) => (present.has(at) ? [option(name, at)] : [])));
   byId("filters").onchange = showGallery;
 }

@@ -9,23 +9,33 @@ function showLarge(item, map, about) {
   for (const button of document.querySelectorAll(".thumbnail")) button.ariaPressed = "false";
 }
 
+function named(logits) {
+  const chances = probabilitiesOf(logits);
+  const each = few(answersOf(logits), (at) => element("span", {}, element("bdi", {}, report.classes[at]), ` ${percent(chances[at])}`));
+  return each.length ? each.flatMap((part) => [", ", part]).slice(1) : ["No label"];
+}
+
 function showAnswer(index) {
   const [item, own] = [report.cases[index], changesOf(index)];
-  const chances = softmax(logitsOf(item, own.values));
-  const named = (values) => [element("bdi", {}, report.classes[argmax(values)]), ` ${percent(values[argmax(values)])}`];
+  const logits = logitsOf(item, own.values);
+  const chances = probabilitiesOf(logits);
   const isChanged = report.isLive && Object.keys(own.values).length > 0;
-  const remark = isChanged ? ["with your changes; by itself, ", ...named(softmax(item.logits))] : ["is the model's own answer"];
-  byId("answer").replaceChildren(element("strong", {}, ...named(chances)), " ", element("span", { className: "faint" }, ...remark));
-  const leaders = [...chances.keys()].sort((a, b) => chances[b] - chances[a]).slice(0, CLASSES_SHOWN);
+  const remark = isChanged ? ["with your changes; by itself, ", ...named(item.logits)] : ["is the model's own answer"];
+  byId("answer").replaceChildren(element("strong", {}, ...named(logits)), " ", element("span", { className: "faint" }, ...remark));
+  const likeliest = byLogit(logits);
+  // The label that the bars are about stays in sight, however unlikely it is.
+  const kept = [...new Set([explained(logits), ...likeliest])].slice(0, CLASSES_SHOWN);
+  const leaders = likeliest.filter((at) => kept.includes(at));
   byId("probabilities").replaceChildren(
     ...leaders.map((at) => {
       const value = element("data", { value: chances[at] }, percent(chances[at]));
       return element("li", {}, element("span", {}, report.classes[at]), value, track(0, chances[at]));
     }),
   );
-  if (!report.concepts.length) return;
-  byId("true-class").value = own.label ?? "";
-  updateConcepts(index, argmax(chances));
+  if (report.manyLabels) updateLabels(index, logits);
+  if (report.concepts.length) updateConcepts(index, explained(logits));
+  if (byId("true-class")) byId("true-class").value = own.label ?? "";
+  if (byId("reset")) byId("reset").ariaDisabled = String(!(index in changes));
 }
 
 function baselinePanel(item, { name, map, isBlank, error }) {
@@ -37,28 +47,31 @@ function baselinePanel(item, { name, map, isBlank, error }) {
 function showImage(index) {
   const item = report.cases[index];
   byId("image-name").replaceChildren(...wrapping(item.name));
-  byId("label").textContent = item.label === null ? "It has no label." : `It is labelled ${item.label}.`;
+  if (report.manyLabels) showLabels(index);
+  else byId("label").textContent = item.label === null ? "It has no label." : `It is labelled ${item.label}.`;
   const indices = filtered();
   const neighbours = { previous: indices.findLast((at) => at < index), next: indices.find((at) => at > index) };
   for (const [id, other] of Object.entries(neighbours)) {
     if (other === undefined) byId(id).removeAttribute("href");
     else byId(id).href = `#image-${other}`;
   }
-  if (report.concepts.length) {
-    const editing = (edit) => () => {
-      change(index, edit);
-      showAnswer(index);
-    };
-    const select = byId("true-class");
-    select.onchange = editing((own) => (select.value === "" ? delete own.label : (own.label = +select.value)));
-    byId("reset").onclick = editing((own) => {
+  const editing = (edit) => () => {
+    change(index, edit);
+    showAnswer(index);
+  };
+  const [select, reset] = [byId("true-class"), byId("reset")];
+  if (select) select.onchange = editing((own) => (select.value === "" ? delete own.label : (own.label = +select.value)));
+  if (reset) {
+    reset.onclick = editing((own) => {
       own.values = {};
       delete own.label;
+      delete own.labels;
     });
-    showConcepts(index);
   }
+  if (report.concepts.length) showConcepts(index);
   showLarge(item);
   showAnswer(index);
+  byId("mapped")?.replaceChildren(report.classes[argmax(item.logits)]);
   if (item.debate) showRound(item, 0);
   byId("baselines")?.replaceChildren(...item.baselines.map((one) => baselinePanel(item, one)));
 }

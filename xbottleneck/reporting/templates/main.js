@@ -20,7 +20,7 @@ function route(event) {
 
 recall();
 setUpGallery();
-byId("true-class")?.append(...report.classes.map(option));
+for (const id of ["true-class", "about"]) byId(id)?.append(...report.classes.map(option));
 byId("download")?.addEventListener("click", download);
 addEventListener("hashchange", route);
 addEventListener("storage", () => {

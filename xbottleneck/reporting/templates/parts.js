@@ -13,6 +13,11 @@ const faint = (text, tag = "p") => element(tag, { className: "faint" }, text);
 // A long name wraps after its underscores and slashes, rather than in the middle of a word.
 const wrapping = (name) => name.split(/(?<=[_/])/).flatMap((part) => [part, element("wbr")]);
 const option = (text, value) => element("option", { value }, text);
+const MOST_LISTED = 4;
+const few = (items, show) => [
+  ...items.slice(0, MOST_LISTED).map(show),
+  ...(items.length > MOST_LISTED ? [element("span", { className: "tag" }, `${items.length - MOST_LISTED} more`)] : []),
+];
 
 // A bar from one share of its track to another.
 function track(from, to) {

@@ -1,0 +1,118 @@
+"""Which answers a model gives for each true one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xbottleneck.base.names import printable
+from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.display.text import table_text
+
+_MOST_PRINTED, _MOST_IN_JSON = 10, 200
+_WIDEST = 100
+
+
+@dataclass(frozen=True, repr=False)
+class Confusion:
+    """A confusion matrix. It prints whole when it is small, and otherwise as its worst pairs.
+
+    Attributes:
+        classes: The class names.
+        pairs: The true class, the predicted class and the count of every cell that is not zero,
+            the largest first.
+    """
+
+    classes: list[str]
+    pairs: list[tuple[str, str, int]]
+
+    @classmethod
+    def of(cls, predicted: Tensor, labels: Tensor, classes: Sequence[str]) -> "Confusion":
+        cells = torch.stack([labels, predicted], 1)[labels != UNKNOWN_CLASS]
+        cells, counts = cells.unique(dim=0, return_counts=True)
+        pairs = [
+            (classes[true], classes[given], count)
+            for (true, given), count in zip(cells.tolist(), counts.tolist(), strict=True)
+        ]
+        return cls(list(classes), sorted(pairs, key=lambda pair: -pair[2]))
+
+    @property
+    def matrix(self) -> Tensor:
+        """classes×classes counts: a row for each true class, a column for each predicted one."""
+        position = {name: at for at, name in enumerate(self.classes)}
+        matrix = torch.zeros(len(position), len(position), dtype=torch.long)
+        for true, given, count in self.pairs:
+            matrix[position[true], position[given]] = count
+        return matrix
+
+    @property
+    def mistakes(self) -> list[tuple[str, str, int]]:
+        """Those of `pairs` that are off the diagonal."""
+        return [pair for pair in self.pairs if pair[0] != pair[1]]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON. Beyond 200 classes the matrix is None, and the pairs say it all."""
+        return {
+            "classes": self.classes,
+            "matrix": self.matrix.tolist() if len(self.classes) <= _MOST_IN_JSON else None,
+            "pairs": [{"true": t, "predicted": p, "count": count} for t, p, count in self.pairs],
+        }
+
+    def __repr__(self) -> str:
+        return self._whole() if len(self.classes) <= _MOST_PRINTED else self._worst()
+
+    def _whole(self) -> str:
+        names = titles = list(map(printable, self.classes))
+        if sum(len(name) + 2 for name in names) + max(map(len, names)) > _WIDEST:
+            titles = [f"({number})" for number in range(1, len(names) + 1)]
+            names = [f"{title} {name}" for title, name in zip(titles, names, strict=True)]
+        rows = [["true \\ predicted", *titles]]
+        for name, counts in zip(names, self.matrix.tolist(), strict=True):
+            rows.append([name, *(f"{count:,}" for count in counts)])
+        return table_text(rows, range(1, len(names) + 1))
+
+    def _worst(self) -> str:
+        if not (mistakes := self.mistakes):
+            return "No class is taken for another."
+        rows = [["true class", "taken for", "inputs"]]
+        for true, given, count in mistakes[:_MOST_PRINTED]:
+            size = sum(pair[2] for pair in self.pairs if pair[0] == true)
+            rows.append([printable(true), printable(given), f"{count:,} of {size:,}"])
+        return f"The most confused pairs, of {len(mistakes):,}:\n\n{table_text(rows, {2})}"
+
+
+@dataclass(frozen=True, repr=False)
+class LabelCounts:
+    """What stands for a confusion matrix where an input has many labels.
+
+    Attributes:
+        counts: By label, its ``true_positives``, ``false_negatives``, ``false_positives`` and
+            ``true_negatives``, among the inputs for which it is known.
+    """
+
+    counts: dict[str, dict[str, int]]
+
+    @classmethod
+    def of(cls, predicted: Tensor, labels: Tensor, classes: Sequence[str]) -> "LabelCounts":
+        cells = {
+            "true_positives": (1, 1),
+            "false_negatives": (1, 0),
+            "false_positives": (0, 1),
+            "true_negatives": (0, 0),
+        }
+        totals = {
+            cell: ((labels == true) & (predicted == given)).sum(0).tolist()
+            for cell, (true, given) in cells.items()
+        }
+        return cls({name: {c: totals[c][at] for c in cells} for at, name in enumerate(classes)})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"counts": self.counts}
+
+    def __repr__(self) -> str:
+        rows = [["label", "found", "missed", "false alarms", "rightly absent"]]
+        for name, cells in self.counts.items():
+            rows.append([printable(name), *(f"{count:,}" for count in cells.values())])
+        return table_text(rows, range(1, 5))

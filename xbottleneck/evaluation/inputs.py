@@ -1,0 +1,111 @@
+"""What `explain` is given: one input, or a folder or a list that it goes through in batches."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.probing import same_output
+from xbottleneck.base.checks import check_count
+from xbottleneck.base.errors import DataError, UsageError, itemize
+from xbottleneck.base.names import printable
+from xbottleneck.base.progress import progress_bar
+from xbottleneck.data.finder import ImageFinder
+from xbottleneck.data.images import SUFFIXES, check_images
+from xbottleneck.data.inputs import as_batch, as_item, as_tensor
+from xbottleneck.data.pictures import as_picture, crop_box, one_input
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One input. It holds no pixels but those of the caller's own ``source``."""
+
+    source: Any
+    backbone: Backbone
+    crop_box: tuple[float, float, float, float] | None
+
+    @classmethod
+    def open(cls, source: Any, backbone: Backbone) -> tuple[Self, Tensor]:
+        """The input, and itself as a batch of one for the model."""
+        item = as_item(source)
+        with torch.inference_mode(False):
+            x = one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
+            x = backbone.accept(x.to(backbone.device)).detach().clone()
+        return cls(source, backbone, crop_box(backbone, item, x)), x
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return printable(self.source) if _is_path(self.source) else "this input"
+
+    def reopen(self) -> Tensor:
+        return self.open(self.source, self.backbone)[1]
+
+    def picture(self, x: Tensor | None = None) -> Image.Image | None:
+        x = self.reopen() if x is None else x
+        return as_picture(self.backbone, x[0], from_pixels=not isinstance(self.source, Tensor))
+
+
+def require_unchanged(now: Tensor, before: Tensor) -> None:
+    """Maps that are made late must still be of the answer that they stand beside."""
+    # Loose enough for the rounding of another batch size, in half precision.
+    if not same_output(now.float().cpu(), before.float().cpu(), 0.05):
+        raise UsageError(
+            "The model or the image has changed since explain was called, so this map would be of "
+            "another answer. Call explain again."
+        )
+
+
+def is_many(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        # Unlike Path.is_dir, this takes "" for no folder, and does not raise on a long name.
+        return os.path.isdir(os.path.expanduser(source))  # noqa: PTH111, PTH112
+    return isinstance(source, Sequence | Iterator) and not isinstance(source, bytes)
+
+
+def listed(source: Any, progress: bool) -> tuple[list[str], list[Any]]:
+    """The name and the source of each input. Broken files are refused now, not hours later."""
+    named: list[tuple[str, Any]] = []
+    for at, one in enumerate([source] if _is_path(source) else source):
+        if not _is_path(one):
+            named.append((f"input {at}", one))
+        elif is_many(one):
+            within = Path() if one is source else Path(one)
+            named += [((within / name).as_posix(), path) for name, path in _images_in(one)]
+        else:
+            named.append((str(one), Path(one).expanduser().absolute()))
+    if not named:
+        raise DataError("The list to explain is empty.")
+    names, sources = [name for name, _ in named], [one for _, one in named]
+    if broken := check_images(list(filter(_is_path, sources)), progress)[1]:
+        raise DataError(f"Some images are missing or broken. Mend or remove them:{itemize(broken)}")
+    return names, sources
+
+
+def _images_in(given: str | os.PathLike[str]) -> list[tuple[Path, Path]]:
+    folder = Path(given).expanduser().absolute()
+    if not (files := ImageFinder(folder).files):
+        suffixes = " ".join(sorted(SUFFIXES))
+        raise DataError(f"There are no images under {folder}. These suffixes count: {suffixes}")
+    return [(path.relative_to(folder), path) for path in files]
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def batches(
+    sources: Sequence[Any], backbone: Backbone, size: int, progress: bool
+) -> Iterator[tuple[list[Input], Tensor]]:
+    check_count("batch_size", size)
+    with progress_bar("Explaining images", len(sources), progress) as bar:
+        for start in range(0, len(sources), size):
+            opened = [Input.open(source, backbone) for source in sources[start : start + size]]
+            yield [one for one, _ in opened], as_batch([x[0] for _, x in opened], backbone)
+            bar.advance(len(opened))
