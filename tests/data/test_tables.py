@@ -151,7 +151,8 @@ def test_binary_table_with_soft_labels_and_groups(folder):
     text = (
         "file;class;wing::red;wing::blue\na.jpg;x;0,25;1\nb.JPG;x;1;?\nc.jpg;y;80%;0\nd.jpg;;0;1\n"
     )
-    data = load(folder, text)
+    with pytest.warns(xb.XBottleneckWarning, match="1 of 4 images"):
+        data = load(folder, text)
     assert data.concepts.groups == {"wing": ["wing::red", "wing::blue"]}
     assert data.labels.tolist() == [0, 0, 1, -1]
     expected = torch.tensor([[0.25, 1], [1, NAN], [0.8, 0], [0, 1]])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from xbottleneck.api.protocol import Model, require_model
+from xbottleneck.api.training_images import report_seen
 from xbottleneck.base.checks import check_options, check_seed
 from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.errors import DataError
@@ -49,4 +50,5 @@ def evaluate(
     result = measure(trial, chosen, split, were_named=metrics is not None)
     if metrics is None and not result:
         raise DataError(f"The {split} split has no class or concept labels to measure against.")
+    result.notes += report_seen(model, data, rows, split)
     return result

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from xbottleneck.api.protocol import Model, require_model
+from xbottleneck.api.training_images import remember
+from xbottleneck.base.errors import TrainingError
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.training.history import Epoch, History
@@ -65,6 +67,12 @@ def fit(
     settings |= {"optimizer": optimizer, "on_epoch": on_epoch, "cache": cache, "resume": resume}
     settings |= {"log_dir": log_dir, "progress": progress}
     chosen = require_model(model).settings_type.of(settings)
-    history = model.train_on(as_data(data, "train", progress=progress), chosen)
+    data = as_data(data, "train", progress=progress)
+    try:
+        history = model.train_on(data, chosen)
+    except (KeyboardInterrupt, TrainingError):  # it keeps its best weights so far
+        remember(model, data)
+        raise
+    remember(model, data)
     history.seconds = time.monotonic() - started
     return history

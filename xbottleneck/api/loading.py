@@ -12,7 +12,15 @@ from torch import Tensor, nn
 
 from xbottleneck.api import hub_files
 from xbottleneck.api.protocol import METHODS, Model
-from xbottleneck.api.saved_format import CONFIG, FORMAT, FORMAT_VERSION, PROBE, WEIGHTS, checksum
+from xbottleneck.api.saved_format import (
+    CONFIG,
+    FORMAT,
+    FORMAT_VERSION,
+    PROBE,
+    TRAINED_ON,
+    WEIGHTS,
+    checksum,
+)
 from xbottleneck.backbone import Backbone, rebuild
 from xbottleneck.backbone.declaration import Declaration, Declared
 from xbottleneck.backbone.probing import probe_input, same_output
@@ -151,7 +159,7 @@ def _check_legacy(folder: Path, then: Backbone) -> None:
 
 
 def _fill(model: Model, folder: Path, weights: dict[str, Tensor]) -> None:
-    probe = weights.pop(PROBE)
+    probe, model.trained_on = weights.pop(PROBE), weights.pop(TRAINED_ON, model.trained_on)
     wanted = {name: value.shape for name, value in model.state_dict().items()}
     saved = {name: value.shape for name, value in weights.items()}
     if odd := [name for name in wanted | saved if wanted.get(name) != saved.get(name)]:

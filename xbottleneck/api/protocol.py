@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, Self, cast
 
+from torch import Tensor
+
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.wrapped import Saved, WrappedModel
 from xbottleneck.base.choices import ChoiceLike
@@ -20,6 +22,10 @@ class Model(Protocol):
     """A `WrappedModel` that can be fitted, measured, saved, exported and shown."""
 
     classes: list[str]
+    trained_on: Tensor
+
+    @property
+    def decider(self) -> WrappedModel: ...
 
     @property
     def backbone(self) -> Backbone: ...

@@ -9,6 +9,8 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 # Stored beside the weights: the backbone's embedding of a fixed input.
 PROBE = "probe"
+# Likewise: the `content_ids` of the files that the model was trained on.
+TRAINED_ON = "trained_on"
 
 
 def checksum(file: Path) -> str:

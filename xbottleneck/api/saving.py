@@ -12,7 +12,15 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from xbottleneck.api.protocol import Model, require_model
-from xbottleneck.api.saved_format import CONFIG, FORMAT, FORMAT_VERSION, PROBE, WEIGHTS, checksum
+from xbottleneck.api.saved_format import (
+    CONFIG,
+    FORMAT,
+    FORMAT_VERSION,
+    PROBE,
+    TRAINED_ON,
+    WEIGHTS,
+    checksum,
+)
 from xbottleneck.backbone import rebuild
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import IncompleteSaveWarning, StorageError, first_line, warn
@@ -40,6 +48,7 @@ def _write(model: Model, shape: tuple[int, ...], target: Path) -> None:
     # Copies, because safetensors refuses weights that share memory.
     weights = {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
     weights[PROBE] = model.backbone.probe(shape).contiguous()
+    weights[TRAINED_ON] = model.trained_on
     try:
         with replacing_folder(target) as draft:
             save_file(weights, draft / WEIGHTS)
@@ -70,7 +79,7 @@ def check_target(target: Path) -> None:
                 f"{existing} is a file, but a model is a folder. Choose another path."
             )
         holder = target.resolve().parent if target.exists() else existing
-        if not os.access(holder, os.W_OK) or target.resolve().is_mount():
+        if not os.access(holder, os.W_OK) or os.path.ismount(target.resolve()):
             raise StorageError(f"{target} cannot be written or replaced. Choose another folder.")
         if target.exists() and not _is_ours(target) and _has_files(target):
             raise StorageError(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from xbottleneck.backbone.adapter import Backbone
@@ -17,10 +18,12 @@ class WrappedModel(nn.Module, ABC):
 
     Attributes:
         classes: The class names.
+        trained_on: A hash of each file that it was trained on.
     """
 
     backbone: Backbone
     classes: list[str]
+    trained_on: Tensor = torch.zeros(0, dtype=torch.long)
 
     @property
     def num_classes(self) -> int:

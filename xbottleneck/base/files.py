@@ -71,30 +71,31 @@ def replacing_folder(target: Path) -> Iterator[Path]:
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft, previous = _beside(target), _set_aside(target)
-    if previous.is_dir() and not target.exists():
-        previous.rename(target)
+    _recover(previous, target)
     was_inside = Path.cwd() if Path.cwd().is_relative_to(target) else None
     draft.mkdir()
     try:
         yield draft
-        written = [file.name for file in draft.iterdir()]
-        for name in written:
-            _flush(draft / name)
+        for file in draft.iterdir():
+            _flush(file)
         if target.exists():
-            shutil.copytree(
-                target,
-                draft,
-                symlinks=True,
-                ignore=lambda folder, _: written if Path(folder) == target else [],
-                dirs_exist_ok=True,
-            )
-            shutil.rmtree(previous, ignore_errors=True)
             target.rename(previous)
         draft.rename(target)
     finally:
-        if previous.is_dir() and not target.exists():
-            previous.rename(target)
+        _recover(previous, target)
         shutil.rmtree(draft, ignore_errors=True)
     if was_inside is not None:
         os.chdir(was_inside)
+
+
+def _recover(previous: Path, target: Path) -> None:
+    """Move back what was set aside. Never a copy, since the user may have a file there open."""
+    if not previous.is_dir():
+        return
+    if not target.exists():
+        previous.rename(target)
+        return
+    for entry in list(previous.iterdir()):
+        if not os.path.lexists(target / entry.name):
+            entry.rename(target / entry.name)
     shutil.rmtree(previous, ignore_errors=True)

@@ -9,7 +9,18 @@ import typer
 
 from xbottleneck.base.errors import XBottleneckError, XBottleneckWarning
 from xbottleneck.base.version import __version__
-from xbottleneck.cli import cache, compare, debate, demo, export, models, plugins, report, reproduce
+from xbottleneck.cli import (
+    cache,
+    compare,
+    debate,
+    demo,
+    export,
+    inspecting,
+    models,
+    plugins,
+    report,
+    reproduce,
+)
 
 _FLAGS = {
     "image=": "--image",
@@ -18,7 +29,8 @@ _FLAGS = {
     "blank=": "--blank",
     "minus_one=": "--minus-one",
     "unknown=": "--unknown",
-    "many_labels=": "--many-labels",
+    "many_labels=True": "--many-labels",
+    "many_labels=False": "--one-label",
     "concepts=.": "--concept NAME",
     "concepts={": "--concept NAME=VALUE,VALUE",
     "classes=": "--classes FILE",
@@ -34,6 +46,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("demo")(demo.demo)
+app.command("inspect")(inspecting.inspect)
 app.command("fit")(models.fit)
 app.command("explain")(models.explain)
 app.command("evaluate")(models.evaluate)

@@ -100,7 +100,7 @@ def debate(
         **recipe_options,
     )
     data = tables.images(target)
-    options.say(str(data))
+    options.say(repr(data))
     kept: dict[str, Any] = {"cache": cache, "resume": resume and cache, "log_dir": log_dir}
     history = options.save_even_if_interrupted(
         debater, out, lambda: xb.fit(debater, data, seed=seed, epochs=epochs, **kept)

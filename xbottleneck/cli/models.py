@@ -58,7 +58,7 @@ def fit(
 
     check_target(out.expanduser())
     data = tables.load(folder, options.concept_columns(concept), corrections=corrections)
-    options.say(str(data))
+    options.say(repr(data))
     if not (plain or data.concepts):
         raise UsageError(
             "There are no concepts. Give a --table with concept columns, or use --plain."

@@ -16,17 +16,12 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
 
 Folder = Annotated[Path, typer.Argument(help="The folder of images.")]
-SavedModel = Annotated[Path, typer.Argument(help="The folder that `--out` wrote.")]
-Table = Annotated[
-    Path | None, typer.Option(help="CSV, xlsx or Parquet: a row for each image or each class.")
-]
 Train = Annotated[
     Path | None, typer.Option(help="The training split's table, in place of --table.")
 ]
 Val = Annotated[Path | None, typer.Option(help="The validation split's table.")]
 Test = Annotated[Path | None, typer.Option(help="The test split's table.")]
 ImageColumn = Annotated[str | None, typer.Option(help="The column of images, if it is ambiguous.")]
-LabelColumn = Annotated[str | None, typer.Option(help="The column of classes, if it is ambiguous.")]
 ConceptColumns = Annotated[
     list[str] | None,
     typer.Option(
@@ -38,7 +33,6 @@ InputSize = Annotated[int | None, typer.Option(min=1, help="The input's side in 
 CropPct = Annotated[float | None, typer.Option(help="The share of each side to keep.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds whatever is random.")]
 Plot = Annotated[Path | None, typer.Option(help="Write a picture to this file.")]
-Checkpoint = Annotated[Path | None, typer.Option(help="Your own weights for the timm model.")]
 Cache = Annotated[bool, typer.Option(help="Keep the backbone's features on disk.")]
 Metrics = Annotated[
     list[str] | None, typer.Option(help="NAME or NAME:OPTION=VALUE,…; repeat for more.")
@@ -47,6 +41,11 @@ Pro = Annotated[str | None, typer.Option(help="A debate's proponent: NAME or NAM
 Con = Annotated[str | None, typer.Option(help="Its opponent, likewise.")]
 LogDir = Annotated[Path | None, typer.Option(help="Write TensorBoard logs to this folder.")]
 Resume = Annotated[bool, typer.Option(help="Keep checkpoints, and go on from them after a kill.")]
+Corrections = Annotated[
+    list[Path] | None,
+    typer.Option(help="A table from the report or the labelling page; repeat for more."),
+]
+Points = Annotated[Path | None, typer.Option(help="A table of image, place, x and y.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -84,11 +83,12 @@ class Tables:
     image: ImageColumn = None
     label: Annotated[
         list[str] | None,
-        typer.Option(help="The column of classes; or repeat it, for a 0/1 column for each class."),
+        typer.Option(help='The column of classes, or "" for none. Repeat it for 0/1 columns.'),
     ] = None
     many_labels: Annotated[
-        bool, typer.Option("--many-labels", help="An image can have several labels.")
-    ] = False
+        bool | None,
+        typer.Option("--many-labels/--one-label", help="An image can have several labels."),
+    ] = None
     group: Annotated[
         str | None, typer.Option(help="A column, such as the patient, to keep in one split.")
     ] = None
@@ -118,16 +118,18 @@ class Tables:
         """The folder's images, with every concept unless some are named."""
         import xbottleneck as xb
 
+        names = [name for name in self.label or () if name]
+        label = names[0] if len(names) == 1 else names if self.label else None
         given = {
             "image": self.image,
-            "label": self.label[0] if self.label and len(self.label) == 1 else self.label,
+            "label": label,
             "many_labels": self.many_labels,
             "group": self.group,
             "blank": _meanings("--blank", self.blank),
             "minus_one": _meanings("--minus-one", self.minus_one),
-            "unknown": self.unknown,
+            "unknown": self.unknown or None,
         }
-        more |= {name: value for name, value in given.items() if value}
+        more |= {name: value for name, value in given.items() if value is not None}
         return xb.load_images(folder, self.files, concepts=concepts, **more)
 
     def images(self, folder: Path, concepts: Any = ()) -> Any:
@@ -159,26 +161,6 @@ def concept_columns(texts: list[str] | None) -> list[Any] | None:
         xb.Concept(n, tuple(values.split(","))) if "," in values else t for t, n, values in parts
     ]
     return named or None
-
-
-def tables(
-    table: Path | None, train: Path | None, val: Path | None, test: Path | None
-) -> Path | dict[str, Path] | None:
-    by_split = {n: path for n, path in (("train", train), ("val", val), ("test", test)) if path}
-    if table and by_split:
-        raise UsageError("Give either --table, or --train, --val and --test, but not both.")
-    return table or by_split or None
-
-
-def images(folder: Path, given: Any, image: str | None, label: str | None, concepts: Any) -> Any:
-    """CUB's own layout, or a folder with its tables, of which only these concepts are read."""
-    import xbottleneck as xb
-
-    places = (folder.expanduser() / place for place in (".", "CUB_200_2011"))
-    if not given and any((place / "image_class_labels.txt").exists() for place in places):
-        return xb.datasets.cub(folder)
-    wanted = concepts if given else None
-    return xb.load_images(folder, given, image=image, label=label, concepts=wanted)
 
 
 def choice(text: str) -> tuple[str, dict[str, Any]]:
@@ -241,22 +223,3 @@ def say(message: str) -> None:
     """Progress, which stays out of the result on standard output."""
     if parallel.rank() == 0:
         typer.echo(message, err=True)
-
-
-def classifier(model: str, checkpoint: Path | None, size: int | None) -> Any:
-    """A saved model, or a timm model with its pretrained weights or the user's own."""
-    from xbottleneck.api.loading import load
-    from xbottleneck.backbone.checkpoints import from_checkpoint
-    from xbottleneck.backbone.rebuild import create
-
-    path = Path(model).expanduser()
-    if checkpoint is not None:
-        return from_checkpoint(model, checkpoint.expanduser(), size)
-    if path.is_file():
-        raise UsageError(
-            f"{model} is a file. For your own weights, name their architecture: "
-            "resnet18 --checkpoint FILE, for instance."
-        )
-    if path.exists() or (len(path.parts) > 1 and ":" not in model):
-        return load(path)
-    return create(model, pretrained=True, size=size)

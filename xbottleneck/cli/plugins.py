@@ -11,7 +11,7 @@ from xbottleneck.cli import options
 
 def list_plugins(as_json: options.Json = False) -> None:
     """List the registered components, their packages, and any plugin that failed."""
-    from xbottleneck.display.text import table_text
+    from xbottleneck.base.text import table_text
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", XBottleneckWarning)  # the failures are the result here

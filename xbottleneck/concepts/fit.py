@@ -15,7 +15,7 @@ from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.objective import SCHEDULES
 from xbottleneck.concepts.settings import ConceptSettings, takes_images
 from xbottleneck.concepts.stages import Run
-from xbottleneck.data.dataset import Data
+from xbottleneck.data.dataset import Data, training_rows
 from xbottleneck.training.history import History
 from xbottleneck.training.loop import run_stage
 from xbottleneck.training.trainer import training
@@ -25,7 +25,7 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
     seed, finetune, schedule = settings.seed, settings.finetune, settings.schedule
     stages, published = SCHEDULES[schedule], settings.recipe == "published"
     aligned = preparation.adopt(model, data)
-    train, val = preparation.training_rows(aligned, seed)
+    train, val = training_rows(aligned, seed)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

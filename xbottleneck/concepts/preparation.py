@@ -14,7 +14,6 @@ from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.alignment import align, class_count_error, describe_missing
 from xbottleneck.data.classes import are_unnamed
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.splits import stratified
 from xbottleneck.data.task import columns
 
 
@@ -43,15 +42,6 @@ def _classes(model: ConceptNetwork, data: Data) -> Sequence[str]:
             raise class_count_error(len(model.classes), data)
         return data.classes
     return model.classes
-
-
-def training_rows(data: Data, seed: int) -> tuple[Tensor, Tensor]:
-    """Training and validation rows. If none of the latter has a class, a tenth is held out."""
-    train = data.rows("train")
-    if data.is_labelled("val"):
-        return train, data.rows("val")
-    held = torch.from_numpy(stratified(data.labels[train].numpy(), seed, test=0.0) == "val")
-    return train[~held], train[held]
 
 
 def make_ready(model: ConceptNetwork, data: Data) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable
+from xbottleneck.base.text import percent
 from xbottleneck.concepts.analyses.curves import Curves, intervention_curves
 from xbottleneck.concepts.explain import Wanted, explain_image
 from xbottleneck.concepts.network import ConceptNetwork
@@ -18,7 +19,6 @@ from xbottleneck.data.dataset import some_rows
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.slots import SlotLayout
 from xbottleneck.display.page import Headline, map_uri
-from xbottleneck.display.text import percent
 from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.evaluation.section import (
     ReportRequest,

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from xbottleneck.base.names import printable
+from xbottleneck.base.text import percent, table_text
 from xbottleneck.concepts.results import ConceptReading, ExplanationData
 from xbottleneck.data.task import task_of
-from xbottleneck.display.text import percent, table_text
 from xbottleneck.evaluation.explanations import Row
 
 _MOST_CONCEPTS, _REASONS = 20, 2

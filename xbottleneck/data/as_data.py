@@ -18,11 +18,13 @@ from xbottleneck.data.dataset import Data, rows_by_split
 from xbottleneck.data.foreign.labels import concept_frame, concept_vectors, joined_labels
 from xbottleneck.data.foreign.reading import read_parts
 from xbottleneck.data.foreign.rows import Part, parts_of
-from xbottleneck.data.listing import concept_columns
-from xbottleneck.data.load_images import load_images, report_leaks
+from xbottleneck.data.load_images import load_images
+from xbottleneck.data.review import report_leaks
 from xbottleneck.data.schema import Concept, ConceptsLike
 from xbottleneck.data.splits import SPLITS, require_split, stratified
-from xbottleneck.data.tables.table import read_tables
+from xbottleneck.data.tables.meanings import Meanings
+from xbottleneck.data.tables.reading import read_tables
+from xbottleneck.data.tables.values import named_columns, read_concepts
 from xbottleneck.data.task import ManyLabels, Task
 
 _OneSet: TypeAlias = Dataset[Any] | DataLoader[Any] | Iterable[Any]
@@ -72,10 +74,10 @@ def as_data(
         owners, parts = _parts_by_split(data, split)
         inputs, reads, notes = read_parts(parts, image, label, columns, progress)
     names, labels = joined_labels(reads, classes, many_labels)
-    if columns and all(columns[0] in read.values for read in reads):
+    if columns and all(columns[0] in one.values for one in reads):
         table = read_tables(concept_frame(reads, columns), Path())
-        schema, array = concept_columns(table, concepts)
-        values = torch.from_numpy(array)
+        read = read_concepts(table, named_columns(table, concepts or ()), Meanings(), ask=False)
+        schema, values = read.concepts, torch.from_numpy(read.values)
     else:
         schema, values = concept_vectors(reads, concepts)
     paths = getattr(inputs, "paths", None)
@@ -83,7 +85,7 @@ def as_data(
     if owners[0] is None:
         splits = stratified(labels.numpy(), seed, identities)
     else:
-        splits = np.repeat(np.array(owners), [read.count for read in reads])
+        splits = np.repeat(np.array(owners), [one.count for one in reads])
         notes += report_leaks(paths or [f"Row {n}" for n in range(len(inputs))], identities, splits)
     task = ManyLabels() if labels.ndim == 2 else Task()
     return Data(

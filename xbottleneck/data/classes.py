@@ -47,10 +47,15 @@ def spellings(counts: Counter[str]) -> dict[str, str]:
     return dict(sorted(best.items(), key=lambda item: natural_order(item[0])))
 
 
-def index_labels(labels: Sequence[str | None]) -> tuple[list[str], Tensor]:
-    """The class names among written labels, and each label's index. None is unknown."""
+def index_labels(
+    labels: Sequence[str | None], order: Sequence[str] = ()
+) -> tuple[list[str], Tensor]:
+    """The class names among written labels, and each label's index. None is unknown.
+
+    Those in ``order`` come first, and the rest in natural order.
+    """
     counts = Counter(label for label in labels if label is not None)
-    names = spellings(counts)
+    names = {key(name): name for name in order} | spellings(counts)
     position = {word: index for index, word in enumerate(names)}
     index: dict[str | None, int] = {text: position[key(text)] for text in counts}
     indices = [index.get(label, UNKNOWN_CLASS) for label in labels]

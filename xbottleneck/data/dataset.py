@@ -10,17 +10,22 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.names import quote, quote_all
+from xbottleneck.base.names import printable, quote, quote_all
 from xbottleneck.base.seeding import sample
+from xbottleneck.data import description
 from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, as_tensor
+from xbottleneck.data.model_labels import ModelLabels
+from xbottleneck.data.points import Points
 from xbottleneck.data.schema import Concepts
-from xbottleneck.data.splits import SPLITS, split_named
+from xbottleneck.data.splits import SPLITS, split_named, stratified
 from xbottleneck.data.task import Task
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Data:
     """Inputs with their classes, concepts and splits. ``len()`` counts all splits.
+
+    ``print(data)`` shows all that was read, and all that was left out.
 
     Attributes:
         inputs: ``inputs[i]`` is a PIL image, or a tensor for `load_tensors`.
@@ -32,6 +37,11 @@ class Data:
         splits: The row indices of each split that has any.
         boxes: Where each object lies, if that is known: N×4, as left, top, right and bottom.
         notes: What a reader of scores on this data should know.
+        groups: N numbers, if ``group=`` was given. Rows with one number stay in one split.
+        points: Where named places are in some of the images, if that is known.
+        model_labels: Which of ``concept_values`` are model-labelled, if any are. See `annotate`.
+        roles: What each column of the table was taken for.
+        left_out: The files and rows that were passed over, in sentences.
     """
 
     inputs: Inputs
@@ -45,6 +55,11 @@ class Data:
     boxes: Tensor | None = None
     notes: tuple[str, ...] = ()
     task: Task = field(default_factory=Task)
+    groups: Tensor | None = None
+    points: Points | None = None
+    model_labels: ModelLabels | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)
+    left_out: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -55,7 +70,39 @@ class Data:
         parts = [f"{len(self):,} inputs: {sizes}", f"{len(self.classes):,} {kind}"]
         if self.concepts:
             parts.append(f"{len(self.concepts):,} concepts in {len(self.concepts.slots):,} slots")
+        if self.model_labels is not None:
+            parts.append(f"{self.model_labels.used.float().mean():.1%} model-labelled")
         return f"Data({'; '.join(parts)})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The counts that ``print(data)`` shows, ready for JSON."""
+        return {
+            "splits": {name: len(rows) for name, rows in self.splits.items()},
+            "columns": dict(self.roles),
+            "classes": description.class_counts(self.classes, self.labels, self.splits),
+            "concepts": description.concept_counts(self.concepts, self.concept_values),
+            "left_out": list(self.left_out),
+            "notes": list(self.notes),
+        }
+
+    def __str__(self) -> str:
+        counts, is_model_labelled = self.to_dict(), self.model_labels is not None
+        blocks = [
+            repr(self),
+            self.roles and description.columns_text(self.roles),
+            counts["classes"] and description.classes_text(counts["classes"]),
+            self.concepts and description.concepts_text(counts["concepts"], is_model_labelled),
+            self.points and description.points_text(self.points),
+            "\n".join(map(printable, self.left_out + self.notes)),
+        ]
+        return "\n\n".join(str(block) for block in blocks if block)
+
+    @property
+    def person_values(self) -> Tensor:
+        """``concept_values`` with NaN for whatever is model-labelled: all that counts as true."""
+        if self.model_labels is None:
+            return self.concept_values
+        return self.concept_values.masked_fill(self.model_labels.used, torch.nan)
 
     @property
     def paths(self) -> list[Path] | None:
@@ -114,6 +161,19 @@ def require_data(data: object) -> Data:
             f"got {type(data).__name__}."
         )
     return data
+
+
+def training_rows(data: Data, seed: int) -> tuple[Tensor, Tensor]:
+    """Training and validation rows. If the data has none of the latter, a tenth is held out.
+
+    Validation rows with no class count as none, unless the training rows have no class either.
+    """
+    train = data.rows("train")
+    if data.is_labelled("val") or ("val" in data.splits and not data.is_labelled("train")):
+        return train, data.rows("val")
+    groups = None if data.groups is None else data.groups[train].tolist()
+    held = torch.from_numpy(stratified(data.labels[train].numpy(), seed, groups, test=0.0) == "val")
+    return train[~held], train[held]
 
 
 def some_rows(data: Data, split: str, most: int, seed: int) -> Tensor:

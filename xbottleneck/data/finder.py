@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from xbottleneck.base.names import key
-from xbottleneck.data.images import SUFFIXES, list_images
+from xbottleneck.base.names import key, quote, quote_all
+from xbottleneck.data.images import SUFFIXES, walk
 from xbottleneck.data.splits import split_named
 
 
@@ -40,8 +40,37 @@ class ImageFinder:
         self._bases = list(dict.fromkeys([folder, *others]))
 
     @cached_property
+    def _walked(self) -> tuple[list[Path], list[Path]]:
+        return walk(self.folder)
+
+    @property
     def files(self) -> list[Path]:
-        return list_images(self.folder)
+        return self._walked[0]
+
+    @property
+    def unread(self) -> list[Path]:
+        return self._walked[1]
+
+    @cached_property
+    def _by_number(self) -> dict[str, Path]:
+        return {file.stem.lstrip("0"): file for file in self.files if file.stem.startswith("0")}
+
+    def padded(self, text: str) -> Path | None:
+        """The file that a cell would name, if it had not lost its leading zeros."""
+        return self._by_number.get(key(text).lstrip("0")) if key(text).isdigit() else None
+
+    def why_not_found(self, text: str, found: Sequence[Path]) -> str:
+        """The end of a message about a cell for which `find` gave none, or several."""
+        if not text:
+            return "is empty"
+        if found:
+            return f"has {quote(text)}, which could be {quote_all(found, 3)}; write its folder too"
+        if file := self.padded(text):
+            return (
+                f"has {quote(text)}, but the file is {quote(file.name)}. The leading zeros were "
+                "lost: keep that column as text"
+            )
+        return f"has {quote(text)}, which is not under {self.folder}"
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:

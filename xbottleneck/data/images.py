@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from xbottleneck.base.errors import DataError, first_line, warn
 from xbottleneck.base.limits import MAX_IMAGE_PIXELS
@@ -19,12 +19,28 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
     | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif"}
 )
+_TOO_DARK = (
+    "A 16-bit image uses under a sixteenth of its range, so it is read as nearly black. "
+    "If your camera records 12 bits or fewer, scale the images to the full range."
+)
 _TOO_LARGE = f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels; scale it down"
 
 
-def list_images(folder: Path) -> list[Path]:
-    """Every image under a folder, sorted, without hidden files and archive litter."""
+# Images that Pillow cannot read as it comes.
+_UNREAD = frozenset(
+    {".heic", ".heif", ".jxl", ".dcm", ".dicom", ".nii", ".svs", ".ndpi", ".czi", ".exr", ".svg"}
+    | {".psd", ".raw", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2"}
+)
+
+
+def walk(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Every image under a folder, sorted; and the images and links that cannot be read.
+
+    Hidden files and archive litter are passed over.
+    """
     found: list[Path] = []
+    unread: list[Path] = []
+    readable = SUFFIXES | ({".heic", ".heif"} & set(Image.EXTENSION))
 
     def visit(directory: Path, ancestors: frozenset[Path]) -> None:
         real = directory.resolve()
@@ -38,12 +54,44 @@ def list_images(folder: Path) -> list[Path]:
             if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir", "lost+found"):
                 continue
             path = directory / entry.name
-            if entry.is_dir():
+            is_broken = entry.is_symlink() and not os.path.exists(path)  # noqa: PTH110
+            if not is_broken and entry.is_dir():
                 visit(path, ancestors | {real})
-            elif path.suffix.lower() in SUFFIXES:
+            elif path.suffix.lower() in readable:
                 found.append(path)
+            elif is_broken or path.suffix.lower() in _UNREAD:
+                unread.append(path)
 
     visit(folder, frozenset())
+    return found, unread
+
+
+def describe_unread(paths: Sequence[Path]) -> list[str]:
+    """A sentence for each kind of file that `walk` could not read."""
+    kinds: dict[str, list[Path]] = {}
+    for path in paths:
+        kinds.setdefault(path.suffix.lower() if path.suffix.lower() in _UNREAD else "", []).append(
+            path
+        )
+    sentences = []
+    for suffix, own in kinds.items():
+        what, advice = f"{suffix} files", "Convert them to PNG or JPEG."
+        if suffix in (".heic", ".heif"):
+            advice += " Or install pillow-heif, and call its register_heif_opener() first."
+        elif not suffix:
+            what, advice = "links that lead nowhere", "Mend or remove them."
+        sentences.append(
+            f"{len(own):,} {what}, such as {printable(own[0])}, cannot be read and are left out. "
+            + advice
+        )
+    return sentences
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The images under a folder, with a warning about any that cannot be read."""
+    found, unread = walk(folder)
+    for sentence in describe_unread(unread):
+        warn(sentence)
     return found
 
 
@@ -85,7 +133,13 @@ def open_image(
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
+    if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
+        warn("A TIFF has several pages, and only the first is read. Save each as its own file.")
+    # Pillow keeps only the high byte of 16-bit colour.
+    is_deep = image.mode != "I;16" and ";16" in str(getattr(image, "tile", ""))
     image = ImageOps.exif_transpose(image)
+    if is_deep and image.mode.startswith("RGB") and 0 < np.asarray(image)[..., :3].max() < 16:
+        warn(_TOO_DARK)
     if image.mode == "F" or image.mode.startswith("I"):
         return _to_eight_bits(image)
     if image.has_transparency_data:
@@ -101,20 +155,32 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     if not (pixels.min() >= 0 and pixels.max() <= top):
         raise ValueError(f"its pixels must lie from 0 to {top:,}; save it with 8 or 16 bits")
     if top > 1 and 0 < pixels.max() < 4096:
-        warn(
-            "A 16-bit image uses under a sixteenth of its range, so it is read as nearly black. "
-            "If your camera records 12 bits or fewer, scale the images to the full range."
-        )
+        warn(_TOO_DARK)
     return Image.fromarray(np.rint(pixels * (255 / top)).astype(np.uint8))
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The size of what `open_image` gives, without decoding it."""
+    with _opened(path) as image:
+        is_turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        return (image.height, image.width) if is_turned else image.size
+
+
+def file_digest(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha1").digest()
+    except OSError as error:
+        raise DataError(f"{printable(path)}: {first_line(error)}.") from error
 
 
 def _inspect(path: Path) -> bytes | DataError:
     try:
-        with _opened(path) as image, path.open("rb") as file:
+        with _opened(path) as image:
             # An eighth-size decode still reads all of a JPEG, several times faster.
             image.draft(None, (1, 1))
             _as_seen(image)
-            return hashlib.file_digest(file, "sha1").digest()
+        return file_digest(path)
     except DataError as error:
         return error
 

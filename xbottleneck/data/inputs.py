@@ -15,7 +15,7 @@ from torch import Tensor
 
 from xbottleneck.backbone import Backbone, Preprocessing
 from xbottleneck.base.errors import DataError, first_line
-from xbottleneck.data.images import open_image
+from xbottleneck.data.images import file_digest, open_image, upright_size
 
 Item = Image.Image | Tensor
 Augment = Callable[[Any], Item]
@@ -40,6 +40,11 @@ class Inputs(ABC):
     def stamp(self, row: int) -> bytes:
         """Bytes that change whenever this input does."""
 
+    def size(self, row: int) -> tuple[int, int]:
+        """An image's width and height."""
+        item = self[row]
+        return (item.shape[-1], item.shape[-2]) if isinstance(item, Tensor) else item.size
+
     def shape(self, preprocessing: Preprocessing) -> tuple[int, ...]:
         """The shape of one input, as the model receives it."""
         return self.tensor_shape or preprocessing.input_size
@@ -53,8 +58,20 @@ class Inputs(ABC):
 
 
 class ImageFiles(Inputs):
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths = list(paths)
+    """``digests`` are those of the files' contents, if they are known already."""
+
+    def __init__(self, paths: Sequence[Path], digests: Sequence[bytes] = ()) -> None:
+        self.paths, self._digests = list(paths), dict(enumerate(digests))
+
+    def size(self, row: int) -> tuple[int, int]:
+        return upright_size(self.paths[row])
+
+    def content_ids(self, rows: Sequence[int]) -> Tensor:
+        """A number for each file, which follows its content wherever it is moved."""
+        digests = (self._digests.get(row) or file_digest(self.paths[row]) for row in rows)
+        return torch.tensor(
+            [int.from_bytes(one[:8], signed=True) for one in digests], dtype=torch.long
+        )
 
     def __len__(self) -> int:
         return len(self.paths)

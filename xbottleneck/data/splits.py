@@ -3,6 +3,9 @@
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse import csgraph
 
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import key, suggest
@@ -57,6 +60,16 @@ def stratified(
         names[rows[:n_test]] = "test"
         names[rows[n_test : n_test + n_val]] = "val"
     return names[leaders]
+
+
+def joined_groups(identities: Sequence[Hashable], groups: np.ndarray) -> np.ndarray:
+    """A number for each row, shared by rows that a group or an identity links. -1 is no group."""
+    size, rows = len(groups), np.arange(len(groups))
+    copies = pd.factorize(np.array(identities, dtype=object))[0]
+    starts = np.concatenate([rows, rows[groups >= 0]])
+    ends = np.concatenate([size + copies, 2 * size + groups[groups >= 0]])
+    links = sparse.coo_array((np.ones(len(starts)), (starts, ends)), (ends.max() + 1,) * 2)
+    return csgraph.connected_components(links, directed=False)[1][:size].astype(np.int64)
 
 
 def _rarest(labels: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from xbottleneck.base.text import percent
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.task import ManyLabels
 from xbottleneck.debate import text, trust
@@ -11,7 +12,6 @@ from xbottleneck.debate.explain import explain_image
 from xbottleneck.debate.explanation import Debate
 from xbottleneck.debate.network import DebateNetwork
 from xbottleneck.display.page import map_uri, picture_uri
-from xbottleneck.display.text import percent
 from xbottleneck.evaluation.section import ReportRequest, Section, accuracy_headline
 
 _ROWS = {

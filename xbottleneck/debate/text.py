@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from xbottleneck.base.names import printable
+from xbottleneck.base.text import percent, table_text
 from xbottleneck.debate.results import Argument, DebateData
-from xbottleneck.display.text import percent, table_text
 from xbottleneck.evaluation.explanations import Row
 
 TITLES = {"pro": "proponent", "con": "opponent"}

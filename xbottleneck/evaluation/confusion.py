@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.names import printable
+from xbottleneck.base.text import table_text
 from xbottleneck.data.task import UNKNOWN_CLASS
-from xbottleneck.display.text import table_text
 
 _MOST_PRINTED, _MOST_IN_JSON = 10, 200
 _WIDEST = 100

@@ -11,8 +11,8 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.base.files import write_file
 from xbottleneck.base.names import printable, quote, suggest
 from xbottleneck.base.progress import progress_bar
+from xbottleneck.base.text import percent, table_text
 from xbottleneck.display.markdown import records_csv
-from xbottleneck.display.text import percent, table_text
 
 T = TypeVar("T")
 _MOST_IN_REPR = 20

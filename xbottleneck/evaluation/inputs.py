@@ -16,8 +16,7 @@ from xbottleneck.base.checks import check_count
 from xbottleneck.base.errors import DataError, UsageError, itemize
 from xbottleneck.base.names import printable
 from xbottleneck.base.progress import progress_bar
-from xbottleneck.data.finder import ImageFinder
-from xbottleneck.data.images import SUFFIXES, check_images
+from xbottleneck.data.images import SUFFIXES, check_images, list_images
 from xbottleneck.data.inputs import as_batch, as_item, as_tensor
 from xbottleneck.data.pictures import as_picture, crop_box, one_input
 
@@ -90,7 +89,7 @@ def listed(source: Any, progress: bool) -> tuple[list[str], list[Any]]:
 
 def _images_in(given: str | os.PathLike[str]) -> list[tuple[Path, Path]]:
     folder = Path(given).expanduser().absolute()
-    if not (files := ImageFinder(folder).files):
+    if not (files := list_images(folder)):
         suffixes = " ".join(sorted(SUFFIXES))
         raise DataError(f"There are no images under {folder}. These suffixes count: {suffixes}")
     return [(path.relative_to(folder), path) for path in files]

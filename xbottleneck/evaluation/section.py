@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base.text import percent
 from xbottleneck.data.dataset import Data
 from xbottleneck.display.page import Headline
-from xbottleneck.display.text import percent
 from xbottleneck.evaluation.confusion import LabelCounts
 from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.features.cache import CacheLike

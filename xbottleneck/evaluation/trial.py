@@ -14,6 +14,10 @@ from xbottleneck.evaluation.intervals import rate
 from xbottleneck.features.cache import CacheLike
 
 T = TypeVar("T")
+_ONE_CLASS = (
+    "This split has only one class, so accuracy is just that class's recall. It cannot tell a "
+    "good model from one that always names that class."
+)
 
 
 class BaseTrial(ABC):
@@ -62,7 +66,14 @@ class BaseTrial(ABC):
     def accuracy_of(self, predicted: Tensor) -> float:
         """The share of the known labels that are predicted rightly, with its interval."""
         self.known()
-        return rate(predicted == self.labels, self.labels != UNKNOWN_CLASS)
+        counted = self.labels != UNKNOWN_CLASS
+        if self.task.many_labels:
+            counted &= (self.labels == 0).any(0) & (self.labels == 1).any(0)
+            if not counted.any():
+                raise NotApplicable("no label is both present and absent in this split")
+        elif len(self.labels[counted].unique()) == 1 and _ONE_CLASS not in self.notes:
+            self.notes.append(_ONE_CLASS)
+        return rate(predicted == self.labels, counted)
 
     def confusion(self) -> Confusion | LabelCounts:
         kind = LabelCounts if self.task.many_labels else Confusion

@@ -8,8 +8,8 @@ from torch import nn
 from xbottleneck.base.choices import Choice, make
 from xbottleneck.base.errors import MapWarning, UsageError
 from xbottleneck.base.names import quote
+from xbottleneck.base.text import percent
 from xbottleneck.display.page import map_uri
-from xbottleneck.display.text import percent
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.saliency.attribution import attribute
 from xbottleneck.saliency.comparing import compare

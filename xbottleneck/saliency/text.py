@@ -3,7 +3,7 @@
 from typing import Any
 
 from xbottleneck.base.names import printable
-from xbottleneck.display.text import table_text
+from xbottleneck.base.text import table_text
 
 _BETTER = {True: "higher wins", False: "lower wins", None: ""}
 # So that a table fits a terminal.

@@ -14,6 +14,7 @@ from xbottleneck.base.choices import ChoiceLike, choose_all
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.names import printable, quote, quote_all
 from xbottleneck.base.progress import Bar, progress_bar
+from xbottleneck.base.text import table_text
 from xbottleneck.concepts.analyses.answers import answer_sheets, rows_answered
 from xbottleneck.concepts.analyses.results import Analysis, spaced
 from xbottleneck.concepts.analyses.trials import require_concept_model, trials_sharing_features
@@ -25,7 +26,6 @@ from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS
 from xbottleneck.display.charts import Panel, Series, draw_panels
-from xbottleneck.display.text import table_text
 from xbottleneck.features.cache import CacheLike
 
 _CHUNK = 512

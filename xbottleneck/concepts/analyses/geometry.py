@@ -17,6 +17,7 @@ from xbottleneck.base.checks import check_count, check_number, check_seed
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import natural_order, printable
 from xbottleneck.base.seeding import sample
+from xbottleneck.base.text import percent, table_text
 from xbottleneck.concepts.analyses.results import Analysis
 from xbottleneck.concepts.analyses.trials import require_concept_model, trial_on
 from xbottleneck.concepts.metrics.trial import Trial
@@ -28,7 +29,6 @@ from xbottleneck.data.pictures import as_picture
 from xbottleneck.data.schema import Concept
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, SERIES, short
 from xbottleneck.display.charts import tidy
-from xbottleneck.display.text import percent, table_text
 from xbottleneck.features.cache import CacheLike
 
 _QUERIES = 4

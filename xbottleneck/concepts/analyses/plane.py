@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from xbottleneck.base.checks import check_count
+from xbottleneck.base.text import table_text
 from xbottleneck.concepts.analyses.information import information
 from xbottleneck.concepts.analyses.results import Analysis, spaced
 from xbottleneck.concepts.analyses.trials import require_concept_model
@@ -23,7 +24,6 @@ from xbottleneck.data.dataset import some_rows
 from xbottleneck.data.task import columns
 from xbottleneck.display.canvas import AGAINST, OTHER
 from xbottleneck.display.charts import tidy
-from xbottleneck.display.text import table_text
 from xbottleneck.training.history import Epoch
 
 

@@ -13,13 +13,13 @@ from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import printable
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.base.text import percent, table_text
 from xbottleneck.concepts.analyses.results import Analysis, draw_bars
 from xbottleneck.concepts.analyses.trials import require_concept_model, trial_on
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import some_rows
 from xbottleneck.data.slots import SlotLayout
-from xbottleneck.display.text import percent, table_text
 from xbottleneck.features.cache import CacheLike
 
 

@@ -1,11 +1,10 @@
 """How often a model is right: about classes, and about each concept."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from sklearn.metrics import f1_score, roc_auc_score
 
 from xbottleneck.base.errors import NotApplicable
+from xbottleneck.base.names import quote_all
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.data.slots import SlotLayout
 
@@ -33,13 +32,9 @@ def concept_auc(trial: Trial) -> dict[str, float]:
     """Each concept's area under the ROC curve, each value against the rest."""
     areas = {}
     for name, truth, p in _each_concept(trial):
-        values = np.unique(truth)
-        if len(values) > 1:
-            # In single precision 1 − p loses the order of small p, so "yes" stands for both.
-            values = values[1:] if p.shape[1] == 2 else values
-            areas[name] = float(np.mean([roc_auc_score(truth == v, p[:, v]) for v in values]))
-    if not areas:
-        raise NotApplicable("no concept takes two values in this split")
+        # In single precision 1 − p loses the order of small p, so "yes" stands for both.
+        values = np.unique(truth)[1:] if p.shape[1] == 2 else np.unique(truth)
+        areas[name] = float(np.mean([roc_auc_score(truth == v, p[:, v]) for v in values]))
     return areas
 
 
@@ -50,7 +45,11 @@ def require_concepts(trial: Trial) -> None:
         raise NotApplicable("no input in this split has a concept label")
 
 
-def _each_concept(trial: Trial) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+def _each_concept(trial: Trial) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    return trial.once(_varying_concepts)
+
+
+def _varying_concepts(trial: Trial) -> list[tuple[str, np.ndarray, np.ndarray]]:
     """Name, true value indices and predicted distributions, over the rows where it is known.
 
     A soft label counts as its likeliest value, and a tie as unknown.
@@ -58,6 +57,18 @@ def _each_concept(trial: Trial) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     require_concepts(trial)
     concepts, truths = trial.model.concepts, trial.value_indices.numpy()
     grid = SlotLayout(concepts).grid(trial.concept_probs).numpy()
+    found, constant = [], []
     for at, concept in enumerate(concepts):
-        if (known := truths[:, at] >= 0).any():
-            yield concept.name, truths[known, at], grid[known, at, : len(concept.choices)]
+        known = truths[:, at] >= 0
+        if len(np.unique(truths[known, at])) > 1:
+            found.append((concept.name, truths[known, at], grid[known, at, : len(concept.choices)]))
+        elif known.any():
+            constant.append(concept.name)
+    if not found:
+        raise NotApplicable("no concept takes two values in this split")
+    if constant:
+        trial.notes.append(
+            f"These concepts have only one value in this split, so they get no score: "
+            f"{quote_all(constant, 5)}."
+        )
+    return found

@@ -1,4 +1,4 @@
-"""The table of corrections that a report's page writes.
+"""The table of corrections: what the report and the labelling page write, and `annotate` too.
 
 A few corrected cells cannot show which values a concept has, so the table describes itself: its
 last column holds the columns' roles and the concepts, as JSON.
@@ -8,33 +8,95 @@ import dataclasses
 import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xbottleneck.base.errors import DataError
-from xbottleneck.base.names import key
+from xbottleneck.base.names import as_number, key
+from xbottleneck.data.points import Clicks
 from xbottleneck.data.schema import Concept, Concepts
 from xbottleneck.data.tables.table import Column, Table
 
 SCHEMA = "xbottleneck_schema"
+NOT_SEEN = "not seen"
 # The page puts an apostrophe before whatever a spreadsheet would take for a formula.
 _GUARD = re.compile(r"^'(?='*[=+\-@])")
 
 
 class CorrectionsTable(NamedTuple):
-    """With many labels, ``label`` lists their columns, and ``label_names`` their names."""
+    """A table, with what it says of itself.
+
+    Attributes:
+        table: All but the columns below.
+        label: The column of classes; or with many labels, their columns, and
+        label_names: their names.
+        places: Each place's column of points.
+        model: For each slot, the column of an annotator's values; empty if there are none, and
+        control: that of its values for meaningless words.
+    """
 
     table: Table
     image: str
     label: str | list[str]
     concepts: Concepts
     label_names: list[str]
+    places: dict[str, Column]
+    model: list[Column | None]
+    control: list[Column | None]
+
+    def clicks(self, paths: Sequence[Path]) -> Clicks:
+        """``paths`` has each row's image. A cell is ``x y; x y``, or "not seen"."""
+        return {
+            (path, place): self._points(column, text)
+            for place, column in self.places.items()
+            for path, text in zip(paths, column.cells, strict=True)
+            if text
+        }
+
+    def _points(self, column: Column, text: str) -> list[Any]:
+        if key(text) == NOT_SEEN:
+            return []
+        points = [tuple(map(as_number, pair.split())) for pair in text.split(";")]
+        if any(len(point) != 2 or None in point for point in points):
+            raise DataError(
+                f'{self.table.cell(column, text)}; it takes "X Y; X Y" in pixels, or "{NOT_SEEN}".'
+            )
+        return points
+
+    def values(self, columns: Sequence[Column | None]) -> np.ndarray:
+        """N×k, from `model` or `control`. NaN for a column that a person deleted."""
+        values = np.full((len(self.table), len(self.concepts.slots)), np.nan, np.float32)
+        for at, column in enumerate(columns):
+            if column is not None:
+                values[:, at] = np.array([self._chance(column, t) for t in column.texts])[
+                    column.codes
+                ]
+        return values
+
+    def _chance(self, column: Column, text: str) -> float:
+        number = np.nan if column.is_unknown(text) else as_number(text)
+        if number is None or number < 0 or number > 1:
+            raise DataError(
+                f"{self.table.cell(column, text)}; it takes a model's probability, from 0 to 1. "
+                "Write your own answers in the concept's own column."
+            )
+        return number
 
 
-def corrections_layout(concepts: Concepts, labels: Sequence[str] | None = None) -> dict[str, Any]:
-    """What the page needs in order to write the table: its header, and its description.
+def corrections_layout(
+    concepts: Concepts,
+    labels: Sequence[str] | None = None,
+    places: Sequence[str] = (),
+    annotated: bool = False,
+) -> dict[str, Any]:
+    """What a writer needs: the table's header, and its description.
 
     Args:
         labels: If an image has many, their names. Each gets a column of 0 and 1.
+        places: Each gets a column of points.
+        annotated: Add columns for the split, and for an annotator's values.
     """
     taken = set(map(key, [*concepts.names, SCHEMA]))
 
@@ -50,29 +112,42 @@ def corrections_layout(concepts: Concepts, labels: Sequence[str] | None = None) 
         {"labels": dict(zip(labels, columns, strict=True))} if labels else {"label": columns[0]}
     )
     schema["concepts"] = [dataclasses.astuple(concept) for concept in concepts]
-    header = [schema["image"], *columns, *concepts.names, SCHEMA]
-    return {"header": header, "schema": json.dumps(schema, ensure_ascii=False)}
+    header = [schema["image"], *columns, *concepts.names]
+    if places:
+        schema["places"] = {place: column(f"place: {place}") for place in places}
+        header += schema["places"].values()
+    if annotated:
+        for role in ("model", "control"):
+            schema[role] = [column(f"{role}: {slot}") for slot in concepts.slots]
+        header += [column("split"), *schema["model"], *schema["control"]]
+    return {"header": [*header, SCHEMA], "schema": json.dumps(schema, ensure_ascii=False)}
 
 
 def read_corrections(table: Table) -> CorrectionsTable | None:
-    """The table with its roles and concepts, if a report wrote it."""
+    """The table with its roles and concepts, if we wrote it."""
     described = table.find(SCHEMA)
     if described is None:
         return None
+    columns = [
+        dataclasses.replace(
+            c, name=_GUARD.sub("", c.name), texts=[_GUARD.sub("", t) for t in c.texts]
+        )
+        for c in table.columns
+        if c is not described
+    ]
+    table = dataclasses.replace(table, columns=columns)
     try:
         schema = json.loads(next(iter(described.known)))
         image, labels = str(schema["image"]), dict(schema.get("labels", {}))
         label = list(map(str, labels.values())) or str(schema["label"])
         concepts = Concepts([Concept(*concept) for concept in schema["concepts"]])
-    except (KeyError, StopIteration, TypeError, ValueError) as error:
+        places = {p: c for p, name in schema.get("places", {}).items() if (c := table.find(name))}
+        model, control = (list(map(table.find, schema.get(r, ()))) for r in ("model", "control"))
+    except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
         raise DataError(
-            f'{table.name}: column "{SCHEMA}" is not as the report wrote it. Download the '
-            "corrections again; or delete that column, and pass concepts=model.concepts."
+            f'{table.name}: column "{SCHEMA}" is not as it was written. Download or write the '
+            "table again; or delete that column, and pass concepts=model.concepts."
         ) from error
-    columns = [
-        Column(_GUARD.sub("", c.name), c.codes, [_GUARD.sub("", t) for t in c.texts], c.named)
-        for c in table.columns
-        if c is not described
-    ]
-    table = dataclasses.replace(table, columns=columns)
-    return CorrectionsTable(table, image, label, concepts, list(labels))
+    own = {*places.values(), *model, *control}
+    table = dataclasses.replace(table, columns=[c for c in columns if c not in own])
+    return CorrectionsTable(table, image, label, concepts, list(labels), places, model, control)

@@ -1,9 +1,11 @@
 """Each file format, read into rows of text. Nothing is converted, so ``007`` keeps its zeros."""
 
 import csv
+import functools
 import importlib
 import io
 import itertools
+import json
 import re
 import zipfile
 from collections import Counter
@@ -17,6 +19,7 @@ import pandas as pd
 from xbottleneck.base.errors import DataError, XBottleneckError, first_line, warn
 from xbottleneck.base.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS
 from xbottleneck.base.names import quote
+from xbottleneck.data.finder import has_image_suffix
 
 # A row's number as a spreadsheet shows it, and its cells.
 Row = tuple[int, list[str]]
@@ -45,7 +48,11 @@ def read_file(path: Path) -> list[Row] | pd.DataFrame:
         raise DataError(f"{path} is an old .xls or a locked workbook. Save it as .xlsx or CSV.")
     is_parquet = content.startswith(b"PAR1") and b"\0" in content
     if not (is_parquet or content.startswith(b"PK\x03\x04")):
-        return _read_text(_decode(content, path), path)
+        text = _decode(content, path)
+        if re.match(r"\s*(<\?xml|<!DOCTYPE|<\w[^<>]*>\s*<)", text, re.IGNORECASE):
+            raise DataError(f"{path} is XML or HTML, which is not read. Convert it to CSV.")
+        is_json = re.match(r'\s*(\[\s*[\[{"\]]|\{\s*["}])', text)
+        return _read_json(text, path) if is_json else _read_text(text, path)
     try:
         return _read_parquet(content, path) if is_parquet else _read_workbook(content, path)
     except XBottleneckError:
@@ -128,6 +135,29 @@ def _read_text(text: str, path: Path) -> list[Row]:
     return rows
 
 
+def _read_json(text: str, path: Path) -> pd.DataFrame:
+    """A list of records, one record on each line, or a record or a label for each image's name."""
+    parse = functools.partial(json.loads, parse_int=str, parse_float=str)
+    is_lines = re.search(r"\}[ \t]*[\r\n]+\{", text)
+    try:
+        found = (
+            [parse(line) for line in text.split("\n") if line.strip()] if is_lines else parse(text)
+        )
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not whole JSON: {first_line(error)}.") from error
+    if isinstance(found, dict) and [type(one) for one in found.values()] == [list]:
+        (found,) = found.values()
+    elif isinstance(found, dict) and found and all(map(has_image_suffix, found)):
+        pairs = found.items()
+        found = [{"image": n, **(v if isinstance(v, dict) else {"label": v})} for n, v in pairs]
+    if not (isinstance(found, list) and all(isinstance(record, dict) for record in found)):
+        raise DataError(
+            f"{path} is JSON, but not a list of records with one for each image. For COCO's layout "
+            "or another, build a DataFrame and pass that as the table."
+        )
+    return pd.json_normalize(found, sep="::")
+
+
 def _is_space_separated(text: str) -> bool:
     """As opposed to a single column, of file names that may have spaces in them."""
     lines = [line for line in text[:100_000].splitlines()[:60] if line.strip()]
@@ -156,6 +186,11 @@ def _read_workbook(content: bytes, path: Path) -> list[Row]:
         _check_bytes(path, sum(member.file_size for member in archive.infolist()))
         has_formulas = any(b"</f>" in archive.read(name) for name in archive.namelist())
     book = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
+    formulas = openpyxl.load_workbook(io.BytesIO(content)) if has_formulas else book
+    for sheet in book.worksheets:
+        # A sheet's size counts cells that are only formatted, which may be a million rows down.
+        written = formulas[sheet.title]._cells
+        sheet._cells = {at: c for at, c in sheet._cells.items() if written[at].value is not None}
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     sheets = [s for s in visible if s.max_row > 1 and s.max_column > 1] or visible
     sheet = max(sheets, key=lambda s: s.max_row * s.max_column)
@@ -166,19 +201,19 @@ def _read_workbook(content: bytes, path: Path) -> list[Row]:
         )
     check_cells(path, sheet.max_row, sheet.max_column)
     if has_formulas:
-        _check_calculated(sheet, openpyxl.load_workbook(io.BytesIO(content))[sheet.title], path)
+        _check_calculated(sheet, formulas[sheet.title], path)
     cells = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows(min_row=1, min_col=1)]
     for merged in sheet.merged_cells.ranges:
         # A label merged down several rows belongs to each of them.
-        for row in cells[merged.min_row : merged.max_row]:
+        for row in cells[merged.min_row : merged.max_row * (merged.min_col <= sheet.max_column)]:
             row[merged.min_col - 1] = cells[merged.min_row - 1][merged.min_col - 1]
     return list(enumerate(cells, start=1))
 
 
 def _check_calculated(values: Any, formulas: Any, path: Path) -> None:
-    for cell in itertools.chain.from_iterable(formulas.iter_rows()):
+    for cell in (cell for cell in formulas._cells.values() if cell.data_type == "f"):
         result = values[cell.coordinate]
-        if cell.data_type == "f" and result.value is None and result.data_type == "n":
+        if result.value is None and result.data_type == "n":
             raise DataError(
                 f"{path}, row {cell.row}: column {cell.column_letter} has a formula with no saved "
                 "result. Open the workbook in a spreadsheet program and save it again."

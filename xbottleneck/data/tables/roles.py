@@ -1,17 +1,65 @@
 """Which column names the images, which the classes, and which the splits."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
-from xbottleneck.base.errors import DataError
-from xbottleneck.base.names import as_number, key, quote, quote_all
+import numpy as np
+
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.names import key, quote, quote_all
 from xbottleneck.data.finder import ImageFinder, has_image_suffix
-from xbottleneck.data.splits import split_named
-from xbottleneck.data.tables.table import IMAGE_WORDS, LABEL_NAMES, Column, Table
-
-_OTHER_LABEL_NAMES = frozenset(
-    {"target", "category", "species", "diagnosis", "y", "class id", "label id", "class label"}
+from xbottleneck.data.splits import SPLITS, require_split, split_named
+from xbottleneck.data.tables.headings import (
+    CLASS_WORDS,
+    LABEL_NAMES,
+    OTHER_LABEL_NAMES,
+    sounds_like_images,
 )
+from xbottleneck.data.tables.table import Column, Table
+
 _SAMPLE = 200
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A table's columns, by what they are for.
+
+    Attributes:
+        images: The column to find images by, then any others of files. Empty for a row per class.
+        labels: The class column, or a column for each label.
+        twins: Columns that say the class again.
+        free: Those that have no role, and may be concepts.
+    """
+
+    images: list[Column]
+    labels: list[Column]
+    twins: list[Column]
+    split: Column | None
+    free: list[Column]
+
+
+def assign_roles(
+    table: Table,
+    finder: ImageFinder,
+    image: str | None,
+    label: str | Sequence[str] | None,
+    taken: Collection[Column],
+) -> Roles:
+    """``taken`` are the columns that the user has given another role."""
+    labels = list(map(table.column, [label] if isinstance(label, str) else label or ()))
+    if both := [column.name for column in labels if column in taken]:
+        raise UsageError(f"{quote(both[0])} cannot be both the label and a concept or group.")
+    images = _image_columns(table, finder, image)
+    free = [c for c in table.columns if c not in images and c not in taken and c not in labels]
+    split = _split_column(table, free)
+    free = [column for column in free if column is not split]
+    folders = {key(name) for name in finder.classes_of(finder.files) if name}
+    if label is None:
+        is_the_rest = len(free) == 1 and len(folders) < 2 and not taken
+        labels = _label_column(table, free, folders) or (free if is_the_rest else [])
+    free = [column for column in free if column not in labels]
+    twins = [c for c in free if len(labels) == 1 and _is_twin(c, labels[0], bool(images))]
+    return Roles(images, labels, twins, split, [c for c in free if c not in twins])
 
 
 def _sample(column: Column) -> list[str]:
@@ -23,17 +71,10 @@ def _mostly(flags: Sequence[object]) -> bool:
     return sum(map(bool, flags)) > len(flags) / 2
 
 
-def _sounds_like_images(column: Column) -> bool:
-    words = set(key(column.name).split()) - {"name", "id"}
-    return bool(words) and words <= IMAGE_WORDS
-
-
-def image_columns(table: Table, finder: ImageFinder, chosen: str | None) -> list[Column]:
-    """The column to find images by, then any that only repeat it. Empty for a per-class table."""
+def _image_columns(table: Table, finder: ImageFinder, chosen: str | None) -> list[Column]:
     with_suffix = [c for c in table.columns if _mostly([has_image_suffix(t) for t in _sample(c)])]
     if chosen is not None:
-        column = table.column(chosen)
-        return [column, *(c for c in with_suffix if c is not column)]
+        return list(dict.fromkeys([table.column(chosen), *with_suffix]))
     if any(has_image_suffix(name) for name in table.names):
         raise DataError(
             f"{table.name} starts with an image's name, so it has no header. "
@@ -42,82 +83,87 @@ def image_columns(table: Table, finder: ImageFinder, chosen: str | None) -> list
     candidates = with_suffix or [
         c
         for c in table.columns
-        if (c.named or not all(as_number(text) is not None for text in _sample(c)))
-        and (len(c.known) > len(table) / 2 or _sounds_like_images(c))
+        if (c.named or not c.is_numeric)
+        and (len(c.known) > len(table) / 2 or sounds_like_images(c))
     ]
     found = [c for c in candidates if _mostly([finder.find(text) for text in _sample(c)])]
     if not found:
-        return with_suffix or [c for c in candidates if _sounds_like_images(c)][:1]
+        padded = [c for c in candidates if _mostly([finder.padded(text) for text in _sample(c)])]
+        return with_suffix or [*filter(sounds_like_images, candidates), *padded][:1]
     # Of two columns for the same files, the one with folders in it is the less ambiguous.
     found.sort(key=lambda column: -sum(map(len, _sample(column))) / len(_sample(column)))
     if not _agree(found, finder):
-        preferred = [column for column in found if _sounds_like_images(column)]
+        preferred = list(filter(sounds_like_images, found))
         if not preferred or not _agree(preferred, finder):
             raise DataError(
                 f"{table.name}: the columns {quote_all(c.name for c in found)} name different "
                 "images. Choose one with image=."
             )
         found = preferred
-    return found + [column for column in with_suffix if column not in found]
+    return list(dict.fromkeys(found + with_suffix))
 
 
 def _agree(columns: Sequence[Column], finder: ImageFinder) -> bool:
-    if len(columns) == 1:
-        return True
     rows = range(0, len(columns[0].codes), max(1, len(columns[0].codes) // _SAMPLE))
     matches = ([set(finder.find(c.texts[c.codes[row]])) for c in columns] for row in rows)
-    return all(set.intersection(*files) for files in matches if all(files))
+    return len(columns) == 1 or all(set.intersection(*files) for files in matches if all(files))
 
 
-def label_columns(
-    table: Table, free: Sequence[Column], chosen: str | None, folders: Collection[str]
-) -> list[Column]:
-    """The class column, then any that only repeat it. Empty if there is none to be seen.
-
-    Args:
-        free: The columns that have no role yet.
-        folders: The names of the folders that the images lie in.
-    """
+def _label_column(table: Table, free: Sequence[Column], folders: set[str]) -> list[Column]:
     usual = [c for c in free if key(c.name) in LABEL_NAMES]
-    other = [c for c in free if key(c.name) in _OTHER_LABEL_NAMES]
-    if chosen is not None:
-        best = table.column(chosen)
-    else:
-        folder_keys = set(map(key, folders))
-        as_folders = [
-            c
-            for c in free
-            if len(folder_keys) > 1
-            and len(folder_keys & set(map(key, c.known))) > max(len(folder_keys), len(c.known)) / 2
-            and (c.named or any(as_number(text) is None for text in c.known))
-        ]
-        candidates = usual or [c for c in other if c in as_folders] or as_folders or other
-        if not candidates:
-            return []
-        if not all(_one_to_one(candidates[0], column) for column in candidates[1:]):
-            raise DataError(
-                f"{table.name}: each of {quote_all(c.name for c in candidates)} could be the "
-                "class. Choose one with label=."
-            )
-        twins = [c for c in usual if c not in candidates and _one_to_one(candidates[0], c)]
-        best = min(candidates + twins, key=lambda c: all(as_number(t) is not None for t in c.known))
-    # As a concept, the class under another name would hand the model its answer.
-    return [best, *(c for c in usual + other if c is not best and _one_to_one(best, c))]
+    other = [c for c in free if key(c.name) in OTHER_LABEL_NAMES]
+    as_folders = [
+        c
+        for c in free
+        if len(folders) > 1
+        and len(folders & set(map(key, c.known))) > max(len(folders), len(c.known)) / 2
+        and (c.named or not c.is_numeric)
+    ]
+    candidates = usual or [c for c in other if c in as_folders] or as_folders or other
+    if not all(one_to_one(candidates[0].ids, column.ids) for column in candidates[1:]):
+        raise DataError(
+            f"{table.name}: each of {quote_all(c.name for c in candidates)} could be the class. "
+            "Choose one with label=."
+        )
+    return sorted(candidates, key=lambda column: column.is_numeric)[:1]
 
 
-def _one_to_one(first: Column, second: Column) -> bool:
-    keys = [[key(text) for text in column.texts] for column in (first, second)]
-    codes = set(zip(first.codes.tolist(), second.codes.tolist(), strict=True))
-    pairs = {(keys[0][a], keys[1][b]) for a, b in codes}
-    return len(pairs) == len(set(keys[0])) == len(set(keys[1]))
+def one_to_one(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two columns of ids, where both are known, divide the rows in the same way."""
+    known = (first >= 0) & (second >= 0)
+    pairs = np.unique(first[known] * (second.max() + 1) + second[known])
+    counts = {len(np.unique(ids[ids >= 0])) for ids in (first, second)}
+    return counts == {len(pairs)}
 
 
-def split_column(table: Table, free: Sequence[Column]) -> Column | None:
+def _is_twin(column: Column, label: Column, per_image: bool) -> bool:
+    """As a concept, the class under another name would hand the model its answer."""
+    count = label.ids.max() + 1
+    if column.ids.max() + 1 != count or not count or not one_to_one(label.ids, column.ids):
+        return False
+    words, own = set(column.words.split()), set(label.words.split())
+    if words & CLASS_WORDS or words <= own | {
+        "name",
+        "text",
+        "code",
+        "id",
+        "idx",
+        "y",
+        "classname",
+    }:
+        return True
+    return per_image and 3 <= count <= len(label.ids) / 2 and column.is_numeric != label.is_numeric
+
+
+def _split_column(table: Table, free: Sequence[Column]) -> Column | None:
     found = [
         column
         for column in free
         if key(column.name) == "split"
-        or sum(n for text, n in column.known.items() if split_named(text)) > len(table) / 2
+        or (
+            len(column.known) <= _SAMPLE
+            and sum(n for text, n in column.known.items() if split_named(text)) > len(table) / 2
+        )
     ]
     if len(found) > 1 and table.splits is None:
         raise DataError(
@@ -125,3 +171,18 @@ def split_column(table: Table, free: Sequence[Column]) -> Column | None:
             "split. Remove one."
         )
     return found[0] if found else None
+
+
+def read_splits(table: Table, column: Column) -> np.ndarray:
+    """Each row's split. 0, 1 and 2 are train, val and test, as in CelebA and Waterbirds."""
+    numbers = set(map(key, column.texts))
+    if numbers == {"0", "1", "2"}:
+        return np.array([SPLITS[int(key(text))] for text in column.texts])[column.codes]
+    if column.known and column.is_numeric:
+        raise DataError(
+            f"{table.name}: column {quote(column.name)} has {quote_all(sorted(numbers))}, and data "
+            'sets differ in which number is which split. Write "train", "val" and "test"; or, '
+            "if they are folds, rename the column."
+        )
+    names = [split_named(t) or require_split(t, table.cell(column, t)) for t in column.texts]
+    return np.array(names)[column.codes]

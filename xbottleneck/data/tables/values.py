@@ -1,45 +1,89 @@
 """Deciding whether a column is a concept, of which kind, and what its cells say."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from xbottleneck.base.errors import DataError, warn
-from xbottleneck.base.names import (
-    as_number,
-    as_truth,
-    is_unknown,
-    key,
-    one_slip_apart,
-    quote,
-    quote_all,
-)
+from xbottleneck.base.errors import DataError, UsageError, warn
+from xbottleneck.base.names import as_number, as_truth, key, one_slip_apart, quote
 from xbottleneck.data.classes import spellings
-from xbottleneck.data.schema import NO_YES, Concept
+from xbottleneck.data.schema import NO_YES, Concept, Concepts, ConceptsLike, check_slot_count
+from xbottleneck.data.tables import lists
+from xbottleneck.data.tables.headings import why_bookkeeping
+from xbottleneck.data.tables.meanings import Meanings
+from xbottleneck.data.tables.slips import find_slip
 from xbottleneck.data.tables.table import Column, Table
 
 _MOST_GUESSED_VALUES = 50
 _MOST_GRADES = 12
 _MOST_NAMED_VALUES = 1000
-_BOOKKEEPING = re.compile(
-    r"(.+ )?(id|uuid|index|idx|url|fold|notes?|comments?|remarks?|annotator|rater|date)"
-    r"|is (train|test|val).*|partition|subset|(label|class) (no|num|number|code|int|encoded)"
-)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{2,4}")
 _SPREADSHEET_ERROR = re.compile(r"#(div/0!|ref!|value!|name\?|num!|null!)")
 
+# Each concept column, with its concept if the user gave it. A column of lists may have several.
+Wanted = dict[Column, list[Concept]]
 
-def why_not_concept(column: Column, per_class: bool) -> str | None:
+
+@dataclass(frozen=True)
+class ConceptColumns:
+    """The concepts, their values as N×k, and the column that each was read from."""
+
+    concepts: Concepts
+    values: np.ndarray
+    columns: list[Column]
+
+
+def named_columns(table: Table, concepts: ConceptsLike) -> Wanted:
+    if isinstance(concepts, int):
+        raise UsageError(f"concepts must name columns of the table; got {concepts!r}.")
+    items = Concepts(concepts) if isinstance(concepts, Mapping) else concepts
+    wanted: Wanted = {}
+    for item in [items] if isinstance(items, str) else items:
+        if isinstance(item, Concept):
+            column = table.find(item.name) or table.find(item.name.rpartition("::")[0])
+            # A table for evaluation need not label all of a model's own concepts.
+            if column or not isinstance(concepts, Concepts):
+                wanted.setdefault(column or table.column(item.name), []).append(item)
+            continue
+        group = [c for c in table.columns if key(c.name).startswith(f"{key(item)}::")]
+        wanted |= {
+            c: [] for c in (group if group and not table.find(item) else [table.column(item)])
+        }
+    return wanted
+
+
+def likely_columns(
+    free: Sequence[Column], meanings: Meanings, per_class: bool
+) -> tuple[Wanted, dict[Column, str]]:
+    """The columns that look like concepts, and why each of the others does not."""
+    check_slot_count(len(free))
+    reasons = {}
+    for column in free:
+        is_marked = meanings.is_ticks(column) or _lists_words(column, _MOST_GUESSED_VALUES)
+        if column.named and is_marked:
+            reason = why_bookkeeping(column)
+        else:
+            reason = _why_not_concept(column, per_class)
+        reasons |= {column: reason} if reason else {}
+    return {column: [] for column in free if column not in reasons}, reasons
+
+
+def _lists_words(column: Column, most: int) -> bool:
+    names = lists.item_names(column) if lists.holds_lists(column) else []
+    return len(names) <= most and not lists.are_numbers(names)
+
+
+def _why_not_concept(column: Column, per_class: bool) -> str | None:
     """Why a column that the user did not ask for is left out; None if it looks like a concept."""
     words = set(map(key, column.known))
     if not column.named:
         return "it has no name"
     if not words:
         return "it is empty"
-    if "::" not in column.name and _BOOKKEEPING.fullmatch(key(column.name)):
-        return "its name suggests bookkeeping"
+    if reason := why_bookkeeping(column):
+        return reason
     if _mostly_yes_no(column):
         return None
     if len(words) == 1:
@@ -80,31 +124,68 @@ def _mostly_yes_no(column: Column) -> bool:
     return any(one_slip_apart(key(t), w) for t in others for w in words - {key(t)} if len(w) > 1)
 
 
-def guess_concepts(table: Table, columns: Sequence[Column]) -> list[Concept]:
-    """A concept for each column.
+def read_concepts(table: Table, wanted: Wanted, meanings: Meanings, ask: bool) -> ConceptColumns:
+    """A table of yes/no columns alone gives binary concepts.
 
-    A table of yes/no columns alone gives binary concepts. Beside categorical columns, a yes/no
-    column is one more categorical concept, with the values "no" and "yes". Either way its
-    spelling (0/1, true/false, ...) makes no difference.
+    Beside categorical columns, a yes/no column is one more categorical concept, with the values
+    "no" and "yes". Either way its spelling (0/1, true/false, ...) makes no difference.
+
+    Args:
+        ask: False where few cells may be filled, as in corrections, so that one value is no sign.
     """
-    concepts = [_guess(table, column) for column in columns]
-    if all(concept.values is None for concept in concepts):
-        return concepts
-    return [c if c.values or "::" in c.name else Concept(c.name, NO_YES) for c in concepts]
+    given = {
+        c: concept for pair in wanted.items() for c, concept in _unlisted(table, *pair, meanings)
+    }
+    listed = {c for c, concept in given.items() if concept and _has_minus_one(concept)}
+    meanings.ask_about_blanks(table, [c for c in wanted if ask and c in given])
+    meanings.ask_about_minus_one(table, [c for c in given if c not in listed], listed)
+    columns, concepts = [], []
+    for column, concept in given.items():
+        as_values = meanings.of_minus_one(column) == "value" and -1 in map(as_number, column.known)
+        is_words = concept is not None and not concept.is_yes_no
+        columns.append(
+            column if column in listed else meanings.applied(column, yes_no=not is_words)
+        )
+        concepts.append(concept or _guess(table, columns[-1], as_values))
+    guessed = [at for at, concept in enumerate(given.values()) if concept is None]
+    if any(concepts[at].values for at in guessed):
+        for at in guessed:
+            if not concepts[at].values and "::" not in concepts[at].name:
+                concepts[at] = Concept(concepts[at].name, NO_YES)
+    schema = Concepts(concepts)
+    blocks = [_encode(table, *pair) for pair in zip(columns, schema, strict=True)]
+    values = np.hstack([np.empty((len(table), 0), dtype=np.float32), *blocks])
+    return ConceptColumns(schema, values, columns)
 
 
-def _guess(table: Table, column: Column) -> Concept:
+def _has_minus_one(concept: Concept) -> bool:
+    return -1 in map(as_number, concept.values or ())
+
+
+def _unlisted(
+    table: Table, column: Column, given: list[Concept], meanings: Meanings
+) -> list[tuple[Column, Concept | None]]:
+    """The column itself; or, if its cells are lists, a yes/no column for each thing in them."""
+    if given and key(given[0].name) == key(column.name):
+        return [(column, concept) for concept in given]
+    if given:
+        items = [concept.name.rpartition("::")[2] for concept in given]
+        return list(zip(lists.item_columns(column, items), given, strict=True))
+    if not _lists_words(column, _MOST_NAMED_VALUES):
+        return [(column, None)]
+    if "" in column.texts and not meanings.of_blank(column):
+        warn(
+            f"{table.name}: column {quote(column.name)} holds lists, and its empty cells are read "
+            'as unknown. If they mean none of them, pass blank="no".'
+        )
+    return [(one, None) for one in lists.item_columns(column, lists.item_names(column))]
+
+
+def _guess(table: Table, column: Column, as_values: bool) -> Concept:
     for text in column.known:
         if _SPREADSHEET_ERROR.fullmatch(key(text)):
             raise DataError(f"{table.cell(column, text)}, a spreadsheet error. Mend or empty it.")
-    if _mostly_yes_no(column) or not column.known:
-        numbers = {as_number(text): text for text in column.known}
-        if -1 in numbers and any(n is not None and 0 <= n < 1 for n in numbers):
-            raise DataError(
-                f"{table.cell(column, numbers[-1])} beside values from 0 to 1, so it could mean "
-                "no, or unknown. Write 0 for no and leave unknown cells empty, or list the values: "
-                f'concepts={{{quote(column.name)}: ["-1", "0", "1"], ...}}.'
-            )
+    if not as_values and (_mostly_yes_no(column) or not column.known):
         return Concept(column.name)
     values = spellings(column.known)
     if not 2 <= len(values) <= _MOST_NAMED_VALUES:
@@ -122,41 +203,17 @@ def _guess(table: Table, column: Column) -> Concept:
     if odd and {0, 1} <= set(map(as_truth, column.known)):
         warn(
             f"{table.cell(column, odd[0])} beside yes and no, so that is a value of its own. "
-            "If it means unknown, empty those cells."
+            "If it means unknown, list it in unknown=[...]."
         )
     return Concept(column.name, tuple(values.values()))
 
 
-def find_slip(column: Column) -> tuple[str, str] | None:
-    """A rare text that is one keystroke from a common one, and the common one."""
-    counts: Counter[str] = Counter()
-    for text, count in column.known.items():
-        counts[key(text)] += count
-    rare = [word for word, count in counts.items() if count <= max(2, counts.total() / 500)]
-    common = counts.most_common(_MOST_GUESSED_VALUES)
-    for word in rare[:1000]:
-        for usual, count in common:
-            if count >= 4 * counts[word] and _is_slip(word, usual):
-                written = {key(text): text for text in column.known}
-                return written[word], written[usual]
-    return None
-
-
-def _is_slip(word: str, usual: str) -> bool:
-    if re.sub(r"[\s.,;:!*'\"-]", "", word) == re.sub(r"[\s.,;:!*'\"-]", "", usual):
-        return not re.search(r"\d|-$", word + " " + usual) and not word.endswith("-")
-    # "type a" and "type b", or "grade 1" and "grade 2", differ on purpose.
-    differing = [part for part in usual.split() if part not in word.split()]
-    spelt_out = all(len(part) > 2 and part.isalpha() for part in "-".join(differing).split("-"))
-    return spelt_out and not re.search(r"\d", word) and one_slip_apart(word, usual)
-
-
-def encode_column(table: Table, column: Column, concept: Concept) -> np.ndarray:
+def _encode(table: Table, column: Column, concept: Concept) -> np.ndarray:
     """The column as rows of slot values, NaN where unknown."""
     encoded = []
     for text in column.texts:
         slots = concept.encode(text)
-        if slots is None and not is_unknown(text):
+        if slots is None and text in column.known:
             choices = concept.explain_choices(text)
             if concept.is_yes_no and (usual := _usual_words(column)):
                 choices = Concept(concept.name, usual).explain_choices(text)
@@ -169,12 +226,3 @@ def _usual_words(column: Column) -> tuple[str, ...] | None:
     """How this column spells no and yes, if it has both."""
     words = {as_truth(text): text for text, _ in reversed(column.known.most_common())}
     return (words[0], words[1]) if 0 in words and 1 in words else None
-
-
-def describe_left_out(table: Table, reasons: dict[str, str]) -> str:
-    listed = "; ".join(f"{quote(name)} ({reason})" for name, reason in list(reasons.items())[:10])
-    more = f"; {quote_all(list(reasons)[10:])}" if len(reasons) > 10 else ""
-    return (
-        f"{table.name}: not taken as concepts: {listed}{more}. "
-        "To choose the columns yourself, name them with concepts=."
-    )
