@@ -74,6 +74,11 @@ from .features.cache import clear_cache as clear_cache
 from .papers.concept_study import reproduce_concepts as reproduce_concepts
 from .papers.debate_study import reproduce_debates as reproduce_debates
 from .papers.shortcut import compare_on_shortcut as compare_on_shortcut
+from .patterns.auditing import audit as audit
+from .patterns.model import Audit as Audit
+from .patterns.repaired import Repaired as Repaired
+from .patterns.results import Contrast as Contrast
+from .patterns.results import Pattern as Pattern
 from .reporting.collect import report as report
 from .saliency.attribution import attribute as attribute
 from .saliency.comparing import compare as compare

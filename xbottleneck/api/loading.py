@@ -14,6 +14,7 @@ from xbottleneck.api import hub_files
 from xbottleneck.api.protocol import METHODS, Model
 from xbottleneck.api.saved_format import (
     CONFIG,
+    EXTRA,
     FORMAT,
     FORMAT_VERSION,
     PROBE,
@@ -43,7 +44,8 @@ def load(
 ) -> Any:
     """Open a folder that `save` wrote, on the CPU. It runs no code from there.
 
-    It gives what was saved: a `ConceptModel`, a `Classifier` or a `Debater`.
+    It gives what was saved: a `ConceptModel`, a `Classifier`, a `Debater`, an `Audit` or a
+    `Repaired` model.
 
     Args:
         path: The folder, which needs no network; or ``"hf-hub:owner/name"``, with an optional
@@ -114,7 +116,8 @@ def _rebuild(
     def build(part: dict[str, Any]) -> Any:
         return METHODS[part["model"]].from_config(part, saved)
 
-    saved = Saved(folder, _build_backbone(folder, config, net), predictor, build)
+    extra = {n.removeprefix(EXTRA): weights.pop(n) for n in list(weights) if n.startswith(EXTRA)}
+    saved = Saved(folder, _build_backbone(folder, config, net), predictor, build, extra)
     model = build(config)
     _fill(model, folder, weights)
     model.restore(config)

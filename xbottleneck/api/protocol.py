@@ -14,6 +14,8 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.debate.model import Debater
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.evaluation.trial import BaseTrial
+from xbottleneck.patterns.model import Audit
+from xbottleneck.patterns.repaired import Repaired
 from xbottleneck.training.history import History
 from xbottleneck.training.settings import Settings
 
@@ -77,6 +79,8 @@ class Model(Protocol):
         The item ``"crops"``, if there is one, counts the crops of training images that it holds.
         """
 
+    def extra_tensors(self) -> dict[str, Tensor]: ...
+
     def unsaved(self) -> list[str]:
         """A warning for each thing that the user will have to pass to `load` again."""
 
@@ -89,7 +93,7 @@ class Model(Protocol):
 
 
 METHODS: dict[str, type[Model]] = {
-    method.saved_as: method for method in (ConceptModel, Classifier, Debater)
+    method.saved_as: method for method in (ConceptModel, Classifier, Debater, Audit, Repaired)
 }
 
 

@@ -11,6 +11,8 @@ WEIGHTS = "model.safetensors"
 PROBE = "probe"
 # Likewise: the `content_ids` of the files that the model was trained on.
 TRAINED_ON = "trained_on"
+# Begins the name of each of a method's other tensors.
+EXTRA = "extra."
 
 
 def checksum(file: Path) -> str:

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from xbottleneck.api.protocol import Model, require_model
 from xbottleneck.api.saved_format import (
     CONFIG,
+    EXTRA,
     FORMAT,
     FORMAT_VERSION,
     PROBE,
@@ -49,6 +50,9 @@ def _write(model: Model, shape: tuple[int, ...], target: Path) -> None:
     weights = {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
     weights[PROBE] = model.backbone.probe(shape).contiguous()
     weights[TRAINED_ON] = model.trained_on
+    weights |= {
+        EXTRA + name: one.contiguous().clone() for name, one in model.extra_tensors().items()
+    }
     try:
         with replacing_folder(target) as draft:
             save_file(weights, draft / WEIGHTS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from xbottleneck.backbone import spatial
 from xbottleneck.backbone.adapter import Backbone
 from xbottleneck.backbone.fused import FusedCopy
 from xbottleneck.backbone.hooks import copy_of
-from xbottleneck.backbone.wrapped import WrappedModel
+from xbottleneck.backbone.wrapped import Saved, WrappedModel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
 
@@ -36,6 +36,7 @@ class FrozenClassifier(nn.Module):
         has_own_head: Whether the logits come from the head of the user's own model.
         names: Of the outputs, if they are known.
         many_labels: Whether each output is a label that is present or absent on its own.
+        has_one_logit: Whether it scores -z and z. That is known once it has run.
     """
 
     def __init__(self, model: Backbone | WrappedModel) -> None:
@@ -49,7 +50,7 @@ class FrozenClassifier(nn.Module):
         self.many_labels = model.many_labels
         self.concept: Any = None
         self.label = None if self.wrapped is None else self.wrapped.label
-        self._has_one_logit = False
+        self.has_one_logit = False
         self._fused, self._needs_two = _FusedCopies(), self.backbone.source.needs_two_inputs()
         self.eval()
 
@@ -59,8 +60,17 @@ class FrozenClassifier(nn.Module):
         model: nn.Module,
         input_size: int | Sequence[int] | None = None,
         preprocessing: Mapping[str, Any] | None = None,
+        keep_holder: bool = False,
     ) -> Self:
-        """From a copy of any classifier. A wrapped one keeps its own size and preprocessing."""
+        """From a copy of any classifier. A wrapped one keeps its own size and preprocessing.
+
+        Args:
+            keep_holder: Let `wrapped` be a debate or the like, for an explainer that reads it.
+        """
+        if isinstance(model, ClassifierHolder) and not keep_holder:
+            held = copy_of(model.classifier)
+            held.names = list(model.classes) or held.names
+            return cast(Self, held)
         if isinstance(model, WrappedModel):
             if not model.has_own_head:
                 model.decider.require_trained("explain")
@@ -102,7 +112,7 @@ class FrozenClassifier(nn.Module):
         if self.wrapped is not None and not self.has_own_head:
             outputs = self.wrapped.decider.classify(outputs)
         logits = outputs if self.label is None else outputs[:, self.label, None]
-        self._has_one_logit = logits.shape[1] == 1
+        self.has_one_logit = logits.shape[1] == 1
         return logits
 
     def finish(self, outputs: Tensor) -> Tensor:
@@ -120,7 +130,7 @@ class FrozenClassifier(nn.Module):
 
     def probabilities(self, scores: Tensor) -> Tensor:
         """From what calling this classifier gave."""
-        is_each_alone = self.many_labels or self._has_one_logit
+        is_each_alone = self.many_labels or self.has_one_logit
         return scores.float().sigmoid() if is_each_alone else scores.float().softmax(-1)
 
     def _padded(self, x: Tensor) -> Tensor:
@@ -163,3 +173,63 @@ class FrozenClassifier(nn.Module):
             scores = self.scores(outputs).gather(1, target[:, None])
             (gradient,) = torch.autograd.grad(scores.sum(), tapped)
         return tap.as_map(tapped.detach())[: len(x)], tap.as_map(gradient)[: len(x)]
+
+
+class ClassifierHolder(WrappedModel):
+    """A model that leaves the deciding to a classifier that it holds, as a debate does."""
+
+    def __init__(self, classifier: FrozenClassifier, classes: Sequence[str]) -> None:
+        super().__init__()
+        self.classifier, self.classes = classifier, list(classes)
+
+    @property
+    def backbone(self) -> Backbone:  # type: ignore[override]
+        return self.classifier.backbone
+
+    @property
+    def has_own_head(self) -> bool:
+        return self.classifier.has_own_head
+
+    @property
+    def many_labels(self) -> bool:
+        return self.classifier.many_labels
+
+    @property
+    def decider(self) -> WrappedModel:
+        return self.classifier.wrapped or self
+
+    @property
+    def label(self) -> int | None:
+        return self.classifier.label
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backbone.logits(x) if self.has_own_head else self.classifier.model(x)
+
+    def classify(self, outputs: Tensor) -> Tensor:
+        """Class logits, from what `Backbone.outputs_and_map` gives for this classifier."""
+        return self.classifier.finish(outputs).float()
+
+    @property
+    def _inner(self) -> Any:
+        """The classifier, if it is another method's model. That is saved within this one."""
+        return self.classifier.wrapped
+
+    def config(self) -> dict[str, Any]:
+        inner = None if self.has_own_head else self._inner.config()
+        return {"classes": self.classes, "label": self.label, "classifier": inner}
+
+    def unsaved(self) -> list[str]:
+        return [] if self.has_own_head else self._inner.unsaved()
+
+    @staticmethod
+    def saved_classifier(config: dict[str, Any], saved: Saved) -> FrozenClassifier:
+        inner = config["classifier"]
+        classifier = FrozenClassifier(saved.backbone if inner is None else saved.build(inner))
+        if config.get("label") is not None:
+            classifier.select_label(int(config["label"]))
+        return classifier
+
+    def restore(self, config: dict[str, Any]) -> None:
+        if not self.has_own_head:
+            self._inner.restore(config["classifier"])
+            self.classifier.many_labels = self._inner.many_labels and self.label is None

@@ -5,7 +5,6 @@ families is needed.
 """
 
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,26 +19,12 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from xbottleneck.backbone.adapter import Backbone
 from xbottleneck.backbone.hooks import copy_of, hooked
 from xbottleneck.backbone.probing import probe_input, same_output
-from xbottleneck.base.checks import check_choice
+from xbottleneck.base.devices import is_rounding_allowed
 
 Pass = Callable[[Backbone, Tensor], Tensor]
 
 # What bfloat16 may change: as a share of the outputs, and of how much they differ between inputs.
 _MOST_OF_SIZE, _MOST_OF_SPREAD = 0.05, 0.25
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in it. Emulated, it is several times slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in checks)
-
-
-def is_rounding_allowed(device: torch.device) -> bool:
-    wanted = os.environ.get("XBOTTLENECK_PRECISION") or "auto"
-    is_allowed = check_choice("XBOTTLENECK_PRECISION", wanted, ("auto", "full")) == "auto"
-    return is_allowed and has_bfloat16(device)
 
 
 def may_round(backbone: Backbone) -> bool:

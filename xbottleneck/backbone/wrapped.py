@@ -62,6 +62,10 @@ class WrappedModel(nn.Module, ABC):
     def require_trained(self, verb: str) -> None:
         """Raise a `UsageError` that says that there is nothing to ``verb`` yet, if that is so."""
 
+    def extra_tensors(self) -> dict[str, Tensor]:
+        """What to save beside its weights. `Saved.extra` gives them back."""
+        return {}
+
     def find_concept(self, name: str) -> Any:
         raise UsageError(f"concept={quote(name)} needs a model that has concepts.")
 
@@ -76,9 +80,11 @@ class Saved(NamedTuple):
     Attributes:
         predictor: What the user passed to `load`.
         build: Builds another method's model from its config, on the same backbone.
+        extra: What its ``extra_tensors`` gave.
     """
 
     folder: Path
     backbone: Backbone
     predictor: Any
     build: Callable[[dict[str, Any]], WrappedModel]
+    extra: dict[str, Tensor]

@@ -6,7 +6,7 @@ they cost nothing, and import neither torch nor accelerate.
 
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 if TYPE_CHECKING:
     from torch import nn
 
+J = TypeVar("J")
 T = TypeVar("T")
 
 _MPI = (
@@ -129,3 +130,21 @@ def share(size: int) -> tuple[slice, float]:
     if size < 2 * processes:  # batch norm cannot train on one row, so each takes them all
         return slice(0, size), 1 / processes
     return slice(size * rank() // processes, size * (rank() + 1) // processes), 1.0
+
+
+def shared(run: Callable[[Sequence[J]], Iterable[T]], jobs: Sequence[J]) -> Iterator[T]:
+    """``run(jobs)``, which gives a result for each job, with the jobs dealt out among processes.
+
+    Every process gets every result, in order.
+    """
+    if (processes := count()) == 1:
+        yield from run(jobs)
+        return
+    own = iter(run(jobs[rank() :: processes]))
+    for start in range(0, len(jobs), processes):
+        results: list[Any] = gathered(lambda: next(own, None))
+        yield from results[: len(jobs) - start]
+
+
+def shared_map(work: Callable[[J], T], jobs: Sequence[J]) -> Iterator[T]:
+    return shared(lambda own: map(work, own), jobs)

@@ -123,9 +123,8 @@ class Data:
 
     def is_labelled(self, split: str) -> bool:
         """Whether the split exists, and any of its rows has a class."""
-        return split in self.splits and bool(
-            self.task.is_known(self.labels[self.splits[split]]).any()
-        )
+        exists = split == "all" or split_named(split) in self.splits
+        return exists and bool(self.task.is_known(self.labels[self.rows(split)]).any())
 
     def dataset(self, model: Any, split: str = "train", augment: Augment | None = None) -> "Rows":
         """A torch data set of (input, label, concept values), preprocessed for a wrapped model."""

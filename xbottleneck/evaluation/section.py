@@ -86,3 +86,17 @@ def label_rows(scores: Evaluation) -> list[tuple[str, ...]]:
             (name, f"{found:,} of {found + missed:,}", f"{alarms:,}", percent(f1.get(name)))
         )
     return rows
+
+
+class AccuracySection(Section):
+    """For a model that has nothing to show but how often it is right."""
+
+    def __init__(self, request: ReportRequest, model: Any) -> None:
+        super().__init__(request)
+        if request.data.is_labelled(request.split):
+            scores = request.evaluate(model)
+            self.warnings += scores.notes
+            self.overview = {"figures": accuracy_headline(scores), "label_rows": label_rows(scores)}
+
+    def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
+        return [{} for _ in rows]

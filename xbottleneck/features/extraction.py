@@ -135,7 +135,7 @@ def _stream(
     todo = torch.ones(len(rows), dtype=torch.bool)
     # Vectors go through a small network faster than they could be looked up.
     root = cache_root(cache) if len(shape) > 1 and parallel.rank() == 0 else None
-    store = FeatureCache(root, backbone, shape, kind, rounded) if root else None
+    store = FeatureCache.of(root, backbone, shape, kind, rounded) if root else None
     keys: list[bytes] = []
     parallel.from_first(
         lambda: keys.extend(row_key(data.inputs.stamp(row)) for row in rows.tolist() if store)

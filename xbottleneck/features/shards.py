@@ -16,6 +16,7 @@ from torch import Tensor
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.probing import same_output
+from xbottleneck.base.devices import tolerance
 from xbottleneck.base.errors import first_line, warn
 from xbottleneck.base.files import replacing_file
 
@@ -28,15 +29,27 @@ def row_key(stamp: bytes) -> bytes:
 
 
 class FeatureCache:
+    """The rows of one model.
+
+    Args:
+        identity: Names the model, and with that its folder.
+        probe: Its output for a fixed input, since equal weights can still compute different things.
+        tolerance: By how much that may differ from a shard's own.
+    """
+
     def __init__(
-        self, root: Path, backbone: Backbone, shape: Sequence[int], kind: str, rounded: bool
+        self, root: Path, kind: str, identity: str, probe: Tensor, tolerance: float
     ) -> None:
+        self._folder = root / kind / hashlib.sha256(identity.encode()).hexdigest()[:32]
+        self._probe, self._tolerance, self._writable = probe, tolerance, True
+
+    @classmethod
+    def of(
+        cls, root: Path, backbone: Backbone, shape: Sequence[int], kind: str, rounded: bool
+    ) -> "FeatureCache":
         identity = f"{_VERSION} {backbone.fingerprint()} {backbone.preprocessing} {tuple(shape)}"
         identity += " bfloat16" * rounded
-        self._folder = root / kind / hashlib.sha256(identity.encode()).hexdigest()[:32]
-        # Equal weights can still compute different things: another pooling, an edited forward().
-        self._probe = backbone.probe(shape)
-        self._writable = True
+        return cls(root, kind, identity, backbone.probe(shape), tolerance(backbone.device))
 
     def read(self, keys: Sequence[bytes]) -> Iterator[tuple[list[int], Tensor]]:
         """Positions in ``keys`` that are cached, with their rows, a shard at a time."""
@@ -48,7 +61,8 @@ class FeatureCache:
                 with safe_open(file, "pt") as shard:
                     stored = [bytes(row) for row in shard.get_tensor("keys").numpy()]
                     hits = [index for index, row in enumerate(stored) if row in wanted]
-                    if not hits or not same_output(shard.get_tensor("probe"), self._probe):
+                    probe = shard.get_tensor("probe")
+                    if not hits or not same_output(probe, self._probe, self._tolerance):
                         continue
                     features = shard.get_tensor("features")
             except (OSError, SafetensorError):

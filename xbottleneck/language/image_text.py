@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.fused import is_rounding_allowed
+from xbottleneck.base.devices import is_rounding_allowed
 from xbottleneck.base.errors import UsageError, first_line
 from xbottleneck.base.names import quote
 

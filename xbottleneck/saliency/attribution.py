@@ -72,7 +72,7 @@ def attribute(
         sources, shape = _sources(x), x.shape[-3:] if isinstance(x, Tensor) else None
         if concept is not None and "=" in concept and concept not in getattr(model, "concepts", ()):
             concept, target = concept.rsplit("=", 1)
-        score = FrozenClassifier.copying(model, shape)
+        score = FrozenClassifier.copying(model, shape, keep_holder=True)
         if concept is not None:
             score.select_concept(concept)
         backbone, tensors, boxes = score.backbone, [], []

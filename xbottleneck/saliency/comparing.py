@@ -92,7 +92,8 @@ def compare(
     total = len(named) * len(choices) * len(rows)
     with torch.inference_mode(False), progress_bar("Explaining", total, progress) as bar:
         classifiers = {
-            str(name): FrozenClassifier.copying(model, shape) for name, model in named.items()
+            str(name): FrozenClassifier.copying(model, shape, keep_holder=True)
+            for name, model in named.items()
         }
         for model, score in classifiers.items():
             job = _Job(score, data, files, measures, seed, run_folder)

@@ -23,6 +23,7 @@ class Evidence(NamedTuple):
         gradient: B×C×h×w, such that the evidence is ``(features * gradient).sum(1)``; so it can be
             measured from another origin, such as the data's mean features. None for a class-token
             transformer, whose evidence is not that of one map.
+        rival: B: the outputs that it is against, if any.
     """
 
     scores: Tensor
@@ -30,6 +31,7 @@ class Evidence(NamedTuple):
     features: Tensor
     evidence: Tensor
     gradient: Tensor | None
+    rival: Tensor | None
 
 
 class BalancedPass(NamedTuple):
@@ -76,6 +78,7 @@ def evidence(
     x: Tensor,
     target: Tensor | None = None,
     rival: Tensor | None = None,
+    runner_up: bool = False,
 ) -> Evidence:
     """Each place's evidence for B targets, less that for B rivals.
 
@@ -86,6 +89,7 @@ def evidence(
     Args:
         x: A preprocessed batch, small enough for a backward pass.
         target: By default, the highest score.
+        runner_up: Where a rival is None or is the target itself, take the best other score.
     """
     with torch.inference_mode(False), torch.enable_grad():
         outputs, features, layers, tap = balanced_pass(
@@ -94,14 +98,17 @@ def evidence(
         scores = classifier.scores(outputs)
         target = scores.argmax(1) if target is None else target.to(scores.device).clone()
         chosen = scores.gather(1, target[:, None])
+        rival = None if rival is None else rival.to(scores.device).clone()
+        if runner_up:
+            second = scores.detach().scatter(1, target[:, None], -torch.inf).argmax(1)
+            rival = second if rival is None else rival.where(rival != target, second)
         if rival is not None:
-            chosen = chosen - scores.gather(1, rival.to(scores.device).clone()[:, None])
+            chosen = chosen - scores.gather(1, rival[:, None])
         gradients = torch.autograd.grad(chosen.sum(), layers, materialize_grads=True)
     terms = [
         tap.as_map(layer.detach().float() * gradient.float()).sum(1)
         for layer, gradient in zip(layers, gradients, strict=True)
     ]
     gradient = tap.as_map(gradients[0]).float() if len(layers) == 1 else None
-    return Evidence(
-        scores.detach().float(), target, features.float(), torch.stack(terms).mean(0), gradient
-    )
+    found = torch.stack(terms).mean(0)
+    return Evidence(scores.detach().float(), target, features.float(), found, gradient, rival)

@@ -1,0 +1,1 @@
+"""Audits: the patterns that a classifier relies on, their names, and their removal."""

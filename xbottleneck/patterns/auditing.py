@@ -1,0 +1,204 @@
+"""`audit`: from a classifier and some images to what each class relies on."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base import parallel
+from xbottleneck.base.checks import check_count, check_seed
+from xbottleneck.base.devices import DeviceLike, device_of, placed
+from xbottleneck.base.errors import DataError, UsageError, warn
+from xbottleneck.base.names import quote_all
+from xbottleneck.base.progress import progress_bar
+from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.dataset import Data, image_shape
+from xbottleneck.data.task import task_of
+from xbottleneck.features.cache import CacheLike
+from xbottleneck.language.embeddings import Embedder
+from xbottleneck.language.image_text import SIGLIP, ImageTextLike, has_transformers
+from xbottleneck.patterns.album import Album
+from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.effects import drops
+from xbottleneck.patterns.findings import Findings
+from xbottleneck.patterns.labels import ClassLike, match_labels, name_and_choose
+from xbottleneck.patterns.model import Audit
+from xbottleneck.patterns.naming import guess_names
+from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.record import Record
+from xbottleneck.patterns.results import Example, Pattern
+from xbottleneck.patterns.survey import survey
+from xbottleneck.patterns.suspects import rank_suspects
+from xbottleneck.patterns.vocabulary import VOCABULARY
+
+_TRIALS = 3
+_FEW_IMAGES = 10
+
+
+@dataclass(frozen=True)
+class Options:
+    """As in `audit`."""
+
+    classes: ClassLike | Iterable[ClassLike] | None = None
+    names: bool | Iterable[str] = True
+    namer: ImageTextLike = SIGLIP
+    effects: bool = True
+    patterns: int = 8
+    seed: int = 0
+    cache: CacheLike = True
+    progress: bool = True
+
+
+def audit(
+    classifier: nn.Module,
+    data: DataLike,
+    *,
+    classes: ClassLike | Iterable[ClassLike] | None = None,
+    names: bool | Iterable[str] = True,
+    seed: int = 0,
+    namer: ImageTextLike = SIGLIP,
+    effects: bool = True,
+    patterns: int = 8,
+    split: str = "all",
+    device: DeviceLike = "auto",
+    cache: CacheLike = True,
+    progress: bool = True,
+) -> Audit:
+    """Find the patterns that each class relies on, and those that may be shortcuts.
+
+    Args:
+        classifier: Anything that `attribute` takes. It is left as it was.
+        data: Images, best those that it was trained on. Labels are optional.
+        classes: The classes to audit, by name or index. By default all that the images show. For a
+            model with no names of its own, a list as long as its outputs names them.
+        names: Guess names from a built-in vocabulary, or from your own list of phrases; or False.
+        seed: For the clustering, and for the images that it samples.
+        namer: The image-text model for that: a transformers name or folder.
+        effects: Measure what hiding each pattern does to the model, at about seven passes each.
+        patterns: The most for each class.
+        split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
+        device: Where the models run. ``"auto"`` takes an accelerator if there is one.
+        cache: False to keep none of the namer's embeddings, or a folder to keep them in.
+        progress: Show progress bars on standard error.
+    """
+    most, seed = check_count("patterns", patterns), check_seed(seed)
+    options = Options(classes, _phrases(names), namer, effects, most, seed, cache, progress)
+    data = as_data(data, split, progress=progress)
+    with torch.inference_mode(False):
+        frozen = FrozenClassifier.copying(classifier, image_shape(data))
+        with placed(frozen, device):
+            result = run_audit(frozen, data, data.rows(split), options)
+    if not result.patterns:
+        raise DataError(
+            "No pattern was found. A class needs at least two images that have its label, or that "
+            "the model gives to it. Give more images, or check classes=."
+        )
+    return result
+
+
+def _phrases(names: object) -> bool | list[str]:
+    if isinstance(names, bool):
+        return names
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else []
+    if len(listed) < 2 or not all(isinstance(one, str) and one.strip() for one in listed):
+        raise UsageError(f"names must be True, False, or two or more phrases; got {names!r}.")
+    return list(dict.fromkeys(listed))
+
+
+def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: Options) -> Audit:
+    """On the classifier's own device. The audit holds that classifier itself."""
+    parallel.sync_weights(classifier)
+    reader = Reader(classifier, data.inputs, len(rows))
+    classifier.backbone.measure(reader.shape)
+    names, chosen = name_and_choose(classifier.names, reader.outputs, data, options.classes)
+    labels, notes = match_labels(data, names, classifier.many_labels)
+    embedder = _embedder(classifier, options, notes)
+    search = options.patterns, _TRIALS * options.effects, options.seed, options.progress
+    found = survey(reader, rows, labels, task_of(classifier.many_labels), chosen, *search)
+    findings = [one for one in found.findings if len(one.dictionary)]
+    album = Album(data.inputs, classifier.backbone)
+    patterns, having = _patterns(findings, names, album)
+    if options.effects:
+        _measure_effects(reader, findings, patterns, options)
+    if embedder is not None and patterns:
+        phrases = VOCABULARY if isinstance(options.names, bool) else options.names
+        guess_names(patterns, list(phrases), embedder)
+    clues = [one for own in findings for one in own.clues]
+    rank_suspects(patterns, clues)
+    sizes = {names[one.owner]: len(one.rows) for one in findings}
+    if few := [name for name, size in sizes.items() if size < _FEW_IMAGES]:
+        notes.append(
+            f"With under {_FEW_IMAGES} images, {quote_all(few, 5)} may show chance patterns."
+        )
+    if missing := [names[at] for at in chosen if names[at] not in sizes]:
+        notes.append(
+            f"{len(missing):,} of {len(chosen):,} classes have too few images to audit, such as "
+            f"{quote_all(missing[:3])}."
+        )
+    dictionary = Dictionary.joined(reader.mean, [one.dictionary for one in findings])
+    record = Record.of(rows, labels, found.decisions, having)
+    return Audit(
+        classifier, names, dictionary, record, album, patterns, notes + list(data.left_out)
+    )
+
+
+def _embedder(classifier: FrozenClassifier, options: Options, notes: list[str]) -> Embedder | None:
+    """Loaded first, so that a wrong name does not wait for the images."""
+    if options.names is False:
+        return None
+    is_default = options.names is True and options.namer == SIGLIP
+    if is_default and not has_transformers():
+        notes.append('Patterns have no names. For those, pip install "xbottleneck[text]".')
+        return None
+    try:
+        return Embedder(options.namer, device_of(classifier), options.cache, options.progress)
+    except UsageError as error:
+        if not is_default:
+            raise
+        notes.append(f"Patterns have no names. {error}")
+        warn(notes[-1])
+        return None
+
+
+def _patterns(
+    findings: Sequence[Findings], names: Sequence[str], album: Album
+) -> tuple[list[Pattern], list[tuple[Tensor, Tensor]]]:
+    """The patterns; and for each, the rows that have it, with its evidence in each."""
+    patterns: list[Pattern] = []
+    having = []
+    for own in findings:
+        for at, amounts in enumerate(own.amounts.T):
+            order = amounts.argsort(descending=True, stable=True)
+            order = order[amounts[order] >= own.least[at]]
+            having.append((own.rows[order], amounts[order]))
+            patterns.append(
+                Pattern(
+                    id=len(patterns),
+                    class_name=names[own.owner],
+                    share=float(amounts.sum()) / own.total,
+                    coverage=len(order) / len(amounts),
+                    examples=[Example(spot, album) for spot in own.spots[at]],
+                    seed_overlap=float(own.seeds[at]),
+                    half_overlap=float(own.halves[at]),
+                )
+            )
+    return patterns, having
+
+
+def _measure_effects(
+    reader: Reader, findings: Sequence[Findings], patterns: Sequence[Pattern], options: Options
+) -> None:
+    def measure(own: Findings) -> list[tuple[float, float]]:
+        regions, counts = [one for each in own.regions for one in each], list(map(len, own.regions))
+        hidden, moved = drops(reader, own.owner, regions, own.colour, options.seed)
+        pairs = zip(hidden.split(counts), moved.split(counts), strict=True)
+        return [(float(first.mean()), float(second.mean())) for first, second in pairs]
+
+    waiting = iter(patterns)
+    with progress_bar("Hiding patterns", len(patterns), options.progress) as bar:
+        for effects in parallel.shared_map(measure, findings):
+            for pair, pattern in zip(effects, waiting, strict=False):
+                pattern.effect, pattern.random_effect = pair
+            bar.advance(len(effects))

@@ -1,0 +1,138 @@
+"""The dictionary: for each class, the few kinds of place that carry its evidence."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from sklearn.cluster import KMeans
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Two patterns whose centres have a higher cosine are one.
+_DUPLICATE = 0.8
+# So are two that are fairly alike and seldom in one image, as a ruler upright and on its side is.
+_VARIANT, _SELDOM = 0.45, 0.3
+# A place has a pattern if it is at least this much as like it as the pattern's usual place is.
+_FLOOR = 0.6
+_LEAST_SHARE = 0.03
+_MOST_FITTED = 2048
+
+
+class Dictionary(nn.Module):
+    """P patterns, as directions among a model's C features. It holds no model and no image.
+
+    Attributes:
+        mean: C: the features of an average place, from which directions are measured.
+        centres: P×C unit vectors.
+        owners: P: the class of each pattern.
+        floors: P: the least cosine at which a place counts as having the pattern.
+    """
+
+    mean: Tensor
+    centres: Tensor
+    owners: Tensor
+    floors: Tensor
+
+    def __init__(self, mean: Tensor, centres: Tensor, owners: Tensor, floors: Tensor) -> None:
+        super().__init__()
+        parts = {"mean": mean, "centres": centres, "owners": owners, "floors": floors}
+        for name, part in parts.items():
+            self.register_buffer(name, part)
+
+    @classmethod
+    def blank(cls, count: int, width: int) -> Self:
+        """One of a known size, for `load_state_dict` to fill."""
+        owners = torch.zeros(count, dtype=torch.long)
+        return cls(torch.zeros(width), torch.zeros(count, width), owners, torch.zeros(count))
+
+    @classmethod
+    def joined(cls, mean: Tensor, parts: Sequence["Dictionary"]) -> Self:
+        every = [cls.blank(0, len(mean)), *parts]
+        names = ("centres", "owners", "floors")
+        return cls(mean, *(torch.cat([getattr(one, name) for one in every]) for name in names))
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def nearest(self, looks: Tensor, owner: int) -> tuple[Tensor, Tensor]:
+        """For …×C `directions`: the id of the class's nearest pattern, and whether it is near.
+
+        The class must have a pattern.
+        """
+        (ids,) = (self.owners.cpu() == owner).nonzero(as_tuple=True)
+        cosine, at = (looks @ self.centres.cpu()[ids].float().T).max(-1)
+        return ids[at], cosine >= self.floors.cpu()[ids[at]]
+
+
+def directions(features: Tensor, mean: Tensor) -> Tensor:
+    """How each place looks: B×places×C unit vectors, from a B×C×h×w map."""
+    return functional.normalize(features.flatten(2).mT - mean, dim=-1)
+
+
+def find_patterns(looks: Tensor, evidence: Tensor, most: int, seed: int) -> tuple[Tensor, Tensor]:
+    """One class's centres and floors, largest share first.
+
+    Args:
+        looks: N×places×C `directions`, in N of its images.
+        evidence: N×places, none below zero.
+    """
+    points, weights, images = _strongest(looks, evidence, seed)
+    if not len(points):
+        return points, weights
+    count = min(most, len(points))
+    means = KMeans(count, n_init=1, max_iter=30, tol=0, random_state=seed)
+    groups = torch.from_numpy(means.fit_predict(points.numpy(), sample_weight=weights.numpy()))
+    members = functional.one_hot(groups.long(), count).T * weights
+    members = members[members.any(1)]
+    by_image = torch.zeros(len(members), len(looks)).index_add(1, images, members)
+    centres = _merged(members @ points, by_image)
+    cosine, groups = (points @ centres.T).max(1)
+    found = []
+    for group, centre in enumerate(centres):
+        own = groups == group
+        share = float(weights[own].sum() / weights.sum())
+        if share >= _LEAST_SHARE and len(images[own].unique()) > 1:
+            found.append((share, centre, _FLOOR * float(cosine[own].median())))
+    found.sort(key=lambda one: -one[0])
+    kept = torch.stack([centre for _, centre, _ in found]) if found else centres[:0]
+    return kept, torch.tensor([floor for _, _, floor in found])
+
+
+def _strongest(looks: Tensor, evidence: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The places in the top 40% of their image, their evidence, and the image of each."""
+    is_strong = (evidence >= evidence.quantile(0.6, dim=1, keepdim=True)) & (evidence > 0)
+    images, places = is_strong.nonzero(as_tuple=True)
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
+    images, places = images[order[:_MOST_FITTED]], places[order[:_MOST_FITTED]]
+    return looks[images, places], evidence[images, places], images
+
+
+def _merged(sums: Tensor, by_image: Tensor) -> Tensor:
+    """Centres, from each cluster's summed looks and its evidence in each image."""
+    while True:
+        centres, spreads = (functional.normalize(one, dim=1) for one in (sums, by_image))
+        least = torch.where(spreads @ spreads.T < _SELDOM, _VARIANT, _DUPLICATE)
+        excess = (centres @ centres.T - least).triu(1)
+        if excess.max() <= 0:
+            return centres
+        first, second = divmod(int(excess.argmax()), len(sums))
+        sums[first] += sums[second]
+        by_image[first] += by_image[second]
+        kept = torch.arange(len(sums)) != second
+        sums, by_image = sums[kept], by_image[kept]
+
+
+def overlap(looks: Tensor, evidence: Tensor, centres: Tensor, others: Tensor) -> Tensor:
+    """How well each pattern comes back among ``others``, from 0 to 1.
+
+    It is the Jaccard index of its places, weighted by evidence, with those of its best match.
+    """
+    if not len(others):
+        return torch.zeros(len(centres))
+    ours, theirs = (
+        functional.one_hot((looks @ one.T).argmax(-1).flatten(), len(one)).float()
+        for one in (centres, others)
+    )
+    both = ours.T * evidence.flatten() @ theirs
+    either = both.sum(1, keepdim=True) + both.sum(0) - both
+    return (both / either.clamp(min=1e-12)).amax(1)

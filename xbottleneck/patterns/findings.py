@@ -1,0 +1,140 @@
+"""One class's patterns, and what its images show of each."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.patterns.clues import Clues, measure_clues
+from xbottleneck.patterns.dictionary import Dictionary, find_patterns, overlap
+from xbottleneck.patterns.places import Places
+
+EXAMPLES = 6
+# An image has a pattern if it holds this much of the evidence that the pattern usually brings.
+_PRESENT = 0.25
+
+
+class Spot(NamedTuple):
+    """A point of one image, as shares of the model's input from its left and its top."""
+
+    row: int
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class Search:
+    """What every class's search shares.
+
+    Attributes:
+        most: Patterns for each class, before near-duplicates merge.
+        trials: On how many images each pattern's effect will be measured.
+        mean: The features of an average place.
+    """
+
+    most: int
+    trials: int
+    seed: int
+    grid: tuple[int, int]
+    mean: Tensor
+
+
+def shares_of(places: Places, dictionary: Dictionary, owner: int) -> tuple[Tensor, Tensor]:
+    """The ids of a class's k patterns, and B×places×k: the positive evidence that each takes."""
+    (ids,) = (dictionary.owners.cpu() == owner).nonzero(as_tuple=True)
+    if not len(ids):
+        return ids, torch.zeros(*places.evidence.shape, 0)
+    nearest, is_near = dictionary.nearest(places.looks, owner)
+    return ids, (nearest[..., None] == ids) * (places.evidence.clamp(min=0) * is_near)[..., None]
+
+
+def best_places(places: Places, weights: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+    """The images that show a pattern best, as positions in ``places``, and the place in each."""
+    score, at = (weights * (places.looks @ centre).square()).max(1)
+    images = score.topk(min(EXAMPLES, int((score > 0).sum()))).indices
+    return images, at[images]
+
+
+def spots_of(places: Places, weights: Tensor, centre: Tensor, grid: tuple[int, int]) -> list[Spot]:
+    """`best_places`, each moved to the centre of the evidence around it."""
+    images, at = best_places(places, weights, centre)
+    peaks = functional.one_hot(at, weights.shape[1]).float().unflatten(1, grid)
+    spots = []
+    for image, peak in zip(images, peaks, strict=True):
+        near = functional.max_pool2d(peak[None], 3, 1, 1)[0] * weights[image].view(grid).square()
+        x, y = (
+            float(profile @ (torch.arange(len(profile)) + 0.5) / profile.sum() / len(profile))
+            for profile in (near.sum(0), near.sum(1))
+        )
+        spots.append(Spot(int(places.rows[image]), x, y))
+    return spots
+
+
+class Findings:
+    """A class's k patterns, found in a sample of its images. `add` counts them in any others.
+
+    Args:
+        others: The places of images of other classes.
+
+    Attributes:
+        dictionary: Of this class alone.
+        colour: The mean of its images, for each channel.
+        least: k: the evidence at which an image counts as having the pattern.
+        spots: For each pattern, its best examples.
+        regions: For each pattern, some rows that have it, and where: h×w masks.
+        seeds: k: each pattern's `overlap` with those found from another seed, and
+        halves: with those found in each half of the sample.
+    """
+
+    def __init__(self, owner: int, sample: Places, others: Places, search: Search) -> None:
+        looks, evidence = sample.looks, sample.evidence.clamp(min=0)
+        centres, floors = find_patterns(looks, evidence, search.most, search.seed)
+        self.owner, owners = owner, torch.full((len(centres),), owner)
+        self.dictionary = Dictionary(search.mean, centres, owners, floors)
+        self._rows: list[Tensor] = []
+        self._amounts: list[Tensor] = []
+        self.total, self.colour = 0.0, sample.colours.mean((0, 1))
+        weights = self.add(sample)
+        amounts = weights.sum(1)
+        self.least = _PRESENT * amounts.square().sum(0) / amounts.sum(0).clamp(min=1e-12)
+        self.spots: list[list[Spot]] = []
+        self.regions: list[list[tuple[int, Tensor]]] = []
+        self.clues: list[Clues] = []
+        for at, centre in enumerate(centres):
+            own = weights[..., at]
+            self.spots.append(spots_of(sample, own, centre, search.grid))
+            having = (amounts[:, at] >= self.least[at]).nonzero()[: search.trials, 0]
+            self.regions.append(
+                [(int(sample.rows[i]), own[i].view(search.grid) > 0) for i in having]
+            )
+            best = looks[best_places(sample, own, centre)]
+            rest = torch.cat([weights[..., :at], weights[..., at + 1 :]], -1).sum(-1)
+            self.clues.append(measure_clues(sample, own, rest, best, others, search.grid))
+
+        def again(part: slice, seed: int) -> Tensor:
+            if not len(centres):
+                return torch.zeros(0)
+            found, _ = find_patterns(looks[part], evidence[part], search.most, seed)
+            return overlap(looks, evidence, centres, found)
+
+        self.seeds = again(slice(None), (search.seed + 1) % 2**32)
+        self.halves = sum(again(slice(start, None, 2), search.seed) for start in (0, 1)) / 2
+
+    def add(self, places: Places) -> Tensor:
+        _, weights = shares_of(places, self.dictionary, self.owner)
+        self._rows.append(places.rows)
+        self._amounts.append(weights.sum(1))
+        self.total += float(places.evidence.clamp(min=0).sum())
+        return weights
+
+    @property
+    def rows(self) -> Tensor:
+        """N: all the class's images."""
+        return torch.cat(self._rows)
+
+    @property
+    def amounts(self) -> Tensor:
+        """N×k: the evidence that each pattern brings in each of them."""
+        return torch.cat(self._amounts)

@@ -1,0 +1,87 @@
+"""The classes of an audit: their names, and a data set's labels in the model's order."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import key, quote, quote_all, suggest
+from xbottleneck.data.classes import are_unnamed, class_names
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.task import UNKNOWN_CLASS
+
+ClassLike = str | int
+
+
+def find_class(given: object, names: Sequence[str]) -> int:
+    if isinstance(given, Integral | Tensor) and 0 <= int(given) < len(names):
+        return int(given)
+    for index, name in enumerate(names):
+        if isinstance(given, str) and key(name) == key(given):
+            return index
+    raise UsageError(
+        f"The model has no class {quote(given)}.{suggest(given, names)} "
+        f"Its classes are {quote_all(names)}."
+    )
+
+
+def name_and_choose(
+    own: Sequence[str], count: int, data: Data, given: ClassLike | Iterable[ClassLike] | None
+) -> tuple[list[str], list[int]]:
+    """The names of a model's outputs, and which of them to audit."""
+    listed = [given] if isinstance(given, str | int) else None if given is None else list(given)
+    names = list(own)
+    if are_unnamed(names):
+        if listed and len(listed) == count and all(isinstance(one, str) for one in listed):
+            return class_names(map(str, listed)), list(range(count))
+        names = data.classes if len(data.classes) == count else class_names(count)
+    if listed == []:
+        raise UsageError("classes is empty. Name at least one, or leave it out to audit them all.")
+    chosen = range(count) if listed is None else {find_class(one, names) for one in listed}
+    return list(names), sorted(chosen)
+
+
+def match_labels(data: Data, names: Sequence[str], many_labels: bool) -> tuple[Tensor, list[str]]:
+    """The labels, with -1 for any class that the model lacks; and what to tell the user of that.
+
+    They are N class indices or, with ``many_labels``, N×classes.
+    """
+    labels, classes, notes = data.labels, data.classes, []
+    if labels.ndim == 2 and labels.shape[1] == 1 and not many_labels:
+        labels, classes = labels[:, 0], [f"no {classes[0]}", classes[0]]
+    position = {key(name): index for index, name in enumerate(names)}
+    places = [position.get(key(name), UNKNOWN_CLASS) for name in classes]
+    absent = [name for name in classes if key(name) not in position]
+    if len(absent) == len(classes) == len(names):
+        places = list(range(len(names)))
+        if not (are_unnamed(names) or are_unnamed(classes)):
+            notes.append("The data's classes have other names, so they were matched by position.")
+    elif absent:
+        notes.append(
+            f"The model has no class called {quote_all(absent, 5)}, so those labels were not used. "
+            "To name its outputs, use xb.declare(model, classes=...)."
+        )
+    # The last entry, or column, is where -1 lands.
+    moves = torch.tensor([*places, UNKNOWN_CLASS])
+    if not many_labels:
+        if labels.ndim == 2:
+            raise UsageError("The data has many labels for each image, but the model gives one.")
+        return moves[labels], notes
+    matched = torch.full((len(labels), len(names) + 1), UNKNOWN_CLASS, dtype=torch.int8)
+    if labels.ndim == 2:
+        matched[:, moves[:-1]] = labels.to(torch.int8)
+    else:
+        matched[torch.arange(len(labels)), moves[labels]] = 1
+    return matched[:, :-1], notes
+
+
+def has_class(labels: Tensor, index: int) -> Tensor:
+    """N: whether each label, or decision, holds the class."""
+    return labels == index if labels.ndim == 1 else labels[:, index] == 1
+
+
+def as_marks(labels: Tensor, count: int) -> Tensor:
+    """`has_class` for every class: N×count."""
+    return labels[:, None] == torch.arange(count) if labels.ndim == 1 else labels == 1

@@ -1,0 +1,68 @@
+"""What audits and repaired models share of the model protocol: both only hold a classifier."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from xbottleneck.backbone.classifier import ClassifierHolder
+from xbottleneck.base.errors import UsageError
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.task import task_of
+from xbottleneck.evaluation.trial import BaseTrial
+from xbottleneck.features.cache import CacheLike
+from xbottleneck.patterns.labels import match_labels
+from xbottleneck.patterns.places import Reader
+from xbottleneck.training.settings import Settings
+
+
+class ClassifierTrial(BaseTrial):
+    """A held classifier's own answers."""
+
+    kinds: ClassVar[tuple[str, ...]] = ("classes",)
+    subject = "an audited or repaired classifier"
+    _logits: Tensor
+
+    @classmethod
+    def of(
+        cls, model: Any, data: Data, rows: Tensor, seed: int, cache: CacheLike, progress: bool
+    ) -> Self:
+        labels, notes = match_labels(data, model.classes, model.many_labels)
+        trial, reader = (
+            cls(labels[rows].long(), task_of(model.many_labels)),
+            Reader(model.classifier, data.inputs, len(rows)),
+        )
+        trial.model, trial.notes = model, notes
+        trial._logits = torch.cat(list(reader.each(rows, lambda _, x: reader.scores(x))))
+        return trial
+
+    @property
+    def logits(self) -> Tensor:
+        return self._logits
+
+
+class LabelsTrial(ClassifierTrial):
+    kinds = ("classes", "labels")
+
+
+class Finished(ClassifierHolder):
+    """It can be measured, but there is nothing in it to train, and nothing to explain itself by."""
+
+    settings_type = Settings
+
+    @property
+    def trial_type(self) -> type[ClassifierTrial]:
+        return LabelsTrial if self.many_labels else ClassifierTrial
+
+    def require_trained(self, verb: str) -> None:
+        """It is finished when it is made."""
+
+    def train_on(self, data: Data, settings: Any) -> NoReturn:
+        raise UsageError("This model has nothing to fit. Wrap it first, as in xb.wrap_with_debate.")
+
+    def explain_with(self, image: Any, corrections: Sequence[str], *_: Any, **__: Any) -> NoReturn:
+        raise UsageError(
+            "This model has no explanations of single images. Fit a debate on it first: "
+            "xbottleneck debate MODEL FOLDER --out DEBATE."
+        )

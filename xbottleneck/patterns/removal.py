@@ -1,0 +1,139 @@
+"""Repairing a classifier's last layer, so that it no longer relies on some patterns.
+
+A pattern's region is swapped between an image that has it and one of another class. That gives the
+other image the pattern and takes it from the first, and nothing else sets the two seams apart. The
+directions in which such swaps move the features are projected out. A refit alone would learn again
+whatever trace of the pattern is left, and a projection alone teaches the class no better reason.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.base.errors import DataError
+from xbottleneck.base.names import quote
+from xbottleneck.base.seeding import sample
+from xbottleneck.data.task import Task
+from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.effects import enlarged
+from xbottleneck.patterns.findings import shares_of
+from xbottleneck.patterns.labels import has_class
+from xbottleneck.patterns.last_layer import LastLayer, logits_from
+from xbottleneck.patterns.places import Reader
+
+_MOST_SOURCES = 48
+# A place is part of the region if it has this share of the pattern's strongest evidence there.
+_REGION = 0.25
+_DIRECTIONS = 1
+_ANCHOR, _INVARIANCE = 3.0, 0.3
+
+
+class Swaps(NamedTuple):
+    """The last layer's features of N pairs of images, before and after a swap. Each is N×D.
+
+    Attributes:
+        sources: The rows that have the pattern, and
+        hosts: those of other classes.
+    """
+
+    sources: Tensor
+    hosts: Tensor
+    source: Tensor
+    without: Tensor
+    host: Tensor
+    pasted: Tensor
+
+    def only(self, chosen: slice) -> "Swaps":
+        return Swaps(*(part[chosen] for part in self))
+
+
+def find_regions(
+    reader: Reader, dictionary: Dictionary, ids: Sequence[int], rows: Tensor, title: str
+) -> tuple[Tensor, Tensor]:
+    """Those of a class's rows that have some of its patterns, and an h×w mask of each."""
+    weights, rows = torch.zeros(0, 1), rows[:_MOST_SOURCES]
+    if len(rows):
+        owner = int(dictionary.owners[ids[0]])
+        own, shares = shares_of(reader.read_all(rows, owner), dictionary, owner)
+        weights = shares[..., torch.isin(own, torch.tensor(ids))].sum(-1)
+    if not weights.any():
+        raise DataError(f"No image here has the pattern {quote(title)}, so it cannot be removed.")
+    has = weights.sum(1) >= 0.25 * weights.sum(1).square().sum() / weights.sum()
+    masks = weights >= _REGION * weights.amax(1, keepdim=True)
+    return rows[has], masks[has].unflatten(1, reader.grid)
+
+
+def swap(reader: Reader, layer: LastLayer, sources: Tensor, masks: Tensor, hosts: Tensor) -> Swaps:
+    """Each host is paired with a source, which are taken in turn."""
+    turns, parts = torch.arange(len(hosts)) % len(sources), []
+    own = torch.cat(list(reader.each(sources, lambda _, x: layer.features(x))))
+    for at in torch.arange(len(hosts)).split(reader.batch_size):
+        source, host = reader.load(sources[turns[at]]), reader.load(hosts[at])
+        cover = enlarged(masks[turns[at]], source)
+        images = source.lerp(host, cover), host, host.lerp(source, cover)
+        parts.append(list(map(layer.features, images)))
+    return Swaps(sources[turns], hosts, own[turns], *map(torch.cat, zip(*parts, strict=True)))
+
+
+def hosts_for(rows: Tensor, classes: Tensor, owner: int, count: int, seed: int) -> Tensor:
+    others = rows[~has_class(classes[rows], owner)]
+    if not len(others):
+        raise DataError("remove needs some images of other classes, to try the pattern on.")
+    return sample(others, None, seed)[torch.arange(count) % len(others)]
+
+
+def _basis(swaps: Sequence[Swaps]) -> Tensor:
+    """D×r orthonormal directions: the main ones in which each pattern moves the features."""
+    found = []
+    for one in swaps:
+        changes = torch.cat([one.pasted - one.host, one.source - one.without])
+        found.append(torch.linalg.svd(changes, full_matrices=False).Vh[:_DIRECTIONS])
+    return torch.linalg.qr(torch.cat(found).T).Q
+
+
+def projected(weights: Tensor, swaps: Sequence[Swaps]) -> Tensor:
+    """Outputs×(D + 1) weights that see those directions as they are in images with no pattern."""
+    basis, usual = _basis(swaps), torch.cat([one.host for one in swaps]).median(0).values
+    dropped = weights[:, :-1] @ basis @ basis.T
+    return weights - torch.cat([dropped, -(dropped @ usual)[:, None]], 1)
+
+
+def refitted(
+    weights: Tensor,
+    swaps: Sequence[Swaps],
+    features: Tensor,
+    rows: Tensor,
+    labels: Tensor,
+    task: Task,
+    has_bias: bool,
+) -> Tensor:
+    """From `projected`, on the rows' features and the swapped ones, and never along the basis."""
+    start, basis = projected(weights, swaps), _basis(swaps)
+    x = torch.cat([features, *(part for one in swaps for part in (one.without, one.pasted))])
+    y = labels[torch.cat([rows, *(part for one in swaps for part in (one.sources, one.hosts))])]
+    mean, spread = features.mean(0) * has_bias, features.std(0).mean()
+    changes = torch.cat([one.pasted - one.host for one in swaps])
+    step = torch.zeros_like(weights, requires_grad=True)
+
+    def moved() -> Tensor:
+        slopes = step[:, :-1] / spread
+        slopes = slopes - slopes @ basis @ basis.T
+        return start + torch.cat([slopes, (step[:, -1] * has_bias - slopes @ mean)[:, None]], 1)
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        now = moved()
+        total = task.loss(logits_from(x, now), y) + _ANCHOR * step[:, :-1].square().sum()
+        total = total + _INVARIANCE * functional.linear(changes, now[:, :-1]).square().sum()
+        (total / len(x)).backward()
+        return total / len(x)
+
+    optimizer = torch.optim.LBFGS(
+        [step], max_iter=150, history_size=10, line_search_fn="strong_wolfe"
+    )
+    with torch.enable_grad():
+        optimizer.step(loss)
+    return moved().detach()

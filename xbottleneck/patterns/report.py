@@ -1,0 +1,5 @@
+from xbottleneck.evaluation.section import AccuracySection
+
+
+class AuditSection(AccuracySection):
+    pass

@@ -1,0 +1,170 @@
+"""What an audit finds."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import printable, tidy
+from xbottleneck.patterns.album import Album, Box
+from xbottleneck.patterns.findings import Spot
+
+
+@dataclass(frozen=True)
+class Example:
+    """Where a pattern is in one image. The image is read when `box` or `image` is asked for."""
+
+    spot: Spot
+    _album: Album = field(repr=False, compare=False)
+
+    @property
+    def row(self) -> int:
+        """In the data that was audited."""
+        return self.spot.row
+
+    @property
+    def box(self) -> Box:
+        """Left, top, right and bottom, in the pixels of the original, upright image."""
+        return self._album.box(self.spot)
+
+    @property
+    def image(self) -> Image.Image:
+        """What is in the box, with a side of 96 to 256 pixels."""
+        return self._album.crop(self.spot)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"row": self.row, "box": list(self.box)}
+
+
+@dataclass(eq=False, repr=False)
+class Pattern:
+    """One kind of place from which the model draws evidence for a class.
+
+    Attributes:
+        id: Its position in ``audit.patterns``.
+        share: Of the class's positive evidence, from 0 to 1.
+        coverage: The share of the class's images that have it.
+        examples: Its best, each from another image.
+        seed_overlap: How well it comes back from another seed, from 0 to 1, and
+        half_overlap: from each half of the class's images.
+        effect: The mean fall in the class's logit when it is hidden; None if that was not measured.
+        random_effect: The same, when an area of the same shape is hidden elsewhere.
+        guess: The name that the image-text model gave, if it was sure enough.
+        given_name: The name that the user gave.
+        suspicion: What suspects are ranked by. It is no probability.
+        suspect: Why it may be a shortcut, or None.
+    """
+
+    id: int
+    class_name: str
+    share: float
+    coverage: float
+    examples: list[Example]
+    seed_overlap: float
+    half_overlap: float
+    effect: float | None = None
+    random_effect: float | None = None
+    guess: str | None = None
+    given_name: str | None = None
+    suspicion: float = 0.0
+    suspect: str | None = None
+
+    @property
+    def name(self) -> str | None:
+        """Your name for it, or else the machine's guess. Set it to None to drop both."""
+        return self.given_name or self.guess
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        if not isinstance(name, str | None):
+            raise UsageError(f"A pattern's name must be text or None; got {name!r}.")
+        self.given_name = tidy(name or "") or None
+        self.guess = self.given_name and self.guess
+
+    @property
+    def name_is_guess(self) -> bool:
+        return self.given_name is None and self.guess is not None
+
+    @property
+    def title(self) -> str:
+        """Its id and its name, with a question mark after a guess."""
+        return printable(f"#{self.id} {self.name or ''}".rstrip() + "?" * self.name_is_guess)
+
+    def to_dict(self) -> dict[str, Any]:
+        examples = [example.to_dict() for example in self.examples]
+        named = {"name": self.name, "name_is_guess": self.name_is_guess}
+        return {**vars(self), **named, "examples": examples}
+
+    def __repr__(self) -> str:
+        about = f"{self.title}, {self.share:.0%} of the evidence for {printable(self.class_name)}"
+        return f"Pattern({about}{', suspect' if self.suspect else ''})"
+
+
+class ConfusedPair(NamedTuple):
+    """Images of one class that the model calls another.
+
+    Attributes:
+        mistakes: How many.
+        rate: Their share of the true class's images.
+        rows: Which.
+        behind: The predicted class's pattern that brings most evidence in them, if any does.
+    """
+
+    true_class: str
+    predicted_class: str
+    mistakes: int
+    rate: float
+    rows: list[int]
+    behind: Pattern | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self._asdict(), "behind": self.behind and self.behind.id}
+
+
+class Reason(NamedTuple):
+    """A pattern, and its mean weight in the margin between two classes, in logits."""
+
+    pattern: Pattern
+    weight: float
+
+
+@dataclass(frozen=True, repr=False)
+class Contrast:
+    """What sets two classes apart, in the model's view.
+
+    Attributes:
+        classes: The two names.
+        telling: By class: its patterns that speak for it, and against the other, in its images.
+        mistakes: By true class: the rows that were called the other.
+        behind: By true class: the other's patterns that speak in those rows.
+    """
+
+    classes: tuple[str, str]
+    telling: dict[str, list[Reason]]
+    mistakes: dict[str, list[int]]
+    behind: dict[str, list[Reason]]
+
+    def to_dict(self) -> dict[str, Any]:
+        def plain(reasons: dict[str, list[Reason]]) -> dict[str, Any]:
+            return {
+                name: [{"pattern": one.pattern.id, "weight": one.weight} for one in own]
+                for name, own in reasons.items()
+            }
+
+        parts = {"telling": plain(self.telling), "behind": plain(self.behind)}
+        return {"classes": list(self.classes), "mistakes": self.mistakes, **parts}
+
+    def __repr__(self) -> str:
+        def listed(reasons: list[Reason]) -> str:
+            return ", ".join(f"{p.title} ({weight:+.1f})" for p, weight in reasons[:3]) or "nothing"
+
+        lines = []
+        for own, other in (self.classes, self.classes[::-1]):
+            lines.append(f"{own} rather than {other} rests on {listed(self.telling[own])}.")
+            if rows := self.mistakes[own]:
+                lines.append(
+                    f"  {len(rows):,} of {own}'s images are called {other}, because of "
+                    f"{listed(self.behind[own])}."
+                )
+        return "\n".join(map(printable, [*lines, "Weights are in logits, for an average image."]))

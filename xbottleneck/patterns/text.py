@@ -1,0 +1,95 @@
+"""An audit in words."""
+
+from collections.abc import Sequence
+
+from xbottleneck.base.names import printable
+from xbottleneck.base.text import percent, table_text
+from xbottleneck.patterns.results import ConfusedPair, Pattern
+from xbottleneck.patterns.state import AuditState
+
+CAUTION = (
+    "An audit cannot show that a model is free of shortcuts: it sees only these images, and misses "
+    "what is faint or spread over the whole picture."
+)
+KEY = (
+    "Share is of the class's evidence. Effect is the fall in its logit when the pattern is hidden, "
+    "and random that for the same area elsewhere. A name with ? is a machine's guess."
+)
+_MOST_CLASSES = 10
+
+
+def headline(audit: AuditState) -> str:
+    if not (suspects := audit.suspects):
+        return "No pattern stands out as a shortcut. Look through each class's crops to judge."
+    first, count = suspects[0], len(suspects)
+    some = "1 pattern may be a shortcut" if count == 1 else f"{count} patterns may be shortcuts"
+    return (
+        f"{some}. Look first at {first.title}, which brings {first.share:.0%} of the evidence for "
+        f"{printable(first.class_name)}."
+    )
+
+
+def facts(pattern: Pattern) -> list[str]:
+    lines = [
+        f"{pattern.share:.0%} of the evidence, in {pattern.coverage:.0%} of the class's images"
+    ]
+    if pattern.effect is not None and pattern.random_effect is not None:
+        effects = (
+            f"{-round(effect, 1) + 0:+.1f}" for effect in (pattern.effect, pattern.random_effect)
+        )
+        lines.append("Hiding it moves the logit by {}; hiding elsewhere, by {}".format(*effects))
+    return lines
+
+
+def pattern_rows(patterns: Sequence[Pattern]) -> list[list[str]]:
+    """A table with its header first."""
+    has_effects = any(pattern.effect is not None for pattern in patterns)
+    rows = [["pattern", "class", "share", "in images", *["effect", "random"] * has_effects]]
+    for one in patterns:
+        effects = [
+            f"{effect:z.2f}" for effect in (one.effect, one.random_effect) if effect is not None
+        ]
+        shares = f"{one.share:.0%}", f"{one.coverage:.0%}"
+        rows.append([one.title, printable(one.class_name), *shares, *effects])
+    return rows
+
+
+def confusion(pair: ConfusedPair) -> str:
+    why = f", mostly for {pair.behind.title}" if pair.behind else ""
+    return printable(
+        f"{pair.true_class} is called {pair.predicted_class} in {pair.mistakes:,} of its images "
+        f"({pair.rate:.0%}){why}."
+    )
+
+
+def remarks(audit: AuditState) -> list[str]:
+    stability, accuracy = audit.stability, audit.accuracy
+    right = "" if accuracy is None else f" The model is right on {percent(accuracy)} of them."
+    return [
+        f"{len(audit.patterns):,} patterns were found in {len(audit.record.rows):,} images.{right}",
+        f"They come back with an overlap of {stability['seeds']:.0%} from another seed, and of "
+        f"{stability['halves']:.0%} from half of the images.",
+        *map(printable, audit.notes),
+        CAUTION,
+    ]
+
+
+def audit_text(audit: AuditState) -> str:
+    blocks, numbers = [headline(audit)], range(2, 6)
+    if suspects := audit.suspects:
+        reasons = ["why it is suspect", *(pattern.suspect or "" for pattern in suspects)]
+        rows = [[*row, why] for row, why in zip(pattern_rows(suspects), reasons, strict=True)]
+        blocks.append(table_text(rows, range(2, len(rows[0]) - 1)))
+    largest = [
+        pattern for own in list(audit.by_class.values())[:_MOST_CLASSES] for pattern in own[:3]
+    ]
+    rest = len(audit.by_class) - _MOST_CLASSES
+    more = f"\n  ... and {rest:,} more classes" if rest > 0 else ""
+    blocks += [
+        "What each class relies on most:",
+        table_text(pattern_rows(largest), numbers) + more,
+        KEY,
+    ]
+    if audit.confusions:
+        blocks.append("\n".join(map(confusion, audit.confusions)))
+    return "\n\n".join([*blocks, "\n".join(remarks(audit))])
