@@ -1,61 +1,143 @@
-"""Default debates on the test splits, beside random players.
+"""Default debates on the test splits, beside random and learned players.
 
-    python benchmarks/debate_quality.py [--mnist FOLDER] [--shapes] [--wbcatt FOLDER] [--cub FOLDER]
+    python benchmarks/debate_quality.py [--mnist FOLDER] [--wbcatt FOLDER] [--cub FOLDER] --out FOLDER
 
-Digits and shapes get the plain CNN of `xbottleneck reproduce debates`, on the same subsets. The
-others get a linear head on a frozen, pretrained ResNet-18. Each seed fits a new debate, and on the
-photographs a new head too. An interval spans those of all seeds.
+Digits get the plain CNN of `xbottleneck reproduce debates`. Photographs get a linear head on a
+frozen, pretrained backbone. The checks that need more passes use the first 60 test images.
 """
 
 import argparse
-import statistics
-import tempfile
+import copy
 from pathlib import Path
 
 import real_data
-import timm
+import torch
+from torch import Tensor, nn
 
 import xbottleneck as xb
 from xbottleneck.evaluation.runs import subset
 from xbottleneck.papers.classifiers import trained_classifier
+from xbottleneck.patterns.effects import enlarged
+from xbottleneck.patterns.findings import region_of
+from xbottleneck.patterns.places import directions, pooled
+
+SHOWN = ("surrogate_agreement", "faithfulness", "contested", "mistakes_flagged")
+SHOWN += ("mistakes_flagged_by_softmax",)
 
 
-def report(name: str, data: xb.Data, classifiers: list[xb.ConceptModel]) -> None:
-    results, seconds = [], []
-    for seed, classifier in enumerate(classifiers):
-        debater = xb.wrap_with_debate(classifier)
-        seconds.append(xb.fit(debater, data, seed=seed).seconds)
-        results.append(xb.evaluate(debater, data, seed=seed))
-    print(f"{name}: {results[0].size:,} test images; fits took {[round(s) for s in seconds]} s")
-    for metric in results[0]:
-        values = [result[metric] for result in results if metric in result]
-        ends = [end for result in results for end in result.intervals.get(metric, ())]
-        controls = [result.controls[metric] for result in results if metric in result.controls]
-        line = f"  {metric:28} {statistics.mean(values):6.3f}"
-        line += f"  {min(ends):6.3f} to {max(ends):6.3f}" if ends else " " * 18
-        print(line + (f"  random {statistics.mean(controls):.3f}" if controls else ""), flush=True)
+def twins(debates: list[xb.Debate]) -> float:
+    """The share of arguments whose map, at 28×28, correlates over .7 with another in the debate."""
+    found = []
+    for debate in debates:
+        maps = pooled(torch.stack([a.map for a in debate.arguments if a.map.any()]), (28, 28))
+        likeness = torch.atleast_2d(maps.flatten(1).corrcoef()).fill_diagonal_(0)
+        found += (likeness > 0.7).any(1).tolist()
+    return sum(found) / len(found)
+
+
+def hiding(debater: xb.Debater, x: Tensor, games: xb.Debates) -> list[float]:
+    """For each side: how often hiding its first argument, under the mean colour, costs it margin."""
+    rates = []
+    for side, sign in ((0, 1), (1, -1)):
+        grids, used = games.grids[:, side], games.weights[:, side] > 0
+        cover = enlarged(region_of(grids.flatten(1)).view_as(grids), x)
+        hidden = x.lerp(x.mean((2, 3), keepdim=True), cover)
+        margin = -debater(hidden).gather(1, games.claims).diff()[:, 0]
+        rates.append(round(float((sign * (games.margin - margin) > 0)[used].float().mean()), 3))
+    return rates
+
+
+def likeness(debater: xb.Debater, true: xb.Debater, x: Tensor) -> float:
+    """The mean cosine between an argument's places and the true centre of the pattern it names."""
+    games, dictionary = debater.predict(x), true.surrogate.dictionary
+    features = pooled(debater.classifier.logits_and_map(x)[1], games.grids.shape[2:])
+    centres = dictionary.centres[games.codes]
+    cosines = centres @ directions(features, dictionary.mean).mT
+    return round(float((cosines * games.grids.flatten(2)).sum() / games.grids.sum()), 3)
+
+
+def among_all_classes(debater: xb.Debater, x: Tensor, games: xb.Debates) -> float:
+    """Faithfulness if the argued places bring their evidence to every class, and not just two."""
+    features = debater.classifier.logits_and_map(x)[1].flatten(2)
+    argued = (games.grids.flatten(2) > 0).any(1).float()
+    mean = (features * argued[:, None]).sum(2) / argued.sum(1, keepdim=True)
+    return float((debater.classify(mean).argmax(1) == games.prediction).float().mean())
+
+
+def report(name: str, data: xb.Data, classifier: nn.Module, args: argparse.Namespace) -> None:
+    audit = xb.audit(classifier, data, split="train", names=False, effects=False, progress=False)
+    debater = xb.wrap_with_debate(classifier, audit=audit)
+    xb.fit(debater, data, progress=False)
+    xb.save(debater, args.out / name)
+    scores = xb.evaluate(debater, data, [*SHOWN], progress=False)
+    print(f"\n{name}: {len(audit.patterns)} patterns\n{scores}")
+    rows = data.rows("test")[
+        torch.randperm(len(data.rows("test")), generator=torch.Generator().manual_seed(0))
+    ]
+    with torch.no_grad():
+        x = data.inputs.batch(rows[:60].tolist(), debater.backbone.preprocessing)
+        games = debater.predict(x)
+        print(
+            f"  Unexplained: at most {games.unexplained.abs().max():.1e}, on average {games.unexplained.abs().mean():.1e}, of a mean margin of {games.margin.mean():.2f}"
+        )
+        print(f"  Hiding each side's first argument costs it margin: {hiding(debater, x, games)}")
+        print(f"  Twins: {twins([debater.explain(one) for one in x[:20]]):.3f}", flush=True)
+        if "ResNet" not in name:
+            return
+        parts = (
+            data.inputs.batch(own.tolist(), debater.backbone.preprocessing)
+            for own in rows.split(20)
+        )
+        rates = [(among_all_classes(debater, one, debater.predict(one)), len(one)) for one in parts]
+        print(f"  Faithfulness among all classes: {sum(r * n for r, n in rates) / len(rows):.3f}")
+    shuffled, small = (
+        copy.deepcopy(debater),
+        xb.wrap_with_debate(classifier, features=1, names=False),
+    )
+    centres = shuffled.surrogate.dictionary.centres
+    centres.copy_(centres[torch.randperm(len(centres), generator=torch.Generator().manual_seed(0))])
+    xb.fit(small, data, progress=False)
+    with torch.no_grad():
+        changed = (shuffled.predict(x).codes[:, 0] != games.codes[:, 0]).float().mean()
+        figures = (
+            likeness(debater, debater, x),
+            likeness(shuffled, debater, x),
+            likeness(small, small, x),
+        )
+    print(
+        f"  Likeness as fitted, shuffled and with one entry: {figures}; shuffling changes {changed:.0%} of first arguments"
+    )
+    learned = xb.wrap_with_debate(classifier, audit=audit, players=("learned", "learned"))
+    xb.fit(learned, data, progress=False)
+    same = (learned.predict(x).features == games.features)[games.weights > 0].float().mean()
+    faithful = xb.evaluate(learned, data, "faithfulness", progress=False)["faithfulness"]
+    print(
+        f"  Learned players: faithfulness {faithful:.3f}; {same:.0%} of moves are the greedy ones"
+    )
+    print(
+        xb.compare(debater, data, ["debate", "gradcam"], ["deletion"], images=30, progress=False),
+        flush=True,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--mnist", type=Path, metavar="FOLDER")
-    parser.add_argument("--shapes", action="store_true")
-    real_data.add_folders(parser)
+    for folder in ("mnist", "wbcatt", "cub", "out"):
+        parser.add_argument(f"--{folder}", type=Path, required=folder == "out")
+    parser.add_argument(
+        "--backbones", nargs="+", choices=real_data.BACKBONES, default=["ResNet-18"]
+    )
     args = parser.parse_args()
-
-    small = [("MNIST", xb.datasets.mnist(args.mnist), 3)] if args.mnist else []
-    small += [("Shapes", xb.datasets.shapes(8000, size=32), 6)] if args.shapes else []
-    for name, whole, epochs in small:
-        data = subset(whole, {"train": 6000, "val": 1000, "test": 2000})
-        with tempfile.TemporaryDirectory() as folder:
-            classifier = trained_classifier(data, "plain", epochs, Path(folder) / "model", True)
-        report(name, data, [classifier] * args.seeds)
+    if args.mnist:
+        data = subset(xb.datasets.mnist(args.mnist), {"train": 6000, "val": 1000, "test": 2000})
+        report(
+            "MNIST", data, trained_classifier(data, "plain", 3, args.out / "digits", False), args
+        )
     for name, data in real_data.photographs(args).items():
-        net = timm.create_model("resnet18", pretrained=True)
-        heads = [xb.wrap_classifier(net) for _ in range(args.seeds)]
-        for seed, head in enumerate(heads):
-            xb.fit(head, data, seed=seed)
-        report(name, data, heads)
+        for backbone in args.backbones:
+            head = xb.wrap_classifier(real_data.backbone(backbone))
+            xb.fit(head, data, progress=False)
+            report(f"{name}-{backbone}", data, head, args)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The cost of debating a batch, as a ratio to ResNet-18's own forward pass at 224 px.
+"""The cost of debating a batch, as a ratio to the model's own forward pass at 224 px.
 
     python benchmarks/debate_speed.py
 
@@ -25,15 +25,17 @@ def seconds(call: Callable[[torch.Tensor], object], x: torch.Tensor) -> float:
 
 def main() -> None:
     warnings.simplefilter("ignore", xb.XBottleneckWarning)
-    data = xb.datasets.shapes(60)
-    for classes in (30, 1000):
-        net = timm.create_model("resnet18", num_classes=classes).eval()
-        debater = xb.wrap_with_debate(net)
+    data = xb.datasets.shapes(24)
+    for name, classes in (("resnet18", 30), ("resnet18", 1000), ("vit_small_patch16_224", 30)):
+        net = timm.create_model(name, num_classes=classes).eval()
+        debater = xb.wrap_with_debate(net, names=False)
         xb.fit(debater, data, epochs=1, cache=False)
-        for batch in (1, 8, 32):
+        for batch in (8, 1):
             x = torch.randn(batch, 3, 224, 224)
-            ratios = [seconds(debater.predict, x) / seconds(net, x) for _ in range(11)]
-            print(f"{classes:5} classes, batch of {batch:2}: {statistics.median(ratios):.2f}")
+            ratios = [seconds(debater.predict, x) / seconds(net, x) for _ in range(7)]
+            print(f"{name}, {classes} classes, batch of {batch}: {statistics.median(ratios):.2f}")
+        ratios = [seconds(debater.explain, x) / seconds(net, x) for _ in range(5)]
+        print(f"  explain: {statistics.median(ratios):.1f}")
 
 
 if __name__ == "__main__":

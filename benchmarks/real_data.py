@@ -52,5 +52,8 @@ def add_folders(parser: argparse.ArgumentParser) -> None:
 
 
 def photographs(args: argparse.Namespace) -> dict[str, xb.Data]:
-    readers = {"WBCAtt": (wbcatt, args.wbcatt), "CUB": (xb.datasets.cub, args.cub)}
-    return {name: read(folder) for name, (read, folder) in readers.items() if folder}
+    """All of CUB, and a quarter of WBCAtt, which suits a CPU."""
+    found = {"CUB": xb.datasets.cub(args.cub, verify=False)} if args.cub else {}
+    if args.wbcatt:
+        found["WBCAtt"] = part(wbcatt(args.wbcatt), train=1500, val=300, test=700)
+    return found

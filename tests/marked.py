@@ -42,7 +42,9 @@ def declared(net, **more):
 
 
 def batch(data):
-    return data.inputs.batch(range(len(data)), xb.wrap_classifier(declared(Net())).backbone.preprocessing)
+    return data.inputs.batch(
+        range(len(data)), xb.wrap_classifier(declared(Net())).backbone.preprocessing
+    )
 
 
 def trained_net(data, outputs=3, loss=nn.functional.cross_entropy):

@@ -32,7 +32,17 @@ def test_the_output_is_the_classifiers_own_and_the_classifier_is_left_alone(shap
     assert torch.allclose(debater.train()(x), before.eval()(x), atol=1e-6)
 
 
-def test_learned_players_are_faithful_and_beat_random_ones(debater, planted):
+@pytest.fixture(scope="module")
+def distilled(patch_classifier, planted):
+    debater = xb.wrap_with_debate(patch_classifier, surrogate="evidence")
+    xb.fit(debater, planted, epochs=2, cache=False)
+    return debater
+
+
+def test_learned_players_are_faithful_and_beat_random_ones(distilled, planted):
+    debater = distilled
+    with pytest.raises(xb.UsageError, match="rival= needs a debate over patterns"):
+        debater.explain(planted.inputs[0], rival=1)
     result = xb.evaluate(debater, planted, progress=False)
     assert result["surrogate_agreement"] > 0.98 and result["faithfulness"] > 0.95
     assert result["faithfulness_against_greedy"] > 0.95
@@ -50,7 +60,9 @@ def test_metrics_match_counts_made_from_the_games(debater, planted):
     expected = {
         "faithfulness": (games.verdict == games.prediction).float().mean(),
         "completeness": (games.verdict == planted.labels[rows]).float().mean(),
-        "consensus": (games.prediction == games.claims.T).all(0).float().mean(),
+        "consensus": ((games.prediction == games.surrogate_prediction) & ~games.contested)
+        .float()
+        .mean(),
         "split_ratio": len(pro) / (len(pro) + len(con)),
         "code_overlap": len(pro & con) / len(pro | con),
     }
@@ -76,7 +88,7 @@ def test_a_debate_has_the_fixed_shape(debater, planted):
     assert [a.feature for a in debate.arguments] == debater.predict(image).features[0].tolist()
     for argument in debate.arguments:
         assert argument.map.shape == (64, 64) and argument.strength in (-1, 1)
-        assert (argument.map.min(), argument.map.max()) == (0, 1)
+        assert (argument.map.min(), argument.map.max()) == (0, argument.weight != 0)
     assert len(debate.arguments[0].examples) == 3 and debate.trusted
     assert debate.claim_names[0] == debate.class_name == debate.arguments[0].claim_name
     assert json.loads(json.dumps(debate.to_dict()))["verdict"] == debate.verdict
@@ -91,7 +103,8 @@ def test_names_stay_text_in_the_transcript_the_picture_and_the_notebook(debater,
     assert "\x1b" not in str(debate) and "<b>" not in debate._repr_html_()
 
 
-def test_a_surrogate_that_disagrees_says_so(debater, planted):
+def test_a_surrogate_that_disagrees_says_so(distilled, planted):
+    debater = copy.deepcopy(distilled)
     debater.surrogate.linear.weight.neg_()
     debate = debater.explain(planted.inputs[0], trace=False)
     assert not debate.trusted and "Do not trust this debate" in str(debate)

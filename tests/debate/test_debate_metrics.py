@@ -42,7 +42,7 @@ class Scripted(DebateTrial):
 
 
 def trial(labels=LABELS):
-    model = SimpleNamespace(recipe=SimpleNamespace(codebook_size=10))
+    model = SimpleNamespace(num_classes=3, surrogate=SimpleNamespace(n_codes=10))
     hand = SimpleNamespace(codes=tensor(CODES))
     return Scripted(model, tensor(labels), tensor(LOGITS, dtype=torch.float32), hand)
 
@@ -77,3 +77,11 @@ def test_errors_are_counted_among_the_labelled_debates_of_their_own_kind():
     assert metrics.error_when_contested(trial([1, 0, 1, 2, 2])) == 0
     with pytest.raises(xb.NotApplicable, match="no debate was conceded"):
         metrics.error_when_agreed(trial([-1, 0, 1, 2, -1]))
+
+
+def test_contested_debates_and_the_softmax_flag_as_many_images():
+    # Image 1 and 2 are mistakes, and the labelled images 1, 2 and 3 are contested.
+    sure = trial()
+    sure.logits[1, 0] = 9
+    assert metrics.mistakes_flagged(sure) == 1
+    assert metrics.mistakes_flagged_by_softmax(sure) == 0.5

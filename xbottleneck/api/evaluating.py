@@ -1,11 +1,15 @@
 """`evaluate`: measuring a model on one split."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
+
+from torch import nn
 
 from xbottleneck.api.protocol import Model, require_model
 from xbottleneck.api.training_images import report_seen
 from xbottleneck.base.checks import check_options, check_seed
 from xbottleneck.base.choices import ChoiceLike
+from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import DataError
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.evaluation.results import Evaluation
@@ -23,6 +27,7 @@ def evaluate(
     seed: int = 0,
     cache: CacheLike = True,
     progress: bool = True,
+    device: DeviceLike = "auto",
 ) -> Evaluation:
     """Measure a trained model. The result is a dict of metric name to value, and prints as a table.
 
@@ -39,6 +44,7 @@ def evaluate(
         seed: For whatever a metric draws at random.
         cache: False to cache no features, or a folder to cache them in.
         progress: Show progress bars on standard error.
+        device: As for `fit`.
     """
     require_model(model).require_trained("evaluate")
     data = as_data(data, split, progress=progress)
@@ -46,8 +52,9 @@ def evaluate(
     chosen, options = choose_metrics(metrics, trial_type), {"players": players}
     given = {name: value for name, value in options.items() if value is not None}
     check_options(trial_type.subject, trial_type.of, given, skip=6)
-    trial = trial_type.of(model, data, rows, check_seed(seed), cache, progress, **given)
-    result = measure(trial, chosen, split, were_named=metrics is not None)
+    with placed(cast(nn.Module, model), device):
+        trial = trial_type.of(model, data, rows, check_seed(seed), cache, progress, **given)
+        result = measure(trial, chosen, split, were_named=metrics is not None)
     if metrics is None and not result:
         raise DataError(f"The {split} split has no class or concept labels to measure against.")
     result.notes += report_seen(model, data, rows, split)

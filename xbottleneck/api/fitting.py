@@ -7,6 +7,7 @@ from typing import Any
 
 from xbottleneck.api.protocol import Model, require_model
 from xbottleneck.api.training_images import remember
+from xbottleneck.base.devices import DeviceLike
 from xbottleneck.base.errors import TrainingError
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.features.cache import CacheLike
@@ -29,6 +30,7 @@ def fit(
     resume: CacheLike | None = None,
     log_dir: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    device: DeviceLike = "auto",
     **settings: Any,
 ) -> History:
     """Train a wrapped model in place, and keep the weights with the lowest validation loss.
@@ -56,6 +58,8 @@ def fit(
             ``augment`` or ``on_epoch`` is a function, since a change to that cannot be seen.
         log_dir: A folder for TensorBoard's logs.
         progress: Show progress bars on standard error.
+        device: Where it trains. ``"auto"`` leaves a model on its accelerator, or else takes the
+            best that there is. The model ends where it began.
         settings: Those of the model's own method. A concept model or a plain classifier takes
             ``finetune``, ``recipe``, ``schedule``, ``backbone_learning_rate``, ``dropout``,
             ``concept_weight``, ``randint``, ``swap``, ``balance`` and ``augment``:
@@ -65,7 +69,7 @@ def fit(
     settings |= {"seed": seed, "epochs": epochs, "patience": patience, "batch_size": batch_size}
     settings |= {"learning_rate": learning_rate, "weight_decay": weight_decay}
     settings |= {"optimizer": optimizer, "on_epoch": on_epoch, "cache": cache, "resume": resume}
-    settings |= {"log_dir": log_dir, "progress": progress}
+    settings |= {"log_dir": log_dir, "progress": progress, "device": device}
     chosen = require_model(model).settings_type.of(settings)
     data = as_data(data, "train", progress=progress)
     try:

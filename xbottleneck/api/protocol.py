@@ -1,17 +1,17 @@
 """All that the library asks of a method's model, and the list of methods."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol, Self, cast
 
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.wrapped import Saved, WrappedModel
-from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.errors import UsageError
 from xbottleneck.concepts.model import Classifier, ConceptModel
 from xbottleneck.data.dataset import Data
 from xbottleneck.debate.model import Debater
+from xbottleneck.evaluation.inputs import Asked
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.patterns.model import Audit
@@ -49,22 +49,10 @@ class Model(Protocol):
     def train_on(self, data: Data, settings: Any) -> History:
         """Train in place, with an instance of `settings_type`."""
 
-    def explain_with(
-        self,
-        image: Any,
-        corrections: Sequence[str],
-        policy: ChoiceLike,
-        maps: bool,
-        label: str | None,
-        batch_size: int,
-    ) -> Any:
+    def explain_with(self, image: Any, asked: Asked) -> Any:
         """For the command line: a result that prints, and has ``plot`` and ``to_dict``.
 
-        Args:
-            image: One; or a list or a folder, for which the result is `Explanations`.
-            corrections: As typed: ``CONCEPT=VALUE``.
-            maps: Whether the result will be drawn.
-            label: Which of many labels to explain.
+        For a list or a folder it is `Explanations`.
         """
 
     def section(self, request: ReportRequest) -> Section:

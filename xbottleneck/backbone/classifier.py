@@ -128,6 +128,10 @@ class FrozenClassifier(nn.Module):
         logits = self._decide(outputs)
         return torch.cat([-logits, logits], 1) if logits.shape[1] == 1 else logits
 
+    def as_logits(self, scores: Tensor) -> Tensor:
+        """What `finish` would have given, from what `scores` gave."""
+        return functional.pad(scores[:, 1:], (1, 0)) if self.has_one_logit else scores
+
     def probabilities(self, scores: Tensor) -> Tensor:
         """From what calling this classifier gave."""
         is_each_alone = self.many_labels or self.has_one_logit

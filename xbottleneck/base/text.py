@@ -18,3 +18,8 @@ def table_text(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str
 
 def percent(rate: float | None) -> str:
     return "" if rate is None else f"{100 * rate:.1f}%"
+
+
+def signed(value: float) -> str:
+    """With two decimals and a true minus sign, and never "−0.00"."""
+    return f"{value:+z.2f}".replace("-", "−")

@@ -25,6 +25,13 @@ def debate(
     about: Annotated[
         str | None, typer.Option(help="Which of many labels to debate, against its absence.")
     ] = None,
+    rival: options.Rival = None,
+    audit: Annotated[
+        str | None, typer.Option(help="A saved audit of the model, whose patterns are argued.")
+    ] = None,
+    names: Annotated[
+        bool | None, typer.Option(help="Guess names for the patterns. It needs the extra text.")
+    ] = None,
     input_size: options.InputSize = None,
     crop_pct: options.CropPct = None,
     tables: options.Tables = options.NO_TABLES,
@@ -32,7 +39,7 @@ def debate(
     con: options.Con = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="Arguments for each (4).")] = None,
     recipe: Annotated[str | None, typer.Option(help="default or published.")] = None,
-    codebook_size: Annotated[int | None, typer.Option(min=1, help="Its entries (256).")] = None,
+    codebook_size: Annotated[int | None, typer.Option(min=1, help="Its most entries.")] = None,
     distance: Annotated[str | None, typer.Option(help="euclidean or cosine.")] = None,
     committed: Annotated[
         bool | None, typer.Option(help="Whether the players' claims count in the reward.")
@@ -43,6 +50,7 @@ def debate(
     cache: options.Cache = True,
     resume: options.Resume = True,
     log_dir: options.LogDir = None,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Fit a debate on a folder of images, which need no labels; or debate one image.
@@ -51,6 +59,8 @@ def debate(
     xbottleneck debate resnet18 photos/ --out my-debate
     xbottleneck debate my-debate photo.jpg --plot debate.png
     """
+    from xbottleneck.base.devices import placed
+
     seats = options.seat(pro), options.seat(con)
     recipe_options = _given(
         rounds=rounds,
@@ -58,13 +68,20 @@ def debate(
         codebook_size=codebook_size,
         distance=distance,
         committed=committed,
+        names=names,
     )
     if not target.expanduser().exists():
         raise UsageError(f"{target} does not exist. Give a folder of images, or one image.")
     if not target.expanduser().is_dir():
         sizes = {"input_size": input_size, "crop_pct": crop_pct}
         fitting = _given(
-            out=out, checkpoint=checkpoint, classes=classes, about=about, epochs=epochs, **sizes
+            out=out,
+            checkpoint=checkpoint,
+            classes=classes,
+            about=about,
+            epochs=epochs,
+            audit=audit,
+            **sizes,
         )
         for name in recipe_options | fitting:
             flag = f"--{name.replace('_', '-')}"
@@ -73,7 +90,10 @@ def debate(
 
         loaded = classifiers.saved(model, backbone) if classifiers.is_saved(model) else None
         debater = require_debate(loaded, model)
-        result = debater.explain(target, players=seats, seed=seed, trace=plot is not None)
+        with placed(debater, device):
+            result = debater.explain(
+                target, rival, players=seats, seed=seed, trace=plot is not None
+            )
         options.show(result, plot, as_json)
         return
 
@@ -88,29 +108,36 @@ def debate(
     check_target(out.expanduser())
     if Path(model).expanduser().resolve() == out.expanduser().resolve():
         raise UsageError("--out is the model's own folder. Save the debate in another.")
-    names = None if classes is None else read_text(classes.expanduser()).splitlines()
+    lines = None if classes is None else read_text(classes.expanduser()).splitlines()
     net = classifiers.classifier(model, checkpoint, input_size, backbone)
     debater = xb.wrap_with_debate(
         classifiers.with_many_labels(net) if tables.many_labels or about else net,
         label=about,
-        classes=names and [name.strip() for name in names if name.strip()],
-        players=[seat or "learned" for seat in seats],
+        classes=lines and [name.strip() for name in lines if name.strip()],
+        audit=None if audit is None else classifiers.saved(audit, backbone),
+        players=seats,
         input_size=input_size,
         preprocessing=_given(crop_pct=crop_pct),
         **recipe_options,
     )
     data = tables.images(target)
     options.say(repr(data))
-    kept: dict[str, Any] = {"cache": cache, "resume": resume and cache, "log_dir": log_dir}
+    kept: dict[str, Any] = {
+        "cache": cache,
+        "resume": resume and cache,
+        "log_dir": log_dir,
+        "device": device,
+    }
     history = options.save_even_if_interrupted(
         debater, out, lambda: xb.fit(debater, data, seed=seed, epochs=epochs, **kept)
     )
     options.say(f"Fitted in {history.seconds:.0f} s; saved to {out}")
     split = next(name for name in ("test", "val", "train") if name in data.splits)
     if plot is not None:
-        debater.explain(data.inputs[int(data.rows(split)[0])]).plot(plot)
+        with placed(debater, device):
+            debater.explain(data.inputs[int(data.rows(split)[0])], rival).plot(plot)
         options.say(f"Wrote {plot}, the debate of the first {split} image")
-    scores = xb.evaluate(debater, data, split=split, seed=seed, cache=cache)
+    scores = xb.evaluate(debater, data, split=split, seed=seed, cache=cache, device=device)
     record = {**scores.to_dict(), "model": str(out), "history": history.to_dict()}
     options.emit(str(scores), record, as_json)
 

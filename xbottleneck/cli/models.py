@@ -49,6 +49,7 @@ def fit(
     cache: options.Cache = True,
     resume: options.Resume = True,
     log_dir: options.LogDir = None,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Train a concept model on a folder of images, save it, and measure it on the test split."""
@@ -87,11 +88,12 @@ def fit(
         cache=cache,
         resume=resume and cache,
         log_dir=log_dir,
+        device=device,
     )
     history = options.save_even_if_interrupted(model, out, training)
     options.say(f"Trained for {len(history)} epochs in {history.seconds:.0f} s; saved to {out}")
     split = next(filter(data.is_labelled, ("test", "val", "train")))
-    result = xb.evaluate(model, data, split=split, cache=cache)
+    result = xb.evaluate(model, data, split=split, cache=cache, device=device)
     record = {**result.to_dict(), "model": str(out), "history": history.to_dict()}
     options.emit(str(result), record, as_json)
 
@@ -119,13 +121,16 @@ def explain(
     out: Annotated[
         Path | None, typer.Option("--out", "-o", help="Write the whole table to this CSV file.")
     ] = None,
+    rival: options.Rival = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Images that are run at once.")] = 32,
     backbone: classifiers.Backbone = None,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Show why a saved model gives an image its class, or each image in a folder."""
+    from xbottleneck.base.devices import choose_device
     from xbottleneck.evaluation.explanations import check_csv, check_folder
-    from xbottleneck.evaluation.inputs import is_many
+    from xbottleneck.evaluation.inputs import Asked, is_many
 
     is_one = len(image) == 1 and not is_many(image[0])
     if out is not None:
@@ -133,9 +138,10 @@ def explain(
     if plot is not None and not is_one:
         check_folder(plot)
     given = image[0] if len(image) == 1 and not (is_one and out) else image
-    results = classifiers.saved(model, backbone).explain_with(
-        given, intervene or [], options.choice(policy), plot is not None, about, batch_size
-    )
+    chosen, loaded = options.choice(policy), classifiers.saved(model, backbone)
+    asked = Asked(intervene or [], chosen, plot is not None, about, rival, batch_size, device)
+    # Its maps are made only when they are drawn, so the model stays on the device to the end.
+    results = loaded.to(choose_device(device)).explain_with(given, asked)
     if out is not None:
         options.say(f"Wrote {results.to_csv(out)}")
     options.show(results[0] if is_one and out else results, plot, as_json)
@@ -154,6 +160,7 @@ def evaluate(
     con: options.Con = None,
     backbone: classifiers.Backbone = None,
     cache: options.Cache = True,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Measure a saved model on labelled images. A debate needs no labels."""
@@ -161,5 +168,7 @@ def evaluate(
     data = tables.images(folder, getattr(loaded, "concepts", []))
     players = (options.seat(pro), options.seat(con)) if pro or con else None
     metrics = options.choices(metric)
-    result = xb.evaluate(loaded, data, metrics, split=split, players=players, cache=cache)
+    result = xb.evaluate(
+        loaded, data, metrics, split=split, players=players, cache=cache, device=device
+    )
     options.emit(str(result), result.to_dict(), as_json)

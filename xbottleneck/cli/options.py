@@ -46,6 +46,8 @@ Corrections = Annotated[
     typer.Option(help="A table from the report or the labelling page; repeat for more."),
 ]
 Points = Annotated[Path | None, typer.Option(help="A table of image, place, x and y.")]
+Rival = Annotated[str | None, typer.Option(help="In a debate, the class to argue against.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda, or the like of cuda:1.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

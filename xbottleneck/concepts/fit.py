@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from xbottleneck.base import parallel
+from xbottleneck.base.devices import choose_device
 from xbottleneck.base.seeding import seeded
 from xbottleneck.concepts import preparation
 from xbottleneck.concepts.loss import ConceptLoss
@@ -29,7 +30,7 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(seeded(seed, parallel.state().device))
+        stack.enter_context(seeded(seed, choose_device(settings.device, model)))
         fresh = not model.is_trained
         preparation.make_ready(model, aligned)
         on_images, concept_weight = takes_images(model.backbone), settings.concept_weight
@@ -54,7 +55,7 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
         about = model.kind, model.options, getattr(augment, "__qualname__", type(augment))
         trainer = stack.enter_context(training(settings, model, model.backbone, aligned, *about))
         history, train_on = trainer.history, functools.partial(run_stage, trainer=trainer)
-        with _borrowed(model, trainer.accelerator.device):
+        with _borrowed(model, trainer.device):
             # An unseeded backbone starts with other weights in each process.
             parallel.sync_weights(model)
             try:

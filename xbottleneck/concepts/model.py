@@ -8,6 +8,7 @@ from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.wrapped import Saved
 from xbottleneck.base import registry
 from xbottleneck.base.choices import ChoiceLike
+from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import StorageError, UsageError
 from xbottleneck.base.names import quote
 from xbottleneck.concepts.explain import Wanted, explain_image, explain_images
@@ -22,7 +23,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.data.schema import Concept, Concepts
 from xbottleneck.data.task import find_label, task_of
-from xbottleneck.evaluation.inputs import is_many
+from xbottleneck.evaluation.inputs import Asked, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.training.history import History
 
@@ -58,6 +59,7 @@ class ConceptModel(ConceptNetwork):
         policy: ChoiceLike | None = "expected_change",
         by: str = "group",
         batch_size: int = 32,
+        device: DeviceLike = "auto",
         progress: bool = True,
     ) -> Any:
         """Why an image gets its class: each concept's value, contribution and heat map.
@@ -73,28 +75,23 @@ class ConceptModel(ConceptNetwork):
                 that, and the search for a correction that would change the class.
             by: Whether that question is about a ``"group"`` or a ``"concept"``.
             batch_size: How many images of a folder or a list the backbone takes at once.
+            device: Where those run. One image runs wherever the model is.
             progress: Show a progress bar for those, on standard error.
         """
         self.require_trained("explain")
         index = None if label is None else find_label(label, self.classes, self.many_labels)
         wanted = Wanted(maps, policy, by, index)
-        if is_many(image):
+        if not is_many(image):
+            return explain_image(self, image, intervene, wanted)
+        with placed(self, device):
             return explain_images(self, image, intervene, wanted, batch_size, progress)
-        return explain_image(self, image, intervene, wanted)
 
-    def explain_with(
-        self,
-        image: Any,
-        corrections: Sequence[str],
-        policy: ChoiceLike,
-        maps: bool,
-        label: str | None = None,
-        batch_size: int = 32,
-    ) -> Any:
-        given = dict(_correction(text, self.concepts) for text in corrections)
-        return self.explain(
-            image, given or None, label=label, maps=maps, policy=policy, batch_size=batch_size
-        )
+    def explain_with(self, image: Any, asked: Asked) -> Any:
+        if asked.rival is not None:
+            raise UsageError("A rival is for a debate, but this model is not one.")
+        given = dict(_correction(text, self.concepts) for text in asked.corrections)
+        names = ("label", "maps", "policy", "batch_size", "device")
+        return self.explain(image, given or None, **{name: getattr(asked, name) for name in names})
 
     def train_on(self, data: Data, settings: ConceptSettings) -> History:
         return fit_concepts(self, data, settings)

@@ -117,16 +117,21 @@ def find_label(label: object, names: Sequence[str], many_labels: bool) -> int:
             "input, and that class is what is explained. Leave the label out; or, if it is a "
             "model of your own whose logits are for sigmoids, use xb.declare(many_labels=True)."
         )
-    if isinstance(label, Integral) and not isinstance(label, bool):
-        if not 0 <= int(label) < len(names):
-            raise UsageError(f"There is no label {label}; they run from 0 to {len(names) - 1}.")
-        return int(label)
-    if key(label) not in (keys := list(map(key, names))):
+    return find_class(label, names, "label")
+
+
+def find_class(given: object, names: Sequence[str], noun: str = "class") -> int:
+    """A class's index, from its name or its index."""
+    if isinstance(given, Integral | Tensor) and not isinstance(given, bool):
+        if not 0 <= int(given) < len(names):
+            raise UsageError(f"There is no {noun} {given}; they run from 0 to {len(names) - 1}.")
+        return int(given)
+    if key(given) not in (keys := list(map(key, names))):
         raise UsageError(
-            f"There is no label {quote(label)}; the model has {quote_all(names)}."
-            f"{suggest(label, names)}"
+            f"There is no {noun} {quote(given)}; the model has {quote_all(names)}."
+            f"{suggest(given, names)}"
         )
-    return keys.index(key(label))
+    return keys.index(key(given))
 
 
 def columns(labels: Tensor) -> Tensor:

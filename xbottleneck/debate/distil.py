@@ -66,7 +66,7 @@ def fit_surrogate(
     Args:
         directions: From `class_directions`.
     """
-    surrogate = debater.surrogate
+    surrogate = debater.distilled
     count = min(_SAMPLE_IMAGES, max(1, _SAMPLE_PLACES // train.maps[0, 0].numel()))
     sample = train.maps[torch.randperm(len(train.rows))[:count]]
     surrogate.standardise(sample)

@@ -1,4 +1,4 @@
-"""The default surrogate: each feature is one kind of evidence for one class.
+"""The surrogate of ``surrogate="evidence"``: each feature is one kind of evidence for one class.
 
 The modulator reads every class's evidence at every place, so that its mean is the class's logit.
 For a classifier that ends in average pooling and a linear layer, that is exact. Each leading

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.names import quote
+from xbottleneck.data.task import find_class
 from xbottleneck.debate import text, tracing, trust
 from xbottleneck.debate.explanation import Debate
 from xbottleneck.debate.network import DebateNetwork, Pairing
@@ -19,13 +20,20 @@ from xbottleneck.evaluation.deferring import later
 from xbottleneck.evaluation.explanations import Explanations
 from xbottleneck.evaluation.inputs import Input, batches, listed, require_unchanged
 
+_OF_EACH = ("contested", "rival", "margin", "remainder", "head_start", "unexplained")
+
 
 def explain_image(
-    debater: DebateNetwork, image: Any, players: Pairing | None, seed: int, trace: bool
+    debater: DebateNetwork,
+    image: Any,
+    players: Pairing | None,
+    seed: int,
+    trace: bool,
+    rival: str | int | None = None,
 ) -> Debate:
     with torch.inference_mode(False):
         one, x = Input.open(image, debater.backbone)
-        game = debater.predict(x, players=players, seed=seed)
+        game = debater.predict(x, players=players, seed=seed, rival=rival)
     maps, names = _maps(debater, x, game, 0, trace), _names(debater, players)
     return _debate(debater, game, 0, names, one, lambda: one.picture(x), lambda: maps, call)
 
@@ -38,7 +46,10 @@ def explain_images(
     trace: bool,
     batch_size: int,
     progress: bool,
+    rival: str | int | None,
 ) -> Explanations[Debate]:
+    if rival is not None:
+        find_class(rival, debater.classes)  # a wrong name must not wait for the images
     # A later fit replaces the debate's parts, and must not change what these results show.
     debater, player_names = copy.copy(debater), _names(debater, players)
 
@@ -56,7 +67,7 @@ def explain_images(
     makers: list[Callable[[], Debate]] = []
     with torch.inference_mode(False):
         for inputs, x in batches(sources, debater.backbone, batch_size, progress):
-            played = debater.predict(x, players=players, seed=seed)
+            played = debater.predict(x, players=players, seed=seed, rival=rival)
             game = Debates(**{name: part.cpu() for name, part in vars(played).items()})
             makers += [functools.partial(deferred, game, *pair) for pair in enumerate(inputs)]
     notes = trust.doubts(debater.validation) + text.held_out(debater.validation)
@@ -71,6 +82,9 @@ def _names(debater: DebateNetwork, players: Pairing | None) -> tuple[str, str]:
 def _maps(debater: DebateNetwork, x: Tensor, game: Debates, row: int, trace: bool) -> Tensor:
     with torch.inference_mode(False), torch.no_grad():
         claims, grids = game.argument_claims[row].to(x.device), game.grids[row].to(x.device)
+        if trace and debater.has_patterns:
+            sides = int(game.prediction[row]), int(game.rival[row])
+            return tracing.sharpened(debater.classifier, x, sides, grids).cpu()
         if trace:
             return tracing.traced(debater.classifier, x, claims, grids).cpu()
         return tracing.enlarged(grids, (x.shape[2], x.shape[3])).cpu()
@@ -88,6 +102,7 @@ def _debate(
 ) -> Debate:
     """``when`` is `call` to make the pictures and maps now, or `later`."""
     classes = list(debater.classes)
+    names = dict(enumerate(debater.pattern_names))
     arguments = [
         Argument(
             player=ROLES[turn % 2],
@@ -100,6 +115,13 @@ def _debate(
             weight=float(game.weights[row, turn]),
             map=when(lambda turn=turn: maps()[turn]),
             examples=when(functools.partial(debater.gallery.examples, feature)),
+            **dict(
+                zip(
+                    ("name", "name_is_guess"),
+                    names.get(int(game.codes[row, turn]), ()),
+                    strict=False,
+                )
+            ),
         )
         for turn, feature in enumerate(game.features[row].tolist())
     ]
@@ -108,11 +130,11 @@ def _debate(
     if decision != prediction:
         notes.insert(
             0,
-            f"Do not trust this debate: the surrogate takes this image for "
-            f"{quote(classes[decision])}, so it does not follow the classifier here.",
+            f"Do not trust this debate: even with all the evidence, the judge takes this image for "
+            f"{quote(classes[decision])}, so it does not follow the model here.",
         )
     elif int(game.verdict[row]) != prediction:
-        notes.insert(0, "These arguments alone do not give the classifier's decision.")
+        notes.insert(0, "These arguments alone do not give the model's decision.")
     return Debate(
         prediction=prediction,
         verdict=int(game.verdict[row]),
@@ -128,4 +150,5 @@ def _debate(
         image=when(picture),
         crop_box=one.crop_box,
         notes=notes,
+        **{name: getattr(game, name)[row].item() for name in _OF_EACH},
     )

@@ -1,7 +1,10 @@
 """`fit` for a debate: the surrogate, then the players, then what explanations show."""
 
+import copy
+import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -10,20 +13,26 @@ from torch import Tensor
 
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import DataError, UsageError, warn
+from xbottleneck.base.limits import MAX_CODES
 from xbottleneck.base.seeding import sample, seeded
 from xbottleneck.data.classes import are_unnamed, class_names
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.data.task import UNKNOWN_CLASS, Task
 from xbottleneck.debate import metrics, trust
 from xbottleneck.debate.directions import class_directions
 from xbottleneck.debate.distil import FeatureMaps, fit_surrogate
-from xbottleneck.debate.example_crops import fill_gallery
+from xbottleneck.debate.example_crops import copy_examples, fill_gallery
 from xbottleneck.debate.network import DebateNetwork, MapShape, check_class_count
+from xbottleneck.debate.seating import is_trainable
 from xbottleneck.debate.selfplay import GameInputs, balanced_threshold, fit_players
-from xbottleneck.debate.trial import DebateTrial
+from xbottleneck.debate.trial import DebateTrial, deal_images
 from xbottleneck.features.cache import CacheLike, cache_root
 from xbottleneck.features.extraction import MAP_TYPE, stream_maps
 from xbottleneck.features.memory_map import mapped
+from xbottleneck.language.image_text import SIGLIP
+from xbottleneck.patterns.auditing import Options, run_audit
+from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.state import AuditState
 from xbottleneck.training.loop import run_stage
 from xbottleneck.training.settings import Settings
 from xbottleneck.training.trainer import Trainer
@@ -31,6 +40,11 @@ from xbottleneck.training.trainer import Trainer
 _MOST_TRAINING, _MOST_HELD_OUT = 10_000, 2000
 _MOST_MAP_VALUES = 2**30
 _FEWEST_FOR_THRESHOLD = 30
+_PATTERNS, _USUAL_IMAGES = 8, 32
+# The crops of a smaller image show too little to be named.
+_LEAST_NAMED_SIDE = 96
+# The training and the held-out games, and what is left to do once the players are trained.
+_Prepared = tuple[GameInputs, GameInputs, Callable[[], None]]
 # The figures that a debate carries, so that each explanation can say how far to trust it.
 _CARRIED = (metrics.surrogate_agreement, metrics.faithfulness, metrics.random_faithfulness)
 
@@ -55,10 +69,12 @@ class DebateSettings(Settings):
         return super().of({n: v for n, v in given.items() if (n, v) not in _NEUTRAL.items()})
 
 
-def fit_debate(model: DebateNetwork, data: Data, settings: Settings, trainer: Trainer) -> None:
+def fit_debate(
+    model: DebateNetwork, data: Data, settings: Settings, trainer: Trainer, audit: AuditState | None
+) -> None:
     """Train a new debate on the same classifier, and only then put it in the model's place."""
-    accelerator, progress, interruption = trainer.accelerator, trainer.progress, None
-    run, seed, cache = functools.partial(run_stage, trainer=trainer), settings.seed, settings.cache
+    device, interruption = trainer.device, None
+    run, seed = functools.partial(run_stage, trainer=trainer), settings.seed
     home, training = model.backbone.device, model.training
     draft = DebateNetwork(
         model.classifier, model.classes, model.rounds, model.choices, model.recipe
@@ -66,28 +82,20 @@ def fit_debate(model: DebateNetwork, data: Data, settings: Settings, trainer: Tr
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast(accelerator.device.type, enabled=False),
-        seeded(seed, accelerator.device),
+        torch.autocast(device.type, enabled=False),
+        seeded(seed, device),
     ):
         try:
-            draft.to(accelerator.device)
+            draft.to(device)
             parallel.sync_weights(draft.classifier)
             first = _first_batch(draft, data)
-            logits, maps = draft.classifier.logits_and_map(first)
+            with torch.no_grad():
+                logits, maps = draft.classifier.logits_and_map(first)
             draft.classes = draft.classes or class_names(logits.shape[1])
             check_class_count(draft.classes, logits.shape[1])
-            draft.build(MapShape(*maps.shape[1:]))
-            train, val = (
-                _feature_maps(draft, data, rows, cache, progress)
-                for rows in _rows(data, _MOST_MAP_VALUES // maps[0].numel())
-            )
-            _take_names(draft, data, train)
-            directions = class_directions(draft.classifier, first)
-            fit_surrogate(draft, data, train, val, directions, settings, run)
-
-            games, held = (
-                GameInputs(part.rows, part.logits.argmax(1), draft.deal(part.maps))
-                for part in (train, val)
+            prepare = _with_patterns if draft.has_patterns else _with_distillation
+            games, held, finish = prepare(
+                draft, data, MapShape(*maps.shape[1:]), settings, run, audit
             )
             if draft.recipe.threshold is None:
                 # A classifier is surer of its own training images than of new ones.
@@ -100,12 +108,10 @@ def fit_debate(model: DebateNetwork, data: Data, settings: Settings, trainer: Tr
                 if not trainer.history.best.keys() & draft.recipe.phases.keys():
                     raise
                 interruption = error  # the players have learnt something, which is worth keeping
-            # Where the map is not simply pooled, a place's feature can come from anywhere.
-            share = 1 if directions is None else max(0.5, min(1, 3 / max(maps.shape[2:])))
-            fill_gallery(draft, data, train, games.hand, share, progress)
-            if len(val.rows):
-                trial = DebateTrial(draft, None, val.logits, held.hand, seed)
-                draft.validation = {"size": len(val.rows)} | {
+            finish()
+            if len(held.rows):
+                trial = DebateTrial(draft, None, held.logits, held.hand, seed)
+                draft.validation = {"size": len(held.rows)} | {
                     m.__name__: float(m(trial)) for m in _CARRIED
                 }
         finally:
@@ -117,6 +123,71 @@ def fit_debate(model: DebateNetwork, data: Data, settings: Settings, trainer: Tr
         warn(doubt)
     if interruption is not None:
         raise interruption
+
+
+def _with_patterns(
+    draft: DebateNetwork, data: Data, shape: MapShape, settings: Settings, _: object, audit: Any
+) -> _Prepared:
+    """Take an audit's dictionary, or make one. Training games are dealt only if they are needed."""
+    train, val = _rows(data, _MOST_TRAINING + _MOST_HELD_OUT)
+    recipe, classifier, count = draft.recipe, draft.classifier, draft.num_classes
+    if audit is None:
+        side = min(data.inputs.shape(draft.backbone.preprocessing)[1:])
+        names = side >= _LEAST_NAMED_SIDE if recipe.names is None else recipe.names
+        most = min(
+            recipe.features or _PATTERNS, max((recipe.codebook_size or MAX_CODES) // count, 1)
+        )
+        options = Options(
+            None, names, SIGLIP, False, most, settings.seed, settings.cache, settings.progress
+        )
+        # By the classifier's own decisions, since its classes need not be the data's.
+        bare = dataclasses.replace(
+            data, labels=Task().unknown(len(data), 0), classes=[], task=Task()
+        )
+        audit = run_audit(classifier, bare, train, options)
+        owners, record = audit.dictionary.owners, audit.record
+        _take_names(draft, data, record.rows, record.decisions[record.rows])
+    else:
+        owners = audit.dictionary.owners.cpu()
+        if draft.label is not None and audit.many_labels:
+            owners = torch.where(owners == draft.label, 1, -1)
+    if len(audit.dictionary.mean) != shape.channels:
+        raise UsageError("audit= was made at another input size. Wrap with the audit's own.")
+    kinds = int(owners[owners >= 0].bincount(minlength=1).max())
+    draft.build(shape, 0, copy.deepcopy(audit.dictionary), kinds)
+    draft.pattern_names = [(pattern.name, pattern.name_is_guess) for pattern in audit.patterns]
+    reader = Reader(classifier, data.inputs, 0)
+    usual = list(map(reader.load, train[:_USUAL_IMAGES].split(reader.batch_size)))
+    draft.surrogate.calibrate(classifier, usual, owners)
+    learns = any(is_trainable(player) for _, player in draft.seated())
+    needed = _MOST_HELD_OUT if learns else _USUAL_IMAGES * (len(val) < _FEWEST_FOR_THRESHOLD)
+    games, held = (
+        GameInputs(rows, *deal_images(draft, data, rows, settings.progress))
+        for rows in (train[:needed], val)
+    )
+    table, patterns = draft.surrogate.table, audit.patterns
+    return games, held, lambda: copy_examples(draft.gallery, table, patterns)
+
+
+def _with_distillation(
+    draft: DebateNetwork, data: Data, shape: MapShape, settings: Settings, run: Any, _: object
+) -> _Prepared:
+    draft.build(shape)
+    train, val = (
+        _feature_maps(draft, data, rows, settings.cache, settings.progress)
+        for rows in _rows(data, _MOST_MAP_VALUES // math.prod(shape))
+    )
+    _take_names(draft, data, train.rows, train.logits.argmax(1))
+    directions = class_directions(draft.classifier, _first_batch(draft, data))
+    fit_surrogate(draft, data, train, val, directions, settings, run)
+    games, held = (GameInputs(p.rows, p.logits, draft.deal(p.maps)) for p in (train, val))
+    # Where the map is not simply pooled, a place's feature can come from anywhere.
+    share = 1 if directions is None else max(0.5, min(1, 3 / max(shape[1:])))
+    return (
+        games,
+        held,
+        lambda: fill_gallery(draft, data, train, games.hand, share, settings.progress),
+    )
 
 
 def _first_batch(debater: DebateNetwork, data: Data) -> Tensor:
@@ -154,7 +225,7 @@ def _feature_maps(
     return FeatureMaps(rows, logits, maps)
 
 
-def _take_names(debater: DebateNetwork, data: Data, train: FeatureMaps) -> None:
+def _take_names(debater: DebateNetwork, data: Data, rows: Tensor, decisions: Tensor) -> None:
     """Name a classifier's outputs after the data's classes, unless their order is clearly another.
 
     Nothing records the order that it was trained with, and folders sort in more than one way.
@@ -162,9 +233,9 @@ def _take_names(debater: DebateNetwork, data: Data, train: FeatureMaps) -> None:
     count = debater.num_classes
     if not are_unnamed(debater.classes) or len(data.classes) != count or data.task.many_labels:
         return
-    labels = data.labels[train.rows]
+    labels = data.labels[rows]
     known = labels != UNKNOWN_CLASS
-    pairs = train.logits.argmax(1)[known] * count + labels[known]
+    pairs = decisions[known] * count + labels[known]
     table = pairs.bincount(minlength=count**2).view(count, count).numpy()
     best = table[linear_sum_assignment(table, maximize=True)].sum()
     if best > 0.7 * len(pairs) and table.trace() < 0.9 * best and len(pairs) >= 5 * count:

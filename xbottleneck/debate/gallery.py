@@ -5,7 +5,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-SIDE = 64
+# Of a crop, in pixels: for patterns, and for the distilled surrogates.
+PATTERN_SIDE, SIDE = 96, 64
 
 
 class Gallery(nn.Module):
@@ -14,9 +15,9 @@ class Gallery(nn.Module):
     crops: Tensor
     index: Tensor
 
-    def __init__(self, n_features: int, examples: int, count: int = 0) -> None:
+    def __init__(self, n_features: int, examples: int, count: int, side: int) -> None:
         super().__init__()
-        self.register_buffer("crops", torch.zeros(count, SIDE, SIDE, 3, dtype=torch.uint8))
+        self.register_buffer("crops", torch.zeros(count, side, side, 3, dtype=torch.uint8))
         self.register_buffer("index", torch.full((n_features, examples), -1))
 
     def examples(self, feature: int) -> list[Image.Image]:

@@ -59,7 +59,10 @@ def code_overlap(trial: DebateTrial) -> float:
 
 def codebook_use(trial: DebateTrial) -> float:
     """The share of the codebook that the images' features fall on."""
-    return len(trial.hand.codes.unique()) / trial.model.recipe.codebook_size
+    codes, amounts = trial.hand.codes, trial.hand.amounts
+    return len(codes[(codes >= 0) & (amounts != 0)].unique()) / max(
+        trial.model.surrogate.n_codes, 1
+    )
 
 
 def strong_rounds(trial: DebateTrial) -> float:
@@ -112,3 +115,29 @@ def error_when_agreed(trial: DebateTrial) -> float:
     """How often the classifier is wrong where the opponent concedes."""
     wrong = trial.games.prediction != trial.labels
     return _rate_among(wrong, trial.known() & ~_is_contested(trial), "conceded")
+
+
+def _mistakes(trial: DebateTrial) -> Tensor:
+    wrong = trial.known() & (trial.games.prediction != trial.labels)
+    if not wrong.any():
+        raise NotApplicable("the classifier makes no mistake here")
+    return wrong
+
+
+def mistakes_flagged_by_softmax(trial: DebateTrial) -> float:
+    """`mistakes_flagged`, for as many images with the smallest gap between the top two classes."""
+    known = trial.known()
+    gaps = -trial.logits.softmax(1).topk(2).values.diff()[:, 0]
+    ranks = gaps.masked_fill(~known, math.inf).argsort().argsort()
+    return rate((ranks < (_is_contested(trial) & known).sum())[_mistakes(trial)])
+
+
+def mistakes_flagged(trial: DebateTrial) -> float:
+    """The share of the classifier's mistakes whose debate is contested."""
+    own, plain = rate(_is_contested(trial)[_mistakes(trial)]), mistakes_flagged_by_softmax(trial)
+    if own.low <= plain:
+        trial.notes.append(
+            f"As a warning of mistakes, the debate adds nothing clear: contested debates flag "
+            f"{own:.0%} of them, and the model's own confidence flags {plain:.0%} with as many images."
+        )
+    return own

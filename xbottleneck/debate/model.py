@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any, Self
 
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.wrapped import Saved
 from xbottleneck.base import registry
-from xbottleneck.base.choices import Choice, ChoiceLike
+from xbottleneck.base.choices import Choice
+from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import UsageError
 from xbottleneck.data.dataset import Data
 from xbottleneck.debate.explain import explain_image, explain_images
@@ -17,8 +16,11 @@ from xbottleneck.debate.network import DebateNetwork, MapShape, Pairing
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.report import DebateSection
 from xbottleneck.debate.trial import DebateTrial
-from xbottleneck.evaluation.inputs import is_many
+from xbottleneck.evaluation.inputs import Asked, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.marks import identity
+from xbottleneck.patterns.state import AuditState
 from xbottleneck.training.history import History
 from xbottleneck.training.trainer import training
 
@@ -39,53 +41,55 @@ class Debater(DebateNetwork):
     settings_type, trial_type = DebateSettings, DebateTrial
     saved_as = "debate"
 
+    def __init__(self, *arguments: Any, audit: AuditState | None = None) -> None:
+        super().__init__(*arguments)
+        # In a tuple, so that torch does not take it for a part of this model.
+        self._audit = (audit,)
+
     def explain(
         self,
         image: Any,
+        rival: str | int | None = None,
         *,
         players: Pairing | None = None,
         seed: int = 0,
         trace: bool = True,
         batch_size: int = 32,
+        device: DeviceLike = "auto",
         progress: bool = True,
     ) -> Any:
         """An image's `Debate`, to read or to draw; or `Explanations`, for a folder or a list.
 
         Args:
             image: A path, a PIL image, or one preprocessed tensor; a list of them; or a folder.
-            players: As for `predict`.
-            seed: As for `predict`.
-            trace: Follow each argument back to the pixels that cause it, at the cost of eight
-                backward passes for each class argued. With False its map is the feature's own,
-                enlarged, which shows where the network keeps the evidence: not always where the
-                evidence is.
+            rival, players, seed: As for `predict`.
+            trace: Follow each argument back to the pixels that cause it, with a few backward
+                passes. With False its map is only enlarged, which shows where the network keeps
+                the evidence: not always where the evidence is.
             batch_size: How many images of a folder or a list are debated at once.
+            device: Where those run. One image runs wherever the model is.
             progress: Show a progress bar for those, on standard error.
         """
         self.require_trained("explain")
-        if is_many(image):
-            return explain_images(self, image, players, seed, trace, batch_size, progress)
-        return explain_image(self, image, players, seed, trace)
+        if not is_many(image):
+            return explain_image(self, image, players, seed, trace, rival)
+        with placed(self, device):
+            return explain_images(self, image, players, seed, trace, batch_size, progress, rival)
 
-    def explain_with(
-        self,
-        image: Any,
-        corrections: Sequence[str],
-        policy: ChoiceLike,
-        maps: bool,
-        label: str | None = None,
-        batch_size: int = 32,
-    ) -> Any:
-        if corrections:
+    def explain_with(self, image: Any, asked: Asked) -> Any:
+        if asked.corrections:
             raise UsageError("This model is a debate, which has no concepts to correct.")
-        if label is not None:
+        if asked.label is not None:
             raise UsageError("A debate's label is chosen when it is fitted. Leave it out here.")
-        return self.explain(image, trace=maps, batch_size=batch_size)
+        return self.explain(
+            image, asked.rival, trace=asked.maps, batch_size=asked.batch_size, device=asked.device
+        )
 
     def train_on(self, data: Data, settings: DebateSettings) -> History:
-        about = self.rounds, self.recipe, self.choices, self.label
+        (audit,) = self._audit
+        about = self.rounds, self.recipe, self.choices, self.label, audit and identity(audit)
         with training(settings, self.classifier, self.backbone, data, about) as trainer:
-            fit_debate(self, data, settings, trainer)
+            fit_debate(self, data, settings, trainer, audit)
         return trainer.history
 
     def section(self, request: ReportRequest) -> Section:
@@ -94,17 +98,11 @@ class Debater(DebateNetwork):
     def to_onnx(self, corrections: bool) -> bytes:
         raise UsageError("A debate cannot be exported. Export the model that it was made from.")
 
-    @property
-    def _wrapped(self) -> Any:
-        """The classifier, if it is another method's model. That is saved within this one."""
-        return self.classifier.wrapped
-
     def config(self) -> dict[str, Any]:
         packages = functools.partial(registry.installed().get, "players")
         return {
             "model": self.saved_as,
-            "classes": self.classes,
-            "label": self.label,
+            **super().config(),
             "rounds": self.rounds,
             "recipe": dataclasses.asdict(self.recipe),
             "threshold": self.threshold,
@@ -116,39 +114,33 @@ class Debater(DebateNetwork):
             "crops": 0 if self.map_shape is None else len(self.gallery.crops),
             "trained": self.is_trained,
             "validation": self.validation,
-            "classifier": None if self.has_own_head else self._wrapped.config(),
+            "pattern_names": self.pattern_names,
+            "kinds": self.surrogate.kinds if self.has_patterns and self.is_trained else 0,
         }
-
-    def unsaved(self) -> list[str]:
-        return [] if self.has_own_head else self._wrapped.unsaved()
 
     @classmethod
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
-        inner = (
-            saved.backbone if config["classifier"] is None else saved.build(config["classifier"])
-        )
         for player in config["players"]:
             holder = f"The debate in {saved.folder} has the player"
             registry.require_saved("players", player["name"], player["package"], holder)
-        classifier = FrozenClassifier(inner)
-        if config.get("label") is not None:
-            classifier.select_label(int(config["label"]))
         debater = cls(
-            classifier,
+            cls.saved_classifier(config, saved),
             [str(name) for name in config["classes"]],
             int(config["rounds"]),
             [Choice(player["name"], dict(player["options"])) for player in config["players"]],
             Recipe(**config["recipe"]),
         )
         if config["map_shape"] is not None:
-            debater.build(MapShape(*config["map_shape"]), config["crops"])
+            shape, names = MapShape(*config["map_shape"]), config.get("pattern_names", [])
+            debater.pattern_names = [(name, bool(is_guess)) for name, is_guess in names]
+            blank = Dictionary.blank(len(names), shape.channels) if debater.has_patterns else None
+            debater.build(shape, config["crops"], blank, config.get("kinds", 0))
         return debater
 
     def restore(self, config: dict[str, Any]) -> None:
         self.threshold, self.is_trained = float(config["threshold"]), bool(config["trained"])
         self.validation = dict(config["validation"])
-        if not self.has_own_head:
-            self._wrapped.restore(config["classifier"])
+        super().restore(config)
 
 
 def check_beside(model: object, debate: object) -> None:

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.wrapped import WrappedModel
+from xbottleneck.backbone.classifier import ClassifierHolder, FrozenClassifier
 from xbottleneck.base.checks import check_seed
 from xbottleneck.base.choices import Choice
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.names import quote, shape_text
 from xbottleneck.data.inputs import as_batch
+from xbottleneck.data.task import find_class
 from xbottleneck.debate import seating
 from xbottleneck.debate.evidence_surrogate import EvidenceSurrogate
 from xbottleneck.debate.free_surrogate import FreeSurrogate
-from xbottleneck.debate.gallery import Gallery
+from xbottleneck.debate.gallery import PATTERN_SIDE, SIDE, Gallery
 from xbottleneck.debate.game import Seated, play
+from xbottleneck.debate.pattern_surrogate import PatternSurrogate
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules, pick
@@ -27,6 +27,8 @@ from xbottleneck.debate.seating import PlayerLike
 from xbottleneck.debate.surrogate import Hand, Surrogate
 from xbottleneck.debate.view import Seat
 from xbottleneck.features.extraction import MAP_TYPE
+from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.places import grid_of
 
 Pairing = Sequence[PlayerLike | None]
 
@@ -39,10 +41,10 @@ class MapShape(NamedTuple):
     width: int
 
 
-class DebateNetwork(WrappedModel):
+class DebateNetwork(ClassifierHolder):
     """The computation of a `Debater`: all that training, metrics and explanations need."""
 
-    surrogate: Surrogate
+    surrogate: Any
     gallery: Gallery
 
     def __init__(
@@ -53,30 +55,25 @@ class DebateNetwork(WrappedModel):
         choices: Sequence[Choice],
         recipe: Recipe,
     ) -> None:
-        super().__init__()
-        self.classifier, self.classes = classifier, list(classes)
+        super().__init__(classifier, classes)
         self.rounds, self.choices, self.recipe = rounds, list(choices), recipe
         self.threshold = recipe.threshold or 0.0
         self.validation: dict[str, Any] = {}
         self.map_shape: MapShape | None = None
+        # Each pattern's name, and whether that is a machine's guess.
+        self.pattern_names: list[tuple[str | None, bool]] = []
         self.is_trained = False
         self.eval()
 
     @property
-    def backbone(self) -> Backbone:  # type: ignore[override]
-        return self.classifier.backbone
+    def has_patterns(self) -> bool:
+        """Whether the arguments are patterns, and not the features of a distilled surrogate."""
+        return self.recipe.surrogate == "patterns"
 
     @property
-    def has_own_head(self) -> bool:
-        return self.classifier.has_own_head
-
-    @property
-    def decider(self) -> WrappedModel:
-        return self.classifier.wrapped or self
-
-    @property
-    def label(self) -> int | None:
-        return self.classifier.label
+    def distilled(self) -> Surrogate:
+        assert isinstance(self.surrogate, Surrogate)
+        return self.surrogate
 
     @property
     def players(self) -> tuple[str, str]:
@@ -103,11 +100,20 @@ class DebateNetwork(WrappedModel):
         """For the surrogate and the players, likewise."""
         return torch.autocast(self.backbone.device.type, enabled=False)
 
-    def build(self, shape: MapShape, crops: int = 0) -> None:
-        """Make a new, untrained surrogate and players."""
-        kind = EvidenceSurrogate if self.recipe.surrogate == "evidence" else FreeSurrogate
-        places = shape.height * shape.width
-        surrogate = kind(shape.channels, places, self.num_classes, self.recipe, self.rounds)
+    def build(
+        self, shape: MapShape, crops: int = 0, dictionary: Dictionary | None = None, kinds: int = 0
+    ) -> None:
+        """Make a new, untrained surrogate and players. ``kinds`` is the most patterns of a class."""
+        surrogate: Any
+        if dictionary is not None:
+            places = math.prod(grid_of(*shape[1:]))
+            surrogate = PatternSurrogate(
+                dictionary, self.num_classes, max(kinds, self.rounds), places
+            )
+        else:
+            kind = EvidenceSurrogate if self.recipe.surrogate == "evidence" else FreeSurrogate
+            places = shape.height * shape.width
+            surrogate = kind(shape.channels, places, self.num_classes, self.recipe, self.rounds)
         if surrogate.hand_size < 2 * self.rounds:
             raise UsageError(
                 f"{self.rounds} rounds need {2 * self.rounds} features, but each image has "
@@ -115,11 +121,16 @@ class DebateNetwork(WrappedModel):
             )
         self.is_trained, self.validation = False, {}
         self.surrogate, self.map_shape = surrogate.to(self.backbone.device).eval(), shape
-        self.gallery = Gallery(surrogate.n_features, self.recipe.examples, crops)
+        self.gallery = Gallery(
+            surrogate.n_features,
+            self.recipe.examples,
+            crops,
+            PATTERN_SIDE if self.has_patterns else SIDE,
+        )
         self.seats = nn.ModuleList(map(self._seat, self.choices, ROLES))
 
     def _seat(self, choice: Choice, role: str) -> Any:
-        size, places = self.surrogate.hand_size, self.surrogate.codebook.entries.shape[1]
+        size, places = self.surrogate.hand_size, self.surrogate.n_places
         seat = Seat(role, self.rounds, size, self.num_classes, places, self.recipe.name)
         return seating.take_seat(choice, seat).to(self.surrogate.mean).eval()
 
@@ -144,23 +155,17 @@ class DebateNetwork(WrappedModel):
                 "Train it first: xb.fit(debater, data). The images need no labels."
             )
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.backbone.logits(x) if self.has_own_head else self.classifier.model(x)
-
-    def classify(self, outputs: Tensor) -> Tensor:
-        """Class logits, from what `Backbone.outputs_and_map` gives for this classifier."""
-        return self.classifier.finish(outputs).float()
-
     def places(self, maps: Tensor) -> Tensor:
         """The classifier's feature map as the surrogate reads it, rounded as in the cache."""
-        assert self.map_shape is not None
         if maps.shape[1:] != self.map_shape:
-            raise DataError(
-                f"These inputs give a feature map of {shape_text(maps.shape[1:])}, but the debate "
-                f"was fitted on {shape_text(self.map_shape)}. Give it inputs of "
-                f"{shape_text(self.backbone.input_shape or ())}."
-            )
+            raise self._wrong_size()
         return self.surrogate.places(maps.to(MAP_TYPE))
+
+    def _wrong_size(self) -> DataError:
+        return DataError(
+            "These inputs give a feature map of another size than the debate was fitted on. "
+            f"Give it inputs of {shape_text(self.backbone.input_shape or ())}."
+        )
 
     def deal(self, maps: Tensor) -> Hand:
         """The hands of N feature maps, on the CPU."""
@@ -173,44 +178,96 @@ class DebateNetwork(WrappedModel):
         with torch.no_grad(), self.full_precision():
             return play(board, self.rules, own, generator)
 
-    def predict(self, x: Any, *, players: Pairing | None = None, seed: int = 0) -> Debates:
-        """Debate a batch, for little more than the classifier's own forward pass.
+    def predict(
+        self,
+        x: Any,
+        *,
+        players: Pairing | None = None,
+        seed: int = 0,
+        rival: str | int | None = None,
+    ) -> Debates:
+        """Debate a batch. For a CNN that takes little more than the classifier's own forward pass.
 
         Args:
             x: A preprocessed batch, or one or more paths or PIL images.
             players: Another pairing for these games, such as ``(None, "greedy")``.
             seed: For players that draw at random.
+            rival: The opponent's class, by name or index. By default, and where that is the
+                classifier's own decision, its second choice.
         """
         self.require_trained("debate")
+        x = as_batch(x, self.backbone)
         with torch.no_grad():
-            logits, maps = self.classifier.logits_and_map(as_batch(x, self.backbone))
+            logits, hand, grids = self._dealt(x, rival)
             with self.full_precision():
-                return self.argue(logits, maps, players, seed)
+                return self._argue(logits, hand, grids, players, seed)
 
-    def argue(self, logits: Tensor, maps: Tensor, players: Pairing | None, seed: int) -> Debates:
-        """`predict`, from the classifier's logits and feature map."""
+    def _dealt(self, x: Tensor, rival: str | int | None) -> tuple[Tensor, Any, Tensor]:
+        """The classifier's logits, the hands, and B×L×h×w: where each feature is."""
+        if self.has_patterns:
+            grid = grid_of(*self.backbone.require_tap(self.backbone.accept(x)).grid)
+            if math.prod(grid) != self.surrogate.n_places:
+                raise self._wrong_size()
+            index = None if rival is None else find_class(rival, self.classes)
+            rivals = None if index is None else torch.full((len(x),), index)
+            logits, hand = self.surrogate.deal(self.classifier, x, rivals)
+            return logits, hand, hand.maps.unflatten(2, grid)
+        if rival is not None:
+            raise UsageError(
+                "rival= needs a debate over patterns, but this one has a distilled surrogate. "
+                "Wrap the classifier with the default recipe, and fit again."
+            )
+        logits, maps = self.classifier.logits_and_map(x)
         if not (logits.isfinite().all() and math.isfinite(maps.sum(dtype=torch.float32))):
             raise DataError("The classifier's output is NaN or infinite. Check the input.")
-        hand, grids = self.surrogate.read(self.places(maps))
+        with self.full_precision():
+            hand, grids = self.surrogate.read(self.places(maps))
+        return logits, hand, grids.unflatten(2, maps.shape[2:])
+
+    def _argue(
+        self, logits: Tensor, hand: Any, grids: Tensor, players: Pairing | None, seed: int
+    ) -> Debates:
         board = self.surrogate.board(hand, logits.argmax(1))
         generator = torch.Generator().manual_seed(check_seed(seed))
         game = self.play(board, self.seated(players), generator)
-        added = pick(board.contributions, game.moves)
-        for_claim = added.gather(2, game.argued[..., None])[..., 0]
+        rivals = self.surrogate.rivals(hand) if self.has_patterns else _rivals(game, logits)
+        sides = torch.stack([game.prediction, rivals], 1)
+
+        def lead(values: Tensor) -> Tensor:
+            """From B×t×classes: the decision's less the rival's."""
+            return -values.gather(2, sides[:, None].expand(-1, values.shape[1], -1)).diff()[..., 0]
+
+        weights, margin = lead(pick(board.contributions, game.moves)), lead(logits[:, None])[:, 0]
+        remainder = margin - weights.sum(1)
+        weights[:, 1::2] *= -1
         return Debates(
             logits=logits,
             prediction=game.prediction,
             surrogate_prediction=game.decision,
             verdict=game.verdict,
-            claims=game.claims,
+            claims=sides if self.has_patterns else game.claims,
             utilities=game.utilities,
             features=pick(hand.features, game.moves),
             codes=pick(hand.codes, game.moves),
             argument_claims=game.argued,
             strengths=game.strengths,
-            weights=for_claim - (added.sum(2) - for_claim) / (self.num_classes - 1),
-            grids=pick(grids, game.moves).unflatten(2, maps.shape[2:]),
+            weights=weights,
+            grids=pick(grids, game.moves),
+            contested=game.claims[:, 0] != game.claims[:, 1],
+            rival=rivals,
+            margin=margin,
+            remainder=remainder,
+            head_start=board.bias[game.prediction] - board.bias[rivals],
+            unexplained=margin - lead(board.whole()[:, None])[:, 0],
         )
+
+
+def _rivals(game: Outcome, logits: Tensor) -> Tensor:
+    """The class that took the verdict or that the opponent claimed; or else the second choice."""
+    rivals = logits.scatter(1, game.prediction[:, None], -math.inf).argmax(1)
+    for other in (game.claims[:, 1], game.verdict):
+        rivals = other.where(other != game.prediction, rivals)
+    return rivals
 
 
 def check_class_count(classes: Sequence[str], count: int) -> None:

@@ -15,9 +15,9 @@ class Recipe:
     """What `wrap_with_debate` builds and `fit` trains. Its docstring describes each field."""
 
     name: str = "default"
-    surrogate: str = "evidence"
+    surrogate: str = "patterns"
     features: int | None = None
-    codebook_size: int = 256
+    codebook_size: int | None = None
     distance: str = "euclidean"
     hessian_weight: float = 0.0
     threshold: float | None = None
@@ -26,9 +26,10 @@ class Recipe:
     supportive_epochs: int = 0
     contrastive_epochs: int = 8
     examples: int = 3
+    names: bool | None = None
 
     def __post_init__(self) -> None:
-        check_choice("surrogate", self.surrogate, ("evidence", "free"))
+        check_choice("surrogate", self.surrogate, ("patterns", "evidence", "free"))
         check_choice("distance", self.distance, ("euclidean", "cosine"))
         check_number("hessian_weight", self.hessian_weight)
         for name in ("imitation_epochs", "supportive_epochs", "contrastive_epochs", "examples"):
@@ -39,7 +40,7 @@ class Recipe:
             raise UsageError(f"committed must be True or False; got {self.committed!r}.")
         for name, most in (("features", MAX_FEATURES), ("codebook_size", MAX_CODES)):
             value = getattr(self, name)
-            if (name, value) != ("features", None) and check_count(name, value) > most:
+            if value is not None and check_count(name, value) > most:
                 raise UsageError(f"{name} must be at most {most:,}; got {value:,}.")
 
     @property
@@ -66,4 +67,10 @@ _RECIPES = {
 def choose_recipe(name: str, changes: Mapping[str, Any]) -> Recipe:
     base = _RECIPES[check_choice("recipe", name, _RECIPES)]
     check_options("a debate", Recipe, changes, 1, "Training settings go to xb.fit.")
+    # Patterns are matched by cosine and have no modulator, so these ask for a distilled surrogate.
+    is_distilled = changes.get("hessian_weight") or changes.get("distance") == "euclidean"
+    if is_distilled and base.surrogate == "patterns":
+        if changes.get("surrogate") == "patterns":
+            raise UsageError('hessian_weight and distance do not apply to surrogate="patterns".')
+        base = dataclasses.replace(base, surrogate="evidence")
     return dataclasses.replace(base, **changes)

@@ -17,9 +17,9 @@ from xbottleneck.evaluation.section import ReportRequest, Section, accuracy_head
 _ROWS = {
     "faithfulness": "The arguments alone give the model's answer",
     "completeness": "The arguments alone give the labelled class",
-    "contested": "The opponent does not concede",
-    "error_when_contested": "The model is wrong, when the opponent does not concede",
-    "error_when_agreed": "The model is wrong, when the opponent concedes",
+    "contested": "The debate is close",
+    "mistakes_flagged": "A mistake has a close debate",
+    "mistakes_flagged_by_softmax": "The model's own confidence flags it, in as many images",
 }
 
 
@@ -55,25 +55,25 @@ class DebateSection(Section):
 
 
 def _debate(debate: Debate, examples: dict[int, list[str]]) -> dict[str, Any]:
-    for argument in (a for a in debate.arguments if a.feature not in examples):
+    steps = text.steps(debate)
+    for argument in (step.argument for step in steps if step.argument.feature not in examples):
         examples[argument.feature] = [picture_uri(crop, "JPEG") for crop in argument.examples]
     return {
-        "decision": text.headline(debate),
+        "question": text.headline(debate),
+        "claims": text.claims(debate),
+        "sides": [debate.class_name, debate.rival_name],
         "isContested": debate.contested,
-        "ending": [
-            f"The proponent {text.stance(debate, 'pro')}; "
-            f"the opponent {text.stance(debate, 'con')}.",
-            text.verdict(debate),
-        ],
+        "reason": text.reason(debate),
+        "balance": text.balance(debate),
         "doubt": None if debate.trusted else debate.notes[0],
         "arguments": [
             {
-                "claim": argument.claim_name,
-                "weight": round(argument.weight, 2),
-                "won": argument.strength > 0,
-                "feature": argument.feature,
-                "map": map_uri(argument.map),
+                "title": step.title,
+                "push": round(step.push, 3),
+                "total": round(step.total, 3),
+                "feature": step.argument.feature,
+                "map": map_uri(step.argument.map),
             }
-            for argument in debate.arguments
+            for step in steps
         ],
     }

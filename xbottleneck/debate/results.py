@@ -18,14 +18,15 @@ class Debates:
         prediction: B: the classifier's decision.
         surrogate_prediction: B: the surrogate's decision, from all features.
         verdict: B: the surrogate's decision, from the argued features alone.
-        claims: B×2: the proponent's and the opponent's final claims.
+        claims: B×2: the proponent's and the opponent's.
         utilities: B×2, likewise.
         features: B×2n: each argument's feature.
         codes: B×2n: its codebook entry.
         argument_claims: B×2n: the class that its feature gives by itself.
         strengths: B×2n: +1 or −1.
-        weights: B×2n: what it adds to its claim's logit, over the mean of the other classes'.
+        weights: B×2n: what it adds to the margin, in its player's favour.
         grids: B×2n×h×w: its feature's map, on the classifier's own grid.
+        contested, rival, margin, remainder, head_start, unexplained: B each, as in `Debate`.
     """
 
     logits: Tensor
@@ -40,11 +41,12 @@ class Debates:
     strengths: Tensor
     weights: Tensor
     grids: Tensor
-
-    @property
-    def contested(self) -> Tensor:
-        """B: whether the opponent did not concede."""
-        return self.claims[:, 0] != self.claims[:, 1]
+    contested: Tensor
+    rival: Tensor
+    margin: Tensor
+    remainder: Tensor
+    head_start: Tensor
+    unexplained: Tensor
 
     def __len__(self) -> int:
         return len(self.verdict)
@@ -60,13 +62,15 @@ class Argument:
         player: ``"pro"`` or ``"con"``.
         round: From 1.
         feature: The feature's number, which means the same in every image.
-        code: The codebook entry of its map.
+        code: Its codebook entry: the id of its pattern, or -1 if it has none.
         claim: The class that the feature gives by itself.
         claim_name: That class's name.
-        strength: +1 if this player won the round, else −1.
-        weight: What it adds to its claim's logit, over the mean of the other classes'.
+        strength: The paper's: +1 or −1.
+        weight: What it adds to the margin, in its player's favour. It is 0, and the map is blank,
+            if the player had no evidence left.
         map: Where it comes from: H×W in 0..1, over the model's input.
         examples: The training crops that fire the same feature most.
+        name: Its pattern's name, if it has one, and `name_is_guess`: whether a machine gave that.
     """
 
     player: str
@@ -79,6 +83,8 @@ class Argument:
     weight: float
     map: Tensor = field(repr=False)
     examples: list[Image.Image] = field(repr=False)
+    name: str | None = None
+    name_is_guess: bool = False
 
 
 @deferring("image")
@@ -100,6 +106,12 @@ class DebateData:
     image: Image.Image
     crop_box: tuple[float, float, float, float] | None
     notes: list[str]
+    contested: bool = False
+    rival: int = 0
+    margin: float = 0.0
+    remainder: float = 0.0
+    head_start: float = 0.0
+    unexplained: float = 0.0
 
     @property
     def class_name(self) -> str:
@@ -119,9 +131,8 @@ class DebateData:
         return float(self.logits.softmax(0)[self.prediction])
 
     @property
-    def contested(self) -> bool:
-        """Whether the opponent did not concede."""
-        return self.claims[0] != self.claims[1]
+    def rival_name(self) -> str:
+        return self.classes[self.rival]
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the pictures and the maps, ready for JSON."""
@@ -129,9 +140,13 @@ class DebateData:
         trust = ("surrogate_prediction", "trusted", "validation", "notes")
         pairs = ("players", "claims", "claim_names", "utilities")
         each = ("player", "round", "feature", "code", "claim", "claim_name", "strength", "weight")
+        sums = ("rival", "rival_name", "margin", "remainder", "head_start", "unexplained")
+        named = ("name", "name_is_guess")
         return {
-            **{name: getattr(self, name) for name in own + trust},
+            **{name: getattr(self, name) for name in own + trust + sums},
             **{name: list(getattr(self, name)) for name in pairs},
             "crop_box": self.crop_box and list(self.crop_box),
-            "arguments": [{name: getattr(a, name) for name in each} for a in self.arguments],
+            "arguments": [
+                {name: getattr(a, name) for name in each + named} for a in self.arguments
+            ],
         }

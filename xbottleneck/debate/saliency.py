@@ -24,6 +24,8 @@ def evidence_map(request: Request) -> Tensor:
             if not used.any():
                 warn("Nobody argued for the target class, so the map is the proponent's evidence.")
                 used[::2] = True
-            grid = (tracing.unit_mass(game.grids[0]) * game.weights[0, :, None, None])[used].sum(0)
+            grid = (tracing.unit_mass(game.grids[0]) * game.weights[0, :, None, None].abs())[
+                used
+            ].sum(0)
             maps.append(tracing.traced(debater.classifier, x, target[None], grid[None], fine=True))
     return torch.cat(maps)

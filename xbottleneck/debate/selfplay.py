@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from xbottleneck.debate.game import play
 from xbottleneck.debate.network import DebateNetwork
 from xbottleneck.debate.rules import Board, round_gaps
 from xbottleneck.debate.seating import is_trainable
-from xbottleneck.debate.surrogate import Hand
 from xbottleneck.training.batches import Batch, PositionBatches
 from xbottleneck.training.loop import Stage, Tally
 from xbottleneck.training.settings import Plan, Settings
@@ -24,15 +23,15 @@ _MOST_CHECKED = 512
 
 
 class GameInputs(NamedTuple):
-    """Some rows of a data set, with the classifier's decision and the hand of each."""
+    """Some rows of a data set, with the classifier's logits and the hand of each."""
 
     rows: Tensor
-    prediction: Tensor
-    hand: Hand
+    logits: Tensor
+    hand: Any
 
     def board(self, debater: DebateNetwork, positions: Tensor) -> Board:
         device = debater.surrogate.mean.device
-        hand, prediction = self.hand.rows(positions, device), self.prediction[positions]
+        hand, prediction = self.hand.rows(positions, device), self.logits[positions].argmax(1)
         return debater.surrogate.board(hand, prediction.to(device))
 
 

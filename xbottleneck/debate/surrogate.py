@@ -1,4 +1,4 @@
-"""What the two kinds of surrogate share: from a classifier's map to features that can be argued."""
+"""What the distilled surrogates share: from a classifier's map to features that can be argued."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -45,8 +45,8 @@ class Surrogate(nn.Module, ABC):
 
     def __init__(self, channels: int, places: int, n_classes: int, recipe: Recipe) -> None:
         super().__init__()
-        self.n_classes = n_classes
-        self.codebook = Codebook(recipe.codebook_size, places, recipe.distance)
+        self.n_classes, self.n_places, self.n_codes = n_classes, places, recipe.codebook_size or 256
+        self.codebook = Codebook(self.n_codes, places, recipe.distance)
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("spread", torch.ones(()))
 

@@ -1,33 +1,102 @@
-"""A debate in words."""
+"""A debate in words. The text, the picture and the page all tell this one story."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from xbottleneck.base.names import printable
-from xbottleneck.base.text import percent, table_text
+from xbottleneck.base.text import percent, signed, table_text
 from xbottleneck.debate.results import Argument, DebateData
 from xbottleneck.evaluation.explanations import Row
 
-TITLES = {"pro": "proponent", "con": "opponent"}
+KEY = "Weights are in the model's logits. A name with ? is a machine's guess."
+
+
+class Step(NamedTuple):
+    """An argument that has any weight.
+
+    Attributes:
+        number: From 1.
+        push: Its weight, positive for the model's answer and negative for the rival.
+        total: The sum so far.
+    """
+
+    argument: Argument
+    number: int
+    title: str
+    push: float
+    total: float
+
+    @property
+    def is_for(self) -> bool:
+        return self.push > 0
+
+
+def steps(debate: DebateData) -> list[Step]:
+    found: list[Step] = []
+    for argument in (one for one in debate.arguments if abs(one.weight) >= 0.005):
+        push = argument.weight * (1 if argument.player == "pro" else -1)
+        total = push + (found[-1].total if found else debate.head_start)
+        found.append(Step(argument, len(found) + 1, _title(argument), push, total))
+    return found
+
+
+def _title(argument: Argument) -> str:
+    if argument.name:
+        return printable(argument.name) + "?" * argument.name_is_guess
+    return f"pattern #{argument.code}" if argument.code >= 0 else "evidence of no known pattern"
+
+
+def side(debate: DebateData, is_for: bool) -> str:
+    return printable(debate.class_name if is_for else debate.rival_name)
 
 
 def headline(debate: DebateData) -> str:
-    return f"{printable(debate.class_name)} ({percent(debate.probability)})"
+    return f"Why {side(debate, True)} rather than {side(debate, False)}?"
 
 
-def stance(debate: DebateData, player: str) -> str:
-    """A player's final claim, as a verb phrase."""
-    if player == "con" and not debate.contested:
-        return "concedes"
-    return f"claims {printable(debate.claim_names[player == 'con'])}"
+def claims(debate: DebateData) -> list[str]:
+    chances = debate.logits.softmax(0)
+    return [
+        f"For {side(debate, True)}: the model's answer, at {percent(debate.probability)}.",
+        f"For {side(debate, False)}: its rival, at {percent(float(chances[debate.rival]))}.",
+    ]
 
 
-def verdict(debate: DebateData) -> str:
-    follows = "as" if debate.verdict == debate.prediction else "NOT as"
-    return f"Verdict: {printable(debate.verdict_name)}, {follows} the classifier decided."
+def standing(debate: DebateData, total: float) -> str:
+    return f"{side(debate, total >= 0)} leads by {abs(total):.2f}"
 
 
-def strength(argument: Argument) -> str:
-    return "strong" if argument.strength > 0 else "weak"
+def reason(debate: DebateData) -> str:
+    """Who won and why, in one sentence."""
+    every, is_for = steps(debate), debate.verdict == debate.prediction
+    start = f"{side(debate, is_for)} rather than {side(debate, not is_for)}"
+    ranked = sorted(every, key=lambda step: -abs(step.push))
+    won, lost = ([step for step in ranked if step.is_for == own] for own in (is_for, not is_for))
+    sums = [sum(abs(step.push) for step in own) for own in (won, lost)]
+    if sums[0] <= sums[1]:
+        return f"{start}, by the judge's bias alone: the arguments do not favour it."
+
+    def named(own: list[Step], others: bool = True) -> str:
+        more = f" and {len(own) - 1} more" if own[1:] and others else ""
+        total = sum(step.push for step in (own if others else own[:1]))
+        return f"{own[0].title}{more} ({signed(total)})"
+
+    if not lost:
+        return f"{start}: {named(won)}, with nothing against."
+    is_enough = abs(won[0].push) > sums[1]
+    verb = "outweighs" if is_enough or len(won) == 1 else "outweigh"
+    return f"{start}: {named(won, not is_enough)} {verb} {named(lost)}."
+
+
+def balance(debate: DebateData) -> str:
+    """How the arguments' total relates to the model's own margin."""
+    argued = debate.margin - debate.remainder
+    unexplained = f", of which no pattern accounts for {signed(debate.unexplained)}"
+    return (
+        f"The arguments total {signed(argued)}, and all that was not argued {signed(debate.remainder)}"
+        f"{unexplained * (abs(debate.unexplained) >= 0.005)}. Together that is the model's own margin "
+        f"of {signed(debate.margin)} for {side(debate, True)}."
+    )
 
 
 def remarks(debate: DebateData) -> list[str]:
@@ -38,10 +107,9 @@ def held_out(held: Mapping[str, float]) -> list[str]:
     if not held.get("size"):
         return []
     return [
-        f"On {held['size']:,} held-out images the verdict follows the classifier on "
-        f"{percent(held['faithfulness'])} (random players: "
-        f"{percent(held['random_faithfulness'])}), and the surrogate on "
-        f"{percent(held['surrogate_agreement'])}."
+        f"On {held['size']:,} held-out images, the judge's verdict from the arguments alone is the "
+        f"model's answer {percent(held['faithfulness'])} of the time (with random players, "
+        f"{percent(held['random_faithfulness'])})."
     ]
 
 
@@ -50,29 +118,25 @@ def table_row(debate: DebateData) -> Row:
         "class": debate.class_name,
         "probability": debate.probability,
         "verdict": debate.verdict_name,
-        "rival": debate.claim_names[1] if debate.contested else None,
+        "rival": debate.rival_name,
         "trusted": debate.trusted,
     }
-    return Row(brief, {"contested": debate.contested, "notes": " ".join(debate.notes)})
+    rest = {"margin": debate.margin, "contested": debate.contested, "reason": reason(debate)}
+    return Row(brief, rest | {"notes": " ".join(debate.notes)})
 
 
 def argument_rows(debate: DebateData) -> list[list[str]]:
     """A table with its header first."""
-    return [["round", "player", "feature", "looks like", "weight", "strength"]] + [
-        [
-            str(a.round),
-            TITLES[a.player],
-            str(a.feature),
-            printable(a.claim_name),
-            f"{a.weight:+.2f}",
-            strength(a),
-        ]
-        for a in debate.arguments
+    rows = [["", "speaks for", "argument", "weight", "running total"]]
+    if abs(start := debate.head_start) >= 0.005:
+        rows.append(["", side(debate, start > 0), "the judge's bias", signed(start), signed(start)])
+    return rows + [
+        [f"{one.number}.", side(debate, one.is_for), one.title, signed(one.push), signed(one.total)]
+        for one in steps(debate)
     ]
 
 
 def debate_text(debate: DebateData) -> str:
-    ending = f"The proponent {stance(debate, 'pro')}; the opponent {stance(debate, 'con')}."
-    table = table_text(argument_rows(debate), right={0, 2, 4})
-    lines = [f"Prediction: {headline(debate)}", "", table, "", ending, verdict(debate)]
-    return "\n".join(lines + remarks(debate))
+    table = table_text(argument_rows(debate), right={0, 3, 4})
+    lines = [headline(debate), *claims(debate), "", table, "", f"Verdict: {reason(debate)}"]
+    return "\n".join([*lines, balance(debate), KEY, *remarks(debate)])

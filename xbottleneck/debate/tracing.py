@@ -6,6 +6,8 @@ an argument's map is its feature's, times the pixels that raise the classifier's
 claim. Those come from integrated gradients, on a path from a flat image of the mean colour.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,6 +20,7 @@ _STEPS = 8
 _STEPS_AT_ONCE = 2
 # The smoothing's standard deviation, as a share of the image's shorter side.
 _BLUR, _FINE_BLUR = 1 / 28, 1 / 112
+_FLOOR = 0.25
 
 
 def unit_range(maps: Tensor) -> Tensor:
@@ -45,7 +48,8 @@ def traced(
         fine: Rank single pixels, where otherwise the aim is regions that tell arguments apart.
     """
     distinct, positions = claims.unique(return_inverse=True)
-    raising = _integrated_gradients(classifier, x, distinct).relu()
+    pairs = [(claim, None) for claim in distinct.tolist()]
+    raising = _integrated_gradients(classifier, x, pairs, _STEPS).relu()
     support = smoothed(raising, _FINE_BLUR if fine else _BLUR)[positions]
     # A token's place says little about where its evidence lies, so it only tips the balance.
     floor = 0.25 if fine or classifier.backbone.require_tap(x).layout == "NLC" else 0.02
@@ -54,14 +58,28 @@ def traced(
     return torch.where(is_flat, own, unit_range(support * (floor + own)))
 
 
-def _integrated_gradients(classifier: FrozenClassifier, x: Tensor, classes: Tensor) -> Tensor:
-    """classes×H×W: what each pixel adds to each logit's lead over the mean logit."""
+def sharpened(
+    classifier: FrozenClassifier, x: Tensor, sides: tuple[int, int], grids: Tensor
+) -> Tensor:
+    """As `traced`, for patterns: within its own places, each map favours what moves the margin."""
+    own = enlarged(grids, (x.shape[2], x.shape[3]))
+    if classifier.backbone.require_tap(x).earlier:
+        return own  # a class-token transformer's evidence is already followed through every block
+    moving = _integrated_gradients(classifier, x, [sides], _STEPS_AT_ONCE).abs()
+    return unit_range(own * (_FLOOR + unit_range(smoothed(moving, _BLUR))))
+
+
+def _integrated_gradients(
+    classifier: FrozenClassifier, x: Tensor, pairs: Sequence[tuple[int, int | None]], steps: int
+) -> Tensor:
+    """pairs×H×W: what each pixel adds to one logit's lead over another, or over the mean logit."""
     flat = x.mean((2, 3), keepdim=True)
-    slopes = x.new_zeros(len(classes), *x.shape[1:], dtype=torch.float32)
-    for shares in ((torch.arange(_STEPS) + 0.5) / _STEPS).to(x).split(_STEPS_AT_ONCE):
+    slopes = x.new_zeros(len(pairs), *x.shape[1:], dtype=torch.float32)
+    for shares in ((torch.arange(steps) + 0.5) / steps).to(x).split(_STEPS_AT_ONCE):
         with torch.enable_grad():
             path = (flat + shares.view(-1, 1, 1, 1) * (x - flat)).requires_grad_()
             logits = classifier.logits(path).sum(0)
-            for total, lead in zip(slopes, logits[classes] - logits.mean(), strict=True):
+            for total, (own, other) in zip(slopes, pairs, strict=True):
+                lead = logits[own] - (logits.mean() if other is None else logits[other])
                 total += torch.autograd.grad(lead, path, retain_graph=True)[0].sum(0)
-    return (slopes * (x - flat)).sum(1).nan_to_num(0, 0, 0) / _STEPS
+    return (slopes * (x - flat)).sum(1).nan_to_num(0, 0, 0) / steps

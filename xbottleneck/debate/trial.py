@@ -3,16 +3,19 @@
 import copy
 import dataclasses
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import DataError
+from xbottleneck.base.progress import progress_bar
 from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import Concepts
 from xbottleneck.data.task import Task
 from xbottleneck.debate.network import DebateNetwork, Pairing
+from xbottleneck.debate.pattern_surrogate import PatternHand
 from xbottleneck.debate.rules import Outcome, pick
 from xbottleneck.debate.seating import PlayerLike
 from xbottleneck.debate.surrogate import Hand
@@ -21,6 +24,7 @@ from xbottleneck.evaluation.intervals import rate
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.features.extraction import stream_maps
+from xbottleneck.patterns.places import Reader
 
 _CHUNK = 256
 
@@ -57,18 +61,11 @@ class DebateTrial(BaseTrial):
         progress: bool,
         players: Pairing | None = None,
     ) -> "DebateTrial":
-        """Only a shard's feature maps are in memory at a time."""
         model.seated(players)  # a wrong name must not wait for the features
-        device, parts = model.backbone.device, []
-        for positions, outputs, maps in stream_maps(
-            model.backbone, data, rows, model.has_own_head, cache=cache, progress=progress
-        ):
-            with torch.no_grad():
-                logits = model.classify(outputs.to(device)).cpu()
-            parts.append((positions, logits, *model.deal(maps)))
-        positions, *columns = map(torch.cat, zip(*parts, strict=True))
-        logits, *hand = (column[positions.argsort()] for column in columns)
-        trial = cls(model, None, logits, Hand(*hand), seed)
+        if model.has_patterns:
+            trial = cls(model, None, *deal_images(model, data, rows, progress), seed)
+        else:
+            trial = cls(model, None, *_deal_maps(model, data, rows, cache, progress), seed)
         try:
             own = one_label(data, model.classes) if model.num_classes == 2 else data
             trial.labels = align(own, Concepts(), model.classes, Task()).labels[rows]
@@ -122,3 +119,39 @@ class DebateTrial(BaseTrial):
     def control(self) -> "DebateTrial":
         """The same images, debated by two random players."""
         return self.with_players("random", "random")
+
+
+def deal_images(
+    model: DebateNetwork, data: Data, rows: Tensor, progress: bool
+) -> tuple[Tensor, Any]:
+    """The logits and the hands of a debate over patterns, whose evidence no cache holds."""
+    if not len(rows):
+        return torch.zeros(0, model.num_classes), None
+
+    def deal(_: Tensor, x: Tensor) -> list[Tensor]:
+        logits, hand = model.surrogate.deal(model.classifier, x)
+        return [part.cpu() for part in (logits, *hand)]
+
+    parts = []
+    with progress_bar("Reading images", len(rows), progress) as bar:
+        for part in Reader(model.classifier, data.inputs, 0).each(rows, deal):
+            parts.append(part)
+            bar.advance(len(part[0]))
+    logits, *hand = map(torch.cat, zip(*parts, strict=True))
+    return logits, PatternHand(*hand)
+
+
+def _deal_maps(
+    model: DebateNetwork, data: Data, rows: Tensor, cache: CacheLike, progress: bool
+) -> tuple[Tensor, Hand]:
+    """Only a shard's feature maps are in memory at a time."""
+    device, parts = model.backbone.device, []
+    for positions, outputs, maps in stream_maps(
+        model.backbone, data, rows, model.has_own_head, cache=cache, progress=progress
+    ):
+        with torch.no_grad():
+            logits = model.classify(outputs.to(device)).cpu()
+        parts.append((positions, logits, *model.deal(maps)))
+    positions, *columns = map(torch.cat, zip(*parts, strict=True))
+    logits, *hand = (column[positions.argsort()] for column in columns)
+    return logits, Hand(*hand)

@@ -11,7 +11,7 @@ def doubt_about_surrogate(agreement: float, size: int) -> str | None:
     if agreement >= LEAST_AGREEMENT:
         return None
     return (
-        f"The surrogate agrees with the classifier on only {agreement:.0%} of {size:,} held-out "
+        f"The judge agrees with the model on only {agreement:.0%} of {size:,} held-out "
         "images, too rarely for its debates to be trusted. Fit it on more images."
     )
 
@@ -20,11 +20,10 @@ def doubts(validation: Mapping[str, Any]) -> list[str]:
     """What the held-out images of a `fit` leave in doubt."""
     size = validation.get("size", 0)
     if not size:
-        return [
-            "No image was held out, so nothing shows that the surrogate follows the classifier."
-        ]
+        return ["No image was held out, so nothing shows that the judge follows the model."]
     found = [doubt_about_surrogate(validation["surrogate_agreement"], size)]
-    if size >= _FEWEST_CHECKED and validation["faithfulness"] <= validation["random_faithfulness"]:
+    own, chance = validation["faithfulness"], validation["random_faithfulness"]
+    if size >= _FEWEST_CHECKED and own <= chance and own < LEAST_AGREEMENT:
         found.append(
             "On held-out images these players' verdicts were no more faithful than random players'."
         )

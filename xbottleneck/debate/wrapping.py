@@ -13,13 +13,14 @@ from xbottleneck.base.checks import check_count
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.limits import MAX_FEATURES
 from xbottleneck.base.names import quote_all
-from xbottleneck.data.classes import ClassesLike, class_names
+from xbottleneck.data.classes import ClassesLike, are_unnamed, class_names
 from xbottleneck.data.task import ManyLabels, find_label
 from xbottleneck.debate import seating
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.network import check_class_count
-from xbottleneck.debate.recipe import choose_recipe
+from xbottleneck.debate.recipe import Recipe, choose_recipe
 from xbottleneck.debate.seating import PlayerLike
+from xbottleneck.patterns.state import AuditState
 
 
 def wrap_with_debate(
@@ -28,8 +29,9 @@ def wrap_with_debate(
     classes: ClassesLike | None = None,
     label: str | int | None = None,
     rounds: int = 4,
-    players: Sequence[PlayerLike] = ("learned", "learned"),
+    players: Sequence[PlayerLike | None] | None = None,
     recipe: str = "default",
+    audit: AuditState | None = None,
     input_size: int | Sequence[int] | None = None,
     preprocessing: Mapping[str, Any] | None = None,
     **options: Any,
@@ -45,16 +47,23 @@ def wrap_with_debate(
             index.
         rounds: How many arguments each player makes.
         players: The proponent and the opponent, from ``xb.available("players")``. Each is a name,
-            or a name and a dict of its options.
+            or a name and a dict of its options. By default ``"greedy"`` for patterns, and
+            ``"learned"`` for a distilled surrogate or where the epochs of their training are given.
         recipe: ``"default"``, or ``"published"`` for the method as its paper has it. It sets
             whichever of the options below are not given.
+        audit: An audit of this classifier, whose patterns and names the arguments take. Without
+            one, `fit` finds its own.
         input_size: One side, or height and width, in place of the model's own size.
         preprocessing: As for `wrap_with_bottleneck`.
         options:
-            ``surrogate``: ``"evidence"``, whose features each belong to a class, or ``"free"``.
-            ``features``: How many each class has (8), or for a free surrogate how many in all (64).
-            ``codebook_size``, ``distance``: 256 entries; ``"euclidean"`` or ``"cosine"``.
-            ``hessian_weight``: Of the modulator's Hessian penalty.
+            ``surrogate``: ``"patterns"``; or a distilled one: ``"evidence"``, whose features each
+            belong to a class, or the paper's ``"free"``.
+            ``names``: Whether `fit` guesses names for its own patterns. By default it does if the
+            extra ``text`` is installed and the input has 96 pixels a side.
+            ``features``: The most for each class (8), or for a free surrogate how many in all (64).
+            ``codebook_size``: The most patterns in all; or a distilled surrogate's entries (256).
+            ``distance``, ``hessian_weight``: A distilled surrogate's: ``"euclidean"`` or
+            ``"cosine"``, and the weight of its Hessian penalty. They imply ``"evidence"``.
             ``threshold``: For a strong round; None sets it from the data.
             ``committed``: Whether the players' claims count in the reward.
             ``imitation_epochs``, ``supportive_epochs``, ``contrastive_epochs``: The phases of the
@@ -64,7 +73,10 @@ def wrap_with_debate(
     if check_count("rounds", rounds) > MAX_FEATURES // 2:
         raise UsageError(f"rounds must be at most {MAX_FEATURES // 2:,}; got {rounds:,}.")
     settings = choose_recipe(recipe, options)
-    choices = [seating.choose(player) for player in seating.require_pair(players)]
+    is_greedy = settings.surrogate == "patterns" and not any("_epochs" in name for name in options)
+    seats = (None, None) if players is None else seating.require_pair(players)
+    choices = [seating.choose(one or ("greedy" if is_greedy else "learned")) for one in seats]
+    audit = timm_model if audit is None and isinstance(timm_model, AuditState) else audit
     if isinstance(timm_model, Debater):
         raise UsageError("This is a debate already. Wrap the classifier that it was made from.")
     if isinstance(timm_model, WrappedModel):
@@ -73,6 +85,9 @@ def wrap_with_debate(
             raise UsageError("A wrapped model keeps its own input_size and preprocessing.")
     with torch.inference_mode(False):
         classifier = FrozenClassifier.copying(timm_model, input_size, preprocessing)
+        if audit is not None:
+            _check_audit(audit, classifier, settings)
+            classifier.names = audit.classes if are_unnamed(classifier.names) else classifier.names
         given = None if classes is None else class_names(classes)
         is_about_label = classifier.many_labels or label is not None
         names = (
@@ -80,7 +95,20 @@ def wrap_with_debate(
             if is_about_label
             else _classes(classifier, given)
         )
-        return Debater(classifier, names, int(rounds), choices, settings)
+        return Debater(classifier, names, int(rounds), choices, settings, audit=audit)
+
+
+def _check_audit(audit: object, classifier: FrozenClassifier, recipe: Recipe) -> None:
+    if not isinstance(audit, AuditState):
+        raise UsageError(f"audit= takes what xb.audit gives; got {type(audit).__name__}.")
+    if recipe.surrogate != "patterns":
+        raise UsageError("audit= needs the default recipe, whose arguments are patterns.")
+    ours, theirs = (list(one.state_dict().values()) for one in (classifier, audit.classifier))
+    pairs = zip(ours, theirs, strict=False)
+    if len(ours) != len(theirs) or not all(torch.equal(a.cpu(), b.cpu()) for a, b in pairs):
+        raise UsageError(
+            "audit= is of another model than this one. Audit this one, or leave it out."
+        )
 
 
 def _count(classifier: FrozenClassifier) -> int | None:

@@ -13,12 +13,32 @@ from torch import Tensor
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.probing import same_output
 from xbottleneck.base.checks import check_count
+from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.errors import DataError, UsageError, itemize
 from xbottleneck.base.names import printable
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.data.images import SUFFIXES, check_images, list_images
 from xbottleneck.data.inputs import as_batch, as_item, as_tensor
 from xbottleneck.data.pictures import as_picture, crop_box, one_input
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The options of the ``explain`` command. A method refuses those that it has no use for.
+
+    Attributes:
+        corrections: As typed: ``CONCEPT=VALUE``.
+        maps: Whether the result will be drawn.
+        label: Which of many labels to explain.
+    """
+
+    corrections: Sequence[str]
+    policy: ChoiceLike
+    maps: bool
+    label: str | None
+    rival: str | None
+    batch_size: int
+    device: str
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from xbottleneck.patterns.places import Places
 EXAMPLES = 6
 # An image has a pattern if it holds this much of the evidence that the pattern usually brings.
 _PRESENT = 0.25
+_REGION = 0.25
 
 
 class Spot(NamedTuple):
@@ -48,6 +49,11 @@ def shares_of(places: Places, dictionary: Dictionary, owner: int) -> tuple[Tenso
         return ids, torch.zeros(*places.evidence.shape, 0)
     nearest, is_near = dictionary.nearest(places.looks, owner)
     return ids, (nearest[..., None] == ids) * (places.evidence.clamp(min=0) * is_near)[..., None]
+
+
+def region_of(weights: Tensor) -> Tensor:
+    """Where a pattern is, from its evidence at …×places. A faint fringe is left out."""
+    return weights >= _REGION * weights.amax(-1, keepdim=True)
 
 
 def best_places(places: Places, weights: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,7 +113,7 @@ class Findings:
             self.spots.append(spots_of(sample, own, centre, search.grid))
             having = (amounts[:, at] >= self.least[at]).nonzero()[: search.trials, 0]
             self.regions.append(
-                [(int(sample.rows[i]), own[i].view(search.grid) > 0) for i in having]
+                [(int(sample.rows[i]), region_of(own[i]).view(search.grid)) for i in having]
             )
             best = looks[best_places(sample, own, centre)]
             rest = torch.cat([weights[..., :at], weights[..., at + 1 :]], -1).sum(-1)

@@ -1,30 +1,17 @@
 """The classes of an audit: their names, and a data set's labels in the model's order."""
 
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import key, quote, quote_all, suggest
+from xbottleneck.base.names import key, quote_all
 from xbottleneck.data.classes import are_unnamed, class_names
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.data.task import UNKNOWN_CLASS, find_class
 
 ClassLike = str | int
-
-
-def find_class(given: object, names: Sequence[str]) -> int:
-    if isinstance(given, Integral | Tensor) and 0 <= int(given) < len(names):
-        return int(given)
-    for index, name in enumerate(names):
-        if isinstance(given, str) and key(name) == key(given):
-            return index
-    raise UsageError(
-        f"The model has no class {quote(given)}.{suggest(given, names)} "
-        f"Its classes are {quote_all(names)}."
-    )
 
 
 def name_and_choose(

@@ -16,6 +16,7 @@ from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.task import find_class
 from xbottleneck.display import canvas
 from xbottleneck.display.notebook import notebook_html
 from xbottleneck.evaluation.section import ReportRequest, Section
@@ -24,7 +25,7 @@ from xbottleneck.patterns.album import Album, KeptImages
 from xbottleneck.patterns.contrast import contrast
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.findings import Spot
-from xbottleneck.patterns.labels import ClassLike, find_class
+from xbottleneck.patterns.labels import ClassLike
 from xbottleneck.patterns.marks import read_marks
 from xbottleneck.patterns.record import Record
 from xbottleneck.patterns.repaired import Repaired

@@ -66,13 +66,13 @@ def pooled(maps: Tensor, grid: tuple[int, int]) -> Tensor:
     return maps
 
 
-def looks_and_terms(found: Evidence, mean: Tensor) -> tuple[Tensor, Tensor]:
-    """B×places×C `directions`, and B×places: the evidence, beyond that of an average place."""
+def looks_and_terms(found: Evidence, mean: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
+    """B×places×C `directions` from a mean, and B×places: the evidence beyond an origin's."""
     terms, mean = found.evidence, mean.to(found.evidence)
     if not math.isfinite(found.scores.sum() + terms.sum()):
         raise DataError("The model's output is NaN or infinite. Check it and its inputs.")
     if found.gradient is not None:
-        terms = terms - torch.einsum("bchw,c->bhw", found.gradient, mean)
+        terms = terms - torch.einsum("bchw,c->bhw", found.gradient, origin.to(mean))
     grid = grid_of(*terms.shape[1:])
     terms = pooled(terms, grid).flatten(1) * (terms[0].numel() / math.prod(grid))
     return directions(pooled(found.features, grid), mean), terms
@@ -154,7 +154,7 @@ class Reader:
         """The places, for the targets or else the predicted classes; and the B×outputs scores."""
         with self.rounding():
             found = evidence(self.classifier, x, target, rival)
-        parts = *looks_and_terms(found, self.mean), pooled(x, self.grid).flatten(2).mT
+        parts = *looks_and_terms(found, self.mean, self.mean), pooled(x, self.grid).flatten(2).mT
         return Places(rows, *(part.cpu() for part in parts)), found.scores.cpu()
 
     def read_all(self, rows: Tensor, target: int, rival: int | None = None) -> Places:

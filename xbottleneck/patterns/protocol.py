@@ -1,6 +1,5 @@
 """What audits and repaired models share of the model protocol: both only hold a classifier."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
 import torch
@@ -61,7 +60,7 @@ class Finished(ClassifierHolder):
     def train_on(self, data: Data, settings: Any) -> NoReturn:
         raise UsageError("This model has nothing to fit. Wrap it first, as in xb.wrap_with_debate.")
 
-    def explain_with(self, image: Any, corrections: Sequence[str], *_: Any, **__: Any) -> NoReturn:
+    def explain_with(self, image: Any, asked: object) -> NoReturn:
         raise UsageError(
             "This model has no explanations of single images. Fit a debate on it first: "
             "xbottleneck debate MODEL FOLDER --out DEBATE."

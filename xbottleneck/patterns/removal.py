@@ -19,14 +19,12 @@ from xbottleneck.base.seeding import sample
 from xbottleneck.data.task import Task
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.effects import enlarged
-from xbottleneck.patterns.findings import shares_of
+from xbottleneck.patterns.findings import region_of, shares_of
 from xbottleneck.patterns.labels import has_class
 from xbottleneck.patterns.last_layer import LastLayer, logits_from
 from xbottleneck.patterns.places import Reader
 
 _MOST_SOURCES = 48
-# A place is part of the region if it has this share of the pattern's strongest evidence there.
-_REGION = 0.25
 _DIRECTIONS = 1
 _ANCHOR, _INVARIANCE = 3.0, 0.3
 
@@ -62,8 +60,7 @@ def find_regions(
     if not weights.any():
         raise DataError(f"No image here has the pattern {quote(title)}, so it cannot be removed.")
     has = weights.sum(1) >= 0.25 * weights.sum(1).square().sum() / weights.sum()
-    masks = weights >= _REGION * weights.amax(1, keepdim=True)
-    return rows[has], masks[has].unflatten(1, reader.grid)
+    return rows[has], region_of(weights[has]).unflatten(1, reader.grid)
 
 
 def swap(reader: Reader, layer: LastLayer, sources: Tensor, masks: Tensor, hosts: Tensor) -> Swaps:

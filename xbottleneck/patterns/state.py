@@ -11,10 +11,10 @@ from torch import Tensor
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.data.task import UNKNOWN_CLASS, find_class
 from xbottleneck.patterns.album import Album
 from xbottleneck.patterns.dictionary import Dictionary
-from xbottleneck.patterns.labels import ClassLike, find_class
+from xbottleneck.patterns.labels import ClassLike
 from xbottleneck.patterns.protocol import Finished
 from xbottleneck.patterns.record import Record
 from xbottleneck.patterns.results import ConfusedPair, Pattern

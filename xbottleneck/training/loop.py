@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
@@ -80,7 +79,7 @@ def run_stage(stage: Stage, trainer: Trainer) -> None:
             now = _StageState(**saved["stage"])
             for name, part in parts.items():
                 part.load_state_dict(saved[name])
-            set_random_state(saved["random"], accelerator.device)
+            set_random_state(saved["random"], trainer.device)
             history.epochs += [Epoch(**epoch) for epoch in now.epochs]
             history.best[stage.name] = Epoch(**now.epochs[now.kept - 1])
             if trainer.progress:
@@ -90,9 +89,9 @@ def run_stage(stage: Stage, trainer: Trainer) -> None:
             bar.advance(len(now.epochs) * len(stage.train))
             while not now.is_over(plan):
                 number, rate = len(now.epochs) + 1, optimizer.param_groups[0]["lr"]
-                loss = _train_epoch(stage, objective, optimizer, schedule, accelerator, bar, number)
+                loss = _train_epoch(stage, objective, optimizer, schedule, trainer, bar, number)
                 parallel.sync_weights(stage.changing)
-                figures = _validate(stage, accelerator.device)
+                figures = _validate(stage, trainer.device)
                 score = figures.get("loss", loss)
                 _check_finite(score, stage, number)
                 held = {f"val_{name}": figures.get(name) for name in _FIGURES}
@@ -108,11 +107,11 @@ def run_stage(stage: Stage, trainer: Trainer) -> None:
                     schedule.step(score)
                 if trainer.checkpoints.is_due(now.is_over(plan)):
                     state = {name: part.state_dict() for name, part in parts.items()}
-                    state |= {"stage": vars(now), "random": random_state(accelerator.device)}
+                    state |= {"stage": vars(now), "random": random_state(trainer.device)}
                     trainer.checkpoints.write(stage.name, state)
                 trainer.log(epoch)
                 if trainer.on_epoch is not None:
-                    with seeded(0):  # so that watching does not change the run
+                    with seeded(0, trainer.device):  # so that watching does not change the run
                         trainer.on_epoch(epoch)
                 shown = ", ".join(f"{n.replace('_', ' ')} {v:.3f}" for n, v in figures.items())
                 bar.advance(0, f"epoch {number}: {'val ' + shown if shown else f'loss {loss:.3f}'}")
@@ -147,17 +146,16 @@ def _train_epoch(
     objective: nn.Module,
     optimizer: torch.optim.Optimizer,
     schedule: lr_scheduler.LRScheduler,
-    accelerator: Accelerator,
+    trainer: Trainer,
     bar: Bar,
     number: int,
 ) -> float:
     objective.train()
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    total = 0.0
+    accelerator, total = trainer.accelerator, torch.zeros((), device=trainer.device)
     for batch in stage.train:
-        loss = batch.weight * objective(batch.to(accelerator.device))[0]
-        total += accelerator.reduce(loss.detach(), "sum").item()
-        _check_finite(total, stage, number)
+        loss = batch.weight * objective(batch.to(trainer.device))[0]
+        total += loss.detach()  # reading it now would make each step wait for the device
         optimizer.zero_grad()
         accelerator.backward(loss * accelerator.num_processes)  # their gradients are averaged
         if stage.plan.one_cycle:
@@ -166,7 +164,9 @@ def _train_epoch(
         if stage.plan.one_cycle:
             schedule.step()
         bar.advance()
-    return total / len(stage.train)
+    mean = sum(parallel.gathered(total.item)) / len(stage.train)
+    _check_finite(mean, stage, number)
+    return mean
 
 
 def _validate(stage: Stage, device: torch.device) -> dict[str, float]:
@@ -175,13 +175,13 @@ def _validate(stage: Stage, device: torch.device) -> dict[str, float]:
     stage.objective.eval()
     sums: dict[str, Tensor] = {}
     # The same draws in every epoch, so that the losses can be compared.
-    with torch.no_grad(), seeded(0):
+    with torch.no_grad(), seeded(0, device):
         for batch in stage.val:
             loss, tally = stage.objective(batch.to(device))
             for name, pair in {"loss": (loss * len(batch.labels), len(batch.x)), **tally}.items():
-                own = torch.tensor([float(one) for one in pair], dtype=torch.double)
+                own = torch.stack([torch.as_tensor(one).to(device, torch.float32) for one in pair])
                 sums[name] = sums.get(name, 0) + batch.weight * own
-    shares = parallel.gathered(lambda: sums)
+    shares = parallel.gathered(lambda: {name: one.cpu().double() for name, one in sums.items()})
     whole = {name: torch.stack([share[name] for share in shares]).sum(0) for name in sums}
     return {name: float(hits / total) for name, (hits, total) in whole.items() if total}
 

@@ -13,6 +13,7 @@ from xbottleneck.base.checks import (
     check_options,
     check_seed,
 )
+from xbottleneck.base.devices import DeviceLike
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.training.history import Epoch
 
@@ -64,6 +65,7 @@ class Settings:
     resume: CacheLike | None = field(default=None, repr=False)
     log_dir: str | os.PathLike[str] | None = field(default=None, repr=False)
     progress: bool = field(default=True, repr=False)
+    device: DeviceLike = field(default="auto", repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", check_seed(self.seed))

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs
 from torch import nn
 
 from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.fused import may_round
 from xbottleneck.base import parallel
+from xbottleneck.base.devices import choose_device, is_rounding_allowed
 from xbottleneck.base.errors import StorageError, TrainingError, UsageError, first_line
 from xbottleneck.data.dataset import Data
 from xbottleneck.features.cache import cache_root
@@ -25,6 +27,7 @@ from xbottleneck.training.settings import Settings
 @dataclasses.dataclass
 class Trainer:
     accelerator: Accelerator
+    device: torch.device
     checkpoints: Checkpoints
     progress: bool
     on_epoch: Callable[[Epoch], object] | None
@@ -46,16 +49,19 @@ def training(
         model: The weights that the run starts from.
         about: Whatever else decides how the run goes, beside those, the settings and the data.
     """
-    resume = settings.resume
+    resume, device = settings.resume, choose_device(settings.device, backbone)
     if resume is None:
         # A change to a function cannot be seen, so an old checkpoint might not be this run's.
         resume = not any(map(callable, vars(settings).values())) and settings.cache
     if (folder := cache_root(resume)) is not None:
         behaviour = backbone.probe(data.inputs.shape(backbone.preprocessing)).bfloat16().tolist()
-        about += settings, backbone.preprocessing, behaviour, may_round(backbone)
+        about += settings, backbone.preprocessing, behaviour, is_rounding_allowed(device)
         folder = folder / "checkpoints" / run_name(model, data, about)
-    accelerator = _accelerator(settings.log_dir)
-    trainer = Trainer(accelerator, Checkpoints(folder), settings.progress, settings.on_epoch)
+    is_ours = not (AcceleratorState._shared_state or parallel.is_launched())
+    accelerator = _accelerator(settings.log_dir, device)
+    trainer = Trainer(
+        accelerator, device, Checkpoints(folder), settings.progress, settings.on_epoch
+    )
     try:
         yield trainer
         trainer.checkpoints.discard()
@@ -66,19 +72,24 @@ def training(
         # Not end_training, which would also disconnect the processes.
         for tracker in trainer.accelerator.trackers:
             tracker.finish()
+        if is_ours:
+            # accelerate keeps one state for the process, and would refuse the user's own settings.
+            AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def _accelerator(log_dir: str | os.PathLike[str] | None) -> Accelerator:
+def _accelerator(log_dir: str | os.PathLike[str] | None, device: torch.device) -> Accelerator:
     if parallel.is_launched() and parallel.count() == 1:
         raise UsageError("Launched processes train together, so fit cannot run inside xb.alone().")
-    parallel.state()
+    if parallel.is_launched():
+        parallel.state()
     if log_dir is not None and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("log_dir needs TensorBoard: pip install tensorboard.")
     folder = None if log_dir is None else Path(log_dir).expanduser().absolute()
     # Some heads leave weights out of the loss; buffers are shared once an epoch.
     sharing = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
     accelerator = Accelerator(
-        cpu=parallel.wants_cpu(),
+        device_placement=False,
+        cpu=parallel.wants_cpu() or (device.type == "cpu" and not AcceleratorState._shared_state),
         kwargs_handlers=[sharing],
         log_with=folder and "tensorboard",
         project_dir=folder and folder.parent,

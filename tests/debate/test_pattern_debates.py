@@ -1,0 +1,89 @@
+"""Debates over patterns, against sums that are worked out from the classifier's own weights."""
+
+import copy
+
+import marked
+import pytest
+import torch
+from torch.testing import assert_close
+
+import xbottleneck as xb
+
+
+@pytest.fixture(scope="module")
+def data():
+    return marked.pictures(300, 0)
+
+
+@pytest.fixture(scope="module")
+def net(data):
+    return marked.trained_net(data)
+
+
+@pytest.fixture(scope="module")
+def audit(net, data):
+    audit = xb.audit(marked.declared(net), data, names=False)
+    audit.suspects[0].name = "the stamp"
+    return audit
+
+
+def fitted(net, data, **options):
+    debater = xb.wrap_with_debate(marked.declared(net), **options)
+    xb.fit(debater, data)
+    return debater
+
+
+@pytest.mark.parametrize("players", [None, ("random", "random")])
+def test_weights_are_the_classifiers_own_and_add_up(net, data, audit, players):
+    x = marked.batch(data)[:40]
+    games = fitted(net, data, audit=audit, rounds=8).predict(x, players=players)
+    with torch.no_grad():
+        dense = net.head(net.body(x).flatten(2).mT)  # the logits of each place alone
+    own = (
+        torch.stack(
+            [one[:, a] - one[:, b] for one, (a, b) in zip(dense, games.claims, strict=True)]
+        )
+        / 36
+    )
+    for_decision = games.argument_claims == games.prediction[:, None]
+    assert_close(
+        (games.grids.flatten(2) * for_decision[..., None]).sum(1), own.relu(), atol=1e-4, rtol=0
+    )
+    assert_close(
+        games.weights[:, ::2].sum(1) - games.weights[:, 1::2].sum(1), own.sum(1), atol=1e-3, rtol=0
+    )
+    assert_close(games.margin, own.sum(1), atol=1e-3, rtol=0)
+    assert games.remainder.abs().max() < 1e-3 > games.unexplained.abs().max()
+    assert ((games.grids > 0).sum(1) <= 1).all()
+
+
+def test_the_story_names_the_reason(net, data, audit):
+    green = marked.pictures(3, 5, lambda *_: True).inputs[1]
+    debate = fitted(net, data, audit=audit, rounds=1).explain(green, rival="green")
+    first, second = debate.arguments
+    assert debate.claim_names == ("red", "green") and first.name == "the stamp"
+    assert first.map[1:9, 39:47].max() == 1 and second.map[1:9, 39:47].max() == 0
+    assert first.weight - second.weight + debate.remainder == pytest.approx(debate.margin, abs=1e-4)
+    assert f"red rather than green: the stamp (+{first.weight:.2f}) outweighs" in str(debate)
+    assert not {"strong", "weak", "wins", "surrogate", "classifier"} & set(str(debate).split())
+    assert first.examples[0].size == (96, 96)
+
+
+def test_the_codebook_matters(net, data):
+    x, debater = marked.batch(data)[:60], fitted(net, data)
+    usual, shuffled = debater.predict(x), copy.deepcopy(debater)
+    shuffled.surrogate.dictionary.centres = shuffled.surrogate.dictionary.centres.roll(1, 0)
+    assert (shuffled.predict(x).codes[:, 0] != usual.codes[:, 0]).float().mean() > 0.3
+    small = fitted(net, data, codebook_size=3)
+    assert len(small.pattern_names) == 3 and (small.predict(x).weights[:, 2:].abs() < 1e-9).all()
+
+
+def test_an_audit_of_another_model_is_refused(audit):
+    with pytest.raises(xb.UsageError, match="of another model"):
+        xb.wrap_with_debate(marked.declared(marked.Net()), audit=audit)
+
+
+def test_a_rival_with_no_patterns(net, data):
+    audit = xb.audit(marked.declared(net), data, names=False, classes=["red"])
+    debate = fitted(net, data, audit=audit).explain(data.inputs[1])
+    assert debate.arguments[0].code == -1 and "evidence of no known pattern" in str(debate)
