@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import xbottleneck as xb
 from xbottleneck.evaluation.runs import subset
 from xbottleneck.papers.classifiers import trained_classifier
-from xbottleneck.patterns.effects import enlarged
+from xbottleneck.patterns.effects import hidden
 from xbottleneck.patterns.findings import region_of
 from xbottleneck.patterns.places import directions, pooled
 
@@ -36,13 +36,15 @@ def twins(debates: list[xb.Debate]) -> float:
 
 
 def hiding(debater: xb.Debater, x: Tensor, games: xb.Debates) -> list[float]:
-    """For each side: how often hiding its first argument, under the mean colour, costs it margin."""
+    """For each side: how often hiding its first argument costs it margin."""
     rates = []
     for side, sign in ((0, 1), (1, -1)):
         grids, used = games.grids[:, side], games.weights[:, side] > 0
-        cover = enlarged(region_of(grids.flatten(1)).view_as(grids), x)
-        hidden = x.lerp(x.mean((2, 3), keepdim=True), cover)
-        margin = -debater(hidden).gather(1, games.claims).diff()[:, 0]
+        margin = (
+            -debater(hidden(x, region_of(grids.flatten(1)).view_as(grids)))
+            .gather(1, games.claims)
+            .diff()[:, 0]
+        )
         rates.append(round(float((sign * (games.margin - margin) > 0)[used].float().mean()), 3))
     return rates
 

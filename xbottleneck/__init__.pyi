@@ -71,6 +71,11 @@ from .evaluation.results import Evaluation as Evaluation
 from .evaluation.study import Study as Study
 from .features.cache import cache_size as cache_size
 from .features.cache import clear_cache as clear_cache
+from .labelling.annotating import annotate as annotate
+from .labelling.annotators import Annotator as Annotator
+from .labelling.annotators import Query as Query
+from .labelling.checks import Checks as Checks
+from .labelling.checks import check_words as check_words
 from .papers.concept_study import reproduce_concepts as reproduce_concepts
 from .papers.debate_study import reproduce_debates as reproduce_debates
 from .papers.shortcut import compare_on_shortcut as compare_on_shortcut
@@ -80,6 +85,7 @@ from .patterns.repaired import Repaired as Repaired
 from .patterns.results import Contrast as Contrast
 from .patterns.results import Pattern as Pattern
 from .reporting.collect import report as report
+from .reporting.labelling_page import label as label
 from .saliency.attribution import attribute as attribute
 from .saliency.comparing import compare as compare
 from .saliency.comparison import Comparison as Comparison

@@ -187,6 +187,7 @@ def test_reinforce_alone_improves_a_player(patch_classifier, planted):
         patch_classifier,
         players=(("learned", {"anchor": 0}), "random"),
         rounds=2,
+        surrogate="evidence",
         imitation_epochs=0,
         contrastive_epochs=3,
     )
@@ -195,7 +196,9 @@ def test_reinforce_alone_improves_a_player(patch_classifier, planted):
 
 
 def test_a_second_fit_reads_the_cache_and_repeats_the_first(patch_classifier, planted, monkeypatch):
-    first, second = (xb.wrap_with_debate(patch_classifier, examples=0) for _ in range(2))
+    first, second = (
+        xb.wrap_with_debate(patch_classifier, examples=0, surrogate="evidence") for _ in range(2)
+    )
     xb.fit(first, planted, epochs=1, progress=False)
     kind, read = type(planted.inputs), []
     original = kind.__getitem__

@@ -62,7 +62,7 @@ def fit(
             best that there is. The model ends where it began.
         settings: Those of the model's own method. A concept model or a plain classifier takes
             ``finetune``, ``recipe``, ``schedule``, ``backbone_learning_rate``, ``dropout``,
-            ``concept_weight``, ``randint``, ``swap``, ``balance`` and ``augment``:
+            ``concept_weight``, ``randint``, ``swap``, ``balance``, ``augment`` and ``workers``:
             ``help(model.settings_type)`` describes them.
     """
     started = time.monotonic()

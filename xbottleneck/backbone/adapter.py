@@ -17,6 +17,7 @@ from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.backbone.probing import evaluating, probe_input, same_output
 from xbottleneck.backbone.sources import source_of, unwrap
 from xbottleneck.base.checks import check_count
+from xbottleneck.base.devices import moved
 from xbottleneck.base.errors import DataError, UsageError, first_line
 from xbottleneck.base.names import shape_text
 
@@ -216,7 +217,7 @@ class Backbone(nn.Module):
 
     def arrange(self, x: Tensor) -> Tensor:
         """A batch on the model's device, in the memory order that it runs fastest with."""
-        x = x.to(self.device)
+        x = moved(x, self.device)
         fast = x.ndim == 4 and self._may_reorder
         return x.contiguous(memory_format=torch.channels_last) if fast else x.contiguous()
 

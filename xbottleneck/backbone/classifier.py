@@ -137,12 +137,22 @@ class FrozenClassifier(nn.Module):
         is_each_alone = self.many_labels or self.has_one_logit
         return scores.float().sigmoid() if is_each_alone else scores.float().softmax(-1)
 
+    @property
+    def reads_map(self) -> bool:
+        return self.wrapped is not None and self.wrapped.decider.reads_map
+
+    def pool(self, outputs: Tensor, maps: Tensor) -> Tensor:
+        """`outputs`, from what `Backbone.outputs_and_map` gives."""
+        return outputs if self.wrapped is None else self.wrapped.decider.pool(outputs, maps)
+
     def _padded(self, x: Tensor) -> Tensor:
         is_alone = len(x) == 1 and torch.is_grad_enabled()
         return torch.cat([x, x]) if is_alone and self._needs_two else x
 
     def outputs(self, x: Tensor) -> Tensor:
         """What `finish` and `scores` take."""
+        if self.reads_map:
+            return self.pool(*self.backbone.outputs_and_map(self._padded(x)))[: len(x)]
         run = self.backbone.logits if self.has_own_head else self.backbone
         return run(self._padded(x))[: len(x)]
 
@@ -155,6 +165,8 @@ class FrozenClassifier(nn.Module):
 
     def quickly(self, x: Tensor) -> Tensor:
         """The scores from a faster copy, for many passes. Without gradients it may use bfloat16."""
+        if self.reads_map:
+            return self(x)
         shape = tuple(x.shape[1:])
         if shape not in self._fused:
             run = Backbone.logits if self.has_own_head else Backbone.__call__
@@ -165,7 +177,7 @@ class FrozenClassifier(nn.Module):
     def logits_and_map(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """`logits`, and the B×C×H×W feature map, in one pass."""
         outputs, maps = self.backbone.outputs_and_map(x, self.has_own_head)
-        return self.finish(outputs).float(), maps
+        return self.finish(self.pool(outputs, maps)).float(), maps
 
     def map_and_gradient(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The last spatial map that matters, and the target scores' gradient: each B×C×h×w."""
@@ -174,7 +186,7 @@ class FrozenClassifier(nn.Module):
             outputs, (tapped,) = spatial.run_tapped(
                 self.backbone.source, tap, self._padded(x), cut=True, own_logits=self.has_own_head
             )
-            scores = self.scores(outputs).gather(1, target[:, None])
+            scores = self.scores(self.pool(outputs, tap.as_map(tapped))).gather(1, target[:, None])
             (gradient,) = torch.autograd.grad(scores.sum(), tapped)
         return tap.as_map(tapped.detach())[: len(x)], tap.as_map(gradient)[: len(x)]
 

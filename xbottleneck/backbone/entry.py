@@ -53,7 +53,9 @@ def pixel_range(net: nn.Module, like: Tensor) -> float | None:
     if seen[0] is None or seen[1] is None:
         return None
     low, high = (
-        one[0, :, one.shape[2] // 2, one.shape[3] // 2].double() for one in seen if one is not None
+        one[0, :, one.shape[2] // 2, one.shape[3] // 2].cpu().double()
+        for one in seen
+        if one is not None
     )
     std = (_LEVELS[1] - _LEVELS[0]) / (high - low)
     mean = _LEVELS[0] - low * std

@@ -7,17 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from xbottleneck.base.devices import tolerance
+
 
 def probe_input(shape: tuple[int, ...], batch: int = 1) -> Tensor:
     """The same noise on every call. numpy freezes this generator's stream across its versions."""
     return torch.from_numpy(np.random.RandomState(0).randn(batch, *shape)).float()
 
 
-def same_output(got: torch.Tensor, expected: torch.Tensor, tolerance: float = 1e-4) -> bool:
-    """Equal but for rounding, on the scale of the largest value."""
+def same_output(got: torch.Tensor, expected: torch.Tensor, allowance: float | None = None) -> bool:
+    """Equal but for rounding, on the scale of the largest value. By default, their device's."""
+    allowance = tolerance(got.device) if allowance is None else allowance
     if got.shape != expected.shape:
         return False
-    return bool((got - expected).abs().max() <= tolerance * expected.abs().max())
+    return bool((got - expected).abs().max() <= allowance * expected.abs().max())
 
 
 @contextmanager

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from xbottleneck.backbone.adapter import Backbone
+from xbottleneck.backbone.hooks import copy_of
 from xbottleneck.backbone.probing import evaluating, probe_input, same_output
 from xbottleneck.backbone.sources import LIBRARIES
+from xbottleneck.base.devices import CPU
 from xbottleneck.base.errors import UsageError, first_line
 from xbottleneck.base.names import quote, suggest
 
@@ -49,6 +51,9 @@ def describe(backbone: Backbone) -> dict[str, Any] | None:
     source, shape = backbone.source, backbone.input_shape
     if source.core is not source.net or shape is None:
         return None
+
+    # On the CPU, whose rounding is fine enough to tell a near miss from the right guess.
+    backbone = backbone if backbone.device == CPU else copy_of(backbone).to(CPU)
 
     def results(model: Backbone) -> list[torch.Tensor]:
         with torch.no_grad(), evaluating(model):

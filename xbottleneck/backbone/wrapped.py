@@ -54,6 +54,14 @@ class WrappedModel(nn.Module, ABC):
         """The model that makes its decisions: itself, unless it only comments on another's."""
         return self
 
+    @property
+    def reads_map(self) -> bool:
+        """Whether `classify` takes what `pool` gives, in place of the embeddings."""
+        return False
+
+    def pool(self, embedding: Tensor, maps: Tensor) -> Tensor:
+        return embedding
+
     @abstractmethod
     def classify(self, features: Tensor, /) -> Tensor:
         """Class logits, from the backbone's embeddings or, if `has_own_head`, from its logits."""

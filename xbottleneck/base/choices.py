@@ -15,6 +15,7 @@ _SINGULAR = {
     "explainers": "explainer",
     "metrics": "metric",
     "policies": "policy",
+    "annotators": "annotator",
 }
 
 

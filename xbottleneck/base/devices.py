@@ -1,10 +1,13 @@
 """The one place that decides on which device a model runs, and how much it may round."""
 
+import functools
+import inspect
 import itertools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch import nn
@@ -14,7 +17,11 @@ from xbottleneck.base.checks import check_choice
 from xbottleneck.base.errors import UsageError, first_line
 
 DeviceLike: TypeAlias = str | torch.device
+P = ParamSpec("P")
+T = TypeVar("T")
 CPU = torch.device("cpu")
+# What a call has settled on, which the calls within it follow.
+_chosen: ContextVar[torch.device | None] = ContextVar("device", default=None)
 _ACCELERATORS = ("cuda", "xpu", "mps")
 
 
@@ -25,6 +32,8 @@ def device_of(model: nn.Module) -> torch.device:
 def choose_device(device: DeviceLike, model: nn.Module | None = None) -> torch.device:
     """``"auto"`` leaves a model on its accelerator, or else takes the best that there is."""
     if device == "auto":
+        if (chosen := _chosen.get()) is not None:
+            return chosen
         if model is not None and device_of(model).type != "cpu":
             return device_of(model)
         if parallel.is_launched() or parallel.wants_cpu():
@@ -43,16 +52,35 @@ def choose_device(device: DeviceLike, model: nn.Module | None = None) -> torch.d
 def placed(model: nn.Module, device: DeviceLike) -> Iterator[torch.device]:
     """Move a model for the length of a block. It ends where it began, even after an error."""
     home, chosen = device_of(model), choose_device(device, model)
-    if chosen == home:
-        yield chosen
-        return
+    token = _chosen.set(chosen)
     try:
-        with torch.inference_mode(False):
-            model.to(chosen)
+        _move(model, home, chosen)
         yield chosen
     finally:
+        _chosen.reset(token)
+        _move(model, chosen, home)
+
+
+def _move(model: nn.Module, start: torch.device, end: torch.device) -> None:
+    if start != end:
         with torch.inference_mode(False):
-            model.to(home)
+            model.to(end)
+
+
+def on_device(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a function with its ``device``, and with its ``model`` or ``models`` `placed` there."""
+
+    @functools.wraps(function)
+    def run(*arguments: P.args, **keywords: P.kwargs) -> T:
+        given: Any = inspect.signature(function).bind(*arguments, **keywords).arguments
+        models = given.get("model", given.get("models"))
+        each = models.values() if isinstance(models, Mapping) else [models]
+        with ExitStack() as stack:
+            for model in [one for one in each if isinstance(one, nn.Module)] or [nn.Module()]:
+                stack.enter_context(placed(model, given.get("device", "auto")))
+            return function(*arguments, **keywords)
+
+    return run
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -75,3 +103,13 @@ def tolerance(device: torch.device) -> float:
     By default, CUDA's convolutions round to TF32, which has ten bits of mantissa.
     """
     return 1e-4 if device.type == "cpu" else 1e-2
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """On a device, in a type that it has. Going to CUDA, it does not wait for the copy."""
+    x = x.to(widest_float(device)) if x.dtype == torch.float64 else x
+    return x.to(device, non_blocking=device.type == "cuda")

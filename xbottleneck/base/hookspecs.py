@@ -6,7 +6,7 @@ from typing import Any
 import pluggy
 
 PROJECT = "xbottleneck"
-KINDS = ("bottlenecks", "metrics", "players", "explainers", "policies")
+KINDS = ("bottlenecks", "metrics", "players", "explainers", "policies", "annotators")
 
 Register = Callable[[str, Callable[..., Any]], None]
 
@@ -37,3 +37,8 @@ def register_explainers(register: Register) -> None:
 @hookspec
 def register_policies(register: Register) -> None:
     """Add policies: ``factory(**options)`` gives a `Policy`."""
+
+
+@hookspec
+def register_annotators(register: Register) -> None:
+    """Add annotators: ``factory(**options)`` gives an `Annotator`."""

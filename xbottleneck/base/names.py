@@ -10,7 +10,7 @@ _NO = frozenset({"no", "n", "false", "f", "falsch", "faux", "falso"})
 _UNKNOWN = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})
 _NUMBER = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?) ?(%?)", re.ASCII)
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b\u200e\u200f"))
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def tidy(text: object) -> str:
@@ -69,7 +69,7 @@ def one_slip_apart(first: str, second: str) -> bool:
 
 
 def printable(text: object) -> str:
-    """Text that cannot drive a terminal: control characters are spelt out."""
+    """Text that cannot drive a terminal or reverse its neighbours: control characters are spelt out."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 

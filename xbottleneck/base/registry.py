@@ -124,7 +124,8 @@ def available(kind: str) -> list[str]:
     """The registered names of one kind of component, sorted.
 
     Args:
-        kind: ``"bottlenecks"``, ``"metrics"``, ``"players"``, ``"explainers"`` or ``"policies"``.
+        kind: ``"bottlenecks"``, ``"metrics"``, ``"players"``, ``"explainers"``, ``"policies"``
+            or ``"annotators"``.
     """
     return sorted(installed().components[check_choice("kind", kind, KINDS)])
 

@@ -19,13 +19,19 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     before = random_state(device)
     try:
         torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        if device.type != "cpu":
+            with _current(device):
+                getattr(torch, device.type).manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed)
         yield
     finally:
         set_random_state(before, device)
+
+
+def _current(device: torch.device) -> AbstractContextManager[object]:
+    """``manual_seed`` seeds the current one of several devices."""
+    return getattr(torch, device.type).device(device) if device.index else nullcontext()
 
 
 def per_process_seed() -> AbstractContextManager[None]:
@@ -39,15 +45,17 @@ def random_state(device: torch.device) -> dict[str, Any]:
     name, keys, *rest = np.random.get_state()
     state = {"torch": torch.get_rng_state(), "python": random.getstate()}
     state["numpy"] = (name, np.asarray(keys).tolist(), *rest)
-    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+    if device.type != "cpu":
+        state[device.type] = getattr(torch, device.type).get_rng_state(device)
+    return state
 
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
+    if device.type != "cpu" and device.type in state:
+        getattr(torch, device.type).set_rng_state(state[device.type], device)
 
 
 def sample(rows: Tensor, most: int | None, seed: int | torch.Generator) -> Tensor:

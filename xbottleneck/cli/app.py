@@ -10,12 +10,14 @@ import typer
 from xbottleneck.base.errors import XBottleneckError, XBottleneckWarning
 from xbottleneck.base.version import __version__
 from xbottleneck.cli import (
+    audit,
     cache,
     compare,
     debate,
     demo,
     export,
     inspecting,
+    labelling,
     models,
     plugins,
     report,
@@ -35,6 +37,8 @@ _FLAGS = {
     "concepts={": "--concept NAME=VALUE,VALUE",
     "classes=": "--classes FILE",
     "input_size=": "--input-size",
+    "points=": "--points FILE",
+    "mimic=": "--mimic",
     "backbone=": "--backbone MODULE:FUNCTION",
 }
 
@@ -46,7 +50,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("demo")(demo.demo)
+app.command("audit")(audit.audit)
+app.command("remove")(audit.remove)
 app.command("inspect")(inspecting.inspect)
+app.command("annotate")(labelling.annotate)
+app.command("label")(labelling.label)
 app.command("fit")(models.fit)
 app.command("explain")(models.explain)
 app.command("evaluate")(models.evaluate)
@@ -75,7 +83,7 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Make an image model explain itself through concepts and debates."""
+    """Find out what an image classifier relies on, why it decides, and how far to believe that."""
 
 
 def _with_flags(message: object) -> str:

@@ -55,12 +55,26 @@ def classifier(
     return network(model, checkpoint, size)
 
 
-def with_many_labels(net: Any) -> Any:
-    """A library's model cannot show that its logits are for sigmoids. A saved one knows."""
+def saved_audit(audit: str, backbone: str | None = None) -> Any:
+    """From a saved audit, or from the folder that the command wrote it in."""
+    from xbottleneck.patterns.model import Audit
+
+    inner = Path(audit).expanduser() / "audit"
+    if not isinstance(loaded := saved(str(inner) if inner.is_dir() else audit, backbone), Audit):
+        raise UsageError(f"{audit} is not an audit. Make one with `xbottleneck audit`.")
+    return loaded
+
+
+def declared(
+    net: Any, classes: list[str] | None, many_labels: bool | None, size: int | None = None
+) -> Any:
+    """A library's model with what its options say of it. A saved one knows all that."""
     from xbottleneck.api.declaring import declare
     from xbottleneck.backbone.wrapped import WrappedModel
 
-    return net if isinstance(net, WrappedModel) else declare(net, many_labels=True)
+    if isinstance(net, WrappedModel):
+        return net
+    return declare(net, classes=classes, many_labels=many_labels, input_size=size)
 
 
 def network(

@@ -36,6 +36,7 @@ def compare(
         Path | None, typer.Option("--out", "-o", help="For CSV, JSON and a picture; and to resume.")
     ] = None,
     seed: options.Seed = 0,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Measure explainers against each other, on the same images."""
@@ -43,6 +44,7 @@ def compare(
         raise UsageError("Give either a folder of images or --shortcut.")
     settings: dict[str, Any] = {"images": images, "reference": reference, "seed": seed, "out": out}
     settings |= {"explainers": options.choices(explainer), "metrics": options.choices(metric)}
+    settings["device"] = device
     if folder is None:
         unused = {
             "--also": also,

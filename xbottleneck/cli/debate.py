@@ -19,9 +19,7 @@ def debate(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Where to save it.")] = None,
     checkpoint: classifiers.Checkpoint = None,
     backbone: classifiers.Backbone = None,
-    classes: Annotated[
-        Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
-    ] = None,
+    classes: options.ClassNames = None,
     about: Annotated[
         str | None, typer.Option(help="Which of many labels to debate, against its absence.")
     ] = None,
@@ -103,18 +101,16 @@ def debate(
             "`xbottleneck evaluate`."
         )
     from xbottleneck.api.saving import check_target
-    from xbottleneck.data.tables.formats import read_text
 
     check_target(out.expanduser())
     if Path(model).expanduser().resolve() == out.expanduser().resolve():
         raise UsageError("--out is the model's own folder. Save the debate in another.")
-    lines = None if classes is None else read_text(classes.expanduser()).splitlines()
     net = classifiers.classifier(model, checkpoint, input_size, backbone)
     debater = xb.wrap_with_debate(
-        classifiers.with_many_labels(net) if tables.many_labels or about else net,
+        classifiers.declared(net, None, bool(about) or tables.many_labels),
         label=about,
-        classes=lines and [name.strip() for name in lines if name.strip()],
-        audit=None if audit is None else classifiers.saved(audit, backbone),
+        classes=options.lines(classes),
+        audit=None if audit is None else classifiers.saved_audit(audit, backbone),
         players=seats,
         input_size=input_size,
         preprocessing=_given(crop_pct=crop_pct),

@@ -1,7 +1,7 @@
 """``demo``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from PIL import Image
@@ -14,74 +14,82 @@ def demo(
     out: Annotated[Path, typer.Option("--out", "-o", help="Where to write.")] = Path(
         "xbottleneck-demo"
     ),
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Train on generated shapes, explain, correct and debate, and write a report. No download."""
+    """Audit a model with a hidden shortcut, repair it, debate it and correct it. No download."""
     from xbottleneck.api.saving import check_target
-    from xbottleneck.backbone.rebuild import create
-    from xbottleneck.base.seeding import seeded
+    from xbottleneck.datasets.stamped import stamped_shapes
     from xbottleneck.datasets.writing import write_images
 
-    out = out.expanduser()
-    for name in ("model", "debate"):
-        check_target(out / name)
-    options.say("Drawing shapes, and training a tiny ResNet on them from scratch.")
-    data = write_images(xb.datasets.shapes(2700), out / "images", out / "labels.csv")
-    with seeded(0):
-        net = create("test_resnet", pretrained=False)
-    model = xb.wrap_with_cem(net, data.concepts, input_size=56, preprocessing={"crop_pct": 1.0})
-    xb.fit(
-        model,
-        data,
-        finetune=True,
-        epochs=9,
-        learning_rate=0.01,
-        backbone_learning_rate=0.005,
-        cache=False,
-    )
-    evaluation = xb.evaluate(model, data, cache=False)
+    out, how = out.expanduser(), dict[str, Any](cache=False, device=device)
+    saved = ("model", "audit", "repaired", "debate")
+    files = {
+        name: out / name
+        for name in (*saved, "image.png", "patterns.png", "debate.png", "explanation.png")
+    }
+    for name in saved:
+        check_target(files[name])
+    options.say("Training a tiny ResNet on shapes. Most pictures of one class carry a stamp.")
+    data = write_images(stamped_shapes(), out / "images", out / "labels.csv")
+    net = _trained(data, how)
 
-    image = data.inputs[int(data.rows("test")[0])]
-    assert isinstance(image, Image.Image)
-    explanation = model.explain(image)
-    other = next(c for c in model.concepts["colour"].choices if c != explanation["colour"].value)
-    corrected = model.explain(image, intervene={"colour": other}, maps=False)
+    options.say("Auditing it on its training images, and removing the first suspect.")
+    audit = xb.audit(net, data, split="train", names=False, **how)
+    suspect = (audit.suspects or audit.patterns)[0]
+    repaired = audit.remove(suspect, data, device=device)
 
-    options.say("Fitting a debate on that model.")
-    debater = xb.wrap_with_debate(model, contrastive_epochs=2)
-    xb.fit(debater, data, cache=False)
-    debate = debater.explain(image)
-
-    names = ("model", "debate", "image.png", "debate.png", "explanation.png")
-    files = {name: out / name for name in names}
-    xb.save(model, files["model"])
-    xb.save(debater, files["debate"])
-    image.save(files["image.png"])
-    debate.plot(files["debate.png"])
-    explanation.plot(files["explanation.png"])
+    options.say("Fitting a debate, and a concept model that mimics it.")
+    debater, model = xb.wrap_with_debate(audit), xb.wrap_with_cem(net, data.concepts, mimic=True)
+    xb.fit(debater, data, **how)
+    xb.fit(model, data, **how)
+    mistakes = xb.evaluate(debater, data, "accuracy", **how).mistakes
+    row = int(data.rows("test")[mistakes[0] if mistakes else 0])
+    image, truth = data.inputs[row], data.classes[data.labels[row]]
+    debate, explanation = debater.explain(image, rival=truth), model.explain(image)
+    given = dict(zip(("colour", "shape"), truth.split(), strict=True))
+    corrected, evaluation = model.explain(image, given, maps=False), xb.evaluate(model, data, **how)
 
     options.say("Writing the report.")
-    baselines, title = ["gradcam", "deeplift"], "Why the model names these shapes"
+    for name, result in zip(saved, (model, audit, repaired, debater), strict=True):
+        xb.save(result, files[name])
+    assert isinstance(image, Image.Image)
+    image.save(files["image.png"])
+    for name, drawn in (("patterns", audit), ("debate", debate), ("explanation", explanation)):
+        drawn.plot(files[f"{name}.png"])
+    title = "Why the model names these shapes"
     page = xb.report(
-        debater, data, out / "report.html", baselines=baselines, title=title, cache=False
+        model, data, out / "report.html", debate=debater, audit=audit, title=title, **how
     )
 
     text = (
-        f"{evaluation}\n\nThe first test image, explained.\n\n{explanation}\n\n"
-        f'The same image, with colour corrected to "{other}".\n\n{corrected}\n\n'
-        f"The same image, debated.\n\n{debate}\n\n"
-        f"The models are in {files['model']} and {files['debate']}, and the image is "
-        f"{files['image.png']}\n"
-        f"The data is in {out / 'images'} and {out / 'labels.csv'}\n"
-        f"The pictures are {files['explanation.png']} and {files['debate.png']}\n"
+        f"1. The audit\n\n{audit}\n\n2. The repair\n\n{repaired}\n\n"
+        f"3. A debate about a {truth} that the model got wrong\n\n{debate}\n\n"
+        f"4. The same image in concepts, with its colour and shape corrected\n\n{corrected}\n\n"
+        f"The models, the pictures and the data are in {out}\n"
         f"Open the report in a browser: {page.resolve()}"
     )
-    record = {
-        "evaluation": evaluation.to_dict(),
-        "explanation": explanation.to_dict(),
-        "corrected": corrected.to_dict(),
-        "debate": debate.to_dict(),
-        "report": str(page),
-        "files": list(map(str, files.values())),
-    }
-    options.emit(text, record, as_json)
+    results = {"audit": audit, "repaired": repaired, "debate": debate, "evaluation": evaluation}
+    results |= {"explanation": explanation, "corrected": corrected}
+    record = {name: result.to_dict() for name, result in results.items()}
+    options.emit(
+        text, record | {"report": str(page), "files": list(map(str, files.values()))}, as_json
+    )
+
+
+def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:
+    """A plain timm classifier, as a user would bring."""
+    from xbottleneck.backbone.rebuild import create
+    from xbottleneck.base.seeding import seeded
+
+    with seeded(0):
+        net = create(
+            "test_resnet", pretrained=False, num_classes=len(data.classes), output_stride=8
+        )
+    view: dict[str, Any] = {"input_size": 48, "preprocessing": {"crop_pct": 1.0}}
+    wrapped = xb.wrap_classifier(net, **view)
+    rates = {"learning_rate": 0.01, "backbone_learning_rate": 0.005}
+    xb.fit(wrapped, data, finetune=True, epochs=9, **rates, **how)
+    net = wrapped.backbone.net
+    net.fc = wrapped.head.predictor
+    return xb.declare(net, classes=data.classes, **view)

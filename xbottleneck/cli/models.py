@@ -17,11 +17,18 @@ def fit(
     out: Annotated[Path, typer.Option("--out", "-o", help="Where to save the model.")],
     tables: options.Tables = options.NO_TABLES,
     concept: options.ConceptColumns = None,
-    corrections: Annotated[
-        list[Path] | None, typer.Option(help="A table from a report's page; repeat for more.")
+    corrections: options.Corrections = None,
+    points: options.Points = None,
+    place: Annotated[
+        list[str] | None,
+        typer.Option(help="PLACE=CONCEPT,CONCEPT: read those only there; repeat for more."),
     ] = None,
+    mimic: Annotated[
+        bool, typer.Option("--mimic", help="Learn the backbone's own decisions, and not labels.")
+    ] = False,
+    classes: options.ClassNames = None,
     backbone: Annotated[
-        str, typer.Option(help="A timm name, hf-hub:OWNER/NAME, or MODULE:FUNCTION of yours.")
+        str, typer.Option(help="A timm name, a saved model, hf-hub:OWNER/NAME, or MODULE:FUNCTION.")
     ] = "resnet18",
     checkpoint: classifiers.Checkpoint = None,
     pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
@@ -58,16 +65,27 @@ def fit(
     from xbottleneck.base.seeding import seeded
 
     check_target(out.expanduser())
-    data = tables.load(folder, options.concept_columns(concept), corrections=corrections)
+    data = tables.load(
+        folder, options.concept_columns(concept), corrections=corrections, points=points
+    )
     options.say(repr(data))
     if not (plain or data.concepts):
         raise UsageError(
             "There are no concepts. Give a --table with concept columns, or use --plain."
         )
     with seeded(seed):
-        net = classifiers.network(backbone, checkpoint, input_size, pretrained)
+        if checkpoint is None and classifiers.is_saved(backbone):
+            net = classifiers.saved(backbone)
+        else:
+            net = classifiers.network(backbone, checkpoint, input_size, pretrained)
+    net = classifiers.declared(net, None, tables.many_labels if mimic else None)
+    if not all("=" in text for text in place or ()) or (plain and (place or mimic)):
+        raise UsageError("--place is written PLACE=CONCEPT,CONCEPT. It and --mimic need concepts.")
+    pairs = (text.split("=", 1) for text in place or ())
+    head_options |= {"places": {name: own.split(",") for name, own in pairs}, "mimic": mimic}
     changes = {} if crop_pct is None else {"crop_pct": crop_pct}
     shared: dict[str, Any] = {"input_size": input_size, "preprocessing": changes}
+    shared["classes"] = options.lines(classes)
     model = (
         xb.wrap_classifier(net, **shared)
         if plain
@@ -92,7 +110,9 @@ def fit(
     )
     history = options.save_even_if_interrupted(model, out, training)
     options.say(f"Trained for {len(history)} epochs in {history.seconds:.0f} s; saved to {out}")
-    split = next(filter(data.is_labelled, ("test", "val", "train")))
+    split = next(
+        s for s in ("test", "val", "train") if data.is_labelled(s) or (mimic and s in data.splits)
+    )
     result = xb.evaluate(model, data, split=split, cache=cache, device=device)
     record = {**result.to_dict(), "model": str(out), "history": history.to_dict()}
     options.emit(str(result), record, as_json)

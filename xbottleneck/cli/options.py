@@ -48,6 +48,9 @@ Corrections = Annotated[
 Points = Annotated[Path | None, typer.Option(help="A table of image, place, x and y.")]
 Rival = Annotated[str | None, typer.Option(help="In a debate, the class to argue against.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda, or the like of cuda:1.")]
+ClassNames = Annotated[
+    Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -163,6 +166,13 @@ def concept_columns(texts: list[str] | None) -> list[Any] | None:
         xb.Concept(n, tuple(values.split(","))) if "," in values else t for t, n, values in parts
     ]
     return named or None
+
+
+def lines(file: Path | None) -> list[str] | None:
+    from xbottleneck.data.tables.formats import read_text
+
+    every = None if file is None else read_text(file.expanduser()).splitlines()
+    return every and [line.strip() for line in every if line.strip()]
 
 
 def choice(text: str) -> tuple[str, dict[str, Any]]:

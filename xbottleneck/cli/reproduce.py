@@ -42,6 +42,7 @@ def concepts(
     mode: Annotated[str, typer.Option(help="Of CAS: reference, paper or default.")] = "reference",
     epochs: Epochs = None,
     cache: options.Cache = True,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Train the five heads of the CEM paper over several seeds, and run its sweeps."""
@@ -70,6 +71,7 @@ def concepts(
         mode=mode,
         epochs=epochs,
         cache=cache,
+        device=device,
     )
     _report(study, as_json)
 
@@ -95,6 +97,7 @@ def debates(
     classifier_epochs: Annotated[int | None, typer.Option(min=1, help="For each one.")] = None,
     epochs: Epochs = None,
     cache: options.Cache = True,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Train classifiers, and debate them by the published recipe and by ours."""
@@ -115,6 +118,7 @@ def debates(
         classifier_epochs=classifier_epochs,
         epochs=epochs,
         cache=cache,
+        device=device,
     )
     _report(study, as_json)
 

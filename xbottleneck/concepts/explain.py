@@ -15,17 +15,21 @@ from xbottleneck.base.errors import DataError
 from xbottleneck.concepts import text
 from xbottleneck.concepts.explanation import Explanation
 from xbottleneck.concepts.heads.base import Encoding
-from xbottleneck.concepts.heatmaps import evidence_grids
+from xbottleneck.concepts.heatmaps import concept_grids
+from xbottleneck.concepts.mimicry import as_classes
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.results import ConceptReading
-from xbottleneck.concepts.suggestions import next_question, smallest_change
+from xbottleneck.concepts.suggestions import next_question, smallest_change, value_moves
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.evaluation.deferring import later
 from xbottleneck.evaluation.explanations import Explanations
 from xbottleneck.evaluation.inputs import Input, batches, listed, require_unchanged
+from xbottleneck.labelling.checks import Checks
 
 LOW_STEERABILITY = 0.8
-# The searches for a question and for a correction grow with the square of this.
+# It prints as 0.00.
+_NO_PUSH = 0.005
+# If a head mixes its concepts, the search for a question grows with the square of this.
 _MOST_SLOTS_SEARCHED = 2000
 # From a picture, and a function that gives each concept's map.
 _Build = Callable[[Image.Image | None, Callable[[int], Tensor | None]], Explanation]
@@ -58,12 +62,14 @@ def explain_image(
         one, x = Input.open(image, model.backbone)
         corrections = _corrections(model, intervene, 1)
         if wanted.maps and model.concepts:
-            features, grids = _evidence(model, x, corrections)
+            features, grids = concept_grids(model, x, corrections)
         else:
-            features, grids = model.backbone(x), None
+            features, grids = model.embed(x), None
         size = None if grids is None else (x.shape[2], x.shape[3])
         notes = _notes(model, lacks_maps=wanted.maps and x.ndim == 4 and grids is None)
-        build = _analyse(model, one, features, corrections, wanted, size, notes)
+        build = _analyse(
+            model, one, features, corrections, wanted, size, notes, _originals(model, x)[0]
+        )
     return build(one.picture(x), lambda row: None if grids is None else grids[row])
 
 
@@ -84,11 +90,16 @@ def explain_images(
             has_maps = needs_maps and model.backbone.tap(x) is not None
             size = (x.shape[2], x.shape[3]) if has_maps else None
             notes = _notes(model, lacks_maps=needs_maps and not has_maps)
-            for one, features in zip(inputs, model.backbone(x).split(1), strict=True):
+            each = zip(inputs, model.embed(x).split(1), _originals(model, x), strict=True)
+            for one, features, original in each:
                 given = None if every is None else every[len(makers), None]
-                build = _analyse(model, one, features, given, wanted, size, notes)
+                build = _analyse(model, one, features, given, wanted, size, notes, original)
                 makers.append(functools.partial(_deferred, model, one, given, build, has_maps))
     return Explanations(names, makers, text.table_row, text.shared_remarks(makers[0]()))
+
+
+def _originals(model: ConceptNetwork, x: Tensor) -> list[Any]:
+    return list(as_classes(model.backbone.logits(x))) if model.mimic else [None] * len(x)
 
 
 def _deferred(
@@ -97,7 +108,7 @@ def _deferred(
     @functools.cache
     def grids() -> Any:
         with _explaining(model):
-            features, found = _evidence(model, one.reopen(), corrections)
+            features, found = concept_grids(model, one.reopen(), corrections)
             require_unchanged(model.classify(features)[0], explanation_logits)
         return found
 
@@ -109,12 +120,6 @@ def _deferred(
     return explanation
 
 
-def _evidence(
-    model: ConceptNetwork, x: Tensor, corrections: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    return evidence_grids(model.backbone, x, lambda f: concept_scores(model, f, corrections))
-
-
 def _analyse(
     model: ConceptNetwork,
     one: Input,
@@ -123,6 +128,7 @@ def _analyse(
     wanted: Wanted,
     size: tuple[int, int] | None,
     notes: list[str],
+    original: Tensor | None,
 ) -> _Build:
     """All but the pixels, from one input's 1×D embedding. What it returns holds few numbers."""
     layout, encoding = model.head.layout, model.encode(features)
@@ -134,13 +140,27 @@ def _analyse(
     so_far = torch.full_like(own.concepts, torch.nan) if corrections is None else corrections
     corrected = (layout.total((~so_far.isnan()).float())[0] > 0).tolist()
     question = counterfactual = None
-    if wanted.policy is not None and 0 < len(model.concepts.slots) <= _MOST_SLOTS_SEARCHED:
-        question = next_question(model, encoding, so_far.float(), wanted.policy, wanted.by)
-        counterfactual = smallest_change(model, encoding, so_far.float(), target)
+    is_searched = wanted.policy is not None and len(model.concepts.slots) <= _MOST_SLOTS_SEARCHED
+    if model.concepts and (terms is not None or is_searched):
+        moves = value_moves(model.head, encoding, so_far.float())[0]
+    if model.concepts and wanted.policy is not None and is_searched:
+        question = next_question(model, encoding, so_far.float(), moves, wanted.policy, wanted.by)
+        counterfactual = smallest_change(model, encoding, so_far.float(), moves, target)
     own_logits, logits = (result.logits[0].float().cpu() for result in (own, final))
     own_grid, grid = (layout.grid(result.concepts)[0].float().cpu() for result in (own, final))
     concepts, classes, validation = model.concepts, model.classes, model.validation
-    many_labels = model.many_labels
+    many_labels, pushing = model.many_labels, grid.argmax(1).tolist()
+    if terms:
+        pushing = _pushing_values(
+            grid, torch.tensor(terms), moves[..., target].cpu(), layout.real.cpu()
+        )
+    seen = [] if model.finder is None else model.finder.is_seen(features)[0].tolist()
+    places = {
+        name: pair
+        for pair in zip(model.places, seen, strict=True)
+        for name in model.places[pair[0]]
+    }
+    counts, checks = validation.get("concept_counts", {}), checks_of(model)
 
     def build(image: Image.Image | None, heat: Callable[[int], Tensor | None]) -> Explanation:
         readings = [
@@ -154,6 +174,12 @@ def _analyse(
                 validation_accuracy=validation.get("concept_accuracy", {}).get(concept.name),
                 grid=heat(row),
                 size=size,
+                pushing_value=[*concept.choices, None][pushing[row]],
+                validation_size=counts.get(concept.name, [None])[0],
+                validation_majority=counts.get(concept.name, [None])[-1],
+                place=places.get(concept.name, (None, True))[0],
+                seen=places.get(concept.name, (None, True))[1],
+                check=checks.get(concept.name),
             )
             for row, concept in enumerate(concepts)
         ]
@@ -173,17 +199,26 @@ def _analyse(
             counterfactual=counterfactual,
             many_labels=many_labels,
             validation_f1=validation.get("label_f1", {}).get(classes[target]),
+            original_logits=original,
         )
 
     return build
 
 
-def concept_scores(model: ConceptNetwork, features: Tensor, corrections: Tensor | None) -> Tensor:
-    """For each concept, the logit of the value shown, less the mean logit of its other values."""
-    layout, logits = model.head.layout, model.encode(features).logits
-    shown = layout.grid(layout.harden(layout.correct(logits, corrections)))[0].detach()
-    others = layout.real * (1 - shown)
-    return ((shown - others / others.sum(1, keepdim=True)) * layout.log_grid(logits)[0]).sum(1)
+def _pushing_values(chances: Tensor, terms: Tensor, moves: Tensor, real: Tensor) -> list[int]:
+    """For each concept, the index of the value that its term comes from, or -1.
+
+    Args:
+        chances: n×v probabilities.
+        terms: n, as they stand, and
+        moves: n×v: how each value would change them.
+    """
+    pushes = ((terms[:, None] + moves) * terms.sign()[:, None]).masked_fill(~real, -torch.inf)
+    likeliest = chances.argmax(1)
+    own = pushes.gather(1, likeliest[:, None])[:, 0]
+    is_enough = (own >= terms.abs() / 4) | ((own >= 0) & (terms.abs() < _NO_PUSH))
+    most, best = (chances.clamp(min=1e-30) * pushes).max(1)
+    return likeliest.where(is_enough, best.where(most > 0, -1)).tolist()
 
 
 def contributions(
@@ -202,10 +237,27 @@ def contributions(
     return terms.tolist(), bias, float(products[k * head.slot_width :].sum())
 
 
+def checks_of(model: ConceptNetwork) -> Checks:
+    saved = model.validation.get("checks", {})
+    return Checks.from_dict(
+        {n: saved.get(n, {}) for n in model.validation.get("model_labelled", ())}
+    )
+
+
 def _notes(model: ConceptNetwork, lacks_maps: bool) -> list[str]:
     notes = []
     if not model.concepts:
         return ["This is a plain classifier, so it has no concepts to show."]
+    if checks := checks_of(model):
+        notes.append(
+            f"{len(checks)} of the concepts were learnt from model-labelled data. {checks.summary()}"
+        )
+    if "agreement" in model.validation:
+        notes.append(
+            f"This model mimics your classifier, and agrees with it on {model.validation['agreement']:.0%} "
+            f"of the validation split. Its concepts' values leave {model.validation.get('unexplained', 1):.0%} "
+            "of the variance in your classifier's logits unexplained."
+        )
     if untaught := model.validation.get("untaught"):
         names = "any concept" if len(untaught) == len(model.concepts) else ", ".join(untaught)
         notes.append(f"Training taught nothing about {names}, so those values mean nothing.")

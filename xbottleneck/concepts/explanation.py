@@ -39,6 +39,7 @@ class Explanation(ExplanationData):
         counterfactual: The smallest correction found that would change the class, if any was.
         many_labels: Whether the model gives each input many labels.
         validation_f1: If so, the explained label's F1 on validation images.
+        original_logits: For a mimic, the original classifier's. See `agrees` and `original_name`.
     """
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, top: int = 12) -> Figure:

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import choose_device
+from xbottleneck.base.errors import UsageError
 from xbottleneck.base.seeding import seeded
-from xbottleneck.concepts import preparation
+from xbottleneck.concepts import preparation, teaching
 from xbottleneck.concepts.loss import ConceptLoss
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.objective import SCHEDULES
@@ -25,14 +26,25 @@ from xbottleneck.training.trainer import training
 def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -> History:
     seed, finetune, schedule = settings.seed, settings.finetune, settings.schedule
     stages, published = SCHEDULES[schedule], settings.recipe == "published"
-    aligned = preparation.adopt(model, data)
+    if finetune and (model.mimic or model.places):
+        raise UsageError(
+            "mimic= and places= need a frozen backbone. Fine-tune a model from xb.wrap_classifier "
+            "first, and wrap that."
+        )
+    aligned, device = preparation.adopt(model, data), choose_device(settings.device, model)
     train, val = training_rows(aligned, seed)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(seeded(seed, choose_device(settings.device, model)))
-        fresh = not model.is_trained
+        stack.enter_context(seeded(seed, device))
+        fresh, rows = not model.is_trained, {"train": train, "val": val}
         preparation.make_ready(model, aligned)
+        stack.enter_context(_borrowed(model, device))
+        # An unseeded backbone starts with other weights in each process.
+        parallel.sync_weights(model)
+        if model.places and fresh:
+            teaching.fit_places(model, aligned, torch.cat([train, val]), settings)
+        aligned, features, original = teaching.taught(model, aligned, rows, settings)
         on_images, concept_weight = takes_images(model.backbone), settings.concept_weight
         if published and concept_weight is None and not on_images:
             concept_weight = min(model.head.default_concept_weight, 1.0)
@@ -47,36 +59,44 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
             training_concepts=aligned.concept_values[train],
         )
         untaught = preparation.check_supervision(loss, data, aligned, train, schedule)
-        run = Run(model, aligned, train, val, loss, settings)
+        run = Run(model, aligned, rows, loss, settings, features, original)
         if not fresh:
             untaught = [name for name in untaught if name in model.validation.get("untaught", ())]
         # Only now, since the head that it starts from is part of a run's name.
         augment = settings.augmentation(aligned)
-        about = model.kind, model.options, getattr(augment, "__qualname__", type(augment))
+        about = (
+            model.kind,
+            model.options,
+            model.places,
+            model.mimic,
+            getattr(augment, "__qualname__", type(augment)),
+        )
         trainer = stack.enter_context(training(settings, model, model.backbone, aligned, *about))
         history, train_on = trainer.history, functools.partial(run_stage, trainer=trainer)
-        with _borrowed(model, trainer.device):
-            # An unseeded backbone starts with other weights in each process.
-            parallel.sync_weights(model)
-            try:
-                if fresh and not finetune:
-                    model.scaler.fit(run.features("train"))
-                first = (
-                    run.on_inputs(stages[0], augment) if finetune else run.on_features(stages[0])
-                )
-                train_on(first)
-                run.calibrate()
-                for name in stages[1:]:
-                    train_on(run.on_features(name))
-                run.refine()
-            finally:
-                # After an error too: an epoch of the last stage leaves a usable model.
-                if fresh or history.best:
-                    model.mark_trained(not fresh or stages[-1] in history.best)
-                    model.classes_settled |= model.is_trained
-                    model.validation = {"untaught": untaught}
-            model.validation |= run.summary()
+        carried = {"untaught": untaught, "model_labelled": _model_labelled(model, aligned, train)}
+        try:
+            if fresh and not finetune:
+                model.scaler.fit(run.features("train"))
+            train_on(run.on_inputs(stages[0], augment) if finetune else run.on_features(stages[0]))
+            run.calibrate()
+            for name in stages[1:]:
+                train_on(run.on_features(name))
+            run.refine()
+        finally:
+            # After an error too: an epoch of the last stage leaves a usable model.
+            if fresh or history.best:
+                model.mark_trained(not fresh or stages[-1] in history.best)
+                model.classes_settled |= model.is_trained
+                model.validation = carried
+        model.validation |= run.summary()
     return history
+
+
+def _model_labelled(model: ConceptNetwork, data: Data, rows: Tensor) -> list[str]:
+    """The concepts that a model's labels have taught, in this run or an earlier one."""
+    record, earlier = data.model_labels, model.validation.get("model_labelled", ())
+    used = torch.zeros(len(data.concepts.slots)) if record is None else record.used[rows].any(0)
+    return [n for n in data.concepts.names if n in earlier or used[data.concepts.span(n)].any()]
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from xbottleneck.base import choices
 from xbottleneck.base.choices import ChoiceLike
@@ -27,6 +27,44 @@ def logits_under(head: Bottleneck, encoding: Encoding, rows: Tensor, corrections
         for r, given in zip(rows.split(size), corrections.split(size), strict=True)
     ]
     return torch.cat(parts).float()
+
+
+def concept_terms(head: Bottleneck, code: Tensor) -> Tensor:
+    """B×n×classes: each concept's term in every logit. The class layer must be linear."""
+    layout, width = head.layout, len(head.layout.owner) * head.slot_width
+    weight = cast(nn.Linear, head.predictor).weight[:, :width].float()
+    parts = (one.unflatten(1, (-1, head.slot_width)) for one in (code[:, :width].float(), weight))
+    slots = torch.einsum("bkm,ckm->bkc", *parts)
+    return slots.new_zeros(len(code), len(layout.real), len(weight)).index_add_(
+        1, layout.owner, slots
+    )
+
+
+def moves_if(
+    head: Bottleneck, encoding: Encoding, corrections: Tensor, answers: Tensor, parts: Tensor
+) -> Tensor:
+    """B×parts×classes: how the logits move if one part of the concepts alone takes its answers.
+
+    Args:
+        parts: n: the part that each concept belongs to.
+    """
+    given, parts = corrections.where(~corrections.isnan(), answers), parts.to(answers.device)
+    before, after = head.code(encoding, corrections), head.code(encoding, given)
+    now, count = head.predictor(before).float(), int(parts.max()) + 1
+    moves = now.new_zeros(len(now), count, now.shape[1])
+    if type(head.predictor) is nn.Linear:
+        # If a head keeps its concepts apart, one pass gives every part's move. Half of them show
+        # whether it does.
+        terms, half = concept_terms(head, after - before), parts % 2 == 0
+        real = head.classify(encoding, given.where(half[head.layout.owner], corrections)).float()
+        allowance = max(1e-4, 2 * torch.finfo(before.dtype).eps) * real.abs().max().clamp(min=10)
+        if (now + (terms * half[:, None]).sum(1) - real).abs().max() <= allowance:
+            return moves.index_add_(1, parts, terms)
+    pairs = torch.cartesian_prod(torch.arange(len(now)), torch.arange(count)).to(now.device)
+    for rows, asked in (some.T for some in pairs.split(max(1, _VALUES_AT_ONCE // given.shape[1]))):
+        own = given[rows].where(parts[head.layout.owner] == asked[:, None], corrections[rows])
+        moves[rows, asked] = logits_under(head, encoding, rows, own) - now[rows]
+    return moves
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,12 +115,10 @@ class Inquiry:
 
     def logits_if(self, answers: Tensor) -> Tensor:
         """B×q×classes: the logits if each open question, alone, got its part of B×k answers."""
-        rows, asked = self.open.nonzero(as_tuple=True)
-        slots = self.questions.slots.to(answers.device)[asked] & self.corrections.isnan()[rows]
-        given = torch.where(slots, answers[rows], self.corrections[rows])
-        logits = self.logits[:, None].repeat(1, len(self.questions), 1)
-        logits[rows, asked] = logits_under(self.head, self.encoding, rows, given)
-        return logits
+        moves = moves_if(
+            self.head, self.encoding, self.corrections, answers, self.questions.of_concept
+        )
+        return self.logits[:, None] + moves * self.open[..., None]
 
 
 class Policy(Protocol):

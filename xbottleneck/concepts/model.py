@@ -11,11 +11,11 @@ from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import StorageError, UsageError
 from xbottleneck.base.names import quote
-from xbottleneck.concepts.explain import Wanted, explain_image, explain_images
+from xbottleneck.concepts.explain import Wanted, checks_of, explain_image, explain_images
 from xbottleneck.concepts.exporting import concepts_to_onnx
 from xbottleneck.concepts.fit import fit_concepts
 from xbottleneck.concepts.heads.cbm import Plain
-from xbottleneck.concepts.metrics.trial import ManyLabelTrial, Trial
+from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.report import ConceptSection
 from xbottleneck.concepts.settings import ConceptSettings
@@ -25,6 +25,7 @@ from xbottleneck.data.schema import Concept, Concepts
 from xbottleneck.data.task import find_label, task_of
 from xbottleneck.evaluation.inputs import Asked, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.labelling.checks import Checks
 from xbottleneck.training.history import History
 
 
@@ -36,6 +37,8 @@ class ConceptModel(ConceptNetwork):
         classes: The class names.
         many_labels: Whether its first `fit` was on many labels for each input. The classes are
             then those labels, and each logit goes through a sigmoid.
+        places: Each place's concepts.
+        mimic: Whether it learns the wrapped classifier's own decisions.
         kind: The name that its head is registered under.
         backbone: A copy of the wrapped model.
         head: The `Bottleneck`.
@@ -47,7 +50,16 @@ class ConceptModel(ConceptNetwork):
 
     @property
     def trial_type(self) -> type[Trial]:
-        return ManyLabelTrial if self.many_labels else Trial
+        traits = {"labels": self.many_labels, "places": self.places, "mimic": self.mimic}
+        traits |= {"model_labels": self.validation.get("model_labelled")}
+        kinds = (*Trial.kinds, *(name for name, has in traits.items() if has))
+        subject = f"this concept model or plain classifier, with {self.task.description}"
+        return type("Trial", (Trial,), {"kinds": kinds, "subject": subject})
+
+    @property
+    def checks(self) -> Checks:
+        """For a model that learnt from `annotate`: each concept against a person's held-out labels."""
+        return checks_of(self)
 
     def explain(
         self,
@@ -70,7 +82,7 @@ class ConceptModel(ConceptNetwork):
             image: A path, a PIL image, or one preprocessed tensor; a list of them; or a folder.
             intervene: Corrections, as for `predict`.
             label: Which of many labels to explain, by name or index. By default the likeliest.
-            maps: False to skip the heat maps, which take a backward pass for each concept.
+            maps: False to skip the heat maps.
             policy: What chooses the next question, from ``xb.available("policies")``. None skips
                 that, and the search for a correction that would change the class.
             by: Whether that question is about a ``"group"`` or a ``"concept"``.
@@ -114,6 +126,8 @@ class ConceptModel(ConceptNetwork):
             "classes": self.classes,
             "classes_settled": self.classes_settled,
             "many_labels": self.many_labels,
+            "places": self.places,
+            "mimic": self.mimic,
             "head": {
                 "kind": self.kind,
                 "package": self._package(),
@@ -147,6 +161,8 @@ class ConceptModel(ConceptNetwork):
             head["options"],
             head["predictor"] if saved.predictor is None else saved.predictor,
             config["classes_settled"],
+            config.get("places"),
+            config.get("mimic", False),
         )
 
     def restore(self, config: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.probing import probe_input
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base import registry
 from xbottleneck.base.checks import check_options
@@ -16,12 +17,17 @@ from xbottleneck.base.errors import PluginError, UsageError
 from xbottleneck.base.names import quote
 from xbottleneck.concepts.heads.base import Bottleneck, Encoding
 from xbottleneck.concepts.heads.predictors import PredictorLike, make_predictor
+from xbottleneck.concepts.places import PlaceFinder, PlacesLike, resolve_places
 from xbottleneck.concepts.results import Prediction
 from xbottleneck.concepts.scaler import Scaler
+from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.interventions import Intervention, as_corrections
 from xbottleneck.data.schema import Concept, Concepts
-from xbottleneck.data.task import Task
+from xbottleneck.data.task import task_of
+from xbottleneck.features.cache import CacheLike, cache_root
+from xbottleneck.features.extraction import extract_features, stream_maps
+from xbottleneck.features.memory_map import mapped
 
 
 class ConceptNetwork(WrappedModel):
@@ -29,6 +35,7 @@ class ConceptNetwork(WrappedModel):
 
     head: Bottleneck
     scaler: Scaler
+    finder: PlaceFinder | None
     _initial: Tensor
 
     def __init__(
@@ -40,13 +47,16 @@ class ConceptNetwork(WrappedModel):
         options: Mapping[str, Any],
         predictor: PredictorLike | None = None,
         classes_settled: bool = True,
+        places: PlacesLike | None = None,
+        mimic: bool = False,
     ) -> None:
         super().__init__()
         self.backbone = backbone
         self.concepts = concepts
         self.classes = list(classes)
         self.classes_settled = classes_settled
-        self.kind, self.task = kind, Task()
+        self.kind, self.task = kind, task_of(mimic and backbone.many_labels)
+        self.places, self.mimic, self.finder = resolve_places(places, concepts), mimic, None
         self.options = _with_defaults(self._factory(), kind, options)
         self.validation: dict[str, Any] = {}
         self._fitted = False
@@ -98,6 +108,12 @@ class ConceptNetwork(WrappedModel):
         width = self.backbone.width
         assert width is not None
         with torch.inference_mode(False):
+            place, self.finder = (self.backbone.device, self.backbone.dtype), None
+            if self.places:
+                x = probe_input(self.backbone.input_shape or ()).to(self.backbone.device)
+                channels = self.backbone.feature_map(x).shape[1]
+                self.finder = PlaceFinder(self.places, self.concepts, width, channels).to(*place)
+                width = self.finder.width
             head = self._factory()(width, self.concepts, len(self.classes), **self.options)
             if not isinstance(head, Bottleneck):
                 raise PluginError(
@@ -106,21 +122,44 @@ class ConceptNetwork(WrappedModel):
                 )
             if (template := self.predictor_template) is not None:
                 head.predictor = make_predictor(template, head.code_width, len(self.classes))
-            place = (self.backbone.device, self.backbone.dtype)
-            self.scaler = Scaler(width).to(*place)
+            self.scaler = Scaler(self.finder.total_width if self.finder else width).to(*place)
             self.head = head.to(*place).train(self.training)
             self.mark_trained(False)
 
     def encode(self, features: Tensor) -> Encoding:
-        """The head's first half, on B×D embeddings from the backbone."""
-        return self.head.encode(self.scaler(features.to(self.scaler.mean)))
+        """The head's first half, on what `embed` gives."""
+        return self.encode_scaled(self.scaler(features.to(self.scaler.mean)))
+
+    def encode_scaled(self, scaled: Tensor) -> Encoding:
+        if self.finder is None:
+            return self.head.encode(scaled)
+        return self.head.encode_places(self.finder.blocks(scaled), self.finder.of_slot)
+
+    @property
+    def reads_map(self) -> bool:
+        return bool(self.places)
+
+    def pool(self, embedding: Tensor, maps: Tensor) -> Tensor:
+        return embedding if self.finder is None else self.finder(embedding, maps)
 
     def embed(self, x: Tensor) -> Tensor:
-        """The backbone's B×D embeddings of a batch."""
-        features = self.backbone(x)
+        """The backbone's B×D embeddings of a batch; with places, what is read at each follows."""
         if self.backbone.width is None:
-            self.backbone.measure(x.shape[1:])
+            self.backbone.measure(self.backbone.accept(x).shape[1:])
             self.reset_head()
+        return self.pool(*self.backbone.outputs_and_map(x)) if self.places else self.backbone(x)
+
+    def extract(self, data: Data, rows: Tensor, cache: CacheLike, progress: bool) -> Tensor:
+        """`embed` for some rows, through the cache: in single precision, on the CPU."""
+        if self.finder is None:
+            return extract_features(self.backbone, data, rows, cache=cache, progress=progress)
+        features = mapped((len(rows), self.finder.total_width), torch.float32, cache_root(cache))
+        for at, *parts in stream_maps(
+            self.backbone, data, rows, False, cache=cache, progress=progress
+        ):
+            features[at] = (
+                self.finder(*(part.to(self.backbone.device) for part in parts)).float().cpu()
+            )
         return features
 
     def forward(self, x: Tensor) -> Tensor:

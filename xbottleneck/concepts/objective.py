@@ -6,6 +6,8 @@ from torch.nn import functional
 
 from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.concepts.loss import ConceptLoss
+from xbottleneck.concepts.mimicry import distillation
+from xbottleneck.data.dataset import Data
 from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Tally
 
@@ -20,16 +22,22 @@ SCHEDULES = {
 class ConceptObjective(nn.Module):
     """One stage's loss on a batch of features or inputs, with figures for validation."""
 
-    def __init__(self, loss: ConceptLoss, stage: str, on_features: bool, dropout: float) -> None:
+    def __init__(
+        self, loss: ConceptLoss, stage: str, on_features: bool, dropout: float, data: Data
+    ) -> None:
         super().__init__()
         self.loss, self.on_features, self.dropout = loss, on_features, dropout
         self.trains_concepts = stage in ("joint", "concepts")
+        # Agreement with a model's labels must not pass for accuracy.
+        self.scores_concepts = data.model_labels is None
         self.trains_classes = stage != "concepts"
         self.given_truth = stage == "classes from true concepts"
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
         loss, model, features = self.loss, self.loss.model, batch.x
         labels, concepts, own = batch.labels, batch.concepts, batch.own
+        if model.mimic:
+            features, original = features.tensor_split([-model.num_classes], 1)
         if not self.on_features:
             with per_process_seed():
                 features = model.embed(features)
@@ -37,7 +45,7 @@ class ConceptObjective(nn.Module):
         if self.training and self.dropout:
             kept = functional.dropout(scaled.new_ones(len(labels), scaled.shape[1]), self.dropout)
             scaled = scaled * kept[own]
-        encoding = model.head.encode(scaled)
+        encoding = model.encode_scaled(scaled)
         total = torch.zeros((), device=scaled.device)
         if self.trains_concepts and loss.concept_weight:
             total = total + loss.concept_weight * loss.concept_term(encoding, concepts, own)
@@ -46,6 +54,10 @@ class ConceptObjective(nn.Module):
             corrections = concepts if self.given_truth else loss.draw_corrections(concepts)
             total = total + loss.class_term(encoding, labels, corrections, own)
             total = total + loss.swap_term(encoding, labels, concepts, own)
+            if model.mimic and not self.given_truth:
+                total = total + distillation(model, model.head.classify(encoding), original) / len(
+                    labels
+                )
         if self.training:
             return total, {}
 
@@ -53,7 +65,7 @@ class ConceptObjective(nn.Module):
         truth, labels = layout.grid(concepts[own]), labels[own]
         known = ~truth.isnan().any(-1)
         right = known & (layout.grid(prediction.concepts).argmax(-1) == truth.argmax(-1))
-        tally = {"concept_accuracy": (right.sum(), known.sum())}
+        tally = {"concept_accuracy": (right.sum(), known.sum())} if self.scores_concepts else {}
         if self.trains_classes:
             tally["accuracy"] = model.task.count_right(model.task.decide(prediction.logits), labels)
         return total, tally

@@ -1,16 +1,21 @@
 """An explanation as a picture."""
 
 import math
+import textwrap
+from collections.abc import Callable
+from typing import cast
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
+from torch import Tensor
 
+from xbottleneck.base.text import percent, signed
 from xbottleneck.concepts import text
 from xbottleneck.concepts.results import ConceptReading, ExplanationData
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, short
 
-_WIDTH, _MAPS_ACROSS = 11.0, 6
+_WIDTH, _MAPS_ACROSS = 13.0, 6
 
 
 def draw(figure: Figure, explanation: ExplanationData, top: int) -> None:
@@ -21,10 +26,12 @@ def draw(figure: Figure, explanation: ExplanationData, top: int) -> None:
     heights = [max(3.6, 0.29 * (len(shown) + len(others)) + 1.0)]
     heights += [math.ceil(len(mapped) / across) * (_WIDTH / across + 0.4) + 0.4] if mapped else []
     remarks = text.all_labels(explanation) + text.suggestions(explanation)
-    remarks += text.remarks(explanation)
+    remarks = [
+        line for one in remarks + text.remarks(explanation) for line in textwrap.wrap(one, 170)
+    ]
     figure.set_size_inches(_WIDTH, sum(heights) + 0.5 + 0.2 * len(remarks))
     figure.suptitle(short(text.headline(explanation), 80), fontsize=15, fontweight="bold")
-    figure.supxlabel("\n".join(short(r, 150) for r in remarks), fontsize=9, color=FAINT)
+    figure.supxlabel("\n".join(remarks), fontsize=9, color=FAINT)
     panels = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
     if explanation.image is None:
         bars = panels[0].subplots()
@@ -43,14 +50,18 @@ def draw(figure: Figure, explanation: ExplanationData, top: int) -> None:
 
 def _label(reading: ConceptReading) -> str:
     certainty = short(text.certainty(reading), 32)
-    return f"{short(reading.name, 30)}: {short(reading.value, 24)} ({certainty})"
+    return f"{short(reading.name, 30)}: {short(text.shown_value(reading), 24)} ({certainty})"
 
 
 def _bars(
-    axes: Axes, labels: list[str], values: list[float], colours: list[str], form: str
+    axes: Axes,
+    labels: list[str],
+    values: list[float],
+    colours: list[str],
+    form: Callable[[float], str],
 ) -> None:
     bars = axes.barh(range(len(values)), values, color=colours, height=0.68)
-    axes.bar_label(bars, [format(value, form) for value in values], padding=3, fontsize=9)
+    axes.bar_label(bars, [form(value) for value in values], padding=3, fontsize=9)
     axes.set_yticks(range(len(values)), labels)
     axes.set_ylim(len(values) - 0.4, -0.6)
     low, high = min(0, *values), max(0, *values)
@@ -74,11 +85,19 @@ def _contribution_bars(
         [*map(_label, shown), *(name for name, _ in others)],
         terms + [term for _, term in others],
         [FOR if term >= 0 else AGAINST for term in terms] + [OTHER] * len(others),
-        "+.2f",
+        signed,
     )
     for reading, label in zip(shown, axes.get_yticklabels(), strict=False):
         label.set_fontweight("bold" if reading.corrected else "normal")
-    axes.set_xlabel(f"Contributions, which sum to the logit {explanation.logit:+.2f}", color=FAINT)
+    if any(trust := [text.reliability_of(reading) for reading in shown]):
+        beside = axes.secondary_yaxis("right")
+        beside.set_yticks([-0.9, *range(len(shown))], ["read rightly on held-out images:", *trust])
+        beside.tick_params(length=0, labelsize=8, labelcolor=FAINT)
+        beside.spines[:].set_visible(False)
+        axes.set_ylim(top=-1.3)
+    axes.set_xlabel(
+        f"Contributions, which sum to the logit {signed(explanation.logit)}", color=FAINT
+    )
 
 
 def _probability_bars(
@@ -89,23 +108,29 @@ def _probability_bars(
     if not shown:
         best = text.likeliest(explanation, top)
         labels, values = [short(name, 40) for name, _ in best], [chance for _, chance in best]
-    _bars(axes, labels, values, [FOR] * len(values), ".1%")
+    _bars(axes, labels, values, [FOR] * len(values), percent)
     axes.set_xlabel("Probability", color=FAINT)
+
+
+def _map_caption(reading: ConceptReading) -> str:
+    if reading.place is None:
+        return f"evidence for {reading.value}"
+    return f"read at the {reading.place}" if reading.seen else f"{reading.place} not seen"
 
 
 def _maps(
     panel: SubFigure, explanation: ExplanationData, mapped: list[ConceptReading], across: int
 ) -> None:
     assert explanation.image is not None
-    panel.suptitle("Where the evidence for each value lies (yellow is strongest)", color=FAINT)
+    panel.suptitle("Where each concept is read (yellow is strongest)", color=FAINT)
     grid = panel.subplots(math.ceil(len(mapped) / across), across, squeeze=False).flatten()
     for axes in grid:
         axes.set_axis_off()
     for axes, reading in zip(grid, mapped, strict=False):
-        axes.imshow(canvas.overlay(explanation.image, reading.map))
+        axes.imshow(canvas.overlay(explanation.image, cast(Tensor, reading.map) * reading.seen))
         weight = "bold" if reading.corrected else "normal"
         axes.set_title(
-            f"{short(reading.name, 25)}\n{short(reading.value, 25)}",
+            f"{short(reading.name, 25)}\n{short(_map_caption(reading), 30)}",
             fontsize=9,
             fontweight=weight,
         )

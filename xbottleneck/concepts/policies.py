@@ -28,7 +28,7 @@ def uncertain(inquiry: Inquiry) -> Tensor:
     """The summed entropy of each question's concepts."""
     layout = inquiry.head.layout
     entropy = torch.special.entr(layout.grid(inquiry.concept_probs).clamp(min=0)).sum(-1)
-    return entropy @ (layout.total(inquiry.questions.slots.to(entropy)) > 0).to(entropy).T
+    return inquiry.questions.total(entropy)
 
 
 @_for_any_task
@@ -41,9 +41,9 @@ def expected_change(inquiry: Inquiry) -> Tensor:
     layout, probabilities = inquiry.head.layout, inquiry.task.probabilities
     now = probabilities(inquiry.logits)[:, None]
     chances = layout.grid(inquiry.concept_probs).clamp(min=0)
-    members = (layout.total(inquiry.questions.slots.to(chances)) > 0).to(chances)
+    members = inquiry.questions.of_concept
     # The larger a group, the less each of its concepts can be flattened before weights explode.
-    power = 1 - 0.75 / (members.sum(1) @ members).sqrt()
+    power = 1 - 0.75 / members.bincount()[members].to(chances).sqrt()
     tried = functional.normalize(chances ** power[:, None], p=1, dim=-1)
     shift = torch.rand(_DRAWS, len(power), generator=inquiry.generator).argsort(0).to(chances)
     changes, log_weights = [], []
@@ -51,7 +51,9 @@ def expected_change(inquiry: Inquiry) -> Tensor:
         value = (tried.cumsum(-1) < level[:, None]).sum(-1, keepdim=True)
         answers = layout.slots(torch.zeros_like(chances).scatter_(2, value, 1.0))
         changes.append((probabilities(inquiry.logits_if(answers)) - now).abs().sum(2))
-        log_weights.append((chances / tried).gather(2, value)[..., 0].log() @ members.T)
+        log_weights.append(
+            inquiry.questions.total((chances / tried).gather(2, value)[..., 0].log())
+        )
     return (torch.stack(changes) * torch.stack(log_weights).softmax(0)).sum(0)
 
 

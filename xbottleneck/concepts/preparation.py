@@ -1,5 +1,6 @@
 """Checking that a model and a data set suit each other, before any time is spent."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -19,10 +20,18 @@ from xbottleneck.data.task import columns
 
 def adopt(model: ConceptNetwork, data: Data) -> Data:
     """The data in the model's order. An untrained model takes the names that it lacks from it."""
+    if model.mimic:
+        is_named = not are_unnamed(model.classes) or len(data.classes) != model.num_classes
+        classes = model.classes if is_named or model.is_trained else data.classes
+        bare = dataclasses.replace(
+            data, labels=data.task.unknown(len(data), len(data.classes)), classes=classes
+        )
+        is_unnamed = model.concepts.is_unnamed and not model.is_trained
+        return align(bare, data.concepts if is_unnamed else model.concepts, classes, model.task)
     if not data.task.is_known(data.labels[data.rows("train")]).any():
         raise DataError(
             "No training input has a class. Put the images in class folders, give a table with a "
-            "label column, or pass labels to load_tensors."
+            "label column, or pass labels to load_tensors. With mimic=True, none is needed."
         )
     if model.is_trained:
         return align(data, model.concepts, model.classes, model.task)
@@ -84,7 +93,8 @@ def check_supervision(
     loss: ConceptLoss, original: Data, data: Data, train: Tensor, schedule: str
 ) -> list[str]:
     """Refuse or report gaps in the labels. Returns the concepts that training cannot teach."""
-    _report_unseen(data, data.labels[train])
+    if not loss.model.mimic:
+        _report_unseen(data, data.labels[train])
     if not (loss.concept_weight and data.concepts):
         if schedule != "joint":
             raise UsageError(

@@ -1,24 +1,27 @@
 """A concept model's part of a report, in words for a reader who does not know the library."""
 
-import base64
-import dataclasses
 from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable
+from xbottleneck.base.names import quote_all
 from xbottleneck.base.text import percent
-from xbottleneck.concepts.analyses.curves import Curves, intervention_curves
-from xbottleneck.concepts.explain import Wanted, explain_image
+from xbottleneck.concepts.analyses.curves import accuracy_curve
+from xbottleneck.concepts.analyses.trials import trial_on
+from xbottleneck.concepts.explain import Wanted, checks_of, explain_image
+from xbottleneck.concepts.inquiry import policy_named
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.term_table import term_table
+from xbottleneck.concepts.text import reliability
 from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.dataset import some_rows
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.slots import SlotLayout
-from xbottleneck.display.page import Headline, map_uri
+from xbottleneck.display.page import Headline, describe, packed
 from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.evaluation.section import (
     ReportRequest,
@@ -28,7 +31,8 @@ from xbottleneck.evaluation.section import (
     label_rows,
 )
 
-_WEAKEST, _MOST_FOR_CURVE = 5, 500
+_WEAKEST, _MOST_FOR_CURVE, _MOST_QUESTIONS, _MAP_SIDE = 5, 300, 10, 12
+_WEAK_F1 = 0.7
 _ORDERS = {"expected_change": "in the suggested order", "random": "in random order"}
 
 
@@ -36,43 +40,67 @@ class ConceptSection(Section):
     def __init__(self, request: ReportRequest, model: ConceptNetwork) -> None:
         super().__init__(request)
         self._model, data, concepts, scores = model, request.data, model.concepts, Evaluation()
-        if data.concepts or data.task.is_known(data.labels[data.rows(request.split)]).any():
-            scores = request.evaluate(model)
-            self.warnings += scores.notes
+        if data.concepts or data.is_labelled(request.split) or model.mimic:
+            scores = self.measure(model)
             figures = _headlines(scores, model.many_labels)
             self.overview |= {"figures": figures, "label_rows": label_rows(scores)}
         if not concepts:
             return
-        accuracy = scores.per_concept.get("concept_accuracy", {})
-        weakest = sorted(scores.per_concept.get("concept_f1", {}).items(), key=lambda pair: pair[1])
-        self.overview |= {
-            "concepts": concepts,
-            "weakest": [(n, percent(accuracy.get(n)), percent(f1)) for n, f1 in weakest[:_WEAKEST]],
-        }
-        some = some_rows(data, request.split, _MOST_FOR_CURVE, request.seed)
-        with suppress(DataError):  # there are no true answers to give
-            curves = intervention_curves(
-                model,
-                dataclasses.replace(data, splits={"test": some}),
-                policies=list(_ORDERS),
-                seed=request.seed,
-                cache=request.cache,
-                progress=request.progress,
+        f1, checks = scores.per_concept.get("concept_f1", {}), checks_of(model)
+        weakest = sorted(f1, key=lambda name: f1[name])[:_WEAKEST]
+        self.overview |= {"concepts": concepts, "is_mimic": model.mimic, "curve": self._curve()}
+        self.overview["weakest"] = [(name, percent(f1[name])) for name in weakest]
+        if weak := checks.failed + [name for name in weakest if f1[name] < _WEAK_F1]:
+            self.pointers.append(
+                (f"Concepts that it reads badly: {quote_all(weak, 3)}.", "#concepts")
             )
-            self.overview["curve"] = _curve(curves)
-        accuracy = model.validation.get("concept_accuracy", {}) | accuracy
+        places = {name: place for place, names in model.places.items() for name in names}
+        counts, accuracy = (
+            model.validation.get(n, {}) for n in ("concept_counts", "concept_accuracy")
+        )
         self.payload = {
             "concepts": [
-                {"name": c.name, "values": c.choices, "accuracy": accuracy.get(c.name)}
+                describe(c)
+                | {
+                    "place": places.get(c.name),
+                    "f1": f1.get(c.name),
+                    "isModelLabelled": c.name in checks,
+                }
+                | {
+                    "reliability": reliability(
+                        checks.get(c.name), accuracy.get(c.name), *counts.get(c.name, ())
+                    )
+                }
                 for c in concepts
             ],
             "isLive": True,
         }
 
+    def _curve(self) -> dict[str, Any] | None:
+        """About single concepts, as the page's own suggestion is. Coordinates run from 0 to 100."""
+        request, model = self.request, self._model
+        rows = some_rows(request.data, request.split, _MOST_FOR_CURVE, request.seed)
+        with suppress(DataError):  # the data's classes may not be the model's
+            trial = trial_on(model, request.data, rows, request.cache, request.progress)
+            if trial.concept_values.isnan().all() or not trial.task.is_known(trial.labels).any():
+                return None
+            given = trial.concept_values
+            curves = [
+                accuracy_curve(
+                    trial, given, policy_named(name), "concept", request.seed, None, _MOST_QUESTIONS
+                )
+                for name in _ORDERS
+            ]
+            return _drawn([curve.tolist() for curve in curves]) | {"size": len(rows)}
+        return None
+
     def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
-        if not (concepts := self._model.concepts):
+        data, concepts = self.request.data, self._model.concepts
+        if not concepts:
             return [{} for _ in items]
-        truth = SlotLayout(concepts).indices(align_concepts(self.request.data, concepts)[rows])
+        truth = SlotLayout(concepts).indices(
+            align_concepts(data, concepts, data.person_values)[rows]
+        )
         return list(map(self._case, items, truth.tolist()))
 
     def _case(self, item: Any, truth: list[int]) -> dict[str, Any]:
@@ -84,32 +112,69 @@ class ConceptSection(Section):
             "logits": explanation.logits.tolist(),
             "terms": terms,
             "question": explanation.next_question,
-            "readings": [
-                {
-                    "chances": [round(chance, 5) for chance in reading.probabilities.values()],
-                    "truth": value,
-                    "map": None if reading.grid is None else map_uri(reading.grid),
-                }
-                for reading, value in zip(explanation, truth, strict=True)
-            ],
+            "original": explanation.original_name if explanation.agrees is False else None,
+            "chances": [[round(p, 4) for p in one.probabilities.values()] for one in explanation],
+            "truth": truth,
+            "unseen": [at for at, reading in enumerate(explanation) if not reading.seen],
+            "maps": _maps([reading.grid for reading in explanation]),
         }
 
-    def _terms(self, item: Any) -> str | None:
-        """The `term_table`, in base 64; None if the page cannot follow a correction."""
+    def _terms(self, item: Any) -> dict[str, Any] | None:
+        """The `term_table`, as 16-bit steps; None if the page cannot follow a correction."""
         model = self._model
         if self.payload["isLive"]:
             try:
                 with torch.no_grad(), evaluating(model):
                     encoding = model.encode(model.embed(as_batch([item], model.backbone)))
                     table = term_table(model.head, encoding)
-                return base64.b64encode(table.numpy().astype("<f4").tobytes()).decode()
+                step = float(table.abs().max()) / 32767 or 1.0
+                return {
+                    "step": step,
+                    "steps": packed((table / step).round().numpy().astype("<i2").tobytes()),
+                }
             except NotApplicable as reason:
                 self.payload["isLive"], self.overview["not_live"] = False, str(reason)
         return None
 
 
+def _maps(grids: list[Any]) -> dict[str, Any] | None:
+    """Every concept's map, as bytes: a picture's header would be larger than its map."""
+    if grids[0] is None:
+        return None
+    size = [min(side, _MAP_SIDE) for side in grids[0].shape]
+    maps = functional.interpolate(torch.stack(grids)[None], size, mode="bilinear", antialias=True)[
+        0
+    ]
+    maps = 255 * maps / maps.amax((1, 2), keepdim=True).clamp(min=1e-12)
+    return {"size": size, "bytes": packed(maps.round().byte().numpy().tobytes())}
+
+
 def _headlines(scores: Evaluation, many_labels: bool) -> list[Headline]:
     figures = accuracy_headline(scores)
+    if "agreement" in scores:
+        remark = beside(
+            scores, "unexplained", "Its concepts leave {} of that one's logits unexplained."
+        )
+        figures.append(
+            Headline(
+                percent(scores["agreement"]),
+                "of its answers are those of the classifier that it mimics",
+                remark,
+            )
+        )
+    if "meaningless_accuracy" in scores:
+        remark = beside(
+            scores,
+            "word_accuracy",
+            "The real words get {}. Accuracy cannot show that a concept means its name.",
+        )
+        figures.append(
+            Headline(
+                percent(scores["meaningless_accuracy"]),
+                "are right with meaningless words for concepts",
+                remark,
+            )
+        )
     if "bottleneck_cost" in scores:
         cost = 100 * scores["bottleneck_cost"]
         title = f"{'lost' if cost > 0 else 'gained'} by deciding through concepts"
@@ -136,20 +201,18 @@ def _headlines(scores: Evaluation, many_labels: bool) -> list[Headline]:
     return figures
 
 
-def _curve(curves: Curves) -> dict[str, Any]:
-    """Coordinates run from 0 to 100, left to right and top to bottom."""
-    steps = len(curves.curves[0].accuracy) - 1
-    low = min(int(10 * min(min(curve.accuracy) for curve in curves.curves)), 9) * 10
+def _drawn(curves: list[list[float]]) -> dict[str, Any]:
+    steps, low = len(curves[0]) - 1, min(int(10 * min(map(min, curves))), 9) * 10
     lines = [
         {
-            "name": _ORDERS[curve.policy],
+            "name": name,
             "points": " ".join(
                 f"{100 * at / steps:.2f},{100 * (100 - 100 * value) / (100 - low):.2f}"
-                for at, value in enumerate(curve.accuracy)
+                for at, value in enumerate(curve)
             ),
-            "ends": [percent(curve.accuracy[at]) for at in (0, 1, -1)],
+            "ends": [percent(curve[at]) for at in (0, 1, -1)],
         }
-        for curve in curves.curves
+        for name, curve in zip(_ORDERS.values(), curves, strict=True)
     ]
     ticks = [f"{value:g}%" for value in (100, (100 + low) / 2, low)]
-    return {"lines": lines, "ticks": ticks, "steps": steps, "size": curves.size}
+    return {"lines": lines, "ticks": ticks, "steps": steps}

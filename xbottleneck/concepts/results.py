@@ -12,6 +12,9 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import key, quote, suggest
 from xbottleneck.data.task import ManyLabels, task_of
 from xbottleneck.evaluation.deferring import deferring
+from xbottleneck.labelling.checks import Check
+
+SURE = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,14 @@ class ConceptReading:
         corrected: Whether the user set it.
         predicted_value: What the model itself read.
         validation_accuracy: How often the model read this concept rightly on validation images.
+        pushing_value: The value that the contribution comes from, which reasons show. Confirming it
+            never reverses the contribution. It differs from `value` where a less likely one pushes
+            harder, and is None if no value does.
+        validation_size: On how many images the accuracy was measured, and
+        validation_majority: how often the commonest value would be right on them.
+        place: Where it is read, if anywhere in particular, and
+        seen: whether that place was found. If not, its value is a guess.
+        check: For a model-labelled concept, how it fared against a person's labels.
     """
 
     name: str
@@ -53,6 +64,16 @@ class ConceptReading:
     validation_accuracy: float | None
     grid: Tensor | None = field(default=None, repr=False)
     size: tuple[int, int] | None = field(default=None, repr=False)
+    pushing_value: str | None = None
+    validation_size: int | None = None
+    validation_majority: float | None = None
+    place: str | None = None
+    seen: bool = True
+    check: Check | None = None
+
+    @property
+    def unsure(self) -> bool:
+        return self.probability < SURE
 
     @property
     def probability(self) -> float:
@@ -104,6 +125,7 @@ class ExplanationData:
     counterfactual: Counterfactual | None = None
     many_labels: bool = False
     validation_f1: float | None = None
+    original_logits: Tensor | None = None
 
     @property
     def class_name(self) -> str:
@@ -141,6 +163,26 @@ class ExplanationData:
         return self.prediction if self.many_labels else int(self.uncorrected_logits.argmax())
 
     @property
+    def original_name(self) -> str | None:
+        """For a mimic: the original classifier's own answer; with many labels, about this one."""
+        if self.original_logits is None:
+            return None
+        task = task_of(self.many_labels)
+        decision = task.decision_about(self.prediction)
+        return task.options(self.classes)[decision][
+            int(task.by_decision(self.original_logits)[decision].argmax())
+        ]
+
+    @property
+    def agrees(self) -> bool | None:
+        """For a mimic: whether, before any correction, it decides this image as the original does."""
+        if self.original_logits is None:
+            return None
+        task, both = task_of(self.many_labels), (self.original_logits, self.uncorrected_logits)
+        theirs, ours = (task.by_decision(one)[task.decision_about(self.prediction)] for one in both)
+        return bool(theirs.argmax() == ours.argmax())
+
+    @property
     def contributions(self) -> dict[str, float]:
         """By concept name; empty if the predictor is not linear."""
         return {c.name: c.contribution for c in self.concepts if c.contribution is not None}
@@ -167,12 +209,21 @@ class ExplanationData:
         """Everything but the picture and the maps, ready for JSON."""
         own = ("prediction", "class_name", "probability", "logit", "bias", "residual")
         context = ("uncorrected_prediction", "validation_accuracy", "notes", "next_question")
+        original = ("original_name", "agrees")
         each = ("name", "value", "probability", "probabilities", "contribution", "corrected")
-        each_context = ("predicted_value", "validation_accuracy")
+        each_context = ("predicted_value", "pushing_value", "unsure", "place", "seen")
+        trust = ("validation_accuracy", "validation_size", "validation_majority")
         many = ("many_labels", "labels", "present", "validation_f1") if self.many_labels else ()
         return {
-            **{name: getattr(self, name) for name in (*own, *many, *context, "probabilities")},
+            **{
+                name: getattr(self, name)
+                for name in (*own, *many, *context, *original, "probabilities")
+            },
             "counterfactual": self.counterfactual and asdict(self.counterfactual),
             "crop_box": self.crop_box and list(self.crop_box),
-            "concepts": [{n: getattr(c, n) for n in each + each_context} for c in self.concepts],
+            "concepts": [
+                {n: getattr(c, n) for n in each + each_context + trust}
+                | {"check": c.check and asdict(c.check)}
+                for c in self.concepts
+            ],
         }

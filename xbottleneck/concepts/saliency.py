@@ -1,14 +1,12 @@
 """A concept model as an explainer: its concepts' maps, each by its contribution to a class."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.base.errors import NotApplicable
-from xbottleneck.concepts.explain import concept_scores, contributions
-from xbottleneck.concepts.heatmaps import evidence_grids
+from xbottleneck.concepts.explain import contributions
+from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.saliency.request import Request
 
@@ -20,10 +18,10 @@ def concept_map(request: Request) -> Tensor:
         raise NotApplicable("the model has no concepts")
     if request.score.concept is not None:
         raise NotApplicable("it explains a class; a concept's own map is in model.explain")
-    score, maps = functools.partial(concept_scores, model, corrections=None), []
+    maps = []
     for x, target in zip(request.x.split(1), request.target.tolist(), strict=True):
         with torch.no_grad():
-            features, grids = evidence_grids(model.backbone, x, score)
+            features, grids = concept_grids(model, x)
             encoding = model.encode(features)
             terms = contributions(model, encoding, None, target)[0]
             if terms is not None and request.rival is not None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.probing import has_batch_norm
-from xbottleneck.base.checks import check_choice
+from xbottleneck.base.checks import check_choice, check_count
 from xbottleneck.base.errors import UsageError
 from xbottleneck.concepts.loss import RECIPES, Rate
 from xbottleneck.concepts.objective import SCHEDULES
@@ -38,6 +38,8 @@ class ConceptSettings(Settings):
         augment: When fine-tuning, a function from one input (a PIL image, or a tensor for
             `load_tensors`) to a PIL image or a preprocessed tensor; False for none. By default
             images are flipped and shifted, and tensors are left alone.
+        workers: When fine-tuning, the processes that decode and augment; 0 for none. By default up
+            to eight on Linux, and threads elsewhere. The result is the same.
     """
 
     finetune: bool = False
@@ -50,10 +52,12 @@ class ConceptSettings(Settings):
     swap: float | None = None
     balance: str | None = None
     augment: Augment | bool | None = field(default=None, repr=False)
+    workers: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("schedule", self.schedule, SCHEDULES)
+        check_count("workers", self.workers or 0, 0)
         check_choice("recipe", self.recipe, RECIPES)
         if self.augment and not self.finetune:
             raise UsageError("augment needs finetune=True: a frozen backbone sees each image once.")

@@ -14,7 +14,8 @@ from xbottleneck.base.names import quote
 from xbottleneck.concepts.heads.base import Bottleneck
 from xbottleneck.concepts.loss import ConceptLoss
 from xbottleneck.concepts.metrics.controls import MOST_TRAINING_ROWS
-from xbottleneck.concepts.metrics.scores import concept_accuracy
+from xbottleneck.concepts.metrics.mimicry import agreement, unexplained
+from xbottleneck.concepts.metrics.scores import concept_accuracy, concept_counts
 from xbottleneck.concepts.metrics.steering import steered_share
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
@@ -24,8 +25,9 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment
 from xbottleneck.evaluation.label_metrics import label_f1
 from xbottleneck.evaluation.trial import accuracy
-from xbottleneck.features.extraction import extract_features
+from xbottleneck.labelling.checks import check_concepts
 from xbottleneck.training.batches import FeatureBatches, InputBatches
+from xbottleneck.training.feeding import Feed
 from xbottleneck.training.loop import Stage
 
 
@@ -36,33 +38,33 @@ class Run:
         self,
         model: ConceptNetwork,
         data: Data,
-        train: Tensor,
-        val: Tensor,
+        rows: dict[str, Tensor],
         loss: ConceptLoss,
         settings: ConceptSettings,
+        features: dict[str, Tensor],
+        original: dict[str, Tensor],
     ) -> None:
+        """By split: the rows, any features that are known, and the logits to mimic, if any."""
         self.model, self.data, self.loss, self.settings = model, data, loss, settings
-        self.rows = {"train": train, "val": val}
-        self._features: dict[str, Tensor] = {}
+        self.rows, self._features, self._original = rows, features, original
 
     def features(self, split: str) -> Tensor:
         """Asked for only once the backbone has stopped changing."""
         if split not in self._features:
-            self._features[split] = extract_features(
-                self.model.backbone,
-                self.data,
-                self.rows[split],
-                cache=self.settings.cache,
-                progress=self.settings.progress,
-            )
+            how = self.settings.cache, self.settings.progress
+            self._features[split] = self.model.extract(self.data, self.rows[split], *how)
         return self._features[split]
+
+    def _batches(self, split: str, size: int) -> FeatureBatches:
+        columns = [self.features(split), *([self._original[split]] if self._original else [])]
+        return FeatureBatches(self.data, self.rows[split], size, split == "train", columns)
 
     def on_features(self, name: str) -> Stage:
         head, (train, val) = self.model.head, self.rows.values()
         plan = self.settings.for_features(
             len(train), self.model.backbone, head.default_weight_decay
         )
-        objective = ConceptObjective(self.loss, name, True, plan.dropout)
+        objective = ConceptObjective(self.loss, name, True, plan.dropout, self.data)
         weights = head.parameters() if objective.trains_concepts else head.class_parameters()
         self.model.requires_grad_(False)
         return Stage(
@@ -70,17 +72,20 @@ class Run:
             objective,
             head,
             self._groups(weights, plan.learning_rate, plan.weight_decay),
-            FeatureBatches(self.data, train, plan.batch_size, True, self.features("train")),
-            FeatureBatches(self.data, val, 1024, False, self.features("val")) if len(val) else None,
+            self._batches("train", plan.batch_size),
+            self._batches("val", 1024) if len(val) else None,
             plan,
         )
 
     def on_inputs(self, name: str, augment: Augment | None) -> Stage:
         backbone, (train, val) = self.model.backbone, self.rows.values()
         plan = self.settings.for_finetuning(len(train), backbone)
+        feed, plain = (
+            Feed(self.data.inputs, backbone, one, self.settings.workers) for one in (augment, None)
+        )
         return Stage(
             name,
-            ConceptObjective(self.loss, name, False, plan.dropout),
+            ConceptObjective(self.loss, name, False, plan.dropout, self.data),
             self.model,
             [
                 *self._groups(self.model.head.parameters(), plan.learning_rate, plan.weight_decay),
@@ -88,8 +93,8 @@ class Run:
                     backbone.parameters(), plan.backbone_learning_rate, plan.weight_decay
                 ),
             ],
-            InputBatches(self.data, train, plan.batch_size, True, backbone, augment),
-            InputBatches(self.data, val, plan.batch_size, False, backbone) if len(val) else None,
+            InputBatches(self.data, train, plan.batch_size, True, feed),
+            InputBatches(self.data, val, plan.batch_size, False, plain) if len(val) else None,
             plan,
         )
 
@@ -128,6 +133,7 @@ class Run:
             return
         chosen = torch.randperm(len(rows))[:MOST_TRAINING_ROWS].sort().values
         features = model.scaler(self.features("train")[chosen].to(model.scaler.mean))
+        features = features if model.finder is None else model.finder.blocks(features)[:, 0]
         truth = self.data.labels[rows[chosen]], self.data.concept_values[rows[chosen]]
         with evaluating(model), blaming(f"The bottleneck {quote(model.kind)}"):
             model.head.refine(features, *(part.to(features.device) for part in truth))
@@ -137,12 +143,27 @@ class Run:
         """The figures that a model carries, so that an explanation can say how far to trust it."""
         if not len(self.rows["val"]):
             return {}
-        trial = Trial(self.model, self.data, self.rows["val"], self.features("val"))
+        model, how = self.model, (self.settings.cache, self.settings.progress)
+        trial = Trial(model, self.data, self.rows["val"], self.features("val"), *how)
+        trial.lend("train", self.rows["train"], self._features.get("train"))
         summary: dict[str, Any] = {"size": len(trial.labels)}
-        for name, measure in (("accuracy", accuracy), ("steerability", steered_share)):
+        measures = {"steerability": steered_share}
+        measures |= (
+            {"agreement": agreement, "unexplained": unexplained}
+            if model.mimic
+            else {"accuracy": accuracy}
+        )
+        for name, measure in measures.items():
             with suppress(NotApplicable):
                 summary[name] = float(measure(trial))
-        for breakdown in (concept_accuracy, *[label_f1] * self.model.many_labels):
+        for breakdown in (
+            concept_accuracy,
+            concept_counts,
+            *[label_f1] * (model.many_labels and not model.mimic),
+        ):
             with suppress(NotApplicable):
                 summary[breakdown.__name__] = breakdown(trial)
+        if model.validation.get("model_labelled"):
+            checks = check_concepts(model.concepts, trial.concept_probs, trial.concept_values)
+            summary["checks"] = checks.to_dict()
         return summary

@@ -5,20 +5,51 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.base.choices import ChoiceLike
-from xbottleneck.concepts.heads.base import Encoding
-from xbottleneck.concepts.inquiry import Inquiry, logits_under, policy_named
+from xbottleneck.concepts.heads.base import Bottleneck, Encoding
+from xbottleneck.concepts.inquiry import Inquiry, logits_under, moves_if, policy_named
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.questions import Questions
 from xbottleneck.concepts.results import Counterfactual
 
-_RIVALS_TRIED = 3
+_RIVALS_TRIED, _SIZES_TRIED = 3, 32
+# A question is worth asking only if some answer to it could move a probability by this much.
+_LEAST_CHANGE = 0.01
+
+
+def value_moves(head: Bottleneck, encoding: Encoding, corrections: Tensor) -> Tensor:
+    """B×n×v×classes: how the logits move if one concept alone takes one value. 0 for padding."""
+    layout, (count, width) = head.layout, head.layout.real.shape
+    parts, moves = torch.arange(count, device=corrections.device), []
+    for value in range(width):
+        chosen = functional.one_hot((layout.real.sum(1) - 1).clamp(max=value), width)
+        answers = layout.slots(chosen[None]).to(corrections).expand_as(corrections)
+        moves.append(moves_if(head, encoding, corrections, answers, parts))
+    return torch.stack(moves, 2) * layout.real[..., None]
 
 
 def next_question(
-    model: ConceptNetwork, encoding: Encoding, corrections: Tensor, policy: ChoiceLike, by: str
+    model: ConceptNetwork,
+    encoding: Encoding,
+    corrections: Tensor,
+    moves: Tensor,
+    policy: ChoiceLike,
+    by: str,
 ) -> str | None:
-    choose, questions = policy_named(policy), Questions.of(model.concepts, by)
-    is_open = (questions.slots.to(corrections.device) & corrections.isnan()).any(1)[None]
+    """``moves`` is the one input's `value_moves`."""
+    choose, questions, task = policy_named(policy), Questions.of(model.concepts, by), model.task
+    now, moves = (
+        task.by_decision(model.head.classify(encoding, corrections).float()[0]),
+        task.by_decision(moves),
+    )
+    best = now.argmax(1, keepdim=True)
+    leads, gains = (
+        now - now.gather(1, best),
+        moves - moves.gather(3, best.expand(*moves.shape[:3], 1)),
+    )
+    # The most and the least that each question could add to each option's lead over the answer.
+    ends = (leads + questions.total(one[None])[0] for one in gains.aminmax(dim=1))
+    reach = torch.stack([(end.sigmoid() - leads.sigmoid()).abs().amax((1, 2)) for end in ends])
+    is_open = (reach.amax(0) >= _LEAST_CHANGE)[None]
     if not is_open.any():
         return None
     generator = torch.Generator().manual_seed(0)
@@ -29,7 +60,7 @@ def next_question(
 
 
 def smallest_change(
-    model: ConceptNetwork, encoding: Encoding, corrections: Tensor, target: int
+    model: ConceptNetwork, encoding: Encoding, corrections: Tensor, moves: Tensor, target: int
 ) -> Counterfactual | None:
     """The fewest further concepts to set so that the class changes. Given ones are left alone.
 
@@ -52,14 +83,11 @@ def smallest_change(
         return torch.where(chosen[:, layout.owner], slots, corrections)
 
     is_free = layout.total((~corrections.isnan()).float())[0] == 0
-    concept, value = (layout.real & is_free[:, None]).nonzero(as_tuple=True)
-    if not len(concept):
+    if not is_free.any():
         return None
-    now, n = logits(corrections)[0], len(is_free)
-    predicted, alone = int(now.argmax()), functional.one_hot(concept, n)
-    moves = logits(setting(alone.bool(), alone * value[:, None])) - now
-    gains = now.new_full((*layout.real.shape, len(now)), -torch.inf)
-    gains[concept, value] = moves - moves[:, predicted, None]
+    now, n, moves = logits(corrections)[0], len(is_free), task.by_decision(moves)[:, :, decision]
+    predicted, is_shut = int(now.argmax()), ~(layout.real & is_free[:, None])
+    gains = (moves - moves[..., predicted, None]).masked_fill(is_shut[..., None], -torch.inf)
     best, best_value = gains.max(1)
     ranked, order = best.sort(dim=0, descending=True, stable=True)
     lead = now - now[predicted] + ranked.clamp(min=0).cumsum(0)
@@ -70,13 +98,18 @@ def smallest_change(
 
     found: list[Counterfactual] = []
     for rival in cost.argsort()[: min(_RIVALS_TRIED, len(now) - 1)].tolist():
-        steps = torch.arange(int((best[:, rival] > 0).sum()), device=now.device)
-        if not len(steps):
+        useful = int((best[:, rival] > 0).sum())
+        sizes = {*range(_SIZES_TRIED), int(needed[rival]), useful - 1}
+        if not useful:
             continue
+        steps = torch.tensor(sorted(size for size in sizes if size < useful), device=now.device)
         chosen, values = order[:, rival].argsort() <= steps[:, None], best_value[:, rival]
         after = logits(setting(chosen, values.expand_as(chosen))).softmax(1)
         for step in (after.argmax(1) != predicted).nonzero().flatten()[:1].tolist():
-            indices, index = order[: step + 1, rival].tolist(), int(after[step].argmax())
+            indices, index = (
+                order[: int(steps[step]) + 1, rival].tolist(),
+                int(after[step].argmax()),
+            )
             given = {model.concepts[i].name: model.concepts[i].choices[values[i]] for i in indices}
             probability = float(after[step, index])
             found.append(Counterfactual(given, index, names[index], probability))

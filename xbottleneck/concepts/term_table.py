@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.concepts.heads.base import Bottleneck, Encoding
-from xbottleneck.concepts.inquiry import logits_under
+from xbottleneck.concepts.inquiry import concept_terms, logits_under
 
 _TRIALS = 8
 
@@ -19,7 +19,7 @@ def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
     layout, predictor = head.layout, head.predictor
     if type(predictor) is not nn.Linear:
         raise NotApplicable("its class layer is not linear")
-    (n, v), k, device = layout.real.shape, len(layout.owner), layout.owner.device
+    (n, v), device = layout.real.shape, layout.owner.device
     counts = layout.real.sum(1)
 
     def corrections(picks: Tensor) -> Tensor:
@@ -27,11 +27,9 @@ def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
         values = layout.slots(functional.one_hot((picks - 1).clamp(min=0), v)).float()
         return values.masked_fill(picks[:, layout.owner] == 0, torch.nan)
 
-    weight = predictor.weight[:, : k * head.slot_width].float().unflatten(1, (k, -1))
     picks = torch.arange(v + 1, device=device)[:, None].minimum(counts)
-    codes = torch.cat([head.code(encoding, given[None]) for given in corrections(picks)]).float()
-    slots = torch.einsum("rkm,ckm->krc", codes[:, : k * head.slot_width].view(v + 1, k, -1), weight)
-    table = slots.new_zeros(n, *slots.shape[1:]).index_add(0, layout.owner, slots)
+    codes = torch.cat([head.code(encoding, given[None]) for given in corrections(picks)])
+    table = concept_terms(head, codes).transpose(0, 1).contiguous()
 
     draws = torch.randint(2**31, (_TRIALS, n), generator=torch.Generator().manual_seed(0))
     picks = draws.to(device) % (counts + 1)

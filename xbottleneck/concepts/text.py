@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from xbottleneck.base.names import printable
-from xbottleneck.base.text import percent, table_text
+from xbottleneck.base.text import percent, signed, table_text
 from xbottleneck.concepts.results import ConceptReading, ExplanationData
 from xbottleneck.data.task import task_of
 from xbottleneck.evaluation.explanations import Row
+from xbottleneck.labelling.checks import Check
 
 _MOST_CONCEPTS, _REASONS = 20, 2
 
@@ -66,11 +67,40 @@ def before_correction(explanation: ExplanationData) -> str | None:
     return f"Before the correction: {_answer(explanation, logits, index)}"
 
 
+def shown_value(reading: ConceptReading) -> str:
+    """The value that pushes. One that is not the likeliest is only a "maybe"."""
+    if reading.pushing_value is None:
+        return "no one value"
+    return "maybe " * (reading.pushing_value != reading.value) + printable(reading.pushing_value)
+
+
 def certainty(reading: ConceptReading) -> str:
-    if not reading.corrected:
-        return percent(reading.probability)
-    unchanged = reading.value == reading.predicted_value
-    return "given" if unchanged else f"given; was {printable(reading.predicted_value)}"
+    if reading.corrected:
+        unchanged = reading.value == reading.predicted_value
+        return "given" if unchanged else f"given; was {printable(reading.predicted_value)}"
+    chance = percent(reading.probabilities.get(reading.pushing_value or ""))
+    unseen = f"{printable(reading.place)} not seen" * (not reading.seen)
+    return ", ".join(filter(None, [chance, unseen or "unsure" * reading.unsure]))
+
+
+def reliability(
+    check: Check | None,
+    accuracy: float | None,
+    size: float | None = None,
+    majority: float | None = None,
+) -> str:
+    """How often a concept is read rightly, on how many images, and against its commonest value."""
+    if check is not None:
+        return f"model-labelled, {check}"
+    if accuracy is None or size is None:
+        return percent(accuracy)
+    return f"{accuracy:.0%} of {size:,} (guessing {majority:.0%})"
+
+
+def reliability_of(one: ConceptReading) -> str:
+    return reliability(
+        one.check, one.validation_accuracy, one.validation_size, one.validation_majority
+    )
 
 
 def suggestions(explanation: ExplanationData) -> list[str]:
@@ -94,6 +124,11 @@ def suggestions(explanation: ExplanationData) -> list[str]:
 def remarks(explanation: ExplanationData) -> list[str]:
     f1, name = explanation.validation_f1, printable(explanation.class_name)
     own = [] if f1 is None else [f"On the validation split, the F1 of {name} is {percent(f1)}."]
+    if explanation.agrees is False:
+        theirs = printable(explanation.original_name)
+        own.insert(
+            0, f"Your classifier disagrees here: it says {theirs}. These are not its reasons."
+        )
     return own + shared_remarks(explanation)
 
 
@@ -110,26 +145,26 @@ def shared_remarks(explanation: ExplanationData) -> list[str]:
 
 def concept_rows(explanation: ExplanationData, top: int) -> list[list[str]]:
     """A table with its header first, whose last column sums to the logit in its last row."""
-    rows = [["concept", "value", "probability", "val. accuracy", "contribution"]]
+    rows = [["concept", "value", "probability", "read rightly", "contribution"]]
     shown, _ = strongest(explanation, top)
     for c in shown:
-        term = "" if c.contribution is None else f"{c.contribution:+.2f}"
+        term = "" if c.contribution is None else signed(c.contribution)
         rows.append(
             [
                 printable(c.name),
-                printable(c.value),
+                shown_value(c),
                 certainty(c),
-                percent(c.validation_accuracy),
+                reliability_of(c),
                 term,
             ]
         )
     if explanation.bias is None and len(explanation.concepts) > top:
         rows.append([f"({len(explanation.concepts) - top} other concepts)", "", "", "", ""])
     rows += [
-        [f"({name})", "", "", "", f"{term:+.2f}"] for name, term in other_terms(explanation, top)
+        [f"({name})", "", "", "", signed(term)] for name, term in other_terms(explanation, top)
     ]
     rows.append(
-        [f"logit of {printable(explanation.class_name)}", "", "", "", f"{explanation.logit:+.2f}"]
+        [f"logit of {printable(explanation.class_name)}", "", "", "", signed(explanation.logit)]
     )
     return rows
 
@@ -142,11 +177,13 @@ def table_row(explanation: ExplanationData) -> Row:
         brief = {"labels": "; ".join(explanation.labels), "explained": explanation.class_name}
         rest = {f"probability: {name}": p for name, p in explanation.probabilities.items()}
     brief["probability"] = explanation.probability
+    if explanation.agrees is not None:
+        brief["your classifier"] = explanation.original_name
     if explanation.contributions:
         sign = 1 if explanation.present else -1
         pushes = {c: sign * (c.contribution or 0) for c in explanation.concepts}
         reasons = [c for c in sorted(pushes, key=lambda c: -pushes[c])[:_REASONS] if pushes[c] > 0]
-        brief["reasons"] = "; ".join(f"{c.name} = {c.value}" for c in reasons)
+        brief["reasons"] = "; ".join(f"{c.name} = {shown_value(c)}" for c in reasons)
     if explanation.concepts:
         rest["check next"] = explanation.next_question
     rest |= {f"value: {c.name}": c.value for c in explanation.concepts}

@@ -1,5 +1,6 @@
 """Grafting a head onto a user's model."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,9 +8,13 @@ import torch
 from torch import nn
 
 from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.declaration import Declaration, Declared
+from xbottleneck.backbone.probing import probe_input
+from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.concepts.heads.predictors import PredictorLike
 from xbottleneck.concepts.model import Classifier, ConceptModel
+from xbottleneck.concepts.places import PlacesLike
 from xbottleneck.data.classes import ClassesLike, class_names
 from xbottleneck.data.schema import Concepts, ConceptsLike
 
@@ -23,6 +28,8 @@ def wrap_with_bottleneck(
     predictor: PredictorLike | None = None,
     input_size: int | Sequence[int] | None = None,
     preprocessing: Mapping[str, Any] | None = None,
+    places: PlacesLike | None = None,
+    mimic: bool = False,
     **options: Any,
 ) -> ConceptModel:
     """Put a concept head on a copy of a model. The model itself is left as it was.
@@ -40,6 +47,9 @@ def wrap_with_bottleneck(
         input_size: One side, or height and width, in place of the model's own size.
         preprocessing: Changes to ``mean``, ``std``, ``crop_pct``, ``crop_mode`` or
             ``interpolation``, as a dict.
+        places: A dict of place to concepts or groups, such as ``{"beak": ["bill_shape"]}``. Those
+            are read only where the place is found, which `fit` learns from the data's points.
+        mimic: Learn the wrapped classifier's own decisions, in place of class labels.
         options: For the head, such as ``embedding_size``.
     """
     schema = Concepts(concepts)
@@ -49,9 +59,14 @@ def wrap_with_bottleneck(
             "columns, or use xb.wrap_classifier for a plain head."
         )
     with torch.inference_mode(False):
-        backbone = Backbone(timm_model, input_size, preprocessing)
-        names = _classes(backbone, classes)
-        return ConceptModel(backbone, schema, names, kind, options, predictor, classes is not None)
+        backbone = _backbone(timm_model, input_size, preprocessing, mimic)
+        names = (
+            _own_classes(timm_model, backbone, classes) if mimic else _classes(backbone, classes)
+        )
+        is_settled = classes is not None or mimic
+        return ConceptModel(
+            backbone, schema, names, kind, options, predictor, is_settled, places, bool(mimic)
+        )
 
 
 def wrap_with_cem(
@@ -60,6 +75,8 @@ def wrap_with_cem(
     *,
     classes: ClassesLike | None = None,
     embedding_size: int = 16,
+    places: PlacesLike | None = None,
+    mimic: bool = False,
     **options: Any,
 ) -> ConceptModel:
     """Put a concept embedding head on a copy of a model: `wrap_with_bottleneck` with ``"cem"``.
@@ -67,6 +84,7 @@ def wrap_with_cem(
     Args:
         embedding_size: m, the length of each concept's embedding.
     """
+    options |= {"places": places, "mimic": mimic}
     return wrap_with_bottleneck(
         timm_model, concepts, "cem", classes=classes, embedding_size=embedding_size, **options
     )
@@ -83,6 +101,36 @@ def wrap_classifier(
     with torch.inference_mode(False):
         backbone = Backbone(timm_model, input_size, preprocessing)
         return Classifier(backbone, _classes(backbone, classes), classes is not None)
+
+
+def _backbone(net: nn.Module, size: Any, preprocessing: Any, mimic: bool) -> Backbone:
+    """A wrapped model brings its own backbone; and, to be mimicked, its head as well."""
+    if not isinstance(net, WrappedModel):
+        return Backbone(net, size, preprocessing)
+    own = net.backbone
+    changes = {**dataclasses.asdict(own.preprocessing), **(preprocessing or {})}
+    if mimic and not net.has_own_head:
+        net.decider.require_trained("mimic")
+        return Backbone(
+            Declared(net.decider, Declaration("logits", net.many_labels)), size, changes
+        )
+    return Backbone(Declared(own.net, own.source.declared), size, changes)
+
+
+def _own_classes(net: nn.Module, backbone: Backbone, classes: ClassesLike | None) -> list[str]:
+    if backbone.input_shape is None or backbone.source.class_count() == 0:
+        raise UsageError(
+            "mimic=True needs a classifier with a head, and of a known input_size. This model has "
+            "no decisions to learn."
+        )
+    with torch.no_grad():
+        count = backbone.logits(probe_input(backbone.input_shape).to(backbone.device)).shape[1]
+    known = net.classes if isinstance(net, WrappedModel) else backbone.source.class_names()
+    names = class_names(classes if classes is not None else known or max(count, 2))
+    names = [f"no {names[0]}", *names] if len(names) == 1 else names
+    if len(names) != max(count, 2):
+        raise UsageError(f"The classifier has {count:,} outputs, but classes has {len(names):,}.")
+    return names
 
 
 def _classes(backbone: Backbone, classes: ClassesLike | None) -> list[str]:

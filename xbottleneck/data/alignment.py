@@ -10,6 +10,7 @@ from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import key, quote, quote_all, suggest
 from xbottleneck.data.classes import are_unnamed
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.model_labels import lay_under
 from xbottleneck.data.schema import Concept, Concepts
 from xbottleneck.data.task import Task
 
@@ -26,10 +27,15 @@ def align(data: Data, concepts: Concepts, classes: Sequence[str], task: Task | N
     else:
         require_task(data, task)
         labels = _align_labels(data, classes)
+    values, record = align_concepts(data, concepts, data.person_values), data.model_labels
+    if record is not None:
+        guesses = (align_concepts(data, concepts, part) for part in (record.values, record.control))
+        values, record = lay_under(values, *guesses)
     return dataclasses.replace(
         data,
         labels=labels,
-        concept_values=align_concepts(data, concepts),
+        concept_values=values,
+        model_labels=record,
         concepts=concepts,
         classes=list(classes),
         task=task,
@@ -102,25 +108,26 @@ def _by_position(data: Data, concepts: Concepts) -> bool:
     return both and (concepts.is_unnamed or data.concepts.is_unnamed)
 
 
-def align_concepts(data: Data, concepts: Concepts) -> Tensor:
+def align_concepts(data: Data, concepts: Concepts, given: Tensor) -> Tensor:
+    """N×k values in the data's slots, moved to those of other concepts."""
     if _by_position(data, concepts):
         if len(concepts.slots) != len(data.concepts.slots):
             raise DataError(
                 f"The model has {len(concepts.slots)} concept slots, but the data has "
                 f"{len(data.concepts.slots)}. Wrap with data.concepts."
             )
-        return data.concept_values
+        return given
     values = torch.full((len(data), len(concepts.slots)), torch.nan)
     for concept in concepts:
         if concept.name in data.concepts:
-            values[:, concepts.span(concept.name)] = _convert(data, concept)
+            values[:, concepts.span(concept.name)] = _convert(data, given, concept)
     return values
 
 
-def _convert(data: Data, wanted: Concept) -> Tensor:
+def _convert(data: Data, values: Tensor, wanted: Concept) -> Tensor:
     """One concept's labels, moved from the data's slots to the model's."""
     given = data.concepts[wanted.name]
-    block = data.concept_values[:, data.concepts.span(given.name)]
+    block = values[:, data.concepts.span(given.name)]
     if given.values is None:
         block = torch.cat([1 - block, block], dim=1)
     moves = []

@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone, Preprocessing
+from xbottleneck.base.devices import moved
 from xbottleneck.base.errors import DataError, first_line
 from xbottleneck.data.images import file_digest, open_image, upright_size
 
@@ -45,6 +46,10 @@ class Inputs(ABC):
         item = self[row]
         return (item.shape[-1], item.shape[-2]) if isinstance(item, Tensor) else item.size
 
+    def reduced(self, row: int, preprocessing: Preprocessing) -> Item:
+        """The input, perhaps smaller, but with all the detail that the model can use."""
+        return self[row]
+
     def shape(self, preprocessing: Preprocessing) -> tuple[int, ...]:
         """The shape of one input, as the model receives it."""
         return self.tensor_shape or preprocessing.input_size
@@ -66,6 +71,11 @@ class ImageFiles(Inputs):
     def size(self, row: int) -> tuple[int, int]:
         return upright_size(self.paths[row])
 
+    def reduced(self, row: int, preprocessing: Preprocessing) -> Image.Image:
+        # With twice the side that is needed, a reduced JPEG resizes to nearly the same pixels.
+        side = math.ceil(2 * max(preprocessing.input_size[1:]) / preprocessing.crop_pct)
+        return open_image(self.paths[row], side)
+
     def content_ids(self, rows: Sequence[int]) -> Tensor:
         """A number for each file, which follows its content wherever it is moved."""
         digests = (self._digests.get(row) or file_digest(self.paths[row]) for row in rows)
@@ -80,9 +90,7 @@ class ImageFiles(Inputs):
         return open_image(self.paths[row])
 
     def quick_batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
-        # With twice the side that is needed, a reduced JPEG resizes to nearly the same pixels.
-        side = math.ceil(2 * max(preprocessing.input_size[1:]) / preprocessing.crop_pct)
-        arrays = [preprocessing.as_array(open_image(self.paths[row], side)) for row in rows]
+        arrays = [preprocessing.as_array(self.reduced(row, preprocessing)) for row in rows]
         return torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
 
     def stamp(self, row: int) -> bytes:
@@ -160,9 +168,9 @@ def as_item(source: object) -> Item:
 def as_batch(source: object, backbone: Backbone) -> Tensor:
     """A batch tensor, or one or more paths and PIL images, as a batch on the model's device."""
     if isinstance(source, Tensor):
-        return source.to(backbone.device)
+        return moved(source, backbone.device)
     sources = source if isinstance(source, list | tuple) else [source]
     tensors = [as_tensor(as_item(one), backbone.preprocessing) for one in sources]
     if len({tensor.shape for tensor in tensors}) != 1:
         raise DataError("A list of inputs must hold at least one, and all of the same shape.")
-    return torch.stack([tensor.to(backbone.device) for tensor in tensors])
+    return torch.stack([moved(tensor, backbone.device) for tensor in tensors])

@@ -216,7 +216,11 @@ def _given_splits(split: str | Sequence[str] | Mapping[str, Any], count: int) ->
     for given, rows in split.items():
         name = require_split(given, f"split has {quote(given)}")
         try:
-            chosen = np.arange(count)[rows if isinstance(rows, slice) else np.ravel(rows).tolist()]
+            chosen = np.arange(count)[
+                rows
+                if isinstance(rows, slice)
+                else np.ravel(rows.cpu() if isinstance(rows, Tensor) else rows).tolist()
+            ]
         except IndexError as error:
             raise DataError(
                 f"split[{given!r}] does not fit the inputs: {first_line(error)}."

@@ -8,9 +8,11 @@ from typing import Self, TypeAlias
 import torch
 from torch import Tensor
 
+from xbottleneck.backbone import Preprocessing
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import key, quote
 from xbottleneck.data.images import upright_size
+from xbottleneck.data.inputs import Inputs
 
 # For an image and a place: its points, or none if a person looked and could not see it.
 Clicks: TypeAlias = dict[tuple[Path, str], list[tuple[float, float]]]
@@ -49,6 +51,20 @@ class Points:
         if len(seen := xy[~xy.isnan()]) and seen.max() <= 1:
             raise DataError("The points all lie from 0 to 1, but they must be in pixels.")
         return cls(places, table[:, 0].long(), table[:, 1].long(), xy)
+
+    def on_inputs(self, inputs: Inputs, preprocessing: Preprocessing) -> Tensor:
+        """M×2, as shares of the model's input. Those outside its crop are not from 0 to 1."""
+        boxes = {}
+        for row in self.rows.unique().tolist():
+            size = inputs.size(row)
+            boxes[row] = (0, 0, *size) if inputs.tensor_shape else preprocessing.crop_box(size)
+        box = torch.tensor([boxes[row] for row in self.rows.tolist()]).view(-1, 4)
+        return (self.xy - box[:, :2]) / (box[:, 2:] - box[:, :2])
+
+    def indices_among(self, places: Sequence[str]) -> Tensor:
+        """M: each point's place as an index into other places, or -1."""
+        position = {key(name): at for at, name in enumerate(places)}
+        return torch.tensor([position.get(key(name), -1) for name in self.places])[self.indices]
 
     def within(self, rows: Tensor) -> Self:
         """Those in some rows."""

@@ -1,12 +1,16 @@
 """CUB-200-2011, in its official layout."""
 
+import dataclasses
 import os
 
 import numpy as np
+import torch
 
 from xbottleneck.base.checks import check_choice, check_seed
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.points import Points
+from xbottleneck.data.schema import Concepts
 from xbottleneck.datasets.assembly import assemble
 from xbottleneck.datasets.official import Download, with_validation
 
@@ -18,6 +22,7 @@ _PER_IMAGE = "attributes/image_attribute_labels.txt"
 _PER_CLASS = "attributes/class_attribute_labels_continuous.txt"
 _ALL = 312
 _NOT_VISIBLE = 1
+_PARTS = "back beak belly breast crown forehead eye leg wing nape tail throat".split()  # noqa: SIM905
 # The ids in attributes.txt that Koh et al. kept in "Concept Bottleneck Models" (2020).
 _USUAL = (
     "2 5 7 8 11 15 16 21 22 24 26 30 31 36 37 39 41 45 46 51 52 54 55 57 58 60 64 65 70 71 73 76 "
@@ -37,7 +42,7 @@ def cub(
     verify: bool = True,
     progress: bool = True,
 ) -> Data:
-    """The birds of Wah et al. (2011), with their boxes and binary attributes in 28 groups.
+    """The birds of Wah et al. (2011), with boxes, parts' points and attributes in 28 groups.
 
     Args:
         folder: ``CUB_200_2011``, or the folder that holds it.
@@ -78,7 +83,33 @@ def cub(
     inputs = files.images([images / name for name in listed.words(1)], verify, progress)
     splits = with_validation(labels, is_train, check_seed(seed))
     concepts, columns = [name.removeprefix("has_") for name in names], [int(id) - 1 for id in kept]
-    return assemble(inputs, labels, species, splits, concepts, values[:, columns], boxes)
+    data = assemble(inputs, labels, species, splits, concepts, values[:, columns], boxes)
+    return dataclasses.replace(data, points=_points(files, ids))
+
+
+def cub_places(concepts: Concepts) -> dict[str, list[str]]:
+    """For ``places=``: the groups of CUB's attributes that are about one of its located parts."""
+    places: dict[str, list[str]] = {}
+    for group in concepts.groups:
+        part = group.removeprefix("upper_").removeprefix("under_").partition("_")[0]
+        if (part := "beak" if part == "bill" else part) in _PARTS:
+            places.setdefault(part, []).append(group)
+    return places
+
+
+def _points(files: Download, ids: list[str]) -> Points | None:
+    """Left and right are one place, which is not seen only if neither is."""
+    if not files.look("parts/part_locs.txt"):
+        return None
+    names = [name.split()[-1] for name in files.lines("parts/parts.txt").words(1)]
+    places, position = list(dict.fromkeys(names)), {id: row for row, id in enumerate(ids)}
+    found: dict[tuple[int, int], list[tuple[float, float]]] = {}
+    for image, part, x, y, is_visible in files.lines("parts/part_locs.txt").numbers(0, 5).tolist():
+        if (row := position.get(str(int(image)))) is not None:
+            own = found.setdefault((row, places.index(names[int(part) - 1])), [])
+            own += [(x, y)] * int(is_visible)
+    table = torch.tensor([(*at, *xy) for at, own in found.items() for xy in own or [(np.nan,) * 2]])
+    return Points(places, table[:, 0].long(), table[:, 1].long(), table[:, 2:].float())
 
 
 def _per_image(files: Download, ids: list[str]) -> np.ndarray:

@@ -9,6 +9,8 @@ from xbottleneck.base.errors import NotApplicable
 from xbottleneck.debate.trial import DebateTrial
 from xbottleneck.evaluation.intervals import Estimate, mean, rate
 
+NO_WARNING = "As a warning of mistakes, the debate adds nothing clear"
+
 
 def surrogate_agreement(trial: DebateTrial) -> float:
     """How often the surrogate, with all of its quantized features, decides as the classifier."""
@@ -59,10 +61,8 @@ def code_overlap(trial: DebateTrial) -> float:
 
 def codebook_use(trial: DebateTrial) -> float:
     """The share of the codebook that the images' features fall on."""
-    codes, amounts = trial.hand.codes, trial.hand.amounts
-    return len(codes[(codes >= 0) & (amounts != 0)].unique()) / max(
-        trial.model.surrogate.n_codes, 1
-    )
+    codes = trial.hand.codes
+    return len(codes[codes >= 0].unique()) / max(trial.model.surrogate.n_codes, 1)
 
 
 def strong_rounds(trial: DebateTrial) -> float:
@@ -137,7 +137,7 @@ def mistakes_flagged(trial: DebateTrial) -> float:
     own, plain = rate(_is_contested(trial)[_mistakes(trial)]), mistakes_flagged_by_softmax(trial)
     if own.low <= plain:
         trial.notes.append(
-            f"As a warning of mistakes, the debate adds nothing clear: contested debates flag "
+            f"{NO_WARNING}: contested debates flag "
             f"{own:.0%} of them, and the model's own confidence flags {plain:.0%} with as many images."
         )
     return own

@@ -10,10 +10,13 @@ from xbottleneck.data.task import ManyLabels
 from xbottleneck.debate import text, trust
 from xbottleneck.debate.explain import explain_image
 from xbottleneck.debate.explanation import Debate
+from xbottleneck.debate.metrics import NO_WARNING
 from xbottleneck.debate.network import DebateNetwork
 from xbottleneck.display.page import map_uri, picture_uri
+from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.evaluation.section import ReportRequest, Section, accuracy_headline
 
+_MOST_MEASURED = 1000
 _ROWS = {
     "faithfulness": "The arguments alone give the model's answer",
     "completeness": "The arguments alone give the labelled class",
@@ -26,8 +29,9 @@ _ROWS = {
 class DebateSection(Section):
     def __init__(self, request: ReportRequest, debater: DebateNetwork) -> None:
         super().__init__(request)
-        self._debater, scores = debater, request.evaluate(debater)
-        self.warnings += scores.notes + trust.doubts(debater.validation)
+        self._debater, scores = debater, self.measure(debater, _MOST_MEASURED)
+        self.warnings = [n for n in self.warnings if n not in _about_flagging(scores)]
+        self.warnings += trust.doubts(debater.validation)
         with torch.no_grad():
             shown, own = (
                 classifier.logits(as_batch([request.data.inputs[0]], classifier.backbone)).cpu()
@@ -38,6 +42,8 @@ class DebateSection(Section):
         self.payload = {"examples": {}}
         self.overview = {
             "figures": accuracy_headline(scores),
+            "debate_notes": _about_flagging(scores),
+            "debate_size": scores.size,
             "agreement": percent(scores.get("surrogate_agreement")),
             "is_debate_separate": own.shape != shown.shape or not torch.allclose(own, shown, 1e-3),
             "debate_rows": [
@@ -54,10 +60,15 @@ class DebateSection(Section):
         return [{"debate": _debate(debate, self.payload["examples"])} for debate in debates]
 
 
+def _about_flagging(scores: Evaluation) -> list[str]:
+    """These are about the debate as a tool, and are no reason to doubt the model."""
+    return [note for note in scores.notes if note.startswith(NO_WARNING)]
+
+
 def _debate(debate: Debate, examples: dict[int, list[str]]) -> dict[str, Any]:
     steps = text.steps(debate)
     for argument in (step.argument for step in steps if step.argument.feature not in examples):
-        examples[argument.feature] = [picture_uri(crop, "JPEG") for crop in argument.examples]
+        examples[argument.feature] = [picture_uri(crop) for crop in argument.examples]
     return {
         "question": text.headline(debate),
         "claims": text.claims(debate),
@@ -72,7 +83,7 @@ def _debate(debate: Debate, examples: dict[int, list[str]]) -> dict[str, Any]:
                 "push": round(step.push, 3),
                 "total": round(step.total, 3),
                 "feature": step.argument.feature,
-                "map": map_uri(step.argument.map),
+                "map": map_uri(step.argument.map, 48),
             }
             for step in steps
         ],

@@ -85,6 +85,8 @@ def wrap_with_debate(
             raise UsageError("A wrapped model keeps its own input_size and preprocessing.")
     with torch.inference_mode(False):
         classifier = FrozenClassifier.copying(timm_model, input_size, preprocessing)
+        if classifier.reads_map and settings.surrogate != "patterns":
+            raise UsageError("A model with places can be debated only by the default recipe.")
         if audit is not None:
             _check_audit(audit, classifier, settings)
             classifier.names = audit.classes if are_unnamed(classifier.names) else classifier.names

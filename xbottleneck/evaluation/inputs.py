@@ -14,6 +14,7 @@ from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.probing import same_output
 from xbottleneck.base.checks import check_count
 from xbottleneck.base.choices import ChoiceLike
+from xbottleneck.base.devices import moved
 from xbottleneck.base.errors import DataError, UsageError, itemize
 from xbottleneck.base.names import printable
 from xbottleneck.base.progress import progress_bar
@@ -55,7 +56,7 @@ class Input:
         item = as_item(source)
         with torch.inference_mode(False):
             x = one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
-            x = backbone.accept(x.to(backbone.device)).detach().clone()
+            x = backbone.accept(moved(x, backbone.device)).detach().clone()
         return cls(source, backbone, crop_box(backbone, item, x)), x
 
     @property

@@ -19,6 +19,7 @@ class Evaluation(dict[str, float]):
         descriptions: What each metric measures, in its own words.
         notes: What to know before believing these.
         skipped: For each default metric that does not apply, the reason.
+        mistakes: If accuracy was measured, the positions within the split that it got wrong.
         split: The split that was measured.
         size: Its number of inputs.
     """
@@ -33,6 +34,7 @@ class Evaluation(dict[str, float]):
         self.intervals: dict[str, tuple[float, float]] = {}
         self.descriptions: dict[str, str] = {}
         self.notes: list[str] = []
+        self.mistakes: list[int] = []
         self.skipped: dict[str, str] = {}
 
     def to_dict(self) -> dict[str, Any]:

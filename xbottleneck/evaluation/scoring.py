@@ -48,7 +48,7 @@ def measure(
             with suppress(NotApplicable):
                 result.controls[name] = float(metric(trial.control))
     if "accuracy" in result:
-        result.confusion = trial.confusion()
+        result.confusion, result.mistakes = trial.confusion(), trial.mistakes()
     result.notes += trial.notes
     return result
 
@@ -80,8 +80,13 @@ def choose_metrics(
     def suits(metric: object) -> bool:
         return any(kind in trial_type.kinds for kind in getattr(metric, "models", ("concepts",)))
 
+    def is_wanted(metric: Any) -> bool:
+        """A ``default`` that is a tuple names the kinds of model for which it holds."""
+        kinds = metric.default if isinstance(metric.default, tuple) else trial_type.kinds
+        return suits(metric) and any(kind in trial_type.kinds for kind in kinds)
+
     if names is None:
-        return {name: metric for name, metric in _default_metrics().items() if suits(metric)}
+        return {name: metric for name, metric in _default_metrics().items() if is_wanted(metric)}
     metrics = {one.label: make("metrics", one) for one in choose_all("metrics", names)}
     for name in (name for name, metric in metrics.items() if not suits(metric)):
         raise NotApplicable(

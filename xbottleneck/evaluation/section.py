@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import percent
-from xbottleneck.data.dataset import Data
+from xbottleneck.data.dataset import Data, some_rows
 from xbottleneck.display.page import Headline
 from xbottleneck.evaluation.confusion import LabelCounts
 from xbottleneck.evaluation.results import Evaluation
@@ -20,7 +23,7 @@ class ReportRequest:
 
     Attributes:
         classifier: The model whose answers the page shows.
-        evaluate: Measures a wrapped model on the split.
+        evaluate: `evaluate`, with the report's seed, cache and progress.
     """
 
     classifier: FrozenClassifier
@@ -29,7 +32,7 @@ class ReportRequest:
     seed: int
     cache: CacheLike
     progress: bool
-    evaluate: Callable[[Any], Evaluation]
+    evaluate: Callable[..., Evaluation]
 
 
 class Section(ABC):
@@ -39,6 +42,8 @@ class Section(ABC):
         overview: Variables for the page's template.
         payload: Data for the page's scripts.
         warnings: What the reader must know. `cases` may add to any of the three.
+        pointers: What to look at first: a sentence, and the address within the page.
+        wanted: Lists of rows that are worth showing, each with the best first.
     """
 
     def __init__(self, request: ReportRequest) -> None:
@@ -46,6 +51,18 @@ class Section(ABC):
         self.overview: dict[str, Any] = {}
         self.payload: dict[str, Any] = {}
         self.warnings: list[str] = []
+        self.pointers: list[tuple[str, str]] = []
+        self.wanted: list[list[int]] = []
+
+    def measure(self, model: Any, most: int | None = None) -> Evaluation:
+        """Evaluate a model, and take note of its warnings and its mistakes."""
+        data, split, seed = self.request.data, self.request.split, self.request.seed
+        rows = some_rows(data, split, most or len(data), seed)
+        own = data if len(rows) == len(data.rows(split)) else replace(data, splits={"test": rows})
+        scores = self.request.evaluate(model, own, split=split if own is data else "test")
+        self.warnings += scores.notes
+        self.wanted.append(sample(rows[scores.mistakes], None, seed).tolist())
+        return scores
 
     @abstractmethod
     def cases(self, rows: list[int], items: list[Any]) -> Iterable[dict[str, Any]]:
@@ -93,9 +110,11 @@ class AccuracySection(Section):
 
     def __init__(self, request: ReportRequest, model: Any) -> None:
         super().__init__(request)
-        if request.data.is_labelled(request.split):
-            scores = request.evaluate(model)
-            self.warnings += scores.notes
+        # Its classes may not be the data's.
+        with suppress(DataError, UsageError):
+            scores = (
+                self.measure(model) if request.data.is_labelled(request.split) else Evaluation()
+            )
             self.overview = {"figures": accuracy_headline(scores), "label_rows": label_rows(scores)}
 
     def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:

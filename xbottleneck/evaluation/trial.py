@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import UNKNOWN_CLASS, Task
+from xbottleneck.data.task import UNKNOWN_CLASS, Task, columns
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
 from xbottleneck.evaluation.intervals import rate
 from xbottleneck.features.cache import CacheLike
@@ -78,6 +78,10 @@ class BaseTrial(ABC):
     def confusion(self) -> Confusion | LabelCounts:
         kind = LabelCounts if self.task.many_labels else Confusion
         return kind.of(self.task.decide(self.logits), self.labels, self.model.classes)
+
+    def mistakes(self) -> list[int]:
+        wrong = (self.task.decide(self.logits) != self.labels) & (self.labels != UNKNOWN_CLASS)
+        return columns(wrong).any(1).nonzero().flatten().tolist()
 
     def once(self, compute: Callable[[Self], T]) -> T:
         """``compute(trial)``, remembered, for work that several metrics share."""

@@ -3,14 +3,19 @@
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import StorageError, UsageError, first_line
+from xbottleneck.base.names import as_number
 
 CacheLike = bool | str | os.PathLike[str]
 
-KINDS = ("features", "maps", "maps-and-logits", "checkpoints")
+KINDS = ("features", "logits", "maps", "maps-and-logits", "checkpoints")
+
+
+LIMIT, _GIGABYTES = "XBOTTLENECK_CACHE_GB", 20
 
 
 def cache_root(cache: CacheLike) -> Path | None:
@@ -57,3 +62,21 @@ def clear_cache(cache: CacheLike = True) -> int:
         return size
 
     return parallel.from_first(clear)
+
+
+def make_room(root: Path) -> None:
+    """Drop the least recently used features until the cache is within its limit."""
+    given = os.environ.get(LIMIT) or str(_GIGABYTES)
+    if (limit := as_number(given)) is None or limit < 0:
+        raise UsageError(f"{LIMIT} must be a number of gigabytes; got {given!r}.")
+    shards = []
+    # A checkpoint may be another run's only copy of hours of work.
+    for entry in (entry for entry in _entries(root) if entry.parent.name != "checkpoints"):
+        for file in entry.glob("*.safetensors"):
+            with suppress(FileNotFoundError):
+                shards.append((file.stat().st_mtime_ns, file.stat().st_size, file))
+    excess = sum(size for _, size, _ in shards) - limit * 1e9
+    for _, size, file in sorted(shards):
+        if excess > 0:
+            file.unlink(missing_ok=True)
+            excess -= size

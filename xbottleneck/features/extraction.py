@@ -1,6 +1,5 @@
 """Running a backbone over a data set."""
 
-import copy
 import functools
 import itertools
 import math
@@ -39,16 +38,19 @@ def extract_features(
     *,
     cache: CacheLike = True,
     progress: bool = True,
+    own_logits: bool = False,
 ) -> Tensor:
-    """The embeddings of some rows: N×D, in single precision, on the CPU."""
+    """The embeddings of some rows, or else the model's own logits: N×D floats, on the CPU."""
     shape = data.inputs.shape(backbone.preprocessing)
-    width, backbone = backbone.probe(shape).shape[1], _placed(backbone)
+    plain = Backbone.logits if own_logits else Backbone.__call__
+    with torch.no_grad(), evaluating(backbone):
+        width = plain(backbone, probe_input(shape).to(backbone.device)).shape[1]
     # By all of the data, so that every split and every resumed run is treated alike.
     is_large = len(data) * math.prod(shape) >= _LEAST_ROUNDED
-    run: Callable[[Tensor], Tensor] = backbone
+    run: Callable[[Tensor], Tensor] = functools.partial(plain, backbone)
     if is_large:
         with evaluating(backbone):
-            run = FusedCopy(backbone, Backbone.__call__, shape, rounded=True)
+            run = FusedCopy(backbone, plain, shape, rounded=True)
 
     def compute(x: Tensor, batch: Tensor) -> Tensor:
         embeddings = run(x).float().cpu()
@@ -66,17 +68,19 @@ def extract_features(
         else 1
     )
     for positions, shard in _stream(
-        backbone, data, rows, "features", compute, _SHARD_ROWS, cache, progress, rounded, lanes
+        backbone,
+        data,
+        rows,
+        "logits" if own_logits else "features",
+        compute,
+        _SHARD_ROWS,
+        cache,
+        progress,
+        rounded,
+        lanes,
     ):
         features[positions] = shard
     return features
-
-
-def _placed(backbone: Backbone) -> Backbone:
-    """Launched processes each have a device of their own, wherever the user left the model."""
-    if parallel.count() == 1 or backbone.device.type == parallel.state().device.type:
-        return backbone
-    return copy.deepcopy(backbone).to(parallel.state().device)
 
 
 def stream_maps(
@@ -94,7 +98,6 @@ def stream_maps(
     """
     if not len(rows):
         return
-    backbone = _placed(backbone)
     with torch.no_grad():
         x = probe_input(data.inputs.shape(backbone.preprocessing)).to(backbone.device)
         outputs, maps = backbone.outputs_and_map(x, own_logits)

@@ -14,11 +14,15 @@ B = TypeVar("B")
 _MOST_THREADS, _MOST_LANES = 16, 8
 
 
+def core_count() -> int:
+    """This process's share of the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+
+
 def reader_count(device: torch.device) -> int:
     """A model on the CPU needs most of the cores itself."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    own = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return max(1, min(own // 2 if device.type == "cpu" else own, _MOST_THREADS))
+    return max(1, min(core_count() // (2 if device.type == "cpu" else 1), _MOST_THREADS))
 
 
 def prefetched(read: Callable[[A], B], jobs: Iterable[A], threads: int) -> Iterator[B]:

@@ -5,7 +5,9 @@ input's stamp. A changed file therefore costs one row, and an interrupted run ke
 """
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from xbottleneck.backbone.probing import same_output
 from xbottleneck.base.devices import tolerance
 from xbottleneck.base.errors import first_line, warn
 from xbottleneck.base.files import replacing_file
+from xbottleneck.features.cache import make_room
 
 # Raise this whenever decoding or preprocessing changes what an image becomes.
 _VERSION = 2
@@ -68,6 +71,8 @@ class FeatureCache:
             except (OSError, SafetensorError):
                 continue  # a damaged shard's rows are computed again
             if file.stem == _shard_name(stored, features):
+                with suppress(OSError):
+                    os.utime(file)  # its time says when it was last used
                 pairs = [(p, index) for index in hits for p in wanted.pop(stored[index], [])]
                 yield [p for p, _ in pairs], features[[index for _, index in pairs]]
 
@@ -81,6 +86,7 @@ class FeatureCache:
                 self._folder / f"{_shard_name(keys, features)}.safetensors"
             ) as draft:
                 draft.write_bytes(save({name: t.contiguous() for name, t in shard.items()}))
+            make_room(self._folder.parents[1])
         except OSError as error:
             self._writable = False
             warn(

@@ -15,6 +15,7 @@ from xbottleneck.api.fitting import fit
 from xbottleneck.backbone.rebuild import create, require_known
 from xbottleneck.base import registry
 from xbottleneck.base.checks import check_choice, check_count
+from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import DataError, UsageError, XBottleneckWarning
 from xbottleneck.base.names import key, quote
 from xbottleneck.base.seeding import seeded
@@ -55,6 +56,7 @@ _PUBLISHED_FIT: dict[str, Record] = {
 }
 
 
+@on_device
 def reproduce_concepts(
     out: str | os.PathLike[str],
     datasets: Mapping[str, Data],
@@ -71,6 +73,7 @@ def reproduce_concepts(
     epochs: int | None = None,
     cache: CacheLike = True,
     progress: bool = True,
+    device: DeviceLike = "auto",
 ) -> Study:
     """Train and measure each head on each data set. Called again, it goes on where it stopped.
 

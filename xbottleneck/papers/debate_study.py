@@ -11,6 +11,7 @@ from xbottleneck.api.evaluating import evaluate
 from xbottleneck.api.fitting import fit
 from xbottleneck.backbone.rebuild import require_known
 from xbottleneck.base.checks import check_choice, check_count
+from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import DataError, UsageError, XBottleneckWarning
 from xbottleneck.base.names import key, quote
 from xbottleneck.data.dataset import Data, require_data
@@ -38,6 +39,7 @@ _PUBLISHED = {
 _CLASSIFIER_EPOCHS = {"mnist": 3, "shapes": 6}
 
 
+@on_device
 def reproduce_debates(
     out: str | os.PathLike[str],
     datasets: Mapping[str, Data],
@@ -52,6 +54,7 @@ def reproduce_debates(
     epochs: int | None = None,
     cache: CacheLike = True,
     progress: bool = True,
+    device: DeviceLike = "auto",
 ) -> Study:
     """Train classifiers from nothing and debate them. Called again, it goes on where it stopped.
 

@@ -10,6 +10,7 @@ from xbottleneck.api.loading import load
 from xbottleneck.api.saving import save
 from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.backbone.rebuild import create
+from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import TrainingError
 from xbottleneck.base.seeding import seeded
 from xbottleneck.data.dataset import Data
@@ -24,6 +25,7 @@ from xbottleneck.saliency.comparison import Comparison
 _SIZE, _LEAST_ACCURACY = 64, 0.9
 
 
+@on_device
 def compare_on_shortcut(
     backbone: str = "test_resnet",
     *,
@@ -31,6 +33,7 @@ def compare_on_shortcut(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    device: DeviceLike = "auto",
     **settings: Any,
 ) -> Comparison:
     """Train a classifier on `datasets.planted`, fit its debate, and see who finds the patch.

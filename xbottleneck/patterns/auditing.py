@@ -192,7 +192,7 @@ def _measure_effects(
 ) -> None:
     def measure(own: Findings) -> list[tuple[float, float]]:
         regions, counts = [one for each in own.regions for one in each], list(map(len, own.regions))
-        hidden, moved = drops(reader, own.owner, regions, own.colour, options.seed)
+        hidden, moved = drops(reader, own.owner, regions, options.seed)
         pairs = zip(hidden.split(counts), moved.split(counts), strict=True)
         return [(float(first.mean()), float(second.mean())) for first, second in pairs]
 

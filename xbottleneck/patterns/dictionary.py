@@ -74,7 +74,7 @@ def find_patterns(looks: Tensor, evidence: Tensor, most: int, seed: int) -> tupl
 
     Args:
         looks: N×places×C `directions`, in N of its images.
-        evidence: N×places, none below zero.
+        evidence: N×places, as `strong` gives it.
     """
     points, weights, images = _strongest(looks, evidence, seed)
     if not len(points):
@@ -98,10 +98,17 @@ def find_patterns(looks: Tensor, evidence: Tensor, most: int, seed: int) -> tupl
     return kept, torch.tensor([floor for _, _, floor in found])
 
 
+def strong(evidence: Tensor) -> Tensor:
+    """N×places: the positive evidence of the top 40% of each image's places, and elsewhere 0.
+
+    A deep layer spreads a little of the subject's evidence over all of the background.
+    """
+    return evidence.clamp(min=0) * (evidence >= evidence.quantile(0.6, dim=1, keepdim=True))
+
+
 def _strongest(looks: Tensor, evidence: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The places in the top 40% of their image, their evidence, and the image of each."""
-    is_strong = (evidence >= evidence.quantile(0.6, dim=1, keepdim=True)) & (evidence > 0)
-    images, places = is_strong.nonzero(as_tuple=True)
+    """A sample of the places that have evidence, that evidence, and the image of each."""
+    images, places = evidence.nonzero(as_tuple=True)
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
     images, places = images[order[:_MOST_FITTED]], places[order[:_MOST_FITTED]]
     return looks[images, places], evidence[images, places], images

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from xbottleneck.data.pictures import smoothed
 from xbottleneck.patterns.places import Reader
 
 
@@ -14,18 +15,24 @@ def enlarged(masks: Tensor, x: Tensor) -> Tensor:
     return functional.interpolate(masks[:, None].to(x), x.shape[-2:], mode="nearest-exact")
 
 
+def hidden(x: Tensor, masks: Tensor) -> Tensor:
+    """A batch in which the colours around each h×w mask flow over it. A flat patch would be a mark."""
+    kept = 1 - enlarged(masks, x).float()
+    usual = (x * kept).sum((2, 3), keepdim=True) / kept.sum((2, 3), keepdim=True).clamp(min=1)
+    fill = (smoothed(x * kept, 1 / 16) + 1e-3 * usual) / (smoothed(kept, 1 / 16) + 1e-3)
+    return fill.lerp(x.float(), kept).to(x)
+
+
 def drops(
     reader: Reader,
     owner: int,
     regions: Sequence[tuple[int, Tensor]],
-    fill: Tensor,
     seed: int,
 ) -> tuple[Tensor, Tensor]:
     """The fall in a class's score when each region is hidden, and when it is first moved at random.
 
     Args:
         regions: Each is a row and a mask over it.
-        fill: The colour that hides them: one value for each channel.
     """
     rows, positions = torch.tensor([row for row, _ in regions]).unique(return_inverse=True)
     x, generator = reader.load(rows), torch.Generator().manual_seed(seed)
@@ -36,7 +43,7 @@ def drops(
     whole, found = reader.scores(x)[positions, owner], []
     for each in (masks, torch.stack(moved)):
         scores = [
-            reader.scores(x[positions[at]].lerp(fill.to(x)[:, None, None], enlarged(each[at], x)))
+            reader.scores(hidden(x[positions[at]], each[at]))
             for at in torch.arange(len(each)).split(reader.batch_size)
         ]
         found.append(whole - torch.cat(scores)[:, owner])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.patterns.clues import Clues, measure_clues
-from xbottleneck.patterns.dictionary import Dictionary, find_patterns, overlap
+from xbottleneck.patterns.dictionary import Dictionary, find_patterns, overlap, strong
 from xbottleneck.patterns.places import Places
 
 EXAMPLES = 6
@@ -43,12 +43,12 @@ class Search:
 
 
 def shares_of(places: Places, dictionary: Dictionary, owner: int) -> tuple[Tensor, Tensor]:
-    """The ids of a class's k patterns, and B×places×k: the positive evidence that each takes."""
+    """The ids of a class's k patterns, and B×places×k: the `strong` evidence that each takes."""
     (ids,) = (dictionary.owners.cpu() == owner).nonzero(as_tuple=True)
     if not len(ids):
         return ids, torch.zeros(*places.evidence.shape, 0)
     nearest, is_near = dictionary.nearest(places.looks, owner)
-    return ids, (nearest[..., None] == ids) * (places.evidence.clamp(min=0) * is_near)[..., None]
+    return ids, (nearest[..., None] == ids) * (strong(places.evidence) * is_near)[..., None]
 
 
 def region_of(weights: Tensor) -> Tensor:
@@ -86,7 +86,6 @@ class Findings:
 
     Attributes:
         dictionary: Of this class alone.
-        colour: The mean of its images, for each channel.
         least: k: the evidence at which an image counts as having the pattern.
         spots: For each pattern, its best examples.
         regions: For each pattern, some rows that have it, and where: h×w masks.
@@ -95,13 +94,13 @@ class Findings:
     """
 
     def __init__(self, owner: int, sample: Places, others: Places, search: Search) -> None:
-        looks, evidence = sample.looks, sample.evidence.clamp(min=0)
+        looks, evidence = sample.looks, strong(sample.evidence)
         centres, floors = find_patterns(looks, evidence, search.most, search.seed)
         self.owner, owners = owner, torch.full((len(centres),), owner)
         self.dictionary = Dictionary(search.mean, centres, owners, floors)
         self._rows: list[Tensor] = []
         self._amounts: list[Tensor] = []
-        self.total, self.colour = 0.0, sample.colours.mean((0, 1))
+        self.total = 0.0
         weights = self.add(sample)
         amounts = weights.sum(1)
         self.least = _PRESENT * amounts.square().sum(0) / amounts.sum(0).clamp(min=1e-12)
@@ -132,7 +131,7 @@ class Findings:
         _, weights = shares_of(places, self.dictionary, self.owner)
         self._rows.append(places.rows)
         self._amounts.append(weights.sum(1))
-        self.total += float(places.evidence.clamp(min=0).sum())
+        self.total += float(strong(places.evidence).sum())
         return weights
 
     @property

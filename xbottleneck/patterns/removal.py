@@ -11,32 +11,33 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import quote
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.task import Task
-from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.dictionary import Dictionary, strong
 from xbottleneck.patterns.effects import enlarged
-from xbottleneck.patterns.findings import region_of, shares_of
 from xbottleneck.patterns.labels import has_class
 from xbottleneck.patterns.last_layer import LastLayer, logits_from
 from xbottleneck.patterns.places import Reader
 
 _MOST_SOURCES = 48
-_DIRECTIONS = 1
-_ANCHOR, _INVARIANCE = 3.0, 0.3
+_DIRECTIONS = 2
+# The weights of staying near the model as it was, and of a pasted pattern not moving its class.
+_ANCHOR, _INVARIANCE = 40.0, 1.0
 
 
 class Swaps(NamedTuple):
     """The last layer's features of N pairs of images, before and after a swap. Each is N×D.
 
     Attributes:
+        owner: The pattern's class.
         sources: The rows that have the pattern, and
         hosts: those of other classes.
     """
 
+    owner: int
     sources: Tensor
     hosts: Tensor
     source: Tensor
@@ -45,25 +46,31 @@ class Swaps(NamedTuple):
     pasted: Tensor
 
     def only(self, chosen: slice) -> "Swaps":
-        return Swaps(*(part[chosen] for part in self))
+        return Swaps(self.owner, *(part[chosen] for part in self[1:]))
 
 
 def find_regions(
     reader: Reader, dictionary: Dictionary, ids: Sequence[int], rows: Tensor, title: str
 ) -> tuple[Tensor, Tensor]:
     """Those of a class's rows that have some of its patterns, and an h×w mask of each."""
-    weights, rows = torch.zeros(0, 1), rows[:_MOST_SOURCES]
+    weights = masks = torch.zeros(0, 1)
+    rows = rows[:_MOST_SOURCES]
     if len(rows):
         owner = int(dictionary.owners[ids[0]])
-        own, shares = shares_of(reader.read_all(rows, owner), dictionary, owner)
-        weights = shares[..., torch.isin(own, torch.tensor(ids))].sum(-1)
+        places = reader.read_all(rows, owner)
+        nearest, is_near = dictionary.nearest(places.looks, owner)
+        # Even where it brings little evidence, since any trace that is left would be learnt again.
+        masks = is_near & torch.isin(nearest, torch.tensor(ids))
+        weights = strong(places.evidence) * masks
     if not weights.any():
         raise DataError(f"No image here has the pattern {quote(title)}, so it cannot be removed.")
     has = weights.sum(1) >= 0.25 * weights.sum(1).square().sum() / weights.sum()
-    return rows[has], region_of(weights[has]).unflatten(1, reader.grid)
+    return rows[has], masks[has].unflatten(1, reader.grid)
 
 
-def swap(reader: Reader, layer: LastLayer, sources: Tensor, masks: Tensor, hosts: Tensor) -> Swaps:
+def swap(
+    reader: Reader, layer: LastLayer, owner: int, sources: Tensor, masks: Tensor, hosts: Tensor
+) -> Swaps:
     """Each host is paired with a source, which are taken in turn."""
     turns, parts = torch.arange(len(hosts)) % len(sources), []
     own = torch.cat(list(reader.each(sources, lambda _, x: layer.features(x))))
@@ -72,7 +79,9 @@ def swap(reader: Reader, layer: LastLayer, sources: Tensor, masks: Tensor, hosts
         cover = enlarged(masks[turns[at]], source)
         images = source.lerp(host, cover), host, host.lerp(source, cover)
         parts.append(list(map(layer.features, images)))
-    return Swaps(sources[turns], hosts, own[turns], *map(torch.cat, zip(*parts, strict=True)))
+    return Swaps(
+        owner, sources[turns], hosts, own[turns], *map(torch.cat, zip(*parts, strict=True))
+    )
 
 
 def hosts_for(rows: Tensor, classes: Tensor, owner: int, count: int, seed: int) -> Tensor:
@@ -112,7 +121,6 @@ def refitted(
     x = torch.cat([features, *(part for one in swaps for part in (one.without, one.pasted))])
     y = labels[torch.cat([rows, *(part for one in swaps for part in (one.sources, one.hosts))])]
     mean, spread = features.mean(0) * has_bias, features.std(0).mean()
-    changes = torch.cat([one.pasted - one.host for one in swaps])
     step = torch.zeros_like(weights, requires_grad=True)
 
     def moved() -> Tensor:
@@ -124,12 +132,15 @@ def refitted(
         optimizer.zero_grad()
         now = moved()
         total = task.loss(logits_from(x, now), y) + _ANCHOR * step[:, :-1].square().sum()
-        total = total + _INVARIANCE * functional.linear(changes, now[:, :-1]).square().sum()
+        for one in swaps:
+            moves = logits_from(one.pasted, now) - logits_from(one.host, now)
+            moves = moves if task.many_labels else moves - moves.mean(1, keepdim=True)
+            total = total + _INVARIANCE * moves[:, one.owner].square().sum()
         (total / len(x)).backward()
         return total / len(x)
 
     optimizer = torch.optim.LBFGS(
-        [step], max_iter=150, history_size=10, line_search_fn="strong_wolfe"
+        [step], max_iter=100, history_size=10, line_search_fn="strong_wolfe"
     )
     with torch.enable_grad():
         optimizer.step(loss)

@@ -63,7 +63,7 @@ def remove(
                 ids = [pattern.id for pattern in own]
                 regions = removal.find_regions(reader, audit.dictionary, ids, mine, own[0].title)
                 hosts = removal.hosts_for(fitted, classes, owner, _SWAPS + _CHECKED_SWAPS, seed)
-                swaps[owner] = removal.swap(reader, layer, *regions, hosts)
+                swaps[owner] = removal.swap(reader, layer, owner, *regions, hosts)
                 bar.advance(len(hosts))
         taught = [one.only(slice(_SWAPS)) for one in swaps.values()]
         is_refitted = data is not None and bool(task.is_known(labels[fitted]).any())

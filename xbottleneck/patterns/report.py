@@ -1,5 +1,84 @@
-from xbottleneck.evaluation.section import AccuracySection
+"""An audit's part of a report."""
+
+from typing import Any
+
+import torch
+
+from xbottleneck.base.text import percent
+from xbottleneck.data.inputs import as_batch
+from xbottleneck.display.page import Headline, picture_uri
+from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.patterns import marks, text
+from xbottleneck.patterns.findings import shares_of
+from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.results import Pattern
+from xbottleneck.patterns.state import AuditState
+
+# These keep the page small. A suspect is always shown, with all of its crops.
+_MOST_PATTERNS, _CROPS, _CROP_SIDE = 400, 4, 104
+_POINTED_OUT = 3
 
 
-class AuditSection(AccuracySection):
-    pass
+class AuditSection(Section):
+    def __init__(self, request: ReportRequest, audit: AuditState) -> None:
+        super().__init__(request)
+        self._audit, self.warnings = audit, list(audit.notes)
+        self._reader = Reader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
+        suspects, confusions = audit.suspects, audit.confusions
+        ranked = [(rank, p) for own in audit.by_class.values() for rank, p in enumerate(own)]
+        largest = [pattern for _, pattern in sorted(ranked, key=lambda pair: pair[0])]
+        behind = [pair.behind for pair in confusions if pair.behind]
+        shown = list(dict.fromkeys(suspects + behind + largest))[:_MOST_PATTERNS]
+        self.pointers = [
+            (
+                f"{p.class_name} may rest on a shortcut: {p.title}, {p.share:.0%} of its evidence.",
+                f"#pattern-{p.id}",
+            )
+            for p in suspects[:_POINTED_OUT]
+        ] + [(text.confusion(pair), "#confusions") for pair in confusions[:1]]
+        if len(request.data) == len(audit.record.labels):
+            each = [audit.images_with(pattern)[:4] for pattern in suspects]
+            self.wanted = [[row for rows in zip(*each, strict=False) for row in rows]]
+            self.wanted.append([row for pair in confusions for row in pair.rows[:3]])
+        self.overview = {
+            "audit_remarks": text.remarks(audit),
+            "suspect_count": len(suspects),
+            "confusions": [(text.confusion(pair), pair.behind) for pair in confusions],
+            "patterns_left_out": len(audit.patterns) - len(shown),
+        }
+        if audit.accuracy is not None:
+            title = "of labels are right" if audit.many_labels else "of images get the right class"
+            remark = "Among the audited images, which may be those that it was trained on."
+            self.overview["figures"] = [Headline(percent(audit.accuracy), title, remark)]
+        self.payload = {
+            "audit": {
+                "format": marks.FORMAT,
+                "version": marks.VERSION,
+                "audit": marks.identity(audit),
+            },
+            "patterns": list(map(_pattern, sorted(shown, key=lambda pattern: -pattern.share))),
+            "suspects": [pattern.id for pattern in suspects],
+        }
+
+    def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
+        """The patterns of each image's own answer that it has."""
+        audit, cases = self._audit, []
+        places, scores = self._reader.read(torch.tensor(rows), as_batch(items, audit.backbone))
+        for at, owner in enumerate(scores.argmax(1).tolist()):
+            ids, weights = shares_of(places.only(slice(at, at + 1)), audit.dictionary, owner)
+            amounts = zip(ids.tolist(), weights[0].sum(0), strict=True)
+            has = [i for i, own in amounts if own >= 0.9 * audit.record.with_pattern(i)[1].min()]
+            cases.append({"patterns": has})
+        return cases
+
+
+def _pattern(pattern: Pattern) -> dict[str, Any]:
+    examples = pattern.examples if pattern.suspect else pattern.examples[:_CROPS]
+    return {
+        "id": pattern.id,
+        "className": pattern.class_name,
+        "title": pattern.title,
+        "facts": text.facts(pattern),
+        "suspect": pattern.suspect,
+        "crops": [picture_uri(example.image, _CROP_SIDE) for example in examples],
+    }

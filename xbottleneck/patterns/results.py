@@ -43,7 +43,7 @@ class Pattern:
 
     Attributes:
         id: Its position in ``audit.patterns``.
-        share: Of the class's positive evidence, from 0 to 1.
+        share: Of the class's evidence in the strongest 40% of each image's places, from 0 to 1.
         coverage: The share of the class's images that have it.
         examples: Its best, each from another image.
         seed_overlap: How well it comes back from another seed, from 0 to 1, and

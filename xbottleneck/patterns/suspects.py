@@ -14,11 +14,11 @@ _LEAST_SHARE = 0.08
 # For each clue: the value at which it begins to count, that at which it counts in full, its
 # weight, and the reason that it gives.
 _SIGNS = {
-    "copies": (0.65, 0.9, 1.0, "it looks almost the same in every image, as a stamp would"),
+    "copies": (0.7, 0.88, 1.5, "it looks almost the same in every image, as a stamp would"),
     "edge": (0.6, 0.8, 1.0, "it lies near the edge"),
     "apart": (0.5, 0.9, 0.5, "it is unlike the rest of the class's evidence"),
     "novel": (0.45, 0.75, 0.5, "other classes' images have nothing like it"),
-    "cast": (0.2, 0.6, 1.5, "it has a background colour that other classes' images lack"),
+    "cast": (0.3, 0.7, 2.0, "it has a background colour that other classes' images lack"),
 }
 _NAMED = {ARTEFACT: (1.0, "an artefact"), BACKGROUND: (0.5, "background")}
 
@@ -51,4 +51,4 @@ def _reliance(pattern: Pattern) -> float:
     if pattern.effect is None or pattern.random_effect is None:
         return by_share
     excess = pattern.effect - max(pattern.random_effect, 0)
-    return 0.0 if pattern.effect <= 0 else max(by_share, _ramp(excess, 0, 1))
+    return max(by_share * (0.4 + 0.6 * _ramp(pattern.effect, 0, 0.5)), _ramp(excess, 0, 1))

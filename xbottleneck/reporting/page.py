@@ -1,14 +1,9 @@
 """A report as one HTML file. The template makes the overview, and its scripts make the rest."""
 
-import hashlib
-import json
-import os
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from importlib import resources
 from typing import Any
 
-import jinja2
 import matplotlib
 import numpy as np
 import torch
@@ -17,8 +12,8 @@ from torch import Tensor
 from xbottleneck.base.errors import DataError, warn
 from xbottleneck.base.names import key
 from xbottleneck.base.progress import progress_bar
-from xbottleneck.base.version import __version__
 from xbottleneck.data.alignment import align, one_label
+from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.pictures import as_picture
 from xbottleneck.data.schema import Concepts
@@ -26,14 +21,16 @@ from xbottleneck.data.tables.corrections import corrections_layout
 from xbottleneck.data.task import UNKNOWN_CLASS, task_of
 from xbottleneck.display.page import picture_uri
 from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.labelling.table import image_names
+from xbottleneck.reporting.rendering import render, storage_id
 
-_SCRIPTS = "parts arithmetic corrections labels gallery concepts debate image main"
-_PICTURE_SIDE, _CHUNK = 384, 10
+_SCRIPTS = "parts pictures arithmetic corrections groups labels patterns gallery concepts debate image main"
+_CHUNK, _MOST_POINTERS = 10, 5
 # What the scripts expect where no section says otherwise.
 _EMPTY_CASE: dict[str, Any] = {
     "terms": None,
     "question": None,
-    "readings": [],
+    "patterns": [],
     "debate": None,
     "baselines": [],
 }
@@ -43,9 +40,8 @@ def make_cases(
     request: ReportRequest, sections: Sequence[Section], rows: list[int], classes: list[str]
 ) -> Iterator[dict[str, Any]]:
     """What the page shows of each image."""
-    data, paths, backbone = request.data, request.data.paths, request.classifier.backbone
-    root = "" if paths is None else os.path.commonpath({path.parent for path in paths})
-    truth = _truths(request, classes)
+    data, names, backbone = request.data, image_names(request.data), request.classifier.backbone
+    truth = truths(data, classes, request.classifier.many_labels)
     with progress_bar("Explaining images", len(rows), request.progress) as bar:
         for start in range(0, len(rows), _CHUNK):
             own = rows[start : start + _CHUNK]
@@ -55,23 +51,21 @@ def make_cases(
                 x = as_batch([item], backbone)
                 picture = as_picture(backbone, x[0], not isinstance(item, Tensor))
                 assert picture is not None
-                picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
                 case = _EMPTY_CASE | dict(ChainMap(*added))
                 if "logits" not in case:
                     with torch.no_grad():
                         case["logits"] = request.classifier.logits(x)[0].tolist()
-                name = f"row {row}" if paths is None else paths[row].relative_to(root).as_posix()
-                yield case | truth(row) | {"name": name, "picture": picture_uri(picture, "JPEG")}
+                yield case | truth(row) | {"name": names[row], "picture": picture_uri(picture)}
                 bar.advance()
 
 
-def _truths(request: ReportRequest, classes: list[str]) -> Callable[[int], dict[str, Any]]:
+def truths(given: Data, classes: list[str], many_labels: bool) -> Callable[[int], dict[str, Any]]:
     """A function from a row to its labels, as the scripts take them."""
-    task = task_of(request.classifier.many_labels)
-    data = one_label(request.data, classes) if len(classes) == 2 else request.data
+    task = task_of(many_labels)
+    data = one_label(given, classes) if len(classes) == 2 and not many_labels else given
     if task.many_labels:
         try:
-            labels = align(request.data, Concepts(), classes, task).labels
+            labels = align(given, Concepts(), classes, task).labels
         except DataError as error:
             warn(f"The data's labels are not shown. {error}")
             labels = task.unknown(len(data), len(classes))
@@ -94,40 +88,37 @@ def report_page(
     classes: list[str],
     title: str,
     notes: list[str],
-) -> str:
+) -> bytes:
     """Where two sections give the same variable, the earlier one's is shown."""
     overview = ChainMap(*(section.overview for section in sections))
     concepts, many_labels = overview.get("concepts", Concepts()), request.classifier.many_labels
     colours = matplotlib.colormaps["plasma"](np.linspace(0.15, 1, 256), bytes=True)
-    # Not the model: corrections are about the images, and should outlast a new report of them.
-    identity = [concepts.slots, classes, [case["name"] for case in cases], title]
     payload = {
-        "id": hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16],
+        "id": storage_id(request.data, concepts.slots, classes, title),
         "classes": classes,
         "manyLabels": many_labels,
         "concepts": [],
+        "places": [],
+        "patterns": [],
         "isLive": False,
         "table": corrections_layout(concepts, classes if many_labels else None),
         "colours": colours[:, :3].flatten().tolist(),
         "cases": cases,
-        "examples": {},
     }
-    folder = resources.files(__package__) / "templates"
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
-    return templates.get_template("report.html").render(
-        overview,
-        title=title,
-        split=request.split,
-        size=len(request.data.rows(request.split)),
-        has_files=request.data.paths is not None,
-        warnings=list(dict.fromkeys(notes + [w for one in sections for w in one.warnings])),
-        count=len(cases),
-        many_labels=many_labels,
-        has_labels=any(
+    variables = {
+        "title": title,
+        "split": request.split,
+        "size": len(request.data.rows(request.split)),
+        "has_files": request.data.paths is not None,
+        "warnings": list(dict.fromkeys(notes + [w for one in sections for w in one.warnings])),
+        "pointers": sorted(
+            (p for one in sections for p in one.pointers), key=lambda p: "#pattern" not in p[1]
+        )[:_MOST_POINTERS],
+        "count": len(cases),
+        "many_labels": many_labels,
+        "has_labels": any(
             max(case["labels"]) >= 0 if many_labels else case["label"] is not None for case in cases
         ),
-        payload=payload | dict(ChainMap(*(section.payload for section in sections))),
-        style=(folder / "report.css").read_text("utf-8"),
-        script="\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS.split()),
-        version=__version__,
-    )
+        "payload": payload | dict(ChainMap(*(section.payload for section in sections))),
+    }
+    return render("report.html", _SCRIPTS, {**overview, **variables})

@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base import parallel
 from xbottleneck.base.checks import check_seed
 from xbottleneck.base.choices import Choice, make
+from xbottleneck.base.devices import DeviceLike, choose_device, device_of
 from xbottleneck.base.errors import (
     DataError,
     MapWarning,
@@ -47,6 +50,7 @@ def attribute(
     concept: str | None = None,
     baseline: Any = None,
     seed: int = 0,
+    device: DeviceLike = "auto",
     **options: Any,
 ) -> Attribution:
     """Saliency maps for any classifier or wrapped model, which is left as it was.
@@ -65,6 +69,7 @@ def attribute(
             of those, or a data set to draw 16 from. By default the mean colour, or for the SHAP
             methods eight flat colours.
         seed: For methods that draw at random.
+        device: Where it runs, as for `fit`. The results are on the model's own device.
         options: For the method, such as ``steps``.
     """
     explainer, seed = make("explainers", Choice(method, options)), check_seed(seed)
@@ -73,6 +78,8 @@ def attribute(
         if concept is not None and "=" in concept and concept not in getattr(model, "concepts", ()):
             concept, target = concept.rsplit("=", 1)
         score = FrozenClassifier.copying(model, shape, keep_holder=True)
+        home = device_of(score)
+        score.to(choose_device(device, score))
         if concept is not None:
             score.select_concept(concept)
         backbone, tensors, boxes = score.backbone, [], []
@@ -86,9 +93,10 @@ def attribute(
             assert baselines is not None
             baselines = baselines[0, :, None]
         targets, rivals = choose_targets(score, batch, target, rival)
-        maps, values, error = run_explainer(
-            method, explainer, score, batch, targets, baselines, seed, rivals
+        found = run_explainer(
+            method, explainer, score, batch, targets, baselines, seed, rivals, _is_folder(x)
         )
+    maps, values, error, targets, rivals = (_to(one, home) for one in (*found, targets, rivals))
     return Attribution(
         method=method,
         maps=maps,
@@ -107,13 +115,21 @@ def attribute(
     )
 
 
+def _to(tensor: Tensor | None, device: torch.device) -> Any:
+    return None if tensor is None else tensor.to(device)
+
+
+def _is_folder(x: Any) -> bool:
+    return isinstance(x, str | os.PathLike) and os.path.isdir(Path(x).expanduser())  # noqa: PTH112
+
+
 def _sources(x: Any) -> list[Any]:
     """One tensor, path or PIL image for each input."""
     if isinstance(x, Tensor):
         x = x[None] if x.ndim == 3 else x
         if x.ndim != 4 or not len(x):
             raise DataError(f"Maps need images, B×C×H×W; got a tensor of {tuple(x.shape)}.")
-    elif isinstance(x, str | os.PathLike) and os.path.isdir(Path(x).expanduser()):  # noqa: PTH112
+    elif _is_folder(x):
         if found := list_images(Path(x).expanduser()):
             return found
         raise DataError(f"There are no images in {x}.")
@@ -129,16 +145,26 @@ def run_explainer(
     baselines: Tensor | None,
     seed: int,
     rival: Tensor | None = None,
+    share: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The maps; and, where the method has them, its values and their relative error."""
-    answers: list[Any] = []
+    """The maps; and, where the method has them, its values and their relative error.
+
+    Args:
+        share: Every launched process has these same inputs, and takes its part of them.
+    """
     seeds = [zlib.crc32(one.float().cpu().contiguous().numpy().data, seed) for one in x]
-    for rows in _requests(x, target, rival):
+
+    def answer(rows: slice) -> Any:
         own = None if baselines is None else baselines[rows]
         against = None if rival is None else int(rival[rows][0])
         scored = score if against is None else Contrast(score, int(target[rows][0]), against)
         request = Request(scored, x[rows].clone(), target[rows].clone(), own, seeds[rows], against)
-        answers.append(_checked(name, _ask(name, explainer, request), x[rows].shape))
+        checked = _checked(name, _ask(name, explainer, request), x[rows].shape)
+        return tree_map_only(Tensor, lambda one: one.detach().cpu(), checked)
+
+    answers = list(
+        (parallel.shared_map if share else map)(answer, list(_requests(x, target, rival)))
+    )
 
     def joined(field: str) -> Tensor:
         return torch.cat([getattr(answer, field) for answer in answers]).detach().float()
@@ -151,7 +177,7 @@ def run_explainer(
         values = joined("values")
         maps, sums = values.sum(1), values.double().sum((1, 2, 3))
     if answers[0].total is None:
-        return maps, values, None
+        return maps.to(x.device), _to(values, x.device), None
     total = joined("total")
     error = ((sums - total).abs() / total.abs().clamp(min=1e-12)).float()
     if (error > MOST_ERROR).any():
@@ -162,7 +188,7 @@ def run_explainer(
             f"{float(error.max()):.0%}. {_ROUNDING if is_rounded else answers[0].advice}",
             MapWarning,
         )
-    return maps, values, error
+    return maps.to(x.device), _to(values, x.device), error.to(x.device)
 
 
 def _requests(x: Tensor, target: Tensor, rival: Tensor | None) -> Iterator[slice]:

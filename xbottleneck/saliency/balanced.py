@@ -7,7 +7,7 @@ linear in its input and its biases, so gradient × input and gradient × bias su
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +62,15 @@ def _named(function: Function, arguments: Sequence[Any], options: dict[str, Any]
     return bound.arguments
 
 
+class Attended(NamedTuple):
+    """One call of fused attention, and the residual sum that its output goes into."""
+
+    arguments: Sequence[Any]
+    options: dict[str, Any]
+    output: Tensor
+    total: Tensor
+
+
 class Balanced(TorchFunctionMode):
     """Inside ``with Balanced():``, this thread's calls of torch get balanced gradients.
 
@@ -80,6 +89,8 @@ class Balanced(TorchFunctionMode):
         self.one = torch.ones((), requires_grad=biases)
         self.sums: list[Tensor] = []
         self.has_attention = False
+        self.attended: list[Attended] = []
+        self._attending: Any = None
         self._is_gate = WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -110,6 +121,8 @@ class Balanced(TorchFunctionMode):
         is_gate = name in _GATES or all(map(self._is_gate.get, self._sources(name, signals)))
         if name == "add" and len(signals) == 2 and signals[0].shape == signals[1].shape:
             self.sums.append(result)
+            self.attended += [Attended(*self._attending, result)] if self._attending else []
+            self._attending = None
             result = result.clone()  # the next layer may work in place
         for one in signals_in(result):
             self._is_gate[one] = is_gate
@@ -234,7 +247,9 @@ class Balanced(TorchFunctionMode):
         self, name: str, function: Function, arguments: Any, options: Any
     ) -> Any:
         held = {key: one if key == "value" else _held(one) for key, one in options.items()}
-        return function(*_held(arguments[:2]), *arguments[2:3], *_held(arguments[3:]), **held)
+        output = function(*_held(arguments[:2]), *arguments[2:3], *_held(arguments[3:]), **held)
+        self._attending = _held(arguments), _held(options), output
+        return output
 
     def _rule_multi_head_attention_forward(
         self, name: str, function: Function, arguments: Any, options: Any

@@ -17,9 +17,10 @@ from torch.nn import functional
 
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.wrapped import WrappedModel
-from xbottleneck.base import registry
+from xbottleneck.base import parallel, registry
 from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.choices import Choice, ChoiceLike, choose_all, make
+from xbottleneck.base.devices import DeviceLike, choose_device
 from xbottleneck.base.errors import (
     NotApplicable,
     UsageError,
@@ -58,6 +59,7 @@ def compare(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    device: DeviceLike = "auto",
 ) -> Comparison:
     """Measure explainers on the predicted class. One that fails becomes a row with the reason.
 
@@ -75,6 +77,7 @@ def compare(
         out: A folder for the table, as CSV and JSON, and the picture. Finished work is kept there,
             so the same call goes on after an interruption.
         progress: Show a progress bar on standard error.
+        device: As for `fit`.
     """
     title = models.title if isinstance(models, WrappedModel) else "classifier"
     named = models if isinstance(models, Mapping) else {title: models}
@@ -96,6 +99,7 @@ def compare(
             for name, model in named.items()
         }
         for model, score in classifiers.items():
+            parallel.sync_weights(score.to(choose_device(device, score)))
             job = _Job(score, data, files, measures, seed, run_folder)
             for choice in choices:
                 (name, options), label = choice, choice.label
@@ -154,8 +158,8 @@ class _Job:
             baselines = as_baselines(baseline, x, backbone, self.seed)
             return run_explainer(name, explainer, score, x, target, baselines, self.seed)[::2]
 
-        for start in range(0, len(rows), _CHUNK):
-            own = rows[start : start + _CHUNK]
+        def chunk(start: int) -> tuple[Record, list[Any]]:
+            own, shown = rows[start : start + _CHUNK], []
             x = backbone.accept(
                 self.data.inputs.batch(own, backbone.preprocessing).to(backbone.device)
             )
@@ -171,16 +175,18 @@ class _Job:
                 MapTrial, explain, self.score, x, masks.to(x.device), self.seed, not start
             )
             compute = functools.partial(self._measure, trial)
-            chunks += (
-                self.run_folder.results([settings], compute, False)
-                if self.run_folder
-                else [compute({})]
-            )
-            for one, heat in zip(x, chunks[-1]["shown"], strict=False):
+            folder = self.run_folder
+            found = folder.results([settings], compute, False)[0] if folder else compute({})
+            for one, heat in zip(x, found["shown"], strict=False):
                 image = as_picture(backbone, one, not self.data.inputs.tensor_shape)
                 assert image is not None
-                pictures.append((image, np.array(heat) / 255))
-            advance(len(own))
+                shown.append((image, np.array(heat) / 255))
+            return found, shown
+
+        for found, shown in parallel.shared_map(chunk, range(0, len(rows), _CHUNK)):
+            chunks.append(found)
+            pictures += shown
+            advance(_CHUNK)
         values = {
             metric: np.array([v for chunk in chunks for v in chunk["values"][metric]], dtype=float)
             for metric in self.measures
@@ -201,14 +207,14 @@ class _Job:
             for name, metric in self.measures.items():
                 own = torch.full((len(trial.x),), torch.nan)
                 try:
-                    own = torch.as_tensor(metric(trial)).double().cpu().reshape(len(own))
+                    own = torch.as_tensor(metric(trial)).cpu().double().reshape(len(own))
                 except NotApplicable:
                     pass
                 except Exception as error:
                     notes.append(f"The metric {quote(name)} failed: {first_line(error)}.")
                 values[name] = own.where(own.isfinite(), torch.nan).tolist()
         size = [min(side, _SHOWN_SIDE) for side in trial.maps.shape[1:]]
-        small = functional.adaptive_avg_pool2d(trial.maps[:_SHOWN].relu(), size).cpu().numpy()  # type: ignore[arg-type]
+        small = functional.adaptive_avg_pool2d(trial.maps[:_SHOWN].relu().cpu(), size).numpy()  # type: ignore[arg-type]
         shown = [(255 * visible(heat)).astype(int).tolist() for heat in small if trial.is_first]
         errors = [] if trial.completeness_error is None else trial.completeness_error.tolist()
         return {"values": values, "notes": notes, "errors": errors, "shown": shown}

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from xbottleneck.base.devices import widest_float
 from xbottleneck.base.errors import NotApplicable
 
 _ELEMENTWISE = frozenset(
@@ -46,7 +47,7 @@ def _varies(value: object) -> bool:
 
 def _log_mean(a: Tensor, b: Tensor) -> Tensor:
     """log((eᵃ − eᵇ) / (a − b)), without overflow."""
-    gap = (a - b).abs().clamp(min=1e-300)
+    gap = (a - b).abs().clamp(min=torch.finfo(a.dtype).tiny)
     return torch.maximum(a, b) + (-torch.expm1(-gap) / gap).log()
 
 
@@ -114,12 +115,12 @@ class _Rules(TorchFunctionMode):
 
     def _softmax(self, x: Tensor, dim: int) -> Tensor:
         """As exp(x − logsumexp x)."""
-        base, y = self._at_baseline(x), x.detach().double()
+        base, y = self._at_baseline(x), x.detach().to(widest_float(x.device))
         total = y.logsumexp(dim, keepdim=True)
         slopes = y.softmax(dim)
         if base is not None:
             # With L the logarithmic mean, Δ log Σ eˣ = Σ L(eˣ, eˣ′) Δx / L(Σ eˣ, Σ eˣ′), exactly.
-            base = base.double()
+            base = base.to(y)
             whole = _log_mean(total, base.logsumexp(dim, keepdim=True))
             slopes = (_log_mean(y, base) - whole).exp()
         spread = (x * slopes.to(x.dtype)).sum(dim, keepdim=True)

@@ -1,5 +1,6 @@
 """The evidence for a score at each place of a model's last feature map."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from xbottleneck.backbone import Backbone, spatial
 from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.saliency.balanced import Balanced
+from xbottleneck.saliency.balanced import Attended, Balanced
 from xbottleneck.saliency.streams import MOST_PREFIX_TOKENS
 
 
@@ -39,15 +40,17 @@ class BalancedPass(NamedTuple):
 
     Attributes:
         outputs: The B embeddings, or the model's own outputs.
-        features: The last feature map, B×C×h×w.
+        features: The last feature map, B×C×h×w, with its gradient.
         layers: Whose gradient × activation, averaged, is the evidence: that map alone or, in a
             class-token transformer, the residual stream in every block. ``tap.as_map`` reads them.
+        attended: Each call of fused attention.
     """
 
     outputs: Tensor
     features: Tensor
     layers: list[Tensor]
     tap: spatial.Tap
+    attended: list[Attended]
 
 
 def balanced_pass(backbone: Backbone, x: Tensor, own_logits: bool = False) -> BalancedPass:
@@ -70,7 +73,7 @@ def balanced_pass(backbone: Backbone, x: Tensor, own_logits: bool = False) -> Ba
         and one.ndim == 3
         and 0 <= one.shape[1] - places <= MOST_PREFIX_TOKENS
     ]
-    return BalancedPass(outputs, tap.as_map(last.detach()), stream or [last], tap)
+    return BalancedPass(outputs, tap.as_map(last), stream or [last], tap, balanced.attended)
 
 
 def evidence(
@@ -92,10 +95,11 @@ def evidence(
         runner_up: Where a rival is None or is the target itself, take the best other score.
     """
     with torch.inference_mode(False), torch.enable_grad():
-        outputs, features, layers, tap = balanced_pass(
+        outputs, features, layers, tap, _ = balanced_pass(
             classifier.backbone, x, classifier.has_own_head
         )
-        scores = classifier.scores(outputs)
+        with Balanced() if classifier.reads_map else nullcontext():
+            scores = classifier.scores(classifier.pool(outputs, features))
         target = scores.argmax(1) if target is None else target.to(scores.device).clone()
         chosen = scores.gather(1, target[:, None])
         rival = None if rival is None else rival.to(scores.device).clone()
@@ -111,4 +115,6 @@ def evidence(
     ]
     gradient = tap.as_map(gradients[0]).float() if len(layers) == 1 else None
     found = torch.stack(terms).mean(0)
-    return Evidence(scores.detach().float(), target, features.float(), found, gradient, rival)
+    return Evidence(
+        scores.detach().float(), target, features.detach().float(), found, gradient, rival
+    )

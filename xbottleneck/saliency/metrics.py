@@ -65,7 +65,7 @@ def weight_sensitivity(trial: MapTrial) -> Tensor:
 
 def sparsity(trial: MapTrial) -> Tensor:
     """The Gini index of the map's size: 0 if it is even, and near 1 if it is all in one pixel."""
-    sizes = trial.maps.flatten(1).abs().double().sort(1).values
+    sizes = trial.maps.flatten(1).abs().cpu().double().sort(1).values
     count = sizes.shape[1]
     weights = 2 * torch.arange(1, count + 1).to(sizes) - count - 1
     return (sizes @ weights / (count * sizes.sum(1))).nan_to_num(0)

@@ -51,7 +51,7 @@ def _follows(layer: Tensor, x: Tensor) -> bool:
     mix = probe_input(layer.shape[1:2])[0].to(layer)
     total = torch.stack([layer[0, :, row, column] @ mix for row, column in places]).sum()
     (gradient,) = torch.autograd.grad(total, x, retain_graph=True, materialize_grads=True)
-    pull = functional.adaptive_avg_pool2d(gradient.float().abs().sum(1), (rows, columns))[0]
+    pull = functional.adaptive_avg_pool2d(gradient.float().abs().sum(1).cpu(), (rows, columns))[0]
     reach, half = max(1, min(rows, columns) // 8), rows // 2
     for (row, column), top, part in zip(places, (0, half), pull.tensor_split([half]), strict=True):
         down, across = divmod(int(part.argmax()), columns)

@@ -2,21 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone
 from xbottleneck.base import parallel
-from xbottleneck.base.errors import UsageError
-from xbottleneck.base.seeding import per_process_seed
+from xbottleneck.base.devices import moved
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.inputs import Augment, as_tensor
-from xbottleneck.features.prefetching import prefetched, reader_count
+from xbottleneck.training.feeding import Feed
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +35,7 @@ class Batch:
         return len(self.x) / len(self.labels)
 
     def to(self, device: torch.device) -> "Batch":
-        x, labels, concepts = (part.to(device) for part in (self.x, self.labels, self.concepts))
+        x, labels, concepts = (moved(part, device) for part in (self.x, self.labels, self.concepts))
         return replace(self, x=x, labels=labels, concepts=concepts)
 
 
@@ -70,53 +65,25 @@ class Batches(ABC):
 
 
 class FeatureBatches(Batches):
+    """An input is a row of each of some tensors, side by side."""
+
     def __init__(
-        self, data: Data, rows: Tensor, size: int, shuffle: bool, features: Tensor
+        self, data: Data, rows: Tensor, size: int, shuffle: bool, features: Sequence[Tensor]
     ) -> None:
         super().__init__(data, rows, size, shuffle)
         self._features = features
 
     def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
-        return (self._features[positions] for positions in parts)
+        return (torch.cat([one[positions] for one in self._features], 1) for positions in parts)
 
 
 class InputBatches(Batches):
-    def __init__(
-        self,
-        data: Data,
-        rows: Tensor,
-        size: int,
-        shuffle: bool,
-        backbone: Backbone,
-        augment: Augment | None = None,
-    ) -> None:
+    def __init__(self, data: Data, rows: Tensor, size: int, shuffle: bool, feed: Feed) -> None:
         super().__init__(data, rows, size, shuffle)
-        self._backbone, self._augment = backbone, augment
+        self._feed = feed
 
     def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
-        for read in prefetched(self._read, parts, reader_count(self._backbone.device)):
-            yield self._backbone.arrange(read if self._augment is None else self._augmented(read))
-
-    def _read(self, positions: Tensor) -> Any:
-        rows, inputs = self.rows[positions].tolist(), self.data.inputs
-        if self._augment is None:
-            return inputs.batch(rows, self._backbone.preprocessing)
-        return [inputs[row] for row in rows]
-
-    def _augmented(self, items: list[Any]) -> Tensor:
-        """Not in the readers' threads, where the order of random draws would vary."""
-        assert self._augment is not None
-        with per_process_seed():
-            items = list(map(self._augment, items))
-        if odd := [item for item in items if not isinstance(item, Image.Image | Tensor)]:
-            raise UsageError(
-                "augment must return a PIL image or a preprocessed tensor; "
-                f"it returned {type(odd[0]).__name__}."
-            )
-        tensors = [as_tensor(item, self._backbone.preprocessing) for item in items]
-        if len({tensor.shape for tensor in tensors}) > 1:
-            raise UsageError("augment returned tensors of different shapes. Resize them to one.")
-        return torch.stack(tensors)
+        return self._feed.batches([self.rows[positions].tolist() for positions in parts])
 
 
 class PositionBatches(Batches):

@@ -30,7 +30,7 @@ def _matching(data: Data, rows: Tensor, other: Data) -> Tensor:
 def rows_answered(data: Data, rows: Tensor, sources: Sequence[str | Data]) -> Tensor:
     for other in (source for source in sources if isinstance(source, Data) and len(rows)):
         places = _matching(data, rows, other)
-        rows = rows[(places >= 0) & ~other.concept_values[places].isnan().all(1)]
+        rows = rows[(places >= 0) & ~other.person_values[places].isnan().all(1)]
     return rows
 
 
@@ -48,10 +48,15 @@ def answer_sheets(
         if isinstance(source, Data):
             opinions += 1
             name = "second opinion" + (f" {opinions}" if opinions > 1 else "")
-            sheets[name] = align_concepts(source, concepts)[_matching(data, rows, source)]
+            sheets[name] = align_concepts(source, concepts, source.person_values)[
+                _matching(data, rows, source)
+            ]
         else:
             chances = {"true": 0.0, "wrong": 1.0, "noisy": noise}
-            name, truth = check_choice("answers", source, chances), align_concepts(data, concepts)
+            name, truth = (
+                check_choice("answers", source, chances),
+                align_concepts(data, concepts, data.person_values),
+            )
             sheets[name] = _spoiled(truth[rows], SlotLayout(concepts), chances[name], seed)
         if sheets[name].isnan().all():
             raise DataError(f"The {name} answers have no label for {quote_all(concepts.names)}.")

@@ -11,6 +11,7 @@ from torch import Tensor
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.checks import check_count, check_number, check_seed
 from xbottleneck.base.choices import ChoiceLike, choose_all
+from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.names import printable, quote, quote_all
 from xbottleneck.base.progress import Bar, progress_bar
@@ -90,6 +91,7 @@ class Curves(Analysis):
         draw_panels(figure, [Panel(f"Answers: {n}", *axes, lines) for n, lines in panels.items()])
 
 
+@on_device
 def intervention_curves(
     models: ConceptNetwork | Mapping[str, ConceptNetwork],
     data: DataLike,
@@ -103,6 +105,7 @@ def intervention_curves(
     seed: int = 0,
     cache: CacheLike = True,
     progress: bool = True,
+    device: DeviceLike = "auto",
 ) -> Curves:
     """Accuracy after each number of corrections. Each backbone sees each image once, in all.
 
@@ -169,25 +172,28 @@ def accuracy_curve(
     by: str,
     seed: int,
     bar: Bar | None = None,
+    most: int | None = None,
 ) -> Tensor:
+    """The accuracy after each number of questions, up to ``most``."""
     model, task = trial.model, trial.task
     questions, device = Questions.of(model.concepts, by), model.backbone.device
-    generator, slots = torch.Generator().manual_seed(seed), questions.slots.to(device)
-    hits = torch.zeros(len(questions) + 1, dtype=torch.double)
+    generator, of_slot = torch.Generator().manual_seed(seed), questions.of_slot.to(device)
+    steps = min(len(questions), most or len(questions))
+    hits = torch.zeros(steps + 1, dtype=torch.double)
     with torch.no_grad(), evaluating(model):
         for rows in torch.arange(len(answers)).split(_CHUNK):
             encoding = model.encode(trial.features[rows])
             truth = given, labels = answers[rows].to(device), trial.labels[rows].to(device)
-            is_open = slots.new_ones(len(rows), len(questions))
+            is_open = given.new_ones(len(rows), len(questions), dtype=torch.bool)
             corrections = torch.full_like(given, torch.nan)
-            for asked in range(len(questions) + 1):
+            for asked in range(steps + 1):
                 state = is_open.clone(), corrections.clone()
                 inquiry = Inquiry(model.head, encoding, questions, *state, generator, truth, task)
                 hits[asked] += int(task.count_right(task.decide(inquiry.logits), labels)[0])
-                if asked < len(questions):
+                if asked < steps:
                     chosen = choose(inquiry)
                     is_open.scatter_(1, chosen[:, None], False)
-                    corrections = torch.where(slots[chosen], given, corrections)
+                    corrections = torch.where(of_slot == chosen[:, None], given, corrections)
             if bar is not None:
                 bar.advance(len(rows))
     return hits / (trial.labels != UNKNOWN_CLASS).sum()

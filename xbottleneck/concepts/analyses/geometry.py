@@ -14,6 +14,7 @@ from torch import Tensor
 
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.checks import check_count, check_number, check_seed
+from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import natural_order, printable
 from xbottleneck.base.seeding import sample
@@ -139,6 +140,7 @@ def _read(trial: Trial, concept: Concept) -> tuple[Tensor, Tensor, list[str]]:
     return trial.representation(concepts.span(concept.name)), truth, words
 
 
+@on_device
 def concept_neighbours(
     model: ConceptNetwork,
     data: DataLike,
@@ -151,6 +153,7 @@ def concept_neighbours(
     seed: int = 0,
     cache: CacheLike = True,
     progress: bool = True,
+    device: DeviceLike = "auto",
 ) -> Neighbours:
     """The inputs of a split that are nearest to some queries, in one concept's representation.
 
@@ -214,6 +217,7 @@ def _picture(model: ConceptNetwork, item: Item) -> Image.Image | None:
     return as_picture(model.backbone, x, from_pixels=isinstance(item, Image.Image))
 
 
+@on_device
 def concept_tsne(
     model: ConceptNetwork,
     data: DataLike,
@@ -225,6 +229,7 @@ def concept_tsne(
     seed: int = 0,
     cache: CacheLike = True,
     progress: bool = True,
+    device: DeviceLike = "auto",
 ) -> Projection:
     """A t-SNE of one concept's representation, with each input's true value.
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from xbottleneck.base.checks import check_count
+from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.text import table_text
 from xbottleneck.concepts.analyses.information import information
 from xbottleneck.concepts.analyses.results import Analysis, spaced
@@ -74,6 +75,7 @@ class InformationPlane(Analysis):
         return "The estimate is at its ceiling, as it tells every input apart. Raise variance=."
 
 
+@on_device
 def information_plane(
     model: ConceptNetwork,
     data: DataLike,
@@ -82,6 +84,7 @@ def information_plane(
     max_samples: int = 1000,
     every: int = 1,
     variance: float | None = None,
+    device: DeviceLike = "auto",
     **settings: Any,
 ) -> InformationPlane:
     """Train a model as `fit` does, and record what its bottleneck knows as it goes.

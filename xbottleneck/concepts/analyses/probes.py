@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from xbottleneck.base.checks import check_count, check_seed
+from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import printable
 from xbottleneck.base.progress import progress_bar
@@ -52,6 +53,7 @@ class Probes(Analysis):
         draw_bars(figure, f"Held-out concepts, read at {float(self):.1%}", self.accuracy, marks)
 
 
+@on_device
 def probe_concepts(
     model: ConceptNetwork,
     data: DataLike,
@@ -61,6 +63,7 @@ def probe_concepts(
     seed: int = 0,
     cache: CacheLike = True,
     progress: bool = True,
+    device: DeviceLike = "auto",
 ) -> Probes:
     """Predict each concept that the data has and the model lacks, by logistic regression.
 
@@ -82,7 +85,7 @@ def probe_concepts(
         )
     trials = [trial_on(model, data, rows, cache, progress) for rows in parts]
     layout = SlotLayout(data.concepts)
-    taught, tested = (layout.indices(data.concept_values[rows]).numpy() for rows in parts)
+    taught, tested = (layout.indices(data.person_values[rows]).numpy() for rows in parts)
     result = Probes({}, {}, {})
     sources = [
         (scores, _standardised(*(getattr(trial, part).numpy() for trial in trials)))

@@ -25,7 +25,9 @@ def require_concept_model(model: object, trained: bool = True) -> ConceptNetwork
 def trial_on(
     model: ConceptNetwork, data: Data, rows: Tensor, cache: CacheLike, progress: bool
 ) -> Trial:
-    return Trial(model, align(data, model.concepts, model.classes), rows, None, cache, progress)
+    return Trial(
+        model, align(data, model.concepts, model.classes, model.task), rows, None, cache, progress
+    )
 
 
 def trials_sharing_features(
@@ -37,7 +39,7 @@ def trials_sharing_features(
     for name, model in models.items():
         backbone, aligned = model.backbone, align(data, model.concepts, model.classes)
         behaviour = backbone.probe(data.inputs.shape(backbone.preprocessing)).numpy().tobytes()
-        identity = backbone.fingerprint(), str(backbone.preprocessing), behaviour
+        identity = backbone.fingerprint(), str(backbone.preprocessing), behaviour, model.finder
         trials[name] = Trial(model, aligned, rows, features.get(identity), cache, progress)
         features[identity] = trials[name].features
     return trials

@@ -1,7 +1,7 @@
 """What a bottleneck must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -61,6 +61,24 @@ class Bottleneck(nn.Module, ABC):
     @abstractmethod
     def code(self, encoding: Encoding, corrections: Tensor | None) -> Tensor:
         """B×``code_width``. ``corrections`` is B×k, with NaN for "leave alone"."""
+
+    def encode_places(self, features: Tensor, places: Sequence[int]) -> Encoding:
+        """From B×(1 + P)×D features, of which slot i may read only ``features[:, places[i]]``.
+
+        By default `encode` runs on each. A state of B×k×… is gathered by slot, as the logits are;
+        any other is that of the whole image, which comes first.
+        """
+        logits, state = self.encode(features.flatten(0, 1))
+
+        def own(values: Tensor) -> Tensor:
+            return values.unflatten(0, features.shape[:2])[
+                :, list(places), list(range(len(places)))
+            ]
+
+        if state is not None:
+            is_by_slot = state.ndim > 2 and state.shape[1] == len(places)
+            state = own(state) if is_by_slot else state.unflatten(0, features.shape[:2])[:, 0]
+        return Encoding(own(logits), state)
 
     def classify(self, encoding: Encoding, corrections: Tensor | None = None) -> Tensor:
         return self.predictor(self.code(encoding, corrections))

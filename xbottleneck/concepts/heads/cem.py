@@ -1,5 +1,8 @@
 """The head of "Concept Embedding Models" (Espinosa Zarlenga et al., 2022)."""
 
+from collections.abc import Sequence
+from itertools import groupby
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -32,9 +35,24 @@ class ConceptEmbedding(Bottleneck):
         self.scorer = nn.Linear(2 * m, 1)
 
     def encode(self, features: Tensor) -> Encoding:
-        pairs = functional.leaky_relu(self.embedder(features)).unflatten(
-            1, (-1, 2 * self.slot_width)
+        return self._scored(self.embedder(features))
+
+    def encode_places(self, features: Tensor, places: Sequence[int]) -> Encoding:
+        if type(self).encode is not ConceptEmbedding.encode:
+            return super().encode_places(features, places)
+        # Neighbouring slots mostly share a place, so each run of them takes one product.
+        runs = [(place, 2 * self.slot_width * len(list(own))) for place, own in groupby(places)]
+        sizes = [size for _, size in runs]
+        layers = zip(
+            runs, self.embedder.weight.split(sizes), self.embedder.bias.split(sizes), strict=True
         )
+        parts = [
+            functional.linear(features[:, at], weight, bias) for (at, _), weight, bias in layers
+        ]
+        return self._scored(torch.cat(parts, 1))
+
+    def _scored(self, embedded: Tensor) -> Encoding:
+        pairs = functional.leaky_relu(embedded).unflatten(1, (-1, 2 * self.slot_width))
         return Encoding(self.scorer(pairs).squeeze(-1), pairs)
 
     def code(self, encoding: Encoding, corrections: Tensor | None) -> Tensor:

@@ -42,8 +42,11 @@ def plain_accuracy(trial: Trial) -> float:
 def _plain_accuracy(trial: Trial) -> float:
     if not trial.model.concepts:
         raise NotApplicable("the model has no concepts")
+    width = trial.model.backbone.width  # what is read at places follows the embedding
     candidates = [LogisticRegression(C=c, max_iter=300) for c in (0.001, 0.01, 0.1, 1.0)]
-    return trial.accuracy_of(_best_of(candidates, trial, lambda part: part.features, scaled=True))
+    return trial.accuracy_of(
+        _best_of(candidates, trial, lambda part: part.features[:, :width], scaled=True)
+    )
 
 
 def bottleneck_cost(trial: Trial) -> float:
@@ -53,18 +56,41 @@ def bottleneck_cost(trial: Trial) -> float:
 
 def concept_ceiling(trial: Trial) -> float:
     """The accuracy of a predictor that sees the true concepts and nothing else."""
+    require_concepts(trial)
+    if trial.data.model_labels is not None:
+        raise NotApplicable("some concepts are model-labelled, and so are no truth")
     return trial.accuracy_of(trial.once(classes_from_concepts))
 
 
+def word_accuracy(trial: Trial) -> float:
+    """The accuracy of a linear predictor on an annotator's labels alone."""
+    return _from_words(trial, "values")
+
+
+def meaningless_accuracy(trial: Trial) -> float:
+    """The same for meaningless words. If it is as high, accuracy says nothing for the real ones."""
+    return _from_words(trial, "control")
+
+
+def _from_words(trial: Trial, which: str) -> float:
+    values = getattr(trial.data.model_labels, which, None)
+    if values is None or values.isnan().all():
+        raise NotApplicable("the data does not come from annotate, with its control")
+    trial = trial if trial.task.is_known(trial.labels).any() else trial.taught
+    candidates = [LogisticRegression(C=c, max_iter=300) for c in (0.1, 1.0, 10.0)]
+    logits = values.nan_to_num(0.5).logit(1e-4)
+    return trial.accuracy_of(_best_of(candidates, trial, lambda part: logits[part.rows], True))
+
+
 def classes_from_concepts(trial: Trial) -> Tensor:
-    require_concepts(trial)
-    usual = trial.other("train").concept_values.nanmean(0).nan_to_num(0.5)
+    require_concepts(trial, trial.given_values)
+    usual = trial.other("train").given_values.nanmean(0).nan_to_num(0.5)
     # The tree is there for classes that no linear rule gives, such as XOR.
     candidates = [LogisticRegression(C=10, max_iter=300), DecisionTreeClassifier(random_state=0)]
     return _best_of(
         candidates,
         trial,
-        lambda part: part.concept_values.where(~part.concept_values.isnan(), usual),
+        lambda part: part.given_values.where(~part.given_values.isnan(), usual),
     )
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 from sklearn.metrics import f1_score, roc_auc_score
+from torch import Tensor
 
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.names import quote_all
@@ -38,11 +39,18 @@ def concept_auc(trial: Trial) -> dict[str, float]:
     return areas
 
 
-def require_concepts(trial: Trial) -> None:
+def concept_counts(trial: Trial) -> dict[str, list[float]]:
+    """On how many inputs each concept is scored, and how often its commonest value would be right."""
+    return {n: [len(t), float(np.bincount(t).max() / len(t))] for n, t, _ in _each_concept(trial)}
+
+
+def require_concepts(trial: Trial, values: Tensor | None = None) -> None:
     if not trial.model.concepts:
         raise NotApplicable("the model has no concepts")
-    if trial.concept_values.isnan().all():
+    if trial.given_values.isnan().all():
         raise NotApplicable("no input in this split has a concept label")
+    if (trial.concept_values if values is None else values).isnan().all():
+        raise NotApplicable("this split's concepts are all model-labelled, and so are no truth")
 
 
 def _each_concept(trial: Trial) -> list[tuple[str, np.ndarray, np.ndarray]]:

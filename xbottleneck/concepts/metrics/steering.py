@@ -16,8 +16,8 @@ from xbottleneck.evaluation.intervals import rate
 
 def _donors(trial: Trial) -> Tensor:
     """For each labelled row, a random row with other labels, and with all concepts if possible."""
-    require_concepts(trial)
-    is_labelled, known = trial.task.is_known(trial.labels), ~trial.concept_values.isnan()
+    require_concepts(trial, trial.given_values)
+    is_labelled, known = trial.task.is_known(trial.labels), ~trial.given_values.isnan()
     kinds = columns(trial.labels).unique(dim=0, return_inverse=True)[1]
     for usable in (known.all(1), known.any(1)):
         pool = (usable & is_labelled).nonzero().flatten()
@@ -42,14 +42,16 @@ def _followed(trial: Trial, predicted: Tensor) -> float:
 
 
 def steered_share(trial: Trial) -> float:
+    trial = trial.taught
     donors, known = trial.once(_donors), trial.known()
-    corrections = torch.full_like(trial.concept_values, torch.nan)
-    corrections[known] = trial.concept_values[donors]
+    corrections = torch.full_like(trial.given_values, torch.nan)
+    corrections[known] = trial.given_values[donors]
     return _followed(trial, trial.task.decide(trial.corrected_logits(corrections))[known])
 
 
 def steerability_ceiling(trial: Trial) -> float:
     """How often a predictor that sees those concepts alone names that other class."""
+    trial = trial.taught
     donors = trial.once(_donors)
     return _followed(trial, trial.once(classes_from_concepts)[donors])
 

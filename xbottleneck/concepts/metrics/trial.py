@@ -1,5 +1,7 @@
 """A model on one split: everything that a metric may ask for, each part computed once."""
 
+import copy
+import dataclasses
 import threading
 from collections.abc import Callable
 from functools import cached_property
@@ -9,15 +11,15 @@ import torch
 from torch import Tensor
 
 from xbottleneck.backbone.probing import evaluating
-from xbottleneck.base.errors import NotApplicable, warn
+from xbottleneck.base.errors import DataError, NotApplicable, warn
 from xbottleneck.concepts.heads.base import Encoding
+from xbottleneck.concepts.mimicry import original_logits
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.alignment import align, describe_missing, require_task
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.slots import SlotLayout
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike, cache_root
-from xbottleneck.features.extraction import extract_features
 from xbottleneck.features.memory_map import mapped
 
 _CHUNK = 1024
@@ -31,13 +33,15 @@ class Trial(BaseTrial):
     Attributes:
         model: The model being measured.
         labels: N class indices, or N×C for many labels; -1 where unknown.
-        concept_values: The true concepts, N×k, NaN where unknown.
+        concept_values: The true concepts, N×k, NaN where unknown or model-labelled.
+        given_values: The same with a model's labels in the gaps. Nothing is scored against those.
+        data: Of which these are some `rows`.
         seed: For whatever a metric draws at random.
         notes: A metric may append what the user should know.
     """
 
     kinds: ClassVar[tuple[str, ...]] = ("concepts", "classes")
-    subject = "a concept model or a plain classifier with one class for each input"
+    subject = "a concept model or a plain classifier"
     model: ConceptNetwork
 
     def __init__(
@@ -52,8 +56,9 @@ class Trial(BaseTrial):
     ) -> None:
         require_task(data, model.task)
         super().__init__(data.labels[rows], data.task)
-        self.model, self.concept_values = model, data.concept_values[rows]
-        self._data, self._rows, self._features = data, rows, features
+        self.model, self.concept_values = model, data.person_values[rows]
+        self.given_values = data.concept_values[rows]
+        self.data, self.rows, self._features = data, rows, features
         self._cache, self._progress, self.seed = cache, progress, seed
 
     @classmethod
@@ -66,7 +71,15 @@ class Trial(BaseTrial):
         cache: CacheLike,
         progress: bool,
     ) -> Self:
-        aligned = align(data, model.concepts, model.classes, model.task)
+        try:
+            aligned = align(data, model.concepts, model.classes, model.task)
+        except DataError:
+            if not model.mimic:
+                raise
+            # A folder's names need not be the classifier's: only accuracy uses them.
+            labels = model.task.unknown(len(data), model.num_classes)
+            bare = dataclasses.replace(data, labels=labels, classes=model.classes, task=model.task)
+            aligned = align(bare, model.concepts, model.classes, model.task)
         if data.concepts and (missing := describe_missing(data, model.concepts)):
             warn(f"{missing} The concept metrics leave those out.")
         return cls(model, aligned, rows, None, cache, progress, seed)
@@ -75,14 +88,27 @@ class Trial(BaseTrial):
     def features(self) -> Tensor:
         """The backbone's embeddings, N×D."""
         if self._features is None:
-            self._features = extract_features(
-                self.model.backbone,
-                self._data,
-                self._rows,
-                cache=self._cache,
-                progress=self._progress,
-            )
+            self._features = self.model.extract(self.data, self.rows, self._cache, self._progress)
         return self._features
+
+    @cached_property
+    def original_logits(self) -> Tensor:
+        """N×classes: those of the classifier that the model mimics."""
+        if not self.model.mimic:
+            raise NotApplicable("the model does not mimic a classifier")
+        how = self._cache, self._progress
+        return original_logits(self.model, self.data, self.rows, self.features, *how)
+
+    @cached_property
+    def taught(self) -> "Trial":
+        """The trial with the labels that the model aims at: for a mimic, the original's decisions."""
+        if not self.model.mimic:
+            return self
+        other = copy.copy(self)
+        other.labels = self.task.decide(self.original_logits)
+        other._features, other._shared = self.features, {"parent": self}
+        vars(other)["taught"] = other
+        return other
 
     @property
     def logits(self) -> Tensor:
@@ -144,19 +170,23 @@ class Trial(BaseTrial):
         room = mapped((len(rows), *values.shape[1:]), values.dtype, cache_root(self._cache))
         return torch.index_select(values, 0, rows, out=room)
 
+    def on(self, data: Data, rows: Tensor) -> "Trial":
+        """The same model on other images."""
+        return Trial(self.model, data, rows, None, self._cache, self._progress, self.seed)
+
+    def lend(self, split: str, rows: Tensor, features: Tensor | None) -> None:
+        """Say what `other` is to give for a split."""
+        self._shared[split] = Trial(self.model, self.data, rows, features, self._cache)
+
     def other(self, split: str) -> "Trial":
         """The same model on another split of the data, for fitting a control."""
-        if split not in self._data.splits:
+        if parent := self._shared.get("parent"):
+            return parent.other(split).taught
+        if split not in self.data.splits:
             raise NotApplicable(f"the data has no {split} split")
-        rows = self._data.rows(split)
+        rows = self.data.rows(split)
         if split not in self._shared:
             self._shared[split] = Trial(
-                self.model, self._data, rows, None, self._cache, self._progress
+                self.model, self.data, rows, None, self._cache, self._progress
             )
         return self._shared[split]
-
-
-class ManyLabelTrial(Trial):
-    """It is offered the metrics of many labels too."""
-
-    kinds, subject = (*Trial.kinds, "labels"), "a concept model or a plain classifier"

@@ -1,61 +1,107 @@
 // One image's concepts. The rows are built once, so that a correction keeps the keyboard's place.
-function conceptRow(index, at) {
-  const item = report.cases[index];
-  const [concept, reading] = [report.concepts[at], item.readings[at]];
-  const read = argmax(reading.chances);
-  const about = `Where it sees ${concept.name}: ${concept.values[read]}`;
-  let thumbnail = element("span");
-  if (reading.map) {
-    thumbnail = element("button", { type: "button", className: "thumbnail", ariaPressed: "false" }, picture(item, reading.map, about));
-    thumbnail.onclick = () => {
-      const wasOff = thumbnail.ariaPressed === "false";
-      showLarge(item, wasOff && reading.map, about);
-      thumbnail.ariaPressed = String(wasOff);
-      byId("large").scrollIntoView({ block: "nearest" });
-    };
-  }
-  const select = element(
-    "select",
-    { id: `concept-${at}` },
-    option(`${concept.values[read]} (model, ${percent(reading.chances[read], 0)})`, ""),
-    ...concept.values.map(option),
-  );
+const REASONS_SHOWN = 5;
+let narrowConcepts = null;
+
+const isUnsure = (item, at) => Math.max(...item.chances[at]) < SURE;
+const isUnlikeLabel = (item, at) => item.truth[at] >= 0 && item.truth[at] !== argmax(item.chances[at]);
+// The class or label whose logit the bars add to.
+const explained = (logits) => (byId("about") ? +byId("about").value : argmax(logits));
+
+function aboutConcept({ place, reliability, isModelLabelled }) {
+  const trust = isModelLabelled ? `It is ${reliability}.` : reliability && `Read rightly in ${reliability}.`;
+  return [place && `Read at the ${place}.`, trust].filter(Boolean).join(" ");
+}
+
+// The value that pushes, in words.
+function shownValue(item, at, given, best) {
+  const [{ values, place }, chances] = [report.concepts[at], item.chances[at]];
+  if (at in given) return `${plain(values[given[at]])} (you)`;
+  const value = pushingValue(item, at, best);
+  if (value < 0) return "no one value";
+  const doubt = item.unseen.includes(at) ? `, ${place} not seen` : isUnsure(item, at) ? ", unsure" : "";
+  return `${value === argmax(chances) ? "" : "maybe "}${plain(values[value])} (${percent(chances[value], 0)}${doubt})`;
+}
+
+// A small map, which grows in its own row.
+function thumbnail(item, at) {
+  if (!item.maps || item.unseen.includes(at)) return element("span");
+  const { name, place, values } = report.concepts[at];
+  const about = place ? `Where it finds the ${place}` : `The model's own evidence for ${plain(name)}: ${plain(values[argmax(item.chances[at])])}`;
+  const small = element("button", { type: "button", className: "thumbnail", ariaExpanded: "false" }, picture(item, conceptMap(item, at), about));
+  small.onclick = () => {
+    const large = small.parentNode.querySelector("figure");
+    small.ariaExpanded = String(!large);
+    if (large) large.remove();
+    else small.parentNode.append(element("figure", {}, picture(item, conceptMap(item, at), about), faint(`${about}. Yellow counts most.`, "figcaption")));
+  };
+  return small;
+}
+
+function conceptRow(index, at, name) {
+  const [item, concept] = [report.cases[index], report.concepts[at]];
+  const select = element("select", { id: `concept-${at}` }, option("", ""), ...concept.values.map((value, own) => option(plain(value), own)));
   select.onchange = () => {
     change(index, ({ values }) => (select.value === "" ? delete values[at] : (values[at] = +select.value)));
     showAnswer(index);
   };
-  const remarks = [
-    concept.accuracy !== null && `Read correctly in ${percent(concept.accuracy, 0)} of images.`,
-    reading.truth >= 0 && reading.truth !== read && `Labelled ${concept.values[reading.truth]}.`,
-  ];
-  const name = element("div", {}, element("label", { htmlFor: select.id }, ...wrapping(concept.name)), faint(remarks.filter(Boolean).join(" "), "span"));
-  return element("li", {}, thumbnail, name, select, element("div", { className: "push" }));
+  const labelled = isUnlikeLabel(item, at) ? ` Labelled ${plain(concept.values[item.truth[at]])}.` : "";
+  const about = element("div", {}, element("label", { htmlFor: select.id }, name), faint(aboutConcept(concept) + labelled, "span"));
+  return element("li", { className: "concept" }, thumbnail(item, at), about, select, element("div"));
 }
 
-// The class or label whose logit the bars add to.
-const explained = (logits) => (byId("about") ? +byId("about").value : argmax(logits));
-
 function showConcepts(index) {
-  const item = report.cases[index];
-  const best = explained(item.logits);
-  const size = (at) => (report.isLive ? Math.abs(term(item, at)[best]) : 0);
-  const order = [...report.concepts.keys()].sort((a, b) => size(b) - size(a));
-  byId("concepts").replaceChildren(...order.map((at) => conceptRow(index, at)));
+  const [item, filter, search] = [report.cases[index], byId("concept-filter"), byId("concept-search")];
+  const narrow = groupConcepts(byId("concept-groups"), search, (at, name) => conceptRow(index, at, name));
+  const tests = { unsure: (at) => isUnsure(item, at), wrong: (at) => isUnlikeLabel(item, at), corrected: (at) => at in changesOf(index).values };
+  narrowConcepts = search.oninput = filter.onchange = () => narrow(tests[filter.value] ?? null);
+  narrowConcepts();
+}
+
+function conceptLink(at) {
+  const go = () => {
+    const select = byId(`concept-${at}`);
+    if (select.parentNode.hidden) {
+      byId("concept-search").value = byId("concept-filter").value = "";
+      narrowConcepts();
+    }
+    select.closest("details")?.setAttribute("open", "");
+    select.scrollIntoView({ block: "center" });
+    select.focus();
+  };
+  return button(plain(report.concepts[at].name), go, "link");
 }
 
 function updateConcepts(index, best) {
   const [item, given] = [report.cases[index], changesOf(index).values];
   const pushes = report.concepts.map((_, at) => (report.isLive ? term(item, at, given[at])[best] : 0));
-  const reach = 2 * Math.max(1e-9, ...pushes.map(Math.abs));
+  const reach = Math.max(...pushes.map(Math.abs));
   pushes.forEach((push, at) => {
     const select = byId(`concept-${at}`);
+    fill(select.firstChild, `model: ${shownValue(item, at, {}, best)}`);
     select.value = given[at] ?? "";
     select.parentNode.classList.toggle("corrected", at in given);
-    const text = `${push < 0 ? "−" : "+"}${Math.abs(push).toFixed(2)}`;
-    if (report.isLive) select.nextSibling.replaceChildren(text, track(0.5, 0.5 + push / reach));
+    if (report.isLive) select.nextSibling.replaceWith(pushBar(push, reach));
   });
+  for (const group of document.querySelectorAll("#concept-groups details")) {
+    const members = [...group.querySelectorAll("select")].map(({ id }) => +id.split("-")[1]);
+    const present = members.filter((at) => (given[at] ?? argmax(item.chances[at])) === report.concepts[at].yes);
+    fill(group.querySelector("summary span"), present.map((at) => shortName(report.concepts[at])).join(", "));
+  }
+  const strongest = [...pushes.keys()].sort((a, b) => Math.abs(pushes[b]) - Math.abs(pushes[a])).slice(0, REASONS_SHOWN);
+  const reason = (at) => element("li", {}, element("span", {}, conceptLink(at), ` ${shownValue(item, at, given, best)}`), pushBar(pushes[at], reach));
+  fill(byId("reasons"), ...strongest.map(reason));
+  const made = Object.entries(given).flatMap(([at, value]) => ["; ", conceptLink(at), ` is ${plain(report.concepts[at].values[value])}`]);
+  fill(byId("changes"), made.length && "Your changes: ", ...made.slice(1));
   const asked = nextQuestion(item, given);
-  const onclick = () => byId(`concept-${asked}`).focus();
-  const link = () => element("button", { type: "button", onclick }, report.concepts[asked].name);
-  byId("question").replaceChildren(...(asked < 0 ? [] : ["Most worth checking next: ", link()]));
+  fill(byId("question"), ...(asked < 0 ? ["No one concept would change the answer much."] : ["Most worth checking next: ", conceptLink(asked)]));
+}
+
+function setUpConcepts() {
+  const row = (at, name) => {
+    const concept = report.concepts[at];
+    const score = concept.f1 !== null && tag(`balanced score ${percent(concept.f1, 0)}`, concept.f1 < SURE ? "wrong" : "");
+    return element("li", {}, element("strong", {}, name), " ", faint(`${aboutConcept(concept) || "Not measured."} `, "span"), score);
+  };
+  const narrow = groupConcepts(byId("all-concepts"), byId("overview-search"), row, true);
+  byId("overview-search").oninput = () => narrow();
 }

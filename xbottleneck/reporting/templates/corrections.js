@@ -1,41 +1,53 @@
 // What the reader has changed, kept in the browser, and written as a table that load_images reads.
-const storageKey = `xbottleneck-${report.id}`;
+// It is filed by image name, so that it carries into a new page of the same images.
 let changes = {};
+const undoSteps = [];
 
 function recall() {
-  try {
-    changes = JSON.parse(localStorage.getItem(storageKey)) ?? changes;
-  } catch {
-    byId("unsaved").hidden = !byId("download");
-  }
+  if (byId("unsaved").hidden) changes = recalled(report.id, {});
   showCount();
 }
 
-const changesOf = (index) => changes[index] ?? { values: {} };
+const isChanged = (index) => Object.hasOwn(changes, report.cases[index].name);
+const changesOf = (index) => (isChanged(index) ? changes[report.cases[index].name] : { values: {} });
+
+function store(name, own) {
+  if (own) changes[name] = own;
+  else delete changes[name];
+  remember(report.id, changes);
+  showCount();
+}
 
 function change(index, edit) {
-  if (byId("unsaved").hidden) recall(); // another tab may have added some
-  const own = changesOf(index);
+  recall(); // another tab may have added some
+  const item = report.cases[index];
+  const own = structuredClone(changesOf(index));
   edit(own);
-  if (Object.keys(own.values).length || "label" in own || "labels" in own) changes[index] = own;
-  else delete changes[index];
-  try {
-    localStorage.setItem(storageKey, JSON.stringify(changes));
-  } catch {
-    byId("unsaved").hidden = false;
-  }
-  showCount();
+  const isEmpty = !Object.keys({ ...own.values, ...own.labels, ...own.points }).length && !("label" in own);
+  if (isEmpty && !isChanged(index)) return;
+  undoSteps.push({ index, before: isChanged(index) && changesOf(index) });
+  store(item.name, !isEmpty && { ...own, cells: labelCells(item, own) });
+}
+
+// Takes back the last change. It gives the index of that image, if there was one.
+function undo() {
+  const step = undoSteps.pop();
+  recall();
+  if (step) store(report.cases[step.index].name, step.before);
+  return step?.index;
 }
 
 function showCount() {
-  const [button, count] = [byId("download"), Object.keys(changes).length];
-  if (!button) return;
-  button.disabled = !count;
-  button.textContent = count ? `Download corrections (${count})` : "Download corrections";
+  const [download, count] = [byId("download"), Object.keys(changes).length];
+  if (!download) return;
+  download.disabled = !count;
+  download.textContent = count ? `Download corrections (${count})` : "Download corrections";
+  byId("undo").ariaDisabled = String(!undoSteps.length);
 }
 
 // An apostrophe keeps a spreadsheet from taking a name for a formula. load_images removes it.
 const cell = (text) => `"${(/^'*[=+\-@]/.test(text) ? `'${text}` : text).replaceAll('"', '""')}"`;
+const pointsCell = (points) => (points ? points.map((point) => point.join(" ")).join("; ") || "not seen" : "");
 
 function labelCells(item, { label, labels }) {
   if (!report.manyLabels) return [report.classes[label] ?? item.label ?? ""];
@@ -43,18 +55,15 @@ function labelCells(item, { label, labels }) {
 }
 
 function asTable() {
-  const rows = Object.entries(changes).map(([index, own]) => [
-    report.cases[index].name,
-    ...labelCells(report.cases[index], own),
+  const rows = Object.entries(changes).map(([name, own]) => [
+    name,
+    ...own.cells,
     ...report.concepts.map((concept, column) => concept.values[own.values[column]] ?? ""),
+    ...report.places.map((_, column) => pointsCell(own.points?.[column])),
     report.table.schema, // in every row, so that any can be deleted
   ]);
   return [report.table.header, ...rows].map((row) => `${row.map(cell).join(",")}\r\n`).join("");
 }
 
-function download() {
-  // The byte-order mark tells Excel that it is UTF-8.
-  const href = URL.createObjectURL(new Blob(["\ufeff", asTable()], { type: "text/csv" }));
-  element("a", { href, download: "corrections.csv" }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60000);
-}
+// The byte-order mark tells Excel that it is UTF-8.
+byId("download")?.addEventListener("click", () => saveFile("corrections.csv", `\ufeff${asTable()}`, "text/csv"));

@@ -1,31 +1,26 @@
-// One image's debate, a round at a time.
-function argumentPanel(item, argument, side) {
-  const crops = report.examples[argument.feature].map((src) => element("img", { src, alt: "A training image with the same evidence" }));
-  return element(
+// One image's debate: both claims, the arguments with a running total, and who won and why.
+function argumentRow(item, { title, push, total, feature, map }, reach) {
+  const sideOf = (value) => (value >= 0 ? 0 : 1);
+  const coloured = (value, text) => element("span", { className: ["for", "against"][sideOf(value)] }, text);
+  const crops = report.examples[feature].map((src) => element("img", { src, alt: "The same pattern in a training image" }));
+  const words = element(
     "div",
     {},
-    element("p", {}, element("strong", {}, side), argument.won && " wins"),
-    picture(item, argument.map, `Where the ${side.toLowerCase()}'s evidence is`),
-    element("p", {}, "This looks like ", element("bdi", {}, argument.claim), " ", faint(`(weight ${argument.weight.toFixed(2)})`, "span")),
-    crops.length && faint("The same evidence in training images:"),
-    element("div", { className: "examples" }, ...crops),
+    element(Math.abs(push) >= reach / 2 ? "strong" : "span", {}, title),
+    element("p", {}, coloured(push, `for ${item.debate.sides[sideOf(push)]}`)),
+    element("p", { className: "faint total" }, `Running total ${signed(total)}: `, coloured(total, `${item.debate.sides[sideOf(total)]} leads`)),
   );
+  return element("li", {}, element("div", { className: "crops" }, picture(item, map, `Where ${title} is`), ...crops), words, pushBar(push, reach));
 }
 
-function showRound(item, round) {
+function showDebate(item) {
   const { debate } = item;
-  const rounds = debate.arguments.length / 2;
-  byId("decision").textContent = debate.decision;
-  Object.assign(byId("doubt"), { hidden: !debate.doubt, textContent: debate.doubt });
-  byId("round").textContent = `Round ${round + 1} of ${rounds}`;
-  const panels = ["Proponent", "Opponent"].map((side, at) => argumentPanel(item, debate.arguments[2 * round + at], side));
-  byId("arguments").replaceChildren(...panels);
-  const [claims, verdict] = debate.ending;
-  const ending = [element("p", {}, claims), element("p", {}, element("strong", {}, verdict))];
-  byId("ending").replaceChildren(...(round === rounds - 1 ? ending : []));
-  for (const [id, other] of [["earlier-round", round - 1], ["later-round", round + 1]]) {
-    const exists = other >= 0 && other < rounds;
-    // Not `disabled`, which would throw the keyboard's focus off the button.
-    Object.assign(byId(id), { ariaDisabled: String(!exists), onclick: () => exists && showRound(item, other) });
-  }
+  const reach = Math.max(...debate.arguments.map(({ push }) => Math.abs(push)));
+  fill(byId("debate-question"), debate.question);
+  fill(byId("claims"), ...debate.claims.map((claim, at) => element("p", { className: ["for", "against"][at] }, claim)));
+  byId("doubt").hidden = !debate.doubt;
+  fill(byId("doubt"), debate.doubt);
+  fill(byId("arguments"), ...debate.arguments.map((argument) => argumentRow(item, argument, reach)));
+  fill(byId("verdict"), `Verdict: ${debate.reason}`);
+  fill(byId("balance"), debate.balance);
 }

@@ -1,6 +1,5 @@
 // The grid of images, and its filters.
-const SURE_ENOUGH = 0.6;
-const unsure = (item) => item.readings.filter(({ chances }) => Math.max(...chances) < SURE_ENOUGH);
+const isUncertain = (item) => (report.manyLabels ? probabilitiesOf(item.logits).some((chance) => Math.max(chance, 1 - chance) < SURE) : Math.max(...softmax(item.logits)) < SURE);
 const labelled = (item) => (report.manyLabels ? [...item.labels.keys()].filter((at) => item.labels[at] === 1) : [item.labelIndex]);
 const classesOf = (item) => [...answersOf(item.logits), ...labelled(item)];
 
@@ -11,17 +10,19 @@ function mistakes(item) {
 
 const FILTERS = {
   mistakes: (item) => mistakes(item).length,
-  uncertain: (item) => unsure(item).length,
+  uncertain: isUncertain,
   contested: (item) => item.debate.isContested,
-  corrected: (item, index) => index in changes,
+  corrected: (item, index) => isChanged(index),
 };
 
 // The indices of the images that pass. A class matches by the model's answer or by the label.
 function filtered() {
   const wanted = byId("filter-class").value;
+  const pattern = byId("filter-pattern")?.value ?? "";
   const tests = Object.keys(FILTERS).filter((name) => byId(`filter-${name}`)?.checked);
   const passes = (item, index) =>
     (wanted === "" || classesOf(item).includes(+wanted)) &&
+    (pattern === "" || item.patterns.includes(+pattern)) &&
     tests.every((name) => FILTERS[name](item, index));
   return report.cases.flatMap((item, index) => (passes(item, index) ? [index] : []));
 }
@@ -29,16 +30,15 @@ function filtered() {
 function tile(index) {
   const item = report.cases[index];
   const chances = probabilitiesOf(item.logits);
-  const tag = (text, kind = "") => element("span", { className: `tag ${kind}` }, text);
   const tags = element(
     "p",
     {},
     ...few(mistakes(item), (text) => tag(text, "wrong")),
-    unsure(item).length && tag(`${unsure(item).length} uncertain`),
-    item.debate?.isContested && tag("contested"),
-    index in changes && tag("corrected", "yours"),
+    item.patterns.some((id) => report.suspects.includes(id)) && tag("suspect pattern", "wrong"),
+    item.debate?.isContested && tag("close debate"),
+    isChanged(index) && tag("corrected", "yours"),
   );
-  const answers = few(answersOf(item.logits), (at) => element("p", {}, element("bdi", {}, report.classes[at]), " ", faint(percent(chances[at], 0), "span")));
+  const answers = few(answersOf(item.logits), (at) => element("p", {}, element("bdi", {}, ...wrapping(report.classes[at])), " ", faint(percent(chances[at], 0), "span")));
   const image = element("img", { src: item.picture, alt: item.name });
   return element("li", {}, element("a", { href: `#image-${index}` }, image, ...answers, !answers.length && element("p", {}, "No label"), tags));
 }
@@ -52,5 +52,23 @@ function showGallery() {
 function setUpGallery() {
   const present = new Set(report.cases.flatMap(classesOf));
   byId("filter-class").append(...report.classes.flatMap((name, at) => (present.has(at) ? [option(name, at)] : [])));
-  byId("filters").onchange = showGallery;
+  const seen = report.patterns.filter(({ id }) => report.cases.some((item) => item.patterns.includes(id)));
+  byId("filter-pattern")?.append(...seen.map(({ id, className }) => option(`${className}: ${titleOf(id)}`, id)));
+  setFilters(recalled(`filters-${report.id}`, {}));
+  byId("filters").onchange = () => {
+    setFilters(Object.fromEntries(filterControls().map((one) => [one.id.slice(7), one.type === "checkbox" ? one.checked : one.value])));
+    showGallery();
+  };
+}
+
+const filterControls = () => [...byId("filters").elements];
+
+// Those that are not named are cleared. They outlast a reload.
+function setFilters(chosen) {
+  for (const control of filterControls()) {
+    const value = chosen[control.id.slice(7)];
+    if (control.type === "checkbox") control.checked = Boolean(value);
+    else control.value = [...control.options].some((one) => one.value === String(value)) ? value : "";
+  }
+  remember(`filters-${report.id}`, chosen);
 }

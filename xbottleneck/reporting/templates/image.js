@@ -2,13 +2,6 @@
 const CLASSES_SHOWN = 5;
 const MOST_ERROR = 0.05;
 
-function showLarge(item, map, about) {
-  byId("large").replaceChildren(picture(item, map, map ? about : item.name));
-  const hint = item.readings[0]?.map ? " Choose a concept's small map to enlarge it." : "";
-  byId("large-caption").textContent = map ? `${about}. Yellow counts most.` : `The image as the model sees it.${hint}`;
-  for (const button of document.querySelectorAll(".thumbnail")) button.ariaPressed = "false";
-}
-
 function named(logits) {
   const chances = probabilitiesOf(logits);
   const each = few(answersOf(logits), (at) => element("span", {}, element("bdi", {}, report.classes[at]), ` ${percent(chances[at])}`));
@@ -19,8 +12,8 @@ function showAnswer(index) {
   const [item, own] = [report.cases[index], changesOf(index)];
   const logits = logitsOf(item, own.values);
   const chances = probabilitiesOf(logits);
-  const isChanged = report.isLive && Object.keys(own.values).length > 0;
-  const remark = isChanged ? ["with your changes; by itself, ", ...named(item.logits)] : ["is the model's own answer"];
+  const isCorrected = report.isLive && Object.keys(own.values).length > 0;
+  const remark = isCorrected ? ["with your changes; by itself, ", ...named(item.logits)] : ["is the model's own answer"];
   byId("answer").replaceChildren(element("strong", {}, ...named(logits)), " ", element("span", { className: "faint" }, ...remark));
   const likeliest = byLogit(logits);
   // The label that the bars are about stays in sight, however unlikely it is.
@@ -29,13 +22,13 @@ function showAnswer(index) {
   byId("probabilities").replaceChildren(
     ...leaders.map((at) => {
       const value = element("data", { value: chances[at] }, percent(chances[at]));
-      return element("li", {}, element("span", {}, report.classes[at]), value, track(0, chances[at]));
+      return element("li", {}, element("span", {}, ...wrapping(report.classes[at])), value, track(0, chances[at]));
     }),
   );
   if (report.manyLabels) updateLabels(index, logits);
   if (report.concepts.length) updateConcepts(index, explained(logits));
   if (byId("true-class")) byId("true-class").value = own.label ?? "";
-  if (byId("reset")) byId("reset").ariaDisabled = String(!(index in changes));
+  if (byId("reset")) byId("reset").ariaDisabled = String(!isChanged(index));
 }
 
 function baselinePanel(item, { name, map, isBlank, error }) {
@@ -46,9 +39,9 @@ function baselinePanel(item, { name, map, isBlank, error }) {
 
 function showImage(index) {
   const item = report.cases[index];
-  byId("image-name").replaceChildren(...wrapping(item.name));
+  fill(byId("image-name"), ...wrapping(item.name));
   if (report.manyLabels) showLabels(index);
-  else byId("label").textContent = item.label === null ? "It has no label." : `It is labelled ${item.label}.`;
+  else fill(byId("label"), item.label === null ? "It has no label." : `It is labelled ${item.label}.`);
   const indices = filtered();
   const neighbours = { previous: indices.findLast((at) => at < index), next: indices.find((at) => at > index) };
   for (const [id, other] of Object.entries(neighbours)) {
@@ -69,9 +62,13 @@ function showImage(index) {
     });
   }
   if (report.concepts.length) showConcepts(index);
-  showLarge(item);
+  fill(byId("large"), picture(item, null, item.name));
+  const has = item.patterns.filter((id) => patterns.has(id)).flatMap((id) => [", ", patternLink(id)]);
+  fill(byId("has-patterns"), has.length && "Its patterns: ", ...has.slice(1));
+  byId("original").hidden = !item.original;
+  fill(byId("original"), item.original && `Your classifier disagrees here: it says ${item.original}. The concepts below are not its reasons.`);
   showAnswer(index);
-  byId("mapped")?.replaceChildren(report.classes[argmax(item.logits)]);
-  if (item.debate) showRound(item, 0);
+  fill(byId("mapped"), report.classes[argmax(item.logits)]);
+  if (item.debate) showDebate(item);
   byId("baselines")?.replaceChildren(...item.baselines.map((one) => baselinePanel(item, one)));
 }

@@ -2,26 +2,38 @@
 let openImage = null;
 
 function route(event) {
-  const index = Number(/^#image-(\d+)$/.exec(location.hash)?.[1]);
-  const page = index in report.cases ? "image" : location.hash === "#gallery" ? "gallery" : "overview";
-  for (const name of ["overview", "gallery", "image"]) byId(`${name}-page`).hidden = name !== page;
-  const [first, second] = document.querySelectorAll("nav a");
-  first.ariaCurrent = page === "overview" ? "page" : null;
-  second.ariaCurrent = page === "overview" ? null : "page";
+  const [, name, number] = /^#([a-z]+)-?(\d*)$/.exec(location.hash) ?? [];
+  const index = name === "image" && number in report.cases ? +number : null;
+  const wanted = { pattern: "patterns", confusions: "patterns", image: index === null ? "gallery" : "image" }[name] ?? name;
+  const page = byId(`${wanted}-page`) ? wanted : "overview";
+  for (const section of document.querySelectorAll("main > section")) section.hidden = section.id !== `${page}-page`;
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${page === "image" ? "gallery" : page}` ? "page" : null;
   if (page === "gallery") showGallery();
   if (page === "image") showImage(index);
-  if (event) {
+  const target = name === "pattern" ? document.querySelector(`.pattern[data-id="${number}"]`) : name === "confusions" && byId(name);
+  if (target) {
+    Object.assign(target.closest("details") ?? {}, { open: true, hidden: false });
+    target.scrollIntoView();
+    target.focus();
+  } else if (event) {
     const tileLeft = page === "gallery" && document.querySelector(`#tiles a[href="#image-${openImage}"]`);
     scrollTo(0, 0);
     (tileLeft || byId(`${page}-page`).querySelector("h2")).focus();
   }
-  openImage = page === "image" ? index : null;
+  openImage = index;
 }
 
 recall();
 setUpGallery();
+if (report.audit) setUpPatterns();
+if (report.concepts.length) setUpConcepts();
 for (const id of ["true-class", "about"]) byId(id)?.append(...report.classes.map(option));
-byId("download")?.addEventListener("click", download);
+for (const link of document.querySelectorAll("[data-to]")) link.onclick = () => byId(link.dataset.to).scrollIntoView();
+byId("undo")?.addEventListener("click", () => {
+  const index = undo() ?? openImage;
+  if (index === openImage) showAnswer(index);
+  else location.hash = `#image-${index}`;
+});
 addEventListener("hashchange", route);
 addEventListener("storage", () => {
   recall();

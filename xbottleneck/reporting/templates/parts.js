@@ -2,47 +2,46 @@
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("payload").textContent);
 const percent = (rate, digits = 1) => `${(100 * rate).toFixed(digits)}%`;
+const signed = (value) => `${value <= -0.005 ? "−" : "+"}${Math.abs(value).toFixed(2)}`;
+
+// A name must not reverse the figure beside it, and wraps after its own separators.
+const asText = (child) => (typeof child === "string" ? child.replace(/[\u202a-\u202e\u2066-\u2069]/g, "") : child);
+const fill = (parent, ...children) => parent?.replaceChildren(...children.filter(Boolean).map(asText));
+const wrapping = (name) => name.split(/(?<=[_/.])/).flatMap((part) => [part, element("wbr")]);
+const plain = (name) => name.replaceAll("::", ": ").replaceAll("_", " ");
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.filter(Boolean));
+  fill(made, ...children);
   return made;
 }
 
 const faint = (text, tag = "p") => element(tag, { className: "faint" }, text);
-// A long name wraps after its underscores and slashes, rather than in the middle of a word.
-const wrapping = (name) => name.split(/(?<=[_/])/).flatMap((part) => [part, element("wbr")]);
+const tag = (text, kind = "") => element("span", { className: `tag ${kind}` }, text);
+const button = (text, onclick, className = "") => element("button", { type: "button", onclick, className }, text);
 const option = (text, value) => element("option", { value }, text);
 const MOST_LISTED = 4;
-const few = (items, show) => [
-  ...items.slice(0, MOST_LISTED).map(show),
-  ...(items.length > MOST_LISTED ? [element("span", { className: "tag" }, `${items.length - MOST_LISTED} more`)] : []),
-];
+const few = (items, show) => [...items.slice(0, MOST_LISTED).map(show), ...(items.length > MOST_LISTED ? [tag(`${items.length - MOST_LISTED} more`)] : [])];
 
-// A bar from one share of its track to another.
-function track(from, to) {
-  const fill = element("span", { className: to < from ? "against" : "" });
-  fill.style.left = percent(Math.min(from, to));
-  fill.style.width = percent(Math.abs(to - from));
-  return element("span", { className: "track" }, fill);
+// What the browser remembers for this page, or else `otherwise`.
+function recalled(key, otherwise) {
+  try {
+    return JSON.parse(localStorage.getItem(`xbottleneck-${key}`)) ?? otherwise;
+  } catch {
+    return otherwise;
+  }
 }
 
-// The image, in grey under a map if there is one, so that every colour means evidence.
-function picture(item, map, alt) {
-  const frame = element("span", { className: "picture" }, element("img", { src: item.picture, alt }));
-  if (!map) return frame;
-  const canvas = frame.appendChild(element("canvas", { width: 160, height: 160 }));
-  const grey = element("img", { src: map });
-  grey.onload = () => {
-    const context = canvas.getContext("2d", { willReadFrequently: true });
-    context.drawImage(grey, 0, 0, canvas.width, canvas.height);
-    const pixels = context.getImageData(0, 0, canvas.width, canvas.height);
-    for (let at = 0, bytes = pixels.data; at < bytes.length; at += 4) {
-      const heat = bytes[at];
-      for (let part = 0; part < 3; part++) bytes[at + part] = report.colours[3 * heat + part];
-      bytes[at + 3] = 166 * Math.sqrt(heat / 255);
-    }
-    context.putImageData(pixels, 0, 0);
-  };
-  return frame;
+function remember(key, value) {
+  try {
+    localStorage.setItem(`xbottleneck-${key}`, JSON.stringify(value));
+  } catch {
+    byId("unsaved").hidden = false;
+  }
+}
+
+function saveFile(name, content, type) {
+  const href = URL.createObjectURL(new Blob([content], { type }));
+  element("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60000);
 }

@@ -1,0 +1,90 @@
+"""``audit`` and ``remove``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import xbottleneck as xb
+from xbottleneck.base.errors import UsageError
+from xbottleneck.cli import classifiers, options
+
+
+@options.shared
+def audit(
+    model: classifiers.Model,
+    folder: options.Folder,
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="A folder for the page, the audit and a debate.")
+    ] = Path("audit"),
+    checkpoint: classifiers.Checkpoint = None,
+    backbone: classifiers.Backbone = None,
+    classes: options.ClassNames = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="A class to audit; repeat for more.")
+    ] = None,
+    input_size: options.InputSize = None,
+    tables: options.Tables = options.NO_TABLES,
+    names: Annotated[bool, typer.Option(help="Guess names. It needs the extra text.")] = True,
+    phrases: Annotated[
+        Path | None, typer.Option(help="Your own phrases to name with, one to a line.")
+    ] = None,
+    effects: Annotated[bool, typer.Option(help="Measure what hiding each pattern does.")] = True,
+    debate: Annotated[bool, typer.Option(help="Show a debate for each image on the page.")] = True,
+    images: Annotated[int, typer.Option(min=1, help="How many the page shows.")] = 50,
+    seed: options.Seed = 0,
+    cache: options.Cache = True,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Find what each class relies on and what may be a shortcut, and write a page about it."""
+    from xbottleneck.api.saving import check_target
+
+    out = out.expanduser()
+    for name in ("audit", "debate"):
+        check_target(out / name)
+    net = classifiers.classifier(model, checkpoint, input_size, backbone)
+    net = classifiers.declared(net, options.lines(classes), tables.many_labels, input_size)
+    data, how = tables.images(folder), dict[str, Any](seed=seed, cache=cache, device=device)
+    options.say(repr(data))
+    named = names and (options.lines(phrases) or True)
+    result = xb.audit(net, data, classes=only or None, names=named, effects=effects, **how)
+    xb.save(result, out / "audit")
+    result.plot(out / "patterns.png")
+    debater = xb.wrap_with_debate(result) if debate and not result.many_labels else None
+    if debater is not None:
+        xb.fit(debater, data, **how)
+        xb.save(debater, out / "debate")
+    shown: dict[str, Any] = {"images": images, "split": "all", "title": "What the model relies on"}
+    page = xb.report(
+        result, data, out / "report.html", debate=debater, baselines=[], **shown, **how
+    )
+    text = f"{result}\n\nThe audit is saved in {out / 'audit'}. Open its page in a browser: {page}"
+    options.emit(text, {**result.to_dict(), "report": str(page)}, as_json)
+
+
+@options.shared
+def remove(
+    audit: Annotated[str, typer.Argument(help="The folder that `audit` wrote, or a saved audit.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="Where to save the repaired model.")],
+    folder: Annotated[
+        Path | None, typer.Argument(help="Labelled images, to refit the last layer on.")
+    ] = None,
+    pattern: Annotated[list[int] | None, typer.Option(help="An id; repeat for more.")] = None,
+    marks: Annotated[Path | None, typer.Option(help="The marks from the page.")] = None,
+    backbone: classifiers.Backbone = None,
+    tables: options.Tables = options.NO_TABLES,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Repair an audited model, so that it no longer relies on some patterns."""
+    from xbottleneck.api.saving import check_target
+
+    if bool(pattern) == bool(marks):
+        raise UsageError("Say which patterns to remove, with either --pattern or --marks.")
+    check_target(out.expanduser())
+    loaded, data = classifiers.saved_audit(audit, backbone), folder and tables.images(folder)
+    repaired = loaded.remove(marks or pattern, data, seed=seed, device=device)
+    options.say(f"Saved the repaired model to {xb.save(repaired, out)}")
+    options.emit(str(repaired), repaired.to_dict(), as_json)

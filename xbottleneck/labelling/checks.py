@@ -1,0 +1,150 @@
+"""Whether a concept means its name, judged by a person's labels of images that taught nothing."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import printable, quote_all
+from xbottleneck.base.text import table_text
+from xbottleneck.data.dataset import Data, require_data
+from xbottleneck.data.schema import Concepts
+from xbottleneck.data.slots import SlotLayout
+
+PASSED, FAILED, TOO_FEW, UNCHECKED = "passed", "failed", "too few to tell", "not checked"
+# A value is judged only with this many images that have it, and as many that do not.
+_LEAST_IMAGES = 3
+# A concept fails with an AUC under _GOOD. To pass it must also be surely above _POOR.
+_GOOD, _POOR = 0.7, 0.6
+
+
+@dataclass(frozen=True)
+class Check:
+    """One concept against a person's labels.
+
+    Attributes:
+        verdict: ``"passed"``, ``"failed"``, ``"too few to tell"`` or ``"not checked"``.
+        images: How many the person labelled for it.
+        auc: How often an image that has a value is ranked above one that lacks it; 0.5 is chance.
+        low: That is at least this, with 95% confidence.
+        accuracy: How often the likeliest value is the person's.
+    """
+
+    verdict: str = UNCHECKED
+    images: int = 0
+    auc: float | None = None
+    low: float | None = None
+    accuracy: float | None = None
+
+    def __str__(self) -> str:
+        if not self.images:
+            return self.verdict
+        auc = "" if self.auc is None else f"AUC {self.auc:.2f}, "
+        return f"{self.verdict} ({auc}{self.images:,} image{'s' * (self.images != 1)})"
+
+
+class Checks(dict[str, Check]):
+    """A `Check` for each concept, by name. It prints as a table."""
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Mapping[str, Any]]) -> Self:
+        return cls({name: Check(**check) for name, check in saved.items()})
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        return {name: asdict(check) for name, check in self.items()}
+
+    def named(self, verdict: str) -> list[str]:
+        """The concepts with one verdict."""
+        return [name for name, check in self.items() if check.verdict == verdict]
+
+    @property
+    def failed(self) -> list[str]:
+        """The concepts that failed, the worst first."""
+        return sorted(self.named(FAILED), key=lambda name: self[name].auc or 0)
+
+    def describe_failures(self) -> str:
+        if not self.failed:
+            return ""
+        return (
+            f"These concepts failed the check against a person's labels: {quote_all(self.failed)}."
+        )
+
+    def summary(self) -> str:
+        sizes = [check.images for check in self.values() if check.images]
+        if not sizes:
+            return (
+                "No person has checked any concept, so they may not mean their names. "
+                "Check them with `xbottleneck label`."
+            )
+        images = f"{min(sizes):,} to " * (min(sizes) < max(sizes)) + f"{max(sizes):,}"
+        counts = [
+            f"{len(found)} {v}" for v in (PASSED, FAILED, TOO_FEW) if (found := self.named(v))
+        ]
+        text = f"A person checked {len(sizes)} of {len(self)} concepts, on {images} images: "
+        return f"{text}{', '.join(counts)}. {self.describe_failures()}".rstrip()
+
+    def __str__(self) -> str:
+        def number(value: float | None) -> str:
+            return "" if value is None else f"{value:.2f}"
+
+        rows = [["concept", "check", "images", "AUC", "at least", "accuracy"]]
+        for name, one in self.items():
+            figures = map(number, (one.auc, one.low, one.accuracy))
+            rows.append([printable(name), one.verdict, f"{one.images:,}", *figures])
+        is_any = any(check.images for check in self.values())
+        return (f"{table_text(rows, range(2, 6))}\n\n" if is_any else "") + self.summary()
+
+
+def check_concepts(concepts: Concepts, probabilities: Tensor, given: Tensor) -> Checks:
+    """N×k probabilities against a person's N×k labels, which are NaN where there are none."""
+    layout = SlotLayout(concepts)
+    grid, truth = layout.grid(probabilities.double()).numpy(), layout.indices(given).numpy()
+    checks = Checks()
+    for at, concept in enumerate(concepts):
+        known = (truth[:, at] >= 0) & ~np.isnan(grid[:, at]).any(1)
+        checks[concept.name] = _check(grid[known, at, : len(concept.choices)], truth[known, at])
+    return checks
+
+
+def check_words(data: Data) -> Checks:
+    """Check the model's labels in `annotate`'s data against a person's. It needs no trained model."""
+    record = require_data(data).model_labels
+    if record is None:
+        raise UsageError("Nothing in this data is model-labelled. Call xb.annotate first.")
+    every = check_concepts(data.concepts, record.values, data.person_values)
+    blank = record.values.isnan().all(0)
+    return Checks({n: c for n, c in every.items() if not blank[data.concepts.span(n)].all()})
+
+
+def _check(chances: np.ndarray, truth: np.ndarray) -> Check:
+    size, width = chances.shape
+    if not size:
+        return Check()
+    accuracy = float(np.mean(chances.argmax(1) == truth))
+    counts = np.bincount(truth, minlength=width)
+    values: Iterable[int] = range(width) if width > 2 else [1]
+    judged = [v for v in values if min(counts[v], size - counts[v]) >= _LEAST_IMAGES]
+    if not judged:
+        return Check(TOO_FEW, size, accuracy=accuracy)
+    auc = float(np.mean([roc_auc_score(truth == v, chances[:, v]) for v in judged]))
+    low = _lower_bound(auc, [(int(counts[v]), size - int(counts[v])) for v in judged])
+    verdict = FAILED if auc < _GOOD else PASSED if low >= _POOR else TOO_FEW
+    return Check(verdict, size, auc, low, accuracy)
+
+
+def _lower_bound(auc: float, sizes: list[tuple[int, int]]) -> float:
+    """The least true AUC that could well have given this one: Newcombe's score interval.
+
+    Unlike a bootstrap, it stays wide when a few images happen to be ranked perfectly.
+    """
+    true = np.linspace(0, 1, 1001)
+    shape = (1 - true) / (2 - true) + true / (1 + true)
+    variances = [true * (1 - true) * (1 + ((m + n) / 2 - 1) * shape) / (m * n) for m, n in sizes]
+    # The values of one concept share their images, so two count as only one comparison.
+    deviation = np.sqrt(np.mean(variances, 0) / max(len(sizes) - 1, 1))
+    return float(true[np.argmax(true + stats.norm.ppf(0.95) * deviation >= auc)])

@@ -1,0 +1,49 @@
+"""From a template, its scripts and its data to one HTML file that needs nothing else."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import markupsafe
+
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import printable
+from xbottleneck.base.version import __version__
+from xbottleneck.data.dataset import Data
+
+
+def html_target(path: str | os.PathLike[str]) -> Path:
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise UsageError(f"{target} is a folder. Name the file, such as {target / 'report.html'}.")
+    return target
+
+
+def storage_id(data: Data, *about: object) -> str:
+    """Names a reader's changes in their browser. They are about the images, so outlast a model."""
+    folder = len(data) if data.paths is None else os.path.commonpath({p.parent for p in data.paths})
+    return hashlib.sha256(json.dumps([folder, *about]).encode()).hexdigest()[:16]
+
+
+def _as_text(value: object) -> object:
+    is_plain = isinstance(value, str) and not isinstance(value, markupsafe.Markup)
+    return printable(value) if is_plain else value
+
+
+def render(template: str, scripts: str, variables: Mapping[str, Any]) -> bytes:
+    """``scripts`` are the names of some, with spaces between."""
+    folder, loader = resources.files(__package__) / "templates", jinja2.PackageLoader(__package__)
+    pages = jinja2.Environment(loader=loader, autoescape=True, finalize=_as_text)
+    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    html = pages.get_template(template).render(
+        variables,
+        style=(folder / "page.css").read_text("utf-8"),
+        script="\n".join((folder / f"{name}.js").read_text("utf-8") for name in scripts.split()),
+        version=__version__,
+    )
+    return html.encode("utf-8", "backslashreplace")
