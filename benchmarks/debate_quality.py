@@ -8,10 +8,12 @@ frozen, pretrained backbone. The checks that need more passes use the first 60 t
 
 import argparse
 import copy
+import dataclasses
 from pathlib import Path
 
 import real_data
 import torch
+from planted_marks import MODELS, Bench, read_photos
 from torch import Tensor, nn
 
 import xbottleneck as xb
@@ -63,7 +65,7 @@ def among_all_classes(debater: xb.Debater, x: Tensor, games: xb.Debates) -> floa
     features = debater.classifier.logits_and_map(x)[1].flatten(2)
     argued = (games.grids.flatten(2) > 0).any(1).float()
     mean = (features * argued[:, None]).sum(2) / argued.sum(1, keepdim=True)
-    return float((debater.classify(mean).argmax(1) == games.prediction).float().mean())
+    return float((debater.backbone.last_layer(mean).argmax(1) == games.prediction).float().mean())
 
 
 def report(name: str, data: xb.Data, classifier: nn.Module, args: argparse.Namespace) -> None:
@@ -83,8 +85,8 @@ def report(name: str, data: xb.Data, classifier: nn.Module, args: argparse.Names
             f"  Unexplained: at most {games.unexplained.abs().max():.1e}, on average {games.unexplained.abs().mean():.1e}, of a mean margin of {games.margin.mean():.2f}"
         )
         print(f"  Hiding each side's first argument costs it margin: {hiding(debater, x, games)}")
-        print(f"  Twins: {twins([debater.explain(one) for one in x[:20]]):.3f}", flush=True)
-        if "ResNet" not in name:
+        print(f"  Twins: {twins([debater.explain(one) for one in x[:12]]):.3f}", flush=True)
+        if "resnet" not in name:
             return
         parts = (
             data.inputs.batch(own.tolist(), debater.backbone.preprocessing)
@@ -117,7 +119,7 @@ def report(name: str, data: xb.Data, classifier: nn.Module, args: argparse.Names
         f"  Learned players: faithfulness {faithful:.3f}; {same:.0%} of moves are the greedy ones"
     )
     print(
-        xb.compare(debater, data, ["debate", "gradcam"], ["deletion"], images=30, progress=False),
+        xb.compare(debater, data, ["debate", "gradcam"], ["deletion"], images=20, progress=False),
         flush=True,
     )
 
@@ -126,20 +128,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for folder in ("mnist", "wbcatt", "cub", "out"):
         parser.add_argument(f"--{folder}", type=Path, required=folder == "out")
-    parser.add_argument(
-        "--backbones", nargs="+", choices=real_data.BACKBONES, default=["ResNet-18"]
-    )
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     args = parser.parse_args()
     if args.mnist:
         data = subset(xb.datasets.mnist(args.mnist), {"train": 6000, "val": 1000, "test": 2000})
         report(
             "MNIST", data, trained_classifier(data, "plain", 3, args.out / "digits", False), args
         )
-    for name, data in real_data.photographs(args).items():
-        for backbone in args.backbones:
-            head = xb.wrap_classifier(real_data.backbone(backbone))
-            xb.fit(head, data, progress=False)
-            report(f"{name}-{backbone}", data, head, args)
+    if args.wbcatt:
+        data = real_data.part(real_data.wbcatt(args.wbcatt), train=1500, val=300, test=700)
+        head = xb.wrap_classifier(real_data.backbone("ResNet-18"))
+        xb.fit(head, data, progress=False)
+        report("WBCAtt", subset(data, {"train": 500, "val": 100, "test": 700}), head, args)
+    for model in args.models if args.cub else ():
+        photos = read_photos("CUB", args.cub, args.out)
+        rows = [*photos.train.tolist(), *photos.test.tolist()]
+        train, test = torch.arange(len(rows)).tensor_split([len(photos.train)])
+        data = dataclasses.replace(
+            photos.data([(row, None) for row in rows]), splits={"train": train, "test": test}
+        )
+        with Bench(photos, model, args.out) as bench:
+            report(f"CUB-{model}", data, bench.trained({}), args)
 
 
 if __name__ == "__main__":

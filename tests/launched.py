@@ -71,6 +71,10 @@ def main(folder, cache):
     found["debate"] = fitted(debater, data, epochs=1, batch_size=16, cache=cache)
     found["debate scores"] = dict(xb.evaluate(debater, data, "faithfulness", cache=cache))
 
+    found["audit"] = xb.audit(shared, data, names=False, split="test").to_dict()
+    methods = ["gradcam", ("gradientshap", {"samples": 2})]
+    found["comparison"] = xb.compare(shared, data, methods, ["deletion"], images=22).records()
+
     def broken_for_one(inputs, row):
         if row == 182 + 100:  # in the second batch of the test split
             raise xb.DataError("a broken image")

@@ -84,9 +84,10 @@ def planted_model(weights):
 def test_policies_ask_about_what_is_unsure_or_what_matters():
     # c0 is a toss-up that changes nothing, c1 is doubtful and decides, and c2 is certain.
     model, x = planted_model([0.0, 6.0, 0.5]), torch.tensor([0.0, -1.0, 12.0])
-    assert model.explain(x, policy="uncertain").next_question == "c0"
+    assert model.explain(x, policy="uncertain").next_question == "c1"
+    assert planted_model([0.3, 6.0, 0.5]).explain(x, policy="uncertain").next_question == "c0"
     assert model.explain(x).next_question == "c1" and "Check next: c1" in str(model.explain(x))
-    assert model.explain(x, {"c0": 1, "c1": 1}).next_question == "c2"
+    assert model.explain(x, {"c0": 1, "c1": 0}).next_question == "c2"
     assert model.explain(x, {"c0": 1, "c1": 1, "c2": 1}).next_question is None
     with pytest.raises(xb.UsageError, match="true answers"):
         model.explain(x, policy="oracle")

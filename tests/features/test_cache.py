@@ -19,6 +19,7 @@ from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.data import inputs
 from xbottleneck.features import extraction as features
 from xbottleneck.features import memory_map as mapping
+from xbottleneck.features.cache import cache_root
 
 
 @pytest.fixture
@@ -231,3 +232,18 @@ def test_lanes_keep_the_order_and_give_the_threads_back(data, monkeypatch, reque
         extract(net, data, cache=False)
     with ThreadPoolExecutor(1) as pool:
         assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == 3
+
+
+def test_the_least_recently_used_features_go_first(shapes_data, monkeypatch):
+    models = [xb.wrap_classifier(pixel_net(), input_size=32) for _ in range(3)]
+
+    def use(model):
+        model.extract(shapes_data, shapes_data.rows("test"), True, False)
+        return set(cache_root(True).glob("features/*/*.safetensors"))
+
+    first = use(models[0])
+    second = use(models[1]) - first
+    use(models[0])
+    monkeypatch.setenv("XBOTTLENECK_CACHE_GB", f"{1.2 * xb.cache_size() / 1e9:.9f}")
+    kept = use(models[2])
+    assert first < kept and len(kept) == 2 and not second & kept

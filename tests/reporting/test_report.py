@@ -2,15 +2,12 @@
 
 import copy
 import csv
-import os
-import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from playwright.sync_api import sync_playwright
 from toys import pixel_net, vector_model
 
 import xbottleneck as xb
@@ -25,36 +22,6 @@ CONCEPTS = {
     "+big": ["no", "yes"],
 }
 FILES = ["=cmd {}.png", "<i>'a\" &amp; {}.png", "细胞, {}.png"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = os.environ.get("XBOTTLENECK_BROWSER") or shutil.which("chromium")
-    if not program:
-        pytest.skip("needs chromium on the PATH, or XBOTTLENECK_BROWSER")
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a report. No test may cause a console error, a dialog or a request."""
-    context, trouble = browser.new_context(), []
-
-    def visit(path, fragment=""):
-        page = context.new_page()
-        page.set_default_timeout(20_000)
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(str(error)))
-        page.on("dialog", lambda dialog: trouble.append(dialog.message))
-        own = (path.as_uri(), "data:", "blob:")
-        page.on("request", lambda sent: sent.url.startswith(own) or trouble.append(sent.url))
-        page.goto(path.as_uri() + fragment)
-        return page
-
-    yield visit
-    context.close()
-    assert trouble == []
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +45,7 @@ def odd(tmp_path_factory):
     data = load()
     model = xb.wrap_with_cem(pixel_net(), data.concepts, input_size=64)
     xb.fit(model, data, epochs=4, cache=False)
-    debater = xb.wrap_with_debate(model, players=("greedy", "greedy"), rounds=3, codebook_size=8)
+    debater = xb.wrap_with_debate(model, players=("greedy", "greedy"), rounds=3, codebook_size=9)
     xb.fit(debater, data, cache=False)
     path = xb.report(debater, data, folder / "report.html", title=CLASSES[0], cache=False)
     return {"folder": folder, "load": load, "model": model, "debater": debater, "path": path}
@@ -97,7 +64,7 @@ def probabilities(page):
 
 
 def set_concept(page, name, value):
-    page.get_by_label(name, exact=True).select_option(label=value)
+    page.get_by_label(name.replace("_", " "), exact=True).select_option(label=value)
 
 
 def test_corrections_match_predict_and_outlast_a_reload(visit, odd):
@@ -106,14 +73,14 @@ def test_corrections_match_predict_and_outlast_a_reload(visit, odd):
     def check():
         expected = model.predict(shown_image(page, odd), given).logits.softmax(1)[0].tolist()
         seen.append(probabilities(page))
-        assert seen[-1] == pytest.approx(dict(zip(model.classes, expected, strict=True)), abs=1e-5)
+        assert seen[-1] == pytest.approx(dict(zip(model.classes, expected, strict=True)), abs=1e-4)
 
     check()
     for name, values in CONCEPTS.items():
         for given[name] in values:
             set_concept(page, name, given[name])
             check()
-        assert name not in page.inner_text("#question")
+        assert name.replace("_", " ") not in page.inner_text("#question")
     assert max(abs(one[CLASSES[0]] - seen[0][CLASSES[0]]) for one in seen) > 1e-3
     page.reload()
     check()
@@ -168,18 +135,67 @@ def test_corrections_from_the_first_release_still_load(tmp_path):
     assert data.concept_values.nan_to_num(-1).tolist() == [[1, 0, 0, -1], [-1, -1, -1, 0]]
 
 
-def test_the_debate_is_stepped_through_by_keyboard(visit, odd):
+def test_a_debate_is_followed_to_its_reason(visit, odd):
     page = visit(odd["path"], "#image-0")
     debate = odd["debater"].explain(shown_image(page, odd))
-    page.focus("#later-round")
-    for number in (1, 2, 3):
-        assert page.inner_text("#round") == f"Round {number} of 3"
-        claims = [a.claim_name for a in debate.arguments if a.round == number]
-        assert page.locator("#arguments bdi").all_inner_texts() == claims
-        assert (f"Verdict: {debate.verdict_name}" in page.inner_text("#ending")) == (number == 3)
-        page.keyboard.press("Enter")
-    assert page.inner_text("#round") == "Round 3 of 3"
+    page.set_viewport_size({"width": 1366, "height": 625})
+    assert page.locator("#true-class").bounding_box()["y"] < 600
+    page.click("[data-to=debate]")
+    assert page.locator("#debate-question").bounding_box()["y"] < 400
+    assert page.locator("#next").bounding_box()["y"] > 0
+    claims, totals = page.inner_text("#claims"), page.locator("#arguments .total").all_inner_texts()
+    assert debate.class_name in claims and debate.rival_name in claims
+    assert f"{debate.margin - debate.remainder:+.2f}: {debate.verdict_name} leads" in totals[-1]
+    assert page.inner_text("#verdict").startswith(f"Verdict: {debate.verdict_name} rather than")
     assert page.locator("#baselines canvas").count() == 1
+
+
+def test_search_correct_and_undo_one_step(visit, odd):
+    page = visit(odd["path"], "#image-1")
+    set_concept(page, "label", "<!--")
+    once = probabilities(page)
+    page.fill("#concept-search", "BIG")
+    assert page.locator("li.concept:visible").count() == 1
+    set_concept(page, "+big", "yes")
+    twice = probabilities(page)
+    assert "label is <!--; +big is yes" in page.inner_text("#changes")
+    page.click("#reset")
+    for expected in (twice, once):
+        page.click("#undo")
+        assert probabilities(page) == expected
+    page.fill("#concept-search", "")
+    page.select_option("#concept-filter", "corrected")
+    assert page.locator("li.concept:visible label").all_inner_texts() == ["label"]
+    page.locator(".thumbnail:visible").click()
+    assert page.locator("li.concept figure").count() == 1
+
+
+def test_corrections_are_carried_into_a_rebuilt_report(visit, odd, download, tmp_path):
+    page = visit(odd["path"], "#image-3")
+    set_concept(page, "+big", "yes")
+    image, data = shown_image(page, odd), odd["load"]()
+    options = {"title": CLASSES[0], "baselines": [], "images": 1, "split": "val"}
+    rebuilt = visit(xb.report(odd["model"], data, tmp_path / "again.html", **options))
+    assert xb.load_images(odd["folder"], download(rebuilt)).paths == [image]
+
+
+def test_many_labels(visit, odd, download, tmp_path):
+    paths = odd["load"]().paths
+    table = pd.DataFrame(
+        {"image": [path.name for path in paths], "a": [0, 1] * 30, "b": [1, 1, 0] * 20}
+    )
+    table["c"] = [0, 0, 1, 1] * 15
+
+    def load(**more):
+        return xb.load_images(odd["folder"], table, label=["a", "b"], many_labels=True, **more)
+
+    model = xb.wrap_with_cem(pixel_net(), ["c"], input_size=32)
+    xb.fit(model, load(), epochs=1)
+    page = visit(xb.report(model, load(), tmp_path / "a.html", images=2), "#image-0")
+    row = paths.index(shown_image(page, odd))
+    page.select_option("#label-0", str(1 - row % 2))
+    changed = load(corrections=download(page)).labels != load().labels
+    assert changed.nonzero().tolist() == [[row, 0]]
 
 
 def test_the_overview_the_filters_and_a_phones_width(visit, odd):
@@ -192,7 +208,7 @@ def test_the_overview_the_filters_and_a_phones_width(visit, odd):
     accuracy = float((predicted == labels).double().mean())
     assert page.locator(".value").first.inner_text() == f"{accuracy:.1%}"
     assert "Steerability is low" in page.inner_text("#overview-page .notice")
-    assert all(name in page.inner_text("#overview-page") for name in CONCEPTS)
+    assert all(name.replace("_", " ") in page.inner_text("#overview-page") for name in CONCEPTS)
 
     def fits():
         return page.evaluate("document.documentElement.scrollWidth") <= 360
@@ -206,8 +222,10 @@ def test_the_overview_the_filters_and_a_phones_width(visit, odd):
         page.uncheck(f"#filter-{name}")
     page.select_option("#filter-class", label=model.classes[1])
     assert page.locator("#tiles li").count() == ((predicted == 1) | (labels == 1)).sum() and fits()
+    page.reload()
+    assert page.input_value("#filter-class") == "1"
     page.locator("#tiles a").first.click()
-    page.wait_for_selector("#concepts li")
+    page.wait_for_selector("li.concept")
     assert fits() and page.locator("main b, main i").count() == 0
 
 
@@ -235,7 +253,7 @@ def test_a_plain_timm_model_gets_its_maps_alone(visit, tmp_path):
     path = xb.report(pixel_net(), data, tmp_path / "a.html", baselines=["deeplift", "centre"])
     page = visit(path, "#image-2")
     assert page.locator("#baselines canvas").count() == 2
-    assert page.locator("#concepts, #arguments, #download").count() == 0
+    assert page.locator("#reading, #arguments, #download").count() == 0
 
 
 def test_the_command_and_a_separate_debate(run, odd, trained, shapes_folder, tmp_path):

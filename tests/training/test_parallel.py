@@ -62,3 +62,8 @@ def test_only_the_first_writes_and_the_other_can_load_at_once(runs):
 
 def test_one_processs_error_is_raised_in_both(runs):
     assert [run["error"] for run in runs] == ["a broken image"] * 3
+
+
+@pytest.mark.parametrize("result", ["audit", "comparison"])
+def test_two_processes_give_the_result_of_one(runs, result):
+    assert runs[0][result] == runs[1][result] == runs[2][result]

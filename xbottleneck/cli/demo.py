@@ -44,7 +44,9 @@ def demo(
     xb.fit(debater, data, **how)
     xb.fit(model, data, **how)
     mistakes = xb.evaluate(debater, data, "accuracy", **how).mistakes
-    row = int(data.rows("test")[mistakes[0] if mistakes else 0])
+    rows = data.rows("test")[mistakes or [0]].tolist()
+    lured = debater.predict([data.inputs[row] for row in rows]).prediction
+    row = rows[int((lured == audit.classes.index(suspect.class_name)).int().argmax())]
     image, truth = data.inputs[row], data.classes[data.labels[row]]
     debate, explanation = debater.explain(image, rival=truth), model.explain(image)
     given = dict(zip(("colour", "shape"), truth.split(), strict=True))
@@ -89,7 +91,7 @@ def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:
     view: dict[str, Any] = {"input_size": 48, "preprocessing": {"crop_pct": 1.0}}
     wrapped = xb.wrap_classifier(net, **view)
     rates = {"learning_rate": 0.01, "backbone_learning_rate": 0.005}
-    xb.fit(wrapped, data, finetune=True, epochs=9, **rates, **how)
+    xb.fit(wrapped, data, finetune=True, epochs=14, **rates, **how)
     net = wrapped.backbone.net
     net.fc = wrapped.head.predictor
     return xb.declare(net, classes=data.classes, **view)

@@ -19,7 +19,7 @@ class Clues(NamedTuple):
     Attributes:
         copies: The mean cosine between its best examples.
         edge: How far out it lies, from 0 at the centre of the image to 1 at the edge.
-        apart: 1 less its cosine with the class's other evidence.
+        apart: 1 less its cosine with the class's other evidence, if it has any to speak of.
         novel: 1 less its cosine with the nearest places in other classes' images.
         cast: How much it has a background colour that other classes' images lack, from 0 to 1.
     """
@@ -54,7 +54,7 @@ def measure_clues(
     return Clues(
         copies=float(((best @ best.T).sum() - count) / max(count * (count - 1), 1)),
         edge=float(weights.sum(0) @ outward),
-        apart=1 - float(centre @ remainder),
+        apart=1 - float(centre @ remainder) if rest.sum() > 0.2 * own.sum() else 0.0,
         novel=1 - float(nearest.quantile(0.95)) if has_others else 0.0,
         cast=_cast(sample.colours, weights, others.colours, outward > 0.7) if has_others else 0.0,
     )

@@ -25,7 +25,9 @@ from xbottleneck.patterns.places import Reader
 _MOST_SOURCES = 48
 _DIRECTIONS = 2
 # The weights of staying near the model as it was, and of a pasted pattern not moving its class.
-_ANCHOR, _INVARIANCE = 40.0, 1.0
+_ANCHOR, _INVARIANCE = 120.0, 1.0
+# The weight of an image without its pattern. More restores its class, but also some of the pull.
+_WITHOUT = 0.7
 
 
 class Swaps(NamedTuple):
@@ -118,8 +120,10 @@ def refitted(
 ) -> Tensor:
     """From `projected`, on the rows' features and the swapped ones, and never along the basis."""
     start, basis = projected(weights, swaps), _basis(swaps)
-    x = torch.cat([features, *(part for one in swaps for part in (one.without, one.pasted))])
-    y = labels[torch.cat([rows, *(part for one in swaps for part in (one.sources, one.hosts))])]
+    # An image that has the pattern is replaced by its copies without it.
+    kept = ~torch.isin(rows, torch.cat([one.sources for one in swaps]))
+    x = torch.cat([features[kept], *(one.pasted for one in swaps)])
+    y = labels[torch.cat([rows[kept], *(one.hosts for one in swaps)])]
     mean, spread = features.mean(0) * has_bias, features.std(0).mean()
     step = torch.zeros_like(weights, requires_grad=True)
 
@@ -133,6 +137,7 @@ def refitted(
         now = moved()
         total = task.loss(logits_from(x, now), y) + _ANCHOR * step[:, :-1].square().sum()
         for one in swaps:
+            total = total + _WITHOUT * task.loss(logits_from(one.without, now), labels[one.sources])
             moves = logits_from(one.pasted, now) - logits_from(one.host, now)
             moves = moves if task.many_labels else moves - moves.mean(1, keepdim=True)
             total = total + _INVARIANCE * moves[:, one.owner].square().sum()

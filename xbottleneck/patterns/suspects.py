@@ -26,7 +26,11 @@ _NAMED = {ARTEFACT: (1.0, "an artefact"), BACKGROUND: (0.5, "background")}
 def rank_suspects(patterns: Sequence[Pattern], clues: Sequence[Clues]) -> None:
     """Set every pattern's ``suspicion``, and the ``suspect`` of the few highest."""
     reasons = {}
+    # Where every pattern looks alike in every image, as in drawings, that says nothing.
+    usual = torch.tensor([one.copies for one in clues] or [0.0]).quantile(0.25)
+    allowance = max(float(usual) - _SIGNS["copies"][0], 0)
     for pattern, own in zip(patterns, clues, strict=True):
+        own = own._replace(copies=own.copies - allowance)
         signs = {
             reason: weight * _ramp(getattr(own, name), low, high)
             for name, (low, high, weight, reason) in _SIGNS.items()

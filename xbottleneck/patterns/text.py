@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xbottleneck.base.names import printable
-from xbottleneck.base.text import percent, table_text
+from xbottleneck.base.text import percent, signed, table_text
 from xbottleneck.patterns.results import ConfusedPair, Pattern
 from xbottleneck.patterns.state import AuditState
 
@@ -34,9 +34,7 @@ def facts(pattern: Pattern) -> list[str]:
         f"{pattern.share:.0%} of the evidence, in {pattern.coverage:.0%} of the class's images"
     ]
     if pattern.effect is not None and pattern.random_effect is not None:
-        effects = (
-            f"{-round(effect, 1) + 0:+.1f}" for effect in (pattern.effect, pattern.random_effect)
-        )
+        effects = (signed(-effect) for effect in (pattern.effect, pattern.random_effect))
         lines.append("Hiding it moves the logit by {}; hiding elsewhere, by {}".format(*effects))
     return lines
 
