@@ -19,7 +19,7 @@ device. The rules are written from knowledge of torch, and have not been checked
 import sys
 import threading
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from unittest import mock
 
 import torch
@@ -52,10 +52,8 @@ def _is_on(tensor):
 
 def _mark(value, on=True):
     for tensor in _tensors(value):
-        try:
+        with suppress(NotImplementedError, RuntimeError):
             tensor.untyped_storage()._pretend = on
-        except (NotImplementedError, RuntimeError):
-            pass
     return value
 
 
@@ -99,6 +97,8 @@ class _Mode(TorchFunctionMode):
             return self._attribute(function, args[0])
         if name in ("__set__", "__delete__", "_parse_to", "device", "backward"):
             return function(*args, **kwargs)
+        if name == "pin_memory":
+            return args[0]
         if name == "grad":
             gradients = function(*args, **kwargs)
             for source, gradient in zip(_tensors(args[1]), gradients, strict=False):
@@ -162,9 +162,9 @@ class _Mode(TorchFunctionMode):
             torch.set_rng_state(kept)
 
     def _checked(self, result):
-        if self.gpu.kind == "mps" and isinstance(result, Tensor):
-            if result.dtype == torch.float64 and _is_on(result):
-                self.gpu.fault(TypeError, "Cannot convert a MPS Tensor to float64 dtype")
+        is_double = isinstance(result, Tensor) and result.dtype == torch.float64
+        if is_double and self.gpu.kind == "mps" and _is_on(result):
+            self.gpu.fault(TypeError, "Cannot convert a MPS Tensor to float64 dtype")
         return result
 
     def _attribute(self, getter, tensor):
@@ -196,9 +196,9 @@ class _Mode(TorchFunctionMode):
         if not _is_on(tensor) and any(map(_is_on, indices)):
             self.gpu.fault(RuntimeError, "indices should be either on cpu or on the same device")
         is_advanced = indices or any(isinstance(part, list) for part in parts)
-        if is_advanced and isinstance(value, Tensor) and value.ndim:
-            if _is_on(value) != _is_on(tensor):
-                self.gpu.fault(RuntimeError, "Expected all tensors to be on the same device (put)")
+        is_put = is_advanced and isinstance(value, Tensor) and value.ndim
+        if is_put and _is_on(value) != _is_on(tensor):
+            self.gpu.fault(RuntimeError, "Expected all tensors to be on the same device (put)")
 
 
 @contextmanager

@@ -132,6 +132,8 @@ def test_leakage_and_impurity_see_what_is_planted():
 
 
 def test_corrections_decide_on_spoilt_images(placed, data):
-    scores = xb.evaluate(placed, data, ("shifted_accuracy", {"shift": "colour"}), split="val")
-    (name,) = scores
-    assert scores[name] > 0.9 > scores.controls[name]
+    shifts = [("shifted_accuracy", {"shift": shift}) for shift in ("noise", "colour")]
+    scores = xb.evaluate(placed, data, shifts, split="val")
+    noise, colour = scores
+    # Rotating the colours turns each class into the other.
+    assert scores[noise] > 0.9 and scores.controls[colour] < 0.5

@@ -132,7 +132,7 @@ class DebateNetwork(ClassifierHolder):
     def _seat(self, choice: Choice, role: str) -> Any:
         size, places = self.surrogate.hand_size, self.surrogate.n_places
         seat = Seat(role, self.rounds, size, self.num_classes, places, self.recipe.name)
-        return seating.take_seat(choice, seat).to(self.surrogate.mean).eval()
+        return seating.take_seat(choice, seat).to(self.surrogate.mean.device).eval()
 
     def seated(self, players: Pairing | None = None) -> list[Seated]:
         """The debate's own players, or others in their place. None keeps a seat as it is."""
