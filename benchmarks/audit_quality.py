@@ -2,7 +2,7 @@
 
     python benchmarks/audit_quality.py --cub FOLDER --wbcatt FOLDER --out FOLDER
 
-A third of each test split ("--part dev") was used to develop the method. Figures come from the rest.
+A third of each test split ("--part dev") served to develop the method. The rest is scored.
 """
 
 import argparse
@@ -30,7 +30,8 @@ def patterns_on(bench: Bench, audit: xb.Audit, items: list[Item], label: int) ->
 
 
 def undone(biased: float, repaired: float, clean: float) -> str:
-    return f"{biased:.3f} to {repaired:.3f}, clean {clean:.3f} ({(biased - repaired) / (biased - clean or 1):.0%} undone)"
+    share = (biased - repaired) / (biased - clean or 1)
+    return f"{biased:.3f} to {repaired:.3f}, clean {clean:.3f} ({share:.0%} undone)"
 
 
 def run(bench: Bench, plan: dict[str, int], args: argparse.Namespace) -> None:
@@ -41,7 +42,8 @@ def run(bench: Bench, plan: dict[str, int], args: argparse.Namespace) -> None:
     audit = xb.audit(net, data, names=args.names, effects=args.effects, progress=False)
     audit.plot(args.out / f"{title}.png")
     print(
-        f"\n{title}: {len(audit.patterns)} patterns, {audit.stability}, {time.monotonic() - started:.0f} s"
+        f"\n{title}: {len(audit.patterns)} patterns, {audit.stability}, "
+        f"{time.monotonic() - started:.0f} s"
     )
     leaned, found = [], []
     for mark, label in plan.items():
@@ -50,7 +52,8 @@ def run(bench: Bench, plan: dict[str, int], args: argparse.Namespace) -> None:
         is_leaned_on = biased[mark] - clean[mark] >= _LEANS
         leaned, found = leaned + [mark] * is_leaned_on, found + own * is_leaned_on
         print(
-            f"  {mark}: pull {biased[mark]:.2f}, clean {clean[mark]:.2f}; suspect ranks {ranks}; {own}"
+            f"  {mark}: pull {biased[mark]:.2f}, clean {clean[mark]:.2f}; "
+            f"suspect ranks {ranks}; {own}"
         )
     if args.effects:
         top = [own[0] for own in audit.by_class.values()]

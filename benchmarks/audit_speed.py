@@ -65,7 +65,8 @@ def main() -> None:
             [drop(net, x, label, m) for m in (own, torch.tensor(craft.transform(x)[..., top]))]
         )
     print(
-        f"CRAFT takes {theirs / ours:.1f} times as long. Hiding the top one, ours and theirs: {np.mean(drops, 0)}"
+        f"CRAFT takes {theirs / ours:.1f} times as long. "
+        f"Hiding the top one, ours and theirs: {np.mean(drops, 0)}"
     )
 
 

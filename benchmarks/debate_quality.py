@@ -1,6 +1,6 @@
 """Default debates on the test splits, beside random and learned players.
 
-    python benchmarks/debate_quality.py [--mnist FOLDER] [--wbcatt FOLDER] [--cub FOLDER] --out FOLDER
+    python benchmarks/debate_quality.py --mnist FOLDER --wbcatt FOLDER --cub FOLDER --out FOLDER
 
 Digits get the plain CNN of `xbottleneck reproduce debates`. Photographs get a linear head on a
 frozen, pretrained backbone. The checks that need more passes use the first 60 test images.
@@ -82,7 +82,9 @@ def report(name: str, data: xb.Data, classifier: nn.Module, args: argparse.Names
         x = data.inputs.batch(rows[:60].tolist(), debater.backbone.preprocessing)
         games = debater.predict(x)
         print(
-            f"  Unexplained: at most {games.unexplained.abs().max():.1e}, on average {games.unexplained.abs().mean():.1e}, of a mean margin of {games.margin.mean():.2f}"
+            f"  Unexplained: at most {games.unexplained.abs().max():.1e}, "
+            f"on average {games.unexplained.abs().mean():.1e}, "
+            f"of a mean margin of {games.margin.mean():.2f}"
         )
         print(f"  Hiding each side's first argument costs it margin: {hiding(debater, x, games)}")
         print(f"  Twins: {twins([debater.explain(one) for one in x[:12]]):.3f}", flush=True)
@@ -109,7 +111,8 @@ def report(name: str, data: xb.Data, classifier: nn.Module, args: argparse.Names
             likeness(small, small, x),
         )
     print(
-        f"  Likeness as fitted, shuffled and with one entry: {figures}; shuffling changes {changed:.0%} of first arguments"
+        f"  Likeness as fitted, shuffled and with one entry: {figures}; "
+        f"shuffling changes {changed:.0%} of first arguments"
     )
     learned = xb.wrap_with_debate(classifier, audit=audit, players=("learned", "learned"))
     xb.fit(learned, data, progress=False)

@@ -48,7 +48,8 @@ def main() -> None:
         for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     )
     print(
-        f"{2 * len(data) / (ends[2] - ends[0]):.1f} images a second; at most {own:.2f} GB, and {worker:.2f} in a worker"
+        f"{2 * len(data) / (ends[2] - ends[0]):.1f} images a second; "
+        f"at most {own:.2f} GB, and {worker:.2f} in a worker"
     )
 
 

@@ -109,7 +109,8 @@ def check(name: str, data: xb.Data, net: nn.Module, args: argparse.Namespace) ->
         verdicts += [checks[concept].verdict for concept in poor]
     shares = {one: round(verdicts.count(one) / len(verdicts), 3) for one in set(verdicts)}
     print(
-        f"{name}: {len(poor)} of {len(true)} concepts have an AUC under .6. Their verdicts: {shares}"
+        f"{name}: {len(poor)} of {len(true)} concepts have an AUC under .6. "
+        f"Their verdicts: {shares}"
     )
 
 

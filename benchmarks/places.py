@@ -102,7 +102,8 @@ def clicks(name: str, data: xb.Data, args: argparse.Namespace) -> None:
             ~points.xy[places >= 0, 0].isnan(),
         )
         print(
-            f"  seen: {said[truth].float().mean():.3f} of visible parts, {said[~truth].float().mean():.3f} of hidden ones"
+            f"  seen: {said[truth].float().mean():.3f} of visible parts, "
+            f"{said[~truth].float().mean():.3f} of hidden ones"
         )
 
 

@@ -207,7 +207,7 @@ class Bench:
         return net
 
     def look_alikes(self, label: int) -> list[int]:
-        """Test rows of the four classes whose mean training embeddings are nearest to this one's."""
+        """Test rows of the four classes whose mean embeddings are nearest to this one's."""
         photos, features = self.photos, self.embeddings(self.photos.planting({}))
         labels = photos.labels[photos.train]
         means = torch.stack([features[labels == c].mean(0) for c in range(len(photos.classes))])

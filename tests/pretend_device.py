@@ -12,8 +12,8 @@ TorchFunctionMode (also entered in new threads) answers ``.device`` and checks e
 no mixing but for 0-dim CPU tensors, CPU indices and copies; no ``.numpy()``; no CPU generator; on
 "mps" no float64 and no uneven adaptive pooling. The device has a random generator of its own.
 
-It does not see: backward passes, other missing kernels, cuDNN, memory, speed, autocast, NCCL or a second
-device. The rules are written from knowledge of torch, and have not been checked against a real GPU.
+It does not see: backward passes, other kernels, cuDNN, memory, speed, autocast, NCCL or a
+second device. The rules come from knowledge of torch, and have not been checked against a real GPU.
 """
 
 import sys

@@ -69,7 +69,7 @@ def one_slip_apart(first: str, second: str) -> bool:
 
 
 def printable(text: object) -> str:
-    """Text that cannot drive a terminal or reverse its neighbours: control characters are spelt out."""
+    """Text with its control characters spelt out, so that it cannot drive a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 

@@ -53,8 +53,9 @@ def demo(
     corrected, evaluation = model.explain(image, given, maps=False), xb.evaluate(model, data, **how)
 
     options.say("Writing the report.")
-    for name, result in zip(saved, (model, audit, repaired, debater), strict=True):
-        xb.save(result, files[name])
+    made: list[Any] = [model, audit, repaired, debater]
+    for name, one in zip(saved, made, strict=True):
+        xb.save(one, files[name])
     assert isinstance(image, Image.Image)
     image.save(files["image.png"])
     for name, drawn in (("patterns", audit), ("debate", debate), ("explanation", explanation)):
@@ -90,8 +91,15 @@ def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:
         )
     view: dict[str, Any] = {"input_size": 48, "preprocessing": {"crop_pct": 1.0}}
     wrapped = xb.wrap_classifier(net, **view)
-    rates = {"learning_rate": 0.01, "backbone_learning_rate": 0.005}
-    xb.fit(wrapped, data, finetune=True, epochs=14, **rates, **how)
+    xb.fit(
+        wrapped,
+        data,
+        finetune=True,
+        epochs=14,
+        learning_rate=0.01,
+        backbone_learning_rate=0.005,
+        **how,
+    )
     net = wrapped.backbone.net
     net.fc = wrapped.head.predictor
     return xb.declare(net, classes=data.classes, **view)

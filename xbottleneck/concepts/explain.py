@@ -250,12 +250,14 @@ def _notes(model: ConceptNetwork, lacks_maps: bool) -> list[str]:
         return ["This is a plain classifier, so it has no concepts to show."]
     if checks := checks_of(model):
         notes.append(
-            f"{len(checks)} of the concepts were learnt from model-labelled data. {checks.summary()}"
+            f"{len(checks)} of the concepts were learnt from model-labelled data. "
+            f"{checks.summary()}"
         )
     if "agreement" in model.validation:
+        agreement, left = model.validation["agreement"], model.validation.get("unexplained", 1)
         notes.append(
-            f"This model mimics your classifier, and agrees with it on {model.validation['agreement']:.0%} "
-            f"of the validation split. Its concepts' values leave {model.validation.get('unexplained', 1):.0%} "
+            f"This model mimics your classifier, and agrees with it on {agreement:.0%} "
+            f"of the validation split. Its concepts' values leave {left:.0%} "
             "of the variance in your classifier's logits unexplained."
         )
     if untaught := model.validation.get("untaught"):

@@ -27,9 +27,10 @@ def concept_grids(
 ) -> tuple[Tensor, Tensor | None]:
     """One input's features, and an h×w map in 0..1 for each concept; None if there is no map.
 
-    A placed concept's map is where it is read. For any other, a cell's evidence is how far the score
-    would fall, by the balanced gradient, if the features there were replaced by the image's average.
-    Under average pooling and a linear score, that is the class activation map less its mean.
+    A placed concept's map is where it is read. For any other, a cell's evidence is how far the
+    score would fall, by the balanced gradient, if the features there were replaced by the image's
+    average. Under average pooling and a linear score, that is the class activation map less its
+    mean.
     """
     finder = model.finder
     if model.backbone.tap(x) is None:
@@ -56,7 +57,7 @@ def concept_grids(
 def _gradients(
     output: Tensor, sources: Sequence[Tensor], weights: Tensor | None, keep: Callable[[Any], Tensor]
 ) -> Tensor:
-    """What ``keep`` takes of the gradients for each row of weights, or for each element of output."""
+    """What ``keep`` takes of the gradients for each row of weights, or each output."""
     count, parts = len(output if weights is None else weights), []
     size = max(1, _GRADIENT_VALUES_AT_ONCE // max(sum(map(torch.numel, sources)), 32 * count))
     for rows in torch.arange(count, device=output.device).split(size):

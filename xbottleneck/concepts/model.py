@@ -58,7 +58,7 @@ class ConceptModel(ConceptNetwork):
 
     @property
     def checks(self) -> Checks:
-        """For a model that learnt from `annotate`: each concept against a person's held-out labels."""
+        """After `annotate`: each concept against a person's held-out labels."""
         return checks_of(self)
 
     def explain(

@@ -175,7 +175,7 @@ class ExplanationData:
 
     @property
     def agrees(self) -> bool | None:
-        """For a mimic: whether, before any correction, it decides this image as the original does."""
+        """For a mimic: whether, uncorrected, it decides this image as the original does."""
         if self.original_logits is None:
             return None
         task, both = task_of(self.many_labels), (self.original_logits, self.uncorrected_logits)

@@ -27,8 +27,8 @@ def fit_places(model: ConceptNetwork, data: Data, rows: Tensor, settings: Concep
     names, points, backbone = list(model.places), data.points, model.backbone
     if points is None:
         raise DataError(
-            "places= needs a few points for each place. Click them with `xbottleneck label --place`, "
-            "or pass points= to load_images."
+            "places= needs a few points for each place. Click them with "
+            "`xbottleneck label --place`, or pass points= to load_images."
         )
     clicked = sample(points.within(rows).rows.unique(), _MOST_CLICKED, settings.seed).sort().values
     points = points.within(clicked)

@@ -12,7 +12,7 @@ _SIDE = 12
 
 
 def stamped_shapes(count: int = 2000) -> Data:
-    """A chequered stamp is on nine in ten of the first class, and a few of the other test images."""
+    """A chequered stamp is on nine in ten of the first class, and a few other test images."""
     data, random = shapes(count), np.random.default_rng(0)
     assert isinstance(data.inputs, ImageArrays)
     pixels, chances = data.inputs.pixels.copy(), np.where(data.labels == 0, 0.9, 0.0)

@@ -115,7 +115,7 @@ def _debate(
             weight=float(game.weights[row, turn]),
             map=when(lambda turn=turn: maps()[turn]),
             examples=when(functools.partial(debater.gallery.examples, feature)),
-            **dict(
+            **dict[str, Any](
                 zip(
                     ("name", "name_is_guess"),
                     names.get(int(game.codes[row, turn]), ()),

@@ -138,6 +138,7 @@ def mistakes_flagged(trial: DebateTrial) -> float:
     if own.low <= plain:
         trial.notes.append(
             f"{NO_WARNING}: contested debates flag "
-            f"{own:.0%} of them, and the model's own confidence flags {plain:.0%} with as many images."
+            f"{own:.0%} of them, and the model's own confidence flags {plain:.0%} "
+            "with as many images."
         )
     return own

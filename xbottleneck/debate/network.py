@@ -103,7 +103,7 @@ class DebateNetwork(ClassifierHolder):
     def build(
         self, shape: MapShape, crops: int = 0, dictionary: Dictionary | None = None, kinds: int = 0
     ) -> None:
-        """Make a new, untrained surrogate and players. ``kinds`` is the most patterns of a class."""
+        """Make an untrained surrogate and players. ``kinds`` is the most patterns of a class."""
         surrogate: Any
         if dictionary is not None:
             places = math.prod(grid_of(*shape[1:]))

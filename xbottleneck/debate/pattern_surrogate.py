@@ -97,7 +97,7 @@ class PatternSurrogate(nn.Module):
                     terms + (self.usual[sides[:, :1]] - self.usual[sides[:, 1:]]) / terms.shape[1]
                 )
             codes = self.table[sides]
-            # `NO_PATTERN` lands on a last row of zeros. A class with no pattern gets one such feature.
+            # `NO_PATTERN` lands on a last row of zeros. A class with no pattern gets one of these.
             centres = functional.pad(self.dictionary.centres, (0, 0, 0, 1))[codes]
             likeness = (centres @ looks.mT[:, None]).masked_fill(codes[..., None] < 0, -2)
             nearest = functional.one_hot(likeness.argmax(2), self.kinds).mT

@@ -93,9 +93,10 @@ def balance(debate: DebateData) -> str:
     argued = debate.margin - debate.remainder
     unexplained = f", of which no pattern accounts for {signed(debate.unexplained)}"
     return (
-        f"The arguments total {signed(argued)}, and all that was not argued {signed(debate.remainder)}"
-        f"{unexplained * (abs(debate.unexplained) >= 0.005)}. Together that is the model's own margin "
-        f"of {signed(debate.margin)} for {side(debate, True)}."
+        f"The arguments total {signed(argued)}, and all that was not argued "
+        f"{signed(debate.remainder)}{unexplained * (abs(debate.unexplained) >= 0.005)}. "
+        f"Together that is the model's own margin of {signed(debate.margin)} "
+        f"for {side(debate, True)}."
     )
 
 

@@ -101,8 +101,8 @@ def annotate(
     earlier = data.model_labels
     values, record = lay_under(
         given,
-        merged(values, earlier and earlier.values),
-        merged(controls, earlier and earlier.control),
+        merged(values, earlier.values if earlier else None),
+        merged(controls, earlier.control if earlier else None),
     )
     result = dataclasses.replace(data, concept_values=values, concepts=every, model_labels=record)
     if record is not None and (failures := check_words(result).describe_failures()):

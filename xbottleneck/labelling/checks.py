@@ -112,7 +112,7 @@ def check_concepts(concepts: Concepts, probabilities: Tensor, given: Tensor) -> 
 
 
 def check_words(data: Data) -> Checks:
-    """Check the model's labels in `annotate`'s data against a person's. It needs no trained model."""
+    """Check the model's labels in `annotate`'s data against a person's. Nothing is trained."""
     record = require_data(data).model_labels
     if record is None:
         raise UsageError("Nothing in this data is model-labelled. Call xb.annotate first.")

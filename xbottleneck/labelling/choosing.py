@@ -29,7 +29,7 @@ def choose_images(
     cache: CacheLike,
     progress: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Training rows to teach with, and random validation rows to check with. None is labelled yet."""
+    """Training rows to teach with, and random validation rows to check with. All are unlabelled."""
     train, val = training_rows(data, 0)
     is_done = ~data.person_values.isnan().any(1) & bool(data.concepts)
     is_done &= not is_done[train].all()  # then it is the places that are wanted

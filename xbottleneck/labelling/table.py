@@ -5,6 +5,7 @@ import io
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def check_table_target(data: Data, out: str | os.PathLike[str]) -> None:
     )
     if not (own and own.model) or written > held:
         raise StorageError(
-            f"{target} has labels that would be lost. Choose another file, or load the data from it."
+            f"{target} has labels that would be lost. Choose another file, or load them first."
         )
 
 
@@ -55,7 +56,7 @@ def write_table(data: Data, out: str | os.PathLike[str]) -> Path:
     writer = csv.writer(text)
     writer.writerow(map(_guarded, layout["header"]))
     for row, name in enumerate(image_names(data)):
-        label = data.labels[row].tolist()
+        label: Any = data.labels[row].tolist()
         cells = (
             [name, *(["0", "1", ""][one] for one in label)]
             if many

@@ -4,7 +4,7 @@ import os
 import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.names import key, quote, quote_all, suggest, tidy
@@ -53,7 +53,7 @@ def _worded(concept: Concept) -> tuple[str, ...]:
 
 
 def _texts(what: str, given: object) -> list[str]:
-    texts = list(given) if isinstance(given, list | tuple) else [given]
+    texts: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not (texts and all(isinstance(text, str) and text.strip() for text in texts)):
         raise UsageError(f"{what} must be some text, or a list of texts; got {given!r}.")
     return texts

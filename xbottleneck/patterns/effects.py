@@ -16,7 +16,7 @@ def enlarged(masks: Tensor, x: Tensor) -> Tensor:
 
 
 def hidden(x: Tensor, masks: Tensor) -> Tensor:
-    """A batch in which the colours around each h×w mask flow over it. A flat patch would be a mark."""
+    """Fill each h×w mask with the colours around it. A flat patch would itself be a mark."""
     kept = 1 - enlarged(masks, x).float()
     usual = (x * kept).sum((2, 3), keepdim=True) / kept.sum((2, 3), keepdim=True).clamp(min=1)
     fill = (smoothed(x * kept, 1 / 16) + 1e-3 * usual) / (smoothed(kept, 1 / 16) + 1e-3)

@@ -10,7 +10,7 @@ from xbottleneck.patterns.places import Reader
 
 
 class LastLayer:
-    """Found by running the classifier, so it may be in a module of the user's or one of our heads."""
+    """Found by running the classifier, so it may be in a user's module or in our head."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader, classifier = reader, reader.classifier
@@ -41,8 +41,8 @@ class LastLayer:
 
     def weights(self) -> Tensor:
         """Outputs×(D + 1), with the bias last."""
-        weight, bias = self.layer.weight.float().cpu(), self.layer.bias
-        bias = torch.zeros(len(weight)) if bias is None else bias.float().cpu()
+        weight, own = self.layer.weight.float().cpu(), self.layer.bias
+        bias = torch.zeros(len(weight)) if own is None else own.float().cpu()
         return torch.cat([weight, bias[:, None]], 1)
 
     def write(self, weights: Tensor) -> None:

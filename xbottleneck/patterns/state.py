@@ -96,9 +96,10 @@ class AuditState(Finished):
     @cached_property
     def confusions(self) -> list[ConfusedPair]:
         """The pairs with most mistakes. It is empty without labels, and for many labels."""
-        record, rows, found = self.record, self.record.mistakes(), []
+        record, rows = self.record, self.record.mistakes()
         if not len(rows):
             return []
+        found = []
         pairs = torch.stack([record.labels[rows], record.decisions[rows]], 1)
         distinct, counts = pairs.unique(dim=0, return_counts=True)
         for pair in distinct[counts.argsort(descending=True, stable=True)]:

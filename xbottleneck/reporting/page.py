@@ -24,7 +24,10 @@ from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.labelling.table import image_names
 from xbottleneck.reporting.rendering import render, storage_id
 
-_SCRIPTS = "parts pictures arithmetic corrections groups labels patterns gallery concepts debate image main"
+_SCRIPTS = (
+    "parts pictures arithmetic corrections groups labels patterns gallery concepts debate "
+    "image main"
+)
 _CHUNK, _MOST_POINTERS = 10, 5
 # What the scripts expect where no section says otherwise.
 _EMPTY_CASE: dict[str, Any] = {

@@ -90,7 +90,7 @@ class Balanced(TorchFunctionMode):
         self.sums: list[Tensor] = []
         self.has_attention = False
         self.attended: list[Attended] = []
-        self._attending: Any = None
+        self._attending: tuple[Any, Any, Tensor] | None = None
         self._is_gate = WeakIdKeyDictionary()
 
     def __torch_function__(

@@ -12,7 +12,7 @@ from xbottleneck.testing.harness import Candidate, examining, repeated, require,
 
 
 def check_annotator(annotator: Candidate, **options: Any) -> None:
-    """Probabilities for each image and slot, determinism, and images that keep their own answers."""
+    """Probabilities for each image and slot, determinism, and no effect of the order."""
     concepts = Concepts({"spots": None, "colour": ["red", "green", "blue"]})
     texts = [["spots"], ["red", "scarlet"], ["green"], ["blue"]]
     with examining("annotators", annotator) as name, step("annotating"):

@@ -91,8 +91,8 @@ class Localisation(_OfPlaces):
         own, centre = trial.once(self._rates)
         if own <= centre:
             trial.notes.append(
-                f"The concepts' maps peak on their places {own:.0%} of the time, no better than the "
-                f"centre of the image ({centre:.0%}). Do not trust them. Click more points."
+                f"The concepts' maps peak on their places {own:.0%} of the time, no better than "
+                f"the centre of the image ({centre:.0%}). Do not trust them. Click more points."
             )
             warn(trial.notes[-1])
         return own

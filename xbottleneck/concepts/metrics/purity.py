@@ -30,7 +30,7 @@ def _truth(trial: Trial) -> tuple[Tensor, Tensor, list[int]]:
 
 
 def leakage(trial: Trial) -> float:
-    """What a slot's probability says of the class beyond what its truth does (Parisini et al., 2025)."""
+    """What a slot's probability says of the class beyond its truth (Parisini et al., 2025)."""
     return _leakage(trial, trial.concept_probs[_truth(trial)[0]])
 
 
@@ -77,7 +77,7 @@ def _impurity(trial: Trial, rows: Tensor) -> float:
 
 
 def _areas(x: Tensor, truth: Tensor) -> np.ndarray:
-    """The ROC AUC with which x predicts each column, on the half of the rows that was not fitted."""
+    """The ROC AUC with which x predicts each column, on the held-out half of the rows."""
     x = (x - x.mean(0)) / x.std(0).clamp(min=1e-9)
     (fitted, checked), (wanted, real) = x.tensor_split(2), truth.tensor_split(2)
     weights = torch.linalg.solve(

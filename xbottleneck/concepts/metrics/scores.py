@@ -40,7 +40,7 @@ def concept_auc(trial: Trial) -> dict[str, float]:
 
 
 def concept_counts(trial: Trial) -> dict[str, list[float]]:
-    """On how many inputs each concept is scored, and how often its commonest value would be right."""
+    """On how many inputs each concept is scored, and how often its commonest value is right."""
     return {n: [len(t), float(np.bincount(t).max() / len(t))] for n, t, _ in _each_concept(trial)}
 
 

@@ -101,7 +101,7 @@ class Trial(BaseTrial):
 
     @cached_property
     def taught(self) -> "Trial":
-        """The trial with the labels that the model aims at: for a mimic, the original's decisions."""
+        """The trial with the model's own targets: for a mimic, the original's decisions."""
         if not self.model.mimic:
             return self
         other = copy.copy(self)

@@ -29,7 +29,9 @@ def read_tables(
 ) -> Table:
     """One table, or a dict of them by split, joined by column name."""
     is_one = not isinstance(given, Mapping)
-    table = _read(given, "the table", folder) if is_one else _joined(given, folder)
+    table = (
+        _joined(given, folder) if isinstance(given, Mapping) else _read(given, "the table", folder)
+    )
     if unknown is None:
         return table
     words = frozenset(map(str, [unknown] if isinstance(unknown, str) else unknown))
