@@ -1,36 +1,51 @@
 site_name: xbottleneck
-site_description: Make a timm image model explain itself, and measure whether to believe it.
+site_description: Find out what an image classifier relies on, and how far to believe each explanation.
 theme:
   name: readthedocs
   highlightjs: false
 extra_css: [tables.css]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_bases: false
+            docstring_options: {warnings: false}
 validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
 nav:
   - Start: index.md
-  - Using it:
+  - What you bring:
       - models.md
       - data.md
-      - concept-models.md
-      - corrections.md
-      - analyses.md
+  - Why does my model decide so?:
+      - audit.md
       - debates.md
       - saliency.md
+      - words.md
+  - Can a person correct it?:
+      - concept-models.md
+      - corrections.md
+      - places.md
+  - Should I believe it?:
       - comparing.md
+      - analyses.md
+      - audit-results.md
+      - results.md
+      - speed-results.md
+  - How do I share and run it?:
       - report.md
       - scale.md
-  - Extending it:
+  - How do I extend it?:
       - plugin-tutorial.md
       - plugins.md
       - architecture.md
-  - Results:
-      - results.md
-      - debate-results.md
-      - comparison-results.md
-      - plugin-results.md
-      - speed-results.md
   - Look-up:
+      - glossary.md
       - reference.md
+      - api.md
       - saved-format.md

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning"
 def test_examples(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(script, run_name="__main__")
-    expected = "Less gradcam" if script.stem == "compare_explainers" else "Prediction:"
-    assert expected in capsys.readouterr().out
+    expected = {"compare_explainers": "Less gradcam", "debate": "rather than"}
+    assert expected.get(script.stem, "Prediction:") in capsys.readouterr().out
 
 
 def test_the_notebook(tmp_path):

@@ -1,4 +1,4 @@
-"""Make a timm image model explain itself through correctable concepts and debates."""
+"""Find out what an image classifier relies on, and how far to believe each explanation."""
 
 import lazy_loader
 

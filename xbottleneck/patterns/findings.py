@@ -125,7 +125,8 @@ class Findings:
             return overlap(looks, evidence, centres, found)
 
         self.seeds = again(slice(None), (search.seed + 1) % 2**32)
-        self.halves = sum(again(slice(start, None, 2), search.seed) for start in (0, 1)) / 2
+        halves = [again(slice(start, None, 2), search.seed) for start in (0, 1)]
+        self.halves = torch.stack(halves).mean(0)
 
     def add(self, places: Places) -> Tensor:
         _, weights = shares_of(places, self.dictionary, self.owner)

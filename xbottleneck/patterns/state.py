@@ -99,7 +99,7 @@ class AuditState(Finished):
         record, rows = self.record, self.record.mistakes()
         if not len(rows):
             return []
-        found = []
+        found: list[ConfusedPair] = []
         pairs = torch.stack([record.labels[rows], record.decisions[rows]], 1)
         distinct, counts = pairs.unique(dim=0, return_counts=True)
         for pair in distinct[counts.argsort(descending=True, stable=True)]:

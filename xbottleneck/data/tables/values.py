@@ -59,7 +59,7 @@ def likely_columns(
 ) -> tuple[Wanted, dict[Column, str]]:
     """The columns that look like concepts, and why each of the others does not."""
     check_slot_count(len(free))
-    reasons: dict[str, str] = {}
+    reasons: dict[Column, str] = {}
     for column in free:
         is_marked = meanings.is_ticks(column) or _lists_words(column, _MOST_GUESSED_VALUES)
         if column.named and is_marked:
