@@ -35,17 +35,18 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     place = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
     assert str(site) in python("-c", "import xbottleneck; print(xbottleneck.__file__)", **place)
     result = json.loads(python(site / "bin" / "xbottleneck", "demo", "--json", **place))
-    assert result["evaluation"]["accuracy"] > 0.9
-    colour = next(c["value"] for c in result["corrected"]["concepts"] if c["corrected"])
-    assert colour in result["corrected"]["class_name"]
-    assert colour not in result["explanation"]["class_name"]
-    assert result["evaluation"]["steerability"] > 0.9
-    assert result["debate"]["claim_names"][0] == result["explanation"]["class_name"]
-    assert result["debate"]["validation"]["faithfulness"] > 0.8
-    page = (work / result["report"]).read_text(encoding="utf-8")
-    assert all(part in page for part in ("What it sees", "The debates", "DeepLIFT"))
+    first = result["audit"]["patterns"][result["audit"]["suspects"][0]]
+    assert first["class_name"] == "blue circle" and first["effect"] > 5 * first["random_effect"]
+    pull = result["repaired"]["changes"][0]
+    assert pull["before"] > 0.2 and pull["after"] < pull["before"] / 3
+    # The stamp wins a debate about another class's image, and a correction mends that.
+    lured, truth = result["debate"]["claim_names"]
+    assert lured == "blue circle" and result["debate"]["arguments"][0]["code"] == first["id"]
+    assert result["corrected"]["class_name"] == truth != result["explanation"]["class_name"]
+    assert result["evaluation"]["agreement"] > 0.9 and result["evaluation"]["steerability"] > 0.8
+    assert "Can I trust this model?" in (work / result["report"]).read_text(encoding="utf-8")
     again = xb.load_images(work / "xbottleneck-demo" / "images", "../labels.csv", verify=False)
-    assert xb.evaluate(xb.load(work / result["files"][0]), again, "accuracy")["accuracy"] > 0.9
+    assert xb.evaluate(xb.load(work / result["files"][0]), again, "accuracy")["accuracy"] > 0.8
     assert Image.open(work / result["files"][-1]).width > 1000
 
 

@@ -22,6 +22,13 @@ def released(request):
     return json.loads(request.param.read_text())
 
 
+# These now depend on the model. Their released values can still be passed.
+NOW_CHOSEN = {
+    "xbottleneck.report": ["baselines has another default"],
+    "xbottleneck.wrap_with_debate": ["players has another default"],
+}
+
+
 def breaks(old, new, passed_on=False):
     """How calls written for the old arguments would fail with the new ones."""
     now = {name: (at, kind, default) for at, (name, kind, default) in enumerate(new or [])}
@@ -58,7 +65,9 @@ def test_names_and_their_arguments(part, released, today):
         name: list(breaks(old, today[part][name], passed_on=name == "xbottleneck.fit"))
         for name, old in released[part].items()
     }
-    assert not {name: problems for name, problems in found.items() if problems}
+    assert {name: problems for name, problems in found.items() if problems} == (
+        NOW_CHOSEN if part == "names" else {}
+    )
 
 
 @pytest.mark.parametrize("part", ["errors", "keys"])

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.saliency.balanced import Attended
-from xbottleneck.saliency.evidence import BalancedPass, balanced_pass
+from xbottleneck.saliency.evidence import BalancedPass, balanced_pass, class_token_blocks
 
 _GRADIENT_VALUES_AT_ONCE = 2**20
 
@@ -70,10 +70,7 @@ def _gradients(
 def _evidence(found: BalancedPass, directions: Tensor) -> Tensor:
     """n×h×w, for n directions of the embedding."""
     tap, last = found.tap, found.layers[-1]
-    blocks = [
-        one for one in found.attended if len(one.arguments) >= 3 and one.total.shape == last.shape
-    ]
-    if len(found.layers) > 1 and blocks:
+    if blocks := class_token_blocks(found.layers, found.attended):
         at_end = _gradients(
             found.outputs, [last], directions[:, None], lambda g: g[0][:, 0, 0].clone()
         )

@@ -85,7 +85,7 @@ class PatternSurrogate(nn.Module):
         self, classifier: FrozenClassifier, x: Tensor, rival: Tensor | None = None
     ) -> tuple[Tensor, PatternHand]:
         """The classifier's logits, and each image's hand: its decision against a rival."""
-        found = evidence(classifier, x, None, rival, runner_up=True)
+        found = evidence(classifier, x, None, rival, runner_up=True, gathered=True)
         assert found.rival is not None
         with torch.autocast(x.device.type, enabled=False):
             looks, terms = looks_and_terms(found, self.dictionary.mean, self.mean)

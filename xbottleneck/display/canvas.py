@@ -80,7 +80,9 @@ def _write(figure: Figure, path: Path) -> None:
 
 def overlay(image: Image.Image, heat: Any) -> np.ndarray:
     """An H×W map in 0..1 over an image in grey, so that every colour means evidence."""
-    grey, heat = np.asarray(image.convert("L"), dtype=float)[..., None] / 255, np.asarray(heat)
+    # By luminance alone, a blue object on a grey ground would vanish.
+    light = np.asarray(image.convert("L"), dtype=float) + np.asarray(image.convert("RGB")).max(2)
+    grey, heat = light[..., None] / 510, np.asarray(heat)
     colour = matplotlib.colormaps["plasma"](0.15 + 0.85 * heat)[..., :3]
     cover = 0.65 * np.sqrt(heat)[..., None]
     return (1 - cover) * 0.85 * grey + cover * colour

@@ -9,6 +9,7 @@ from xbottleneck.patterns.results import Pattern
 from xbottleneck.patterns.vocabulary import ARTEFACT, BACKGROUND, VOCABULARY
 
 MOST_SUSPECTS = 10
+# A minor clue is not enough by itself.
 _LEAST_SUSPICION = 0.5
 _LEAST_SHARE = 0.08
 # For each clue: the value at which it begins to count, that at which it counts in full, its
@@ -41,7 +42,7 @@ def rank_suspects(patterns: Sequence[Pattern], clues: Sequence[Clues]) -> None:
         strongest = sorted(signs, key=lambda reason: -signs[reason])[:2]
         reasons[pattern] = [r for r in strongest if signs[r] >= 0.3 * signs[strongest[0]]]
     for pattern in sorted(patterns, key=lambda pattern: -pattern.suspicion)[:MOST_SUSPECTS]:
-        if pattern.suspicion >= _LEAST_SUSPICION:
+        if pattern.suspicion > _LEAST_SUSPICION:
             pattern.suspect = ", and ".join(reasons[pattern])
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from xbottleneck.backbone import Backbone, spatial
 from xbottleneck.backbone.classifier import FrozenClassifier
@@ -82,6 +83,7 @@ def evidence(
     target: Tensor | None = None,
     rival: Tensor | None = None,
     runner_up: bool = False,
+    gathered: bool = False,
 ) -> Evidence:
     """Each place's evidence for B targets, less that for B rivals.
 
@@ -93,9 +95,11 @@ def evidence(
         x: A preprocessed batch, small enough for a backward pass.
         target: By default, the highest score.
         runner_up: Where a rival is None or is the target itself, take the best other score.
+        gathered: In a class-token transformer, give what that token gathers from each place
+            instead. It is less sharp, but its sum is far closer to the score.
     """
     with torch.inference_mode(False), torch.enable_grad():
-        outputs, features, layers, tap, _ = balanced_pass(
+        outputs, features, layers, tap, attended = balanced_pass(
             classifier.backbone, x, classifier.has_own_head
         )
         with Balanced() if classifier.reads_map else nullcontext():
@@ -108,6 +112,12 @@ def evidence(
             rival = second if rival is None else rival.where(rival != target, second)
         if rival is not None:
             chosen = chosen - scores.gather(1, rival[:, None])
+        blocks = class_token_blocks(layers, attended)
+        if gathered and blocks:
+            found = _gathered(chosen.sum(), blocks, layers[-1], tap)
+            return Evidence(
+                scores.detach().float(), target, features.detach().float(), found, None, rival
+            )
         gradients = torch.autograd.grad(chosen.sum(), layers, materialize_grads=True)
     terms = [
         tap.as_map(layer.detach().float() * gradient.float()).sum(1)
@@ -118,3 +128,31 @@ def evidence(
     return Evidence(
         scores.detach().float(), target, features.detach().float(), found, gradient, rival
     )
+
+
+def class_token_blocks(layers: list[Tensor], attended: list[Attended]) -> list[Attended]:
+    """The calls of attention that write to a class-token transformer's residual stream."""
+    if len(layers) == 1:
+        return []
+    return [
+        one for one in attended if len(one.arguments) >= 3 and one.total.shape == layers[-1].shape
+    ]
+
+
+def _gathered(score: Tensor, blocks: list[Attended], last: Tensor, tap: spatial.Tap) -> Tensor:
+    """B×h×w: what reaches the score from each place, through attention or from the last block."""
+    prefix = last.shape[1] - tap.grid[0] * tap.grid[1]
+    at_end, *gradients = torch.autograd.grad(
+        score, [last, *(one.output for one in blocks)], materialize_grads=True
+    )
+    terms = (last.detach().float() * at_end.float()).sum(2)
+    for block, gradient in zip(blocks, gradients, strict=True):
+        query, key, value, *others = block.arguments
+        value, gradient = value.clone().requires_grad_(), gradient.clone()
+        gradient[:, :, prefix:] = 0
+        output = functional.scaled_dot_product_attention(
+            query, key, value, *others, **block.options
+        )
+        (back,) = torch.autograd.grad(output, value, gradient)
+        terms = terms + (value.detach().float() * back.float()).sum((1, 3))
+    return tap.as_map(terms[..., None])[:, 0]
