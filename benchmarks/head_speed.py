@@ -28,6 +28,19 @@ class Ours(nn.Module):
         return self.model.head.classify(encoding), encoding.logits
 
 
+class Products(nn.Module):
+    """Our head's two large matrix products, with nothing between them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedder = nn.Linear(FEATURES, 2 * CONCEPTS * SIZE)
+        self.predictor = nn.Linear(CONCEPTS * SIZE, CLASSES)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mixed, rest = self.embedder(x).chunk(2, 1)
+        return self.predictor(mixed), rest[:, :CONCEPTS]
+
+
 class Loop(nn.Module):
     """A layer for each concept, called in turn."""
 
@@ -85,6 +98,7 @@ def main() -> None:
     torch.manual_seed(0)
     heads = {
         "ours": Ours(),
+        "our matrix products alone": Products(),
         "pytorch-concepts": Peer(),
         "its layers alone": PeerLayers(),
         "a loop over concepts": Loop(),

@@ -29,7 +29,8 @@ def heads(data: xb.Data, out: Path) -> None:
 
 
 def players(data: xb.Data, out: Path) -> None:
-    debater = models(data, out)[0]
+    debater = xb.wrap_with_debate(models(data, out)[0].classifier.wrapped, surrogate="evidence")
+    xb.fit(debater, data)
     for pair in (
         ("learned",) * 2,
         ("greedy",) * 2,

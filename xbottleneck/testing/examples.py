@@ -23,7 +23,7 @@ SHAPE = (3, 24, 32)
 _QUIET: dict[str, Any] = {"cache": False, "progress": False}
 
 
-def data(n: int = 160) -> Data:
+def data(n: int = 160, many_labels: bool = False) -> Data:
     """Oblong images with a patch. Its colour, and whether it is bright, give the class."""
     with seeded(0):
         colour, bright, x = (
@@ -34,7 +34,8 @@ def data(n: int = 160) -> Data:
     x[torch.arange(n), colour, 4:16, 8:20] += 1.5 + 1.5 * bright[:, None, None]
     values = torch.cat([functional.one_hot(colour), bright[:, None]], 1).float()
     names = {"colour": ["red", "green", "blue"], "bright": None}
-    plain = load_tensors(x, 2 * colour + bright, values, concept_names=names)
+    labels = values[:, 2:] if many_labels else 2 * colour + bright
+    plain = load_tensors(x, labels, values, concept_names=names, many_labels=many_labels)
     return dataclasses.replace(plain, boxes=torch.tensor([[8.0, 4, 20, 16]]).repeat(n, 1))
 
 
@@ -44,10 +45,10 @@ def inputs(count: int) -> Tensor:
     return given.tensor[:count]
 
 
-def concept_model(kind: str = "cem", **options: Any) -> ConceptModel:
+def concept_model(kind: str = "cem", many_labels: bool = False, **options: Any) -> ConceptModel:
     with seeded(0):
         layers = nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    given = data()
+    given = data(many_labels=many_labels)
     model = wrap_with_bottleneck(
         nn.Sequential(*layers), given.concepts, kind, input_size=SHAPE[1:], **options
     )
@@ -63,9 +64,13 @@ def debate(players: Any = ("greedy", "greedy"), learning_rate: float | None = No
 
 @functools.cache
 def _made(kind: str) -> Any:
-    return debate() if kind == "debate" else concept_model()
+    if kind == "mimic":
+        model = wrap_with_bottleneck(usual("concepts"), data().concepts, "cem", mimic=True)
+        fit(model, data(), epochs=2, **_QUIET)
+        return model
+    return debate() if kind == "debate" else concept_model(many_labels=kind == "labels")
 
 
 def usual(kind: str) -> Any:
-    """A copy of the default ``"concepts"`` model or ``"debate"``, each of which is fitted once."""
+    """A copy of a ``"concepts"``, ``"labels"``, ``"mimic"`` or ``"debate"`` model, fitted once."""
     return copy.deepcopy(_made(kind))

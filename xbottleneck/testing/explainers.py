@@ -31,7 +31,7 @@ def check_explainer(explainer: Candidate, **options: Any) -> None:
         for model in map(examples.usual, ("concepts", "debate")):
             with step("explaining"):
                 try:
-                    _check_on(name, made, FrozenClassifier.copying(model, examples.SHAPE))
+                    _check_on(name, made, FrozenClassifier.copying(model, keep_holder=True))
                     return
                 except NotApplicable:
                     continue

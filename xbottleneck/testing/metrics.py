@@ -16,7 +16,7 @@ from xbottleneck.saliency.trial import MapTrial
 from xbottleneck.testing import examples
 from xbottleneck.testing.harness import Candidate, examining, repeated, require, step, untouched
 
-_KINDS = ("concepts", "debate", "maps", "classes")
+_KINDS = ("concepts", "debate", "maps", "classes", "labels", "mimic", "places", "model_labels")
 
 
 def check_metric(metric: Candidate, **options: Any) -> None:
@@ -45,7 +45,8 @@ def check_metric(metric: Candidate, **options: Any) -> None:
 
 
 def _on_test_split(kind: str) -> Any:
-    model, data = examples.usual("debate" if kind == "debate" else "concepts"), examples.data()
+    model = examples.usual(kind if kind in ("debate", "labels", "mimic") else "concepts")
+    data = examples.data(many_labels=kind == "labels")
     return model.trial_type.of(model, data, data.rows("test"), 0, False, False)
 
 
