@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 from backbone.holders import tiny_held
+from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
@@ -195,6 +196,33 @@ def test_format_2_opens_whole(recipe):
     assert [a.weight for a in debate.arguments] == pytest.approx(expected["weights"], abs=0.02)
     assert [len(a.examples) for a in debate.arguments] == expected["examples"]
     assert (list(debate.claims), debate.validation) == (expected["claims"], expected["validation"])
+
+
+def test_format_3_opens_whole():
+    folder, image = FIXTURES / "format-3", FIXTURES / "format-1" / "image.png"
+    expected = json.loads((folder / "expected.json").read_text())
+    sizes = {"dims": (4, 8, 8, 8), "depths": (1, 1, 1, 1), "patch_size": 1}
+    net = timm.create_model("test_convnext", num_classes=9, **sizes)
+    audit, debater, mimic, repaired = (
+        xb.load(folder / name, backbone=net) for name in ("audit", "debate", "mimic", "repaired")
+    )
+    patterns = json.loads(json.dumps(audit.to_dict()["patterns"]))
+    assert all(
+        old.items() <= new.items() for old, new in zip(expected["audit"], patterns, strict=True)
+    )
+    assert audit.patterns[0].name == "rim" and len(audit.plot().axes) > 2
+
+    arguments = debater.explain(image).arguments
+    assert [a.code for a in arguments] == expected["debate"]["codes"]
+    assert [a.weight for a in arguments] == pytest.approx(expected["debate"]["weights"], abs=1e-3)
+
+    logits = mimic.explain(image).logits.tolist()
+    assert logits == pytest.approx(expected["mimic"]["logits"], abs=1e-3)
+    assert mimic.mimic and mimic.places == expected["mimic"]["places"]
+
+    x = repaired.backbone.preprocessing(Image.open(image).convert("RGB"))[None]
+    assert repaired(x)[0].tolist() == pytest.approx(expected["repaired"]["logits"], abs=1e-3)
+    assert repaired.to_dict()["changes"] == expected["repaired"]["changes"]
 
 
 def test_a_held_model_keeps_the_reading_of_format_2(tmp_path):

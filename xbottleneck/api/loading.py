@@ -113,17 +113,33 @@ def _rebuild(
     net: nn.Module | None,
     predictor: PredictorLike | None,
 ) -> Model:
+    extra = {n.removeprefix(EXTRA): weights.pop(n) for n in list(weights) if n.startswith(EXTRA)}
+    model = _build(folder, config, net, predictor, extra)
+    _fill(model, folder, weights)
+    model.restore(config)
+    if model.has_own_head and model.backbone.source.declared.legacy:
+        _check_legacy(folder, model.backbone)
+    return model
+
+
+def _build(
+    folder: Path,
+    config: dict[str, Any],
+    net: nn.Module | None,
+    predictor: PredictorLike | None,
+    extra: dict[str, Tensor],
+) -> Any:
+    """The model, before its weights go in."""
+
     def build(part: dict[str, Any]) -> Any:
         return METHODS[part["model"]].from_config(part, saved)
 
-    extra = {n.removeprefix(EXTRA): weights.pop(n) for n in list(weights) if n.startswith(EXTRA)}
+    if inner := config.get("inner"):
+        held = _build(folder, inner, net, None, {})
+        held.restore(inner)
+        net = held.eval()
     saved = Saved(folder, _build_backbone(folder, config, net), predictor, build, extra)
-    model = build(config)
-    _fill(model, folder, weights)
-    model.restore(config)
-    if model.has_own_head and saved.backbone.source.declared.legacy:
-        _check_legacy(folder, saved.backbone)
-    return model
+    return build(config)
 
 
 def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None) -> Backbone:

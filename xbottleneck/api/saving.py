@@ -23,6 +23,7 @@ from xbottleneck.api.saved_format import (
     checksum,
 )
 from xbottleneck.backbone import rebuild
+from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import IncompleteSaveWarning, StorageError, first_line, warn
 from xbottleneck.base.files import replacing_folder
@@ -104,11 +105,18 @@ def _is_ours(folder: Path) -> bool:
 
 def _config(model: Model) -> dict[str, Any]:
     backbone = model.backbone
+    # A mimic of one of our own classifiers holds all of it as its backbone.
+    inner = (
+        {"inner": _config(require_model(backbone.net))}
+        if isinstance(backbone.net, WrappedModel)
+        else {}
+    )
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "library_version": __version__,
-        "backbone": rebuild.describe(backbone),
+        **inner,
+        "backbone": inner["inner"]["backbone"] if inner else rebuild.describe(backbone),
         "declaration": backbone.source.declared.config(),
         "input_shape": backbone.input_shape,
         "dtype": str(backbone.dtype).removeprefix("torch."),

@@ -28,7 +28,6 @@ def read_tables(
     given: TableLike | Mapping[str, TableLike], folder: Path, unknown: Collection[str] | None = None
 ) -> Table:
     """One table, or a dict of them by split, joined by column name."""
-    is_one = not isinstance(given, Mapping)
     table = (
         _joined(given, folder) if isinstance(given, Mapping) else _read(given, "the table", folder)
     )
