@@ -83,7 +83,13 @@ class TransformersImageText:
         for start in range(0, len(items), _BATCH):
             given = prepare(items[start : start + _BATCH])
             with torch.no_grad():
-                output = run(**given.to(device=self._model.device, dtype=self._model.dtype))
+                device, dtype = self._model.device, self._model.dtype
+                output = run(
+                    **{
+                        name: one.to(device, dtype if one.is_floating_point() else None)
+                        for name, one in given.items()
+                    }
+                )
             # Before version 5, transformers gave the tensor itself.
             found.append(getattr(output, "pooler_output", output).float().cpu())
         return functional.normalize(torch.cat(found), dim=1) if found else torch.zeros(0, 0)
