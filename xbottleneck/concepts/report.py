@@ -32,6 +32,7 @@ from xbottleneck.evaluation.section import (
 )
 
 _WEAKEST, _MOST_FOR_CURVE, _MOST_QUESTIONS, _MAP_SIDE = 5, 300, 10, 12
+_LEAST_FOR_CURVE, _TERMS_FOR_CURVE = 100, 5_000_000
 _WEAK_F1 = 0.7
 _ORDERS = {"expected_change": "in the suggested order", "random": "in random order"}
 
@@ -79,7 +80,10 @@ class ConceptSection(Section):
     def _curve(self) -> dict[str, Any] | None:
         """About single concepts, as the page's own suggestion is. Coordinates run from 0 to 100."""
         request, model = self.request, self._model
-        rows = some_rows(request.data, request.split, _MOST_FOR_CURVE, request.seed)
+        # Choosing a question takes a term for each image, slot and class.
+        affordable = _TERMS_FOR_CURVE // (len(model.concepts.slots) * len(model.classes))
+        most = min(max(affordable, _LEAST_FOR_CURVE), _MOST_FOR_CURVE)
+        rows = some_rows(request.data, request.split, most, request.seed)
         with suppress(DataError):  # the data's classes may not be the model's
             trial = trial_on(model, request.data, rows, request.cache, request.progress)
             if trial.concept_values.isnan().all() or not trial.task.is_known(trial.labels).any():

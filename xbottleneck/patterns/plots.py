@@ -27,8 +27,8 @@ def draw(
     elif patterns:
         title = "Possible shortcuts: should the class depend on what these crops show?"
     else:
-        patterns = sorted(audit.patterns, key=lambda pattern: -pattern.share)
-    if not (patterns := patterns[:_MOST_ROWS]):
+        patterns = sorted(audit.patterns, key=lambda pattern: -pattern.share)[:_MOST_ROWS]
+    if not patterns:
         raise UsageError("There are no patterns to draw: that class was not audited.")
     figure.set_size_inches(12.4, _ROW * len(patterns) + 0.8)
     figure.suptitle(title, fontsize=14, fontweight="bold")
