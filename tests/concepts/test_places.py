@@ -135,5 +135,5 @@ def test_corrections_decide_on_spoilt_images(placed, data):
     shifts = [("shifted_accuracy", {"shift": shift}) for shift in ("noise", "colour")]
     scores = xb.evaluate(placed, data, shifts, split="val")
     noise, colour = scores
-    # Rotating the colours turns each class into the other.
-    assert scores[noise] > 0.9 and scores.controls[colour] < 0.5
+    # The classes are colours, so with those rotated the uncorrected model is at chance or below.
+    assert scores[noise] > 0.9 and scores[colour] > 0.9 and scores.controls[colour] <= 0.5

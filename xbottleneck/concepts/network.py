@@ -19,7 +19,7 @@ from xbottleneck.concepts.heads.base import Bottleneck, Encoding
 from xbottleneck.concepts.heads.predictors import PredictorLike, make_predictor
 from xbottleneck.concepts.places import PlaceFinder, PlacesLike, resolve_places
 from xbottleneck.concepts.results import Prediction
-from xbottleneck.concepts.scaler import Scaler
+from xbottleneck.concepts.scaler import Scaler, bounded
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.interventions import Intervention, as_corrections
@@ -133,7 +133,7 @@ class ConceptNetwork(WrappedModel):
     def encode_scaled(self, scaled: Tensor) -> Encoding:
         if self.finder is None:
             return self.head.encode(scaled)
-        return self.head.encode_places(self.finder.blocks(scaled), self.finder.of_slot)
+        return self.head.encode_places(bounded(self.finder.blocks(scaled)), self.finder.of_slot)
 
     @property
     def reads_map(self) -> bool:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+_MOST_DEVIATIONS = 2.0
+
 
 class Scaler(nn.Module):
     """Subtracts each feature's mean and divides by its spread. It starts as the identity."""
@@ -24,3 +26,13 @@ class Scaler(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.spread
+
+
+def bounded(scaled: Tensor) -> Tensor:
+    """Standardised …×width features, shrunk where their root mean square is unusually large.
+
+    A place looks much the same in every training image. Where it is missed, its features can be
+    hundreds of deviations out, and would then outweigh any correction.
+    """
+    excess = scaled.float().square().mean(-1, keepdim=True) / _MOST_DEVIATIONS**2
+    return scaled * excess.clamp(min=1).rsqrt().to(scaled.dtype)
