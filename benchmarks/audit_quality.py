@@ -75,7 +75,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for folder in ("cub", "wbcatt", "out"):
         parser.add_argument(f"--{folder}", type=Path, required=folder == "out")
-    parser.add_argument("--models", nargs="+", default=list(MODELS))
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, default=["resnet", "convnext", "vit"]
+    )
     parser.add_argument("--plan", choices=PLANS, default="five")
     parser.add_argument("--part", choices=("dev", "final"), default="final")
     for flag, default in (("names", False), ("effects", True), ("remove", True)):

@@ -3,7 +3,7 @@
     python benchmarks/debate_quality.py --mnist FOLDER --wbcatt FOLDER --cub FOLDER --out FOLDER
 
 Digits get the plain CNN of `xbottleneck reproduce debates`. Photographs get a linear head on a
-frozen, pretrained backbone. The checks that need more passes use the first 60 test images.
+frozen, pretrained backbone. The checks that need more passes use 60 test images, and hiding 200.
 """
 
 import argparse
@@ -17,10 +17,9 @@ from planted_marks import MODELS, Bench, read_photos
 from torch import Tensor, nn
 
 import xbottleneck as xb
+from xbottleneck.debate.hiding import hiding_rates
 from xbottleneck.evaluation.runs import subset
 from xbottleneck.papers.classifiers import trained_classifier
-from xbottleneck.patterns.effects import hidden
-from xbottleneck.patterns.findings import region_of
 from xbottleneck.patterns.places import directions, pooled
 
 SHOWN = ("surrogate_agreement", "faithfulness", "contested", "mistakes_flagged")
@@ -35,20 +34,6 @@ def twins(debates: list[xb.Debate]) -> float:
         likeness = torch.atleast_2d(maps.flatten(1).corrcoef()).fill_diagonal_(0)
         found += (likeness > 0.7).any(1).tolist()
     return sum(found) / len(found)
-
-
-def hiding(debater: xb.Debater, x: Tensor, games: xb.Debates) -> list[float]:
-    """For each side: how often hiding its first argument costs it margin."""
-    rates = []
-    for side, sign in ((0, 1), (1, -1)):
-        grids, used = games.grids[:, side], games.weights[:, side] > 0
-        margin = (
-            -debater(hidden(x, region_of(grids.flatten(1)).view_as(grids)))
-            .gather(1, games.claims)
-            .diff()[:, 0]
-        )
-        rates.append(round(float((sign * (games.margin - margin) > 0)[used].float().mean()), 3))
-    return rates
 
 
 def likeness(debater: xb.Debater, true: xb.Debater, x: Tensor) -> float:
@@ -86,7 +71,11 @@ def report(name: str, data: xb.Data, classifier: nn.Module, args: argparse.Names
             f"on average {games.unexplained.abs().mean():.1e}, "
             f"of a mean margin of {games.margin.mean():.2f}"
         )
-        print(f"  Hiding each side's first argument costs it margin: {hiding(debater, x, games)}")
+        parts = (
+            data.inputs.batch(own.tolist(), debater.backbone.preprocessing)
+            for own in rows[:200].split(20)
+        )
+        print(f"  Hiding a side's first argument costs it margin: {hiding_rates(debater, parts)}")
         print(f"  Twins: {twins([debater.explain(one) for one in x[:12]]):.3f}", flush=True)
         if "resnet" not in name:
             return

@@ -17,11 +17,12 @@ from xbottleneck.backbone import Backbone, Preprocessing, rebuild
 from xbottleneck.data.inputs import ImageArrays
 
 SIDE = 224
-# Each model, and the side of its input. The two slower ones get less, to suit a CPU.
+# Each model, and the side of its input. The slower ones get less, to suit a CPU.
 MODELS = {
     "resnet": ("resnet18.a1_in1k", 224),
     "convnext": ("convnext_tiny.fb_in22k_ft_in1k", 160),
     "vit": ("vit_small_patch16_224.augreg_in21k_ft_in1k", 160),
+    "swin": ("swin_tiny_patch4_window7_224.ms_in1k", 160),
 }
 # The class that gets each mark. The audit was developed on the first set alone.
 PLANS = {

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import xbottleneck as xb
+from xbottleneck.debate.hiding import hiding_rates
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +65,8 @@ def test_the_story_names_the_reason(net, data, audit):
     assert debate.claim_names == ("red", "green") and first.name == "the stamp"
     assert first.map[1:9, 39:47].max() == 1 and second.map[1:9, 39:47].max() == 0
     assert first.weight - second.weight + debate.remainder == pytest.approx(debate.margin, abs=1e-4)
-    assert f"red rather than green: the stamp (+{first.weight:.2f}) outweighs" in str(debate)
+    assert f"red rather than green: the stamp (+{first.weight:.2f})" in str(debate)
+    assert "outweighs" in str(debate) and "with ?" not in str(debate)
     assert not {"strong", "weak", "wins", "surrogate", "classifier"} & set(str(debate).split())
     assert first.examples[0].size == (96, 96)
 
@@ -87,3 +89,18 @@ def test_a_rival_with_no_patterns(net, data):
     audit = xb.audit(marked.declared(net), data, names=False, classes=["red"])
     debate = fitted(net, data, audit=audit).explain(data.inputs[1])
     assert debate.arguments[0].code == -1 and "evidence of no known pattern" in str(debate)
+
+
+def test_hiding_is_measured_on_the_classifier(net, data, audit):
+    debater = fitted(net, data, audit=audit)
+    # Each place sees only its own pixels, so hiding the stamp must take away what it brought.
+    stamped = marked.batch(data)[3:30:3]
+    assert hiding_rates(debater, [stamped])["pro_hiding"] == 1
+    assert debater.validation["pro_hiding"] > 0.9
+    assert "hiding the region of a side's first argument" in str(debater.explain(stamped[0]))
+
+
+def test_random_players_leave_padding_until_last(net, data, audit):
+    debater, x = fitted(net, data, audit=audit, rounds=1), marked.batch(data)[:40]
+    assert (debater.surrogate.table < 0).any()
+    assert (debater.predict(x, players=("random", "random")).codes >= 0).all()

@@ -16,6 +16,7 @@ import xbottleneck as xb
 from xbottleneck.backbone import Backbone, Preprocessing
 from xbottleneck.backbone import fused as quick
 from xbottleneck.backbone.probing import has_batch_norm
+from xbottleneck.base import devices
 from xbottleneck.data import inputs
 from xbottleneck.features import extraction as features
 from xbottleneck.features import memory_map as mapping
@@ -204,7 +205,7 @@ def test_bfloat16_needs_the_hardware_and_has_a_cache_of_its_own(
     net = timm.create_model("test_vit", img_size=32, depth=1)
     exact = extract(net, data)
     monkeypatch.setattr(features, "_LEAST_ROUNDED", 0)
-    monkeypatch.setattr(quick, "has_bfloat16", lambda device: hardware)
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: hardware)
     monkeypatch.setenv("XBOTTLENECK_PRECISION", precision)
     error = float((extract(net, data) - exact).norm() / exact.norm())
     assert 1e-6 < error < 0.05 if rounds else error < 1e-6

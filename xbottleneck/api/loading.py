@@ -26,7 +26,7 @@ from xbottleneck.backbone import Backbone, rebuild
 from xbottleneck.backbone.declaration import Declaration, Declared
 from xbottleneck.backbone.probing import probe_input, same_output
 from xbottleneck.backbone.sources import unwrap
-from xbottleneck.backbone.wrapped import Saved
+from xbottleneck.backbone.wrapped import Saved, WrappedModel
 from xbottleneck.base.errors import StorageError, first_line, warn
 from xbottleneck.base.files import surviving_folder
 from xbottleneck.base.version import __version__
@@ -134,7 +134,7 @@ def _build(
     def build(part: dict[str, Any]) -> Any:
         return METHODS[part["model"]].from_config(part, saved)
 
-    if inner := config.get("inner"):
+    if (inner := config.get("inner")) and not isinstance(net, WrappedModel):
         held = _build(folder, inner, net, None, {})
         held.restore(inner)
         net = held.eval()

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -22,6 +22,7 @@ from xbottleneck.debate import metrics, trust
 from xbottleneck.debate.directions import class_directions
 from xbottleneck.debate.distil import FeatureMaps, fit_surrogate
 from xbottleneck.debate.example_crops import copy_examples, fill_gallery
+from xbottleneck.debate.hiding import hiding_rates
 from xbottleneck.debate.network import DebateNetwork, MapShape, check_class_count
 from xbottleneck.debate.seating import is_trainable
 from xbottleneck.debate.selfplay import GameInputs, balanced_threshold, fit_players
@@ -40,7 +41,7 @@ from xbottleneck.training.trainer import Trainer
 _MOST_TRAINING, _MOST_HELD_OUT = 10_000, 2000
 _MOST_MAP_VALUES = 2**30
 _FEWEST_FOR_THRESHOLD = 30
-_PATTERNS, _USUAL_IMAGES = 8, 32
+_PATTERNS, _USUAL_IMAGES, _MOST_HIDDEN = 8, 32, 40
 # The crops of a smaller image show too little to be named.
 _LEAST_NAMED_SIDE = 96
 # The training and the held-out games, and what is left to do once the players are trained.
@@ -93,9 +94,11 @@ def fit_debate(
                 logits, maps = draft.classifier.logits_and_map(first)
             draft.classes = draft.classes or class_names(logits.shape[1])
             check_class_count(draft.classes, logits.shape[1])
-            prepare = _with_patterns if draft.has_patterns else _with_distillation
-            games, held, finish = prepare(
-                draft, data, MapShape(*maps.shape[1:]), settings, run, audit
+            shape = MapShape(*maps.shape[1:])
+            games, held, finish = (
+                _with_patterns(draft, data, shape, settings, audit)
+                if draft.has_patterns
+                else _with_distillation(draft, data, shape, settings, run, first)
             )
             if draft.recipe.threshold is None:
                 # A classifier is surer of its own training images than of new ones.
@@ -109,15 +112,19 @@ def fit_debate(
                     raise
                 interruption = error  # the players have learnt something, which is worth keeping
             finish()
+            draft.is_trained = True
             if len(held.rows):
                 trial = DebateTrial(draft, None, held.logits, held.hand, seed)
                 draft.validation = {"size": len(held.rows)} | {
                     m.__name__: float(m(trial)) for m in _CARRIED
                 }
+            if len(held.rows) and draft.has_patterns:
+                checked = held.rows[:_MOST_HIDDEN]
+                draft.validation |= {"hiding_size": len(checked)}
+                draft.validation |= hiding_rates(draft, _batches(draft, data, checked))
         finally:
             draft.to(home)
         draft.backbone.measure(first.shape[1:])
-    draft.is_trained = True
     vars(model).update(vars(draft.train(training)))
     for doubt in trust.doubts(model.validation):
         warn(doubt)
@@ -126,7 +133,7 @@ def fit_debate(
 
 
 def _with_patterns(
-    draft: DebateNetwork, data: Data, shape: MapShape, settings: Settings, _: object, audit: Any
+    draft: DebateNetwork, data: Data, shape: MapShape, settings: Settings, audit: AuditState | None
 ) -> _Prepared:
     """Take an audit's dictionary, or make one. Training games are dealt only if they are needed."""
     train, val = _rows(data, _MOST_TRAINING + _MOST_HELD_OUT)
@@ -154,11 +161,10 @@ def _with_patterns(
     if len(audit.dictionary.mean) != shape.channels:
         raise UsageError("audit= was made at another input size. Wrap with the audit's own.")
     kinds = int(owners[owners >= 0].bincount(minlength=1).max())
-    draft.build(shape, 0, copy.deepcopy(audit.dictionary), kinds)
+    # A player may count on a hand of some size, however few patterns were found.
+    draft.build(shape, 0, copy.deepcopy(audit.dictionary), max(kinds, recipe.features or _PATTERNS))
     draft.pattern_names = [(pattern.name, pattern.name_is_guess) for pattern in audit.patterns]
-    reader = Reader(classifier, data.inputs, 0)
-    usual = list(map(reader.load, train[:_USUAL_IMAGES].split(reader.batch_size)))
-    draft.surrogate.calibrate(classifier, usual, owners)
+    draft.surrogate.calibrate(classifier, _batches(draft, data, train[:_USUAL_IMAGES]), owners)
     learns = any(is_trainable(player) for _, player in draft.seated())
     needed = _MOST_HELD_OUT if learns else _USUAL_IMAGES * (len(val) < _FEWEST_FOR_THRESHOLD)
     games, held = (
@@ -170,7 +176,7 @@ def _with_patterns(
 
 
 def _with_distillation(
-    draft: DebateNetwork, data: Data, shape: MapShape, settings: Settings, run: Any, _: object
+    draft: DebateNetwork, data: Data, shape: MapShape, settings: Settings, run: Any, first: Tensor
 ) -> _Prepared:
     draft.build(shape)
     train, val = (
@@ -178,7 +184,7 @@ def _with_distillation(
         for rows in _rows(data, _MOST_MAP_VALUES // math.prod(shape))
     )
     _take_names(draft, data, train.rows, train.logits.argmax(1))
-    directions = class_directions(draft.classifier, _first_batch(draft, data))
+    directions = class_directions(draft.classifier, first)
     fit_surrogate(draft, data, train, val, directions, settings, run)
     games, held = (GameInputs(p.rows, p.logits, draft.deal(p.maps)) for p in (train, val))
     # Where the map is not simply pooled, a place's feature can come from anywhere.
@@ -188,6 +194,11 @@ def _with_distillation(
         held,
         lambda: fill_gallery(draft, data, train, games.hand, share, settings.progress),
     )
+
+
+def _batches(debater: DebateNetwork, data: Data, rows: Tensor) -> Iterator[Tensor]:
+    reader = Reader(debater.classifier, data.inputs, 0)
+    return map(reader.load, rows.split(reader.batch_size))
 
 
 def _first_batch(debater: DebateNetwork, data: Data) -> Tensor:

@@ -205,8 +205,10 @@ class DebateNetwork(ClassifierHolder):
     def _dealt(self, x: Tensor, rival: str | int | None) -> tuple[Tensor, Any, Tensor]:
         """The classifier's logits, the hands, and B×L×h×w: where each feature is."""
         if self.has_patterns:
-            grid = grid_of(*self.backbone.require_tap(self.backbone.accept(x)).grid)
-            if math.prod(grid) != self.surrogate.n_places:
+            tap = self.backbone.require_tap(self.backbone.accept(x))
+            fitted = self.backbone.require_tap(x.new_empty(0, *self.backbone.input_shape or ()))
+            grid = grid_of(*tap.grid)
+            if tap.module != fitted.module or math.prod(grid) != self.surrogate.n_places:
                 raise self._wrong_size()
             index = None if rival is None else find_class(rival, self.classes)
             rivals = None if index is None else torch.full((len(x),), index)
@@ -240,6 +242,9 @@ class DebateNetwork(ClassifierHolder):
         weights, margin = lead(pick(board.contributions, game.moves)), lead(logits[:, None])[:, 0]
         remainder = margin - weights.sum(1)
         weights[:, 1::2] *= -1
+        weights = (
+            weights * pick(grids, game.moves).flatten(2).any(2) if self.has_patterns else weights
+        )
         return Debates(
             logits=logits,
             prediction=game.prediction,

@@ -5,6 +5,7 @@ evidence favours, and there to the nearest pattern. So no place argues for both 
 average pooling and a linear layer, the patterns' weights add up to the margin exactly.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -69,7 +70,7 @@ class PatternSurrogate(nn.Module):
         self.register_buffer("usual", torch.zeros(n_classes))
 
     def calibrate(
-        self, classifier: FrozenClassifier, batches: list[Tensor], owners: Tensor
+        self, classifier: FrozenClassifier, batches: Iterable[Tensor], owners: Tensor
     ) -> None:
         """``owners`` has each pattern's class in this debate, or -1."""
         for owner in owners[owners >= 0].unique().tolist():
@@ -110,7 +111,9 @@ class PatternSurrogate(nn.Module):
         amounts = hand.amounts[..., None] + _TRACE
         contributions = amounts.new_zeros(*hand.amounts.shape, self.n_classes)
         contributions.scatter_(2, (hand.features // self.kinds)[..., None], amounts)
-        return Board(contributions, amounts.new_zeros(self.n_classes), prediction, hand.maps)
+        padding = (hand.codes == NO_PATTERN) & (hand.amounts == 0)
+        bias = amounts.new_zeros(self.n_classes)
+        return Board(contributions, bias, prediction, hand.maps, padding)
 
     def rivals(self, hand: PatternHand) -> Tensor:
         return hand.features[:, -1] // self.kinds

@@ -57,8 +57,9 @@ class RandomPlayer(Player):
     """Argues any free feature: the control."""
 
     def move(self, view: GameView) -> Tensor:
-        free = view.free
-        return torch.multinomial(free.float().cpu(), 1, generator=view.generator)[:, 0]
+        # Padding comes last, or the control would look worse than chance is.
+        chances = view.free * torch.where(view.padding, 1e-9, 1.0)
+        return torch.multinomial(chances.cpu(), 1, generator=view.generator)[:, 0]
 
 
 class GreedyPlayer(Player):

@@ -20,7 +20,7 @@ _MOST_CROPS = 3
 def draw(figure: Figure, debate: DebateData) -> None:
     steps = text.steps(debate)
     ending = textwrap.wrap(f"Verdict: {short(text.reason(debate), 300)}", 105)
-    notes = [*text.remarks(debate), text.balance(debate), text.KEY]
+    notes = [*text.remarks(debate), text.balance(debate), text.key(debate)]
     remarks = [
         (line, AGAINST if index < len(debate.notes) else FAINT)
         for index, remark in enumerate(notes)

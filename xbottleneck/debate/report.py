@@ -42,7 +42,7 @@ class DebateSection(Section):
         self.payload = {"examples": {}}
         self.overview = {
             "figures": accuracy_headline(scores),
-            "debate_notes": _about_flagging(scores),
+            "debate_notes": _about_flagging(scores) + text.hiding(debater.validation),
             "debate_size": scores.size,
             "agreement": percent(scores.get("surrogate_agreement")),
             "is_debate_separate": own.shape != shown.shape or not torch.allclose(own, shown, 1e-3),

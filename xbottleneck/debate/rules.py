@@ -21,12 +21,14 @@ class Board:
         bias: The judge's logits with no feature at all.
         prediction: B: the classifier's own decision.
         maps: B×L×P: each feature's quantized map, flattened.
+        padding: B×L: true for features that only fill the hand up, if there are any.
     """
 
     contributions: Tensor
     bias: Tensor
     prediction: Tensor
     maps: Tensor
+    padding: Tensor | None = None
 
     def whole(self) -> Tensor:
         """B×classes: the judge's logits with every feature."""

@@ -8,7 +8,8 @@ from xbottleneck.base.text import percent, signed, table_text
 from xbottleneck.debate.results import Argument, DebateData
 from xbottleneck.evaluation.explanations import Row
 
-KEY = "Weights are in the model's logits. A name with ? is a machine's guess."
+# A lead of this much is odds of about 60 to 40.
+_NARROW = 0.4
 
 
 class Step(NamedTuple):
@@ -70,6 +71,7 @@ def reason(debate: DebateData) -> str:
     """Who won and why, in one sentence."""
     every, is_for = steps(debate), debate.verdict == debate.prediction
     start = f"{side(debate, is_for)} rather than {side(debate, not is_for)}"
+    start += ", narrowly" * (bool(every) and abs(every[-1].total) < _NARROW)
     ranked = sorted(every, key=lambda step: -abs(step.push))
     won, lost = ([step for step in ranked if step.is_for == own] for own in (is_for, not is_for))
     sums = [sum(abs(step.push) for step in own) for own in (won, lost)]
@@ -77,14 +79,16 @@ def reason(debate: DebateData) -> str:
         return f"{start}, by the judge's bias alone: the arguments do not favour it."
 
     def named(own: list[Step], others: bool = True) -> str:
-        more = f" and {len(own) - 1} more" if own[1:] and others else ""
-        total = sum(step.push for step in (own if others else own[:1]))
-        return f"{own[0].title}{more} ({signed(total)})"
+        if own[1:] and others:
+            total = sum(step.push for step in own)
+            return f"{own[0].title} and {len(own) - 1} more ({signed(total)} together)"
+        return f"{own[0].title} ({signed(own[0].push)})"
 
     if not lost:
         return f"{start}: {named(won)}, with nothing against."
     is_enough = abs(won[0].push) > sums[1]
     verb = "outweighs" if is_enough or len(won) == 1 else "outweigh"
+    verb = "alone " * (is_enough and len(won) > 1) + verb
     return f"{start}: {named(won, not is_enough)} {verb} {named(lost)}."
 
 
@@ -104,13 +108,32 @@ def remarks(debate: DebateData) -> list[str]:
     return [printable(note) for note in debate.notes] + held_out(debate.validation)
 
 
+def key(debate: DebateData) -> str:
+    has_guess = any(step.argument.name and step.argument.name_is_guess for step in steps(debate))
+    return (
+        "A weight is in the model's own scores (logits): +1 multiplies the odds by 2.7."
+        + " A name with ? is a machine's guess." * has_guess
+    )
+
+
 def held_out(held: Mapping[str, float]) -> list[str]:
     if not held.get("size"):
         return []
     return [
-        f"On {held['size']:,} held-out images, the judge's verdict from the arguments alone is the "
+        f"On {held['size']:,} held-out images, a judge who hears only the arguments gives the "
         f"model's answer {percent(held['faithfulness'])} of the time (with random players, "
-        f"{percent(held['random_faithfulness'])})."
+        f"{percent(held['random_faithfulness'])}).",
+        *hiding(held),
+    ]
+
+
+def hiding(held: Mapping[str, float]) -> list[str]:
+    if not {"pro_hiding", "con_hiding"} <= held.keys():
+        return []
+    return [
+        f"On {held['hiding_size']:,} held-out images, hiding the region of a side's first argument "
+        f"weakens that side {percent(held['pro_hiding'])} of the time for the model's answer, and "
+        f"{percent(held['con_hiding'])} for its rival. Near 50% or below, do not trust the regions."
     ]
 
 
@@ -140,4 +163,4 @@ def argument_rows(debate: DebateData) -> list[list[str]]:
 def debate_text(debate: DebateData) -> str:
     table = table_text(argument_rows(debate), right={0, 3, 4})
     lines = [headline(debate), *claims(debate), "", table, "", f"Verdict: {reason(debate)}"]
-    return "\n".join([*lines, balance(debate), KEY, *remarks(debate)])
+    return "\n".join([*lines, balance(debate), key(debate), *remarks(debate)])

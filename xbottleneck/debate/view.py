@@ -105,6 +105,12 @@ class GameView:
         return rules.free_features(self._moves, self._board.contributions.shape[1])
 
     @property
+    def padding(self) -> Tensor:
+        """B×L: true for features that only fill the hand up, where a class has few patterns."""
+        padding = self._board.padding
+        return torch.zeros_like(self.free) if padding is None else padding.clone()
+
+    @property
     def pro_claim(self) -> Tensor | None:
         """B: the proponent's final claim, once it has been made."""
         return None if self._pro_claim is None else self._pro_claim.clone()
