@@ -260,3 +260,14 @@ def test_limits(folder, monkeypatch, limit):
     monkeypatch.setattr(formats, limit, 10)
     with pytest.raises(xb.DataError, match="over the limit of 10"):
         load(folder, TEXT)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r"])
+def test_utf_8_is_never_taken_for_another_encoding(folder, ending):
+    labels = ["淬峨", "other"] * 2
+    names = sorted(path.name for path in folder.rglob("*.*"))
+    records = (
+        f'{{"image": "{name}", "label": "{label}", "spotted": "{answer}"}}'
+        for name, label, answer in zip(names, labels, ["no", "no", "yes", "yes"], strict=True)
+    )
+    assert load(folder, ending.join(records)).classes == ["other", "淬峨"]

@@ -82,7 +82,9 @@ def _check_bytes(path: Path, size: int) -> None:
 
 def _decode(content: bytes, path: Path) -> str:
     # A high threshold, because a table's punctuation would otherwise pass for a wrong encoding.
-    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1)
+    # They come best first; but rare Chinese characters in UTF-8 can rank below their misreading.
+    text = min(matches, key=lambda one: one.encoding != "utf_8" or "\0" in str(one), default=None)
     if text is None:
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor .xlsx or Parquet. "
@@ -138,11 +140,9 @@ def _read_text(text: str, path: Path) -> list[Row]:
 def _read_json(text: str, path: Path) -> pd.DataFrame:
     """A list of records, one record on each line, or a record or a label for each image's name."""
     parse = functools.partial(json.loads, parse_int=str, parse_float=str)
-    is_lines = re.search(r"\}[ \t]*[\r\n]+\{", text)
+    is_lines, lines = re.search(r"\}[ \t]*[\r\n]+\{", text), re.split(r"[\r\n]", text)
     try:
-        found = (
-            [parse(line) for line in text.split("\n") if line.strip()] if is_lines else parse(text)
-        )
+        found = [parse(line) for line in lines if line.strip()] if is_lines else parse(text)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} is not whole JSON: {first_line(error)}.") from error
     if isinstance(found, dict) and [type(one) for one in found.values()] == [list]:
