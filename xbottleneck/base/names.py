@@ -73,6 +73,11 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def plain(name: str) -> str:
+    """A concept's name for a reader: ``breast_color::grey`` is ``breast color: grey``."""
+    return name.replace("::", ": ").replace("_", " ")
+
+
 def quote(text: object) -> str:
     shown = printable(text)
     return f'"{shown[:117]}..."' if len(shown) > 120 else f'"{shown}"'

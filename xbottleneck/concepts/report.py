@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable
-from xbottleneck.base.names import quote_all
+from xbottleneck.base.names import plain, quote_all
 from xbottleneck.base.text import percent
 from xbottleneck.concepts.analyses.curves import accuracy_curve
 from xbottleneck.concepts.analyses.trials import trial_on
@@ -50,11 +50,10 @@ class ConceptSection(Section):
         f1, checks = scores.per_concept.get("concept_f1", {}), checks_of(model)
         weakest = sorted(f1, key=lambda name: f1[name])[:_WEAKEST]
         self.overview |= {"concepts": concepts, "is_mimic": model.mimic, "curve": self._curve()}
-        self.overview["weakest"] = [(name, percent(f1[name])) for name in weakest]
+        self.overview["weakest"] = [(plain(name), percent(f1[name])) for name in weakest]
         if weak := checks.failed + [name for name in weakest if f1[name] < _WEAK_F1]:
-            self.pointers.append(
-                (f"Concepts that it reads badly: {quote_all(weak, 3)}.", "#concepts")
-            )
+            listed = quote_all(map(plain, dict.fromkeys(weak)), 3)
+            self.pointers.append((f"Concepts that it reads badly: {listed}.", "#concepts"))
         places = {name: place for place, names in model.places.items() for name in names}
         counts, accuracy = (
             model.validation.get(n, {}) for n in ("concept_counts", "concept_accuracy")
