@@ -20,6 +20,7 @@ _MOST_TEACHERS = 1000
 _SHARPNESS, _RIDGE = (1.0, 3.0, 6.0), (0.03, 0.3, 3.0)
 # How many images' worth of belief there is in the model's labels as they stand.
 _PRIOR = 2.0
+_MOST_STRETCH = 4.0
 
 
 def calibrated(
@@ -62,4 +63,7 @@ def _mended(truth: Tensor, guessed: Tensor, looks: Tensor, rows: Tensor) -> Tens
 
     trials = itertools.starmap(solved, itertools.product(_SHARPNESS, _RIDGE))
     _, sharpness, weights = min(trials, key=lambda trial: trial[0])
-    return start + (sharpness * (cosines - 1)).exp() @ weights
+    mended = start + (sharpness * (cosines - 1)).exp() @ weights
+    # Regression shrinks all labels to their mean, and a rare value would then never be taught.
+    stretch = (truth.std(0) / mended.std(0).clamp(min=1e-3)).clamp(1, _MOST_STRETCH)
+    return mended.mean(0) + (mended - mended.mean(0)) * stretch
