@@ -45,6 +45,8 @@ def run(bench: Bench, plan: dict[str, int], args: argparse.Namespace) -> None:
         f"\n{title}: {len(audit.patterns)} patterns, {audit.stability}, "
         f"{time.monotonic() - started:.0f} s"
     )
+    for pattern in audit.suspects if not plan else ():
+        print(f"  {pattern}: {pattern.suspect}")
     leaned, found = [], []
     for mark, label in plan.items():
         own = patterns_on(bench, audit, items, label)

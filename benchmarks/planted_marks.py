@@ -31,6 +31,7 @@ PLANS = {
         "WBCAtt": {"watermark": 0, "sticker": 1, "ruler": 2, "frame": 3, "tint": 4},
     },
     "new": {"CUB": {"ink": 2, "grid": 26}, "WBCAtt": {"ink": 3, "grid": 4}},
+    "none": {"CUB": {}, "WBCAtt": {}},
 }
 _CELLS_A_CLASS = {"train": 60, "test": 40}
 _LOOK_ALIKES = 40

@@ -12,7 +12,9 @@ from torch import nn
 from toys import same_weights
 
 import xbottleneck as xb
+from xbottleneck.patterns.clues import Clues
 from xbottleneck.patterns.naming import best_phrases
+from xbottleneck.patterns.suspects import rank_suspects
 
 
 @pytest.fixture(scope="module")
@@ -170,3 +172,20 @@ def test_names_are_marked_as_guesses_and_can_be_set(net, data, tmp_path):
     assert first.title == f"#{first.id} the stamp"
     real = xb.audit(model, data, names=phrases, namer=write_siglip(tmp_path / "s"), effects=False)
     assert {pattern.name for pattern in real.patterns} <= {*phrases, None}
+
+
+def test_a_mark_that_splits_into_small_patterns_still_ranks():
+    def ranked(*cases):
+        patterns = [
+            xb.Pattern(at, name, share, 1.0, [], 1.0, 1.0)
+            for at, (name, share, _) in enumerate(cases)
+        ]
+        rank_suspects(patterns, [clues for *_, clues in cases])
+        return [pattern.suspect for pattern in patterns]
+
+    tint, part = Clues(0.5, 0.5, 0.3, 0.3, 0.9), Clues(0.5, 0.2, 0.3, 0.3, 0.0)
+    assert ranked(("a", 0.07, tint), ("a", 0.5, part)) == [None, None]
+    assert "background colour" in ranked(*[("a", 0.07, tint)] * 4, ("a", 0.5, part))[0]
+    stamp, shared = (Clues(0.98, 0.2, 0.3, novel, 0.0) for novel in (0.4, 0.0))
+    found = ranked(("a", 0.4, stamp), ("b", 0.4, shared), *[("c", 0.2, part)] * 4)
+    assert "stamp" in found[0] and found[1] is None

@@ -9,6 +9,8 @@ from torch.nn import functional
 from xbottleneck.patterns.places import Places
 
 _LEAST_OTHERS = 8
+# With too few other images, a pattern counts as neither shared with them nor new.
+_UNKNOWN_NOVELTY = 0.3
 # In the model's normalised input, where 1 is about a quarter of the range of brightness.
 _LEAST_CAST = 0.15
 
@@ -55,7 +57,7 @@ def measure_clues(
         copies=float(((best @ best.T).sum() - count) / max(count * (count - 1), 1)),
         edge=float(weights.sum(0) @ outward),
         apart=1 - float(centre @ remainder) if rest.sum() > 0.2 * own.sum() else 0.0,
-        novel=1 - float(nearest.quantile(0.95)) if has_others else 0.0,
+        novel=1 - float(nearest.quantile(0.95)) if has_others else _UNKNOWN_NOVELTY,
         cast=_cast(sample.colours, weights, others.colours, outward > 0.7) if has_others else 0.0,
     )
 

@@ -23,9 +23,11 @@ from xbottleneck.patterns.last_layer import LastLayer, logits_from
 from xbottleneck.patterns.places import Reader
 
 _MOST_SOURCES = 48
-_DIRECTIONS = 2
+# The most directions for a class, and the least size of one beside the first. A weaker one is as
+# likely to carry the class's true evidence.
+_DIRECTIONS, _LEAST_DIRECTION = 4, 0.2
 # The weights of staying near the model as it was, and of a pasted pattern not moving its class.
-_ANCHOR, _INVARIANCE = 120.0, 1.0
+_ANCHOR, _INVARIANCE = 30.0, 1.0
 # The weight of an image without its pattern. More restores its class, but also some of the pull.
 _WITHOUT = 0.7
 
@@ -98,7 +100,8 @@ def _basis(swaps: Sequence[Swaps]) -> Tensor:
     found = []
     for one in swaps:
         changes = torch.cat([one.pasted - one.host, one.source - one.without])
-        found.append(torch.linalg.svd(changes, full_matrices=False).Vh[:_DIRECTIONS])
+        _, sizes, found_here = torch.linalg.svd(changes, full_matrices=False)
+        found.append(found_here[sizes >= _LEAST_DIRECTION * sizes[0]][:_DIRECTIONS])
     return torch.linalg.qr(torch.cat(found).T).Q
 
 
