@@ -10,7 +10,6 @@ from torch.nn import functional
 from xbottleneck.language.embeddings import Embedder
 from xbottleneck.patterns.results import Pattern
 
-_CROPS = 3
 # In standard deviations of a crop's scores over the phrases: what the best phrase must reach on
 # average, and on all crops but one.
 _STANDS_OUT, _AGREES = 2.2, 1.2
@@ -20,11 +19,11 @@ _ENOUGH = 12
 
 def guess_names(patterns: Sequence[Pattern], phrases: Sequence[str], embedder: Embedder) -> None:
     """Set each pattern's ``guess``, or leave it None."""
-    examples = [example for pattern in patterns for example in pattern.examples[:_CROPS]]
+    examples = [example for pattern in patterns for example in pattern.examples]
     stamps = [hashlib.sha256(example.image.tobytes()).digest() for example in examples]
     crops = embedder.images(lambda at: examples[at].image, stamps)
     scores = crops @ embedder.texts([f"a photo of {phrase}" for phrase in phrases]).T
-    counts = [len(pattern.examples[:_CROPS]) for pattern in patterns]
+    counts = [len(pattern.examples) for pattern in patterns]
     for pattern, best in zip(patterns, best_phrases(scores, counts), strict=True):
         pattern.guess = None if best is None else phrases[best]
 
