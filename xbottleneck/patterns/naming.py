@@ -12,7 +12,10 @@ from xbottleneck.patterns.results import Pattern
 
 # In standard deviations of a crop's scores over the phrases: what the best phrase must reach on
 # average, and on all crops but one.
-_STANDS_OUT, _AGREES = 2.2, 1.2
+_STANDS_OUT, _AGREES = 2.35, 1.2
+# A phrase that suits every crop says little of any one, so most of its mean score is taken off.
+# Taking all of it would let phrases from another field win, such as "a blue head" for a cell.
+_USUAL = 0.7
 # With fewer patterns than this, their mean is no fair measure of a phrase's usual score.
 _ENOUGH = 12
 
@@ -30,8 +33,7 @@ def guess_names(patterns: Sequence[Pattern], phrases: Sequence[str], embedder: E
 
 def best_phrases(scores: Tensor, counts: list[int]) -> list[int | None]:
     """From crops×phrases scores, and how many of the crops each pattern has."""
-    # Some phrases suit every crop of a data set, and so say nothing of any one pattern.
-    lead = scores - scores.mean(0) * min(len(counts) / _ENOUGH, 1)
+    lead = scores - _USUAL * scores.mean(0) * min(len(counts) / _ENOUGH, 1)
     lead = functional.layer_norm(lead, lead.shape[1:], eps=1e-12)
     # Among a few phrases, none can be many deviations above the rest.
     room = min((scores.shape[1] - 1) ** 0.5 / 4, 1) if scores.shape[1] > 1 else torch.inf
