@@ -43,7 +43,7 @@ function updateLabels(index, logits) {
     select.value = given[at] ?? "";
     select.parentNode.classList.toggle("corrected", at in given);
     const disagrees = truth >= 0 && truth !== said && element("span", { className: "tag wrong" }, "disagrees");
-    const parts = [`The model says ${STATES[said]} (probability `, element("data", { value: chance }, percent(chance)), ") ", disagrees];
+    const parts = [`The model says ${STATES[said]} (`, element("data", { value: chance }, percent(chance)), " likely to be present) ", disagrees];
     select.parentNode.querySelector("p").replaceChildren(...parts.filter(Boolean));
   });
 }
