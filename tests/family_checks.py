@@ -75,7 +75,12 @@ def check(net: nn.Module, input_size: int | tuple[int, int] | None = None) -> No
 def check_debate(net: nn.Module, input_size: int | tuple[int, int] | None = None) -> None:
     """A debate must fit with no layer name, keep the model's output, and map each move."""
     debater = xb.wrap_with_debate(
-        net, rounds=2, players=("greedy", "greedy"), input_size=input_size, codebook_size=8
+        net,
+        rounds=2,
+        players=("greedy", "greedy"),
+        input_size=input_size,
+        codebook_size=8,
+        names=False,
     )
     x = examples(debater.backbone.input_shape)[0][:4]
     with warnings.catch_warnings():
