@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import xbottleneck as xb
-from xbottleneck.backbone import Backbone, Preprocessing
+from xbottleneck.backbone import Backbone, Preprocessing, map_search
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.map_search import _follows_image
 
@@ -266,3 +266,13 @@ def test_maps_from_four_threads_are_the_serial_ones(name):
 def test_attention_is_not_taken_for_a_map_where_the_grid_is_small():
     backbone = xb.wrap_classifier(small("test_vit", img_size=32)).backbone
     assert backbone.feature_map(torch.randn(1, 3, 32, 32)).shape == (1, 64, 2, 2)
+
+
+def test_the_map_is_read_after_its_activation(monkeypatch):
+    """A rectified map can narrowly fail the check that the layer before it passes."""
+    monkeypatch.setattr(
+        map_search, "_follows_image", lambda features, x: bool((features < 0).any())
+    )
+    layers = nn.Conv2d(3, 8, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    backbone = xb.wrap_classifier(nn.Sequential(*layers), input_size=16).backbone
+    assert backbone.require_tap(torch.zeros(1, 3, 16, 16)).module == "1"

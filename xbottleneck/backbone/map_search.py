@@ -78,6 +78,7 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
             candidates = _guesses(source, outputs, x)
         else:
             candidates = _named_by_library(source, final[0] if final else None, outputs, grid)
+        refused = None
         for tap, output in sorted(candidates, key=lambda c: math.prod(c[0].grid) < _USABLE_PLACES):
             if not output.requires_grad or math.prod(tap.grid) == 1:
                 continue
@@ -85,7 +86,10 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
             matters = gradient is not None and tap.as_map(gradient).any()
             is_trusted = is_legacy or (not is_checked and _is_named_as_map(source, tap))
             if matters and (is_trusted or _follows_image(tap.as_map(output), x)):
-                return tap
+                # An activation keeps every value in its place, so the map after it is one too.
+                is_next = refused and (refused.layout, refused.grid) == (tap.layout, tap.grid)
+                return refused if refused and is_next else tap
+            refused = tap if matters and _is_activation(source, tap.module) else None
     return "none of its layers gives features whose places follow the image's"
 
 
@@ -210,6 +214,11 @@ def _earlier_blocks(name: str | None, names: list[str]) -> tuple[str, ...]:
 
 def _is_conv(source: Source, name: str | None) -> bool:
     return name is not None and isinstance(source.net.get_submodule(name), nn.Conv2d)
+
+
+def _is_activation(source: Source, name: str | None) -> bool:
+    kinds = nn.ReLU | nn.LeakyReLU | nn.GELU | nn.SiLU
+    return name is not None and isinstance(source.net.get_submodule(name), kinds)
 
 
 def _is_norm(source: Source, name: str | None) -> bool:
