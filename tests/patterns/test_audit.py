@@ -49,7 +49,7 @@ def test_the_mark_is_the_first_suspect(audit, net, data):
     having = [row for row in range(240) if row % 3 == 0 and row % 10]
     assert sorted(audit.images_with(first)) == having
     assert first.coverage == pytest.approx(0.9, abs=0.03)
-    assert first.effect > 2 * abs(first.random_effect)
+    assert first.effect > 2 * abs(first.random_effect) and "but" not in first.suspect
     assert len({example.row for example in first.examples}) == 6
     assert min(first.examples[0].image.size) >= 96
     assert [p.share for p in audit["red"]] == sorted((p.share for p in audit[0]), reverse=True)

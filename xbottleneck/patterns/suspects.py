@@ -17,6 +17,7 @@ _LEAST_SHARE = 0.08
 _LEAST_NOVEL = 0.05
 # The clues of a mark that is spread out; and what each further suspect of a class keeps.
 _SPREAD, _REPEAT = ("edge", "cast"), 0.8
+_UNCONFIRMED = "; but hiding it alone does not confirm that the model needs it"
 
 
 class _Sign(NamedTuple):
@@ -53,7 +54,11 @@ def rank_suspects(patterns: Sequence[Pattern], clues: Sequence[Clues]) -> None:
         reasons |= _judge_class(members)
     for pattern in sorted(patterns, key=lambda pattern: -pattern.suspicion)[:MOST_SUSPECTS]:
         if pattern.suspicion > _LEAST_SUSPICION:
-            pattern.suspect = reasons[pattern]
+            pattern.suspect = reasons[pattern] + _UNCONFIRMED * _is_unconfirmed(pattern)
+
+
+def _is_unconfirmed(pattern: Pattern) -> bool:
+    return pattern.effect is not None and pattern.effect <= max(pattern.random_effect or 0, 0)
 
 
 def _judge_class(members: Mapping[Pattern, Clues]) -> dict[Pattern, str]:
