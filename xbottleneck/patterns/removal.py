@@ -26,6 +26,8 @@ _MOST_SOURCES = 48
 # The most directions for a class, and the least size of one beside the first. A weaker one is as
 # likely to carry the class's true evidence.
 _DIRECTIONS, _LEAST_DIRECTION = 4, 0.2
+# A narrow layer has fewer directions to spare.
+_FEATURES_A_DIRECTION = 96
 # The weights of staying near the model as it was, and of a pasted pattern not moving its class.
 _ANCHOR, _INVARIANCE = 30.0, 1.0
 # The weight of an image without its pattern. More restores its class, but also some of the pull.
@@ -100,8 +102,9 @@ def _basis(swaps: Sequence[Swaps]) -> Tensor:
     found = []
     for one in swaps:
         changes = torch.cat([one.pasted - one.host, one.source - one.without])
-        _, sizes, found_here = torch.linalg.svd(changes, full_matrices=False)
-        found.append(found_here[sizes >= _LEAST_DIRECTION * sizes[0]][:_DIRECTIONS])
+        _, sizes, directions = torch.linalg.svd(changes, full_matrices=False)
+        most = min(max(changes.shape[1] // _FEATURES_A_DIRECTION, 2), _DIRECTIONS)
+        found.append(directions[sizes >= _LEAST_DIRECTION * sizes[0]][:most])
     return torch.linalg.qr(torch.cat(found).T).Q
 
 
