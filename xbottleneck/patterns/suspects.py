@@ -49,7 +49,7 @@ def rank_suspects(patterns: Sequence[Pattern], clues: Sequence[Clues]) -> None:
         # Nor does a likeness that other classes share, as a transformer's idle tokens do.
         copies = 0.0 if own.novel < _LEAST_NOVEL else own.copies - allowance
         by_class[pattern.class_name][pattern] = own._replace(copies=copies)
-    reasons = {}
+    reasons: dict[Pattern, str] = {}
     for members in by_class.values():
         reasons |= _judge_class(members)
     for pattern in sorted(patterns, key=lambda pattern: -pattern.suspicion)[:MOST_SUSPECTS]:
