@@ -45,8 +45,10 @@ def demo(
     xb.fit(model, data, **how)
     mistakes = xb.evaluate(debater, data, "accuracy", **how).mistakes
     rows = data.rows("test")[mistakes or [0]].tolist()
-    lured = debater.predict([data.inputs[row] for row in rows]).prediction
-    row = rows[int((lured == audit.classes.index(suspect.class_name)).int().argmax())]
+    # The best example is one that the stamp lures both models with, so that a correction mends it.
+    images, lure = [data.inputs[row] for row in rows], audit.classes.index(suspect.class_name)
+    is_lured = [one.predict(images).logits.argmax(1) == lure for one in (debater, model)]
+    row = rows[int((is_lured[0] * (1 + is_lured[1])).argmax())]
     image, truth = data.inputs[row], data.classes[data.labels[row]]
     debate, explanation = debater.explain(image, rival=truth), model.explain(image)
     given = dict(zip(("colour", "shape"), truth.split(), strict=True))
