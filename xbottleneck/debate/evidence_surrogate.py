@@ -15,7 +15,7 @@ from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.rules import Board, pick
 from xbottleneck.debate.surrogate import Hand, Surrogate
 
-_LEADERS = 8
+LEADERS = 8
 _HIDDEN = 128
 _COMPONENTS = 32
 _SHARPNESS = 7.0
@@ -49,7 +49,7 @@ class EvidenceSurrogate(Surrogate):
         super().__init__(channels, places, n_classes, recipe)
         # A feature is best shown by an image of its own class.
         self.kinds = self.favoured = recipe.features or max(8, rounds)
-        self.leaders = min(_LEADERS, n_classes)
+        self.leaders = min(LEADERS, n_classes)
         self.hand_size, self.n_features = self.leaders * self.kinds, n_classes * self.kinds
         self.hessian_weight = recipe.hessian_weight
         self.linear = nn.Linear(channels, n_classes)

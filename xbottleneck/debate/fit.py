@@ -21,6 +21,7 @@ from xbottleneck.data.task import UNKNOWN_CLASS, Task
 from xbottleneck.debate import metrics, trust
 from xbottleneck.debate.directions import class_directions
 from xbottleneck.debate.distil import FeatureMaps, fit_surrogate
+from xbottleneck.debate.evidence_surrogate import LEADERS
 from xbottleneck.debate.example_crops import copy_examples, fill_gallery
 from xbottleneck.debate.hiding import hiding_rates
 from xbottleneck.debate.network import DebateNetwork, MapShape, check_class_count
@@ -161,8 +162,10 @@ def _with_patterns(
     if len(audit.dictionary.mean) != shape.channels:
         raise UsageError("audit= was made at another input size. Wrap with the audit's own.")
     kinds = int(owners[owners >= 0].bincount(minlength=1).max())
-    # A player may count on a hand of some size, however few patterns were found.
-    draft.build(shape, 0, copy.deepcopy(audit.dictionary), max(kinds, recipe.features or _PATTERNS))
+    # A player may count on a hand of some size, however few patterns were found. With features=,
+    # that is so many for each leading class, which the two sides here share.
+    least = math.ceil(recipe.features * min(LEADERS, count) / 2) if recipe.features else _PATTERNS
+    draft.build(shape, 0, copy.deepcopy(audit.dictionary), max(kinds, least))
     draft.pattern_names = [(pattern.name, pattern.name_is_guess) for pattern in audit.patterns]
     draft.surrogate.calibrate(classifier, _batches(draft, data, train[:_USUAL_IMAGES]), owners)
     learns = any(is_trainable(player) for _, player in draft.seated())
