@@ -65,8 +65,8 @@ def test_the_story_names_the_reason(net, data, audit):
     assert debate.claim_names == ("red", "green") and first.name == "the stamp"
     assert first.map[1:9, 39:47].max() == 1 and second.map[1:9, 39:47].max() == 0
     assert first.weight - second.weight + debate.remainder == pytest.approx(debate.margin, abs=1e-4)
-    assert f"red rather than green: the stamp (+{first.weight:.2f})" in str(debate)
-    assert "outweighs" in str(debate) and "with ?" not in str(debate)
+    assert f"red rather than green: the stamp (+{first.weight:.2f}) outweighs" in str(debate)
+    assert "with ?" not in str(debate)
     assert not {"strong", "weak", "wins", "surrogate", "classifier"} & set(str(debate).split())
     assert first.examples[0].size == (96, 96)
 
