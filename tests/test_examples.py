@@ -11,7 +11,11 @@ import nbformat
 import pandas as pd
 import pytest
 import timm
+import torch
 from PIL import Image
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import Compose, Resize, ToTensor
+from users import train
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
@@ -41,7 +45,7 @@ def test_the_readme(run, shapes_folder, tmp_path, monkeypatch, capsys):
     real = timm.create_model
 
     def tiny(name, pretrained=False, **more):
-        net = real("test_resnet", **({"num_classes": 9} | more))
+        net = real("test_resnet", **({"num_classes": 9} | more | {"in_chans": 3}))
         net.pretrained_cfg["input_size"] = (3, 64, 64)
         return net
 
@@ -51,6 +55,8 @@ def test_the_readme(run, shapes_folder, tmp_path, monkeypatch, capsys):
     for name in ("cell", "photo"):
         shutil.copytree(shapes_folder, f"{name}s", ignore=shutil.ignore_patterns("*.csv"))
         Image.open(shapes_folder / table.image[0]).save(f"{name}.jpg")
+    images = ImageFolder("photos", Compose([Resize((64, 64)), ToTensor()]))
+    torch.save(train(images, lambda: tiny("resnet18")).state_dict(), "best.pt")
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     (program,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     exec(program, {})

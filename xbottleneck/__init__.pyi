@@ -8,9 +8,11 @@ from .api.fitting import fit as fit
 from .api.hub import push_to_hub as push_to_hub
 from .api.loading import load as load
 from .api.saving import save as save
+from .backbone.setup import Setup as Setup
 from .base.errors import DataError as DataError
 from .base.errors import NotApplicable as NotApplicable
 from .base.errors import PluginError as PluginError
+from .base.errors import SetupError as SetupError
 from .base.errors import StorageError as StorageError
 from .base.errors import TrainingError as TrainingError
 from .base.errors import UsageError as UsageError

@@ -94,19 +94,23 @@ def downloaded(folder, processor, **config):
 def test_the_processors_settings_and_the_label_names(make, tmp_path):
     classifier = FrozenClassifier.copying(Holder(downloaded(tmp_path, make())))
     theirs = make()(PHOTO, return_tensors="pt").pixel_values[0].float()
-    assert (classifier.backbone.preprocessing(PHOTO) - theirs).abs().mean() < 0.02 * theirs.std()
+    assert torch.equal(classifier.backbone.preprocessing(PHOTO), theirs)
     assert classifier.names == ["rust", "mould"] and not classifier.many_labels
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [(lambda: None, "cannot be loaded"), (lambda: hf.MobileViTImageProcessor(), "does more than")],
-)
-def test_a_processor_that_cannot_be_followed(make, message, tmp_path):
-    net = downloaded(tmp_path, make())
-    with pytest.warns(xb.XBottleneckWarning, match=message):
-        Backbone(net)
+def test_a_processor_that_cannot_be_loaded(tmp_path):
+    net = downloaded(tmp_path, None)
+    with pytest.warns(xb.XBottleneckWarning, match="cannot be loaded"):
+        assert Backbone(net).origins["mean"] == "assumed"
     assert Backbone(xb.declare(net, preprocessing={"mean": 0.25})).preprocessing.mean[0] == 0.25
+
+
+def test_a_processor_is_changed_only_if_plain_values_do_as_it_does(tmp_path):
+    net = downloaded(tmp_path / "plain", hf.ViTImageProcessor())
+    theirs = hf.ViTImageProcessor(size={"height": 64, "width": 64})(PHOTO, return_tensors="pt")
+    assert_close(Backbone(net, 64).preprocessing(PHOTO), theirs.pixel_values[0], atol=0.02, rtol=0)
+    with pytest.raises(xb.UsageError, match="does more than resize"):
+        Backbone(downloaded(tmp_path / "flipping", hf.MobileViTImageProcessor()), 64)
 
 
 def test_many_labels_in_the_config(tmp_path):

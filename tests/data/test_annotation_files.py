@@ -217,10 +217,11 @@ def test_ham10000_keeps_a_lesion_in_one_split(folder):
     table = pd.DataFrame({"lesion_id": [f"HAM_{row // 3}" for row in ROWS], "dx": PETS[ROWS // 3]})
     table["image_id"], table["sex"] = [n[:-4] for n in NAMES], np.resize(["male", "female"], N)
     with warns('values of "lesion_id" are in more than one split.*group='):
-        assert xb.load_images(folder, table, label="dx", concepts=["sex"]).notes
-    data = xb.load_images(folder, table, label="dx", group="lesion_id")
-    lesions = [set((rows // 3).tolist()) for rows in data.splits.values()]
-    assert len(lesions) == 3 and sum(map(len, lesions)) == N // 3
+        assert xb.load_images(folder, table, label="dx", concepts=["sex"], group="").notes
+    for said in ({"group": "lesion_id"}, {"concepts": ["sex"]}):
+        data = xb.load_images(folder, table, label="dx", **said)
+        lesions = [set((rows // 3).tolist()) for rows in data.splits.values()]
+        assert len(lesions) == 3 and sum(map(len, lesions)) == N // 3
 
 
 def test_derm7pt(folder):

@@ -52,10 +52,10 @@ def test_several_pages_and_twelve_bit_colour(folder):
     (folder / "dog/deep.png").write_bytes(
         b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
     )
-    with pytest.warns(xb.XBottleneckWarning) as caught:
-        xb.load_images(folder)
-    said = " ".join(str(one.message) for one in caught)
-    assert "several pages" in said and "nearly black" in said
+    with pytest.warns(xb.XBottleneckWarning, match="several pages"):
+        data = xb.load_images(folder)
+    deep = data.inputs[data.paths.index(folder / "dog/deep.png")]
+    assert deep.getpixel((0, 0)) == (255, 125, 6)
 
 
 def test_a_saved_model_says_when_it_is_scored_on_its_training_images(folder, tmp_path):

@@ -178,7 +178,7 @@ def test_a_large_jpeg_is_decoded_small_and_upright_to_nearly_the_same_input(tmp_
     exif = Image.Exif()
     exif[0x0112] = 6
     xb.datasets.shapes(9).inputs[0].resize((1600, 1104)).save(tmp_path / "a.jpg", exif=exif)
-    assert inputs.open_image(tmp_path / "a.jpg", 128).size == (138, 200)
+    assert inputs.open_image(tmp_path / "a.jpg", least_side=128).size == (138, 200)
     files, steps = inputs.ImageFiles([tmp_path / "a.jpg"]), Preprocessing((3, 64, 64))
     assert (files.quick_batch([0], steps) - files.batch([0], steps)).abs().mean() < 0.02
 

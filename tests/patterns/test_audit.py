@@ -87,7 +87,9 @@ def test_audits_and_repairs_save_load_and_export(data, tmp_path):
     xb.fit(own, data, epochs=5)
     x = data.inputs.batch(range(8), own.backbone.preprocessing)
     for number, model in enumerate((own, timm.create_model("test_resnet", num_classes=3))):
-        audit = xb.audit(xb.declare(model, input_size=64) if number else model, data, names=False)
+        audit = xb.audit(
+            xb.declare(model, input_size=64, check=False) if number else model, data, names=False
+        )
         audit.patterns[0].name = "<b>mine</b>"
         loaded = xb.load(xb.save(audit, tmp_path / f"audit{number}"))
         assert loaded.to_dict() == audit.to_dict() and str(loaded) == str(audit)

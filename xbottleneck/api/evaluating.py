@@ -1,12 +1,13 @@
 """`evaluate`: measuring a model on one split."""
 
 from collections.abc import Iterable, Sequence
-from typing import cast
 
 from torch import nn
 
-from xbottleneck.api.protocol import Model, require_model
+from xbottleneck.api.holding import held
+from xbottleneck.api.protocol import require_model
 from xbottleneck.api.training_images import report_seen
+from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.checks import check_options, check_seed
 from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.devices import DeviceLike, placed
@@ -18,7 +19,7 @@ from xbottleneck.features.cache import CacheLike
 
 
 def evaluate(
-    model: Model,
+    model: nn.Module,
     data: DataLike,
     metrics: ChoiceLike | Iterable[ChoiceLike] | None = None,
     *,
@@ -34,7 +35,7 @@ def evaluate(
     Its ``intervals`` hold each rate's 95% interval, and its ``confusion`` the confusion matrix.
 
     Args:
-        model: A trained concept model, plain classifier or debate.
+        model: Your own classifier; or a trained concept model, plain head or debate.
         data: Its classes and concepts are matched to the model's by name.
         metrics: Names from ``xb.available("metrics")``, or pairs of a name and its options. By
             default, every default metric that applies; the others are listed, with the reason, in
@@ -46,16 +47,20 @@ def evaluate(
         progress: Show progress bars on standard error.
         device: As for `fit`.
     """
-    require_model(model).require_trained("evaluate")
+    if isinstance(model, WrappedModel):
+        model.require_trained("evaluate")
     data = as_data(data, split, progress=progress)
-    rows, trial_type = data.rows(split), model.trial_type
+    rows = data.rows(split)
+    model, data = held(model, data, device, progress)
+    trial_type = require_model(model).trial_type
     chosen, options = choose_metrics(metrics, trial_type), {"players": players}
     given = {name: value for name, value in options.items() if value is not None}
     check_options(trial_type.subject, trial_type.of, given, skip=6)
-    with placed(cast(nn.Module, model), device):
+    with placed(model, device):
         trial = trial_type.of(model, data, rows, check_seed(seed), cache, progress, **given)
         result = measure(trial, chosen, split, were_named=metrics is not None)
     if metrics is None and not result:
         raise DataError(f"The {split} split has no class or concept labels to measure against.")
-    result.notes += report_seen(model, data, rows, split)
+    result.notes += report_seen(require_model(model), data, rows, split)
+    result.setup = model.setup_for(data.inputs.tensor_shape is not None)
     return result

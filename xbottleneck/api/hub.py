@@ -3,8 +3,10 @@
 import json
 import tempfile
 from pathlib import Path
+from typing import cast
 
 import huggingface_hub
+from torch import nn
 
 from xbottleneck.api.evaluating import evaluate
 from xbottleneck.api.hub_files import PREFIX, hub_errors
@@ -39,7 +41,7 @@ def push_to_hub(
     """
     require_model(model).require_trained("upload")
     repo_id = repo_id.removeprefix(PREFIX)
-    evaluation = None if data is None else evaluate(model, data, split=split)
+    evaluation = None if data is None else evaluate(cast(nn.Module, model), data, split=split)
     with tempfile.TemporaryDirectory() as scratch, hub_errors(f"upload to {repo_id}"):
         folder = save(model, Path(scratch) / "model")
         config = json.loads((folder / CONFIG).read_bytes())

@@ -2,8 +2,10 @@
 
 import json
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -22,9 +24,11 @@ from xbottleneck.api.saved_format import (
     WEIGHTS,
     checksum,
 )
-from xbottleneck.backbone import Backbone, rebuild
+from xbottleneck.backbone import Backbone, rebuild, saved_transforms
 from xbottleneck.backbone.declaration import Declaration, Declared
+from xbottleneck.backbone.decoding import Decoding
 from xbottleneck.backbone.probing import probe_input, same_output
+from xbottleneck.backbone.setup import PREPROCESSING, STORED, Origins
 from xbottleneck.backbone.sources import unwrap
 from xbottleneck.backbone.wrapped import Saved, WrappedModel
 from xbottleneck.base.errors import StorageError, first_line, warn
@@ -33,7 +37,21 @@ from xbottleneck.base.version import __version__
 from xbottleneck.concepts.heads.predictors import PredictorLike
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+_DECODING_BEFORE_4 = {"mode": "viewer", "bit_depth": 16}
+_ORIGINS_BEFORE_4: dict[str, Any] = {
+    "of": dict.fromkeys((*PREPROCESSING, "weights", "classes"), STORED),
+    "check": "Unchecked: it was saved by an earlier version.",
+    "is_settled": True,
+}
 _COPY_AGAIN = "Copy or save the model again."
+
+
+class _Given(NamedTuple):
+    """The user's own code, which no saved model holds."""
+
+    net: nn.Module | None
+    predictor: PredictorLike | None
+    transform: Callable[..., Any] | None
 
 
 def load(
@@ -41,6 +59,7 @@ def load(
     *,
     backbone: nn.Module | None = None,
     predictor: PredictorLike | None = None,
+    preprocessing: Callable[..., Any] | None = None,
 ) -> Any:
     """Open a folder that `save` wrote, on the CPU. It runs no code from there.
 
@@ -53,6 +72,8 @@ def load(
         backbone: A model made as the wrapped one was, if `save` said that one would be needed.
             The saved weights go into a copy of it.
         predictor: The module or function that was given as ``predictor=``, if one was.
+        preprocessing: Your transform, if `save` said that it would be needed. It is checked
+            against the one that was saved.
     """
     is_shared = str(path).startswith(hub_files.PREFIX)
     path = hub_files.download(str(path), [CONFIG, WEIGHTS]) if is_shared else path
@@ -61,7 +82,7 @@ def load(
     try:
         weights = _read_weights(folder, config["weights_sha256"])
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            return _rebuild(folder, config, weights, backbone, predictor)
+            return _rebuild(folder, config, weights, _Given(backbone, predictor, preprocessing))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing or wrong" if isinstance(error, KeyError) else first_line(error)
         raise StorageError(
@@ -107,14 +128,10 @@ def _read_weights(folder: Path, expected: str) -> dict[str, Tensor]:
 
 
 def _rebuild(
-    folder: Path,
-    config: dict[str, Any],
-    weights: dict[str, Tensor],
-    net: nn.Module | None,
-    predictor: PredictorLike | None,
+    folder: Path, config: dict[str, Any], weights: dict[str, Tensor], given: _Given
 ) -> Model:
     extra = {n.removeprefix(EXTRA): weights.pop(n) for n in list(weights) if n.startswith(EXTRA)}
-    model = _build(folder, config, net, predictor, extra)
+    model = _build(folder, config, given, extra)
     _fill(model, folder, weights)
     model.restore(config)
     if model.has_own_head and model.backbone.source.declared.legacy:
@@ -122,43 +139,49 @@ def _rebuild(
     return model
 
 
-def _build(
-    folder: Path,
-    config: dict[str, Any],
-    net: nn.Module | None,
-    predictor: PredictorLike | None,
-    extra: dict[str, Tensor],
-) -> Any:
+def _build(folder: Path, config: dict[str, Any], given: _Given, extra: dict[str, Tensor]) -> Any:
     """The model, before its weights go in."""
 
     def build(part: dict[str, Any]) -> Any:
         return METHODS[part["model"]].from_config(part, saved)
 
-    if (inner := config.get("inner")) and not isinstance(net, WrappedModel):
-        held = _build(folder, inner, net, None, {})
+    if (inner := config.get("inner")) and not isinstance(given.net, WrappedModel):
+        held = _build(folder, inner, given._replace(predictor=None), {})
         held.restore(inner)
-        net = held.eval()
-    saved = Saved(folder, _build_backbone(folder, config, net), predictor, build, extra)
+        given = given._replace(net=held.eval())
+    saved = Saved(folder, _build_backbone(folder, config, given), given.predictor, build, extra)
     return build(config)
 
 
-def _build_backbone(folder: Path, config: dict[str, Any], net: nn.Module | None) -> Backbone:
-    if net is None and config["backbone"] is None:
+def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Backbone:
+    if given.net is None and config["backbone"] is None:
         raise StorageError(
             f"The backbone in {folder} cannot be rebuilt from a name. "
             "Pass a model made the same way: xb.load(path, backbone=model)."
         )
-    shape = config["input_shape"]
-    said = config.get("declaration", {"legacy": True})
-    net = rebuild.build(config["backbone"]) if net is None else unwrap(net)[0]
-    statistics = {name: config["preprocessing"][name] for name in ("mean", "std")}
-    declared = Declared(
-        net, Declaration(**said, preprocessing=statistics if len(shape) == 3 else {})
+    net, said = unwrap(rebuild.build(config["backbone"]) if given.net is None else given.net)
+    is_absent = saved_transforms.needs_code(config["preprocessing"])
+    transform = given.transform or (said.transform if is_absent else None)
+    pipeline, shape = (
+        saved_transforms.build(config["preprocessing"], transform),
+        config["input_shape"],
     )
-    backbone = Backbone(declared, shape if len(shape) == 3 else None).to(
-        "cpu", _DTYPES[config["dtype"]]
+    declared = Declaration(
+        **config.get("declaration", {"legacy": True}),
+        decoding=Decoding(**config.get("decoding", _DECODING_BEFORE_4)),
+        inherited=(pipeline, Origins(**config.get("origins", _ORIGINS_BEFORE_4))),
     )
-    backbone.restore(shape, config["preprocessing"])
+
+    def built(declared: Declaration) -> Backbone:
+        backbone = Backbone(Declared(net, declared), shape if len(shape) == 3 else None)
+        backbone.to("cpu", _DTYPES[config["dtype"]]).adopt(pipeline, shape)
+        return backbone
+
+    backbone = built(declared)
+    wiring = backbone.source.wiring
+    # Before version 4, log-probabilities passed for logits, and the weights were fitted to that.
+    if config["format_version"] < 4 and wiring and str(wiring.activation.name).startswith("log_"):
+        return built(replace(declared, output="logits"))
     return backbone
 
 

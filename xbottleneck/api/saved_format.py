@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 FORMAT = "xbottleneck"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 # Stored beside the weights: the backbone's embedding of a fixed input.

@@ -22,7 +22,7 @@ from xbottleneck.api.saved_format import (
     WEIGHTS,
     checksum,
 )
-from xbottleneck.backbone import rebuild
+from xbottleneck.backbone import rebuild, saved_transforms
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import IncompleteSaveWarning, StorageError, first_line, warn
@@ -69,6 +69,12 @@ def _write(model: Model, shape: tuple[int, ...], target: Path) -> None:
         warn(
             "The backbone cannot be rebuilt from a name and arguments. Its weights are saved, "
             "but xb.load will need backbone=, a model made the same way.",
+            IncompleteSaveWarning,
+        )
+    if saved_transforms.needs_code(config["preprocessing"]):
+        warn(
+            "The transform is code of your own, which is not saved. To read images, the loaded "
+            "model will need it again: xb.load(path, preprocessing=transform).",
             IncompleteSaveWarning,
         )
     for message in model.unsaved():
@@ -120,7 +126,9 @@ def _config(model: Model) -> dict[str, Any]:
         "declaration": backbone.source.declared.config(),
         "input_shape": backbone.input_shape,
         "dtype": str(backbone.dtype).removeprefix("torch."),
-        "preprocessing": dataclasses.asdict(backbone.preprocessing),
+        "preprocessing": saved_transforms.describe(backbone.preprocessing),
+        "decoding": dataclasses.asdict(backbone.decoding),
+        "origins": dataclasses.asdict(backbone.origins),
         **model.config(),
     }
 

@@ -2,5 +2,6 @@
 
 from xbottleneck.backbone.adapter import Backbone
 from xbottleneck.backbone.preprocessing import Preprocessing
+from xbottleneck.backbone.transform import Pipeline
 
-__all__ = ["Backbone", "Preprocessing"]
+__all__ = ["Backbone", "Pipeline", "Preprocessing"]

@@ -2,21 +2,25 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from xbottleneck.backbone import entry, spatial
+from xbottleneck.backbone.declaration import Declaration, PreprocessingLike
+from xbottleneck.backbone.decoding import Decoding
+from xbottleneck.backbone.first_guess import first_guess, likely_inputs, said_origins
 from xbottleneck.backbone.hooks import copy_of
 from xbottleneck.backbone.map_search import find_tap
 from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.backbone.probing import evaluating, probe_input, same_output
+from xbottleneck.backbone.setup import DECLARED, PREPROCESSING, STORED, Setup
 from xbottleneck.backbone.sources import source_of, unwrap
-from xbottleneck.base.checks import check_count
+from xbottleneck.backbone.transform import Pipeline, does_as, is_processor
 from xbottleneck.base.devices import moved
 from xbottleneck.base.errors import DataError, UsageError, first_line
 from xbottleneck.base.names import shape_text
@@ -34,12 +38,15 @@ class Backbone(nn.Module):
     Args:
         net: Any module that gives one vector for each input.
         input_size: One side, or height and width, in place of the model's own size.
-        preprocessing: Fields of `Preprocessing` to change, such as ``{"crop_pct": 1.0}``.
+            With the channels too, it is the shape of tensors that are already preprocessed.
+        preprocessing: A transform; or fields of `Preprocessing` to change.
 
     Attributes:
         net: The copy.
         source: What its library says about it.
-        preprocessing: How images become inputs.
+        preprocessing: How images become inputs, and
+        decoding: how files become images.
+        origins: Where each part of that came from.
         input_shape: One input's shape, and
         width: D. Both are None for a plain module of unknown input, until it has seen a batch.
     """
@@ -50,7 +57,7 @@ class Backbone(nn.Module):
         self,
         net: nn.Module,
         input_size: int | Sequence[int] | None = None,
-        preprocessing: Mapping[str, Any] | None = None,
+        preprocessing: PreprocessingLike | None = None,
     ) -> None:
         super().__init__()
         net, declared = unwrap(net)
@@ -59,19 +66,24 @@ class Backbone(nn.Module):
         sample = next((w for w in weights if w.is_floating_point()), torch.empty(0))
         # Follows .to(), so that device and dtype are known even for a module with no weights.
         self.register_buffer("_anchor", sample.new_empty(0), persistent=False)
-        changes = {**declared.preprocessing, **(preprocessing or {})}
-        size = changes.pop("input_size", declared.input_size)
-        self.source = source_of(self.net, replace(declared, preprocessing=changes))
-        self.preprocessing = self.source.preprocessing()
+        declared = declared.with_preprocessing(input_size, preprocessing)
+        self.source = source_of(self.net, declared)
+        self.preprocessing, self.origins = first_guess(self.source)
+        # The user's own training most likely read its files with Pillow alone.
+        is_own = declared.checkpoint or (
+            declared.transform and not is_processor(declared.transform)
+        )
+        self.decoding = declared.decoding.over(Decoding("pillow" if is_own else None))
         self.input_shape: tuple[int, ...] | None = None
         self.width: int | None = None
         # For each shape of input, where its map is, or why it has none.
         self._taps: dict[tuple[int, ...], spatial.Tap | str] = {}
         self._may_reorder = self.source.is_stock
-        self._find_shape(size if input_size is None else input_size)
+        self._find_shape(declared.input_size)
         if self.input_shape is not None and len(self.input_shape) == 3:
             self._study(self.accept(probe_input(self.input_shape).to(self.device)))
-        self.preprocessing = self.preprocessing.updated(changes)
+        self.preprocessing = self.preprocessing.updated(declared.preprocessing)
+        self.origins = self.origins.updated(said_origins(self.source, self.origins))
         self.train()
 
     def _study(self, x: Tensor) -> None:
@@ -80,10 +92,14 @@ class Backbone(nn.Module):
         source.study(x)
         if source.is_stock:
             return
-        if not entry.is_passed_on(self.net, source.core, x) and (
-            top := entry.pixel_range(self.net, x)
+        is_open = not (source.declared.transform or source.declared.inherited)
+        if (
+            is_open
+            and not entry.is_passed_on(self.net, source.core, x)
+            and (top := entry.pixel_range(self.net, x))
         ):
             self.preprocessing = self.preprocessing.updated({"mean": 0.0, "std": 1 / top})
+            self.origins = self.origins.updated({"mean": STORED, "std": STORED})
         if source.is_known:
             # Their code may call .view() on what is no longer contiguous.
             with torch.no_grad(), suppress(RuntimeError):
@@ -123,29 +139,30 @@ class Backbone(nn.Module):
         self.net.train(mode and not self.frozen)
         return self
 
+    def setup(
+        self, classes: Sequence[str], on_tensors: bool = False, own_head: bool = True
+    ) -> Setup:
+        """``own_head`` is False if the classes are those of a head that we fitted."""
+        shape = self.input_shape or ()
+        pipeline = self.preprocessing if len(shape) == 3 and not on_tensors else None
+        origins = self.origins if own_head else self.origins.updated({"classes": STORED})
+        return Setup.of(pipeline, shape, self.decoding, origins, classes)
+
     def _find_shape(self, size: int | Sequence[int] | None) -> None:
-        if size is None:
-            shapes = self.source.likely_shapes(self.preprocessing.input_size)
-        else:
-            sides = tuple(size) if isinstance(size, Sequence) else (size, size)
-            if len(sides) not in (2, 3):
-                raise UsageError(f"input_size must be a side, or height and width; got {size!r}.")
-            sides = tuple(check_count("input_size", side) for side in sides)
-            own = self.preprocessing.input_size
-            full = self.preprocessing.updated({"input_size": (*own[: 3 - len(sides)], *sides)})
-            is_open = self.source.is_known and len(sides) == 2
-            shapes = self.source.likely_shapes(full.input_size) if is_open else [full.input_size]
-        errors = []
-        for shape in shapes:
+        """Take the first likely preprocessing, or shape of tensors, that the model runs on."""
+        tries, errors = list(likely_inputs(self.source, self.preprocessing, size)), []
+        for shape, pipeline in tries:
             try:
                 self.measure(shape)
-                return
             except DataError as error:
                 errors.append(error.__cause__ or error)
+            else:
+                self.preprocessing = pipeline() if pipeline else self.preprocessing
+                return
         # A module of the user's own may take an input that cannot be guessed.
-        if size is not None or self.source.is_stock:
+        if size is not None or self.source.is_stock or self.source.declared.transform:
             raise UsageError(
-                f"The model does not run on inputs of shape {shape_text(shapes[0])} "
+                f"The model does not run on inputs of shape {shape_text(tries[0][0])} "
                 f"({first_line(errors[0])}). Pass input_size= with the size that it was built for; "
                 "timm's transformers take img_size= in timm.create_model."
             ) from errors[0]
@@ -156,14 +173,40 @@ class Backbone(nn.Module):
             self.width = None  # it may depend on the shape
         self.width = self.probe(shape).shape[1]
         self.input_shape = tuple(shape)
-        if len(shape) == 3:
+        if len(shape) == 3 and isinstance(self.preprocessing, Preprocessing):
             self.preprocessing = self.preprocessing.updated({"input_size": tuple(shape)})
 
-    def restore(self, shape: Sequence[int], preprocessing: Mapping[str, Any]) -> None:
-        """Adopt a saved input shape and preprocessing."""
-        if tuple(shape) != self.input_shape:
+    def adopt(self, pipeline: Pipeline, shape: Sequence[int] | None = None) -> None:
+        """Take another preprocessing, and the shape of its inputs unless one is given."""
+        if (shape := tuple(shape or pipeline.input_size)) != self.input_shape:
             self.measure(shape)
-        self.preprocessing = Preprocessing(**preprocessing)
+        self.preprocessing = pipeline
+
+    def take_setup(self, other: "Backbone") -> None:
+        """Read images as another copy of the same model does, unless that defies a declaration."""
+        ours, theirs = self.preprocessing, other.preprocessing
+        said = [name for name in PREPROCESSING if self.origins[name] == DECLARED]
+        if isinstance(ours, Preprocessing) and isinstance(theirs, Preprocessing):
+            differs = any(getattr(ours, name) != getattr(theirs, name) for name in said)
+        else:
+            differs = bool(said) and not does_as(ours, theirs)
+        if differs:
+            raise UsageError(
+                "audit= was made with other preprocessing than you declared here. Leave either out."
+            )
+        self.adopt(theirs, other.input_shape)
+        self.decoding, self.origins = other.decoding, other.origins
+
+    def declaration(self) -> Declaration:
+        """What makes another backbone, of this model or of one around it, read images alike."""
+        return replace(
+            self.source.declared,
+            input_size=None,
+            preprocessing={},
+            transform=None,
+            decoding=self.decoding,
+            inherited=(self.preprocessing, self.origins),
+        )
 
     def probe(self, shape: Sequence[int]) -> Tensor:
         """The 1×D embedding of a fixed noise input, which tells two backbones' behaviour apart."""
@@ -231,7 +274,7 @@ class Backbone(nn.Module):
         if x.ndim < 2 or x.shape[0] == 0:
             raise self._wrong_shape(x, "that is not a batch of one input or more")
         if self.source.is_stock:
-            if x.ndim != 4 or x.shape[1] != self.preprocessing.input_size[0]:
+            if x.ndim != 4 or x.shape[1] != self.source.input_channels():
                 raise self._wrong_shape(x)
             if not x.is_floating_point():
                 raise DataError(

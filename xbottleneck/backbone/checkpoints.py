@@ -1,76 +1,195 @@
 """A user's own checkpoint, as a model."""
 
+import argparse
+import dataclasses
+import math
 import re
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
-from timm.models import load_state_dict
+import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from xbottleneck.backbone.rebuild import create
+from xbottleneck.backbone.declaration import Checkpoint, Declared
+from xbottleneck.backbone.rebuild import TORCHVISION, create
 from xbottleneck.backbone.sources import unwrap
-from xbottleneck.base.errors import StorageError, first_line
+from xbottleneck.base.errors import StorageError, UsageError, first_line
 from xbottleneck.base.names import quote, quote_all
+
+Weights = dict[str, Tensor]
 
 _OWN_MODEL = (
     "If the model is a module of your own, name a function that builds it, as MODULE:FUNCTION."
 )
 # What training scripts save beside a model, and which never runs in it.
 _FOR_TRAINING = re.compile(r"\b(\w*_)?(loss|criterion|metrics?|ema|teacher)(_\w*)?\.")
+_TORCHVISION_HEAD = re.compile(r"\b(fc|head|classifier(\.\d+)?)\.weight$")
+_NOT_A_MODEL = re.compile(r"optim|sched|scaler|callbacks|loops|rng")
+_CLASS_KEYS = re.compile(
+    r"(class(es)?|labels?)_?names|classes|labels|names"
+    r"|(class|label)(_to_|2)(id|idx|index)|(id|idx|index)(_to_|2)(class|label)"
+)
+# Plain values that scripts put beside the weights: their arguments, and a best score from numpy.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    np.dtype,
+    np.float64(0).__reduce__()[0],
+    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int64", "str")),
+]
 
 
-def from_checkpoint(name: str, path: Path, size: int | None = None) -> nn.Module:
+def from_checkpoint(
+    name: str, path: Path, size: int | None = None, which: str | None = None
+) -> nn.Module:
     """The architecture with the file's weights, and with the file's classes and input channels."""
-    weights = _read(path)
+    content = _read(path)
+    weights = _weights(content, path)
     config, arguments = timm.get_pretrained_cfg(name) if timm.is_model(name) else None, {}
+
+    def named(layer: str) -> Tensor | None:
+        found = [key for key in weights if f".{key}".endswith(f".{layer}")]
+        return weights[min(found, key=len)] if found else None
+
     for argument, part, axis in (("num_classes", "classifier", 0), ("in_chans", "first_conv", 1)):
         layers: Any = getattr(config, part, None) or ""
-        ending = f".{layers if isinstance(layers, str) else layers[0]}.weight"
-        if found := [key for key in weights if f".{key}".endswith(ending)]:
-            arguments[argument] = weights[min(found, key=len)].shape[axis]
-    return _fill(create(name, pretrained=False, size=size, **arguments), weights, name, path)
+        if (
+            weight := named(f"{layers if isinstance(layers, str) else layers[0]}.weight")
+        ) is not None:
+            arguments[argument] = weight.shape[axis]
+    if TORCHVISION.fullmatch(name):
+        heads = [key for key in weights if _TORCHVISION_HEAD.search(key)]
+        arguments = {"num_classes": len(weights[heads[-1]])} if heads else {}
+    stored, positions, patches = None, named("pos_embed"), named("patch_embed.proj.weight")
+    if size is None and positions is not None and patches is not None and positions.ndim == 3:
+        # Rounding down leaves out the class token and any registers.
+        stored = math.isqrt(positions.shape[1]) * patches.shape[-1]
+    net = create(name, pretrained=False, size=size or stored, **arguments)
+    return _filled(net, content, name, path, which, stored)
 
 
-def with_checkpoint(net: nn.Module, name: str, path: Path) -> nn.Module:
+def with_checkpoint(net: nn.Module, name: str, path: Path, which: str | None = None) -> nn.Module:
     """A model that is already built, with the file's weights."""
-    _fill(unwrap(net)[0], _read(path), name, path)
-    return net
+    return _filled(net, _read(path), name, path, which)
 
 
-def _fill(net: nn.Module, given: dict[str, Tensor], name: str, path: Path) -> nn.Module:
+def is_torchscript(path: Path) -> bool:
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
+def _filled(
+    given: nn.Module,
+    content: Any,
+    name: str,
+    path: Path,
+    which: str | None,
+    size: int | None = None,
+) -> nn.Module:
+    net, declared = unwrap(given)
     wanted = net.state_dict()
+    sets = _sets_of_weights(wanted, content, name, path)
+    keys = [key for key in sets if which is None or f".{which}." in f".{key}."]
+    if not keys:
+        held = quote_all(sets) if len(sets) > 1 else "only one set, so leave --weights out"
+        raise UsageError(f"{path} has no weights called {quote(which)}. It has {held}.")
+    chosen = which if which in sets else keys[0]
+    net.load_state_dict(sets[chosen], strict=False)
+    titles = {key: f"{quote(key)} in {path.name}" if len(sets) > 1 else path.name for key in sets}
+    others = {titles[key]: own for key, own in sets.items() if key != chosen}
+    is_chosen = which is not None or not others
+    checkpoint = Checkpoint(titles[chosen], is_chosen, others, _stored_classes(content), size)
+    return Declared(net.eval(), dataclasses.replace(declared, checkpoint=checkpoint))
+
+
+def _sets_of_weights(wanted: Weights, content: Any, name: str, path: Path) -> dict[str, Weights]:
+    """Each whole set of the model's weights, by its key. Averages and teachers come last."""
+    given = _weights(content, path)
     # Lightning and other wrappers put their own attribute's name before every key.
     first = next(iter(wanted))
     prefixes = [key.removesuffix(first) for key in given if f".{key}".endswith(f".{first}")]
-    prefix = min(prefixes, key=lambda one: (bool(_FOR_TRAINING.search(one)), len(one)), default="")
-    weights = {key.removeprefix(prefix): given[key] for key in given if key.startswith(prefix)}
-    for key, value in wanted.items():
-        saved = tuple(weights[key].shape) if key in weights else "absent"
-        if saved != tuple(value.shape) and not key.endswith("num_batches_tracked"):
-            raise StorageError(
-                f"{path} does not fit {quote(name)}: the weight {key} is {saved} in the file and "
-                f"{tuple(value.shape)} in the model. Check the architecture and the input size. "
-                f"{_OWN_MODEL}"
-            )
-    placed = {prefix + key for key in wanted}
-    if extra := [key for key in given if key not in placed and not _FOR_TRAINING.search(key)]:
+    prefixes.sort(key=lambda one: (bool(_FOR_TRAINING.search(one)), len(one)))
+    sets, misfits = {}, []
+    for prefix in prefixes or [""]:
+        own = {key: given[prefix + key] for key in wanted if prefix + key in given}
+        if misfit := _misfit(wanted, own):
+            misfits.append(misfit)
+        else:
+            sets[prefix] = own
+    if not sets:
+        raise StorageError(
+            f"{path} does not fit {quote(name)}: {misfits[0]}. Check the architecture and the "
+            f"input size. {_OWN_MODEL}"
+        )
+    placed = {prefix + key for prefix in sets for key in wanted}
+    # A lone tensor beside a state dict, such as the last loss, is no part of a model.
+    is_nested = any(isinstance(entry, Mapping) for entry in content.values())
+    spare = [key for key in given if key not in placed and not (is_nested and key in content)]
+    if extra := [key for key in spare if not _FOR_TRAINING.search(key)]:
         raise StorageError(
             f"{path} does not fit {quote(name)}, which has no place for {quote_all(extra)}. "
             f"Check the architecture. {_OWN_MODEL}"
         )
-    net.load_state_dict(weights, strict=False)
-    return net.eval()
+    return {prefix.rstrip("."): own for prefix, own in sets.items()}
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _misfit(wanted: Weights, given: Weights) -> str | None:
+    for key, value in wanted.items():
+        saved = tuple(given[key].shape) if key in given else "absent"
+        if saved != tuple(value.shape) and not key.endswith("num_batches_tracked"):
+            return f"the weight {key} is {saved} in the file and {tuple(value.shape)} in the model"
+    return None
+
+
+def _read(path: Path) -> Any:
     if not path.is_file():
         raise StorageError(f"The checkpoint {path} is not a file.")
+    if is_torchscript(path):
+        raise StorageError(f"{path} is a whole model, in TorchScript. Name it in MODEL's place.")
     try:
-        weights = load_state_dict(str(path), weights_only=True)
-        return {key: value for key, value in weights.items() if isinstance(value, Tensor)}
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals(_HARMLESS):
+            return torch.load(path, "cpu", weights_only=True)
     except Exception as error:
         raise StorageError(
             f"{path} cannot be read as weights alone ({first_line(error)[:80]}). Save it with "
             "torch.save(model.state_dict(), path), or as safetensors."
         ) from error
+
+
+def _entries(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything within nested dicts, under its dotted key."""
+    content = vars(content) if isinstance(content, argparse.Namespace) else content
+    for key, value in content.items() if isinstance(content, Mapping) else ():
+        yield f"{prefix}{key}", value
+        if not _NOT_A_MODEL.search(str(key)):
+            yield from _entries(value, f"{prefix}{key}.")
+
+
+def _weights(content: Any, path: Path) -> Weights:
+    found = {key: value for key, value in _entries(content) if isinstance(value, Tensor)}
+    if not found:
+        raise StorageError(f"{path} holds no weights. Save model.state_dict() in it.")
+    return found
+
+
+def _stored_classes(content: Any) -> list[str] | None:
+    """From a list of names, or a dict of name to index or of index to name."""
+    for key, value in _entries(content):
+        if not _CLASS_KEYS.fullmatch(key.rpartition(".")[2].lower()):
+            continue
+        if isinstance(value, Mapping):
+            is_by_name = all(isinstance(index, int) for index in value.values())
+            names = {str(v): k for k, v in value.items()} if is_by_name else value
+            names = {str(index): name for index, name in names.items()}
+            value = [names.get(str(index)) for index in range(len(names))]
+        if isinstance(value, list | tuple) and value and all(isinstance(n, str) for n in value):
+            return list(map(str, value))
+    return None

@@ -1,6 +1,6 @@
 """The classifier that is being explained: the user's own model, or one of our wrapped ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self, cast
 
@@ -10,8 +10,10 @@ from torch.nn import functional
 
 from xbottleneck.backbone import spatial
 from xbottleneck.backbone.adapter import Backbone
+from xbottleneck.backbone.declaration import PreprocessingLike
 from xbottleneck.backbone.fused import FusedCopy
 from xbottleneck.backbone.hooks import copy_of
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.backbone.wrapped import Saved, WrappedModel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
@@ -59,7 +61,7 @@ class FrozenClassifier(nn.Module):
         cls,
         model: nn.Module,
         input_size: int | Sequence[int] | None = None,
-        preprocessing: Mapping[str, Any] | None = None,
+        preprocessing: PreprocessingLike | None = None,
         keep_holder: bool = False,
     ) -> Self:
         """From a copy of any classifier. A wrapped one keeps its own size and preprocessing.
@@ -93,6 +95,9 @@ class FrozenClassifier(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
+
+    def setup(self, on_tensors: bool) -> Setup:
+        return self.backbone.setup(self.names, on_tensors, self.has_own_head)
 
     def select_concept(self, name: str) -> None:
         """Score one concept's values from now on, in place of the classes."""

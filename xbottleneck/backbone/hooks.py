@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -52,5 +53,6 @@ def hooked(
 
 def copy_of(module: _Module) -> _Module:
     """A deep copy, which is safe to take while another thread has the module `hooked`."""
-    with _changing:
+    # With gradients on, a copy of TorchScript's weights stays tied to the originals.
+    with _changing, torch.no_grad():
         return copy.deepcopy(module)

@@ -47,6 +47,11 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
     a tensor is a map, its places must also be seen to follow the image's.
     """
     wiring, is_legacy = source.study(x), source.declared.legacy
+    if source.is_scripted and not source.is_known:
+        return (
+            "its layers are in TorchScript, whose features cannot be read. Pass the module that "
+            f"it was scripted from. {_PIXEL_METHODS}"
+        )
     if source.is_known and not (source.is_stock or source.is_alone(wiring)):
         return (
             "it runs several image models, or one several times, so no one map holds its "

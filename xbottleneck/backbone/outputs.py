@@ -12,6 +12,8 @@ from xbottleneck.backbone.declaration import Declaration
 from xbottleneck.base.errors import UsageError
 
 _ACTIVATIONS = {"sigmoid": "sigmoid", "expit": "sigmoid", "softmax": "softmax"}
+_ACTIVATIONS |= {"log_softmax": "log_softmax", "log_sigmoid": "log_sigmoid"}
+SIGMOIDS = ("sigmoid", "log_sigmoid")
 # Where transformers, and modules that follow it, put a classifier's or an encoder's result.
 _KEYS = ("logits", "pooler_output")
 
@@ -51,7 +53,7 @@ class Activation:
     """What turned a model's logits into its output.
 
     Attributes:
-        name: ``"sigmoid"`` or ``"softmax"``; None if the output is logits.
+        name: ``"sigmoid"`` or ``"softmax"``, or either after ``log_``; None for logits.
         is_last: Whether nothing follows it. Its input is then read directly, which is exact even
             where a probability has been rounded to 0 or 1.
     """
@@ -64,6 +66,11 @@ class Activation:
         """From the B×n output of one pass, and what was seen during it."""
         if declared.output == "logits" or declared.legacy:
             return cls()
+        if seen.call and output.max() <= 0 and seen.call[2].numel() == output.numel():
+            name, result = seen.call[0], seen.call[2].reshape(output.shape)
+            logs = result if name.startswith("log_") else result.log()
+            if torch.allclose(logs, output, atol=1e-4):
+                return cls("log_" + name.removeprefix("log_"), is_last=True)
         if output.min() < 0 or output.max() > 1:
             if declared.output == "probabilities":
                 raise UsageError(

@@ -11,14 +11,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from xbottleneck.backbone.decoding import DECODED
 from xbottleneck.base.checks import check_choice, check_count, check_number
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.limits import MAX_IMAGE_PIXELS
 
 Box = tuple[float, float, float, float]
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 _INTERPOLATIONS = [method.name.lower() for method in Image.Resampling]
 _MODES = {1: "L", 3: "RGB"}
 
@@ -38,8 +39,8 @@ class Preprocessing:
     """
 
     input_size: tuple[int, int, int]
-    mean: tuple[float, ...] = _IMAGENET_MEAN
-    std: tuple[float, ...] = _IMAGENET_STD
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
     crop_pct: float = 1.0
     crop_mode: str = "center"
     interpolation: str = "bicubic"
@@ -83,8 +84,11 @@ class Preprocessing:
         x, y = size[0] / fit_width, size[1] / fit_height
         return left * x, top * y, (left + self.input_size[2]) * x, (top + self.input_size[1]) * y
 
+    def locate(self, image: Image.Image) -> Box:
+        return self.crop_box(image.size)
+
     def __call__(self, image: Image.Image) -> Tensor:
-        """An 8-bit image as a C×H×W tensor."""
+        """An image as a C×H×W tensor."""
         return torch.from_numpy(self.as_array(image)).permute(2, 0, 1)
 
     def as_array(self, image: Image.Image) -> np.ndarray:
@@ -95,7 +99,10 @@ class Preprocessing:
                 f"The model takes {channels} channels, but images are read with 1 or 3. "
                 "Give it tensors, through xb.load_tensors."
             )
-        image = image.convert(_MODES[channels])
+        # Grey is resized once, and then given to every channel.
+        is_deep = image.mode == "F" and DECODED in image.info
+        is_grey = is_deep or (image.mode == "L" and self.crop_mode != "border")
+        image = image if is_grey else image.convert(_MODES[channels])
         resample = Image.Resampling[self.interpolation.upper()]
         fit_width, fit_height, left, top = self._geometry(image.size)
         if fit_width * fit_height > 64 * height * width and min(left, top) >= 0:
@@ -105,16 +112,19 @@ class Preprocessing:
             # As timm does: a border has the mean colour, and any other padding is black.
             fill = tuple(round(255 * mean * (self.crop_mode == "border")) for mean in self.mean)
             resized = image.resize((fit_width, fit_height), resample)
-            image = Image.new(image.mode, (width, height), fill)
+            image = Image.new(image.mode, (width, height), fill[0] if is_grey else fill)
             image.paste(resized, (-left, -top))
         pixels = np.asarray(image).reshape(height, -1).astype(np.float32)
+        pixels = pixels.repeat(channels, 1) if is_grey else pixels
         pixels /= 255
         pixels -= np.tile(np.array(self.mean, np.float32), width)
         pixels /= np.tile(np.array(self.std, np.float32), width)
         return pixels.reshape(height, width, channels)
 
-    def restore(self, x: Tensor) -> Tensor:
-        """A preprocessed C×H×W tensor back on the scale of 0 to 1."""
+    def restore(self, x: Tensor) -> Tensor | None:
+        """A preprocessed C×H×W tensor back on the scale of 0 to 1, if it has as many channels."""
+        if len(x) != len(self.mean):
+            return None
         mean, std = (torch.tensor(values)[:, None, None] for values in (self.mean, self.std))
         return x.float().cpu() * std + mean
 

@@ -1,9 +1,11 @@
 """Describing a model by name and arguments, and building it again with no network."""
 
+import re
 from typing import Any
 
 import timm
 import torch
+import torchvision
 from torch import nn
 
 from xbottleneck.backbone.adapter import Backbone
@@ -14,6 +16,8 @@ from xbottleneck.base.devices import CPU
 from xbottleneck.base.errors import UsageError, first_line
 from xbottleneck.base.names import quote, suggest
 
+TORCHVISION = re.compile(r"torchvision(\.models)?:(?P<name>\w+)")
+
 
 def require_known(name: str) -> None:
     if not (timm.is_model(name) or name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))):
@@ -21,7 +25,9 @@ def require_known(name: str) -> None:
 
 
 def create(name: str, *, pretrained: bool, size: int | None = None, **arguments: Any) -> nn.Module:
-    """A timm model by name. ``size`` reaches the families that are built for one input size."""
+    """By timm's name, or ``torchvision:NAME``. ``size`` reaches those built for one input size."""
+    if match := TORCHVISION.fullmatch(name):
+        return _from_torchvision(match["name"], pretrained, size, arguments)
     require_known(name)
     try:
         config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
@@ -32,6 +38,23 @@ def create(name: str, *, pretrained: bool, size: int | None = None, **arguments:
         fix = " Check the name and the network, or start from random weights." if pretrained else ""
         raise UsageError(
             f"timm could not create {quote(name)}: {first_line(error)}.{fix}"
+        ) from error
+
+
+def _from_torchvision(
+    name: str, pretrained: bool, size: int | None, arguments: dict[str, Any]
+) -> nn.Module:
+    known = torchvision.models.list_models(torchvision.models)
+    if name not in known:
+        raise UsageError(f"torchvision has no classifier {quote(name)}.{suggest(name, known)}")
+    arguments |= {"image_size": size} if size and name.startswith("vit") else {}
+    try:
+        return torchvision.models.get_model(
+            name, weights="DEFAULT" if pretrained else None, **arguments
+        )
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"torchvision could not create {quote(name)}: {first_line(error)}."
         ) from error
 
 

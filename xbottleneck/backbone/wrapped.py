@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from xbottleneck.backbone.adapter import Backbone
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
 
@@ -28,6 +29,14 @@ class WrappedModel(nn.Module, ABC):
     @property
     def num_classes(self) -> int:
         return len(self.classes)
+
+    @property
+    def setup(self) -> Setup:
+        """How it runs the user's model, and where each part of that came from."""
+        return self.setup_for(on_tensors=False)
+
+    def setup_for(self, on_tensors: bool) -> Setup:
+        return self.backbone.setup(self.classes, on_tensors, self.has_own_head)
 
     @property
     def title(self) -> str:

@@ -22,6 +22,10 @@ class UsageError(XBottleneckError, ValueError):
     """An argument is wrong, or the model is not ready for the call."""
 
 
+class SetupError(UsageError):
+    """The labelled images do not bear out the way in which the model is run."""
+
+
 class TrainingError(XBottleneckError, RuntimeError):
     """Training could not go on."""
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 _YES = frozenset({"yes", "y", "true", "t", "wahr", "vrai", "verdadero"})
@@ -108,6 +109,12 @@ def repeated(names: Iterable[str]) -> str | None:
             return name
         seen.add(key(name))
     return None
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Namesakes get their position: ImageNet has a crane that flies and a crane that lifts."""
+    uses = Counter(map(key, names))
+    return [f"{name} ({at})" if uses[key(name)] > 1 else name for at, name in enumerate(names)]
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -38,6 +38,8 @@ _FLAGS = {
     "classes=": "--classes FILE",
     "input_size=": "--input-size",
     "points=": "--points FILE",
+    "bit_depth=": "--bit-depth",
+    "preprocessing=": "--transform FILE.py:NAME",
     "mimic=": "--mimic",
     "backbone=": "--backbone MODULE:FUNCTION",
 }

@@ -17,13 +17,11 @@ def audit(
     out: Annotated[
         Path, typer.Option("--out", "-o", help="A folder for the page, the audit and a debate.")
     ] = Path("audit"),
-    checkpoint: classifiers.Checkpoint = None,
+    setup: classifiers.Setup = classifiers.NOTHING_SAID,
     backbone: classifiers.Backbone = None,
-    classes: options.ClassNames = None,
     only: Annotated[
         list[str] | None, typer.Option(help="A class to audit; repeat for more.")
     ] = None,
-    input_size: options.InputSize = None,
     tables: options.Tables = options.NO_TABLES,
     names: Annotated[bool, typer.Option(help="Guess names. It needs the extra text.")] = True,
     phrases: Annotated[
@@ -43,8 +41,7 @@ def audit(
     out = out.expanduser()
     for name in ("audit", "debate"):
         check_target(out / name)
-    net = classifiers.classifier(model, checkpoint, input_size, backbone)
-    net = classifiers.declared(net, options.lines(classes), tables.many_labels, input_size)
+    net = classifiers.classifier(model, setup, backbone, tables.many_labels)
     data, how = tables.images(folder), dict[str, Any](seed=seed, cache=cache, device=device)
     options.say(repr(data))
     named = names and (options.lines(phrases) or True)
@@ -73,6 +70,7 @@ def remove(
     pattern: Annotated[list[int] | None, typer.Option(help="An id; repeat for more.")] = None,
     marks: Annotated[Path | None, typer.Option(help="The marks from the page.")] = None,
     backbone: classifiers.Backbone = None,
+    transform: classifiers.Transform = None,
     tables: options.Tables = options.NO_TABLES,
     seed: options.Seed = 0,
     device: options.Device = "auto",
@@ -84,7 +82,10 @@ def remove(
     if bool(pattern) == bool(marks):
         raise UsageError("Say which patterns to remove, with either --pattern or --marks.")
     check_target(out.expanduser())
-    loaded, data = classifiers.saved_audit(audit, backbone), folder and tables.images(folder)
+    loaded, data = (
+        classifiers.saved_audit(audit, backbone, transform),
+        folder and tables.images(folder),
+    )
     repaired = loaded.remove(marks or pattern, data, seed=seed, device=device)
     options.say(f"Saved the repaired model to {xb.save(repaired, out)}")
     options.emit(str(repaired), repaired.to_dict(), as_json)

@@ -1,39 +1,129 @@
-"""The ways to name a model in a command."""
+"""The ways to name a model in a command, and to say how it is run."""
 
+import dataclasses
+import inspect
 import json
 import pkgutil
 import re
 import sys
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from xbottleneck.base.errors import UsageError, first_line
+from xbottleneck.base.checks import check_choice
+from xbottleneck.base.errors import UsageError, XBottleneckError, first_line
+from xbottleneck.base.names import quote
+from xbottleneck.cli.options import lines
 
 Model = Annotated[
     str,
     typer.Argument(
-        help="A model's folder, a timm name, hf-hub:OWNER/NAME, or MODULE:FUNCTION for a "
-        "function of yours that returns the model."
+        help="A model's folder, a timm name, torchvision:NAME, hf-hub:OWNER/NAME, a TorchScript "
+        "file, or MODULE:FUNCTION for a function of yours that returns the model."
     ),
 ]
 SavedModel = Annotated[
     str, typer.Argument(help="The folder that `--out` wrote, or hf-hub:OWNER/NAME.")
 ]
-Checkpoint = Annotated[Path | None, typer.Option(help="Your own weights for the model.")]
+Transform = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE.py:NAME",
+        help="The transform that you evaluate with, or a function that returns it.",
+    ),
+]
 Backbone = Annotated[
     str | None,
     typer.Option(help="MODULE:FUNCTION, for a saved model whose backbone was a module of yours."),
 ]
-_FUNCTION = re.compile(r"(?!(hf[-_]hub|local-dir):)(?P<module>.+):(?P<name>[^\W\d][\w.]*)")
+_FUNCTION = re.compile(
+    r"(?!(hf[-_]hub|local-dir|torchvision(\.models)?):)(?P<module>.+):(?P<name>[^\W\d][\w.]*)"
+)
+_PIXELS = ("input_size", "resize", "crop_pct", "interpolation", "mean", "std")
 
 
-def saved(model: str, backbone: str | None = None) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """How the model was trained. Labelled images settle what is left out."""
+
+    checkpoint: Annotated[Path | None, typer.Option(help="Your own weights for the model.")] = None
+    weights: Annotated[
+        str | None, typer.Option(help="Which of the checkpoint's sets, such as model_ema.")
+    ] = None
+    classes: Annotated[
+        Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
+    ] = None
+    transform: Transform = None
+    input_size: Annotated[int | None, typer.Option(min=1, help="The input's side in pixels.")] = (
+        None
+    )
+    resize: Annotated[
+        str | None,
+        typer.Option(help="squash fits both sides; center, the short one; border, the long one."),
+    ] = None
+    crop_pct: Annotated[float | None, typer.Option(help="The share of each side to keep.")] = None
+    interpolation: Annotated[str | None, typer.Option(help="bilinear, bicubic or the like.")] = None
+    mean: Annotated[
+        str | None, typer.Option(help="Subtracted, on a scale of 0 to 1: one number, or R,G,B.")
+    ] = None
+    std: Annotated[str | None, typer.Option(help="Divided by, likewise.")] = None
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Run the model so, whatever the labels say.")
+    ] = False
+
+    def __post_init__(self) -> None:
+        if self.weights and not self.checkpoint:
+            raise UsageError("--weights chooses within a checkpoint. Give --checkpoint too.")
+        if self.transform and (both := [name for name in self.given if name in _PIXELS[1:]]):
+            raise UsageError(
+                f"--transform makes the pixels, so {_flag(both[0])} cannot be set too."
+            )
+
+    @property
+    def given(self) -> list[str]:
+        return [
+            name for name, value in vars(self).items() if value is not None and value is not False
+        ]
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The fields of `Preprocessing` that are given, but for the size."""
+        if self.resize is not None:
+            check_choice("--resize", self.resize, ("squash", "center", "border"))
+        is_whole = self.crop_pct is None and self.resize in ("squash", "border")
+        fields = {"crop_mode": self.resize, "crop_pct": 1.0 if is_whole else self.crop_pct}
+        fields |= {"interpolation": self.interpolation}
+        statistics = {"mean": _numbers("--mean", self.mean), "std": _numbers("--std", self.std)}
+        return {name: value for name, value in (fields | statistics).items() if value is not None}
+
+    def refuse(self, why: str, but: Collection[str] = ()) -> None:
+        """Raise an error if any option is given that would otherwise be ignored."""
+        for name in (name for name in self.given if name not in but):
+            raise UsageError(f"{_flag(name)} cannot be used here: {why}.")
+
+
+NOTHING_SAID = Setup()
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _numbers(flag: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else list(map(float, re.split(r"[,\s]+", text.strip("()[] "))))
+    except ValueError as error:
+        raise UsageError(f"{flag} takes one number, or R,G,B; got {quote(text)}.") from error
+
+
+def saved(model: str, backbone: str | None = None, transform: str | None = None) -> Any:
     from xbottleneck.api.loading import load
 
-    return load(model, backbone=None if backbone is None else network(backbone, pretrained=False))
+    net = None if backbone is None else _network(backbone, NOTHING_SAID, False, "none")
+    return load(model, backbone=net, preprocessing=_transform(transform))
 
 
 def is_saved(model: str) -> bool:
@@ -47,56 +137,96 @@ def is_saved(model: str) -> bool:
 
 
 def classifier(
-    model: str, checkpoint: Path | None = None, size: int | None = None, backbone: str | None = None
+    model: str,
+    setup: Setup = NOTHING_SAID,
+    backbone: str | None = None,
+    many_labels: bool | None = None,
+    *,
+    used: Collection[str] = (),
+    pretrained: bool = True,
+    needed: str = "all",
 ) -> Any:
-    """A saved model, or else what `network` gives."""
-    if checkpoint is None and is_saved(model):
-        return saved(model, backbone)
-    return network(model, checkpoint, size)
+    """A saved model; or a library's or the user's, with all that its options say of it.
+
+    Args:
+        used: The options that the caller applies to a saved model. Any others are refused.
+        needed: As for `from_pretrained`.
+    """
+    from xbottleneck.api.declaring import declare
+
+    if is_saved(model):
+        why = f"{model} is a saved model, which keeps its own set-up"
+        setup.refuse(why, but=["transform", "no_check", *used])
+        return saved(model, backbone, setup.transform)
+    return declare(
+        _network(model, setup, pretrained, needed),
+        classes=lines(setup.classes),
+        many_labels=many_labels,
+        input_size=setup.input_size,
+        preprocessing=_transform(setup.transform) or setup.changes,
+        check=False if setup.no_check else None,
+    )
 
 
-def saved_audit(audit: str, backbone: str | None = None) -> Any:
+def features_of(model: str, setup: Setup, pretrained: bool = True) -> Any:
+    """For a command that needs no head. It may run a saved model on other pixels."""
+    from xbottleneck.backbone.declaration import Declared
+    from xbottleneck.backbone.wrapped import WrappedModel
+
+    net = classifier(model, setup, used=_PIXELS, pretrained=pretrained, needed="features")
+    if not isinstance(net, WrappedModel):
+        return net
+    declared = net.backbone.declaration().with_preprocessing(setup.input_size, setup.changes)
+    return Declared(net.backbone.net, declared)
+
+
+def saved_audit(audit: str, backbone: str | None = None, transform: str | None = None) -> Any:
     """From a saved audit, or from the folder that the command wrote it in."""
     from xbottleneck.patterns.model import Audit
 
     inner = Path(audit).expanduser() / "audit"
-    if not isinstance(loaded := saved(str(inner) if inner.is_dir() else audit, backbone), Audit):
+    loaded = saved(str(inner) if inner.is_dir() else audit, backbone, transform)
+    if not isinstance(loaded, Audit):
         raise UsageError(f"{audit} is not an audit. Make one with `xbottleneck audit`.")
     return loaded
 
 
-def declared(
-    net: Any, classes: list[str] | None, many_labels: bool | None, size: int | None = None
-) -> Any:
-    """A library's model with what its options say of it. A saved one knows all that."""
-    from xbottleneck.api.declaring import declare
-    from xbottleneck.backbone.wrapped import WrappedModel
-
-    if isinstance(net, WrappedModel):
-        return net
-    return declare(net, classes=classes, many_labels=many_labels, input_size=size)
-
-
-def network(
-    model: str, checkpoint: Path | None = None, size: int | None = None, pretrained: bool = True
-) -> Any:
+def _network(model: str, setup: Setup, pretrained: bool, needed: str) -> Any:
     """A library's model or the user's own, with the checkpoint's weights if there is one."""
-    from xbottleneck.backbone.checkpoints import from_checkpoint, with_checkpoint
+    import torch
+
+    from xbottleneck.backbone.checkpoints import from_checkpoint, is_torchscript, with_checkpoint
     from xbottleneck.backbone.rebuild import create
     from xbottleneck.backbone.sources.transformers import from_pretrained
 
-    match = _FUNCTION.fullmatch(model)
-    if match or "model_type" in _config(model):
-        net = _call(match["module"], match["name"]) if match else from_pretrained(model)
-        return net if checkpoint is None else with_checkpoint(net, model, checkpoint.expanduser())
-    if checkpoint is not None:
-        return from_checkpoint(model, checkpoint.expanduser(), size)
-    if Path(model).expanduser().is_file():
+    file = setup.checkpoint and setup.checkpoint.expanduser()
+    if match := _FUNCTION.fullmatch(model):
+        net = _model_from(match)
+    elif is_torchscript(Path(model).expanduser()):
+        net = torch.jit.load(Path(model).expanduser(), "cpu")
+    elif "model_type" in _config(model):
+        net = from_pretrained(model, "none" if file else needed)
+    elif Path(model).expanduser().is_file():
         raise UsageError(
             f"{model} is a file. For your own weights, name their architecture: resnet18 "
             "--checkpoint FILE, for instance. For your own code, name a function: FILE.py:FUNCTION."
         )
-    return create(model, pretrained=pretrained, size=size)
+    elif file:
+        return from_checkpoint(model, file, _side(setup), setup.weights)
+    else:
+        return create(model, pretrained=pretrained, size=_side(setup))
+    return with_checkpoint(net, model, file, setup.weights) if file else net
+
+
+def _side(setup: Setup) -> int | None:
+    """That which a transformer has to be built for."""
+    from xbottleneck.backbone.transform import Transform
+
+    if setup.input_size is None and (function := _transform(setup.transform)):
+        with suppress(XBottleneckError):  # `declare` says what is wrong with it
+            if (transform := Transform(function)).has_one_size:
+                return transform.input_size[1]
+    return setup.input_size
 
 
 def _config(model: str) -> dict[str, Any]:
@@ -111,21 +241,41 @@ def _config(model: str) -> dict[str, Any]:
     return {}
 
 
-def _call(module: str, name: str) -> Any:
-    """Run a function of the user's, from a module's name or a file's path."""
-    from torch import nn
-
-    file = Path(module).expanduser()
-    folder, stem = (file.parent, file.stem) if file.suffix == ".py" else (Path(), module)
+def _resolved(match: re.Match[str], advice: str, is_maker: Callable[[Any], bool]) -> Any:
+    """Something of the user's, from a module's name or a file's path; or what that returns."""
+    file = Path(match["module"]).expanduser()
+    folder, stem = (file.parent, file.stem) if file.suffix == ".py" else (Path(), match["module"])
     sys.path.insert(0, str(folder.absolute()))
     try:
-        found = pkgutil.resolve_name(f"{stem}:{name}")
-        net = found if isinstance(found, nn.Module) else found()
+        found = pkgutil.resolve_name(f"{stem}:{match['name']}")
+        return found() if is_maker(found) else found
     except Exception as error:
         raise UsageError(
-            f"{module}:{name} failed ({type(error).__name__}: {first_line(error)}). It must be a "
-            "function that takes no arguments and returns the model."
+            f"{match[0]} failed ({type(error).__name__}: {first_line(error)}). {advice}"
         ) from error
+
+
+def _model_from(match: re.Match[str]) -> Any:
+    from torch import nn
+
+    advice = "It must be a function that takes no arguments and returns the model."
+    net = _resolved(match, advice, lambda found: not isinstance(found, nn.Module))
     if not isinstance(net, nn.Module):
-        raise UsageError(f"{module}:{name} must return an nn.Module; got {type(net).__name__}.")
+        raise UsageError(f"{match[0]} must return an nn.Module; got {type(net).__name__}.")
     return net
+
+
+def _transform(text: str | None) -> Any:
+    def is_maker(found: Any) -> bool:
+        if not (inspect.isfunction(found) or inspect.isclass(found)):
+            return False
+        return all(p.default is not p.empty for p in inspect.signature(found).parameters.values())
+
+    if text is None:
+        return None
+    advice = "It must be a transform, or a function that takes no arguments and returns one."
+    if not (match := _FUNCTION.fullmatch(text)):
+        raise UsageError(f"--transform is written FILE.py:NAME; got {quote(text)}.")
+    if not callable(transform := _resolved(match, advice, is_maker)):
+        raise UsageError(f"{text} is a {type(transform).__name__}. {advice}")
+    return transform

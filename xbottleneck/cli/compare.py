@@ -19,7 +19,7 @@ def compare(
         bool,
         typer.Option("--shortcut", help="With no folder: train MODEL on a planted patch instead."),
     ] = False,
-    checkpoint: classifiers.Checkpoint = None,
+    setup: classifiers.Setup = classifiers.NOTHING_SAID,
     backbone: classifiers.Backbone = None,
     tables: options.Tables = options.NO_TABLES,
     explainer: Annotated[
@@ -46,9 +46,9 @@ def compare(
     settings |= {"explainers": options.choices(explainer), "metrics": options.choices(metric)}
     settings["device"] = device
     if folder is None:
+        setup.refuse("--shortcut trains a model of its own")
         unused = {
             "--also": also,
-            "--checkpoint": checkpoint,
             "--masks": masks,
             "A table": tables.files,
         }
@@ -57,8 +57,9 @@ def compare(
                 raise UsageError(f"{name} is for a folder, but --shortcut makes its own images.")
         result = xb.compare_on_shortcut(model, epochs=epochs, **settings)
     else:
-        models = {model: classifiers.classifier(model, checkpoint, backbone=backbone)}
-        models |= {name: classifiers.classifier(name) for name in also or ()}
+        models = {model: classifiers.classifier(model, setup, backbone, tables.many_labels)}
+        others = classifiers.Setup(no_check=setup.no_check)
+        models |= {name: classifiers.classifier(name, others) for name in also or ()}
         data = tables.images(folder)
         result = xb.compare(models, data, split=split, masks=masks, **settings)
     if out is not None:

@@ -17,9 +17,8 @@ def debate(
         Path, typer.Argument(metavar="IMAGES", help="A folder to fit on, or one image to debate.")
     ],
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Where to save it.")] = None,
-    checkpoint: classifiers.Checkpoint = None,
+    setup: classifiers.Setup = classifiers.NOTHING_SAID,
     backbone: classifiers.Backbone = None,
-    classes: options.ClassNames = None,
     about: Annotated[
         str | None, typer.Option(help="Which of many labels to debate, against its absence.")
     ] = None,
@@ -30,8 +29,6 @@ def debate(
     names: Annotated[
         bool | None, typer.Option(help="Guess names for the patterns. It needs the extra text.")
     ] = None,
-    input_size: options.InputSize = None,
-    crop_pct: options.CropPct = None,
     tables: options.Tables = options.NO_TABLES,
     pro: options.Pro = None,
     con: options.Con = None,
@@ -71,28 +68,24 @@ def debate(
     if not target.expanduser().exists():
         raise UsageError(f"{target} does not exist. Give a folder of images, or one image.")
     if not target.expanduser().is_dir():
-        sizes = {"input_size": input_size, "crop_pct": crop_pct}
-        fitting = _given(
-            out=out,
-            checkpoint=checkpoint,
-            classes=classes,
-            about=about,
-            epochs=epochs,
-            audit=audit,
-            **sizes,
-        )
+        setup.refuse(f"it is for fitting on a folder, but {target} is one image", but=["transform"])
+        fitting = _given(out=out, about=about, epochs=epochs, audit=audit)
         for name in recipe_options | fitting:
             flag = f"--{name.replace('_', '-')}"
             raise UsageError(f"{flag} is for fitting on a folder, but {target} is one image.")
         from xbottleneck.debate.model import require_debate
 
-        loaded = classifiers.saved(model, backbone) if classifiers.is_saved(model) else None
+        loaded = (
+            classifiers.saved(model, backbone, setup.transform)
+            if classifiers.is_saved(model)
+            else None
+        )
         debater = require_debate(loaded, model)
         with placed(debater, device):
             result = debater.explain(
                 target, rival, players=seats, seed=seed, trace=plot is not None
             )
-        options.show(result, plot, as_json)
+        options.show(result, debater.setup, plot, as_json)
         return
 
     if out is None:
@@ -105,15 +98,13 @@ def debate(
     check_target(out.expanduser())
     if Path(model).expanduser().resolve() == out.expanduser().resolve():
         raise UsageError("--out is the model's own folder. Save the debate in another.")
-    net = classifiers.classifier(model, checkpoint, input_size, backbone)
+    many_labels = bool(about) or tables.many_labels
     debater = xb.wrap_with_debate(
-        classifiers.declared(net, None, bool(about) or tables.many_labels),
+        classifiers.classifier(model, setup, backbone, many_labels, used=["classes"]),
         label=about,
-        classes=options.lines(classes),
-        audit=None if audit is None else classifiers.saved_audit(audit, backbone),
+        classes=options.lines(setup.classes),
+        audit=None if audit is None else classifiers.saved_audit(audit, backbone, setup.transform),
         players=seats,
-        input_size=input_size,
-        preprocessing=_given(crop_pct=crop_pct),
         **recipe_options,
     )
     data = tables.images(target)
@@ -131,7 +122,9 @@ def debate(
     split = next(name for name in ("test", "val", "train") if name in data.splits)
     if plot is not None:
         with placed(debater, device):
-            debater.explain(data.inputs[int(data.rows(split)[0])], rival).plot(plot)
+            debater.explain(
+                data.read_by(debater.backbone).inputs[int(data.rows(split)[0])], rival
+            ).plot(plot)
         options.say(f"Wrote {plot}, the debate of the first {split} image")
     scores = xb.evaluate(debater, data, split=split, seed=seed, cache=cache, device=device)
     record = {**scores.to_dict(), "model": str(out), "history": history.to_dict()}

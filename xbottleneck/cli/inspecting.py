@@ -18,22 +18,19 @@ def inspect(
     backbone: Annotated[
         str, typer.Option(help="The model whose view --plot draws: a name, or a saved model.")
     ] = "resnet18",
-    input_size: options.InputSize = None,
-    crop_pct: options.CropPct = None,
+    setup: classifiers.Setup = classifiers.NOTHING_SAID,
     as_json: options.Json = False,
 ) -> None:
     """Show how a folder and its table are read, and what is left out."""
     columns = options.concept_columns(concept)
     data = tables.load(folder, columns, corrections=corrections, points=points)
-    if plot is not None:
+    if plot is None:
+        setup.refuse("it says how --plot draws the images")
+    else:
         from xbottleneck.backbone import Backbone
         from xbottleneck.display.sample_sheet import plot_sample
 
-        if classifiers.is_saved(backbone):
-            seen_by = classifiers.saved(backbone).backbone
-        else:
-            net = classifiers.network(backbone, size=input_size, pretrained=False)
-            seen_by = Backbone(net, input_size, {} if crop_pct is None else {"crop_pct": crop_pct})
+        seen_by = Backbone(classifiers.features_of(backbone, setup, pretrained=False))
         plot_sample(data, seen_by, plot)
         options.say(f"Wrote {plot}")
     options.emit(str(data), data.to_dict(), as_json)

@@ -72,8 +72,7 @@ def label(
     backbone: Annotated[
         str | None, typer.Option(help="The model whose features choose the images, as for fit.")
     ] = None,
-    checkpoint: classifiers.Checkpoint = None,
-    input_size: options.InputSize = None,
+    setup: classifiers.Setup = classifiers.NOTHING_SAID,
     tables: options.Tables = options.NO_TABLES,
     corrections: options.Corrections = None,
     seed: options.Seed = 0,
@@ -83,7 +82,8 @@ def label(
 ) -> None:
     """Write a page on which you confirm concepts and click places, on the most useful images."""
     concepts, data = _concepts(words, concept), tables.load(folder, corrections=corrections)
-    net = backbone and classifiers.classifier(backbone, checkpoint, input_size)
+    if backbone is None:
+        setup.refuse("it describes --backbone, which is not given")
     written = xb.label(
         data,
         out,
@@ -91,7 +91,7 @@ def label(
         places=place or (),
         images=images,
         check=check,
-        backbone=classifiers.declared(net, None, None, input_size) if net else None,
+        backbone=None if backbone is None else classifiers.features_of(backbone, setup),
         seed=seed,
         cache=cache,
         device=device,

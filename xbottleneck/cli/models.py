@@ -1,6 +1,7 @@
 """``fit``, ``explain`` and ``evaluate``."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,14 +27,11 @@ def fit(
     mimic: Annotated[
         bool, typer.Option("--mimic", help="Learn the backbone's own decisions, and not labels.")
     ] = False,
-    classes: options.ClassNames = None,
     backbone: Annotated[
         str, typer.Option(help="A timm name, a saved model, hf-hub:OWNER/NAME, or MODULE:FUNCTION.")
     ] = "resnet18",
-    checkpoint: classifiers.Checkpoint = None,
+    setup: classifiers.Setup = classifiers.NOTHING_SAID,
     pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
-    input_size: options.InputSize = None,
-    crop_pct: options.CropPct = None,
     kind: Annotated[
         str,
         typer.Option(help="The head, as NAME or NAME:OPTION=VALUE,…"),
@@ -74,18 +72,20 @@ def fit(
             "There are no concepts. Give a --table with concept columns, or use --plain."
         )
     with seeded(seed):
-        if checkpoint is None and classifiers.is_saved(backbone):
-            net = classifiers.saved(backbone)
+        if classifiers.is_saved(backbone) and mimic:
+            net = classifiers.classifier(backbone, setup, used=["classes"])
+        elif mimic:
+            net = classifiers.classifier(
+                backbone, setup, None, tables.many_labels, pretrained=pretrained
+            )
         else:
-            net = classifiers.network(backbone, checkpoint, input_size, pretrained)
-    net = classifiers.declared(net, None, tables.many_labels if mimic else None)
+            # The names are for the new head, and not for the one that it replaces.
+            net = classifiers.features_of(backbone, replace(setup, classes=None), pretrained)
     if not all("=" in text for text in place or ()) or (plain and (place or mimic)):
         raise UsageError("--place is written PLACE=CONCEPT,CONCEPT. It and --mimic need concepts.")
     pairs = (text.split("=", 1) for text in place or ())
     head_options |= {"places": {name: own.split(",") for name, own in pairs}, "mimic": mimic}
-    changes = {} if crop_pct is None else {"crop_pct": crop_pct}
-    shared: dict[str, Any] = {"input_size": input_size, "preprocessing": changes}
-    shared["classes"] = options.lines(classes)
+    shared: dict[str, Any] = {"classes": options.lines(setup.classes)}
     model = (
         xb.wrap_classifier(net, **shared)
         if plain
@@ -144,6 +144,7 @@ def explain(
     rival: options.Rival = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Images that are run at once.")] = 32,
     backbone: classifiers.Backbone = None,
+    transform: classifiers.Transform = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -158,19 +159,20 @@ def explain(
     if plot is not None and not is_one:
         check_folder(plot)
     given = image[0] if len(image) == 1 and not (is_one and out) else image
-    chosen, loaded = options.choice(policy), classifiers.saved(model, backbone)
+    chosen, loaded = options.choice(policy), classifiers.saved(model, backbone, transform)
     asked = Asked(intervene or [], chosen, plot is not None, about, rival, batch_size, device)
     # Its maps are made only when they are drawn, so the model stays on the device to the end.
     results = loaded.to(choose_device(device)).explain_with(given, asked)
     if out is not None:
         options.say(f"Wrote {results.to_csv(out)}")
-    options.show(results[0] if is_one and out else results, plot, as_json)
+    options.show(results[0] if is_one and out else results, loaded.setup, plot, as_json)
 
 
 @options.shared
 def evaluate(
-    model: classifiers.SavedModel,
+    model: classifiers.Model,
     folder: options.Folder,
+    setup: classifiers.Setup = classifiers.NOTHING_SAID,
     tables: options.Tables = options.NO_TABLES,
     split: Annotated[
         str, typer.Option(help="train, val or test; or all, for new images.")
@@ -183,8 +185,8 @@ def evaluate(
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Measure a saved model on labelled images. A debate needs no labels."""
-    loaded = classifiers.saved(model, backbone)
+    """Measure a model on labelled images. A debate needs no labels."""
+    loaded = classifiers.classifier(model, setup, backbone, tables.many_labels)
     data = tables.images(folder, getattr(loaded, "concepts", []))
     players = (options.seat(pro), options.seat(con)) if pro or con else None
     metrics = options.choices(metric)

@@ -29,8 +29,6 @@ ConceptColumns = Annotated[
         "By default, all that look like one."
     ),
 ]
-InputSize = Annotated[int | None, typer.Option(min=1, help="The input's side in pixels.")]
-CropPct = Annotated[float | None, typer.Option(help="The share of each side to keep.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds whatever is random.")]
 Plot = Annotated[Path | None, typer.Option(help="Write a picture to this file.")]
 Cache = Annotated[bool, typer.Option(help="Keep the backbone's features on disk.")]
@@ -48,9 +46,6 @@ Corrections = Annotated[
 Points = Annotated[Path | None, typer.Option(help="A table of image, place, x and y.")]
 Rival = Annotated[str | None, typer.Option(help="In a debate, the class to argue against.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda, or the like of cuda:1.")]
-ClassNames = Annotated[
-    Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
-]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -95,7 +90,8 @@ class Tables:
         typer.Option("--many-labels/--one-label", help="An image can have several labels."),
     ] = None
     group: Annotated[
-        str | None, typer.Option(help="A column, such as the patient, to keep in one split.")
+        str | None,
+        typer.Option(help='A column, such as the patient, to keep in one split; "" for none.'),
     ] = None
     blank: Annotated[
         list[str] | None,
@@ -108,6 +104,13 @@ class Tables:
     unknown: Annotated[
         list[str] | None,
         typer.Option(help="A word that means unknown, in place of NA, ? and the like; repeat it."),
+    ] = None
+    decoding: Annotated[
+        str | None,
+        typer.Option(help="viewer follows EXIF turns and transparency; pillow ignores them."),
+    ] = None
+    bit_depth: Annotated[
+        int | None, typer.Option(help="How many bits of 16-bit files are in use, such as 12.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -133,6 +136,8 @@ class Tables:
             "blank": _meanings("--blank", self.blank),
             "minus_one": _meanings("--minus-one", self.minus_one),
             "unknown": self.unknown or None,
+            "decoding": self.decoding,
+            "bit_depth": self.bit_depth,
         }
         more |= {name: value for name, value in given.items() if value is not None}
         return xb.load_images(folder, self.files, concepts=concepts, **more)
@@ -224,10 +229,11 @@ def emit(text: str, record: Any, as_json: bool) -> None:
         typer.echo(json.dumps(record, indent=2) if as_json else text)
 
 
-def show(explanation: Any, plot: Path | None, as_json: bool) -> None:
+def show(explanation: Any, setup: Any, plot: Path | None, as_json: bool) -> None:
     if plot is not None:
         explanation.plot(plot)
         say(f"Wrote {plot}")
+    say(str(setup))
     emit(str(explanation), explanation.to_dict(), as_json)
 
 

@@ -18,12 +18,11 @@ def report(
     ),
     debate: Annotated[str | None, typer.Option(help="A saved debate, to show too.")] = None,
     audit: Annotated[str | None, typer.Option(help="A saved audit, to show too.")] = None,
-    classes: options.ClassNames = None,
     baseline: Annotated[
         list[str] | None,
         typer.Option(help="An explainer to show; repeat for more, or say none."),
     ] = None,
-    checkpoint: classifiers.Checkpoint = None,
+    setup: classifiers.Setup = classifiers.NOTHING_SAID,
     backbone: classifiers.Backbone = None,
     tables: options.Tables = options.NO_TABLES,
     images: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
@@ -35,13 +34,19 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write one HTML file, in which a person can see why a model decides, and correct it."""
-    loaded = classifiers.classifier(model, checkpoint, backbone=backbone)
+    from xbottleneck.api.holding import held
+    from xbottleneck.reporting.rendering import html_target
+
+    html_target(out)
+    loaded = classifiers.classifier(model, setup, backbone, tables.many_labels)
     inner = getattr(loaded, "decider", loaded)
+    data = tables.images(folder, getattr(inner, "concepts", []))
+    loaded, data = held(loaded, data, device, True)
     written = xb.report(
-        classifiers.declared(loaded, options.lines(classes), tables.many_labels),
-        tables.images(folder, getattr(inner, "concepts", [])),
+        loaded,
+        data,
         out,
-        debate=None if debate is None else classifiers.saved(debate, backbone),
+        debate=None if debate is None else classifiers.saved(debate, backbone, setup.transform),
         baselines=[options.choice(text) for text in baseline if text != "none"]
         if baseline
         else None,
@@ -51,6 +56,7 @@ def report(
         seed=seed,
         cache=cache,
         device=device,
-        audit=None if audit is None else classifiers.saved_audit(audit, backbone),
+        audit=None if audit is None else classifiers.saved_audit(audit, backbone, setup.transform),
     )
-    options.emit(str(written), {"path": str(written)}, as_json)
+    options.say(str(loaded.setup))
+    options.emit(str(written), {"path": str(written), "setup": loaded.setup.to_dict()}, as_json)

@@ -38,7 +38,9 @@ def concepts(
     backbone: Annotated[str, typer.Option(help="For images: a timm name.")] = "resnet34",
     pretrained: Annotated[bool, typer.Option(help="Start from timm's weights.")] = True,
     finetune: Annotated[bool, typer.Option(help="Train the backbone too; slow on a CPU.")] = True,
-    input_size: options.InputSize = None,
+    input_size: Annotated[
+        int | None, typer.Option(min=1, help="The input's side in pixels.")
+    ] = None,
     mode: Annotated[str, typer.Option(help="Of CAS: reference, paper or default.")] = "reference",
     epochs: Epochs = None,
     cache: options.Cache = True,

@@ -194,6 +194,7 @@ def _analyse(
             validation_accuracy=validation.get("accuracy"),
             image=image,
             crop_box=one.crop_box,
+            setup=model.setup_for(isinstance(one.source, Tensor)),
             notes=list(notes),
             next_question=question,
             counterfactual=counterfactual,

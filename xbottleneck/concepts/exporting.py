@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xbottleneck.backbone import saved_transforms
 from xbottleneck.backbone.onnx_export import to_onnx
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.concepts.network import ConceptNetwork
@@ -30,7 +31,7 @@ def concepts_to_onnx(model: ConceptNetwork, corrections: bool) -> bytes:
         "many_labels": model.many_labels,
         "concepts": [dataclasses.asdict(concept) for concept in model.concepts],
         "slots": slots,
-        "preprocessing": dataclasses.asdict(model.backbone.preprocessing),
+        "preprocessing": saved_transforms.describe(model.backbone.preprocessing),
     }
     return to_onnx(
         _Graph(model),

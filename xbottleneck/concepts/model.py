@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.backbone.wrapped import Saved
 from xbottleneck.base import registry
 from xbottleneck.base.choices import ChoiceLike
@@ -26,6 +27,7 @@ from xbottleneck.data.task import find_label, task_of
 from xbottleneck.evaluation.inputs import Asked, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.labelling.checks import Checks
+from xbottleneck.setup_check.check import check_setup
 from xbottleneck.training.history import History
 
 
@@ -106,7 +108,17 @@ class ConceptModel(ConceptNetwork):
         return self.explain(image, given or None, **{name: getattr(asked, name) for name in names})
 
     def train_on(self, data: Data, settings: ConceptSettings) -> History:
-        return fit_concepts(self, data, settings)
+        backbone = self.backbone
+        if self.is_trained:
+            backbone.origins = backbone.origins.updated(is_settled=True)
+        own = self.classes if self.mimic else backbone.source.class_names() or []
+        how = settings.device, settings.progress
+        names, _ = check_setup(backbone, own, data, *how, keeps_head=self.mimic)
+        self.classes = names if self.mimic else self.classes
+        return fit_concepts(self, data.read_by(backbone), settings)
+
+    def setup_for(self, on_tensors: bool) -> Setup:
+        return self.backbone.setup(self.classes, on_tensors, own_head=self.mimic)
 
     def section(self, request: ReportRequest) -> Section:
         return ConceptSection(request, self)

@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import key, quote, suggest
 from xbottleneck.data.task import ManyLabels, task_of
@@ -126,6 +127,7 @@ class ExplanationData:
     many_labels: bool = False
     validation_f1: float | None = None
     original_logits: Tensor | None = None
+    setup: Setup | None = None
 
     @property
     def class_name(self) -> str:
@@ -221,6 +223,7 @@ class ExplanationData:
             },
             "counterfactual": self.counterfactual and asdict(self.counterfactual),
             "crop_box": self.crop_box and list(self.crop_box),
+            "setup": self.setup and self.setup.to_dict(),
             "concepts": [
                 {n: getattr(c, n) for n in each + each_context + trust}
                 | {"check": c.check and asdict(c.check)}

@@ -1,14 +1,14 @@
 """Grafting a head onto a user's model."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.declaration import Declaration, Declared
+from xbottleneck.backbone.declaration import Declared, PreprocessingLike
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.errors import UsageError
@@ -27,7 +27,7 @@ def wrap_with_bottleneck(
     classes: ClassesLike | None = None,
     predictor: PredictorLike | None = None,
     input_size: int | Sequence[int] | None = None,
-    preprocessing: Mapping[str, Any] | None = None,
+    preprocessing: PreprocessingLike | None = None,
     places: PlacesLike | None = None,
     mimic: bool = False,
     **options: Any,
@@ -45,8 +45,7 @@ def wrap_with_bottleneck(
         predictor: In place of the linear class layer: a list of hidden sizes, a module, or a
             function ``(in_features, n_classes) -> nn.Module``.
         input_size: One side, or height and width, in place of the model's own size.
-        preprocessing: Changes to ``mean``, ``std``, ``crop_pct``, ``crop_mode`` or
-            ``interpolation``, as a dict.
+        preprocessing: Your transform, or a dict of changes, as for `declare`.
         places: A dict of place to concepts or groups, such as ``{"beak": ["bill_shape"]}``. Those
             are read only where the place is found, which `fit` learns from the data's points.
         mimic: Learn the wrapped classifier's own decisions, in place of class labels.
@@ -95,11 +94,11 @@ def wrap_classifier(
     *,
     classes: ClassesLike | None = None,
     input_size: int | Sequence[int] | None = None,
-    preprocessing: Mapping[str, Any] | None = None,
+    preprocessing: PreprocessingLike | None = None,
 ) -> Classifier:
     """Put a plain linear head on a copy of a model. The arguments are `wrap_with_bottleneck`'s."""
     with torch.inference_mode(False):
-        backbone = Backbone(timm_model, input_size, preprocessing)
+        backbone = _backbone(timm_model, input_size, preprocessing, False)
         return Classifier(backbone, _classes(backbone, classes), classes is not None)
 
 
@@ -107,14 +106,16 @@ def _backbone(net: nn.Module, size: Any, preprocessing: Any, mimic: bool) -> Bac
     """A wrapped model brings its own backbone; and, to be mimicked, its head as well."""
     if not isinstance(net, WrappedModel):
         return Backbone(net, size, preprocessing)
-    own = net.backbone
-    changes = {**dataclasses.asdict(own.preprocessing), **(preprocessing or {})}
+    inner, declared = net.backbone.net, net.backbone.declaration()
     if mimic and not net.has_own_head:
         net.decider.require_trained("mimic")
-        return Backbone(
-            Declared(net.decider, Declaration("logits", net.many_labels)), size, changes
-        )
-    return Backbone(Declared(own.net, own.source.declared), size, changes)
+        facts: dict[str, Any] = {
+            "output": "logits",
+            "many_labels": net.many_labels,
+            "legacy": False,
+        }
+        inner, declared = net.decider, replace(declared, classes=None, checkpoint=None, **facts)
+    return Backbone(Declared(inner, declared), size, preprocessing)
 
 
 def _own_classes(net: nn.Module, backbone: Backbone, classes: ClassesLike | None) -> list[str]:

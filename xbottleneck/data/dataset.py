@@ -1,7 +1,7 @@
 """The one kind of object that every loader returns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.setup import DECLARED
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.names import printable, quote, quote_all
 from xbottleneck.base.seeding import sample
@@ -126,9 +128,27 @@ class Data:
         exists = split == "all" or split_named(split) in self.splits
         return exists and bool(self.task.is_known(self.labels[self.rows(split)]).any())
 
+    def read_by(self, backbone: Backbone) -> "Data":
+        """The same data, with its files decoded as a model's are."""
+        if not isinstance(self.inputs, ImageFiles):
+            return self
+        files = self.inputs.decoded(backbone.decoding)
+        is_stated = files.stated.bit_depth or backbone.origins["bit_depth"] == DECLARED
+        if not is_stated and 8 < (depth := files.decoding.bit_depth or 16) < (files.bit_depth or 0):
+            raise DataError(
+                f"The model was set up on images of {depth} bits, but these use {files.bit_depth}, "
+                "so their bright parts would be lost. Say how to read them with bit_depth=."
+            )
+        return replace(self, inputs=files)
+
     def dataset(self, model: Any, split: str = "train", augment: Augment | None = None) -> "Rows":
         """A torch data set of (input, label, concept values), preprocessed for a wrapped model."""
-        return Rows(self, self.rows(split).tolist(), model.backbone.preprocessing, augment)
+        return Rows(
+            self.read_by(model.backbone),
+            self.rows(split).tolist(),
+            model.backbone.preprocessing,
+            augment,
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -10,6 +11,10 @@ from pathlib import Path
 from xbottleneck.base.names import key, quote, quote_all
 from xbottleneck.data.images import SUFFIXES, walk
 from xbottleneck.data.splits import split_named
+
+_IMAGE_FOLDER = re.compile(r"images?|imgs?|scans?")
+_MASK_FOLDER = re.compile(r"(.+ )?(masks?|segmentations?|segs?|ground ?truths?|gt)|labels")
+_MASK_ENDING = re.compile(r"[ _-](mask|seg|segmentation)([ _-]\d+)?$", re.IGNORECASE)
 
 
 def _parts(text: str) -> tuple[str, ...]:
@@ -25,6 +30,28 @@ def _shared_start(trails: Iterable[tuple[str, ...]]) -> list[str]:
 
 def has_image_suffix(text: str) -> bool:
     return "." + text.rpartition(".")[2].lower() in SUFFIXES and "." in text
+
+
+def _are_masks(files: Sequence[Path], root: Path) -> list[bool]:
+    """``masks/a.png`` beside ``images/``, and ``a_mask.png`` beside ``a.png``.
+
+    A class may be called "mask" too, so a folder counts only beside one that is called "images", or
+    if its files are named after those in the folder above.
+    """
+    stems = {(file.parent, file.stem) for file in files}
+    folders = {above for parent, _ in stems for above in (parent, *parent.parents)}
+    beside_images = {one.parent for one in folders if _IMAGE_FOLDER.fullmatch(key(one.name))}
+    inner = {one for one in folders if one != root and one.is_relative_to(root)}
+    named = {one for one in inner if _MASK_FOLDER.fullmatch(key(one.name))}
+
+    def is_mask(file: Path) -> bool:
+        stem = _MASK_ENDING.sub("", file.stem)
+        if stem != file.stem and (file.parent, stem) in stems:
+            return True
+        own = (folder for folder in file.parents if folder in named) if named else ()
+        return any(one.parent in beside_images or (one.parent, stem) in stems for one in own)
+
+    return list(map(is_mask, files))
 
 
 class ImageFinder:
@@ -43,9 +70,20 @@ class ImageFinder:
     def _walked(self) -> tuple[list[Path], list[Path]]:
         return walk(self.folder)
 
+    @cached_property
+    def _files_and_masks(self) -> tuple[list[Path], list[Path]]:
+        is_mask = _are_masks(self._walked[0], self.folder)
+        pairs = list(zip(self._walked[0], is_mask, strict=True))
+        return [file for file, mask in pairs if not mask], [file for file, mask in pairs if mask]
+
     @property
     def files(self) -> list[Path]:
-        return self._walked[0]
+        return self._files_and_masks[0]
+
+    @property
+    def masks(self) -> list[Path]:
+        """The files that mark a part of another image, and so are not among `files`."""
+        return self._files_and_masks[1]
 
     @property
     def unread(self) -> list[Path]:

@@ -39,7 +39,7 @@ def from_table(finder: ImageFinder, table: Table, said: Columns) -> Listing:
     """The listing has a row for each of the table's, unless that has one for each class."""
     said.meanings.check(table)
     wanted = None if said.concepts is None else values.named_columns(table, said.concepts)
-    group = [] if said.group is None else [table.column(said.group)]
+    group = [table.column(said.group)] if said.group else []
     roles = assign_roles(table, finder, said.image, said.label, [*(wanted or ()), *group])
     if roles.images:
         _check_rows_name_images(finder, table, roles.images[0])

@@ -2,14 +2,18 @@
 
 import hashlib
 import os
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from xbottleneck.backbone.decoding import DECODED, OPEN, Decoding
 from xbottleneck.base.errors import DataError, first_line, warn
 from xbottleneck.base.limits import MAX_IMAGE_PIXELS
 from xbottleneck.base.names import printable
@@ -19,10 +23,7 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
     | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif"}
 )
-_TOO_DARK = (
-    "A 16-bit image uses under a sixteenth of its range, so it is read as nearly black. "
-    "If your camera records 12 bits or fewer, scale the images to the full range."
-)
+_BIT_DEPTHS = (8, 10, 12, 14, 16)
 _TOO_LARGE = f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels; scale it down"
 
 
@@ -112,58 +113,136 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def open_image(
-    source: str | os.PathLike[str] | Image.Image, least_side: int | None = None
+    source: str | os.PathLike[str] | Image.Image,
+    decoding: Decoding = OPEN,
+    least_side: int | None = None,
 ) -> Image.Image:
-    """An image as a viewer shows it: upright, 8 bits a channel, greyscale or RGB.
+    """An image in grey or RGB, from 0 to 255. Grey with over 8 bits is in floating point.
 
     Args:
+        decoding: By default as a viewer shows it, and with the fewest bits that hold its values.
         least_side: A JPEG may be decoded at a reduced size, with no side below this.
     """
     if not isinstance(source, Image.Image):
         with _opened(Path(source).expanduser()) as image:
             if least_side is not None:
                 image.draft(None, (least_side, least_side))
-            return _as_seen(image)
+            return _decoded(image, decoding)
     try:
         if source.width * source.height > MAX_IMAGE_PIXELS:
             raise ValueError(_TOO_LARGE)
-        return _as_seen(source)
+        return source if DECODED in source.info else _decoded(source, decoding)
     except (OSError, ValueError) as error:
         raise DataError(f"The image cannot be read: {first_line(error)}.") from error
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _decoded(image: Image.Image, decoding: Decoding) -> Image.Image:
     if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
         warn("A TIFF has several pages, and only the first is read. Save each as its own file.")
-    # Pillow keeps only the high byte of 16-bit colour.
-    is_deep = image.mode != "I;16" and ";16" in str(getattr(image, "tile", ""))
-    image = ImageOps.exif_transpose(image)
-    if is_deep and image.mode.startswith("RGB") and 0 < np.asarray(image)[..., :3].max() < 16:
-        warn(_TOO_DARK)
-    if image.mode == "F" or image.mode.startswith("I"):
-        return _to_eight_bits(image)
-    if image.has_transparency_data:
+    depth, is_viewed, values = 8, decoding.mode != "pillow", _deep_values(image)
+    # Pillow clips 16-bit grey, but keeps the upper 8 bits of colour.
+    if values is not None and (values.ndim == 2 or decoding.bit_depth != 8):
+        depth = decoding.bit_depth or (16 if image.mode == "F" else _bits_for(values.max()))
+        image = _scaled(image, values, depth)
+    image = ImageOps.exif_transpose(image) if is_viewed else image.copy()
+    if is_viewed and image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+    image = image if image.mode in ("L", "RGB", "F") else image.convert("RGB")
+    image.info[DECODED] = depth
+    return image
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips at 255, which turns a 16-bit image white. The scale is fixed,
-    # because stretching each image would erase differences in brightness.
-    pixels = np.asarray(image).astype(np.float32)
-    top = 1 if image.mode == "F" else 65_535
-    if not (pixels.min() >= 0 and pixels.max() <= top):
-        raise ValueError(f"its pixels must lie from 0 to {top:,}; save it with 8 or 16 bits")
-    if top > 1 and 0 < pixels.max() < 4096:
-        warn(_TOO_DARK)
-    return Image.fromarray(np.rint(pixels * (255 / top)).astype(np.uint8))
+def _deep_values(image: Image.Image) -> np.ndarray | None:
+    """H×W or H×W×3 values, if the image has over 8 bits a channel."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        values, top = np.asarray(image), 1 if image.mode == "F" else 65_535
+        if not (values.min() >= 0 and values.max() <= top):
+            raise ValueError(f"its pixels must lie from 0 to {top:,}; save it with 8 or 16 bits")
+        return values
+    if not (_is_deep_colour(image) and (path := getattr(image, "filename", None))):
+        return None
+    # Pillow reads one byte of each value. Told the other byte order, it reads the other one.
+    with Image.open(path) as again:
+        again.tile = [tile._replace(args=_other_byte(tile.args)) for tile in again.tile]
+        high, low = (np.asarray(one)[..., :3].astype(np.uint16) for one in (image, again))
+    return high << 8 | low
 
 
-def upright_size(path: Path) -> tuple[int, int]:
+def _is_deep_colour(image: Image.Image) -> bool:
+    return bool(re.search(r"'RGBA?;16[BLN]'", str(getattr(image, "tile", ""))))
+
+
+def _other_byte(arguments: Any) -> Any:
+    if isinstance(arguments, tuple):
+        return _other_byte(arguments[0]), *arguments[1:]
+    is_big = arguments[-1] == "B" or (arguments[-1] == "N" and sys.byteorder == "big")
+    return arguments[:-1] + ("L" if is_big else "B")
+
+
+def _bits_for(largest: float) -> int:
+    return next(bits for bits in _BIT_DEPTHS if largest < 2**bits)
+
+
+def _scaled(image: Image.Image, values: np.ndarray, depth: int) -> Image.Image:
+    """The scale is not the image's own, since stretching would erase differences in brightness."""
+    if values.ndim == 3:
+        scaled = Image.fromarray((values >> (depth - 8)).clip(max=255).astype(np.uint8))
+        if image.mode == "RGBA":
+            scaled.putalpha(image.getchannel("A"))
+    elif depth == 8 and image.mode != "F":
+        scaled = Image.fromarray(values.clip(max=255).astype(np.uint8))
+    else:
+        top = 1 if image.mode == "F" else 2**depth - 1
+        scaled = Image.fromarray(values.clip(max=top).astype(np.float32) * 255 / top)
+    scaled.info = {"exif": image.getexif().tobytes()}
+    return scaled
+
+
+def _orientation(image: Image.Image) -> int:
+    """The EXIF tag that is still to be applied. Pillow turns a TIFF as it opens it."""
+    return 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def image_size(path: Path, decoding: Decoding = OPEN) -> tuple[int, int]:
     """The size of what `open_image` gives, without decoding it."""
     with _opened(path) as image:
-        is_turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        is_turned = decoding.mode != "pillow" and _orientation(image) > 4
         return (image.height, image.width) if is_turned else image.size
+
+
+def unturned(path: Path, x: float, y: float) -> tuple[float, float]:
+    """Where a point of the upright image lies in the pixels as they are stored."""
+    with _opened(path) as image:
+        orientation, (width, height) = _orientation(image), image.size
+    x, y = (y, x) if orientation > 4 else (x, y)
+    x = width - x if orientation in (2, 3, 7, 8) else x
+    return x, height - y if orientation in (3, 4, 6, 7) else y
+
+
+class FileFacts(NamedTuple):
+    """Why loaders may read a file differently.
+
+    Attributes:
+        is_ambiguous: Whether it has transparency, an EXIF turn, or over 8 bits.
+        bit_depth: If it has 16 bits, the fewest that hold its values.
+    """
+
+    is_ambiguous: bool
+    bit_depth: int | None
+
+
+def _facts(image: Image.Image) -> FileFacts:
+    values = _deep_values(image)
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else 255
+    has_alpha = bool(np.min(np.asarray(alpha)) < 255)
+    is_ambiguous = values is not None or has_alpha or _orientation(image) in range(2, 9)
+    is_whole = values is not None and image.mode != "F"
+    return FileFacts(is_ambiguous, _bits_for(np.max(values)) if is_whole else None)  # type: ignore[arg-type]
+
+
+def file_facts(path: Path) -> FileFacts:
+    with _opened(path) as image:
+        return _facts(image)
 
 
 def file_digest(path: Path) -> bytes:
@@ -174,21 +253,30 @@ def file_digest(path: Path) -> bytes:
         raise DataError(f"{printable(path)}: {first_line(error)}.") from error
 
 
-def _inspect(path: Path) -> bytes | DataError:
+class Checked(NamedTuple):
+    """A digest and the facts of each readable file, and a line for each of the rest."""
+
+    digests: list[bytes]
+    broken: list[str]
+    facts: list[FileFacts]
+
+
+def _inspect(path: Path) -> tuple[bytes, FileFacts] | DataError:
     try:
         with _opened(path) as image:
             # An eighth-size decode still reads all of a JPEG, several times faster.
             image.draft(None, (1, 1))
-            _as_seen(image)
-        return file_digest(path)
+            facts = _facts(image)
+            _decoded(image, OPEN)
+        return file_digest(path), facts
     except DataError as error:
         return error
 
 
-def check_images(paths: Sequence[Path], progress: bool) -> tuple[list[bytes], list[str]]:
-    """Decode every file. Returns a digest of each readable one, and a line for each of the rest."""
+def check_images(paths: Sequence[Path], progress: bool) -> Checked:
+    """Decode every file."""
     distinct = list(dict.fromkeys(paths))
-    results: dict[Path, bytes | DataError] = {}
+    results: dict[Path, tuple[bytes, FileFacts] | DataError] = {}
     with (
         ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
         progress_bar("Checking images", len(distinct), progress) as bar,
@@ -197,5 +285,6 @@ def check_images(paths: Sequence[Path], progress: bool) -> tuple[list[bytes], li
             chunk = distinct[start : start + 256]
             results.update(zip(chunk, pool.map(_inspect, chunk), strict=True))
             bar.advance(len(chunk))
-    digests = [result for path in paths if isinstance(result := results[path], bytes)]
-    return digests, [str(result) for result in results.values() if isinstance(result, DataError)]
+    read = [result for path in paths if isinstance(result := results[path], tuple)]
+    broken = [str(result) for result in results.values() if isinstance(result, DataError)]
+    return Checked([digest for digest, _ in read], broken, [facts for _, facts in read])

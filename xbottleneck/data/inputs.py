@@ -1,25 +1,32 @@
 """The three forms that a data set's inputs take: files, pixels in memory, and tensors."""
 
+import copy
 import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone, Preprocessing
+from xbottleneck.backbone import Backbone, Pipeline, Preprocessing
+from xbottleneck.backbone.decoding import DECODED, OPEN, Decoding
+from xbottleneck.backbone.preprocessing import Box
 from xbottleneck.base.devices import moved
-from xbottleneck.base.errors import DataError, first_line
-from xbottleneck.data.images import file_digest, open_image, upright_size
+from xbottleneck.base.errors import DataError, first_line, warn
+from xbottleneck.base.names import shape_text
+from xbottleneck.data.images import FileFacts, file_digest, file_facts, image_size, open_image
 
 Item = Image.Image | Tensor
 Augment = Callable[[Any], Item]
+_MOST_UNVERIFIED = 200
 
 
 class Inputs(ABC):
@@ -46,35 +53,85 @@ class Inputs(ABC):
         item = self[row]
         return (item.shape[-1], item.shape[-2]) if isinstance(item, Tensor) else item.size
 
-    def reduced(self, row: int, preprocessing: Preprocessing) -> Item:
+    def reduced(self, row: int, preprocessing: Pipeline) -> Item:
         """The input, perhaps smaller, but with all the detail that the model can use."""
         return self[row]
 
-    def shape(self, preprocessing: Preprocessing) -> tuple[int, ...]:
+    def shape(self, preprocessing: Pipeline) -> tuple[int, ...]:
         """The shape of one input, as the model receives it."""
-        return self.tensor_shape or preprocessing.input_size
+        if self.tensor_shape or isinstance(preprocessing, Preprocessing):
+            return self.tensor_shape or preprocessing.input_size
+        # A transform's result may follow the image's own size.
+        return tuple(as_tensor(self[0], preprocessing).shape)
 
-    def batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
-        return torch.stack([as_tensor(self[row], preprocessing) for row in rows])
+    def input_box(self, row: int, preprocessing: Pipeline) -> Box | None:
+        """Where the model's input lies on an image; None if a transform turns or warps it."""
+        if self.tensor_shape:
+            return 0, 0, *self.size(row)
+        if isinstance(preprocessing, Preprocessing):
+            return preprocessing.crop_box(self.size(row))
+        return preprocessing.locate(cast(Image.Image, self[row]))
 
-    def quick_batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
+    def batch(self, rows: Sequence[int], preprocessing: Pipeline) -> Tensor:
+        return stacked([as_tensor(self[row], preprocessing) for row in rows])
+
+    def quick_batch(self, rows: Sequence[int], preprocessing: Pipeline) -> Tensor:
         """`batch`, or all but equal to it, for a reader's thread."""
         return self.batch(rows, preprocessing)
 
 
 class ImageFiles(Inputs):
-    """``digests`` are those of the files' contents, if they are known already."""
+    """Images on disk.
 
-    def __init__(self, paths: Sequence[Path], digests: Sequence[bytes] = ()) -> None:
+    Args:
+        digests: Those of the files' contents, if they are known already, and likewise
+        facts: their `FileFacts`.
+        stated: What the user said of their decoding.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        digests: Sequence[bytes] = (),
+        facts: Sequence[FileFacts] = (),
+        stated: Decoding = OPEN,
+    ) -> None:
         self.paths, self._digests = list(paths), dict(enumerate(digests))
+        self._facts, self.stated, self._wanted = dict(enumerate(facts)), stated, OPEN
+
+    @property
+    def facts(self) -> dict[int, FileFacts]:
+        """By row. If the files were not verified, only some, spread over all of them."""
+        if not self._facts:
+            for row in range(0, len(self), max(len(self) // _MOST_UNVERIFIED, 1)):
+                with suppress(DataError):  # it is named when it is needed
+                    self._facts[row] = file_facts(self.paths[row])
+        return self._facts
+
+    @cached_property
+    def bit_depth(self) -> int | None:
+        """The fewest bits that hold the values of all 16-bit files, if there are any."""
+        return max((one.bit_depth for one in self.facts.values() if one.bit_depth), default=None)
+
+    @property
+    def decoding(self) -> Decoding:
+        return self.stated.over(self._wanted).over(Decoding(None, self.bit_depth))
+
+    def decoded(self, wanted: Decoding) -> Self:
+        """The same files as a model reads them, in whatever the user has not stated."""
+        other = copy.copy(self)
+        other._wanted = wanted
+        return other
 
     def size(self, row: int) -> tuple[int, int]:
-        return upright_size(self.paths[row])
+        return image_size(self.paths[row], self.decoding)
 
-    def reduced(self, row: int, preprocessing: Preprocessing) -> Image.Image:
+    def reduced(self, row: int, preprocessing: Pipeline) -> Image.Image:
+        if not isinstance(preprocessing, Preprocessing):
+            return self[row]
         # With twice the side that is needed, a reduced JPEG resizes to nearly the same pixels.
         side = math.ceil(2 * max(preprocessing.input_size[1:]) / preprocessing.crop_pct)
-        return open_image(self.paths[row], side)
+        return open_image(self.paths[row], self.decoding, side)
 
     def content_ids(self, rows: Sequence[int]) -> Tensor:
         """A number for each file, which follows its content wherever it is moved."""
@@ -87,9 +144,11 @@ class ImageFiles(Inputs):
         return len(self.paths)
 
     def __getitem__(self, row: int) -> Image.Image:
-        return open_image(self.paths[row])
+        return open_image(self.paths[row], self.decoding)
 
-    def quick_batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
+    def quick_batch(self, rows: Sequence[int], preprocessing: Pipeline) -> Tensor:
+        if not isinstance(preprocessing, Preprocessing):
+            return self.batch(rows, preprocessing)
         arrays = [preprocessing.as_array(self.reduced(row, preprocessing)) for row in rows]
         return torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
 
@@ -102,7 +161,7 @@ class ImageFiles(Inputs):
                 f"{path}: {first_line(error)}. It has gone since the data was loaded."
             ) from error
         # The change time catches an edit by a tool that puts the modification time back.
-        times = f"|{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}"
+        times = f"|{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}|{self.decoding}"
         return os.fsencode(path.resolve()) + times.encode()
 
 
@@ -136,7 +195,7 @@ class Tensors(Inputs):
     def stamp(self, row: int) -> bytes:
         return digest("tensor", self.tensor[row])
 
-    def batch(self, rows: Sequence[int], preprocessing: Preprocessing) -> Tensor:
+    def batch(self, rows: Sequence[int], preprocessing: Pipeline) -> Tensor:
         return self.tensor[list(rows)]
 
 
@@ -148,16 +207,40 @@ def digest(kind: str, tensor: Tensor) -> bytes:
     return state.digest()
 
 
-def as_tensor(item: Item, preprocessing: Preprocessing) -> Tensor:
+def as_tensor(item: Item, preprocessing: Pipeline) -> Tensor:
     return item if isinstance(item, Tensor) else preprocessing(item)
 
 
-def as_item(source: object) -> Item:
+def require_box(inputs: Inputs, row: int, preprocessing: Pipeline) -> Box:
+    if (box := inputs.input_box(row, preprocessing)) is None:
+        raise DataError(
+            f"The transform turns or warps image {row}, so points, boxes and masks cannot be "
+            "carried over to the model's input. Use a transform that only resizes, crops and flips."
+        )
+    return box
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    if len(shapes := list(dict.fromkeys(shape_text(x.shape) for x in tensors))) > 1:
+        raise DataError(
+            f"The transform gives {shapes[0]} for one image and {shapes[1]} for another, so they "
+            "cannot be run together. End it in a resize or a crop to one size."
+        )
+    return torch.stack(list(tensors))
+
+
+def as_item(source: object, backbone: Backbone) -> Item:
     """One input, as a user may give it."""
     if isinstance(source, Tensor):
         return source
     if isinstance(source, str | os.PathLike | Image.Image):
-        return open_image(source)
+        image = open_image(source, backbone.decoding)
+        if image is not source and not backbone.decoding.bit_depth and 8 < image.info[DECODED] < 16:
+            warn(
+                f"A 16-bit image is read as {image.info[DECODED]} bits, going by its own brightest "
+                "pixel. Give the range of all your images with xb.declare(model, bit_depth=...)."
+            )
+        return image
     convert = " Convert it with Image.fromarray or torch.from_numpy."
     raise DataError(
         f"An input must be a path, a PIL image or a tensor; got {type(source).__name__}."
@@ -170,7 +253,7 @@ def as_batch(source: object, backbone: Backbone) -> Tensor:
     if isinstance(source, Tensor):
         return moved(source, backbone.device)
     sources = source if isinstance(source, list | tuple) else [source]
-    tensors = [as_tensor(as_item(one), backbone.preprocessing) for one in sources]
+    tensors = [as_tensor(as_item(one, backbone), backbone.preprocessing) for one in sources]
     if len({tensor.shape for tensor in tensors}) != 1:
         raise DataError("A list of inputs must hold at least one, and all of the same shape.")
     return torch.stack([moved(tensor, backbone.device) for tensor in tensors])

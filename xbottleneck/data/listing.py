@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from xbottleneck.base.errors import DataError, warn
-from xbottleneck.base.names import quote_all
+from xbottleneck.base.names import quote, quote_all
 from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.images import SUFFIXES, describe_unread
 from xbottleneck.data.points import Clicks
@@ -62,5 +62,8 @@ def from_folders(finder: ImageFinder) -> Listing:
         splits = np.array([finder.split_of(path) for path in paths])
     for sentence in left_out:
         warn(sentence)
+    if masks := finder.masks:
+        example = masks[0].relative_to(finder.folder).as_posix()
+        left_out.append(f"{len(masks):,} masks, such as {quote(example)}, are left out.")
     values = np.empty((len(paths), 0), dtype=np.float32)
     return Listing(paths, finder.classes_of(paths), splits, values, left_out=left_out)

@@ -24,9 +24,9 @@ def one_input(x: Tensor, shape: tuple[int, ...] | None) -> Tensor:
 def as_picture(backbone: Backbone, x: Tensor, from_pixels: bool) -> Image.Image | None:
     if x.ndim != 3:
         return None
-    preprocessing = backbone.preprocessing
-    pixels = preprocessing.restore(x) if len(x) == len(preprocessing.mean) else x.float().cpu()
-    if not (from_pixels or backbone.source.is_known) or pixels.min() < -0.01 or pixels.max() > 1.01:
+    pixels = backbone.preprocessing.restore(x)
+    is_ours = from_pixels or backbone.source.is_known
+    if pixels is None or not is_ours or pixels.min() < -0.01 or pixels.max() > 1.01:
         # Not normalised with our statistics, so show it at full contrast.
         pixels = (x.float().cpu() - float(x.min())) / max(float(x.max() - x.min()), 1e-12)
     pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)
@@ -38,7 +38,7 @@ def crop_box(
     backbone: Backbone, item: Image.Image | Tensor, x: Tensor
 ) -> tuple[float, float, float, float] | None:
     if isinstance(item, Image.Image):
-        return backbone.preprocessing.crop_box(item.size)
+        return backbone.preprocessing.locate(item)
     return (0.0, 0.0, float(x.shape[3]), float(x.shape[2])) if x.ndim == 4 else None
 
 

@@ -8,11 +8,11 @@ from typing import Self, TypeAlias
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone import Preprocessing
+from xbottleneck.backbone import Pipeline
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import key, quote
-from xbottleneck.data.images import upright_size
-from xbottleneck.data.inputs import Inputs
+from xbottleneck.data.images import image_size, unturned
+from xbottleneck.data.inputs import ImageFiles, Inputs, require_box
 
 # For an image and a place: its points, or none if a person looked and could not see it.
 Clicks: TypeAlias = dict[tuple[Path, str], list[tuple[float, float]]]
@@ -52,14 +52,15 @@ class Points:
             raise DataError("The points all lie from 0 to 1, but they must be in pixels.")
         return cls(places, table[:, 0].long(), table[:, 1].long(), xy)
 
-    def on_inputs(self, inputs: Inputs, preprocessing: Preprocessing) -> Tensor:
+    def on_inputs(self, inputs: Inputs, preprocessing: Pipeline) -> Tensor:
         """M×2, as shares of the model's input. Those outside its crop are not from 0 to 1."""
-        boxes = {}
-        for row in self.rows.unique().tolist():
-            size = inputs.size(row)
-            boxes[row] = (0, 0, *size) if inputs.tensor_shape else preprocessing.crop_box(size)
-        box = torch.tensor([boxes[row] for row in self.rows.tolist()]).view(-1, 4)
-        return (self.xy - box[:, :2]) / (box[:, 2:] - box[:, :2])
+        rows, xy = self.rows.tolist(), self.xy
+        boxes = {row: require_box(inputs, row, preprocessing) for row in set(rows)}
+        if isinstance(inputs, ImageFiles) and inputs.decoding.mode == "pillow":
+            points = zip(rows, xy.tolist(), strict=True)
+            xy = torch.tensor([unturned(inputs.paths[row], *at) for row, at in points]).view(-1, 2)
+        box = torch.tensor([boxes[row] for row in rows]).view(-1, 4)
+        return (xy - box[:, :2]) / (box[:, 2:] - box[:, :2])
 
     def indices_among(self, places: Sequence[str]) -> Tensor:
         """M: each point's place as an index into other places, or -1."""
@@ -73,7 +74,7 @@ class Points:
 
 
 def _check_inside(path: Path, place: str, points: list[tuple[float, float]]) -> None:
-    width, height = upright_size(path)
+    width, height = image_size(path)
     for x, y in points:
         if not (0 <= x <= width and 0 <= y <= height):
             raise DataError(

@@ -10,10 +10,12 @@ from xbottleneck.base.names import printable, quote, quote_all
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.listing import Listing
 from xbottleneck.data.slots import SlotLayout
+from xbottleneck.data.tables.headings import names_a_case
 from xbottleneck.data.tables.roles import one_to_one
 
 # In fewer rows than this, a column may be constant, or match the class, by chance.
 _LEAST_ROWS = 12
+_LEAST_SUBJECTS = 5
 
 
 def review(data: Data, listing: Listing, splits: np.ndarray, is_sparse: bool) -> tuple[str, ...]:
@@ -59,10 +61,15 @@ def _review_concepts(data: Data, is_per_class: bool) -> None:
         )
 
 
+def is_subject(name: str, ids: np.ndarray) -> bool:
+    """A site's or a camera's id is no subject, and nor is a column with a handful of values."""
+    return names_a_case(name) and len(np.unique(ids[ids >= 0])) >= _LEAST_SUBJECTS
+
+
 def _review_subjects(name: str, ids: np.ndarray, splits: np.ndarray) -> list[str]:
     counts = pd.Series(splits[ids >= 0]).groupby(ids[ids >= 0]).nunique()
     # A column with a handful of values, such as a site's id, is no subject.
-    if not (shared := int((counts > 1).sum())) or len(counts) < 5:
+    if not (shared := int((counts > 1).sum())) or len(counts) < _LEAST_SUBJECTS:
         return []
     note = (
         f"{shared:,} of the {len(counts):,} values of {quote(name)} are in more than one split. "

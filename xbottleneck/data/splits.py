@@ -62,12 +62,12 @@ def stratified(
     return names[leaders]
 
 
-def joined_groups(identities: Sequence[Hashable], groups: np.ndarray) -> np.ndarray:
+def joined_groups(identities: Sequence[Hashable], *columns: np.ndarray) -> np.ndarray:
     """A number for each row, shared by rows that a group or an identity links. -1 is no group."""
-    size, rows = len(groups), np.arange(len(groups))
-    copies = pd.factorize(np.array(identities, dtype=object))[0]
-    starts = np.concatenate([rows, rows[groups >= 0]])
-    ends = np.concatenate([size + copies, 2 * size + groups[groups >= 0]])
+    size, copies = len(identities), pd.factorize(np.array(identities, dtype=object))[0]
+    ids = np.stack([copies, *columns])
+    which, starts = np.nonzero(ids >= 0)
+    ends = size + which * (ids.max() + 1) + ids[which, starts]
     links = sparse.coo_array((np.ones(len(starts)), (starts, ends)), (ends.max() + 1,) * 2)
     return csgraph.connected_components(links, directed=False)[1][:size].astype(np.int64)
 

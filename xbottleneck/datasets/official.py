@@ -102,7 +102,7 @@ class Download:
         return Lines(path, rows)
 
     def images(self, paths: Sequence[Path], verify: bool, progress: bool) -> ImageFiles:
-        if problems := check_images(paths, progress)[1] if verify else []:
+        if problems := check_images(paths, progress).broken if verify else []:
             raise DataError(
                 f"{len(problems):,} of {len(paths):,} images are missing or broken. {self.source}"
                 f"{itemize(problems, 5)}"

@@ -149,6 +149,7 @@ def _debate(
         trusted=decision == prediction and trust.is_reliable(debater.validation),
         image=when(picture),
         crop_box=one.crop_box,
+        setup=debater.setup_for(isinstance(one.source, Tensor)),
         notes=notes,
         **{name: getattr(game, name)[row].item() for name in _OF_EACH},
     )

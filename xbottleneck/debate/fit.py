@@ -8,16 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import DataError, UsageError, warn
 from xbottleneck.base.limits import MAX_CODES
 from xbottleneck.base.seeding import sample, seeded
-from xbottleneck.data.classes import are_unnamed, class_names
+from xbottleneck.data.classes import class_names
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import UNKNOWN_CLASS, Task
+from xbottleneck.data.task import Task
 from xbottleneck.debate import metrics, trust
 from xbottleneck.debate.directions import class_directions
 from xbottleneck.debate.distil import FeatureMaps, fit_surrogate
@@ -153,8 +152,7 @@ def _with_patterns(
             data, labels=Task().unknown(len(data), 0), classes=[], task=Task()
         )
         audit = run_audit(classifier, bare, train, options)
-        owners, record = audit.dictionary.owners, audit.record
-        _take_names(draft, data, record.rows, record.decisions[record.rows])
+        owners = audit.dictionary.owners
     else:
         owners = audit.dictionary.owners.cpu()
         if draft.label is not None and audit.many_labels:
@@ -186,7 +184,6 @@ def _with_distillation(
         _feature_maps(draft, data, rows, settings.cache, settings.progress)
         for rows in _rows(data, _MOST_MAP_VALUES // math.prod(shape))
     )
-    _take_names(draft, data, train.rows, train.logits.argmax(1))
     directions = class_directions(draft.classifier, first)
     fit_surrogate(draft, data, train, val, directions, settings, run)
     games, held = (GameInputs(p.rows, p.logits, draft.deal(p.maps)) for p in (train, val))
@@ -237,25 +234,3 @@ def _feature_maps(
         logits[positions] = debater.classify(outputs.to(backbone.device)).cpu()
         maps[positions] = shard
     return FeatureMaps(rows, logits, maps)
-
-
-def _take_names(debater: DebateNetwork, data: Data, rows: Tensor, decisions: Tensor) -> None:
-    """Name a classifier's outputs after the data's classes, unless their order is clearly another.
-
-    Nothing records the order that it was trained with, and folders sort in more than one way.
-    """
-    count = debater.num_classes
-    if not are_unnamed(debater.classes) or len(data.classes) != count or data.task.many_labels:
-        return
-    labels = data.labels[rows]
-    known = labels != UNKNOWN_CLASS
-    pairs = decisions[known] * count + labels[known]
-    table = pairs.bincount(minlength=count**2).view(count, count).numpy()
-    best = table[linear_sum_assignment(table, maximize=True)].sum()
-    if best > 0.7 * len(pairs) and table.trace() < 0.9 * best and len(pairs) >= 5 * count:
-        warn(
-            "The classifier's outputs are not in the order of the data's classes, so they keep "
-            "their numbers. Wrap with classes=, in the order that it was trained with."
-        )
-    else:
-        debater.classes = list(data.classes)

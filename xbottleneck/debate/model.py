@@ -21,6 +21,7 @@ from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.marks import identity
 from xbottleneck.patterns.state import AuditState
+from xbottleneck.setup_check.check import check_classifier
 from xbottleneck.training.history import History
 from xbottleneck.training.trainer import training
 
@@ -86,7 +87,10 @@ class Debater(DebateNetwork):
         )
 
     def train_on(self, data: Data, settings: DebateSettings) -> History:
-        (audit,) = self._audit
+        (audit,), classifier = self._audit, self.classifier
+        classifier.names = self.classes or classifier.names
+        data = check_classifier(classifier, data, settings.device, settings.progress)
+        self.classes = list(classifier.names)
         about = self.rounds, self.recipe, self.choices, self.label, audit and identity(audit)
         with training(settings, self.classifier, self.backbone, data, about) as trainer:
             fit_debate(self, data, settings, trainer, audit)

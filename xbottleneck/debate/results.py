@@ -6,6 +6,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.evaluation.deferring import deferring
 
 
@@ -112,6 +113,7 @@ class DebateData:
     remainder: float = 0.0
     head_start: float = 0.0
     unexplained: float = 0.0
+    setup: Setup | None = None
 
     @property
     def class_name(self) -> str:
@@ -146,6 +148,7 @@ class DebateData:
             **{name: getattr(self, name) for name in own + trust + sums},
             **{name: list(getattr(self, name)) for name in pairs},
             "crop_box": self.crop_box and list(self.crop_box),
+            "setup": self.setup and self.setup.to_dict(),
             "arguments": [
                 {name: getattr(a, name) for name in each + named} for a in self.arguments
             ],

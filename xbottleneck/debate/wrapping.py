@@ -1,12 +1,13 @@
 """Grafting a debate onto a user's classifier."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.declaration import PreprocessingLike
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.checks import check_count
@@ -33,7 +34,7 @@ def wrap_with_debate(
     recipe: str = "default",
     audit: AuditState | None = None,
     input_size: int | Sequence[int] | None = None,
-    preprocessing: Mapping[str, Any] | None = None,
+    preprocessing: PreprocessingLike | None = None,
     **options: Any,
 ) -> Debater:
     """Put a debate on a frozen copy of a classifier. The classifier itself is left as it was.
@@ -89,6 +90,7 @@ def wrap_with_debate(
             raise UsageError("A model with places can be debated only by the default recipe.")
         if audit is not None:
             _check_audit(audit, classifier, settings)
+            classifier.backbone.take_setup(audit.backbone)
             classifier.names = audit.classes if are_unnamed(classifier.names) else classifier.names
         given = None if classes is None else class_names(classes)
         is_about_label = classifier.many_labels or label is not None

@@ -20,7 +20,7 @@ _IMAGES, _ACROSS, _CONCEPTS = 10, 5, 6
 def plot_sample(data: Data, backbone: Backbone, path: PathLike) -> Figure:
     rows = sample(torch.arange(len(data)), _IMAGES, 0)
     indices = SlotLayout(data.concepts).indices(data.concept_values[rows]).tolist()
-    x = data.inputs.batch(rows.tolist(), backbone.preprocessing)
+    x = data.read_by(backbone).inputs.batch(rows.tolist(), backbone.preprocessing)
 
     def draw(figure: Figure) -> None:
         down, lines = math.ceil(len(rows) / _ACROSS), min(len(data.concepts), _CONCEPTS + 1)

@@ -53,7 +53,7 @@ class Input:
     @classmethod
     def open(cls, source: Any, backbone: Backbone) -> tuple[Self, Tensor]:
         """The input, and itself as a batch of one for the model."""
-        item = as_item(source)
+        item = as_item(source, backbone)
         with torch.inference_mode(False):
             x = one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
             x = backbone.accept(moved(x, backbone.device)).detach().clone()
@@ -103,7 +103,7 @@ def listed(source: Any, progress: bool) -> tuple[list[str], list[Any]]:
     if not named:
         raise DataError("The list to explain is empty.")
     names, sources = [name for name, _ in named], [one for _, one in named]
-    if broken := check_images(list(filter(_is_path, sources)), progress)[1]:
+    if broken := check_images(list(filter(_is_path, sources)), progress).broken:
         raise DataError(f"Some images are missing or broken. Mend or remove them:{itemize(broken)}")
     return names, sources
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.names import printable
 from xbottleneck.base.text import table_text
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
@@ -20,6 +21,7 @@ class Evaluation(dict[str, float]):
         notes: What to know before believing these.
         skipped: For each default metric that does not apply, the reason.
         mistakes: If accuracy was measured, the positions within the split that it got wrong.
+        setup: How the model was run.
         split: The split that was measured.
         size: Its number of inputs.
     """
@@ -36,10 +38,12 @@ class Evaluation(dict[str, float]):
         self.notes: list[str] = []
         self.mistakes: list[int] = []
         self.skipped: dict[str, str] = {}
+        self.setup: Setup | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The metrics and the attributes together, ready for JSON."""
-        return {**self, **vars(self), "confusion": self.confusion and self.confusion.to_dict()}
+        parts = {"confusion": self.confusion, "setup": self.setup}
+        return {**self, **vars(self), **{n: part and part.to_dict() for n, part in parts.items()}}
 
     def __str__(self) -> str:
         return _text(self)
@@ -70,6 +74,7 @@ def _text(evaluation: Evaluation) -> str:
         f"On the {evaluation.split} split ({evaluation.size:,} inputs):",
         _metric_table(evaluation),
         *map(printable, evaluation.notes),
+        *([str(evaluation.setup)] if evaluation.setup else []),
     ]
     if evaluation.confusion is not None:
         blocks.append(str(evaluation.confusion))

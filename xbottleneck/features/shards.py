@@ -24,7 +24,7 @@ from xbottleneck.base.files import replacing_file
 from xbottleneck.features.cache import make_room
 
 # Raise this whenever decoding or preprocessing changes what an image becomes.
-_VERSION = 2
+_VERSION = 3
 
 
 def row_key(stamp: bytes) -> bytes:

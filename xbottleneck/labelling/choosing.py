@@ -41,7 +41,9 @@ def choose_images(
             copy_of(backbone.backbone) if isinstance(backbone, WrappedModel) else Backbone(backbone)
         )
         with placed(own, device):
-            features = extract_features(own, data, rows, cache=cache, progress=progress)
+            features = extract_features(
+                own, data.read_by(own), rows, cache=cache, progress=progress
+            )
     elif data.model_labels is not None:
         features = data.model_labels.values[rows].nan_to_num(0.5)
     else:

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from xbottleneck.backbone.sources.transformers import require_weights
 from xbottleneck.base.devices import is_rounding_allowed
 from xbottleneck.base.errors import UsageError, first_line
 from xbottleneck.base.names import quote
@@ -48,7 +49,9 @@ class TransformersImageText:
 
         try:
             with _quiet(transformers.logging):
-                model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+                model, loaded = transformers.AutoModel.from_pretrained(
+                    name, trust_remote_code=False, output_loading_info=True
+                )
                 processor: Any = transformers.AutoProcessor
                 self._processor = processor.from_pretrained(name, trust_remote_code=False)
         except (ImportError, OSError, ValueError) as error:
@@ -58,6 +61,7 @@ class TransformersImageText:
             ) from error
         if not all(hasattr(model, f"get_{side}_features") for side in ("image", "text")):
             raise UsageError(f"{quote(name)} is not an image-text model, as SigLIP and CLIP are.")
+        require_weights(name, loaded["missing_keys"])
         device = torch.device(device)
         dtype = torch.bfloat16 if is_rounding_allowed(device) else torch.float32
         self._model = model.requires_grad_(False).eval().to(device, dtype)
@@ -74,7 +78,10 @@ class TransformersImageText:
         padding = {"padding": "max_length", "max_length": length, "truncation": True}
 
         def prepare(part: Sequence[str]) -> Any:
-            return self._processor(text=list(part), return_tensors="pt", **padding)
+            # SigLIP 2 was trained on lower case, which its tokenizer does not always see to.
+            is_siglip = self._model.config.model_type.startswith("siglip")
+            own = [text.lower() if is_siglip else text for text in part]
+            return self._processor(text=own, return_tensors="pt", **padding)
 
         return self._embed(texts, prepare, self._model.get_text_features)
 

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
-from xbottleneck.data.inputs import Inputs, Item, digest
+from xbottleneck.backbone.preprocessing import Box as InputBox
+from xbottleneck.data.inputs import Inputs, Item, as_tensor, digest
 from xbottleneck.data.pictures import as_picture
 from xbottleneck.patterns.findings import Spot
 
@@ -27,6 +29,10 @@ class Album:
 
     def __init__(self, inputs: Inputs, backbone: Backbone) -> None:
         self.inputs, self._backbone = inputs, backbone
+        self._boxes: dict[int, InputBox | None] = {}
+        if isinstance(inputs, KeptImages) and "boxes" in inputs.tensors:
+            pairs = zip(*(inputs.tensors[n].tolist() for n in ("rows", "boxes")), strict=True)
+            self._boxes = {row: None if math.isnan(box[0]) else tuple(box) for row, box in pairs}
 
     def __deepcopy__(self, memo: object) -> "Album":
         return self
@@ -36,25 +42,31 @@ class Album:
         is_kept = isinstance(self.inputs, KeptImages)
         return self.inputs.tensors["rows"] if is_kept else torch.arange(len(self.inputs))  # type: ignore[attr-defined]
 
+    def _input_box(self, row: int) -> InputBox | None:
+        if row not in self._boxes:
+            self._boxes[row] = self.inputs.input_box(row, self._backbone.preprocessing)
+        return self._boxes[row]
+
     def _picture(self, row: int) -> Image.Image:
+        """The image; or the model's input, if that does not lie square on the image."""
         item = self.inputs[row]
-        picture = as_picture(self._backbone, item, False) if isinstance(item, Tensor) else item
-        assert picture is not None
-        return picture
+        if isinstance(item, Tensor) or self._input_box(row) is None:
+            x = as_tensor(item, self._backbone.preprocessing)
+            return cast(Image.Image, as_picture(self._backbone, x, x is not item))
+        return item
 
     def box(self, spot: Spot) -> Box:
         """A square around a spot, within both the image and the part that the model saw."""
-        width, height = size = self.inputs.size(spot.row)
-        left, top, right, bottom = (
-            (0, 0, width, height)
-            if self.inputs.tensor_shape
-            else self._backbone.preprocessing.crop_box(size)
-        )
-        side = _CROP * min(right - left, bottom - top)
+        seen = self._input_box(spot.row)
+        width, height = self.inputs.size(spot.row) if seen else self._picture(spot.row).size
+        left, top, right, bottom = seen or (0, 0, width, height)
+        side = _CROP * min(abs(right - left), abs(bottom - top))
 
-        def span(low: float, high: float, share: float, limit: int) -> tuple[int, int]:
-            middle, low, high = low + share * (high - low), max(low, 0), min(high, limit)
-            start = math.floor(max(min(middle - side / 2, high - side), low))
+        def span(first: float, last: float, share: float, limit: int) -> tuple[int, int]:
+            low, high = max(min(first, last), 0), min(max(first, last), limit)
+            start = math.floor(
+                max(min(first + share * (last - first) - side / 2, high - side), low)
+            )
             return start, min(start + math.ceil(side), limit)
 
         (x0, x1), (y0, y1) = span(left, right, spot.x, width), span(top, bottom, spot.y, height)
@@ -69,8 +81,7 @@ class Album:
         """Some rows, as the tensors that `KeptImages` takes."""
         if isinstance(self.inputs, KeptImages):
             return self.inputs.tensors
-        preprocessing, kept = self._backbone.preprocessing, sorted(set(rows))
-        side = max(preprocessing.input_size[1:]) / preprocessing.crop_pct
+        kept, longest = sorted(set(rows)), max(self.inputs.shape(self._backbone.preprocessing)[1:])
         files, facts = [], []
         for row in kept:
             item = self.inputs[row]
@@ -80,18 +91,21 @@ class Album:
                 picture = Image.fromarray(pixels.round().to(torch.uint8).numpy())
                 facts.append((low, high))
             else:
-                scale = min(side / min(item.size), 1)
-                picture = item.resize(
+                left, top, right, bottom = self._input_box(row) or (0, 0, *item.size)
+                scale = min(longest / min(abs(right - left), abs(bottom - top)), 1)
+                picture = (item.convert("L") if item.mode == "F" else item).resize(
                     (math.ceil(item.width * scale), math.ceil(item.height * scale))
                 )
                 facts.append(item.size)
             is_small = picture.width * picture.height * len(picture.getbands()) <= _MOST_LOSSLESS
             picture.save(buffer := io.BytesIO(), "PNG" if is_small else "JPEG", quality=92)
             files.append(buffer.getvalue())
+        boxes = [self._input_box(row) or (math.nan,) * 4 for row in kept]
         return {
             "rows": torch.tensor(kept, dtype=torch.long),
             "ends": torch.tensor([len(file) for file in files], dtype=torch.long).cumsum(0),
             "facts": torch.tensor(facts, dtype=torch.float32).view(-1, 2),
+            "boxes": torch.tensor(boxes, dtype=torch.float64).view(-1, 4),
             "bytes": torch.from_numpy(np.frombuffer(b"".join(files), np.uint8).copy()),
         }
 
@@ -102,6 +116,7 @@ class KeptImages(Inputs):
     Args:
         tensors: ``rows``; their compressed files end to end, in ``bytes``, and where each ``ends``;
             and ``facts``: each picture's width and height, or each tensor's least and most value.
+            From format 4 on, ``boxes`` says where the model's input lay on each.
     """
 
     def __init__(

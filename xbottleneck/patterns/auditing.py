@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.probing import probe_input
 from xbottleneck.base import parallel
 from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.devices import DeviceLike, device_of, placed
@@ -32,6 +33,7 @@ from xbottleneck.patterns.results import Example, Pattern
 from xbottleneck.patterns.survey import survey
 from xbottleneck.patterns.suspects import rank_suspects
 from xbottleneck.patterns.vocabulary import VOCABULARY
+from xbottleneck.setup_check.check import check_classifier
 
 _TRIALS = 3
 _FEW_IMAGES = 10
@@ -71,8 +73,7 @@ def audit(
     Args:
         classifier: Anything that `attribute` takes. It is left as it was.
         data: Images, best those that it was trained on. Labels are optional.
-        classes: The classes to audit, by name or index. By default all that the images show. For a
-            model with no names of its own, a list as long as its outputs names them.
+        classes: The classes to audit, by name or index. By default all that the images show.
         names: Guess names from a built-in vocabulary, or from your own list of phrases; or False.
         seed: For the clustering, and for the images that it samples.
         namer: The image-text model for that: a transformers name or folder.
@@ -88,7 +89,9 @@ def audit(
     data = as_data(data, split, progress=progress)
     with torch.inference_mode(False):
         frozen = FrozenClassifier.copying(classifier, image_shape(data))
+        frozen.backbone.require_tap(probe_input(data.inputs.shape(frozen.backbone.preprocessing)))
         with placed(frozen, device):
+            data = check_classifier(frozen, data, device, progress)
             result = run_audit(frozen, data, data.rows(split), options)
     if not result.patterns:
         raise DataError(
@@ -112,7 +115,7 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
     parallel.sync_weights(classifier)
     reader = Reader(classifier, data.inputs, len(rows))
     classifier.backbone.measure(reader.shape)
-    names, chosen = name_and_choose(classifier.names, reader.outputs, data, options.classes)
+    names, chosen = name_and_choose(classifier.names, reader.outputs, options.classes)
     labels, notes = match_labels(data, names, classifier.many_labels)
     embedder = _embedder(classifier, options, notes)
     search = options.patterns, _TRIALS * options.effects, options.seed, options.progress

@@ -15,18 +15,18 @@ ClassLike = str | int
 
 
 def name_and_choose(
-    own: Sequence[str], count: int, data: Data, given: ClassLike | Iterable[ClassLike] | None
+    own: Sequence[str], count: int, given: ClassLike | Iterable[ClassLike] | None
 ) -> tuple[list[str], list[int]]:
     """The names of a model's outputs, and which of them to audit."""
     listed = [given] if isinstance(given, str | int) else None if given is None else list(given)
-    names = list(own)
-    if are_unnamed(names):
-        if listed and len(listed) == count and all(isinstance(one, str) for one in listed):
-            return class_names(map(str, listed)), list(range(count))
-        names = data.classes if len(data.classes) == count else class_names(count)
+    names = list(own) or class_names(count)
     if listed == []:
         raise UsageError("classes is empty. Name at least one, or leave it out to audit them all.")
-    chosen = range(count) if listed is None else {find_class(one, names) for one in listed}
+    try:
+        chosen = range(count) if listed is None else {find_class(one, names) for one in listed}
+    except UsageError as error:
+        fix = " To name its outputs, use xb.declare(model, classes=...)." * are_unnamed(names)
+        raise UsageError(f"{error}{fix}") from error
     return list(names), sorted(chosen)
 
 

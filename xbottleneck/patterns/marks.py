@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from xbottleneck.base.errors import DataError, first_line
+from xbottleneck.base.names import quote, repeated
 from xbottleneck.evaluation.runs import digest
 from xbottleneck.patterns.results import Pattern
 from xbottleneck.patterns.state import AuditState
@@ -31,6 +32,16 @@ def read_marks(audit: AuditState, path: Path) -> list[Pattern]:
         raise DataError(f"{path} is not in a format that this version reads. Upgrade xbottleneck.")
     if not is_same:
         raise DataError(f"{path} is about another audit. Load the one that its report came from.")
+    for index, name, is_irrelevant in marks:
+        if not isinstance(is_irrelevant, bool):
+            raise DataError(
+                f'{path}: pattern {quote(index)} has "irrelevant": {json.dumps(is_irrelevant)}. '
+                "Write true or false, with no quotation marks."
+            )
+        if not isinstance(name, str | None):
+            raise DataError(f'{path}: the "name" of pattern {quote(index)} must be text.')
+    if twice := repeated(str(index) for index, _, _ in marks):
+        raise DataError(f"{path} has pattern {quote(twice)} twice. Keep one.")
     for index, name, _ in marks:
         if name:
             audit.pattern(index).name = name

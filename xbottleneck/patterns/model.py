@@ -32,6 +32,7 @@ from xbottleneck.patterns.repaired import Repaired
 from xbottleneck.patterns.report import AuditSection
 from xbottleneck.patterns.results import Contrast, Example, Pattern
 from xbottleneck.patterns.state import AuditState
+from xbottleneck.setup_check.labels import with_own_names
 
 # Beside the patterns' examples, a saved audit keeps this many other images for `remove`.
 _SPARE_IMAGES, _MISTAKES_KEPT = 200, 24
@@ -81,6 +82,7 @@ class Audit(AuditState):
                 "No pattern was given or marked as irrelevant, so none can be removed."
             )
         data = None if data is None else as_data(data, "train", progress=progress)
+        data = data and with_own_names(data.read_by(self.backbone), self.classes)
         with torch.inference_mode(False):
             return repairing.remove(self, chosen, data, check_seed(seed), device, progress)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import NamedTuple, Self, TypeVar
 
 import torch
@@ -84,10 +85,6 @@ class Reader:
     Args:
         count: About how many inputs will be read.
         mean: The features of an average place. Without it, call `calibrate` first.
-
-    Attributes:
-        grid: The height and width of the map of places.
-        outputs: How many scores the classifier gives.
     """
 
     def __init__(
@@ -97,19 +94,34 @@ class Reader:
         self.shape = inputs.shape(self.backbone.preprocessing)
         room = _VALUES_IN_A_BATCH * (1 if self.backbone.device.type == "cpu" else 4)
         self.batch_size = min(max(room // math.prod(self.shape), 2), 128)
-        with torch.no_grad():
-            x = probe_input(self.shape).to(self.backbone.device)
-            logits, features = classifier.logits_and_map(x)
-        self.outputs, (width, height, across) = logits.shape[1], features.shape[1:]
-        self.grid = grid_of(height, across)
-        self.mean = torch.zeros(width) if mean is None else mean.cpu()
+        self._mean = None if mean is None else mean.cpu()
         is_large = count * math.prod(self.shape) >= _LEAST_ROUNDED
         self._is_rounded = (
             is_large and FusedCopy(self.backbone, Backbone.__call__, self.shape, True).is_rounded
         )
 
+    @cached_property
+    def _probed(self) -> tuple[Tensor, Tensor]:
+        """Only when needed, since a model with no feature map can still be scored."""
+        with torch.no_grad():
+            return self.classifier.logits_and_map(probe_input(self.shape).to(self.backbone.device))
+
+    @property
+    def outputs(self) -> int:
+        """How many scores the classifier gives."""
+        return self._probed[0].shape[1]
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The height and width of the map of places."""
+        return grid_of(*self._probed[1].shape[2:])
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.zeros(self._probed[1].shape[1]) if self._mean is None else self._mean
+
     def load(self, rows: Tensor) -> Tensor:
-        x = self.inputs.quick_batch(rows.tolist(), self.backbone.preprocessing)
+        x = self.inputs.batch(rows.tolist(), self.backbone.preprocessing)
         return self.backbone.accept(self.backbone.arrange(x))
 
     def scores(self, x: Tensor) -> Tensor:
@@ -144,7 +156,7 @@ class Reader:
             ]
 
         features, colours, logits = map(torch.cat, zip(*self.each(rows, look), strict=True))
-        self.mean = features.mean((0, 2, 3))
+        self._mean = features.mean((0, 2, 3))
         looks = directions(features, self.mean)
         return Places(rows, looks, torch.zeros(looks.shape[:2]), colours.flatten(2).mT), logits
 

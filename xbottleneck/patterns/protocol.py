@@ -9,6 +9,7 @@ from xbottleneck.backbone.classifier import ClassifierHolder
 from xbottleneck.base.errors import UsageError
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import task_of
+from xbottleneck.evaluation.section import AccuracySection, ReportRequest, Section
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.patterns.labels import match_labels
@@ -20,7 +21,7 @@ class ClassifierTrial(BaseTrial):
     """A held classifier's own answers."""
 
     kinds: ClassVar[tuple[str, ...]] = ("classes",)
-    subject = "an audited or repaired classifier"
+    subject = "a classifier with no concepts or debate"
     _logits: Tensor
 
     @classmethod
@@ -30,7 +31,7 @@ class ClassifierTrial(BaseTrial):
         labels, notes = match_labels(data, model.classes, model.many_labels)
         trial, reader = (
             cls(labels[rows].long(), task_of(model.many_labels)),
-            Reader(model.classifier, data.inputs, len(rows)),
+            Reader(model.classifier, data.inputs, 0),  # never rounded
         )
         trial.model, trial.notes = model, notes
         trial._logits = torch.cat(list(reader.each(rows, lambda _, x: reader.scores(x))))
@@ -56,6 +57,9 @@ class Finished(ClassifierHolder):
 
     def require_trained(self, verb: str) -> None:
         """It is finished when it is made."""
+
+    def section(self, request: ReportRequest) -> Section:
+        return AccuracySection(request, self)
 
     def train_on(self, data: Data, settings: Any) -> NoReturn:
         raise UsageError("This model has nothing to fit. Wrap it first, as in xb.wrap_with_debate.")

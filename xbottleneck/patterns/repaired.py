@@ -1,18 +1,17 @@
 """A classifier from which some patterns were removed."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
+from xbottleneck.backbone import saved_transforms
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.onnx_export import to_onnx
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.backbone.wrapped import Saved
 from xbottleneck.base.names import printable
 from xbottleneck.base.text import percent, table_text
-from xbottleneck.evaluation.section import AccuracySection, ReportRequest, Section
 from xbottleneck.patterns.protocol import Finished
 
 
@@ -62,6 +61,9 @@ class Repaired(Finished):
         return self.classifier.wrapped or self.backbone.net
 
     def to_dict(self) -> dict[str, Any]:
+        return {**self._results(), "setup": self.setup.to_dict()}
+
+    def _results(self) -> dict[str, Any]:
         return {"changes": [change._asdict() for change in self.changes], "notes": self.notes}
 
     def __repr__(self) -> str:
@@ -70,19 +72,16 @@ class Repaired(Finished):
             for one in self.changes
         ]
         table = table_text([["", "before", "after", "of"], *rows], {1, 2, 3})
-        return "\n".join([table, "", *self.notes])
-
-    def section(self, request: ReportRequest) -> Section:
-        return AccuracySection(request, self)
+        return "\n".join([table, "", *self.notes, str(self.setup)])
 
     def to_onnx(self, corrections: bool) -> bytes:
         shape, about = self.backbone.input_shape or (), {"classes": self.classes}
-        preprocessing = dataclasses.asdict(self.backbone.preprocessing)
+        preprocessing = saved_transforms.describe(self.backbone.preprocessing)
         facts = {**about, "many_labels": self.many_labels, "preprocessing": preprocessing}
         return to_onnx(_Graph(self), lambda n: {"input": probe_input(shape, n)}, ["logits"], facts)
 
     def config(self) -> dict[str, Any]:
-        return {"model": self.saved_as, **super().config(), **self.to_dict()}
+        return {"model": self.saved_as, **super().config(), **self._results()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:

@@ -25,7 +25,10 @@ class Example:
 
     @property
     def box(self) -> Box:
-        """Left, top, right and bottom, in the pixels of the original, upright image."""
+        """Left, top, right and bottom, in the pixels of the original image.
+
+        If the model's transform turns or warps the image, they are in those of the model's input.
+        """
         return self._album.box(self.spot)
 
     @property

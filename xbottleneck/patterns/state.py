@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
 from xbottleneck.data.task import UNKNOWN_CLASS, find_class
@@ -51,6 +52,10 @@ class AuditState(Finished):
         for pattern in sorted(self.patterns, key=lambda pattern: -pattern.share):
             found[pattern.class_name].append(pattern)
         return found
+
+    @property
+    def setup(self) -> Setup:
+        return self.setup_for(self.album.inputs.tensor_shape is not None)
 
     @property
     def suspects(self) -> list[Pattern]:
@@ -132,4 +137,5 @@ class AuditState(Finished):
             "confusions": [pair.to_dict() for pair in self.confusions],
             "patterns": [pattern.to_dict() for pattern in self.patterns],
             "notes": self.notes,
+            "setup": self.setup.to_dict(),
         }

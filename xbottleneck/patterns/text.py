@@ -73,7 +73,7 @@ def remarks(audit: AuditState) -> list[str]:
 
 
 def audit_text(audit: AuditState) -> str:
-    blocks, numbers = [headline(audit)], range(2, 6)
+    blocks, numbers = [headline(audit), str(audit.setup)], range(2, 6)
     if suspects := audit.suspects:
         reasons = ["why it is suspect", *(pattern.suspect or "" for pattern in suspects)]
         rows = [[*row, why] for row, why in zip(pattern_rows(suspects), reasons, strict=True)]

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from xbottleneck.api.evaluating import evaluate
+from xbottleneck.api.holding import held
 from xbottleneck.api.protocol import require_model
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.wrapped import WrappedModel
@@ -20,17 +21,15 @@ from xbottleneck.base.choices import Choice, ChoiceLike, choose_all
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import UsageError, XBottleneckWarning, warn
 from xbottleneck.base.files import write_file
-from xbottleneck.base.names import key
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.as_data import DataLike, as_data
-from xbottleneck.data.classes import are_unnamed, class_names
+from xbottleneck.data.classes import are_unnamed
 from xbottleneck.data.dataset import image_shape
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.debate.model import Debater, check_beside
-from xbottleneck.evaluation.section import AccuracySection, ReportRequest, Section
+from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.patterns.model import Audit
-from xbottleneck.patterns.protocol import Finished
 from xbottleneck.reporting.page import make_cases, report_page
 from xbottleneck.reporting.rendering import html_target
 from xbottleneck.saliency.libragrad import default_explainer
@@ -76,16 +75,15 @@ def report(
     check_beside(model, debate)
     if not isinstance(audit, Audit | None):
         raise UsageError(f"audit= takes what xb.audit gives; got {type(audit).__name__}.")
-    shown = model.decider if isinstance(model, WrappedModel) else model
-    given = [
-        one for one in dict.fromkeys((shown, model, audit, debate)) if isinstance(one, WrappedModel)
-    ]
-    for method in given:
+    for method in (one for one in (model, audit, debate) if isinstance(one, WrappedModel)):
         method.require_trained("report")
     data, count = as_data(data, split, progress=progress), check_count("images", images)
     rows = sample(data.rows(split), None, check_seed(seed)).tolist()
     choices = None if baselines is None else choose_all("explainers", baselines)
-    classifier = FrozenClassifier.copying(shown, image_shape(data))
+    image_shape(data)
+    model, data = held(model, data, device, progress)
+    shown, classifier = model.decider, FrozenClassifier.copying(model.decider)
+    given = [one for one in dict.fromkeys((shown, model, audit, debate)) if one is not None]
     measure = functools.partial(evaluate, seed=seed, cache=cache, progress=progress)
     request = ReportRequest(classifier, data, split, seed, cache, progress, measure)
 
@@ -94,11 +92,8 @@ def report(
             for part in (classifier, *given):
                 stack.enter_context(placed(part, device))
             first = as_batch([data.inputs[0]], classifier.backbone)
-            with torch.no_grad():
-                classes = classifier.names or class_names(classifier(first).shape[1])
+            classes = classifier.names
             sections = [require_model(method).section(request) for method in given]
-            if not given and set(map(key, classes)) & set(map(key, data.classes)):
-                sections = [AccuracySection(request, Finished(classifier, classes))]
             maps = (
                 [Choice(default_explainer(classifier, first), {})] if choices is None else choices
             )
@@ -109,7 +104,8 @@ def report(
         notes += data.notes
         if are_unnamed(classes) and not are_unnamed(data.classes):
             notes.append("The model's classes have no names, so they are shown by number.")
-        return report_page(request, sections, cases, classes, title, notes)
+        setup = shown.setup_for(data.inputs.tensor_shape is not None)
+        return report_page(request, sections, cases, setup, title, notes)
 
     return write_file(target, page)
 

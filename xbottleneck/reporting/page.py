@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.errors import DataError, warn
 from xbottleneck.base.names import key
 from xbottleneck.base.progress import progress_bar
@@ -88,11 +89,12 @@ def report_page(
     request: ReportRequest,
     sections: Sequence[Section],
     cases: list[dict[str, Any]],
-    classes: list[str],
+    setup: Setup,
     title: str,
     notes: list[str],
 ) -> bytes:
     """Where two sections give the same variable, the earlier one's is shown."""
+    classes = request.classifier.names
     overview = ChainMap(*(section.overview for section in sections))
     concepts, many_labels = overview.get("concepts", Concepts()), request.classifier.many_labels
     colours = matplotlib.colormaps["plasma"](np.linspace(0.15, 1, 256), bytes=True)
@@ -110,6 +112,7 @@ def report_page(
     }
     variables = {
         "title": title,
+        "setup": str(setup),
         "split": request.split,
         "size": len(request.data.rows(request.split)),
         "has_files": request.data.paths is not None,

@@ -83,7 +83,8 @@ def attribute(
         if concept is not None:
             score.select_concept(concept)
         backbone, tensors, boxes = score.backbone, [], []
-        for item in map(as_item, sources):  # one by one: a folder's originals may not fit in memory
+        for source in sources:  # one by one: a folder's originals may not fit in memory
+            item = as_item(source, backbone)
             tensors.append(as_tensor(item, backbone.preprocessing))
             boxes.append(crop_box(backbone, item, tensors[-1][None]))
         batch = backbone.accept(as_batch(tensors, backbone)).detach()
@@ -112,6 +113,7 @@ def attribute(
         rival=rivals,
         rival_names=None if rivals is None else names_of(score, rivals),
         paths=[Path(one) if isinstance(one, str | os.PathLike) else None for one in sources],
+        setup=score.setup(isinstance(sources[0], Tensor)),
     )
 
 

@@ -27,7 +27,9 @@ def as_baselines(given: Any, x: Tensor, backbone: Backbone, seed: int) -> Tensor
         return blurred(x)[:, None]
     elif isinstance(given, Data):
         rows = given.rows("train" if "train" in given.splits else "all")
-        given = given.inputs.batch(sample(rows, _FROM_DATA, seed).tolist(), backbone.preprocessing)
+        given = given.read_by(backbone).inputs.batch(
+            sample(rows, _FROM_DATA, seed).tolist(), backbone.preprocessing
+        )
     tensor = as_batch(given, backbone).detach().to(x)
     tensor = tensor.clone() if tensor.is_inference() else tensor
     if tensor.shape[-3:] != x.shape[1:] or tensor.ndim > 4 or not tensor.numel():

@@ -42,6 +42,7 @@ from xbottleneck.saliency.comparison import Comparison, Row
 from xbottleneck.saliency.masks import mask_files, object_mask
 from xbottleneck.saliency.plots import visible
 from xbottleneck.saliency.trial import MapTrial
+from xbottleneck.setup_check.check import check_classifier
 
 _CHUNK, _SHOWN, _SHOWN_SIDE = 10, 6, 112
 
@@ -93,14 +94,18 @@ def compare(
     shape = image_shape(data)
 
     total = len(named) * len(choices) * len(rows)
-    with torch.inference_mode(False), progress_bar("Explaining", total, progress) as bar:
+    with torch.inference_mode(False):
         classifiers = {
             str(name): FrozenClassifier.copying(model, shape, keep_holder=True)
             for name, model in named.items()
         }
+        own_data = {
+            n: check_classifier(one, data, device, progress) for n, one in classifiers.items()
+        }
+    with torch.inference_mode(False), progress_bar("Explaining", total, progress) as bar:
         for model, score in classifiers.items():
             parallel.sync_weights(score.to(choose_device(device, score)))
-            job = _Job(score, data, files, measures, seed, run_folder)
+            job = _Job(score, own_data[model], files, measures, seed, run_folder)
             for choice in choices:
                 (name, options), label = choice, choice.label
                 bar.advance(0, f"{label} on {model}")
@@ -110,7 +115,8 @@ def compare(
                     if explainers is not None or not isinstance(error, NotApplicable):
                         found.append(Row(model, label, failure=first_line(error) + "."))
     directions = {name: getattr(metric, "higher_wins", None) for name, metric in measures.items()}
-    result = Comparison(found, directions, rows, reference)
+    setups = {name: one.setup(shape is not None) for name, one in classifiers.items()}
+    result = Comparison(found, directions, rows, reference, setups)
     if run_folder is not None:
         run_folder.write("comparison.csv", result.to_csv())
         run_folder.write("comparison.json", json.dumps(result.to_dict(), indent=1))

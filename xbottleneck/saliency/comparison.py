@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote, quote_all
 from xbottleneck.display import canvas
@@ -60,12 +61,14 @@ class Comparison:
         metrics: For each, whether higher is better; None if neither is.
         images: The rows of the data that were explained.
         reference: The explainer that the printed differences are taken from.
+        setups: How each model was run.
     """
 
     rows: list[Row]
     metrics: dict[str, bool | None]
     images: list[int]
     reference: str
+    setups: dict[str, Setup] = field(default_factory=dict)
 
     def row(self, explainer: str, model: str | None = None) -> Row:
         found = [r for r in self.rows if r.explainer == explainer and model in (None, r.model)]
@@ -109,7 +112,8 @@ class Comparison:
             for n in r.notes
         ]
         about = {"metrics": self.metrics, "images": self.images, "reference": self.reference}
-        return about | {"records": self.records(), "notes": notes}
+        setups = {model: setup.to_dict() for model, setup in self.setups.items()}
+        return about | {"records": self.records(), "notes": notes, "setups": setups}
 
     def to_csv(self) -> str:
         return records_csv(self.records())

@@ -13,7 +13,7 @@ from xbottleneck.base.checks import check_choice, check_count, check_number
 from xbottleneck.base.errors import MapWarning, NotApplicable, UsageError, first_line, warn
 from xbottleneck.base.seeding import seeded
 from xbottleneck.saliency.deeplift import deeplift
-from xbottleneck.saliency.request import Request, Shares
+from xbottleneck.saliency.request import Request, Shares, require_python
 
 _VALUES_AT_ONCE = 4 * 3 * 224 * 224
 _FLAT_COLOURS = 8
@@ -98,6 +98,7 @@ class DeepLift:
         return one_baseline(request)[:, None]
 
     def __call__(self, request: Request) -> Shares:
+        require_python(request.score, self.title)
         x, target, baselines = request.x, request.target, self._baselines(request)
         score = _out_of_place(request.score) if self._is_stock else request.score
         values = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))

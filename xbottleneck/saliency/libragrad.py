@@ -16,7 +16,7 @@ from xbottleneck.base.errors import warn
 from xbottleneck.base.names import quote_all
 from xbottleneck.saliency.balanced import Balanced, Function, signals_in
 from xbottleneck.saliency.evidence import evidence
-from xbottleneck.saliency.request import CheckedMaps, Request
+from xbottleneck.saliency.request import CheckedMaps, Request, require_python
 from xbottleneck.saliency.streams import find_layouts
 
 _Layouts = dict[torch.Size, Tap]
@@ -62,6 +62,7 @@ class LibraGrad:
         self._layouts: dict[tuple[str, torch.Size], _Layouts] = {}
 
     def __call__(self, request: Request) -> CheckedMaps:
+        require_python(request.score, self.title)
         score, key = request.score, (repr(request.score.model), request.x.shape[1:])
         tap = score.backbone.tap(request.x)
         if key not in self._layouts:

@@ -11,7 +11,7 @@ from xbottleneck.backbone import Backbone
 from xbottleneck.base.errors import DataError
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.images import open_image
-from xbottleneck.data.pictures import crop_box
+from xbottleneck.data.inputs import require_box
 
 
 def mask_files(data: Data, rows: list[int], folder: Path) -> dict[int, Path]:
@@ -37,10 +37,12 @@ def mask_files(data: Data, rows: list[int], folder: Path) -> dict[int, Path]:
 def object_mask(data: Data, row: int, file: Path | None, backbone: Backbone, x: Tensor) -> Tensor:
     """H×W for a B×C×H×W batch: from a mask's file, or the row's box; else all false."""
     item, (height, width) = data.inputs[row], x.shape[2:]
-    left, top, right, bottom = crop_box(backbone, item, x) or (0, 0, width, height)
+    inside = np.zeros((height, width), dtype=bool)
+    if file is None and data.boxes is None:
+        return torch.from_numpy(inside)
+    left, top, right, bottom = require_box(data.inputs, row, backbone.preprocessing)
     across = left + (np.arange(width) + 0.5) * (right - left) / width
     down = (top + (np.arange(height) + 0.5) * (bottom - top) / height)[:, None]
-    inside = np.zeros((height, width), dtype=bool)
     if file is not None and isinstance(item, Image.Image):
         pixels = np.asarray(
             open_image(file).convert("L").resize(item.size, Image.Resampling.NEAREST)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base.errors import NotApplicable
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,3 +72,12 @@ class Explainer(Protocol):
     def __call__(self, request: Request, /) -> Tensor | Shares | CheckedMaps:
         """B×H×W maps, or values for each input element."""
         ...
+
+
+def require_python(score: FrozenClassifier, method: str) -> None:
+    """For a method that changes the backward pass, which it cannot do inside TorchScript."""
+    if score.backbone.source.is_scripted:
+        raise NotApplicable(
+            f"{method} cannot see inside TorchScript. Pass the module that it was scripted from, "
+            'or use "integrated_gradients"'
+        )

@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from xbottleneck.backbone.setup import Setup
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import PathLike
 from xbottleneck.saliency.plots import draw_grid, visible
@@ -28,6 +29,7 @@ class Attribution:
         crop_boxes: Left, top, right and bottom of each input on its original, upright image.
         rival: B indices of the outputs that the targets were set against, and `rival_names`.
         paths: Each input's file, or None.
+        setup: How the model was run.
     """
 
     method: str
@@ -41,6 +43,7 @@ class Attribution:
     rival: Tensor | None = None
     rival_names: list[str] | None = None
     paths: list[Path | None] = field(default_factory=list)
+    setup: Setup | None = None
 
     def plot(self, path: PathLike | None = None) -> Figure:
         """Draw up to eight images, each above its map."""

@@ -25,6 +25,7 @@ def comparison_text(
     reference: str,
     records: list[dict[str, Any]],
     notes: list[dict[str, Any]],
+    setups: dict[str, dict[str, Any]],
 ) -> str:
     """From the items of `Comparison.to_dict`."""
     lines = {(one["model"], one["explainer"], one.get("metric")): one for one in records}
@@ -59,4 +60,5 @@ def comparison_text(
         for line in [*records, *notes]
         if (note := line.get("failure") or line.get("note"))
     ]
+    said += [f"{printable(model)}. {setup['text']}" for model, setup in setups.items()]
     return "\n\n".join(blocks + ["\n".join(said)] * bool(said))

@@ -56,7 +56,7 @@ def _is_run(net: nn.Module, name: str, kind: type[Source]) -> bool:
 def _inside(net: nn.Module) -> nn.Module:
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _inside(net.module)
-    inner = net._modules.get("_orig_mod")
+    inner = dict(net.named_children()).get("_orig_mod")
     return net if inner is None else _inside(inner)
 
 

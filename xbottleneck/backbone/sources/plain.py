@@ -1,6 +1,5 @@
 """What the library needs to know about a model, and the answers for a module of unknown make."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -9,14 +8,15 @@ from torch import Tensor, nn
 
 from xbottleneck.backbone.declaration import Declaration
 from xbottleneck.backbone.hooks import hooked
-from xbottleneck.backbone.outputs import as_vectors
+from xbottleneck.backbone.outputs import SIGMOIDS, as_vectors
 from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.backbone.probing import evaluating, has_batch_norm
+from xbottleneck.backbone.transform import Pipeline
 from xbottleneck.backbone.wiring import Wiring, trace_wiring
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import key, shape_text
+from xbottleneck.base.names import distinct, shape_text
 
-_LIKELY_SIDES = (224, 64, 32, 28, 128, 96, 256, 299)
+LIKELY_SIDES = (224, 64, 32, 28, 128, 96, 256, 299)
 # Is given the features that the core pools, and returns those to go on with.
 OnFeatures = Callable[[Any], Any]
 
@@ -47,7 +47,7 @@ class Source:
         self, net: Any, declared: Declaration, core_name: str = "", core_count: int = 1
     ) -> None:
         self.net, self.declared = net, declared
-        self.core: Any = net.get_submodule(core_name)
+        self.core: Any = net.get_submodule(core_name) if core_name else net
         self.core_name, self.core_count = core_name, core_count
         self.wiring: Wiring | None = None
 
@@ -123,21 +123,33 @@ class Source:
         """The last stage's B×C×H×W map, if its library can give that."""
         return None
 
-    def input_channels(self) -> int:
-        return getattr(_first_layer(self.core), "in_channels", 3)
+    @property
+    def is_scripted(self) -> bool:
+        """Whether it is, or holds, layers in TorchScript, which take no hooks."""
+        scripted = (part for part in self.net.modules() if isinstance(part, torch.jit.ScriptModule))
+        return any(next(part.parameters(), None) is not None for part in scripted)
 
-    def preprocessing(self) -> Preprocessing:
+    def input_channels(self) -> int:
+        first = _first_weight(self.core)
+        return first.shape[1] if first is not None and first.ndim == 4 else 3
+
+    def preprocessing(self) -> Pipeline:
         """What the model was trained with. If that is unknown, ImageNet's statistics."""
         return Preprocessing((self.input_channels(), 224, 224))
+
+    def stores_preprocessing(self, pipeline: Pipeline) -> bool:
+        """Whether what `preprocessing` gave belongs to these weights, and is not only a default."""
+        return self.declared.checkpoint is None and self.core_class_names() is not None
 
     def likely_shapes(self, own: tuple[int, int, int]) -> list[tuple[int, ...]]:
         """Input shapes to try when the user names none, given that of `preprocessing`."""
         if self.is_known:  # the user's module may make three channels from one
             return [own] if self.is_stock else [own, (1, *own[1:])]
-        layer = _first_layer(self.net)
-        if isinstance(layer, nn.Conv2d):
-            return [(layer.in_channels, side, side) for side in _LIKELY_SIDES]
-        return [] if layer is None else [(layer.in_features,)]
+        if (first := _first_weight(self.net)) is None:
+            return []
+        if first.ndim == 4:
+            return [(first.shape[1], side, side) for side in LIKELY_SIDES]
+        return [(first.shape[1],)]
 
     def core_class_count(self) -> int | None:
         """0 if the core has no classifier; None if that is unknown."""
@@ -155,19 +167,20 @@ class Source:
         return 0 if is_encoder else wiring.output_count
 
     def class_names(self) -> list[str] | None:
-        """The names of the outputs, if the user gave them or they are the core's."""
-        if (given := self.declared.classes) is not None:
-            count = self.wiring.output_count if self.wiring else len(given)
-            if len(given) != count and (count, len(given)) != (1, 2):
+        """The names of the outputs: the user's, or else the checkpoint's or the core's."""
+        given, file = self.declared.classes, self.declared.checkpoint
+        for own in filter(None, (given, file.classes if file else None)):
+            count = self.wiring.output_count if self.wiring else len(own)
+            if len(own) == count or (count, len(own)) == (1, 2):
+                return list(own)
+            if own is given:
                 raise UsageError(
-                    f"{len(given):,} classes were declared, but the model has {count:,} outputs."
+                    f"{len(own):,} classes were declared, but the model has {count:,} outputs."
                 )
-            return list(given)
         names = self.core_class_names() if self.wiring and self.wiring.follows_core else None
         if names is None or len(names) != self.class_count():
             return None
-        uses = Counter(map(key, names))  # ImageNet has a crane that flies and a crane that lifts
-        return [f"{name} ({at})" if uses[key(name)] > 1 else name for at, name in enumerate(names)]
+        return distinct(names)
 
     def has_many_labels(self) -> bool:
         """Whether each output is a label that is present or absent, whatever the others are."""
@@ -175,7 +188,7 @@ class Source:
             return False
         if self.declared.many_labels is not None:
             return self.declared.many_labels
-        return self.wiring is not None and self.wiring.activation.name == "sigmoid"
+        return self.wiring is not None and self.wiring.activation.name in SIGMOIDS
 
     def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Guesses at the architecture and the arguments that would build the model again."""
@@ -189,11 +202,19 @@ class Source:
         """
         parts = self.net.modules()
         has_tokens = any("Att" in type(p).__name__ or isinstance(p, nn.LayerNorm) for p in parts)
-        return has_batch_norm(self.net) and (has_tokens or not self.is_known)
+        return self.is_scripted or (has_batch_norm(self.net) and (has_tokens or not self.is_known))
 
 
-def _first_layer(net: nn.Module) -> nn.Conv2d | nn.Linear | None:
-    return next((m for m in net.modules() if isinstance(m, nn.Conv2d | nn.Linear)), None)
+def _first_weight(net: nn.Module) -> Tensor | None:
+    """Shaped as that of the first convolution or linear layer, which may be in TorchScript."""
+    for part in net.modules():
+        if isinstance(part, nn.Conv2d):
+            return torch.empty(0, part.in_channels, 0, 0)
+        if isinstance(part, nn.Linear):
+            return torch.empty(0, part.in_features)
+        if getattr(part, "original_name", None) in ("Conv2d", "Linear"):
+            return part.get_parameter("weight")
+    return None
 
 
 def made_by(module: nn.Module, package: str) -> type | None:

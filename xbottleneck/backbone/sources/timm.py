@@ -16,6 +16,7 @@ from xbottleneck.backbone.declaration import Declaration
 from xbottleneck.backbone.outputs import as_vectors
 from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.backbone.sources.plain import OnFeatures, Source
+from xbottleneck.backbone.transform import Pipeline
 from xbottleneck.backbone.wiring import Wiring, trace_wiring
 from xbottleneck.base.names import quote
 
@@ -168,6 +169,11 @@ class TimmSource(Source):
         size = _built_size(self.core) or config["input_size"][1:]
         return Preprocessing(**{**config, "input_size": (self.input_channels(), *size)})
 
+    def stores_preprocessing(self, pipeline: Pipeline) -> bool:
+        config = getattr(self.core, "pretrained_cfg", None) or {}
+        is_same_head = config.get("num_classes") == self.core_class_count()
+        return is_same_head and self.declared.checkpoint is None
+
     def core_class_names(self) -> list[str] | None:
         """Those of its pretrained weights, if it still has their head."""
         config, count = getattr(self.core, "pretrained_cfg", None), self.core_class_count()
@@ -219,6 +225,11 @@ def imagenet_names(subset: str | None) -> list[str] | None:
         return None
     info = ImageNetInfo(subset)
     return [info.index_to_description(index).split(",")[0] for index in range(info.num_classes())]
+
+
+def imagenet_synsets() -> list[str]:
+    """The WordNet ids of ImageNet's 1,000 classes, in the order of a model's outputs."""
+    return list(ImageNetInfo("imagenet-1k").label_names())
 
 
 def _built_size(net: nn.Module) -> tuple[int, int] | None:

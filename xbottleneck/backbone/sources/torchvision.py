@@ -1,9 +1,11 @@
-"""torchvision's classifiers. They keep no record of their name, so it is found by their size."""
+"""torchvision's classifiers. They keep no record of their name, so it is found by their layers."""
 
+import warnings
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
+import torch
 from torch import nn
 from torchvision import models
 
@@ -14,6 +16,7 @@ from xbottleneck.base.names import quote
 
 _HEADS = ("fc", "heads", "head", "classifier")
 _IMAGENET_CLASSES = 1000
+_NEAREST = 4
 
 
 class TorchvisionSource(Source):
@@ -41,7 +44,7 @@ class TorchvisionSource(Source):
 
     @cached_property
     def _architecture(self) -> str:
-        """The member of its family that is nearest in size, were its last layer ImageNet's."""
+        """The member of its family with the same layers before the head, or else the nearest."""
         family = getattr(made_by(self.core, "torchvision.models"), "__module__", None)
         names = [
             name
@@ -51,7 +54,10 @@ class TorchvisionSource(Source):
         size = sum(weight.numel() for weight in self.core.parameters())
         if layers := [part for part in self._head().modules() if isinstance(part, nn.Linear)]:
             size += (_IMAGENET_CLASSES - layers[-1].out_features) * (layers[-1].in_features + 1)
-        return min(names, key=lambda name: abs(_weights(name).meta["num_params"] - size))
+        names.sort(key=lambda name: abs(_weights(name).meta["num_params"] - size))
+        # A head of several new layers makes the size only a hint.
+        body = _body_shapes(self.core)
+        return next((name for name in names[:_NEAREST] if _stock_body(name) == body), names[0])
 
     def preprocessing(self) -> Preprocessing:
         transform = _weights(self._architecture).transforms()
@@ -71,6 +77,20 @@ class TorchvisionSource(Source):
 
     def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
         yield self._architecture, {"num_classes": self.core_class_count()}
+
+
+def _body_shapes(net: nn.Module) -> list[tuple[int, ...]]:
+    named = net.named_parameters()
+    return [tuple(one.shape) for name, one in named if name.partition(".")[0] not in _HEADS]
+
+
+@cache
+def _stock_body(name: str) -> list[tuple[int, ...]]:
+    # RegNet works its widths out with tensors, which the meta device cannot do.
+    device = "cpu" if name.startswith("regnet") else "meta"
+    with torch.device(device), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        return _body_shapes(models.get_model(name, weights=None))
 
 
 def _weights(name: str) -> Any:

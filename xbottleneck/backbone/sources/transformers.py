@@ -2,22 +2,17 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
 from torch import nn
 
-from xbottleneck.backbone.preprocessing import Preprocessing, crop_share
+from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.backbone.sources.plain import Source, made_by
+from xbottleneck.backbone.transform import Pipeline, Transform
 from xbottleneck.base.errors import UsageError, first_line, warn
 from xbottleneck.base.names import quote, quote_all
-
-_DECLARE = "Give the right values with xb.declare(model, preprocessing=...)."
-# ConvNeXt's processor crops only inputs smaller than this.
-_LEAST_UNCROPPED = 384
 
 
 class TransformersSource(Source):
@@ -64,37 +59,46 @@ class TransformersSource(Source):
             return (is_said and self.wiring.output_count > 1) or super().has_many_labels()
         return super().has_many_labels()
 
-    def preprocessing(self) -> Preprocessing:
+    def _pretrained_config(self) -> Any:
+        """That which names the repository: the core's, or that of a CLIP or the like around it."""
+        parts = self.core_name.split(".") if self.core_name else []
+        holders = (self.net.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1))
+        configs = (holder.config for holder in holders if hasattr(holder, "config"))
+        return next((config for config in configs if getattr(config, "name_or_path", "")), None)
+
+    def preprocessing(self) -> Pipeline:
         size = getattr(self._config, "image_size", None) or 224
         sides = size if isinstance(size, list | tuple) else (size, size)
         plain = Preprocessing((self.input_channels(), sides[0], sides[1]))
-        name, is_given = self.core.config.name_or_path, "mean" in self.declared.preprocessing
-        if not name:
+        if (config := self._pretrained_config()) is None:
             return plain
+        name, revision = config.name_or_path, getattr(config, "_commit_hash", None)
         try:
-            processor = _processor(name) if Path(name).exists() else _remembered_processor(name)
+            load = _processor if Path(name).exists() else _remembered_processor
+            processor = load(name, revision)
         except (ImportError, OSError, ValueError) as error:
-            if not is_given:
+            if "mean" not in self.declared.preprocessing:
                 warn(
                     f"The image processor of {quote(name)} cannot be loaded ({first_line(error)}), "
-                    f"so images get ImageNet's statistics. {_DECLARE}"
+                    "so ImageNet's statistics are assumed. Give the right ones, or the processor, "
+                    "with xb.declare(model, preprocessing=...)."
                 )
             return plain
-        ours = plain.updated(_translated(processor.to_dict(), plain.input_size[0]))
-        if not is_given and not _agrees(ours, processor):
-            warn(
-                f"The image processor of {quote(name)} does more than resize, crop and normalise, "
-                "so image files will not reach the model as it expects. Pass tensors that the "
-                "processor made."
-            )
-        return ours
+        return Transform(processor, "L" if plain.input_size[0] == 1 else "RGB", sides[0])
+
+    def stores_preprocessing(self, pipeline: Pipeline) -> bool:
+        return isinstance(pipeline, Transform)
 
     def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
         yield type(self.net).__name__, _inert(json.loads(self.net.config.to_json_string(False)))
 
 
-def from_pretrained(address: str) -> nn.Module:
-    """The classifier in a folder, or at ``hf-hub:owner/name`` with an optional ``@revision``."""
+def from_pretrained(address: str, needed: str = "all") -> nn.Module:
+    """The classifier in a folder, or at ``hf-hub:owner/name`` with an optional ``@revision``.
+
+    Args:
+        needed: Which weights it must have: ``"all"``, those of its ``"features"``, or ``"none"``.
+    """
     name, revision = str(Path(address).expanduser()), ""
     if address.startswith("hf-hub:"):
         name, _, revision = address.removeprefix("hf-hub:").partition("@")
@@ -106,9 +110,20 @@ def from_pretrained(address: str) -> nn.Module:
         )
     except (ImportError, OSError, ValueError) as error:
         raise UsageError(f"transformers cannot load {address}: {first_line(error)}.") from error
-    if missing := sorted(loaded["missing_keys"]):
-        warn(f"{address} has no weights for {quote_all(missing)}, so they are random.")
+    # A model does not record its revision, and its processor must come from the same one.
+    net.config._commit_hash = revision or None
+    missing = [] if needed == "none" else loaded["missing_keys"]
+    require_weights(address, [n for n in missing if needed == "all" or "classifier" not in n])
     return net
+
+
+def require_weights(address: str, missing: Collection[str]) -> None:
+    """transformers fills in absent weights at random, and goes on."""
+    if missing:
+        raise UsageError(
+            f"{address} has no weights for {quote_all(sorted(missing), 4)}, so its answers would "
+            "be random. Give the folder of the whole, trained model."
+        )
 
 
 def _inert(config: dict[str, Any]) -> dict[str, Any]:
@@ -121,41 +136,11 @@ def _inert(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _processor(name: str) -> Any:
+def _processor(name: str, revision: str | None) -> Any:
     from transformers import AutoImageProcessor
 
-    return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    return AutoImageProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 # Each call of `attribute` would otherwise ask the Hub again.
 _remembered_processor = functools.cache(_processor)
-
-
-def _translated(config: dict[str, Any], channels: int) -> dict[str, Any]:
-    """A processor's settings as fields of `Preprocessing`."""
-    scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
-    is_normalised = config.get("do_normalize") and "image_mean" in config
-    mean, std = (config["image_mean"], config["image_std"]) if is_normalised else (0.0, 1.0)
-    fields = {"mean": np.divide(mean, scale), "std": np.divide(std, scale)}
-    fields["interpolation"] = Image.Resampling(int(config.get("resample", 3))).name.lower()
-    size = config.get("size") or {}
-    short = size.get("shortest_edge")
-    resized: Any = (short, short) if short else (size.get("height"), size.get("width"))
-    if None in resized:
-        return fields
-    crop = config.get("crop_size") if config.get("do_center_crop") else None
-    sides = (crop["height"], crop["width"]) if crop else resized
-    share, mode = crop_share(sides[0], resized[0]), "center" if short else "squash"
-    if short and not crop and "crop_pct" in config:
-        share, mode = (config["crop_pct"], mode) if short < _LEAST_UNCROPPED else (1.0, "squash")
-    return fields | {"input_size": (channels, *sides), "crop_pct": share, "crop_mode": mode}
-
-
-def _agrees(ours: Preprocessing, processor: Any) -> bool:
-    """Whether both make the same of a smooth, oblong picture, but for a pixel's shift."""
-    if ours.input_size[0] != 3:
-        return True
-    colours = np.random.RandomState(0).randint(0, 256, (4, 5, 3), dtype=np.uint8)
-    image = Image.fromarray(colours).resize((500, 400), Image.Resampling.BICUBIC)
-    theirs, mine = processor(image, return_tensors="pt")["pixel_values"][0], ours(image)
-    return theirs.shape == mine.shape and bool((theirs - mine).abs().mean() < 0.05 * mine.std())

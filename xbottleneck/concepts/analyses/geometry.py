@@ -163,7 +163,7 @@ def concept_neighbours(
         max_samples: The most inputs to search among.
     """
     chosen = require_concept_model(model).concepts[concept]
-    data = as_data(data, split, progress=progress)
+    data = as_data(data, split, progress=progress).read_by(model.backbone)
     rows = some_rows(data, split, check_count("max_samples", max_samples, 2), check_seed(seed))
     if check_count("n", n) >= len(rows):
         raise DataError(f"{n} neighbours need more inputs than the {len(rows)} in {split}.")
@@ -186,7 +186,7 @@ def concept_neighbours(
             model.backbone.input_shape or ()
         )
         listed = images if is_batch or isinstance(images, list | tuple) else [images]
-        queries, own = list(map(as_item, listed)), ["?"] * len(listed)
+        queries, own = [as_item(one, model.backbone) for one in listed], ["?"] * len(listed)
         with torch.no_grad(), evaluating(model):
             encoding = model.encode(model.embed(as_batch(queries, model.backbone)))
             asked = model.head.representation(encoding, model.concepts.span(chosen.name))
@@ -238,7 +238,7 @@ def concept_tsne(
         perplexity: It is lowered to a third of the inputs if there are few.
     """
     chosen = require_concept_model(model).concepts[concept]
-    data = as_data(data, split, progress=progress)
+    data = as_data(data, split, progress=progress).read_by(model.backbone)
     rows = some_rows(data, split, check_count("max_samples", max_samples, 4), check_seed(seed))
     if len(rows) < 4:
         raise DataError(f"A t-SNE needs at least 4 inputs; {split} has {len(rows)}.")

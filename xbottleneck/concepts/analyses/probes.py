@@ -75,7 +75,7 @@ def probe_concepts(
     """
     require_concept_model(model)
     most, seed = check_count("max_samples", max_samples, 2), check_seed(seed)
-    data = as_data(data, progress=progress)
+    data = as_data(data, progress=progress).read_by(model.backbone)
     parts = [some_rows(data, name, most, seed) for name in ("train", split)]
     held = [at for at, name in enumerate(data.concepts.names) if name not in model.concepts]
     if not held:

@@ -26,7 +26,12 @@ def trial_on(
     model: ConceptNetwork, data: Data, rows: Tensor, cache: CacheLike, progress: bool
 ) -> Trial:
     return Trial(
-        model, align(data, model.concepts, model.classes, model.task), rows, None, cache, progress
+        model,
+        align(data.read_by(model.backbone), model.concepts, model.classes, model.task),
+        rows,
+        None,
+        cache,
+        progress,
     )
 
 
@@ -37,9 +42,18 @@ def trials_sharing_features(
     features: dict[object, Tensor] = {}
     trials = {}
     for name, model in models.items():
-        backbone, aligned = model.backbone, align(data, model.concepts, model.classes)
+        backbone, aligned = (
+            model.backbone,
+            align(data.read_by(model.backbone), model.concepts, model.classes),
+        )
         behaviour = backbone.probe(data.inputs.shape(backbone.preprocessing)).numpy().tobytes()
-        identity = backbone.fingerprint(), str(backbone.preprocessing), behaviour, model.finder
+        identity = (
+            backbone.fingerprint(),
+            str(backbone.preprocessing),
+            backbone.decoding,
+            behaviour,
+            model.finder,
+        )
         trials[name] = Trial(model, aligned, rows, features.get(identity), cache, progress)
         features[identity] = trials[name].features
     return trials

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xbottleneck.backbone.decoding import IMAGE_FOLDER
 from xbottleneck.base.errors import DataError, first_line
 from xbottleneck.data.foreign.items import Keys, as_input, fields
 from xbottleneck.data.foreign.rows import Part
@@ -24,7 +25,8 @@ _ONE_READER = threading.RLock()
 
 
 def opened(given: Item | Path) -> Item:
-    return open_image(given) if isinstance(given, Path) else given
+    """A file among pictures comes from an ``ImageFolder``, so it is read as they were."""
+    return open_image(given, IMAGE_FOLDER) if isinstance(given, Path) else given
 
 
 def stamp_of(item: Item) -> bytes:

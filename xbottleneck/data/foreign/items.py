@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from xbottleneck.backbone.decoding import Decoding
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import quote, quote_all, suggest
 from xbottleneck.data.images import open_image
@@ -87,7 +88,8 @@ def as_input(value: Any) -> Item | Path:
     if isinstance(value, str | os.PathLike):
         return Path(value).expanduser().absolute()
     if isinstance(value, Image.Image):
-        return open_image(value)
+        # The data set has decoded it, so an EXIF tag that is left on it was meant to be ignored.
+        return open_image(value, Decoding("pillow", 16))
     try:
         x = value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -55,8 +55,13 @@ def _names(read: Read) -> list[str] | None:
         return list(map(str, read.keys.labels))
     features, name = read.part.features, read.keys.labels[0]
     # A transform for transformers' Trainer renames "label" to "labels".
-    feature = features.get(str(name)) or (features.get("label") if name == "labels" else None)
-    return label_names(feature) or read.part.classes
+    column = "label" if name == "labels" and name not in features else str(name)
+    if not (names := label_names(features.get(column))):
+        return read.part.classes
+    # The names are those of the stored labels, which a transform may have changed.
+    is_hugging_face = hasattr(read.part.dataset, "with_format")
+    stored = read.part.stored_labels(column) if is_hugging_face else None
+    return names if stored in (None, read.values[name]) else None
 
 
 def _multi_hot(indices: Sequence[int] | None, count: int) -> np.ndarray:

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xbottleneck.backbone.decoding import IMAGE_FOLDER, OPEN, Decoding
 from xbottleneck.base.errors import DataError, warn
 from xbottleneck.base.names import shape_text
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.data.foreign.inputs import Copies, DatasetInputs, Rereader, opened, stamp_of
 from xbottleneck.data.foreign.items import Keys, as_input, fields, find_keys, plain, require_keys
-from xbottleneck.data.foreign.rows import Part
+from xbottleneck.data.foreign.rows import Part, Samples
 from xbottleneck.data.inputs import ImageFiles, Inputs, Item
 
 _ROWS_READ_TWICE = 16
@@ -60,7 +61,9 @@ def read_parts(
             "to augment while fine-tuning, pass augment= to fit."
         )
     has_stream = any(part.indices is None for part in parts)
-    collector = _Collector(Copies() if is_random or has_stream else None)
+    is_image_folder = all(isinstance(part.dataset, Samples) for part in parts)
+    copies = Copies() if is_random or has_stream else None
+    collector = _Collector(copies, IMAGE_FOLDER if is_image_folder else OPEN)
     total = sum(len(part.indices or ()) for part in parts)
     with progress_bar("Reading the data set", total, progress and not has_stream) as bar:
         for read, items in zip(reads, streams, strict=True):
@@ -91,8 +94,8 @@ def _is_random(read: Read) -> bool:
 
 
 class _Collector:
-    def __init__(self, copies: Copies | None) -> None:
-        self._copies = copies
+    def __init__(self, copies: Copies | None, decoding: Decoding) -> None:
+        self._copies, self._decoding = copies, decoding
         self._paths: list[Path] = []
         self._stamps: list[bytes] = []
         self._shape: tuple[int, ...] | None = None
@@ -133,7 +136,7 @@ class _Collector:
 
     def inputs(self, reread: Rereader) -> Inputs:
         if self._paths:
-            return ImageFiles(self._paths)
+            return ImageFiles(self._paths, stated=self._decoding)
         shape = self._shape
         if shape is not None and len(shape) == 3 and shape[0] == 3 and self._least >= 0:
             warn(

@@ -5,6 +5,8 @@ Hugging Face's sets are recognised by what they offer, so their library is never
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch.utils import data as torch_data
 from torchvision.datasets import folder as vision
 
 from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
+from xbottleneck.base.names import distinct
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +52,30 @@ class Part:
     def _collated(self, item: Any) -> Any:
         return item if self.collate is None else _first(self.collate([item]))
 
-    @property
+    @cached_property
     def classes(self) -> list[str] | None:
-        """What the labels are called, in torchvision's convention."""
-        names = getattr(self.dataset, "classes", None)
-        is_remapped = getattr(self.dataset, "target_transform", None) is not None
-        is_list = isinstance(names, list | tuple | np.ndarray)
-        return list(map(str, names)) if names is not None and is_list and not is_remapped else None
+        """What the labels are called, in torchvision's convention; None if that is not sure."""
+        source = self.dataset
+        if getattr(source, "target_transform", None) is not None:
+            return None
+        names, indices = getattr(source, "classes", None), getattr(source, "class_to_idx", None)
+        names = list(names) if isinstance(names, list | tuple | np.ndarray) else None
+        if names and isinstance(names[0], tuple | list):  # ImageNet's synonyms
+            return distinct([str(synonyms[0]) for synonyms in names])
+        if isinstance(source, vision.DatasetFolder):
+            # Its labels were fixed when it was made, whatever was done to its names since.
+            root = Path(source.root)
+            folders = {
+                (index, Path(path).relative_to(root).parts[0])
+                for path, index in source.samples
+                if Path(path).parent.parent.is_relative_to(root)
+            }
+            if any(name in (indices or ()) for _, name in folders):
+                unused = {(at, n) for n, at in indices.items() if n not in dict(folders).values()}  # type: ignore[union-attr]
+                return _by_index(folders | unused)
+        if isinstance(indices, Mapping) and indices:
+            return _by_index({(index, name) for name, index in indices.items()})
+        return names and list(map(str, names))
 
     @property
     def features(self) -> Mapping[str, Any]:
@@ -63,24 +83,40 @@ class Part:
         features = getattr(self.dataset, "features", None)
         return features if isinstance(features, Mapping) else {}
 
+    def stored_labels(self, column: str) -> list[Any] | None:
+        """A Hugging Face column before any transform; None for a stream, which hides that."""
+        if self.indices is None:
+            return None
+        stored = list(self.dataset.with_format(None)[column])
+        return [stored[at] for at in self.indices]
+
     def as_files(self) -> "Part":
-        """A plain ``ImageFolder`` gives paths, so that it is read as a folder would be."""
+        """A plain ``ImageFolder`` gives paths, so that its files are known by name."""
         source = self.dataset
         is_plain = (
             _reads_like(source, vision.DatasetFolder)
             and source.loader is vision.default_loader
             and source.transform is source.target_transform is self.collate is None
         )
-        return replace(self, dataset=_Samples(source.samples, source.classes)) if is_plain else self
+        return replace(self, dataset=Samples(source.samples, self.classes)) if is_plain else self
 
 
 @dataclass(frozen=True)
-class _Samples:
+class Samples:
+    """The files of a plain ``ImageFolder``."""
+
     samples: list[tuple[str, int]]
-    classes: list[str]
+    classes: list[str] | None
 
     def __getitem__(self, index: int) -> tuple[str, int]:
         return self.samples[index]
+
+
+def _by_index(pairs: set[tuple[Any, Any]]) -> list[str] | None:
+    """Folders that share an index are one class."""
+    if {index for index, _ in pairs} != set(range(count := len(dict(pairs)))):
+        return None
+    return [" or ".join(sorted(str(n) for at, n in pairs if at == index)) for index in range(count)]
 
 
 def _first(batch: Any) -> Any:

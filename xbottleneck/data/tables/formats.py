@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import charset_normalizer
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from xbottleneck.base.errors import DataError, XBottleneckError, first_line, warn
 from xbottleneck.base.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS
@@ -24,7 +24,6 @@ from xbottleneck.data.finder import has_image_suffix
 # A row's number as a spreadsheet shows it, and its cells.
 Row = tuple[int, list[str]]
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _DELIMITERS = "\t;,|"
 
 
@@ -81,16 +80,16 @@ def _check_bytes(path: Path, size: int) -> None:
 
 
 def _decode(content: bytes, path: Path) -> str:
-    # A high threshold, because a table's punctuation would otherwise pass for a wrong encoding.
-    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1)
-    # They come best first; but rare Chinese characters in UTF-8 can rank below their misreading.
-    text = min(matches, key=lambda one: one.encoding != "utf_8" or "\0" in str(one), default=None)
-    if text is None:
+    # json's function tells UTF-8, UTF-16 and UTF-32 apart in any text that starts in ASCII.
+    encodings = [json.detect_encoding(content), "windows-1252"]
+    read = UnicodeDammit(content, known_definite_encodings=encodings)
+    text = read.unicode_markup
+    if text is None or read.original_encoding not in encodings:
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor .xlsx or Parquet. "
             "Save it as CSV in UTF-8."
         )
-    return str(text).rstrip("\x1a")
+    return text.rstrip("\x1a")
 
 
 def _reader(text: str, delimiter: str) -> Any:
@@ -139,11 +138,17 @@ def _read_text(text: str, path: Path) -> list[Row]:
 
 def _read_json(text: str, path: Path) -> pd.DataFrame:
     """A list of records, one record on each line, or a record or a label for each image's name."""
-    parse = functools.partial(json.loads, parse_int=str, parse_float=str)
+
+    def record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if twice := [name for name, n in Counter(name for name, _ in pairs).items() if n > 1]:
+            raise DataError(f"{path} has {quote(twice[0])} twice in one object. Keep one.")
+        return dict(pairs)
+
+    parse = functools.partial(json.loads, parse_int=str, parse_float=str, object_pairs_hook=record)
     is_lines, lines = re.search(r"\}[ \t]*[\r\n]+\{", text), re.split(r"[\r\n]", text)
     try:
         found = [parse(line) for line in lines if line.strip()] if is_lines else parse(text)
-    except (ValueError, RecursionError) as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise DataError(f"{path} is not whole JSON: {first_line(error)}.") from error
     if isinstance(found, dict) and [type(one) for one in found.values()] == [list]:
         (found,) = found.values()

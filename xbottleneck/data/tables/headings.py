@@ -53,6 +53,11 @@ def names_subjects(column: Column) -> bool:
     return is_numbered and bool(re.fullmatch(_SUBJECT, column.words))
 
 
+def names_a_case(name: str) -> bool:
+    """Whether a column of ids is that of a patient, a lesion or the like."""
+    return bool(re.search(_SUBJECT, key(name)))
+
+
 def why_bookkeeping(column: Column) -> str | None:
     if "::" in column.name:
         return None

@@ -1,0 +1,230 @@
+"""The user's own transform, or a library's processor: run as it is, and studied from outside."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from xbottleneck.backbone.decoding import DECODED
+from xbottleneck.backbone.locating import locate
+from xbottleneck.backbone.preprocessing import Box, Preprocessing, crop_share
+from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
+from xbottleneck.base.names import shape_text
+from xbottleneck.base.seeding import random_state, seeded
+
+_CONTRACT = "It must take one PIL image, and return a channels×height×width tensor."
+# The mean error, over the input's deviation, of a resize that differs only in its rounding.
+_NEAR = 0.05
+
+
+class Colours(NamedTuple):
+    """Channel i of the input is (channel ``sources[i]`` of the image − mean[i]) / std[i]."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    sources: list[int]
+
+
+def is_processor(given: object) -> bool:
+    return any(kind.__module__.startswith("transformers.") for kind in type(given).__mro__)
+
+
+class Transform:
+    """It stands wherever a `Preprocessing` does.
+
+    Args:
+        function: From a PIL image to a tensor; or a transformers processor.
+        mode: That of the images which it is given: ``"RGB"`` or ``"L"``.
+        side: Of the square image whose result is taken for its ``input_size``.
+    """
+
+    def __init__(self, function: Callable[..., Any], mode: str = "RGB", side: int = 224) -> None:
+        if is_processor(function):
+            function = getattr(function, "image_processor", function)
+        self.function, self.mode, self.side = function, mode, side
+
+    def __deepcopy__(self, memo: object) -> "Transform":
+        return self
+
+    def __repr__(self) -> str:
+        """It names cached features, so it changes whenever the transform's work does."""
+        state = hashlib.sha256(b"".join(x.numpy().tobytes() for x in self.samples))
+        if code := getattr(self.function, "__code__", None):
+            constants = [one for one in code.co_consts if isinstance(one, int | float | str)]
+            state.update(code.co_code + repr(constants).encode())
+        return f"Transform({self.name}, {state.hexdigest()[:32]})"
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        depth = image.info.get(DECODED, 8)
+        if image.mode == "F" and self._takes_16_bits:
+            values = np.rint(np.asarray(image) * ((2**depth - 1) / 255))
+            return self._run(Image.fromarray(values.astype(np.uint16)))
+        return self._run(image.convert(self.mode))
+
+    def _run(self, image: Image.Image) -> Tensor:
+        try:
+            if is_processor(self.function):
+                x = self.function(image, return_tensors="pt")["pixel_values"][0]
+            else:
+                x = self.function(image)
+        except XBottleneckError:
+            raise
+        except Exception as error:
+            raise DataError(
+                f"The transform {self.name} failed on an image of {shape_text(image.size)} "
+                f"({type(error).__name__}: {first_line(error)}). {_CONTRACT}"
+            ) from error
+        x = torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x
+        if not isinstance(x, Tensor) or x.ndim != 3:
+            is_tensor = isinstance(x, Tensor)
+            got = f"a tensor of {shape_text(x.shape)}" if is_tensor else f"a {type(x).__name__}"
+            raise UsageError(f"The transform {self.name} gives {got}. {_CONTRACT}")
+        return x.detach().as_subclass(Tensor).to("cpu", torch.float32)
+
+    def locate(self, image: Image.Image) -> Box | None:
+        return locate(self, image)
+
+    @cached_property
+    def input_size(self) -> tuple[int, int, int]:
+        channels, height, width = self(probe_images()[0].resize((self.side, self.side))).shape
+        return channels, height, width
+
+    @cached_property
+    def samples(self) -> list[Tensor]:
+        """What it makes of `probe_images`."""
+        return [self(image) for image in probe_images()]
+
+    @property
+    def has_one_size(self) -> bool:
+        return all(x.shape == self.input_size for x in self.samples)
+
+    def require_repeatable(self) -> None:
+        """A random step that is seldom taken still draws a number."""
+        cpu = torch.device("cpu")
+        with seeded(0):
+            before = random_state(cpu)
+            again = [self(image) for image in probe_images()]
+            after = random_state(cpu)
+        has_drawn = not torch.equal(before.pop("torch"), after.pop("torch")) or before != after
+        if has_drawn or not all(map(is_close, again, self.samples)):
+            raise UsageError(
+                f"The transform {self.name} is random, so an image would have no one answer. Pass "
+                "the transform that you evaluate with, and not the one that you train with."
+            )
+
+    @cached_property
+    def _takes_16_bits(self) -> bool:
+        """Whether it was written for 16-bit images. torchvision's steps clip them, or fail."""
+        values = np.asarray(probe_images()[0].convert("L")).astype(np.uint16) * 2 + 256
+        try:
+            x = self._run(Image.fromarray(values))
+        except XBottleneckError:
+            return False
+        is_clipped = bool((x == x[:, :1, :1]).all())
+        is_raw = float(x.max()) > 255
+        return x.shape == self.samples[0].shape and not (is_clipped or is_raw)
+
+    @cached_property
+    def colours(self) -> Colours | None:
+        """None unless each channel is scaled and shifted, in the same way for every image."""
+
+        def centre(*colour: int) -> Tensor:
+            x = self(Image.new("RGB", (self.side, self.side), colour))
+            return x[:, x.shape[1] // 2, x.shape[2] // 2].double()
+
+        try:
+            dark, middle, light = (centre(level, level, level) for level in (51, 102, 204))
+            effects = torch.stack([centre(*row) for row in (51 + 153 * np.eye(3, dtype=int))])
+        except XBottleneckError:  # a transform that crops to the subject finds none
+            return None
+        std = 0.6 / (light - dark)
+        mean = 0.2 - dark * std
+        if not (std.gt(0).all() and ((middle * std + mean - 0.4).abs() < 0.002).all()):
+            return None
+        means, stds = (tuple(round(value, 6) + 0.0 for value in n.tolist()) for n in (mean, std))
+        return Colours(means, stds, (effects - dark).argmax(0).tolist())
+
+    def restore(self, x: Tensor) -> Tensor | None:
+        """A preprocessed C×H×W tensor back on the scale of 0 to 1, if that can be done."""
+        if self.colours is None or len(x) != len(self.colours.mean):
+            return None
+        mean, std = (torch.tensor(values)[:, None, None] for values in self.colours[:2])
+        return (x.float().cpu() * std + mean)[
+            np.argsort(self.colours.sources, stable=True).tolist()
+        ]
+
+    @cached_property
+    def nearest(self) -> Preprocessing | None:
+        """Plain values that do the same, but for rounding; None if none do."""
+        image, colours = probe_images()[0], self.colours
+        box = self.locate(image) if colours and self.has_one_size else None
+        if colours is None or box is None or self.input_size[0] not in (1, 3):
+            return None
+        _, height, width = self.input_size
+        shares = abs(box[2] - box[0]) / image.width, abs(box[3] - box[1]) / image.height
+        # A size is a whole number of pixels, and the box is only measured.
+        sizes = itertools.product(zip((width, height), shares, strict=True), (-1, 0, 1))
+        crops = {crop_share(side, max(round(side / share) + by, 1)) for (side, share), by in sizes}
+        candidates = [
+            Preprocessing(self.input_size, colours.mean, colours.std, crop, mode, interpolation)
+            for crop in sorted(crop for crop in crops if 0.05 <= crop <= 4)
+            for mode in ("squash", "center", "border")
+            for interpolation in ("bilinear", "bicubic", "nearest", "lanczos")
+        ]
+
+        def error(plain: Preprocessing) -> float:
+            return float((plain(image) - self.samples[0]).abs().mean() / self.samples[0].std())
+
+        best = min(candidates, key=error, default=None)
+        return best if best and error(best) < _NEAR else None
+
+    def updated(self, changes: Mapping[str, Any]) -> "Preprocessing | Transform":
+        """A processor cannot be changed from outside, so plain values take its place."""
+        if dict(changes) in ({}, {"input_size": self.input_size}):
+            return self
+        if self.nearest is None:
+            raise UsageError(
+                f"{self.name} does more than resize, crop and normalise, so {', '.join(changes)} "
+                "cannot be changed from outside. Change the processor or transform itself, and "
+                "pass it as preprocessing=."
+            )
+        return self.nearest.updated(changes)
+
+
+Pipeline = Preprocessing | Transform
+
+
+def does_as(first: Pipeline, second: Pipeline) -> bool:
+    """Whether two make the same pixels of every probe image."""
+    return first is second or all(is_close(first(one), second(one)) for one in probe_images())
+
+
+def is_close(first: Tensor, second: Tensor) -> bool:
+    """Equal, but for the rounding of single precision."""
+    return first.shape == second.shape and torch.allclose(first, second, 1e-5, 2e-5, True)
+
+
+@cache
+def probe_images() -> list[Image.Image]:
+    """Pictures that set transforms apart: wide, tall, small, large, grey, dim, and with margins."""
+    noise = np.random.RandomState(0).randint(0, 256, (9, 12, 3), dtype=np.uint8)
+    wide = Image.fromarray(noise).resize((400, 300), Image.Resampling.BICUBIC)
+    return [
+        wide,
+        wide.transpose(Image.Transpose.TRANSPOSE).resize((277, 431)),
+        wide.resize((48, 40)),
+        wide.resize((1100, 1100)).convert("L"),
+        wide.point(lambda value: 60 + value // 4),
+        ImageOps.expand(wide, (70, 20, 10, 50), "black"),
+        ImageOps.expand(wide, (10, 50, 70, 20), "white"),
+    ]

@@ -1,0 +1,1 @@
+"""Checking how a model is run against the labels that its images have."""

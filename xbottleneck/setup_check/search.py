@@ -1,0 +1,239 @@
+"""Finding the preprocessing that a model was trained with, and the rivals that fit as well.
+
+The loss rules out what is far off. On new images it cannot tell near misses apart: a slightly wrong
+size often has a lower loss than the right one. Batch norm can, since it remembers the statistics of
+what it was trained on.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xbottleneck.backbone.decoding import Decoding
+from xbottleneck.setup_check.candidates import AXES, Candidate, Space
+from xbottleneck.setup_check.labels import Labels, Order
+from xbottleneck.setup_check.runs import Runs
+
+# Every candidate is tried on the first number of images. Those still in doubt get the next.
+SAMPLES = (32, 96, 256)
+# How much higher a loss must be to rule a candidate out: in standard errors, as a ratio, and in
+# nats. On new images, the true set-up's loss can be a fifth above the lowest.
+CLEARLY, _LOSS_RATIO, _LEAST_GAP = 3.0, 1.5, 0.02
+# The share of decisions in which set-ups may differ, and still count as the same.
+MOST_DISAGREEMENT = 0.01
+# Up to this share, the library's own set-up stands beside a rival, as a usual one does beside a
+# rare one. The doubt is then stated.
+MOST_DOUBT = 0.05
+# Batch norm is believed only if the best candidate's inputs lie this near to its statistics, as a
+# squared distance in deviations between images. Further off, it remembers other images.
+_MOST_DISTANCE = 0.2
+# Augmentation, and statistics that lag behind the weights, leave a mismatch under every candidate.
+# So a rival is ruled out only if its own is this many times as large.
+_LEAST_RATIO = 1.3
+_GLANCE, _MOST_RIVALS, _RESAMPLES = 8, 6, 30
+
+
+class Found(NamedTuple):
+    """The best candidate.
+
+    Attributes:
+        rival: Of those that could not be ruled out, the one that differs most; if any does.
+        disagreement: The share of the decisions that it changes.
+        is_tie: Whether that is too much doubt to go on with.
+    """
+
+    best: Candidate
+    rival: Candidate | None = None
+    disagreement: float = 0.0
+    is_tie: bool = False
+
+
+def errors_above(worse: Tensor, better: Tensor) -> float:
+    """How many standard errors the mean of paired differences lies above zero."""
+    gaps = worse - better
+    error = float(gaps.std()) / math.sqrt(len(gaps)) if len(gaps) > 1 else math.inf
+    return float(gaps.mean()) / max(error, 1e-6)
+
+
+def mismatch(moments: Tensor) -> float:
+    """How far some inputs' means and variances lie from batch norm's: 0 if they are the same."""
+    mean, square = moments.mean(0).unbind(1)
+    variance = (square - mean.square()).clamp(min=1e-6)
+    return float((mean.square() + variance.log().square() / 2).nanmedian(1).values.nanmean())
+
+
+def _is_remembered(moments: Tensor) -> bool:
+    if not moments.shape[1]:
+        return False
+    gaps = moments - torch.tensor([[0.0], [1.0]])
+    distances = (gaps.mean(0).square() / gaps.var(0)).flatten(1).nanmedian(1).values
+    return float(distances.nanmedian()) < _MOST_DISTANCE
+
+
+class Search:
+    """Over the candidates of one space.
+
+    Args:
+        decodings: Those that matter to enough of the images to be part of the search.
+        order: Of the classes. None takes the best for each candidate.
+    """
+
+    def __init__(
+        self,
+        runs: Runs,
+        labels: Labels,
+        space: Space | None,
+        decodings: Sequence[Decoding],
+        order: Order | None,
+    ) -> None:
+        self._runs, self._labels, self._space = runs, labels, space
+        self._decodings, self._order, self._rows = decodings, order, labels.rows()
+        self._tried: dict[Candidate, None] = {}
+        self._losses = functools.cache(self._compute_losses)
+
+    def _compute_losses(self, candidate: Candidate, count: int) -> Tensor:
+        labels, rows = self._labels, self._rows[:count]
+        logits = self._runs.answers(candidate, rows).logits
+        orders = [self._order] if self._order else [*labels.orders, labels.any_order(logits, rows)]
+        return labels.losses(logits, rows, labels.best_order(logits, rows, [*filter(None, orders)]))
+
+    def _loss(self, candidate: Candidate, count: int = SAMPLES[0]) -> float:
+        return float(self._losses(candidate, count).mean())
+
+    def _moments(self, candidate: Candidate, count: int = SAMPLES[0]) -> Tensor:
+        return self._runs.answers(candidate, self._rows[:count]).moments
+
+    def _mismatch(self, candidate: Candidate, count: int = SAMPLES[0]) -> float:
+        return mismatch(self._moments(candidate, count))
+
+    def _try(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        usable = self._runs.run(list(dict.fromkeys(candidates)), self._rows[: SAMPLES[0]])
+        self._tried |= dict.fromkeys(usable)
+        return usable
+
+    def _descend(
+        self, best: Candidate, score: Callable[[Candidate], float], tries_rare: bool = True
+    ) -> Candidate:
+        """Change one thing at a time, for as long as that helps. Rare values come last."""
+        space = self._space
+        for with_rare in (False, True)[: 1 + tries_rare]:
+            last = None
+            while best != last:
+                last = best
+                others = [replace(best, decoding=one) for one in self._decodings]
+                best = min(self._try([best, *others]), key=score)
+                for axis in AXES if space else ():
+                    assert space is not None
+                    best = min(self._try(space.along(axis, best, with_rare)), key=score)
+                if space and best == last and not with_rare:
+                    best = min(self._try([best, *space.around(best)]), key=score)
+        return best
+
+    def lowest_loss(self, first: Candidate) -> Candidate:
+        """A quick look, at the usual values alone."""
+        return self._descend(first, self._loss, tries_rare=False)
+
+    def explore(self, first: Candidate) -> tuple[Candidate, bool]:
+        """The best on a small sample, and whether batch norm is what says so."""
+        self._try([first])
+        if self._moments(first).shape[1]:
+            grid = [first, *self._space.grid(first)] if self._space else [first]
+            usable = self._runs.run(grid, self._rows[:_GLANCE])
+            start = min(usable, key=lambda one: self._mismatch(one, _GLANCE))
+            best = self._descend(start, self._mismatch)
+            if _is_remembered(self._moments(best)) and best in self._by_loss(
+                [*self._tried], SAMPLES[0]
+            ):
+                return best, True
+        return self._descend(
+            min(self._usual([first, *self._tried]), key=self._loss), self._loss
+        ), False
+
+    def _by_loss(self, candidates: list[Candidate], count: int) -> list[Candidate]:
+        """Those whose loss is not clearly worse than the lowest, from the lowest up."""
+        ranked = sorted(candidates, key=lambda one: self._loss(one, count))
+        lowest = self._losses(ranked[0], count)
+        losses = {one: self._losses(one, count) for one in ranked}
+        return [
+            one
+            for one, own in losses.items()
+            if errors_above(own, lowest) < CLEARLY
+            or own.mean() < _LOSS_RATIO * lowest.mean() + _LEAST_GAP
+        ]
+
+    def _by_batch_norm(self, candidates: list[Candidate], count: int) -> list[Candidate]:
+        """Likewise for the mismatch. Its standard error comes from resampling the images."""
+        moments = {one: self._moments(one, count) for one in candidates}
+        scores = {one: mismatch(own) for one, own in moments.items()}
+        best, *others = sorted(candidates, key=scores.__getitem__)
+        size, generator = len(moments[best]), torch.Generator().manual_seed(0)
+        draws = torch.randint(size, (_RESAMPLES, size), generator=generator)
+        lowest = torch.tensor([mismatch(moments[best][rows]) for rows in draws])
+
+        def is_worse(one: Candidate) -> bool:
+            if scores[one] < _LEAST_RATIO * scores[best]:
+                return False
+            gaps = torch.tensor([mismatch(moments[one][rows]) for rows in draws]) - lowest
+            # On the last sample, the ratio has to do.
+            return count == SAMPLES[-1] or scores[one] - scores[best] > 2 * float(gaps.std())
+
+        return [best, *(one for one in others if not is_worse(one))]
+
+    def find(self, first: Candidate) -> Found:
+        best, has_memory = self.explore(first)
+        if has_memory:
+            controls = self._space.random_crops(best) if self._space else []
+            tried = self._runs.run([first, *self._tried, *controls], self._rows[: SAMPLES[0]])
+            left = self._race(first, list(dict.fromkeys(tried)), by_batch_norm=True)
+            # Training on random crops says nothing of how the model is evaluated.
+            if not any(one.random_crop for one in left):
+                return self._choose(first, left, has_memory)
+            self._descend(min(self._usual([first, *self._tried]), key=self._loss), self._loss)
+        return self._choose(first, self._race(first, [*self._tried], by_batch_norm=False), False)
+
+    def _race(
+        self, first: Candidate, left: list[Candidate], by_batch_norm: bool
+    ) -> list[Candidate]:
+        """Spend more images on the candidates that are left, until the rest are ruled out."""
+        for count in SAMPLES:
+            self._runs.run(left, self._rows[:count])
+            ranked = self._by_batch_norm(left, count) if by_batch_norm else left
+            controls = [one for one in ranked if one.random_crop][:2]
+            if not (real := [one for one in ranked if not one.random_crop]):
+                return controls
+            fitting = self._by_loss(real, count)
+            real = [one for one in real if one in fitting] if by_batch_norm else fitting
+            kept = {*real[:2], *self._usual(real)[:_MOST_RIVALS], first}
+            left = [one for one in real if one in kept] + controls
+            if len(left) == 1:
+                break
+        return left
+
+    def _usual(self, candidates: list[Candidate]) -> list[Candidate]:
+        return [one for one in candidates if self._space is None or self._space.is_usual(one)]
+
+    def _choose(self, first: Candidate, left: list[Candidate], has_memory: bool) -> Found:
+        """A rare set-up is taken only if no usual one fits. ``first`` stays unless it is beaten."""
+        count, likely = SAMPLES[-1], self._usual(left) or left
+        best = likely[0]
+        if len(left) == 1:
+            return Found(best)
+        if first in likely and (
+            has_memory or errors_above(self._losses(first, count), self._losses(best, count)) < 1
+        ):
+            best = first
+        answers = {one: self._runs.answers(one, self._rows[:count]).logits for one in left}
+        decisions = {one: self._labels.decisions(logits) for one, logits in answers.items()}
+        gaps = {
+            one: float((own != decisions[best]).float().mean()) for one, own in decisions.items()
+        }
+        for rivals in (likely, left):
+            if gaps[rival := max(rivals, key=gaps.__getitem__)] > MOST_DISAGREEMENT:
+                is_bearable = gaps[rival] <= MOST_DOUBT and (best == first or rivals is not likely)
+                return Found(best, rival, gaps[rival], is_tie=not is_bearable)
+        return Found(best)
