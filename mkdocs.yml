@@ -21,6 +21,7 @@ nav:
   - Start: index.md
   - What you bring:
       - models.md
+      - setup.md
       - data.md
   - Why does my model decide so?:
       - audit.md

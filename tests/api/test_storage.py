@@ -198,6 +198,32 @@ def test_format_2_opens_whole(recipe):
     assert (list(debate.claims), debate.validation) == (expected["claims"], expected["validation"])
 
 
+def test_format_4_opens_whole():
+    folder, image = FIXTURES / "format-4", FIXTURES / "format-1" / "image.png"
+    expected = json.loads((folder / "expected.json").read_text())
+    sizes = {"dims": (4, 8, 8, 8), "depths": (1, 1, 1, 1), "patch_size": 1}
+    net = timm.create_model("test_convnext", num_classes=9, **sizes)
+    audit = xb.load(folder / "audit", backbone=net)
+    assert str(audit.setup) == expected["setup"]
+    assert [list(one.box) for one in audit.patterns[0].examples] == expected["boxes"]
+    x = audit.backbone.preprocessing(Image.open(image).convert("RGB"))[None]
+    assert audit(x)[0].tolist() == pytest.approx(expected["logits"], abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::xbottleneck.base.errors.IncompleteSaveWarning")
+def test_format_3_keeps_its_reading_of_log_probabilities(tmp_path):
+    """It took them for logits, which is what declaring them to be logits does today."""
+    net = nn.Sequential(pixel_net(), nn.Linear(4, 3), nn.LogSoftmax(1)).eval()
+    debater = xb.wrap_with_debate(xb.declare(net, output="logits"), input_size=64)
+    file = xb.save(debater, tmp_path / "old") / "config.json"
+    config = json.loads(file.read_text())
+    del config["origins"], config["decoding"]
+    config["declaration"] = {"output": None, "many_labels": None, "legacy": False}
+    file.write_text(json.dumps(config | {"format_version": 3}))
+    x = torch.randn(2, 3, 64, 64)
+    assert torch.allclose(xb.load(file.parent, backbone=net)(x), net(x), atol=1e-5)
+
+
 def test_format_3_opens_whole():
     folder, image = FIXTURES / "format-3", FIXTURES / "format-1" / "image.png"
     expected = json.loads((folder / "expected.json").read_text())

@@ -3,6 +3,7 @@
 import copy
 import functools
 import shutil
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -336,6 +337,11 @@ def test_deep_images(bits, divisor, tmp_path):
     for said in ({"input_size": 32, "preprocessing": PLAIN}, {"preprocessing": transform}):
         audit = quick_audit(xb.declare(net, **said), folder)
         assert_close(our_logits(audit, folder), theirs, atol=2e-3, rtol=0)
+        with warnings.catch_warnings(action="ignore"):
+            saved = xb.save(audit, tmp_path / "audit")
+        loaded = xb.load(saved, preprocessing=transform if len(said) == 1 else None)
+        kept = loaded.album.inputs.batch([0], loaded.backbone.preprocessing)
+        assert_close(kept[0], transform(Image.open(audit.album.inputs.paths[0])), atol=0.03, rtol=0)
         assert audit.accuracy > 0.9 and audit.patterns[0].examples[0].image.getextrema()[0][1] < 255
 
 

@@ -67,7 +67,7 @@ class Transform:
     def __call__(self, image: Image.Image) -> Tensor:
         depth = image.info.get(DECODED, 8)
         if image.mode == "F" and self._takes_16_bits:
-            values = np.rint(np.asarray(image) * ((2**depth - 1) / 255))
+            values = np.rint(np.asarray(image).clip(0, 255) * ((2**depth - 1) / 255))
             return self._run(Image.fromarray(values.astype(np.uint16)))
         return self._run(image.convert(self.mode))
 

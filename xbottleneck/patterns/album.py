@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.decoding import DECODED
 from xbottleneck.backbone.preprocessing import Box as InputBox
 from xbottleneck.data.inputs import Inputs, Item, as_tensor, digest
 from xbottleneck.data.pictures import as_picture
@@ -117,11 +118,17 @@ class KeptImages(Inputs):
         tensors: ``rows``; their compressed files end to end, in ``bytes``, and where each ``ends``;
             and ``facts``: each picture's width and height, or each tensor's least and most value.
             From format 4 on, ``boxes`` says where the model's input lay on each.
+        bit_depth: That of the originals, if the model's own transform is to be given them so.
     """
 
     def __init__(
-        self, tensors: dict[str, Tensor], count: int, tensor_shape: tuple[int, ...] | None
+        self,
+        tensors: dict[str, Tensor],
+        count: int,
+        tensor_shape: tuple[int, ...] | None,
+        bit_depth: int | None = None,
     ) -> None:
+        self._bit_depth = bit_depth or 8
         self.tensors, self._count, self.tensor_shape = tensors, count, tensor_shape
         self._positions = {row: at for at, row in enumerate(tensors["rows"].tolist())}
 
@@ -142,6 +149,10 @@ class KeptImages(Inputs):
         picture = Image.open(io.BytesIO(self._file(row).numpy().tobytes()), formats=["PNG", "JPEG"])
         first, second = self.tensors["facts"][self._positions[row]].tolist()
         if self.tensor_shape is None:
+            if picture.mode == "L" and self._bit_depth > 8:
+                deep = picture.convert("F").resize((int(first), int(second)))
+                deep.info[DECODED] = self._bit_depth
+                return deep
             return picture.resize((int(first), int(second)))
         pixels = torch.tensor(np.asarray(picture)).view(self.tensor_shape)
         return pixels * ((second - first) / 255) + first

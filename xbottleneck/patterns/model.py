@@ -10,6 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from xbottleneck.backbone.transform import Transform
 from xbottleneck.backbone.wrapped import Saved
 from xbottleneck.base.checks import check_seed
 from xbottleneck.base.devices import DeviceLike, placed
@@ -145,7 +146,9 @@ class Audit(AuditState):
         record = Record(*(saved.extra[name] for name in Record._fields))
         kept = {n.removeprefix("album."): t for n, t in saved.extra.items() if "album." in n}
         shape = config["tensor_shape"] and tuple(config["tensor_shape"])
-        album = Album(KeptImages(kept, len(record.labels), shape), saved.backbone)
+        is_own = isinstance(saved.backbone.preprocessing, Transform)
+        depth = saved.backbone.decoding.bit_depth if is_own else None
+        album = Album(KeptImages(kept, len(record.labels), shape, depth), saved.backbone)
         patterns = [
             Pattern(**one | {"examples": [Example(Spot(*spot), album) for spot in one["examples"]]})
             for one in config["patterns"]

@@ -213,7 +213,7 @@ def _first_weight(net: nn.Module) -> Tensor | None:
         if isinstance(part, nn.Linear):
             return torch.empty(0, part.in_features)
         if getattr(part, "original_name", None) in ("Conv2d", "Linear"):
-            return part.get_parameter("weight")
+            return dict(part.named_parameters())["weight"]
     return None
 
 

@@ -84,7 +84,11 @@ def _decode(content: bytes, path: Path) -> str:
     encodings = [json.detect_encoding(content), "windows-1252"]
     read = UnicodeDammit(content, known_definite_encodings=encodings)
     text = read.unicode_markup
-    if text is None or read.original_encoding not in encodings:
+    if (
+        text is None
+        or read.contains_replacement_characters
+        or read.original_encoding not in [*encodings, None]
+    ):
         raise DataError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor .xlsx or Parquet. "
             "Save it as CSV in UTF-8."
