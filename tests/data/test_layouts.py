@@ -144,6 +144,14 @@ def test_roboflows_export(second, tmp_path):
     assert data.labels.tolist() == ([0, 1] if second == "0, 1" else [[1, 0], [1, 1]]) * 2
 
 
+@pytest.mark.parametrize(("name", "image"), [("_classes", "Filename"), ("metadata", "File_Name")])
+def test_an_export_that_a_spreadsheet_saved_again(name, image, tmp_path):
+    write(tmp_path, "a.jpg", "b.jpg")
+    rows = "cat;dog\na.jpg;0;1\nb.jpg;1;0" if name == "_classes" else "label\na.jpg;dog\nb.jpg;cat"
+    (tmp_path / f"{name}.csv").write_text(f"My pets\n\n{image};{rows}\n", "utf-16")
+    assert xb.load_images(tmp_path).labels.tolist() == [1, 0]
+
+
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
 def test_hugging_faces_metadata(suffix, tmp_path):
     for split, labels in (("train", ["dog", "cat"]), ("test", ["cat", "dog"])):
@@ -210,3 +218,10 @@ def test_a_mark_that_is_text(tmp_path):
     (tmp_path / "patterns.json").write_text(json.dumps(content))
     with pytest.raises(xb.DataError, match='pattern "0" has "irrelevant": "false"'):
         audit.remove(tmp_path / "patterns.json")
+
+
+def test_deep_images_reach_the_labelling_page(tmp_path):
+    for at in range(12):
+        Image.fromarray(np.full((40, 40), 300 * at, np.uint16)).save(tmp_path / f"{at}.png")
+    page = xb.label(tmp_path, tmp_path / "label.html", concepts=["dark"], images=2, check=1)
+    assert page.read_text().count("data:image/jpeg") == 3

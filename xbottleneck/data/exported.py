@@ -9,6 +9,7 @@ from xbottleneck.base.names import as_truth, key, quote_all
 from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.from_table import Columns
 from xbottleneck.data.splits import split_named
+from xbottleneck.data.tables.formats import read_text
 from xbottleneck.data.tables.headings import LABEL_NAMES, OTHER_LABEL_NAMES
 from xbottleneck.data.tables.reading import read_tables
 from xbottleneck.data.tables.table import Table
@@ -26,7 +27,8 @@ def read_exported(
     folders = sorted(folder for folder in above if folder.is_relative_to(finder.folder))
     for name, image in _TABLES.items():
         files = [folder / name for folder in folders if (folder / name).is_file()]
-        files = [file for file in files if image.encode() in _first_line(file)]
+        if name != _ROBOFLOW:  # other tables are called "metadata" too
+            files = [file for file in files if image in read_text(file).casefold()]
         if not files:
             continue
         by_split = {file.parent.name: file for file in files if split_named(file.parent.name)}
@@ -44,11 +46,6 @@ def read_exported(
         if has_label or said.label is not None or not has_class_folders:
             return table, said
     return None
-
-
-def _first_line(file: Path) -> bytes:
-    with file.open("rb") as handle:
-        return handle.readline(100_000)
 
 
 def _with_label_columns(table: Table, said: Columns) -> Columns:

@@ -29,7 +29,7 @@ def map_uri(heat: Tensor | np.ndarray, side: int = _MAP_SIDE) -> str:
 
 def picture_uri(picture: Image.Image, side: int = 384) -> str:
     """A JPEG with no side over ``side``. A very small picture keeps every pixel, as a PNG."""
-    buffer, picture = io.BytesIO(), picture.copy()
+    buffer, picture = io.BytesIO(), picture.convert("L" if picture.mode == "F" else picture.mode)
     picture.thumbnail((side, side))
     form = "JPEG" if max(picture.size) > 32 else "PNG"
     picture.save(buffer, form, quality=80, optimize=True)
