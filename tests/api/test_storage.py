@@ -1,10 +1,12 @@
 import errno
+import hashlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import marked
 import pytest
 import timm
 import torch
@@ -196,6 +198,34 @@ def test_format_2_opens_whole(recipe):
     assert [a.weight for a in debate.arguments] == pytest.approx(expected["weights"], abs=0.02)
     assert [len(a.examples) for a in debate.arguments] == expected["examples"]
     assert (list(debate.claims), debate.validation) == (expected["claims"], expected["validation"])
+
+
+def crop_digests(crops):
+    return [hashlib.sha256(crop.tobytes()).hexdigest()[:12] for crop in crops]
+
+
+def test_format_3_as_it_was_released_opens_whole():
+    folder, x = FIXTURES / "format-3-bf019f4", marked.batch(marked.pictures(60, 0))[:3]
+    expected = json.loads((folder / "expected.json").read_text())
+    audit, repaired, debater = (
+        xb.load(folder / name, backbone=marked.Net()) for name in ("audit", "repaired", "debate")
+    )
+    for pattern, old in zip(audit.patterns, expected["patterns"], strict=True):
+        assert pattern.name == old["name"] and audit.accuracy == expected["accuracy"]
+        assert [list(example.box) for example in pattern.examples] == old["boxes"]
+        assert crop_digests(example.image for example in pattern.examples) == old["crops"]
+    telling = audit.contrast("red", "green").telling["red"]
+    weights = [one["weight"] for one in expected["contrast"]["telling"]["red"]]
+    assert [one.weight for one in telling] == pytest.approx(weights, abs=1e-3)
+
+    assert_close(repaired(x), torch.tensor(expected["repaired"]), atol=1e-3, rtol=0)
+    assert repaired.to_dict()["changes"] == expected["changes"]
+    for argument, old in zip(debater.explain(x[0]).arguments, expected["arguments"], strict=True):
+        assert (argument.name, crop_digests(argument.examples)) == (old["name"], old["crops"])
+        assert argument.weight == pytest.approx(old["weight"], abs=1e-3)
+
+    audit.patterns[0].name = None
+    assert "#0 white square" in str(audit.remove(folder / "patterns.json"))
 
 
 def test_format_4_opens_whole():
