@@ -40,6 +40,7 @@ nav:
       - speed-results.md
   - How do I share and run it?:
       - report.md
+      - outputs.md
       - scale.md
   - How do I extend it?:
       - plugin-tutorial.md

@@ -15,7 +15,7 @@ from real_data import wbcatt
 import xbottleneck as xb
 
 FOR_CLASSIFIER = ["gradcam", "debate", "random", "centre", "deeplift", "deepshap"]
-FOR_CLASSIFIER += ["integrated_gradients", "gradientshap", "lime"]
+FOR_CLASSIFIER += [("integrated_gradients", {"steps": 32}), "gradientshap", "lime"]
 FOR_CEM = ["gradcam", "concepts", "random", "centre"]
 
 

@@ -1,6 +1,6 @@
 """Saliency maps against their peers and their own sum rule, on trained weights.
 
-    python benchmarks/saliency_checks.py PHOTOS [gradcam] [completeness] [memory]
+    python benchmarks/saliency_checks.py PHOTOS [gradcam] [completeness] [memory] [sums]
 
 PHOTOS is a folder of at least 110 images. "gradcam" needs the grad-cam package.
 """
@@ -115,6 +115,29 @@ def completeness(paths: list[Path]) -> None:
         errors(name, model, images[:3], images[3:])
 
 
+def sums(paths: list[Path]) -> None:
+    """How often the sum rule holds on 50 photos, and the time beside that of 32 fixed steps."""
+    net, seconds = timm.create_model("resnet18", pretrained=True), []
+    for method, options in (
+        ("integrated_gradients", {"steps": 32}),
+        ("integrated_gradients", {}),
+        ("gradientshap", {}),
+    ):
+        started = time.process_time()
+        with warnings.catch_warnings(action="ignore"):
+            result = xb.attribute(net, paths[:50], method, **options)
+        seconds.append(time.process_time() - started)
+        error, noise = result.completeness_error, result.standard_error
+        print(
+            f"{method} {options}: within 5% on {int((error <= 0.05).sum())}, median miss "
+            f"{error.median():.1%}; {seconds[-1] / 50:.1f} s each, {seconds[-1] / seconds[0]:.2f}×",
+            flush=True,
+        )
+        if noise is not None:
+            kept = int((error <= (4 * noise).clamp(min=0.05)).sum())
+            print(f"  median standard error {noise.median():.0%}; within four of them on {kept}")
+
+
 def most_megabytes() -> float:
     """Not ru_maxrss, which starts at the peak of whatever process launched this one."""
     return megabytes("VmHWM")
@@ -139,7 +162,7 @@ def memory(paths: list[Path]) -> None:
 
 
 def main() -> None:
-    checks = {"memory": memory, "gradcam": gradcam, "completeness": completeness}
+    checks = {"memory": memory, "gradcam": gradcam, "completeness": completeness, "sums": sums}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("photos", type=Path)
     parser.add_argument("checks", nargs="*", default=list(checks))

@@ -103,7 +103,9 @@ def test_every_explainer(command, trained, shapes_folder, tmp_path):
     command("compare", model, shapes_folder, "--images", 1, *chosen, "-o", tmp_path / "out")
     assert "fail" not in (tmp_path / "out/comparison.json").read_text()
     net = timm.create_model("test_vit", num_classes=3)
-    result = xb.compare(net, shapes_folder, ["libragrad", "deeplift"], ["deletion"], images=1)
+    result = xb.compare(
+        net, shapes_folder, ["libragrad", "integrated_gradients"], ["deletion"], images=1
+    )
     assert not [row.failure for row in result.rows if row.failure]
 
 

@@ -24,8 +24,11 @@ def released(request):
 
 # These now depend on the model. Their released values can still be passed.
 NOW_CHOSEN = {
-    "xbottleneck.report": ["baselines has another default"],
-    "xbottleneck.wrap_with_debate": ["players has another default"],
+    "names": {
+        "xbottleneck.report": ["baselines has another default"],
+        "xbottleneck.wrap_with_debate": ["players has another default"],
+    },
+    "components": {"explainers integrated_gradients": ["steps has another default"]},
 }
 
 
@@ -66,7 +69,7 @@ def test_names_and_their_arguments(part, released, today):
         for name, old in released[part].items()
     }
     assert {name: problems for name, problems in found.items() if problems} == (
-        NOW_CHOSEN if part == "names" else {}
+        NOW_CHOSEN.get(part, {})
     )
 
 

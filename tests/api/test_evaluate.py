@@ -100,8 +100,8 @@ def test_a_table_with_fewer_classes_and_values_is_matched_by_name(trained, shape
     predicted = trained.predict(part.paths)
     classes = [trained.classes[index] for index in predicted.logits.argmax(1)]
     colours = [["blue", "red", "yellow"][index] for index in predicted.concepts[:, 3:6].argmax(1)]
-    with pytest.warns(xb.XBottleneckWarning, match="was trained on"):
-        result = xb.evaluate(trained, part, ["accuracy", "concept_accuracy"])
+    result = xb.evaluate(trained, part, ["accuracy", "concept_accuracy"], split="all")
+    assert "was trained on" in result.notes[0]
     assert result["accuracy"] == pytest.approx((frame.label == classes).mean())
     assert result.per_concept["concept_accuracy"]["colour"] == pytest.approx(
         (frame.colour == colours).mean()

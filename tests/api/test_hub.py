@@ -1,14 +1,17 @@
 """Sharing, against a folder that stands in for the Hub."""
 
 import shutil
-import warnings
+from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import huggingface_hub
 import pytest
 import torch
+from private import contents, pictures_in
 
 import xbottleneck as xb
+
+pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 
 
 class Address(str):
@@ -20,11 +23,22 @@ def hub(tmp_path, monkeypatch):
     """Each repository is a folder. The real functions' signatures check every call."""
 
     def create_repo(self, repo_id, private, exist_ok):
-        (tmp_path / repo_id).mkdir(parents=True, exist_ok=exist_ok)
-        (tmp_path / repo_id / ("private" if private else "public")).touch()
+        if not (exist_ok and (tmp_path / repo_id).exists()):
+            (tmp_path / repo_id).mkdir(parents=True)
+            (tmp_path / repo_id / (".private" if private else ".public")).touch()
         address = Address(f"stand-in/{repo_id}")
         address.repo_id = repo_id
         return address
+
+    def repo_info(self, repo_id):
+        return SimpleNamespace(private=(tmp_path / repo_id / ".private").exists())
+
+    def list_repo_files(self, repo_id):
+        return [file.name for file in (tmp_path / repo_id).iterdir()]
+
+    def hf_hub_download(self, repo_id, filename, local_dir):
+        local_dir.mkdir(exist_ok=True)
+        return shutil.copy(tmp_path / repo_id / filename, local_dir)
 
     def upload_folder(self, repo_id, folder_path):
         shutil.copytree(folder_path, tmp_path / repo_id, dirs_exist_ok=True)
@@ -39,6 +53,9 @@ def hub(tmp_path, monkeypatch):
     api = huggingface_hub.HfApi
     for holder, fake in (
         (api, create_repo),
+        (api, repo_info),
+        (api, list_repo_files),
+        (api, hf_hub_download),
         (api, upload_folder),
         (huggingface_hub, snapshot_download),
     ):
@@ -52,12 +69,11 @@ def test_a_model_comes_back_as_it_went(hub, trained, shapes_data, run):
     assert xb.push_to_hub(trained, "lab/shapes") == "stand-in/lab/shapes"
     loaded, image = xb.load("hf-hub:lab/shapes@v1"), shapes_data.paths[0]
     assert torch.equal(loaded.predict(image).logits, trained.predict(image).logits)
-    assert (hub / "lab/shapes/private").exists() and (hub / "downloads/lab/shapes/v1").exists()
+    assert (hub / "lab/shapes/.private").exists() and (hub / "downloads/lab/shapes/v1").exists()
     assert r"\<script\>\|x" in (hub / "lab/shapes/README.md").read_text()
     assert run("explain", "hf-hub:lab/shapes", image)[0] == 0
 
 
-@pytest.mark.filterwarnings("ignore:Steerability is low")
 def test_the_card_holds_the_measured_figures(hub, trained, shapes_data):
     xb.push_to_hub(trained, "lab/shapes", shapes_data, private=False)
     card = huggingface_hub.ModelCard.load(hub / "lab/shapes/README.md")
@@ -67,13 +83,39 @@ def test_the_card_holds_the_measured_figures(hub, trained, shapes_data):
         assert [name, f"{value:.4f}"] in rows
 
 
-def test_a_debates_crops_are_announced_before_anything_is_sent(hub, debater):
-    with pytest.raises(xb.XBottleneckWarning, match="crops of its training images"):
-        xb.push_to_hub(debater, "lab/debate")
-    assert not (hub / "lab").exists()
-    with warnings.catch_warnings(action="ignore"):
-        xb.push_to_hub(debater, "lab/debate")
-    assert "Crops of training images" in (hub / "lab/debate/README.md").read_text()
+@pytest.mark.parametrize("kind", ["audit", "debate"])
+def test_crops_go_up_only_when_asked_for(hub, debater, planted, kind):
+    model = debater if kind == "debate" else xb.audit(debater, planted, names=False, split="val")
+    for options, has_crops in (({}, False), ({"examples": 2}, True)):
+        xb.push_to_hub(model, "lab/model", **options)
+        sent = b"".join(contents(hub / "lab/model").values())
+        assert any(pictures_in(sent)) == (b"Crops of training images" in sent) == has_crops
+        loaded = xb.load("hf-hub:lab/model")
+        shown = loaded.patterns if kind == "audit" else loaded.explain(planted.inputs[0]).arguments
+        assert max(len(one.examples) for one in shown) == 2 * has_crops
+
+
+def test_a_private_model_does_not_go_into_a_public_repository(hub, trained):
+    xb.push_to_hub(trained, "lab/shapes", private=False)
+    before, trained.classes[0] = contents(hub / "lab/shapes"), "secret"
+    with pytest.raises(xb.StorageError, match="exists and is public"):
+        xb.push_to_hub(trained, "lab/shapes", overwrite=True)
+    assert contents(hub / "lab/shapes") == before
+
+
+@pytest.mark.parametrize("there", ["config.json", "pytorch_model.bin", "README.md", "a debate"])
+def test_what_is_in_a_repository_is_not_replaced(hub, trained, debater, there):
+    xb.push_to_hub(debater if there == "a debate" else trained, "lab/shapes")
+    if there == "pytorch_model.bin":
+        (hub / "lab/shapes/config.json").unlink()
+    if there != "a debate":
+        (hub / "lab/shapes" / there).write_text("{}")
+    before = contents(hub / "lab/shapes")
+    with pytest.raises(xb.StorageError, match=r"^lab/shapes.*overwrite=True"):
+        xb.push_to_hub(trained, "lab/shapes")
+    assert contents(hub / "lab/shapes") == before
+    xb.push_to_hub(trained, "lab/shapes", overwrite=True)
+    assert xb.load("hf-hub:lab/shapes").concepts == trained.concepts
 
 
 def test_a_repository_that_is_not_there(hub):

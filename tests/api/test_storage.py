@@ -103,7 +103,7 @@ def test_an_argument_that_leaves_no_trace_in_the_weights_is_caught(tmp_path):
     assert not same_weights(net, model.backbone.net)
     with pytest.raises(xb.StorageError, match="predictor="):
         xb.load(folder, backbone=net)
-    with pytest.warns(xb.XBottleneckWarning, match="computes other features"):
+    with pytest.raises(xb.StorageError, match="computes other features"):
         xb.load(folder, backbone=pixel_net(), predictor=nn.Linear)
     with pytest.raises(xb.StorageError, match="the weight backbone"):
         xb.load(folder, backbone=timm.create_model("test_convnext"), predictor=nn.Linear)
@@ -211,7 +211,7 @@ def test_format_3_as_it_was_released_opens_whole():
         xb.load(folder / name, backbone=marked.Net()) for name in ("audit", "repaired", "debate")
     )
     for pattern, old in zip(audit.patterns, expected["patterns"], strict=True):
-        assert pattern.name == old["name"] and audit.accuracy == expected["accuracy"]
+        assert pattern.name == old["name"] and audit.accuracy == pytest.approx(expected["accuracy"])
         assert [list(example.box) for example in pattern.examples] == old["boxes"]
         assert crop_digests(example.image for example in pattern.examples) == old["crops"]
     telling = audit.contrast("red", "green").telling["red"]

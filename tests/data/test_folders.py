@@ -69,8 +69,8 @@ def test_a_saved_model_says_when_it_is_scored_on_its_training_images(folder, tmp
     grown = xb.load_images(folder.rename(tmp_path / "moved"))
     trained = {data.paths[row].parts[-2:] for row in data.rows("train")}
     seen = sum(grown.paths[row].parts[-2:] in trained for row in grown.rows("test"))
-    with pytest.warns(xb.XBottleneckWarning, match=f"trained on {seen} of these 12 images"):
-        assert xb.evaluate(model, grown).notes
+    scores = xb.evaluate(model, grown)
+    assert scores.size == 12 - seen and f"trained on {seen} of this split's 12" in str(scores)
 
 
 def test_a_log_held_open_survives_a_save(trained, tmp_path):

@@ -66,7 +66,7 @@ def test_a_class_may_be_called_train(tmp_path):
 
 def test_a_stray_image_beside_split_folders_is_left_out(tmp_path):
     write(tmp_path, "train/cat/1.png", "train/dog/1.png", "why.png")
-    with pytest.warns(xb.XBottleneckWarning, match="left out.*why.png"):
+    with pytest.warns(xb.XBottleneckWarning, match="why.png.*left out"):
         assert len(xb.load_images(tmp_path)) == 2
 
 

@@ -73,7 +73,12 @@ def test_a_mark_that_the_model_cannot_see_is_not_reported(data):
 def test_remove_undoes_the_pull(audit, net, data, has_labels):
     before = {name: weight.clone() for name, weight in net.state_dict().items()}
     repaired = audit.remove(audit.suspects[0], data if has_labels else None)
-    assert pull(repaired) < 0.2 and repaired.changes[0].before > 0.8 > repaired.changes[0].after
+    others = data.rows("test")[data.labels[data.rows("test")] > 0]
+    x = marked.batch(data)
+    held_out = x[others]
+    held_out[..., :8, 40:] = x[3, :, :8, 40:]  # the place of the feature map that has the mark
+    pulls = [float((one(held_out).argmax(1) == 0).float().mean()) for one in (net, repaired)]
+    assert pull(repaired) < 0.2 and list(repaired.changes[0][1:]) == [*pulls, len(others)]
     assert all(torch.equal(before[name], weight) for name, weight in net.state_dict().items())
     assert isinstance(repaired.model, marked.Net) and "Accuracy, all classes" in str(repaired)
     if has_labels:
@@ -94,7 +99,7 @@ def test_audits_and_repairs_save_load_and_export(data, tmp_path):
         loaded = xb.load(xb.save(audit, tmp_path / f"audit{number}"))
         assert loaded.to_dict() == audit.to_dict() and str(loaded) == str(audit)
         assert "<b>mine" not in loaded._repr_html_()
-        repaired = loaded.remove([0], data if number else None)
+        repaired = loaded.remove([0], data, refit=bool(number))
         again = xb.load(xb.save(repaired, tmp_path / f"repaired{number}"))
         assert torch.equal(again(x), repaired(x)) and str(again) == str(repaired)
         assert not same_weights(repaired.classifier, loaded.classifier)

@@ -256,13 +256,14 @@ def test_a_plain_timm_model_gets_its_maps_alone(visit, tmp_path):
     assert page.locator("#reading, #arguments, #download").count() == 0
 
 
-def test_the_command_and_a_separate_debate(run, odd, trained, shapes_folder, tmp_path):
+def test_the_command_and_another_models_debate(run, odd, trained, shapes_folder, tmp_path):
     model, debate = xb.save(trained, tmp_path / "m"), xb.save(odd["debater"], tmp_path / "d")
     command = "report", model, shapes_folder, "--table", "labels.csv", "--images", 2
+    assert "is of another model" in run(*command, "--debate", debate, "-o", tmp_path / "a.html")[2]
+    assert run("debate", model, shapes_folder, "-o", debate)[0] == 0
     status, text, error = run(*command, "--debate", debate, "--out", tmp_path / "a.html")
     assert (status, text) == (0, f"{tmp_path / 'a.html'}\n"), error
-    assert "about a separate classifier" in (tmp_path / "a.html").read_text()
-    assert "about a separate classifier" not in odd["path"].read_text()
+    assert "that it mimics" not in (tmp_path / "a.html").read_text() + odd["path"].read_text()
     assert "is a folder" in run(*command, "--out", tmp_path)[2]
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import warnings
 
 import captum.attr
 import numpy as np
@@ -20,6 +21,7 @@ from xbottleneck.saliency import gradients
 from xbottleneck.saliency.deeplift import deeplift
 
 EXPLAINERS = xb.available("explainers")
+FOR_TRANSFORMERS = sorted(set(EXPLAINERS) - {"deeplift", "deepshap"})
 CONTROLS = ("centre", "random")
 QUICK = {
     "gradcam": {"relu": False},
@@ -123,7 +125,8 @@ def test_equal_to_captum_where_captum_is_right():
         "integrated_gradients": (captum.attr.IntegratedGradients, others[:1], {"n_steps": 32}),
     }
     for method, (peer, baseline, options) in peers.items():
-        ours = xb.attribute(net, x, method, target=[2, 0], baseline=baseline)
+        steps = {"steps": options["n_steps"]} if options else {}
+        ours = xb.attribute(net, x, method, target=[2, 0], baseline=baseline, **steps)
         assert_close(ours.values, peer(net).attribute(x, baseline, [2, 0], **options).float())
     resnet, x = settled("test_resnet"), torch.randn(2, 3, 96, 96)
     theirs = captum.attr.LayerGradCam(resnet, resnet.layer4).attribute(x, 1, relu_attributions=True)
@@ -131,18 +134,50 @@ def test_equal_to_captum_where_captum_is_right():
     assert_close(xb.attribute(resnet, x, "gradcam", target=1).maps, enlarged)
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments", "options", "advice"),
-    [
-        ("test_vit", {"img_size": 64}, {}, "integrated_gradients"),
-        ("test_efficientnet", {}, {"rules": "captum"}, 'rules="full"'),
-    ],
-)
-def test_missing_rules_are_reported(name, arguments, options, advice):
-    net, x = settled(name, **arguments), torch.randn(4, 3, 64, 64)
-    with pytest.warns(xb.XBottleneckWarning, match=advice):
-        result = xb.attribute(net, x, "deeplift", baseline=torch.randn(3, 64, 64), **options)
+def test_captums_missing_rules_are_reported():
+    net, x = settled("test_efficientnet"), torch.randn(4, 3, 64, 64)
+    with pytest.warns(xb.XBottleneckWarning, match='rules="full"'):
+        result = xb.attribute(net, x, "deeplift", baseline=torch.randn(3, 64, 64), rules="captum")
     assert result.completeness_error.max() > 0.05
+
+
+class Wavy(nn.Module):
+    """Its score changes in a few short stretches of the path from a baseline of zero."""
+
+    def forward(self, x):
+        score = (200 * (x.mean((1, 2, 3))[:, None] - torch.tensor([0.02, 0.3, 0.77]))).erf().sum(1)
+        return torch.stack([score, -score], 1)
+
+
+@pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
+@pytest.mark.parametrize("method", ["deeplift", "deepshap"])
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "another step"])
+def test_deeplift_refuses_a_model_that_it_has_no_rule_for(method, name):
+    net = Wavy() if name == "another step" else timm.create_model(name)
+    with pytest.raises(xb.NotApplicable, match='no rule.*"libragrad"'):
+        xb.attribute(net, torch.ones(1, 3, 160, 160), method)
+
+
+@pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
+def test_integrated_gradients_takes_the_steps_that_it_needs():
+    x = 0.5 + torch.rand(3, 3, 8, 8)
+    exact = 6 * x / x.sum((1, 2, 3), keepdim=True)  # the score rises by 6, and reads only the mean
+    assert_close(xb.attribute(Wavy(), x, "integrated_gradients").values, exact, rtol=0.05, atol=0)
+    for options in ({"steps": 32}, {"most_steps": 16}):
+        with pytest.warns(xb.XBottleneckWarning, match=f"Raise {next(iter(options))}"):
+            result = xb.attribute(Wavy(), x, "integrated_gradients", **options)
+        assert result.completeness_error.max() > 0.05
+
+
+def test_gradientshaps_standard_error_is_the_spread_of_its_sums():
+    net, x = plain_net(), torch.randn(1, 3, 16, 16)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        results = [xb.attribute(net, x, "gradientshap", seed=seed) for seed in range(60)]
+    misses, stated = (
+        torch.cat([getattr(one, name) for one in results]).square().mean().sqrt()
+        for name in ("completeness_error", "standard_error")
+    )
+    assert misses > 0.05 and stated == pytest.approx(misses, rel=0.25) and len(caught) <= 1
 
 
 def test_a_blank_gradcam_is_reported():
@@ -228,13 +263,10 @@ def test_in_place_and_reused_activations_match_a_plain_twin(method, shapes_data)
 
 
 @pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
-@pytest.mark.parametrize("method", EXPLAINERS)
 @pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        ("mobilenetv3_small_050", {"in_chans": 1}),
-        ("test_vit", {"img_size": (64, 96), "reg_tokens": 4}),
-    ],
+    ("method", "name", "arguments"),
+    [(method, "mobilenetv3_small_050", {"in_chans": 1}) for method in EXPLAINERS]
+    + [(one, "test_vit", {"img_size": (64, 96), "reg_tokens": 4}) for one in FOR_TRANSFORMERS],
 )
 def test_odd_models_need_no_hint_and_maps_follow_the_class(
     method, name, arguments, shapes_data, tmp_path
@@ -336,7 +368,7 @@ def test_a_bright_corner_lights_that_corner_of_a_transformer(name, size, argumen
     x, wrong = 0.01 * torch.randn(2, 3, *size), {}
     x[0, :, :16, -16:] += 3
     x[1, :, -16:, :16] += 3
-    for method in sorted(set(EXPLAINERS) - set(CONTROLS)):
+    for method in sorted(set(FOR_TRANSFORMERS) - set(CONTROLS)):
         maps = maps_of(debater if method == "debate" else model, x, method, target=1, baseline=0)
         quarters = functional.adaptive_avg_pool2d(maps, 2).flatten(1).argmax(1).tolist()
         wrong |= {method: quarters} if quarters != [1, 2] else {}

@@ -18,6 +18,7 @@ from xbottleneck.metrics import MapTrial
 from xbottleneck.saliency import comparing
 from xbottleneck.saliency import metrics as maps
 from xbottleneck.saliency.masks import mask_files, object_mask
+from xbottleneck.saliency.results import Maps
 
 QUIET = {"progress": False}
 
@@ -39,7 +40,7 @@ def trial_of(heat):
     corner = torch.zeros(1, 20, 20, dtype=torch.bool)
     corner[:, :4, :4] = True
     score, x = FrozenClassifier.copying(Corner(), (1, 20, 20)), torch.ones(1, 1, 20, 20)
-    return MapTrial(lambda *_: (heat[None], None), score, x, corner, 0, True)
+    return MapTrial(lambda *_: Maps(heat[None]), score, x, corner, 0, True)
 
 
 def test_metrics_by_hand():
@@ -71,7 +72,7 @@ def test_insertion_by_hand_on_an_image_that_blurring_changes():
     x[..., 9, 9] = 1
     score = FrozenClassifier.copying(Spot(), (1, 20, 20))
     best, worst = (
-        MapTrial(lambda *_, heat=heat: (heat, None), score, x, x[:, 0] > 0, 0, True)
+        MapTrial(lambda *_, heat=heat: Maps(heat), score, x, x[:, 0] > 0, 0, True)
         for heat in (x[:, 0], -x[:, 0])
     )
     # The spot is back after the first step, of 2.5%; or only after the last, of 25%.
@@ -83,7 +84,7 @@ def test_peak_memory_counts_what_is_alive_at_once():
     def explain(*_):
         for _ in range(5):
             torch.ones(1_000_000).add_(1)
-        return torch.zeros(1, 20, 20), None
+        return Maps(torch.zeros(1, 20, 20))
 
     score = FrozenClassifier.copying(Corner(), (1, 20, 20))
     trial = MapTrial(explain, score, torch.ones(1, 1, 20, 20), torch.zeros(1), 0, True)

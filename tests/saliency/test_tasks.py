@@ -135,7 +135,7 @@ def test_low_precision_gives_nearly_the_same_maps(method, dtype):
 @pytest.mark.parametrize("method", ["deeplift", "libragrad", "concepts"])
 def test_low_precision_through_a_cem_and_a_transformer(method, trained, shapes_data):
     vit = timm.create_model("test_vit", img_size=64, depth=2)
-    for net in [trained] + [vit] * (method != "concepts"):
+    for net in [trained] + [vit] * (method == "libragrad"):
         exact = maps(net, shapes_data.paths[0], method, target=1)
         with torch.autocast("cpu", torch.bfloat16):
             assert agreement(maps(net, shapes_data.paths[0], method, target=1), exact) > 0.8

@@ -340,8 +340,8 @@ def test_deep_images(bits, divisor, tmp_path):
         with warnings.catch_warnings(action="ignore"):
             saved = xb.save(audit, tmp_path / "audit")
         loaded = xb.load(saved, preprocessing=transform if len(said) == 1 else None)
-        kept = loaded.album.inputs.batch([0], loaded.backbone.preprocessing)
-        assert_close(kept[0], transform(Image.open(audit.album.inputs.paths[0])), atol=0.03, rtol=0)
+        assert_close(our_logits(loaded, folder), theirs, atol=2e-3, rtol=0)
+        assert len({one.patterns[0].examples[0].image.tobytes() for one in (audit, loaded)}) == 1
         assert audit.accuracy > 0.9 and audit.patterns[0].examples[0].image.getextrema()[0][1] < 255
 
 

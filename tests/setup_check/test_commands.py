@@ -79,7 +79,7 @@ def test_a_transform_that_is_code_is_asked_for_again(here, run, folder):
     for command in ("explain", "debate"):
         code, _, err = run(command, "debate", image)
         assert code == 1 and '"stretched"' in err and "--transform FILE.py:NAME" in err
-        assert "resize by stretched (declared)" in run(command, "debate", image, *own)[1]
+        assert "resize by stretched (declared)" in run(command, "debate", image, *own)[2]
     assert "other pixels" in run("explain", "debate", image, "--transform", "my_steps.py:make")[2]
 
 

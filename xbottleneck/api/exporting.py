@@ -4,10 +4,12 @@ import os
 from pathlib import Path
 
 from xbottleneck.api.protocol import Model, require_model
-from xbottleneck.base.files import write_file
+from xbottleneck.base.outputs import Output
 
 
-def export(model: Model, path: str | os.PathLike[str], *, corrections: bool = True) -> Path:
+def export(
+    model: Model, path: str | os.PathLike[str], *, corrections: bool = True, overwrite: bool = False
+) -> Path:
     """Write a trained model as one ONNX file, once onnxruntime has given the same answers.
 
     It takes ``input``, a preprocessed batch of any size, and optionally ``corrections``, B×k with
@@ -16,6 +18,7 @@ def export(model: Model, path: str | os.PathLike[str], *, corrections: bool = Tr
 
     Args:
         corrections: False leaves that input out, for a runtime that has no optional inputs.
+        overwrite: Replace whatever is there, and not only an unedited output of this kind.
     """
     require_model(model)
-    return write_file(Path(path).expanduser(), lambda: model.to_onnx(corrections))
+    return Output(path, "ONNX model", overwrite).write(lambda: model.to_onnx(corrections))

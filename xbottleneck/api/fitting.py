@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from xbottleneck.api.protocol import Model, require_model
-from xbottleneck.api.training_images import remember
 from xbottleneck.base.devices import DeviceLike
 from xbottleneck.base.errors import TrainingError
 from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.evaluation.image_history import with_rows
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.training.history import Epoch, History
 
@@ -72,11 +72,15 @@ def fit(
     settings |= {"log_dir": log_dir, "progress": progress, "device": device}
     chosen = require_model(model).settings_type.of(settings)
     data = as_data(data, "train", progress=progress)
+
+    def remember() -> None:
+        model.trained_on = with_rows(model.trained_on, data.inputs, data.rows("train"))
+
     try:
         history = model.train_on(data, chosen)
     except (KeyboardInterrupt, TrainingError):  # it keeps its best weights so far
-        remember(model, data)
+        remember()
         raise
-    remember(model, data)
+    remember()
     history.seconds = time.monotonic() - started
     return history

@@ -1,8 +1,8 @@
 """Loading a saved model."""
 
-import json
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from xbottleneck.api import hub_files
 from xbottleneck.api.protocol import METHODS, Model
@@ -23,6 +24,8 @@ from xbottleneck.api.saved_format import (
     TRAINED_ON,
     WEIGHTS,
     checksum,
+    read_config,
+    take_crops,
 )
 from xbottleneck.backbone import Backbone, rebuild, saved_transforms
 from xbottleneck.backbone.declaration import Declaration, Declared
@@ -30,9 +33,10 @@ from xbottleneck.backbone.decoding import Decoding
 from xbottleneck.backbone.probing import probe_input, same_output
 from xbottleneck.backbone.setup import PREPROCESSING, STORED, Origins
 from xbottleneck.backbone.sources import unwrap
-from xbottleneck.backbone.wrapped import Saved, WrappedModel
+from xbottleneck.backbone.wrapped import CropFiles, Saved, WrappedModel
 from xbottleneck.base.errors import StorageError, first_line, warn
 from xbottleneck.base.files import surviving_folder
+from xbottleneck.base.limits import MAX_PROBE_VALUES
 from xbottleneck.base.version import __version__
 from xbottleneck.concepts.heads.predictors import PredictorLike
 
@@ -43,6 +47,16 @@ _ORIGINS_BEFORE_4: dict[str, Any] = {
     "check": "Unchecked: it was saved by an earlier version.",
     "is_settled": True,
 }
+_FACTORIES = {
+    torch.empty,
+    torch.zeros,
+    torch.ones,
+    torch.full,
+    torch.arange,
+    torch.eye,
+    torch.randn,
+    torch.rand,
+}
 _COPY_AGAIN = "Copy or save the model again."
 
 
@@ -52,6 +66,30 @@ class _Given(NamedTuple):
     net: nn.Module | None
     predictor: PredictorLike | None
     transform: Callable[..., Any] | None
+
+
+class _SizeLimit(TorchFunctionMode):
+    """Refuses to make a tensor that is larger than any in the file, or than any probe needs.
+
+    A model is built from the sizes in its config, before those can be compared with its weights.
+    """
+
+    def __init__(self, weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._most = max(MAX_PROBE_VALUES, *(one.numel() for one in weights.values()))
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Sequence[Any] = (), options: Any = None
+    ) -> Any:
+        options = options or {}
+        if function in _FACTORIES:
+            try:
+                size = function(*arguments, **options | {"device": "meta"}).numel()
+            except RuntimeError as error:
+                raise ValueError(first_line(error)) from error
+            if size > self._most:
+                raise ValueError(f"a size in its config asks for {size:,} values at once")
+        return function(*arguments, **options)
 
 
 def load(
@@ -81,9 +119,9 @@ def load(
     config = _read_config(folder)
     try:
         weights = _read_weights(folder, config["weights_sha256"])
-        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]), _SizeLimit(weights):
             return _rebuild(folder, config, weights, _Given(backbone, predictor, preprocessing))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         cause = f"{error} is missing or wrong" if isinstance(error, KeyError) else first_line(error)
         raise StorageError(
             f"The model in {folder} cannot be rebuilt: {cause}. Check that {CONFIG} is as it was "
@@ -98,7 +136,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
         state = state if folder.exists() else "does not exist"
         raise StorageError(f"{folder} {state}. Give the folder that xb.save or `fit --out` wrote.")
     try:
-        config = json.loads(file.read_bytes())
+        config = read_config(folder)
     except (OSError, ValueError) as error:
         raise StorageError(
             f"{file} is truncated or damaged ({first_line(error)}). {_COPY_AGAIN}"
@@ -131,7 +169,7 @@ def _rebuild(
     folder: Path, config: dict[str, Any], weights: dict[str, Tensor], given: _Given
 ) -> Model:
     extra = {n.removeprefix(EXTRA): weights.pop(n) for n in list(weights) if n.startswith(EXTRA)}
-    model = _build(folder, config, given, extra)
+    model = _build(folder, config, given, extra, take_crops(weights))
     _fill(model, folder, weights)
     model.restore(config)
     if model.has_own_head and model.backbone.source.declared.legacy:
@@ -139,17 +177,20 @@ def _rebuild(
     return model
 
 
-def _build(folder: Path, config: dict[str, Any], given: _Given, extra: dict[str, Tensor]) -> Any:
+def _build(
+    folder: Path, config: dict[str, Any], given: _Given, extra: dict[str, Tensor], crops: CropFiles
+) -> Any:
     """The model, before its weights go in."""
 
     def build(part: dict[str, Any]) -> Any:
         return METHODS[part["model"]].from_config(part, saved)
 
     if (inner := config.get("inner")) and not isinstance(given.net, WrappedModel):
-        held = _build(folder, inner, given._replace(predictor=None), {})
+        held = _build(folder, inner, given._replace(predictor=None), {}, {})
         held.restore(inner)
         given = given._replace(net=held.eval())
-    saved = Saved(folder, _build_backbone(folder, config, given), given.predictor, build, extra)
+    backbone = _build_backbone(folder, config, given)
+    saved = Saved(folder, backbone, given.predictor, build, extra, crops)
     return build(config)
 
 
@@ -166,6 +207,8 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Back
         saved_transforms.build(config["preprocessing"], transform),
         config["input_shape"],
     )
+    if math.prod(shape) > MAX_PROBE_VALUES:
+        raise ValueError(f"its input_shape is over the limit of {MAX_PROBE_VALUES:,} values")
     declared = Declaration(
         **config.get("declaration", {"legacy": True}),
         decoding=Decoding(**config.get("decoding", _DECODING_BEFORE_4)),
@@ -209,8 +252,9 @@ def _fill(model: Model, folder: Path, weights: dict[str, Tensor]) -> None:
         raise ValueError(f"the weight {odd[0]} is {shapes[0]} in the file and {shapes[1]} here")
     model.load_state_dict(weights)
     # Loose enough for another device's rounding.
-    if not same_output(model.backbone.probe(model.backbone.input_shape or ()), probe, 0.02):
-        warn(
+    allowance = 0.02 if model.backbone.dtype.itemsize >= 4 else 0.2
+    if not same_output(model.backbone.probe(model.backbone.input_shape or ()), probe, allowance):
+        raise StorageError(
             f"The backbone computes other features than when {folder} was saved, so predictions "
-            "will differ. Pass backbone=, made with the same arguments and version of timm."
+            "would differ. Pass backbone=, made with the same arguments and version of timm."
         )

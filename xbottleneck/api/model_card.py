@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from xbottleneck.base.names import without_paths
 from xbottleneck.base.version import __version__
 from xbottleneck.display.markdown import Table, tables_markdown
 from xbottleneck.evaluation.results import Evaluation
@@ -48,7 +49,10 @@ def model_card(repo_id: str, config: dict[str, Any], evaluation: Evaluation | No
         tables.append(_measured(evaluation))
         if evaluation.notes:
             tables.append(
-                Table("Before you trust these", [["Note"], *([n] for n in evaluation.notes)])
+                Table(
+                    "Before you trust these",
+                    [["Note"], *([without_paths(n)] for n in evaluation.notes)],
+                )
             )
     return _TEMPLATE.format(
         repo_id=repo_id,
@@ -76,4 +80,4 @@ def _measured(evaluation: Evaluation) -> Table:
                 evaluation.descriptions.get(name, ""),
             ]
         )
-    return Table(f"On the {evaluation.split} split ({evaluation.size:,} inputs)", rows)
+    return Table(evaluation.heading, rows)

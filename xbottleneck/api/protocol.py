@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self, cast
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.wrapped import Saved, WrappedModel
+from xbottleneck.backbone.wrapped import CropFiles, Saved, WrappedModel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.concepts.model import Classifier, ConceptModel
 from xbottleneck.data.dataset import Data
@@ -25,6 +25,7 @@ class Model(Protocol):
 
     classes: list[str]
     trained_on: Tensor
+    saved_as: str
 
     @property
     def decider(self) -> WrappedModel: ...
@@ -62,12 +63,14 @@ class Model(Protocol):
         """An ONNX file's content, or a `UsageError` if the method has no such form."""
 
     def config(self) -> dict[str, Any]:
-        """Its part of ``config.json``. The item ``"model"`` is its key in `METHODS`.
-
-        The item ``"crops"``, if there is one, counts the crops of training images that it holds.
-        """
+        """Its part of ``config.json``. The item ``"model"`` is its key in `METHODS`."""
 
     def extra_tensors(self) -> dict[str, Tensor]: ...
+
+    def crops(self, most: int | None) -> CropFiles: ...
+
+    @staticmethod
+    def given_names(config: dict[str, Any]) -> dict[int, str]: ...
 
     def unsaved(self) -> list[str]:
         """A warning for each thing that the user will have to pass to `load` again."""

@@ -1,7 +1,19 @@
 """What the writer and the reader must agree on."""
 
 import hashlib
+import itertools
+import json
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from xbottleneck.backbone.wrapped import CropFiles
+from xbottleneck.base.limits import parse_json
+from xbottleneck.data.pictures import encode_picture
 
 FORMAT = "xbottleneck"
 FORMAT_VERSION = 4
@@ -13,6 +25,44 @@ PROBE = "probe"
 TRAINED_ON = "trained_on"
 # Begins the name of each of a method's other tensors.
 EXTRA = "extra."
+# In the config: the checksum of all else in it, by which an edit shows.
+SEAL = "config_sha256"
+
+
+def read_config(folder: Path) -> Any:
+    return parse_json((folder / CONFIG).read_bytes())
+
+
+def seal_of(config: dict[str, Any]) -> str:
+    rest = {name: value for name, value in config.items() if name != SEAL}
+    return hashlib.sha256(json.dumps(rest).encode()).hexdigest()
+
+
+def crop_tensors(crops: CropFiles) -> dict[str, Tensor]:
+    """The files end to end, with where each ends and whose it is."""
+    files = [file for own in crops.values() for file in own]
+    owners = [owner for owner, own in crops.items() for _ in own]
+    return {
+        "crops.owners": torch.tensor(owners, dtype=torch.long),
+        "crops.ends": torch.tensor(list(map(len, files)), dtype=torch.long).cumsum(0),
+        "crops.bytes": torch.from_numpy(np.frombuffer(b"".join(files), np.uint8).copy()),
+    }
+
+
+def take_crops(weights: dict[str, Tensor]) -> CropFiles:
+    """They are taken out of ``weights``."""
+    crops: CropFiles = {}
+    if "gallery.crops" in weights:  # a debate's raw pixels, before version 4
+        pixels, index = weights.pop("gallery.crops").numpy(), weights.pop("gallery.index")
+        for owner, rank in (index >= 0).nonzero().tolist():
+            crop = Image.fromarray(pixels[int(index[owner, rank])])
+            crops.setdefault(owner, []).append(encode_picture(crop, None))
+    elif "crops.bytes" in weights:
+        content = weights.pop("crops.bytes").numpy().tobytes()
+        spans = itertools.pairwise([0, *weights.pop("crops.ends").tolist()])
+        for owner, (start, end) in zip(weights.pop("crops.owners").tolist(), spans, strict=True):
+            crops.setdefault(owner, []).append(content[start:end])
+    return crops
 
 
 def checksum(file: Path) -> str:

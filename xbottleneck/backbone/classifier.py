@@ -93,6 +93,20 @@ class FrozenClassifier(nn.Module):
     def backbone(self) -> Backbone:
         return self.model if isinstance(self.model, Backbone) else self.model.backbone
 
+    @property
+    def trained_on(self) -> Tensor:
+        """As a wrapped model's. The user's own has some once it is repaired."""
+        return getattr(self.model, "trained_on", WrappedModel.trained_on)
+
+    @trained_on.setter
+    def trained_on(self, ids: Tensor) -> None:
+        self.model.trained_on = ids
+
+    def has_weights_of(self, other: nn.Module) -> bool:
+        ours, theirs = (list(one.state_dict().values()) for one in (self, other))
+        pairs = zip(ours, theirs, strict=False)
+        return len(ours) == len(theirs) and all(torch.equal(a.cpu(), b.cpu()) for a, b in pairs)
+
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
@@ -223,6 +237,17 @@ class ClassifierHolder(WrappedModel):
     def label(self) -> int | None:
         return self.classifier.label
 
+    @property
+    def seen(self) -> Tensor:
+        return self.classifier.trained_on
+
+    @property
+    def knows_training_images(self) -> bool:
+        return self._inner is not None and self._inner.knows_training_images
+
+    def extra_tensors(self) -> dict[str, Tensor]:
+        return {"seen": self.seen}
+
     def forward(self, x: Tensor) -> Tensor:
         return self.backbone.logits(x) if self.has_own_head else self.classifier.model(x)
 
@@ -246,6 +271,7 @@ class ClassifierHolder(WrappedModel):
     def saved_classifier(config: dict[str, Any], saved: Saved) -> FrozenClassifier:
         inner = config["classifier"]
         classifier = FrozenClassifier(saved.backbone if inner is None else saved.build(inner))
+        classifier.trained_on = saved.extra.get("seen", classifier.trained_on)
         if config.get("label") is not None:
             classifier.select_label(int(config["label"]))
         return classifier

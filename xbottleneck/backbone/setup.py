@@ -12,6 +12,8 @@ from xbottleneck.base.names import plain, printable, quote_all, shape_text
 
 DECLARED, STORED, FOUND, ASSUMED = "declared", "stored", "found", "assumed"
 PREPROCESSING = ("input_size", "crop_mode", "crop_pct", "interpolation", "mean", "std")
+# What weights are called that came from no checkpoint file.
+OWN_WEIGHTS = "the model's own"
 UNCHECKED = "Unchecked: it was not run on labelled images."
 
 
@@ -28,7 +30,7 @@ class Origins:
     """
 
     of: Mapping[str, str] = field(default_factory=dict)
-    weights: str = "the model's own"
+    weights: str = OWN_WEIGHTS
     check: str = UNCHECKED
     is_settled: bool = False
 

@@ -13,13 +13,16 @@ from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
 
+# Compressed crops of the user's images, by the pattern or feature that they show, the best first.
+CropFiles = dict[int, list[bytes]]
+
 
 class WrappedModel(nn.Module, ABC):
     """A method's model, on a backbone. `api.protocol` lists what else the library asks of it.
 
     Attributes:
         classes: The class names.
-        trained_on: A hash of each file that it was trained on.
+        trained_on: A hash of each file that `fit` or a repair has trained it on.
     """
 
     backbone: Backbone
@@ -64,6 +67,16 @@ class WrappedModel(nn.Module, ABC):
         return self
 
     @property
+    def seen(self) -> Tensor:
+        """The `trained_on` of whatever makes its decisions."""
+        return self.trained_on
+
+    @property
+    def knows_training_images(self) -> bool:
+        """Whether it is known to have been trained on no others than those."""
+        return False
+
+    @property
     def reads_map(self) -> bool:
         """Whether `classify` takes what `pool` gives, in place of the embeddings."""
         return False
@@ -83,6 +96,15 @@ class WrappedModel(nn.Module, ABC):
         """What to save beside its weights. `Saved.extra` gives them back."""
         return {}
 
+    def crops(self, most: int | None) -> CropFiles:
+        """The pictures to save with it: up to so many of each pattern or feature."""
+        return {}
+
+    @staticmethod
+    def given_names(config: dict[str, Any]) -> dict[int, str]:
+        """Those that a person gave to the patterns of a saved model, by id."""
+        return {}
+
     def find_concept(self, name: str) -> Any:
         raise UsageError(f"concept={quote(name)} needs a model that has concepts.")
 
@@ -97,7 +119,8 @@ class Saved(NamedTuple):
     Attributes:
         predictor: What the user passed to `load`.
         build: Builds another method's model from its config, on the same backbone.
-        extra: What its ``extra_tensors`` gave.
+        extra: What its ``extra_tensors`` gave, and
+        crops: what its ``crops`` did.
     """
 
     folder: Path
@@ -105,3 +128,4 @@ class Saved(NamedTuple):
     predictor: Any
     build: Callable[[dict[str, Any]], WrappedModel]
     extra: dict[str, Tensor]
+    crops: CropFiles

@@ -3,11 +3,10 @@
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from xbottleneck.base import parallel
 from xbottleneck.base.errors import StorageError, first_line
 
 
@@ -38,19 +37,13 @@ def replacing_file(target: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_file(target: Path, content: Callable[[], bytes]) -> Path:
-    """Write a result for the user. Of several processes, only the first makes and writes it."""
-
-    def write() -> None:
-        made = content()
-        try:
-            with replacing_file(target) as draft:
-                draft.write_bytes(made)
-        except OSError as error:
-            raise StorageError(f"{target} could not be written: {first_line(error)}.") from error
-
-    parallel.from_first(write)
-    return target
+def write_file(target: Path, content: bytes) -> None:
+    """Whatever is there is replaced, so a path that the user chose goes through an `Output`."""
+    try:
+        with replacing_file(target) as draft:
+            draft.write_bytes(content)
+    except OSError as error:
+        raise StorageError(f"{target} could not be written: {first_line(error)}.") from error
 
 
 def surviving_folder(target: Path) -> Path:

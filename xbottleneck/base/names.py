@@ -11,12 +11,28 @@ _NO = frozenset({"no", "n", "false", "f", "falsch", "faux", "falso"})
 _UNKNOWN = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})
 _NUMBER = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?) ?(%?)", re.ASCII)
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b\u200e\u200f"))
+# Python gives the bytes of a file name that is not UTF-8 as lone surrogates.
+_LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
+_ABSOLUTE_PATH = re.compile(
+    r"""(?<![^\s"'(=])(?:[A-Za-z]:|~)?[/\\](?:[^/\\"\n]*[/\\])+(?:[^/\\"\n]*?\.\w+|[^\s"')]*)"""
+)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def legible(name: str) -> str:
+    """A file's name as text that can be written, even if it is stored in Latin-1."""
+    return name.translate(_LATIN_1)
+
+
+def without_paths(message: str) -> str:
+    """A message from this machine, for a file that others will read."""
+    return _ABSOLUTE_PATH.sub("…", message)
 
 
 def tidy(text: object) -> str:
     """Text as it should be shown: no stray spaces, one Unicode form."""
-    return " ".join(unicodedata.normalize("NFC", str(text)).translate(_INVISIBLE).split())
+    whole = unicodedata.normalize("NFC", legible(str(text)))
+    return " ".join(whole.translate(_INVISIBLE).split())
 
 
 def key(text: object) -> str:

@@ -40,6 +40,8 @@ _FLAGS = {
     "points=": "--points FILE",
     "bit_depth=": "--bit-depth",
     "preprocessing=": "--transform FILE.py:NAME",
+    "overwrite=True": "--overwrite",
+    "refit=False": "--no-refit",
     "mimic=": "--mimic",
     "backbone=": "--backbone MODULE:FUNCTION",
 }

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import json
 import pkgutil
 import re
 import sys
@@ -15,6 +14,8 @@ import typer
 
 from xbottleneck.base.checks import check_choice
 from xbottleneck.base.errors import UsageError, XBottleneckError, first_line
+from xbottleneck.base.files import surviving_folder
+from xbottleneck.base.limits import parse_json
 from xbottleneck.base.names import quote
 from xbottleneck.cli.options import lines
 
@@ -184,8 +185,8 @@ def saved_audit(audit: str, backbone: str | None = None, transform: str | None =
     """From a saved audit, or from the folder that the command wrote it in."""
     from xbottleneck.patterns.model import Audit
 
-    inner = Path(audit).expanduser() / "audit"
-    loaded = saved(str(inner) if inner.is_dir() else audit, backbone, transform)
+    inner = str(Path(audit).expanduser() / "audit")
+    loaded = saved(audit if _config(audit) or not _config(inner) else inner, backbone, transform)
     if not isinstance(loaded, Audit):
         raise UsageError(f"{audit} is not an audit. Make one with `xbottleneck audit`.")
     return loaded
@@ -237,7 +238,7 @@ def _config(model: str) -> dict[str, Any]:
     is_shared = model.startswith(hub_files.PREFIX)
     folder = hub_files.download(model, [CONFIG]) if is_shared else Path(model).expanduser()
     with suppress(OSError, ValueError, TypeError):  # whatever loads it will say what is wrong
-        return dict(json.loads((folder / CONFIG).read_bytes()))
+        return dict(parse_json((surviving_folder(folder) / CONFIG).read_bytes()))
     return {}
 
 

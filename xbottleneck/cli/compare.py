@@ -7,6 +7,7 @@ import typer
 
 import xbottleneck as xb
 from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import distinct
 from xbottleneck.cli import classifiers, options
 
 
@@ -37,14 +38,17 @@ def compare(
     ] = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure explainers against each other, on the same images."""
+    from xbottleneck.data.finder import relative_names
+
     if shortcut == (folder is not None):
         raise UsageError("Give either a folder of images or --shortcut.")
     settings: dict[str, Any] = {"images": images, "reference": reference, "seed": seed, "out": out}
     settings |= {"explainers": options.choices(explainer), "metrics": options.choices(metric)}
-    settings["device"] = device
+    settings |= {"device": device, "overwrite": overwrite}
     if folder is None:
         setup.refuse("--shortcut trains a model of its own")
         unused = {
@@ -57,10 +61,14 @@ def compare(
                 raise UsageError(f"{name} is for a folder, but --shortcut makes its own images.")
         result = xb.compare_on_shortcut(model, epochs=epochs, **settings)
     else:
-        models = {model: classifiers.classifier(model, setup, backbone, tables.many_labels)}
         others = classifiers.Setup(no_check=setup.no_check)
-        models |= {name: classifiers.classifier(name, others) for name in also or ()}
+        nets = [classifiers.classifier(model, setup, backbone, tables.many_labels)]
+        nets += [classifiers.classifier(name, others) for name in also or ()]
+        # The names are written into the results, where no absolute path belongs.
+        paths = [Path(name).expanduser() for name in (model, *(also or ()))]
+        models = dict(zip(distinct(relative_names(paths)), nets, strict=True))
         data = tables.images(folder)
+        options.check_outside(out, folder, data)
         result = xb.compare(models, data, split=split, masks=masks, **settings)
     if out is not None:
         options.say(f"Wrote the comparison to {out}")

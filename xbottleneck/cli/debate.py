@@ -46,6 +46,8 @@ def debate(
     resume: options.Resume = True,
     log_dir: options.LogDir = None,
     device: options.Device = "auto",
+    examples: options.Examples = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Fit a debate on a folder of images, which need no labels; or debate one image.
@@ -65,11 +67,12 @@ def debate(
         committed=committed,
         names=names,
     )
+    options.check_plot(plot, overwrite)
     if not target.expanduser().exists():
         raise UsageError(f"{target} does not exist. Give a folder of images, or one image.")
     if not target.expanduser().is_dir():
         setup.refuse(f"it is for fitting on a folder, but {target} is one image", but=["transform"])
-        fitting = _given(out=out, about=about, epochs=epochs, audit=audit)
+        fitting = _given(out=out, about=about, epochs=epochs, audit=audit, examples=examples)
         for name in recipe_options | fitting:
             flag = f"--{name.replace('_', '-')}"
             raise UsageError(f"{flag} is for fitting on a folder, but {target} is one image.")
@@ -85,7 +88,7 @@ def debate(
             result = debater.explain(
                 target, rival, players=seats, seed=seed, trace=plot is not None
             )
-        options.show(result, debater.setup, plot, as_json)
+        options.show(result, debater.setup, plot, overwrite, as_json)
         return
 
     if out is None:
@@ -95,9 +98,9 @@ def debate(
         )
     from xbottleneck.api.saving import check_target
 
-    check_target(out.expanduser())
     if Path(model).expanduser().resolve() == out.expanduser().resolve():
         raise UsageError("--out is the model's own folder. Save the debate in another.")
+    check_target(out.expanduser(), "debate", overwrite)
     many_labels = bool(about) or tables.many_labels
     debater = xb.wrap_with_debate(
         classifiers.classifier(model, setup, backbone, many_labels, used=["classes"]),
@@ -108,6 +111,7 @@ def debate(
         **recipe_options,
     )
     data = tables.images(target)
+    options.check_outside(plot, target, data)
     options.say(repr(data))
     kept: dict[str, Any] = {
         "cache": cache,
@@ -116,7 +120,11 @@ def debate(
         "device": device,
     }
     history = options.save_even_if_interrupted(
-        debater, out, lambda: xb.fit(debater, data, seed=seed, epochs=epochs, **kept)
+        debater,
+        out,
+        lambda: xb.fit(debater, data, seed=seed, epochs=epochs, **kept),
+        examples=examples,
+        overwrite=overwrite,
     )
     options.say(f"Fitted in {history.seconds:.0f} s; saved to {out}")
     split = next(name for name in ("test", "val", "train") if name in data.splits)
@@ -124,7 +132,7 @@ def debate(
         with placed(debater, device):
             debater.explain(
                 data.read_by(debater.backbone).inputs[int(data.rows(split)[0])], rival
-            ).plot(plot)
+            ).plot(plot, overwrite=overwrite)
         options.say(f"Wrote {plot}, the debate of the first {split} image")
     scores = xb.evaluate(debater, data, split=split, seed=seed, cache=cache, device=device)
     record = {**scores.to_dict(), "model": str(out), "history": history.to_dict()}

@@ -15,12 +15,16 @@ def demo(
         "xbottleneck-demo"
     ),
     device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Audit a model with a hidden shortcut, repair it, debate it and correct it. No download."""
     from xbottleneck.api.saving import check_target
+    from xbottleneck.data.pictures import encode_picture
     from xbottleneck.datasets.stamped import stamped_shapes
     from xbottleneck.datasets.writing import write_images
+    from xbottleneck.display.canvas import picture_output
+    from xbottleneck.reporting.rendering import page_output
 
     out, how = out.expanduser(), dict[str, Any](cache=False, device=device)
     saved = ("model", "audit", "repaired", "debate")
@@ -28,10 +32,12 @@ def demo(
         name: out / name
         for name in (*saved, "image.png", "patterns.png", "debate.png", "explanation.png")
     }
-    for name in saved:
-        check_target(files[name])
+    for name, kind in zip(saved, ("concepts", *saved[1:]), strict=True):
+        check_target(files[name], kind, overwrite)
+    pictures = {n: picture_output(path, overwrite) for n, path in files.items() if n not in saved}
+    page_output(out / "report.html", "report", overwrite)
     options.say("Training a tiny ResNet on shapes. Most pictures of one class carry a stamp.")
-    data = write_images(stamped_shapes(), out / "images", out / "labels.csv")
+    data = write_images(stamped_shapes(), out / "images", out / "labels.csv", overwrite)
     net = _trained(data, how)
 
     options.say("Auditing it on its training images, and removing the first suspect.")
@@ -57,14 +63,21 @@ def demo(
     options.say("Writing the report.")
     made: list[Any] = [model, audit, repaired, debater]
     for name, one in zip(saved, made, strict=True):
-        xb.save(one, files[name])
+        xb.save(one, files[name], overwrite=overwrite)
     assert isinstance(image, Image.Image)
-    image.save(files["image.png"])
+    pictures["image.png"].write(lambda: encode_picture(image, None))
     for name, drawn in (("patterns", audit), ("debate", debate), ("explanation", explanation)):
-        drawn.plot(files[f"{name}.png"])
+        drawn.plot(files[f"{name}.png"], overwrite=overwrite)
     title = "Why the model names these shapes"
     page = xb.report(
-        model, data, out / "report.html", debate=debater, audit=audit, title=title, **how
+        model,
+        data,
+        out / "report.html",
+        debate=debater,
+        audit=audit,
+        title=title,
+        overwrite=overwrite,
+        **how,
     )
 
     text = (
@@ -104,4 +117,4 @@ def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:
     )
     net = wrapped.backbone.net
     net.fc = wrapped.head.predictor
-    return xb.declare(net, classes=data.classes, **view)
+    return xb.declare(net, classes=data.classes, preprocessing=vars(wrapped.backbone.preprocessing))

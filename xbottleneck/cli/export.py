@@ -18,11 +18,14 @@ def export(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The same, as an option.")] = None,
     corrections: Annotated[bool, typer.Option(help="Give it that optional input.")] = True,
     backbone: classifiers.Backbone = None,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a saved concept model or classifier as ONNX."""
     if path and out:
         raise UsageError("Give the file once: as an argument, or with --out.")
     target = path or out or Path(f"{Path(model).resolve().name}.onnx")
-    written = xb.export(classifiers.saved(model, backbone), target, corrections=corrections)
+    written = xb.export(
+        classifiers.saved(model, backbone), target, corrections=corrections, overwrite=overwrite
+    )
     options.emit(str(written), {"path": str(written)}, as_json)

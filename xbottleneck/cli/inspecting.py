@@ -19,6 +19,7 @@ def inspect(
         str, typer.Option(help="The model whose view --plot draws: a name, or a saved model.")
     ] = "resnet18",
     setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Show how a folder and its table are read, and what is left out."""
@@ -30,7 +31,8 @@ def inspect(
         from xbottleneck.backbone import Backbone
         from xbottleneck.display.sample_sheet import plot_sample
 
+        options.check_outside(plot, folder, data)
         seen_by = Backbone(classifiers.features_of(backbone, setup, pretrained=False))
-        plot_sample(data, seen_by, plot)
+        plot_sample(data, seen_by, plot, overwrite)
         options.say(f"Wrote {plot}")
     options.emit(str(data), data.to_dict(), as_json)

@@ -42,11 +42,12 @@ def annotate(
     seed: options.Seed = 0,
     cache: options.Cache = True,
     device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Label concepts from words with an image-text model, and write a table that you can edit."""
     concepts, data = _concepts(words, concept), tables.load(folder, corrections=corrections)
-    how: dict[str, Any] = {"seed": seed, "cache": cache, "device": device}
+    how: dict[str, Any] = {"seed": seed, "cache": cache, "device": device, "overwrite": overwrite}
     how |= {"template": template} if template else {}
     chosen = options.choice(annotator) if "=" in annotator else annotator
     data = xb.annotate(data, concepts or data.concepts, annotator=chosen, out=out, **how)
@@ -78,6 +79,8 @@ def label(
     seed: options.Seed = 0,
     cache: options.Cache = True,
     device: options.Device = "auto",
+    file_names: options.FileNames = True,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a page on which you confirm concepts and click places, on the most useful images."""
@@ -91,6 +94,8 @@ def label(
         places=place or (),
         images=images,
         check=check,
+        file_names=file_names,
+        overwrite=overwrite,
         backbone=None if backbone is None else classifiers.features_of(backbone, setup),
         seed=seed,
         cache=cache,

@@ -55,6 +55,7 @@ def fit(
     resume: options.Resume = True,
     log_dir: options.LogDir = None,
     device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Train a concept model on a folder of images, save it, and measure it on the test split."""
@@ -62,7 +63,7 @@ def fit(
     from xbottleneck.api.saving import check_target
     from xbottleneck.base.seeding import seeded
 
-    check_target(out.expanduser())
+    check_target(out.expanduser(), "concepts", overwrite)
     data = tables.load(
         folder, options.concept_columns(concept), corrections=corrections, points=points
     )
@@ -108,7 +109,7 @@ def fit(
         log_dir=log_dir,
         device=device,
     )
-    history = options.save_even_if_interrupted(model, out, training)
+    history = options.save_even_if_interrupted(model, out, training, overwrite=overwrite)
     options.say(f"Trained for {len(history)} epochs in {history.seconds:.0f} s; saved to {out}")
     split = next(
         s for s in ("test", "val", "train") if data.is_labelled(s) or (mimic and s in data.splits)
@@ -146,26 +147,30 @@ def explain(
     backbone: classifiers.Backbone = None,
     transform: classifiers.Transform = None,
     device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Show why a saved model gives an image its class, or each image in a folder."""
     from xbottleneck.base.devices import choose_device
-    from xbottleneck.evaluation.explanations import check_csv, check_folder
+    from xbottleneck.evaluation.explanations import check_folder, table_output
     from xbottleneck.evaluation.inputs import Asked, is_many
 
     is_one = len(image) == 1 and not is_many(image[0])
     if out is not None:
-        check_csv(out)
+        table_output(out, overwrite)
     if plot is not None and not is_one:
         check_folder(plot)
+        for folder in image:
+            options.check_outside(plot, folder)
+    options.check_plot(plot if is_one else None, overwrite)
     given = image[0] if len(image) == 1 and not (is_one and out) else image
     chosen, loaded = options.choice(policy), classifiers.saved(model, backbone, transform)
     asked = Asked(intervene or [], chosen, plot is not None, about, rival, batch_size, device)
     # Its maps are made only when they are drawn, so the model stays on the device to the end.
     results = loaded.to(choose_device(device)).explain_with(given, asked)
     if out is not None:
-        options.say(f"Wrote {results.to_csv(out)}")
-    options.show(results[0] if is_one and out else results, loaded.setup, plot, as_json)
+        options.say(f"Wrote {results.to_csv(out, overwrite=overwrite)}")
+    options.show(results[0] if is_one and out else results, loaded.setup, plot, overwrite, as_json)
 
 
 @options.shared

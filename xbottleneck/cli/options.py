@@ -46,6 +46,16 @@ Corrections = Annotated[
 Points = Annotated[Path | None, typer.Option(help="A table of image, place, x and y.")]
 Rival = Annotated[str | None, typer.Option(help="In a debate, the class to argue against.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda, or the like of cuda:1.")]
+Overwrite = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace even what was edited, or is of another kind."),
+]
+FileNames = Annotated[
+    bool, typer.Option(help="Show the files' names on the page, and not checksums.")
+]
+Examples = Annotated[
+    int | None, typer.Option(min=0, help="The most crops of your images to save for each pattern.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -190,7 +200,7 @@ def choice(text: str) -> tuple[str, dict[str, Any]]:
             raise UsageError(f"An option is written OPTION=VALUE; got {quote(option)}.")
         value, rest = listed.partition(",")[::2]
         parsed = {"True": True, "False": False, "None": None}.get(value, value)
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             read, end = json.JSONDecoder().raw_decode(listed)
             if listed[end : end + 1] in ("", ","):
                 parsed, rest = read, listed[end + 1 :]
@@ -207,7 +217,28 @@ def seat(text: str | None) -> Any:
     return choice(text) if text and ":" in text else text
 
 
-def save_even_if_interrupted(model: Any, out: Path, train: Callable[[], Any]) -> Any:
+def check_outside(out: Path | None, folder: Path, data: Any = None) -> None:
+    """Refuse to put pictures where they would be read as images, by us or by the user's loader."""
+    is_listed = data is not None and "image" in data.roles.values()
+    if (
+        out
+        and not is_listed
+        and out.expanduser().resolve().is_relative_to(folder.expanduser().resolve())
+    ):
+        raise UsageError(
+            f"{out} is inside {folder}, so its pictures would be taken for your images, and a "
+            "folder for a class. Write it outside."
+        )
+
+
+def check_plot(plot: Path | None, overwrite: bool) -> None:
+    from xbottleneck.display.canvas import picture_output
+
+    if plot is not None:
+        picture_output(plot, overwrite)
+
+
+def save_even_if_interrupted(model: Any, out: Path, train: Callable[[], Any], **saving: Any) -> Any:
     """Ctrl-C keeps the best model so far, but never in the place of an earlier one."""
     from xbottleneck.api.saving import save
 
@@ -218,9 +249,9 @@ def save_even_if_interrupted(model: Any, out: Path, train: Callable[[], Any]) ->
         if model.is_trained and parallel.count() == 1:
             is_taken = (out.expanduser() / "config.json").exists()
             place = Path(f"{out.expanduser().resolve()}-interrupted") if is_taken else out
-            say(f"Interrupted. The best model so far is in {save(model, place)}")
+            say(f"Interrupted. The best model so far is in {save(model, place, **saving)}")
         raise typer.Exit(130) from None
-    save(model, out)
+    save(model, out, **saving)
     return history
 
 
@@ -229,9 +260,9 @@ def emit(text: str, record: Any, as_json: bool) -> None:
         typer.echo(json.dumps(record, indent=2) if as_json else text)
 
 
-def show(explanation: Any, setup: Any, plot: Path | None, as_json: bool) -> None:
+def show(explanation: Any, setup: Any, plot: Path | None, overwrite: bool, as_json: bool) -> None:
     if plot is not None:
-        explanation.plot(plot)
+        explanation.plot(plot, overwrite=overwrite)
         say(f"Wrote {plot}")
     say(str(setup))
     emit(str(explanation), explanation.to_dict(), as_json)

@@ -31,22 +31,28 @@ def report(
     seed: options.Seed = 0,
     cache: options.Cache = True,
     device: options.Device = "auto",
+    file_names: options.FileNames = True,
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Write one HTML file, in which a person can see why a model decides, and correct it."""
     from xbottleneck.api.holding import held
-    from xbottleneck.reporting.rendering import html_target
+    from xbottleneck.debate.model import check_beside
+    from xbottleneck.reporting.rendering import page_output
 
-    html_target(out)
+    page_output(out, "report", overwrite)
     loaded = classifiers.classifier(model, setup, backbone, tables.many_labels)
     inner = getattr(loaded, "decider", loaded)
     data = tables.images(folder, getattr(inner, "concepts", []))
-    loaded, data = held(loaded, data, device, True)
+    debater = None if debate is None else classifiers.saved(debate, backbone, setup.transform)
+    audited = None if audit is None else classifiers.saved_audit(audit, backbone, setup.transform)
+    check_beside(loaded, debater)
+    loaded, data = held(loaded, data, device, True, (audited, debater))
     written = xb.report(
         loaded,
         data,
         out,
-        debate=None if debate is None else classifiers.saved(debate, backbone, setup.transform),
+        debate=debater,
         baselines=[options.choice(text) for text in baseline if text != "none"]
         if baseline
         else None,
@@ -56,7 +62,9 @@ def report(
         seed=seed,
         cache=cache,
         device=device,
-        audit=None if audit is None else classifiers.saved_audit(audit, backbone, setup.transform),
+        audit=audited,
+        file_names=file_names,
+        overwrite=overwrite,
     )
     options.say(str(loaded.setup))
     options.emit(str(written), {"path": str(written), "setup": loaded.setup.to_dict()}, as_json)

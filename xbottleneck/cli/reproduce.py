@@ -45,6 +45,7 @@ def concepts(
     epochs: Epochs = None,
     cache: options.Cache = True,
     device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Train the five heads of the CEM paper over several seeds, and run its sweeps."""
@@ -72,6 +73,7 @@ def concepts(
         input_size=input_size,
         mode=mode,
         epochs=epochs,
+        overwrite=overwrite,
         cache=cache,
         device=device,
     )
@@ -100,6 +102,7 @@ def debates(
     epochs: Epochs = None,
     cache: options.Cache = True,
     device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Train classifiers, and debate them by the published recipe and by ours."""
@@ -119,6 +122,7 @@ def debates(
         images=images,
         classifier_epochs=classifier_epochs,
         epochs=epochs,
+        overwrite=overwrite,
         cache=cache,
         device=device,
     )

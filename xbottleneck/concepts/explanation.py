@@ -42,14 +42,17 @@ class Explanation(ExplanationData):
         original_logits: For a mimic, the original classifier's. See `agrees` and `original_name`.
     """
 
-    def plot(self, path: str | os.PathLike[str] | None = None, *, top: int = 12) -> Figure:
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, *, top: int = 12, overwrite: bool = False
+    ) -> Figure:
         """Draw the image, the contributions and the maps of the ``top`` strongest concepts.
 
         Args:
             path: A file to write the picture to, such as ``why.png``.
+            overwrite: Replace whatever is there, and not only an unedited output of this kind.
         """
         check_count("top", top)
-        return canvas.plot(lambda figure: plots.draw(figure, self, top), path)
+        return canvas.plot(lambda figure: plots.draw(figure, self, top), path, overwrite)
 
     def __repr__(self) -> str:
         return text.explanation_text(self)

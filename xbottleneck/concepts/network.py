@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.probing import probe_input
+from xbottleneck.backbone.setup import OWN_WEIGHTS
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base import registry
 from xbottleneck.base.checks import check_options
@@ -80,6 +81,12 @@ class ConceptNetwork(WrappedModel):
     @property
     def many_labels(self) -> bool:
         return self.task.many_labels
+
+    @property
+    def knows_training_images(self) -> bool:
+        """The user's own classifier or checkpoint may have been trained on any of their images."""
+        is_users = self.mimic or self.backbone.origins.weights != OWN_WEIGHTS
+        return bool(len(self.trained_on)) and not is_users
 
     @property
     def is_trained(self) -> bool:

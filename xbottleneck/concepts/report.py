@@ -23,13 +23,7 @@ from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.slots import SlotLayout
 from xbottleneck.display.page import Headline, describe, packed
 from xbottleneck.evaluation.results import Evaluation
-from xbottleneck.evaluation.section import (
-    ReportRequest,
-    Section,
-    accuracy_headline,
-    beside,
-    label_rows,
-)
+from xbottleneck.evaluation.section import ReportRequest, Section, beside
 
 _WEAKEST, _MOST_FOR_CURVE, _MOST_QUESTIONS, _MAP_SIDE = 5, 300, 10, 12
 _LEAST_FOR_CURVE, _TERMS_FOR_CURVE = 100, 5_000_000
@@ -43,8 +37,7 @@ class ConceptSection(Section):
         self._model, data, concepts, scores = model, request.data, model.concepts, Evaluation()
         if data.concepts or data.is_labelled(request.split) or model.mimic:
             scores = self.measure(model)
-            figures = _headlines(scores, model.many_labels)
-            self.overview |= {"figures": figures, "label_rows": label_rows(scores)}
+            self.show_accuracy(scores, _headlines(scores, model.many_labels))
         if not concepts:
             return
         f1, checks = scores.per_concept.get("concept_f1", {}), checks_of(model)
@@ -153,7 +146,7 @@ def _maps(grids: list[Any]) -> dict[str, Any] | None:
 
 
 def _headlines(scores: Evaluation, many_labels: bool) -> list[Headline]:
-    figures = accuracy_headline(scores)
+    figures = []
     if "agreement" in scores:
         remark = beside(
             scores, "unexplained", "Its concepts leave {} of that one's logits unexplained."

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Collection
-from pathlib import Path
 
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import as_truth, key, quote_all

@@ -1,5 +1,6 @@
 """From an image's name in a table to its file."""
 
+import hashlib
 import itertools
 import os
 import re
@@ -8,17 +9,18 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from xbottleneck.base.names import key, quote, quote_all
-from xbottleneck.data.images import SUFFIXES, walk
+from xbottleneck.base.names import key, legible, quote, quote_all
+from xbottleneck.data.images import SUFFIXES, file_digest, such_as, walk
 from xbottleneck.data.splits import split_named
 
 _IMAGE_FOLDER = re.compile(r"images?|imgs?|scans?")
 _MASK_FOLDER = re.compile(r"(.+ )?(masks?|segmentations?|segs?|ground ?truths?|gt)|labels")
+_ALIAS = re.compile(r"image [0-9a-f]{12}")
 _MASK_ENDING = re.compile(r"[ _-](mask|seg|segmentation)([ _-]\d+)?$", re.IGNORECASE)
 
 
 def _parts(text: str) -> tuple[str, ...]:
-    folded = unicodedata.normalize("NFC", text).casefold().replace("\\", "/")
+    folded = unicodedata.normalize("NFC", legible(text)).casefold().replace("\\", "/")
     return tuple(part for part in folded.split("/") if part not in ("", ".", ".."))
 
 
@@ -26,6 +28,25 @@ def _shared_start(trails: Iterable[tuple[str, ...]]) -> list[str]:
     """The leading folders that all trails share, short of any trail's last."""
     levels = zip(*{trail[:-1] for trail in trails}, strict=False)
     return [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]
+
+
+def alias(file: Path) -> str:
+    """A name by which `ImageFinder` finds a file, and from which its own cannot be guessed."""
+    content = file_digest(file) + os.fsencode(file.name)
+    return f"image {hashlib.sha256(content).hexdigest()[:12]}"
+
+
+def relative_names(files: Sequence[Path], folder: Path | None = None) -> list[str]:
+    """Absolute paths, as they are written: from the deepest folder that holds them all.
+
+    Args:
+        folder: The data's. Nothing above it is named, even if some files lie outside it.
+    """
+    parents = {file.parent for file in files if file.is_absolute()}
+    root = Path(os.path.commonpath(parents)) if parents else Path()
+    root = root if folder is None or root.is_relative_to(folder) else folder
+    paths = (Path(os.path.relpath(file, root)) if file.is_absolute() else file for file in files)
+    return [legible(path.as_posix()) for path in paths]
 
 
 def has_image_suffix(text: str) -> bool:
@@ -119,6 +140,13 @@ class ImageFinder:
         return index
 
     @cached_property
+    def _by_alias(self) -> dict[str, list[Path]]:
+        index: dict[str, list[Path]] = {}
+        for file in self.files:
+            index.setdefault(alias(file), []).append(file)
+        return index
+
+    @cached_property
     def _top_folders(self) -> set[str]:
         tops = {name for file in self.files for name in self.folders_of(file)[:1]}
         return set(_parts("/".join(tops))) - set(_parts(self.folder.name))
@@ -130,7 +158,8 @@ class ImageFinder:
             return []
         if exact := self._under(self.folder, text):
             return [exact]
-        named = self._by_name.get(wanted[-1]) or self._by_name.get(key(wanted[-1]), [])
+        index = self._by_alias if _ALIAS.fullmatch(text) else self._by_name
+        named = index.get(wanted[-1]) or self._by_name.get(key(wanted[-1]), [])
         found = [file for file in named if self._fits(wanted[:-1], file)]
         if len(found) > 1 and len(wanted) > 1:
             inside = [file for file in found if self.folders_of(file)]
@@ -158,6 +187,10 @@ class ImageFinder:
             return False  # a path from this root, to a file that is not there
         shared = min(len(own), len(folders))
         return own[len(own) - shared :] == folders[len(folders) - shared :]
+
+    def example(self, files: Sequence[Path]) -> str:
+        """The first of some files, for the middle of a sentence."""
+        return such_as(files[0].relative_to(self.folder))
 
     def folders_of(self, file: Path) -> tuple[str, ...]:
         """The folders between the root and a file."""
@@ -189,4 +222,4 @@ class ImageFinder:
         """Each file's folder, at the first level below the splits that tells the files apart."""
         trails = [self.trail(file)[bool(self.split_of(file)) :] for file in files]
         level = len(_shared_start(trail for trail in trails if trail))
-        return [trail[level] if trail else None for trail in trails]
+        return [legible(trail[level]) if trail else None for trail in trails]

@@ -132,13 +132,14 @@ def _per_image(
         return Listing(paths, [], None, slots, missing=missing)
     if splits is None and all(named := [finder.split_of(path) for path in paths]):
         splits = np.array(named)
-    listing = Listing(paths, labels.cells, splits, slots, left_out=describe_unread(finder.unread))
+    unread = describe_unread(finder.unread, finder.folder)
+    listing = Listing(paths, labels.cells, splits, slots, left_out=unread)
     listing.label_names, listing.label_matrix = labels.names, labels.matrix
     if said.label is None and not roles.labels:
         listing.labels = _labels_from_folders(finder, table, listing)
     if unlisted := sorted(set(finder.files) - set(paths)):
         listing.left_out.append(
-            f"{len(unlisted):,} of the folder's images, such as {unlisted[0]}, have no row."
+            f"{len(unlisted):,} of the folder's images{finder.example(unlisted)} have no row."
         )
     return listing
 

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from xbottleneck.backbone.decoding import DECODED, OPEN, Decoding
 from xbottleneck.base.errors import DataError, first_line, warn
 from xbottleneck.base.limits import MAX_IMAGE_PIXELS
-from xbottleneck.base.names import printable
+from xbottleneck.base.names import printable, quote
 from xbottleneck.base.progress import progress_bar
 
 SUFFIXES = frozenset(
@@ -67,7 +67,16 @@ def walk(folder: Path) -> tuple[list[Path], list[Path]]:
     return found, unread
 
 
-def describe_unread(paths: Sequence[Path]) -> list[str]:
+def such_as(file: Path) -> str:
+    """An example within a sentence, which `without_example` can take out again."""
+    return f", such as {quote(file.as_posix())},"
+
+
+def without_example(sentence: str) -> str:
+    return re.sub(r', such as ".*",', "", sentence)
+
+
+def describe_unread(paths: Sequence[Path], folder: Path) -> list[str]:
     """A sentence for each kind of file that `walk` could not read."""
     kinds: dict[str, list[Path]] = {}
     for path in paths:
@@ -81,17 +90,15 @@ def describe_unread(paths: Sequence[Path]) -> list[str]:
             advice += " Or install pillow-heif, and call its register_heif_opener() first."
         elif not suffix:
             what, advice = "links that lead nowhere", "Mend or remove them."
-        sentences.append(
-            f"{len(own):,} {what}, such as {printable(own[0])}, cannot be read and are left out. "
-            + advice
-        )
+        example = such_as(own[0].relative_to(folder))
+        sentences.append(f"{len(own):,} {what}{example} cannot be read and are left out. {advice}")
     return sentences
 
 
 def list_images(folder: Path) -> list[Path]:
     """The images under a folder, with a warning about any that cannot be read."""
     found, unread = walk(folder)
-    for sentence in describe_unread(unread):
+    for sentence in describe_unread(unread, folder):
         warn(sentence)
     return found
 

@@ -20,13 +20,14 @@ from xbottleneck.backbone import Backbone, Pipeline, Preprocessing
 from xbottleneck.backbone.decoding import DECODED, OPEN, Decoding
 from xbottleneck.backbone.preprocessing import Box
 from xbottleneck.base.devices import moved
-from xbottleneck.base.errors import DataError, first_line, warn
+from xbottleneck.base.errors import DataError, first_line
 from xbottleneck.base.names import shape_text
+from xbottleneck.data.finder import alias, relative_names
 from xbottleneck.data.images import FileFacts, file_digest, file_facts, image_size, open_image
 
 Item = Image.Image | Tensor
 Augment = Callable[[Any], Item]
-_MOST_UNVERIFIED = 200
+_MOST_UNVERIFIED, _MOST_COMPARED = 200, 16
 
 
 class Inputs(ABC):
@@ -52,6 +53,20 @@ class Inputs(ABC):
         """An image's width and height."""
         item = self[row]
         return (item.shape[-1], item.shape[-2]) if isinstance(item, Tensor) else item.size
+
+    def names(self) -> list[str]:
+        """What pages and tables call each input."""
+        return [f"row {row}" for row in range(len(self))]
+
+    def alias(self, row: int) -> str:
+        """Another name, which tells nothing of a file's own."""
+        return f"row {row}"
+
+    def identity(self) -> str:
+        """Tells these inputs, in this order, from others, wherever they are kept."""
+        items = (self[row] for row in range(0, len(self), max(len(self) // _MOST_COMPARED, 1)))
+        parts = (digest("", one) if isinstance(one, Tensor) else one.tobytes() for one in items)
+        return f"{len(self)} {hashlib.sha256(b''.join(parts)).hexdigest()[:16]}"
 
     def reduced(self, row: int, preprocessing: Pipeline) -> Item:
         """The input, perhaps smaller, but with all the detail that the model can use."""
@@ -87,6 +102,7 @@ class ImageFiles(Inputs):
         digests: Those of the files' contents, if they are known already, and likewise
         facts: their `FileFacts`.
         stated: What the user said of their decoding.
+        folder: That which the user gave.
     """
 
     def __init__(
@@ -95,7 +111,9 @@ class ImageFiles(Inputs):
         digests: Sequence[bytes] = (),
         facts: Sequence[FileFacts] = (),
         stated: Decoding = OPEN,
+        folder: Path | None = None,
     ) -> None:
+        self.folder = folder
         self.paths, self._digests = list(paths), dict(enumerate(digests))
         self._facts, self.stated, self._wanted = dict(enumerate(facts)), stated, OPEN
 
@@ -132,6 +150,15 @@ class ImageFiles(Inputs):
         # With twice the side that is needed, a reduced JPEG resizes to nearly the same pixels.
         side = math.ceil(2 * max(preprocessing.input_size[1:]) / preprocessing.crop_pct)
         return open_image(self.paths[row], self.decoding, side)
+
+    def names(self) -> list[str]:
+        return relative_names(self.paths, self.folder)
+
+    def alias(self, row: int) -> str:
+        return alias(self.paths[row])
+
+    def identity(self) -> str:
+        return digest("files", self.content_ids(range(len(self)))).hex()[:16]
 
     def content_ids(self, rows: Sequence[int]) -> Tensor:
         """A number for each file, which follows its content wherever it is moved."""
@@ -236,9 +263,10 @@ def as_item(source: object, backbone: Backbone) -> Item:
     if isinstance(source, str | os.PathLike | Image.Image):
         image = open_image(source, backbone.decoding)
         if image is not source and not backbone.decoding.bit_depth and 8 < image.info[DECODED] < 16:
-            warn(
-                f"A 16-bit image is read as {image.info[DECODED]} bits, going by its own brightest "
-                "pixel. Give the range of all your images with xb.declare(model, bit_depth=...)."
+            raise DataError(
+                f"This 16-bit image has no value over {image.info[DECODED]} bits, so it may be a "
+                "dark one or have a smaller range. Give the range of your images with "
+                "xb.declare(model, bit_depth=...), or save this one with 8 bits."
             )
         return image
     convert = " Convert it with Image.fromarray or torch.from_numpy."

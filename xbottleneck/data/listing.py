@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from xbottleneck.base.errors import DataError, warn
-from xbottleneck.base.names import quote, quote_all
 from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.images import SUFFIXES, describe_unread
 from xbottleneck.data.points import Clicks
@@ -49,21 +48,21 @@ class Listing:
 
 
 def from_folders(finder: ImageFinder) -> Listing:
-    paths, splits, left_out = finder.files, None, describe_unread(finder.unread)
+    paths, splits, left_out = finder.files, None, describe_unread(finder.unread, finder.folder)
     if not paths:
         advice = left_out[0] if left_out else f"These suffixes count: {' '.join(sorted(SUFFIXES))}"
         raise DataError(f"There are no images under {finder.folder}. {advice}")
     if finder.has_split_folders:
         if outside := [path for path in paths if not finder.split_of(path)]:
             left_out.append(
-                f"Images outside the split folders are left out: {quote_all(outside, 3)}."
+                f"Images outside the split folders{finder.example(outside)} are left out: "
+                f"{len(outside):,} in all."
             )
         paths = [path for path in paths if finder.split_of(path)]
         splits = np.array([finder.split_of(path) for path in paths])
     for sentence in left_out:
         warn(sentence)
     if masks := finder.masks:
-        example = masks[0].relative_to(finder.folder).as_posix()
-        left_out.append(f"{len(masks):,} masks, such as {quote(example)}, are left out.")
+        left_out.append(f"{len(masks):,} masks{finder.example(masks)} are left out.")
     values = np.empty((len(paths), 0), dtype=np.float32)
     return Listing(paths, finder.classes_of(paths), splits, values, left_out=left_out)

@@ -122,7 +122,7 @@ def load_images(
         guesses = map(torch.from_numpy, (listing.model_values, listing.control_values))
         values, model_labels = lay_under(values, *guesses)
     data = Data(
-        inputs=ImageFiles(paths, digests, facts, stated),
+        inputs=ImageFiles(paths, digests, facts, stated, root),
         labels=labels,
         concept_values=values,
         concepts=listing.concepts,

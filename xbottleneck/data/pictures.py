@@ -1,13 +1,35 @@
-"""The one input that is being explained, and how it is shown."""
+"""The one input that is being explained, and how a picture is shown and written."""
+
+import io
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import shape_text
+
+# A picture with no longer side keeps every pixel.
+_MOST_LOSSLESS = 32
+
+
+def encode_picture(picture: Image.Image, quality: int | None = 92) -> bytes:
+    """A JPEG; or a PNG, if it is very small or has no ``quality``.
+
+    It is made from the pixels alone. Pillow would carry over a file's comment and colour profile,
+    which can name a patient.
+    """
+    bare = Image.fromarray(np.asarray(picture.convert("L" if picture.mode in "LF" else "RGB")))
+    is_lossless = quality is None or max(bare.size) <= _MOST_LOSSLESS
+    options = {"format": "PNG"} if is_lossless else {"format": "JPEG", "quality": quality}
+    bare.save(buffer := io.BytesIO(), optimize=not is_lossless, **options)
+    return buffer.getvalue()
+
+
+def decode_picture(content: bytes) -> ImageFile.ImageFile:
+    return Image.open(io.BytesIO(content), formats=["PNG", "JPEG"])
 
 
 def one_input(x: Tensor, shape: tuple[int, ...] | None) -> Tensor:

@@ -26,12 +26,11 @@ def merge_repeats(listing: Listing, table: Table) -> Listing:
 
     again = int(np.flatnonzero(leaders != np.arange(len(leaders)))[0])
     sentence = (
-        f"{table.name} has {len(leaders):,} rows for {len(kept):,} images: for instance, "
-        f"{table.where(again)} repeats {listing.paths[again].name}. Each image is used once, and "
-        "where its rows differ on a concept, their mean is its soft label."
+        f"The table has {len(leaders):,} rows for {len(kept):,} images. Each image is used once, "
+        "and where its rows differ on a concept, their mean is its soft label."
     )
     matrix = None if listing.label_matrix is None else _merged_labels(listing, table, leaders)
-    warn(sentence)
+    warn(f"{sentence} For instance, {table.where(again)} repeats {listing.paths[again].name}.")
     return dataclasses.replace(
         listing,
         paths=[listing.paths[row] for row in kept],

@@ -164,7 +164,7 @@ ConceptsLike: TypeAlias = (
 def check_slot_count(count: int) -> None:
     if count > MAX_SLOTS:
         raise UsageError(
-            f"These concepts need {count:,} slots, over the limit of {MAX_SLOTS:,}. "
+            f"These concepts need at least {count:,} slots, over the limit of {MAX_SLOTS:,}. "
             "Choose the ones that you need."
         )
 

@@ -1,21 +1,23 @@
 """A generated data set as files, so that every command can be tried on it."""
 
 import dataclasses
+import functools
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
-from xbottleneck.base import parallel
-from xbottleneck.base.errors import StorageError, first_line
+from xbottleneck.base.outputs import Output
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageFiles
+from xbottleneck.data.pictures import encode_picture
 from xbottleneck.data.slots import SlotLayout
 
 
-def write_images(data: Data, folder: Path, table: Path) -> Data:
-    """The same fully labelled data, over the files. Nothing that is not its own is overwritten."""
+def write_images(data: Data, folder: Path, table: Path, overwrite: bool = False) -> Data:
+    """The same fully labelled data, over the files."""
     paths = [folder.absolute() / f"shape-{row:04}.png" for row in range(len(data))]
     splits = np.empty(len(data), dtype=object)
     for name, rows in data.splits.items():
@@ -25,20 +27,8 @@ def write_images(data: Data, folder: Path, table: Path) -> Data:
     indices = SlotLayout(data.concepts).indices(data.concept_values)
     for concept, values in zip(data.concepts, indices.T, strict=True):
         columns[concept.name] = [concept.choices[value] for value in values]
-    content = pd.DataFrame(columns).to_csv(index=False).encode()
-
-    def write() -> None:
-        if table.exists() and not table.read_bytes().startswith(b"image,split,label,shape,"):
-            raise StorageError(f"{table} is there already. Choose another folder.")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            for row, path in enumerate(paths):
-                image = data.inputs[row]
-                assert isinstance(image, Image.Image)
-                image.save(path, compress_level=1)
-            table.write_bytes(content)
-        except OSError as error:
-            raise StorageError(f"{folder} could not be written: {first_line(error)}.") from error
-
-    parallel.from_first(write)
+    listing = Output(table, "table of generated images", overwrite)
+    for row, output in enumerate([Output(path, "picture", overwrite) for path in paths]):
+        output.write(functools.partial(encode_picture, cast(Image.Image, data.inputs[row]), None))
+    listing.write_text(pd.DataFrame(columns).to_csv(index=False))
     return dataclasses.replace(data, inputs=ImageFiles(paths))

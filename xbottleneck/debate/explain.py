@@ -114,7 +114,7 @@ def _debate(
             strength=int(game.strengths[row, turn]),
             weight=float(game.weights[row, turn]),
             map=when(lambda turn=turn: maps()[turn]),
-            examples=when(functools.partial(debater.gallery.examples, feature)),
+            examples=when(functools.partial(debater.examples, feature)),
             **dict[str, Any](
                 zip(
                     ("name", "name_is_guess"),

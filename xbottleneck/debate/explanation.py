@@ -41,13 +41,16 @@ class Debate(DebateData):
         notes: What to know before believing this.
     """
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+    def plot(
+        self, path: str | os.PathLike[str] | None = None, *, overwrite: bool = False
+    ) -> Figure:
         """Draw both claims, the arguments with a running total, and who won and why.
 
         Args:
             path: A file to write the picture to, such as ``debate.png``.
+            overwrite: Replace whatever is there, and not only an unedited output of this kind.
         """
-        return canvas.plot(functools.partial(plots.draw, debate=self), path)
+        return canvas.plot(functools.partial(plots.draw, debate=self), path, overwrite)
 
     def __repr__(self) -> str:
         return text.debate_text(self)

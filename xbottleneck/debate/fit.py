@@ -163,7 +163,7 @@ def _with_patterns(
     # A player may count on a hand of some size, however few patterns were found. With features=,
     # that is so many for each leading class, which the two sides here share.
     least = math.ceil(recipe.features * min(LEADERS, count) / 2) if recipe.features else _PATTERNS
-    draft.build(shape, 0, copy.deepcopy(audit.dictionary), max(kinds, least))
+    draft.build(shape, copy.deepcopy(audit.dictionary), max(kinds, least))
     draft.pattern_names = [(pattern.name, pattern.name_is_guess) for pattern in audit.patterns]
     draft.surrogate.calibrate(classifier, _batches(draft, data, train[:_USUAL_IMAGES]), owners)
     learns = any(is_trainable(player) for _, player in draft.seated())
@@ -173,7 +173,7 @@ def _with_patterns(
         for rows in (train[:needed], val)
     )
     table, patterns = draft.surrogate.table, audit.patterns
-    return games, held, lambda: copy_examples(draft.gallery, table, patterns)
+    return games, held, lambda: copy_examples(draft, table, patterns)
 
 
 def _with_distillation(

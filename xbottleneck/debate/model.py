@@ -19,7 +19,6 @@ from xbottleneck.debate.trial import DebateTrial
 from xbottleneck.evaluation.inputs import Asked, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.patterns.dictionary import Dictionary
-from xbottleneck.patterns.marks import identity
 from xbottleneck.patterns.state import AuditState
 from xbottleneck.setup_check.check import check_classifier
 from xbottleneck.training.history import History
@@ -91,7 +90,7 @@ class Debater(DebateNetwork):
         classifier.names = self.classes or classifier.names
         data = check_classifier(classifier, data, settings.device, settings.progress)
         self.classes = list(classifier.names)
-        about = self.rounds, self.recipe, self.choices, self.label, audit and identity(audit)
+        about = self.rounds, self.recipe, self.choices, self.label, audit and audit.identity
         with training(settings, self.classifier, self.backbone, data, about) as trainer:
             fit_debate(self, data, settings, trainer, audit)
         return trainer.history
@@ -115,12 +114,16 @@ class Debater(DebateNetwork):
                 for name, options in self.choices
             ],
             "map_shape": self.map_shape,
-            "crops": 0 if self.map_shape is None else len(self.gallery.crops),
             "trained": self.is_trained,
             "validation": self.validation,
             "pattern_names": self.pattern_names,
             "kinds": self.surrogate.kinds if self.has_patterns and self.is_trained else 0,
         }
+
+    @staticmethod
+    def given_names(config: dict[str, Any]) -> dict[int, str]:
+        names = enumerate(config.get("pattern_names", []))
+        return {at: name for at, (name, is_guess) in names if name and not is_guess}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
@@ -138,7 +141,8 @@ class Debater(DebateNetwork):
             shape, names = MapShape(*config["map_shape"]), config.get("pattern_names", [])
             debater.pattern_names = [(name, bool(is_guess)) for name, is_guess in names]
             blank = Dictionary.blank(len(names), shape.channels) if debater.has_patterns else None
-            debater.build(shape, config["crops"], blank, config.get("kinds", 0))
+            debater.build(shape, blank, config.get("kinds", 0))
+            debater.gallery = saved.crops
         return debater
 
     def restore(self, config: dict[str, Any]) -> None:

@@ -5,19 +5,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from xbottleneck.backbone.classifier import ClassifierHolder, FrozenClassifier
+from xbottleneck.backbone.wrapped import CropFiles
 from xbottleneck.base.checks import check_seed
 from xbottleneck.base.choices import Choice
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.names import quote, shape_text
 from xbottleneck.data.inputs import as_batch
+from xbottleneck.data.pictures import decode_picture
 from xbottleneck.data.task import find_class
 from xbottleneck.debate import seating
 from xbottleneck.debate.evidence_surrogate import EvidenceSurrogate
 from xbottleneck.debate.free_surrogate import FreeSurrogate
-from xbottleneck.debate.gallery import PATTERN_SIDE, SIDE, Gallery
 from xbottleneck.debate.game import Seated, play
 from xbottleneck.debate.pattern_surrogate import PatternSurrogate
 from xbottleneck.debate.recipe import Recipe
@@ -29,6 +31,9 @@ from xbottleneck.debate.view import Seat
 from xbottleneck.features.extraction import MAP_TYPE
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.places import grid_of
+
+# Of a crop, in pixels: for patterns, and for the distilled surrogates.
+PATTERN_SIDE, DISTILLED_SIDE = 96, 64
 
 Pairing = Sequence[PlayerLike | None]
 
@@ -45,7 +50,6 @@ class DebateNetwork(ClassifierHolder):
     """The computation of a `Debater`: all that training, metrics and explanations need."""
 
     surrogate: Any
-    gallery: Gallery
 
     def __init__(
         self,
@@ -62,6 +66,8 @@ class DebateNetwork(ClassifierHolder):
         self.map_shape: MapShape | None = None
         # Each pattern's name, and whether that is a machine's guess.
         self.pattern_names: list[tuple[str | None, bool]] = []
+        # For each feature, the training crops that fire it most, so that it means something.
+        self.gallery: CropFiles = {}
         self.is_trained = False
         self.eval()
 
@@ -100,9 +106,7 @@ class DebateNetwork(ClassifierHolder):
         """For the surrogate and the players, likewise."""
         return torch.autocast(self.backbone.device.type, enabled=False)
 
-    def build(
-        self, shape: MapShape, crops: int = 0, dictionary: Dictionary | None = None, kinds: int = 0
-    ) -> None:
+    def build(self, shape: MapShape, dictionary: Dictionary | None = None, kinds: int = 0) -> None:
         """Make an untrained surrogate and players. ``kinds`` is the most patterns of a class."""
         surrogate: Any
         if dictionary is not None:
@@ -121,13 +125,14 @@ class DebateNetwork(ClassifierHolder):
             )
         self.is_trained, self.validation = False, {}
         self.surrogate, self.map_shape = surrogate.to(self.backbone.device).eval(), shape
-        self.gallery = Gallery(
-            surrogate.n_features,
-            self.recipe.examples,
-            crops,
-            PATTERN_SIDE if self.has_patterns else SIDE,
-        )
         self.seats = nn.ModuleList(map(self._seat, self.choices, ROLES))
+
+    def examples(self, feature: int) -> list[Image.Image]:
+        side = PATTERN_SIDE if self.has_patterns else DISTILLED_SIDE
+        return [decode_picture(file).resize((side, side)) for file in self.gallery.get(feature, ())]
+
+    def crops(self, most: int | None) -> CropFiles:
+        return {feature: files[:most] for feature, files in self.gallery.items()}
 
     def _seat(self, choice: Choice, role: str) -> Any:
         size, places = self.surrogate.hand_size, self.surrogate.n_places

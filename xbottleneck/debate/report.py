@@ -2,19 +2,16 @@
 
 from typing import Any
 
-import torch
-
 from xbottleneck.base.text import percent
-from xbottleneck.data.inputs import as_batch
-from xbottleneck.data.task import ManyLabels
 from xbottleneck.debate import text, trust
 from xbottleneck.debate.explain import explain_image
 from xbottleneck.debate.explanation import Debate
 from xbottleneck.debate.metrics import NO_WARNING
 from xbottleneck.debate.network import DebateNetwork
+from xbottleneck.debate.trial import FITTED_ON
 from xbottleneck.display.page import map_uri, picture_uri
 from xbottleneck.evaluation.results import Evaluation
-from xbottleneck.evaluation.section import ReportRequest, Section, accuracy_headline
+from xbottleneck.evaluation.section import ReportRequest, Section
 
 _MOST_MEASURED = 1000
 _ROWS = {
@@ -30,22 +27,16 @@ class DebateSection(Section):
     def __init__(self, request: ReportRequest, debater: DebateNetwork) -> None:
         super().__init__(request)
         self._debater, scores = debater, self.measure(debater, _MOST_MEASURED)
-        self.warnings = [n for n in self.warnings if n not in _about_flagging(scores)]
+        self.warnings = [n for n in self.warnings if n not in _about_the_debate(scores)]
         self.warnings += trust.doubts(debater.validation)
-        with torch.no_grad():
-            shown, own = (
-                classifier.logits(as_batch([request.data.inputs[0]], classifier.backbone)).cpu()
-                for classifier in (request.classifier, debater.classifier)
-            )
-        if request.classifier.many_labels and debater.label in range(shown.shape[1]):
-            shown = ManyLabels().by_decision(shown)[:, debater.label]
+        if debater is request.model:
+            self.show_accuracy(scores)
         self.payload = {"examples": {}}
         self.overview = {
-            "figures": accuracy_headline(scores),
-            "debate_notes": _about_flagging(scores) + text.hiding(debater.validation),
+            "debate_notes": _about_the_debate(scores) + text.hiding(debater.validation),
             "debate_size": scores.size,
             "agreement": percent(scores.get("surrogate_agreement")),
-            "is_debate_separate": own.shape != shown.shape or not torch.allclose(own, shown, 1e-3),
+            "is_debate_separate": not debater.classifier.has_weights_of(request.classifier),
             "debate_rows": [
                 (words, percent(scores[name]), percent(scores.controls.get(name)))
                 for name, words in _ROWS.items()
@@ -60,9 +51,9 @@ class DebateSection(Section):
         return [{"debate": _debate(debate, self.payload["examples"])} for debate in debates]
 
 
-def _about_flagging(scores: Evaluation) -> list[str]:
+def _about_the_debate(scores: Evaluation) -> list[str]:
     """These are about the debate as a tool, and are no reason to doubt the model."""
-    return [note for note in scores.notes if note.startswith(NO_WARNING)]
+    return [note for note in scores.notes if note.startswith((NO_WARNING, FITTED_ON))]
 
 
 def _debate(debate: Debate, examples: dict[int, list[str]]) -> dict[str, Any]:

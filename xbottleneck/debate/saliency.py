@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from xbottleneck.base.errors import NotApplicable, warn
+from xbottleneck.base.errors import MapWarning, NotApplicable, warn
 from xbottleneck.debate import tracing
 from xbottleneck.debate.network import DebateNetwork
 from xbottleneck.saliency.request import Request
@@ -22,8 +22,9 @@ def evidence_map(request: Request) -> Tensor:
             game = debater.predict(x, seed=seed)
             used = game.argument_claims[0] == target
             if not used.any():
-                warn("Nobody argued for the target class, so the map is the proponent's evidence.")
-                used[::2] = True
+                warn("A debate's map is blank: nobody argued for the target class.", MapWarning)
+                maps.append(x.new_zeros(1, *x.shape[2:], dtype=torch.float32))
+                continue
             grid = (tracing.unit_mass(game.grids[0]) * game.weights[0, :, None, None].abs())[
                 used
             ].sum(0)

@@ -20,6 +20,7 @@ from xbottleneck.debate.rules import Outcome, pick
 from xbottleneck.debate.seating import PlayerLike
 from xbottleneck.debate.surrogate import Hand
 from xbottleneck.debate.trust import doubt_about_surrogate
+from xbottleneck.evaluation.image_history import are_among
 from xbottleneck.evaluation.intervals import rate
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
@@ -27,6 +28,7 @@ from xbottleneck.features.extraction import stream_maps
 from xbottleneck.patterns.places import Reader
 
 _CHUNK = 256
+FITTED_ON = "The debate itself was fitted on"
 
 
 class DebateTrial(BaseTrial):
@@ -73,6 +75,10 @@ class DebateTrial(BaseTrial):
             # A folder's names need not be the classifier's: only a few metrics use them.
             trial._unlabelled = "the data's classes are not the classifier's"
         trial = trial if players is None else trial.with_players(*players)
+        if fitted := int(are_among(model.trained_on, data.inputs, rows).sum()):
+            trial.notes.append(
+                f"{FITTED_ON} {fitted:,} of these {len(rows):,} images, which flatters its figures."
+            )
         if doubt := doubt_about_surrogate(trial.agreement, len(rows)):
             trial.notes.append(doubt)
         return trial

@@ -107,9 +107,7 @@ def _check_audit(audit: object, classifier: FrozenClassifier, recipe: Recipe) ->
         raise UsageError(f"audit= takes what xb.audit gives; got {type(audit).__name__}.")
     if recipe.surrogate != "patterns":
         raise UsageError("audit= needs the default recipe, whose arguments are patterns.")
-    ours, theirs = (list(one.state_dict().values()) for one in (classifier, audit.classifier))
-    pairs = zip(ours, theirs, strict=False)
-    if len(ours) != len(theirs) or not all(torch.equal(a.cpu(), b.cpu()) for a, b in pairs):
+    if not classifier.has_weights_of(audit.classifier):
         raise UsageError(
             "audit= is of another model than this one. Audit this one, or leave it out."
         )

@@ -9,12 +9,13 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib import font_manager
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from PIL import Image
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.files import write_file
 from xbottleneck.base.names import printable, quote
+from xbottleneck.base.outputs import Output
 
 PathLike = str | os.PathLike[str]
 
@@ -50,11 +51,13 @@ def drawn(draw: Callable[[Figure], object], figure: Figure | None = None) -> Fig
     return figure
 
 
-def plot(draw: Callable[[Figure], object], path: PathLike | None) -> Figure:
+def plot(
+    draw: Callable[[Figure], object], path: PathLike | None, overwrite: bool = False
+) -> Figure:
     """Draw a picture into a file or, with no path, for the screen."""
     if path is not None:
-        figure = drawn(draw)
-        _write(figure, Path(path).expanduser())
+        output, figure = picture_output(path, overwrite), drawn(draw)
+        output.write(lambda: render(figure, _form(path)))
         return figure
     # Only a figure that pyplot made can be shown by plt.show().
     from matplotlib import pyplot
@@ -69,13 +72,16 @@ def render(figure: Figure, form: str) -> bytes:
     return buffer.getvalue()
 
 
-def _write(figure: Figure, path: Path) -> None:
-    form = path.suffix.lower().lstrip(".") or "png"
-    if form not in figure.canvas.get_supported_filetypes():
+def _form(path: PathLike) -> str:
+    return Path(path).suffix.lower().lstrip(".") or "png"
+
+
+def picture_output(path: PathLike, overwrite: bool) -> Output:
+    if _form(path) not in FigureCanvasBase.get_supported_filetypes():
         raise UsageError(
-            f"A picture cannot be saved as {quote(path.suffix)}. Use .png, .pdf or .svg."
+            f"A picture cannot be saved as {quote(Path(path).suffix)}. Use .png, .pdf or .svg."
         )
-    write_file(path, lambda: render(figure, form))
+    return Output(path, "picture", overwrite)
 
 
 def overlay(image: Image.Image, heat: Any) -> np.ndarray:

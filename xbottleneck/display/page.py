@@ -1,7 +1,6 @@
 """Pictures and headline figures, in the form that the report's page takes them."""
 
 import base64
-import io
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +8,19 @@ from PIL import Image
 from torch import Tensor
 
 from xbottleneck.base.names import as_truth
+from xbottleneck.data.pictures import decode_picture, encode_picture
 from xbottleneck.data.schema import Concept
 
 _MAP_SIDE = 112
 
 
 class Headline(NamedTuple):
-    """A large figure at the top of the overview."""
+    """A large figure at the top of the overview. ``images`` says which it was measured on."""
 
     value: str
     title: str
     remark: str
+    images: str = ""
 
 
 def map_uri(heat: Tensor | np.ndarray, side: int = _MAP_SIDE) -> str:
@@ -28,12 +29,11 @@ def map_uri(heat: Tensor | np.ndarray, side: int = _MAP_SIDE) -> str:
 
 
 def picture_uri(picture: Image.Image, side: int = 384) -> str:
-    """A JPEG with no side over ``side``. A very small picture keeps every pixel, as a PNG."""
-    buffer, picture = io.BytesIO(), picture.convert("L" if picture.mode == "F" else picture.mode)
+    """With no side over ``side``."""
+    picture = picture.copy()
     picture.thumbnail((side, side))
-    form = "JPEG" if max(picture.size) > 32 else "PNG"
-    picture.save(buffer, form, quality=80, optimize=True)
-    return f"data:image/{form.lower()};base64,{packed(buffer.getvalue())}"
+    content = encode_picture(picture, 80)
+    return f"data:{decode_picture(content).get_format_mimetype()};base64,{packed(content)}"
 
 
 def packed(content: bytes) -> str:

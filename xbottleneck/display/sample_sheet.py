@@ -17,7 +17,7 @@ from xbottleneck.display.canvas import FAINT, PathLike, short
 _IMAGES, _ACROSS, _CONCEPTS = 10, 5, 6
 
 
-def plot_sample(data: Data, backbone: Backbone, path: PathLike) -> Figure:
+def plot_sample(data: Data, backbone: Backbone, path: PathLike, overwrite: bool = False) -> Figure:
     rows = sample(torch.arange(len(data)), _IMAGES, 0)
     indices = SlotLayout(data.concepts).indices(data.concept_values[rows]).tolist()
     x = data.read_by(backbone).inputs.batch(rows.tolist(), backbone.preprocessing)
@@ -35,7 +35,7 @@ def plot_sample(data: Data, backbone: Backbone, path: PathLike) -> Figure:
             axes.set_title(f"{short(_label(data, row), 28)}\n{short(name, 28)}", fontsize=9)
             axes.set_xlabel(_concepts(data, values), fontsize=8, color=FAINT)
 
-    return canvas.plot(draw, path)
+    return canvas.plot(draw, path, overwrite)
 
 
 def _label(data: Data, row: int) -> str:

@@ -1,6 +1,8 @@
 """Which answers a model gives for each true one."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,33 @@ from xbottleneck.data.task import UNKNOWN_CLASS
 
 _MOST_PRINTED, _MOST_IN_JSON = 10, 200
 _WIDEST = 100
+# The true answer and the given one.
+_CELLS = {
+    "true_positives": (1, 1),
+    "false_negatives": (1, 0),
+    "false_positives": (0, 1),
+    "true_negatives": (0, 0),
+}
+
+
+def _beyond_chance(tables: Iterable[Sequence[tuple[Any, Any, int]]]) -> float:
+    """In standard deviations: right answers, less those if the same were dealt out at random.
+
+    Each table has the true answer, the given one and their count. The variance is that of Cohen's
+    kappa under independence, so always naming the commonest class scores zero.
+    """
+    excess = variance = 0.0
+    for cells in tables:
+        size = max(sum(count for *_, count in cells), 1)
+        trues, givens = Counter[Any](), Counter[Any]()
+        for true, given, count in cells:
+            trues[true] += count
+            givens[given] += count
+        shares = [(count / size, givens[answer] / size) for answer, count in trues.items()]
+        chance = sum(p * q for p, q in shares)
+        excess += sum(count for true, given, count in cells if true == given) - size * chance
+        variance += size * (chance + chance**2 - sum(p * q * (p + q) for p, q in shares))
+    return excess / math.sqrt(variance) if variance > 1e-9 else 0.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +80,10 @@ class Confusion:
     def mistakes(self) -> list[tuple[str, str, int]]:
         """Those of `pairs` that are off the diagonal."""
         return [pair for pair in self.pairs if pair[0] != pair[1]]
+
+    def beyond_chance(self, if_perfect: bool = False) -> float:
+        """In standard deviations, of these answers or of a perfect model's."""
+        return _beyond_chance([[(t, t if if_perfect else p, n) for t, p, n in self.pairs]])
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON. Beyond 200 classes the matrix is None, and the pairs say it all."""
@@ -96,17 +129,18 @@ class LabelCounts:
 
     @classmethod
     def of(cls, predicted: Tensor, labels: Tensor, classes: Sequence[str]) -> "LabelCounts":
-        cells = {
-            "true_positives": (1, 1),
-            "false_negatives": (1, 0),
-            "false_positives": (0, 1),
-            "true_negatives": (0, 0),
-        }
         totals = {
             cell: ((labels == true) & (predicted == given)).sum(0).tolist()
-            for cell, (true, given) in cells.items()
+            for cell, (true, given) in _CELLS.items()
         }
-        return cls({name: {c: totals[c][at] for c in cells} for at, name in enumerate(classes)})
+        return cls({name: {c: totals[c][at] for c in _CELLS} for at, name in enumerate(classes)})
+
+    def beyond_chance(self, if_perfect: bool = False) -> float:
+        """As a `Confusion`'s, over all labels."""
+        return _beyond_chance(
+            [(t, t if if_perfect else p, own[cell]) for cell, (t, p) in _CELLS.items()]
+            for own in self.counts.values()
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return {"counts": self.counts}

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.files import write_file
 from xbottleneck.base.names import printable, quote, suggest
+from xbottleneck.base.outputs import Output
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.text import percent, table_text
+from xbottleneck.data.finder import relative_names
+from xbottleneck.display.canvas import picture_output
 from xbottleneck.display.markdown import records_csv
 
 T = TypeVar("T")
@@ -65,21 +67,30 @@ class Explanations(Sequence[T]):
         """The table, with more columns than are printed."""
         return pd.DataFrame(self._records())
 
-    def to_csv(self, path: str | os.PathLike[str]) -> Path:
-        """Write `to_frame`. Text that a spreadsheet would take for a formula gets an apostrophe."""
-        target, text = check_csv(path), records_csv(list(self._records()))
-        # The byte-order mark tells Excel that it is UTF-8.
-        return write_file(target, lambda: text.encode("utf-8-sig", "backslashreplace"))
+    def to_csv(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write `to_frame`, with absolute paths made relative to the folder that holds them all.
 
-    def plot(self, folder: str | os.PathLike[str], *, progress: bool = True) -> list[Path]:
+        Text that a spreadsheet would take for a formula gets an apostrophe.
+        """
+        output = table_output(path, overwrite)
+        pairs = zip(self._records(), relative_names(list(map(Path, self.names))), strict=True)
+        text = records_csv([record | {"image": name} for record, name in pairs])
+        return output.write_text(text, "utf-8-sig")  # the byte-order mark is for Excel
+
+    def plot(
+        self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool = True
+    ) -> list[Path]:
         """Write each result's picture to a folder, named by its row in the table and its image."""
-        folder, digits, written = check_folder(folder), len(str(len(self))), []
+        folder, digits = check_folder(folder), len(str(len(self)))
+        files = [
+            picture_output(folder / f"{at:0{digits}}-{Path(name).stem[:60]}.png", overwrite).path
+            for at, name in enumerate(self.names, 1)
+        ]
         with progress_bar("Drawing", len(self), progress) as bar:
-            for number, name in enumerate(self.names, 1):
-                written.append(folder / f"{number:0{digits}}-{Path(name).stem[:60]}.png")
-                self[number - 1].plot(written[-1])
+            for at, file in enumerate(files):
+                self[at].plot(file, overwrite=overwrite)
                 bar.advance()
-        return written
+        return files
 
     def to_dict(self) -> dict[str, Any]:
         """Each result's own ``to_dict``, with its ``image``, ready for JSON."""
@@ -101,11 +112,11 @@ class Explanations(Sequence[T]):
         return "\n".join([table_text(rows, rates), *more, "", *self.notes]).rstrip()
 
 
-def check_csv(path: str | os.PathLike[str]) -> Path:
+def table_output(path: str | os.PathLike[str], overwrite: bool) -> Output:
     target = Path(path).expanduser()
     if target.suffix.lower() != ".csv" or target.is_dir():
         raise UsageError(f"The table is written as CSV, so name a .csv file; got {target}.")
-    return target
+    return Output(target, "table of explanations", overwrite)
 
 
 def check_folder(path: str | os.PathLike[str]) -> Path:

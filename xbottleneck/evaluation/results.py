@@ -6,6 +6,7 @@ from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.names import printable
 from xbottleneck.base.text import table_text
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
+from xbottleneck.evaluation.image_history import describe_history
 
 
 class Evaluation(dict[str, float]):
@@ -23,7 +24,8 @@ class Evaluation(dict[str, float]):
         mistakes: If accuracy was measured, the positions within the split that it got wrong.
         setup: How the model was run.
         split: The split that was measured.
-        size: Its number of inputs.
+        size: How many of its inputs were.
+        image_history: How many of those were ``unseen``, of ``unknown`` history, and ``seen``.
     """
 
     def __init__(self, split: str = "test", size: int = 0) -> None:
@@ -39,6 +41,12 @@ class Evaluation(dict[str, float]):
         self.mistakes: list[int] = []
         self.skipped: dict[str, str] = {}
         self.setup: Setup | None = None
+        self.image_history = {"unseen": 0, "unknown": size, "seen": 0}
+
+    @property
+    def heading(self) -> str:
+        history = describe_history(self.image_history)
+        return f"On the {self.split} split ({self.size:,} inputs, {history})"
 
     def to_dict(self) -> dict[str, Any]:
         """The metrics and the attributes together, ready for JSON."""
@@ -71,7 +79,7 @@ def _breakdown(title: str, each: dict[str, dict[str, float]]) -> str:
 
 def _text(evaluation: Evaluation) -> str:
     blocks = [
-        f"On the {evaluation.split} split ({evaluation.size:,} inputs):",
+        f"{evaluation.heading}:",
         _metric_table(evaluation),
         *map(printable, evaluation.notes),
         *([str(evaluation.setup)] if evaluation.setup else []),

@@ -14,6 +14,8 @@ import torch
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import StorageError, first_line
 from xbottleneck.base.files import write_file
+from xbottleneck.base.limits import parse_json
+from xbottleneck.base.outputs import Output
 from xbottleneck.base.progress import say
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.version import __version__
@@ -47,10 +49,20 @@ def subset(data: Data, sizes: Mapping[str, int]) -> Data:
 
 
 class RunFolder:
-    """Runs are filed by their settings, so several processes can fill one folder."""
+    """Runs are filed by their settings, so several processes can fill one folder.
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser()
+    Args:
+        summaries: The names of the files that will be written when the runs are done.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], summaries: Sequence[str], overwrite: bool
+    ) -> None:
+        self.folder, self.overwrite = Path(folder).expanduser(), overwrite
+        self.outputs = {
+            name: Output(self.folder / name, "picture" if ".png" in name else "summary", overwrite)
+            for name in summaries
+        }
         try:
             (self.folder / "runs").mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -70,14 +82,15 @@ class RunFolder:
                     say(f"Run {number:,} of {len(unique):,}: {', '.join(shown)}")
                 record = {"library_version": __version__, "settings": settings}
                 text = json.dumps(record | {"results": compute(settings)}, indent=1)
-                self.write(f"runs/{name}.json", text)
+                file = self.folder / f"runs/{name}.json"
+                parallel.from_first(functools.partial(write_file, file, text.encode()))
                 results = json.loads(text)["results"]
             runs.append(settings | results)
         return runs
 
     def _read(self, name: str) -> Record | None:
         try:
-            return dict(json.loads((self.folder / f"runs/{name}.json").read_bytes())["results"])
+            return dict(parse_json((self.folder / f"runs/{name}.json").read_bytes())["results"])
         except (OSError, ValueError, KeyError, TypeError):
             return None  # a damaged run is made again
 
@@ -90,4 +103,4 @@ class RunFolder:
         )
 
     def write(self, name: str, text: str) -> Path:
-        return write_file(self.folder / name, lambda: text.encode("utf-8", "backslashreplace"))
+        return self.outputs[name].write_text(text)

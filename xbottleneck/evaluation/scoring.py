@@ -15,16 +15,29 @@ from xbottleneck.base.errors import (
     warn,
 )
 from xbottleneck.base.names import quote
+from xbottleneck.evaluation.image_history import ImageHistory
 from xbottleneck.evaluation.intervals import Estimate
 from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.evaluation.trial import BaseTrial
 
+HELD_OUT = "held_out_accuracy"
+
 
 def measure(
-    trial: BaseTrial, metrics: Mapping[str, Any], split: str, were_named: bool
+    trial: BaseTrial,
+    metrics: Mapping[str, Any],
+    split: str,
+    were_named: bool,
+    history: ImageHistory,
 ) -> Evaluation:
     """A metric that cannot be measured is an error if the user named it, and is skipped if not."""
     result = Evaluation(split, len(trial.labels))
+    result.image_history, result.notes = history.counts, history.notes
+    if "accuracy" in metrics and history.is_mixed:
+        with suppress(NotApplicable):
+            held_out = trial.accuracy_of(trial.task.decide(trial.logits), ~history.seen)
+            _record(result, HELD_OUT, held_out, False)
+            result.descriptions[HELD_OUT] = "accuracy without the images that it was trained on"
     for name, metric in metrics.items():
         try:
             with blaming(f"The metric {quote(name)}"):

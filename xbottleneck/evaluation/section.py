@@ -7,14 +7,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import percent
 from xbottleneck.data.dataset import Data, some_rows
+from xbottleneck.data.splits import split_named
 from xbottleneck.display.page import Headline
 from xbottleneck.evaluation.confusion import LabelCounts
+from xbottleneck.evaluation.image_history import describe_history
 from xbottleneck.evaluation.results import Evaluation
+from xbottleneck.evaluation.scoring import HELD_OUT
 from xbottleneck.features.cache import CacheLike
+
+# In standard deviations: guessing does this well once in a hundred. A model that does not is called
+# no better than guessing only if a perfect one would have been twice as far from it.
+_BEYOND_CHANCE = 2.33
+_ENOUGH = 2 * _BEYOND_CHANCE
 
 
 @dataclass(frozen=True)
@@ -22,10 +31,12 @@ class ReportRequest:
     """What `report` was asked for.
 
     Attributes:
-        classifier: The model whose answers the page shows.
+        model: That whose answers the page shows, and
+        classifier: a frozen copy of it.
         evaluate: `evaluate`, with the report's seed, cache and progress.
     """
 
+    model: WrappedModel
     classifier: FrozenClassifier
     data: Data
     split: str
@@ -58,11 +69,29 @@ class Section(ABC):
         """Evaluate a model, and take note of its warnings and its mistakes."""
         data, split, seed = self.request.data, self.request.split, self.request.seed
         rows = some_rows(data, split, most or len(data), seed)
-        own = data if len(rows) == len(data.rows(split)) else replace(data, splits={"test": rows})
-        scores = self.request.evaluate(model, own, split=split if own is data else "test")
+        if len(rows) < len(data.rows(split)):
+            split = split_named(split) or "train"  # any name that leaves no image out
+            data = replace(data, splits={split: rows})
+        scores = self.request.evaluate(model, data, split=split)
         self.warnings += scores.notes
         self.wanted.append(sample(rows[scores.mistakes], None, seed).tolist())
         return scores
+
+    def show_accuracy(self, scores: Evaluation, more: Iterable[Headline] = ()) -> None:
+        """Head the page with the scores of the model that it shows."""
+        history = describe_history(scores.image_history)
+        self.overview |= {
+            "figures": [*_accuracy_headlines(scores), *more],
+            "label_rows": _label_rows(scores),
+            "measured": (scores.size, history),
+        }
+        if scores.confusion is not None:
+            own, best = (scores.confusion.beyond_chance(perfect) for perfect in (False, True))
+            self.overview["skill"] = (
+                "shown" if own >= _BEYOND_CHANCE else "none" if best >= _ENOUGH else "untested"
+            )
+        if scores.get("accuracy", 1) < scores.get("majority_accuracy", 0):
+            self.warnings.append("Always giving the commonest answer would be right more often.")
 
     @abstractmethod
     def cases(self, rows: list[int], items: list[Any]) -> Iterable[dict[str, Any]]:
@@ -74,16 +103,23 @@ def beside(scores: Evaluation, name: str, words: str) -> str:
     return words.format(percent(scores[name])) if name in scores else ""
 
 
-def accuracy_headline(scores: Evaluation) -> list[Headline]:
+def _accuracy_headlines(scores: Evaluation) -> list[Headline]:
     if "accuracy" not in scores:
         return []
-    low, high = map(percent, scores.intervals["accuracy"])
     title, commonest = "of images get the right class", "naming the commonest class"
     if isinstance(scores.confusion, LabelCounts):
         title, commonest = "of all labels are right", "giving each label's commonest answer"
-    remark = f"Between {low} and {high}, with 95% confidence."
-    remark += beside(scores, "majority_accuracy", f" Always {commonest} would get {{}}.")
-    figures = [Headline(percent(scores["accuracy"]), title, remark)]
+
+    def headline(metric: str, counts: dict[str, int], more: str = "") -> Headline:
+        low, high = map(percent, scores.intervals[metric])
+        remark = f"Between {low} and {high}, with 95% confidence.{more}"
+        images = f"On {sum(counts.values()):,} images, {describe_history(counts)}."
+        return Headline(percent(scores[metric]), title, remark, images)
+
+    guessing = beside(scores, "majority_accuracy", f" Always {commonest} would get {{}}.")
+    counts = scores.image_history
+    figures = [headline(HELD_OUT, counts | {"seen": 0})] if HELD_OUT in scores else []
+    figures.append(headline("accuracy", counts, guessing))
     if "exact_match" in scores:
         remark = beside(scores, "label_f1", "The labels' mean F1 is {}.")
         value = percent(scores["exact_match"])
@@ -91,7 +127,7 @@ def accuracy_headline(scores: Evaluation) -> list[Headline]:
     return figures
 
 
-def label_rows(scores: Evaluation) -> list[tuple[str, ...]]:
+def _label_rows(scores: Evaluation) -> list[tuple[str, ...]]:
     """For each of many labels, weakest first: how often it is found, its false alarms, its F1."""
     if not isinstance(scores.confusion, LabelCounts):
         return []
@@ -108,14 +144,12 @@ def label_rows(scores: Evaluation) -> list[tuple[str, ...]]:
 class AccuracySection(Section):
     """For a model that has nothing to show but how often it is right."""
 
-    def __init__(self, request: ReportRequest, model: Any) -> None:
+    def __init__(self, request: ReportRequest, model: Any, most: int | None = None) -> None:
         super().__init__(request)
         # Its classes may not be the data's.
         with suppress(DataError, UsageError):
-            scores = (
-                self.measure(model) if request.data.is_labelled(request.split) else Evaluation()
-            )
-            self.overview = {"figures": accuracy_headline(scores), "label_rows": label_rows(scores)}
+            if model is request.model and request.data.is_labelled(request.split):
+                self.show_accuracy(self.measure(model, most))
 
     def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
         return [{} for _ in rows]

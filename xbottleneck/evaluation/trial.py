@@ -63,8 +63,12 @@ class BaseTrial(ABC):
             raise NotApplicable(self._unlabelled)
         return known
 
-    def accuracy_of(self, predicted: Tensor) -> float:
-        """The share of the known labels that are predicted rightly, with its interval."""
+    def accuracy_of(self, predicted: Tensor, chosen: Tensor | None = None) -> float:
+        """The share of the known labels that are predicted rightly, with its interval.
+
+        Args:
+            chosen: N: the inputs to count, if not all.
+        """
         self.known()
         counted = self.labels != UNKNOWN_CLASS
         if self.task.many_labels:
@@ -73,6 +77,10 @@ class BaseTrial(ABC):
                 raise NotApplicable("no label is both present and absent in this split")
         elif len(self.labels[counted].unique()) == 1 and _ONE_CLASS not in self.notes:
             self.notes.append(_ONE_CLASS)
+        if chosen is not None:
+            counted[~chosen] = False
+            if not counted.any():
+                raise NotApplicable("none of those inputs has a class")
         return rate(predicted == self.labels, counted)
 
     def confusion(self) -> Confusion | LabelCounts:

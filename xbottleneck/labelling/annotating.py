@@ -20,7 +20,7 @@ from xbottleneck.features.cache import CacheLike
 from xbottleneck.labelling import wording
 from xbottleneck.labelling.annotators import AnnotatorLike, Named, Query
 from xbottleneck.labelling.checks import check_words
-from xbottleneck.labelling.table import check_table_target, write_table
+from xbottleneck.labelling.table import LabelsOutput
 
 
 def annotate(
@@ -32,6 +32,7 @@ def annotate(
     phrases: wording.Phrases | None = None,
     control: bool = True,
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     device: DeviceLike = "auto",
     seed: int = 0,
     cache: CacheLike = True,
@@ -53,6 +54,7 @@ def annotate(
             and under ``"concept=value"`` for a value.
         control: Annotate meaningless words too, for `evaluate` to compare these with.
         out: A CSV file to write, which a person can edit and `load_images` reads.
+        overwrite: Replace that file even if it holds something that ``data`` lacks.
         device: Where the annotator runs. ``"auto"`` takes an accelerator if there is one.
         seed: Seeds the meaningless words, and the split of a folder.
         cache: False to cache no image embeddings, or a folder to cache them in.
@@ -70,8 +72,7 @@ def annotate(
     kept = [named[c.name] if c in named else c for c in data.concepts]
     every = Concepts([*kept, *(c for c in named if c not in data.concepts)])
     given = align_concepts(data, every, data.person_values)
-    if out is not None:
-        check_table_target(data, out)
+    output = None if out is None else LabelsOutput(out, data, overwrite)
     place = choose_device(device)
     neutral = wording.fill(templates, [""])
 
@@ -107,8 +108,8 @@ def annotate(
     result = dataclasses.replace(data, concept_values=values, concepts=every, model_labels=record)
     if record is not None and (failures := check_words(result).describe_failures()):
         warn(f"{failures} Reword them, or label images for them.")
-    if out is not None:
-        write_table(result, out)
+    if output is not None:
+        output.write_labels(result)
     return result
 
 

@@ -4,58 +4,78 @@ import csv
 import io
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xbottleneck.base.errors import StorageError, UsageError
-from xbottleneck.base.files import write_file
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.names import as_truth, key, quote
+from xbottleneck.base.outputs import Output
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import Concept
 from xbottleneck.data.tables.corrections import NOT_SEEN, corrections_layout, read_corrections
 from xbottleneck.data.tables.reading import read_tables
 
 
-def image_names(data: Data) -> list[str]:
-    """Each row's path within the folder that holds them all; or its number, if it is no file."""
-    if data.paths is None:
-        return [f"row {row}" for row in range(len(data))]
-    root = os.path.commonpath({path.parent for path in data.paths})
-    return [path.relative_to(root).as_posix() for path in data.paths]
+class LabelsOutput(Output):
+    """It is there to be edited, so it may also be replaced if the data has all that it holds.
+
+    Args:
+        data: As it is before annotating.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], data: Data, overwrite: bool) -> None:
+        if Path(path).suffix.lower() != ".csv" or data.paths is None:
+            raise UsageError(f"out must be a .csv file, and the images must be files; got {path}.")
+        self._data = data
+        super().__init__(path, "table of labels", overwrite)
+
+    def loss(self) -> str | None:
+        try:
+            own = read_corrections(read_tables(self.path, self.path.parent))
+        except DataError:
+            own = None
+        if not (own and own.model and (images := own.table.find(own.image))):
+            return "is no table that annotate wrote"
+        # Even an unedited table may be the only copy of a person's labels.
+        columns = [*own.table.columns, *own.places.values()]
+        columns += [] if self.is_unedited() else filter(None, own.model + own.control)
+        header, *rows = _rows(self._data)
+        at, by_image = {key(name): at for at, name in enumerate(header)}, {r[0]: r for r in rows}
+        for column in columns:
+            position = at.get(key(column.name), -1)
+            for row, (image, cell) in enumerate(zip(images.cells, column.cells, strict=True)):
+                ours = by_image[image][position] if image in by_image and position >= 0 else ""
+                if cell and not _says_same(cell, ours):
+                    return (
+                        f"has {quote(cell)} under {quote(column.name)} in row "
+                        f"{own.table.places[row][1]}, which this data lacks and would be lost"
+                    )
+        return None
+
+    def write_labels(self, data: Data) -> Path:
+        text = io.StringIO()
+        csv.writer(text).writerows(map(_guarded, row) for row in _rows(data))
+        return self.write_text(text.getvalue(), "utf-8-sig")  # the byte-order mark is for Excel
 
 
-def check_table_target(data: Data, out: str | os.PathLike[str]) -> None:
-    """Refuse to overwrite a person's labels, unless the data has them too."""
-    target = Path(out).expanduser()
-    if target.suffix.lower() != ".csv" or data.paths is None:
-        raise UsageError(f"out must be a .csv file, and the images must be files; got {target}.")
-    if not target.exists():
-        return
-    own = read_corrections(read_tables(target, target.parent))
-    columns = [own.table.find(name) for name in own.concepts.names] if own else []
-    written = sum(column.known.total() for column in columns if column)
-    held = sum(
-        int((~data.person_values[:, data.concepts.span(c.name).start].isnan()).sum())
-        for c in data.concepts
-    )
-    if not (own and own.model) or written > held:
-        raise StorageError(
-            f"{target} has labels that would be lost. Choose another file, or load them first."
-        )
+def _says_same(cell: str, ours: str) -> bool:
+    return key(cell) == key(ours) or as_truth(cell) == as_truth(ours) is not None
 
 
-def write_table(data: Data, out: str | os.PathLike[str]) -> Path:
+def _rows(data: Data) -> Iterator[list[str]]:
+    """The header, and then a row for each image."""
     many, record, points = data.task.many_labels, data.model_labels, data.points
     places = points.places if points else []
     layout = corrections_layout(data.concepts, data.classes if many else None, places, True)
     splits = {row: name for name, rows in data.splits.items() for row in rows.tolist()}
     blank = np.full(data.concept_values.shape, np.nan)
     guesses = np.hstack([record.values, record.control] if record else [blank, blank])
-    given, text = data.person_values.numpy(), io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_guarded, layout["header"]))
-    for row, name in enumerate(image_names(data)):
+    given = data.person_values.numpy()
+    yield layout["header"]
+    for row, name in enumerate(data.inputs.names()):
         label: Any = data.labels[row].tolist()
         cells = (
             [name, *(["0", "1", ""][one] for one in label)]
@@ -66,9 +86,7 @@ def write_table(data: Data, out: str | os.PathLike[str]) -> Path:
         cells += [_points(data, row, at) for at in range(len(places))]
         numbers = ["" if np.isnan(value) else f"{value:.4f}" for value in guesses[row]]
         schema = layout["schema"] if row < 3 else ""  # it is long, and one copy is enough
-        writer.writerow([*map(_guarded, cells), splits.get(row, "train"), *numbers, schema])
-    # The byte-order mark tells Excel that it is UTF-8.
-    return write_file(Path(out).expanduser(), lambda: text.getvalue().encode("utf-8-sig"))
+        yield [*cells, splits.get(row, "train"), *numbers, schema]
 
 
 def _guarded(text: str) -> str:

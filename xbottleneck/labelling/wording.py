@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.names import key, quote, quote_all, suggest, tidy
-from xbottleneck.data.schema import Concept, Concepts, ConceptsLike
+from xbottleneck.data.schema import Concept, Concepts, ConceptsLike, check_slot_count
 from xbottleneck.data.tables.formats import read_text
 
 WordsLike: TypeAlias = ConceptsLike | str | os.PathLike[str]
@@ -66,7 +66,8 @@ def read_words(path: Path) -> Words:
             f"There is no file {quote(path)}. Give a text file with a concept on each line, or "
             f"a list such as [{quote(path)}]."
         )
-    values: dict[str, list[str]] = {}
+    values: dict[str, dict[str, str]] = {}
+    slots = 0
     names: dict[str, str] = {}
     phrases: dict[str, list[str]] = {}
     for number, line in enumerate(read_text(path.expanduser()).splitlines(), start=1):
@@ -81,13 +82,18 @@ def read_words(path: Path) -> Words:
                 "NAME = VALUE, VALUE and NAME = VALUE | PHRASE."
             )
         name = names.setdefault(key(name), name)
-        had = values.setdefault(name, [])
-        had += [value for value in own if key(value) not in map(key, had)]
+        slots -= (len(values[name]) or 1) if name in values else 0
+        had = values.setdefault(name, {})
+        for value in own:
+            had.setdefault(key(value), value)
+        check_slot_count(slots := slots + (len(had) or 1))
         if any(others):
             phrases.setdefault("=".join([name, *own]), []).extend(filter(None, others))
     if not values:
         raise DataError(f"{path} names no concept. Write one on each line.")
-    return Words(Concepts({name: own or None for name, own in values.items()}), phrases)
+    return Words(
+        Concepts({name: list(own.values()) or None for name, own in values.items()}), phrases
+    )
 
 
 def check_templates(template: str | Sequence[str]) -> list[str]:

@@ -72,6 +72,7 @@ def reproduce_concepts(
     mode: str = "reference",
     epochs: int | None = None,
     cache: CacheLike = True,
+    overwrite: bool = False,
     progress: bool = True,
     device: DeviceLike = "auto",
 ) -> Study:
@@ -92,6 +93,7 @@ def reproduce_concepts(
         mode: Of the concept alignment score.
         epochs: The most, in place of the recipe's.
         cache: As for `fit`.
+        overwrite: Replace whatever is there, and not only an unedited output of this kind.
         progress: Report each run on standard error.
     """
     if not (isinstance(datasets, Mapping) and datasets and heads):
@@ -122,11 +124,12 @@ def reproduce_concepts(
     groups = [
         [one | {"seed": s} for s in seed_range for one in g] for g in (usual, *varied.values())
     ]
-    run_folder, compute = RunFolder(out), functools.partial(_run, datasets, cache, progress)
+    run_folder = RunFolder(out, ["concepts.md", "concepts.csv"], overwrite)
+    compute = functools.partial(_run, datasets, cache, progress)
     runs = run_folder.results([run for group in groups for run in group], compute, progress)
     main, *swept = (run_folder.results(group, compute, False) for group in groups)
     by_sweep = {name: found for name, found in zip(varied, swept, strict=True) if found}
-    pictures = concept_tables.pictures(run_folder.folder, main, by_sweep)
+    pictures = concept_tables.pictures(run_folder.folder, main, by_sweep, overwrite)
     return run_folder.finish("concepts", runs, concept_tables.tables(main, by_sweep), pictures)
 
 

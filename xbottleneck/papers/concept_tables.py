@@ -70,7 +70,9 @@ def _sweep(name: str, measure: str, head: str, runs: list[Record]) -> Series:
     return Series(head, [str(value[name]) for value in values], y, None, dy)
 
 
-def pictures(folder: Path, main: list[Record], sweeps: Mapping[str, list[Record]]) -> list[Path]:
+def pictures(
+    folder: Path, main: list[Record], sweeps: Mapping[str, list[Record]], overwrite: bool
+) -> list[Path]:
     def panels(runs: list[Record], series: Callable[..., Series], *labels: str) -> list[Panel]:
         found = []
         for data in distinct(runs, "data"):
@@ -90,5 +92,5 @@ def pictures(folder: Path, main: list[Record], sweeps: Mapping[str, list[Record]
             for panel in panels(runs, functools.partial(_sweep, name, measure), name, measure)
         ]
     for name, own in drawn.items():
-        canvas.plot(functools.partial(draw_panels, panels=own), folder / f"{name}.png")
+        canvas.plot(functools.partial(draw_panels, panels=own), folder / f"{name}.png", overwrite)
     return [folder / f"{name}.png" for name in drawn]

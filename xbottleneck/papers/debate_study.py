@@ -53,6 +53,7 @@ def reproduce_debates(
     classifier_epochs: int | None = None,
     epochs: int | None = None,
     cache: CacheLike = True,
+    overwrite: bool = False,
     progress: bool = True,
     device: DeviceLike = "auto",
 ) -> Study:
@@ -72,6 +73,7 @@ def reproduce_debates(
         classifier_epochs: By default 3 for "mnist", 6 for "shapes" and 15 for others.
         epochs: For each stage of a debate, in place of its recipe's.
         cache: As for `fit`.
+        overwrite: Replace whatever is there, and not only an unedited output of this kind.
         progress: Report each run on standard error.
     """
     if not (isinstance(datasets, Mapping) and datasets and backbones and rounds and recipes):
@@ -101,7 +103,7 @@ def reproduce_debates(
         for seed in range(check_count("seeds", seeds))
         for game, recipe in itertools.product(games + swept, recipes)
     ]
-    run_folder = RunFolder(out)
+    run_folder = RunFolder(out, ["debates.md", "debates.csv"], overwrite)
     runs = run_folder.results(
         plan, functools.partial(_run, run_folder, chosen, cache, progress), progress
     )

@@ -52,7 +52,7 @@ def compare_on_shortcut(
     else:
         debater = _trained(backbone, data, epochs, seed, progress)
         if folder is not None:
-            save(debater, folder)
+            save(debater, folder, examples=0)
     assert data.boxes is not None
     test = data.rows("test")
     marked = dataclasses.replace(data, splits={"test": test[data.boxes[test].isfinite().all(1)]})

@@ -12,24 +12,28 @@ from xbottleneck.base import parallel
 from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.devices import DeviceLike, device_of, placed
 from xbottleneck.base.errors import DataError, UsageError, warn
-from xbottleneck.base.names import quote_all
+from xbottleneck.base.names import quote_all, without_paths
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data, image_shape
+from xbottleneck.data.images import without_example
 from xbottleneck.data.task import task_of
+from xbottleneck.evaluation.image_history import ImageHistory
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.language.embeddings import Embedder
 from xbottleneck.language.image_text import SIGLIP, ImageTextLike, has_transformers
 from xbottleneck.patterns.album import Album
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.effects import drops
-from xbottleneck.patterns.findings import Findings
+from xbottleneck.patterns.findings import EXAMPLES, Findings
 from xbottleneck.patterns.labels import ClassLike, match_labels, name_and_choose
 from xbottleneck.patterns.model import Audit
 from xbottleneck.patterns.naming import guess_names
 from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.protocol import Finished
 from xbottleneck.patterns.record import Record
 from xbottleneck.patterns.results import Example, Pattern
+from xbottleneck.patterns.state import Source
 from xbottleneck.patterns.survey import survey
 from xbottleneck.patterns.suspects import rank_suspects
 from xbottleneck.patterns.vocabulary import VOCABULARY
@@ -63,6 +67,7 @@ def audit(
     namer: ImageTextLike = SIGLIP,
     effects: bool = True,
     patterns: int = 8,
+    examples: int = EXAMPLES,
     split: str = "all",
     device: DeviceLike = "auto",
     cache: CacheLike = True,
@@ -79,12 +84,14 @@ def audit(
         namer: The image-text model for that: a transformers name or folder.
         effects: Measure what hiding each pattern does to the model, at about seven passes each.
         patterns: The most for each class.
+        examples: How many crops of your images each pattern keeps, up to six.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
         device: Where the models run. ``"auto"`` takes an accelerator if there is one.
         cache: False to keep none of the namer's embeddings, or a folder to keep them in.
         progress: Show progress bars on standard error.
     """
     most, seed = check_count("patterns", patterns), check_seed(seed)
+    check_count("examples", examples, 0)
     options = Options(classes, _phrases(names), namer, effects, most, seed, cache, progress)
     data = as_data(data, split, progress=progress)
     with torch.inference_mode(False):
@@ -98,6 +105,8 @@ def audit(
             "No pattern was found. A class needs at least two images that have its label, or that "
             "the model gives to it. Give more images, or check classes=."
         )
+    for pattern in result.patterns:
+        del pattern.examples[examples:]
     return result
 
 
@@ -141,10 +150,12 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
             f"{quote_all(missing[:3])}."
         )
     dictionary = Dictionary.joined(reader.mean, [one.dictionary for one in findings])
-    record = Record.of(rows, labels, found.decisions, having)
-    return Audit(
-        classifier, names, dictionary, record, album, patterns, notes + list(data.left_out)
-    )
+    history = ImageHistory.of(Finished(classifier, names), data.inputs, rows)
+    record = Record.of(rows, labels, found.decisions, having)._replace(trained=rows[history.seen])
+    source = Source(data.inputs.identity(), data.inputs.tensor_shape, history.is_complete)
+    # A file's name can be private, and notes are saved and shown.
+    notes = [*map(without_paths, notes), *map(without_example, data.left_out)]
+    return Audit(classifier, names, dictionary, record, album, patterns, notes, source)
 
 
 def _embedder(classifier: FrozenClassifier, options: Options, notes: list[str]) -> Embedder | None:

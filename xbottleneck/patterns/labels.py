@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Sequence
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import key, quote_all
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.names import key, quote, quote_all
 from xbottleneck.data.classes import are_unnamed, class_names
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, find_class
 
 ClassLike = str | int
+
+_FEWEST_TO_TELL = 10
 
 
 def name_and_choose(
@@ -62,6 +65,23 @@ def match_labels(data: Data, names: Sequence[str], many_labels: bool) -> tuple[T
     else:
         matched[torch.arange(len(labels)), moves[labels]] = 1
     return matched[:, :-1], notes
+
+
+def check_names(names: Sequence[str], labels: Tensor, decisions: Tensor) -> None:
+    """Refuse labels under which the model's decisions show that classes have changed places."""
+    truth, given = (as_marks(one, len(names)).float() for one in (labels, decisions))
+    shares = (truth.T @ given / truth.sum(0).clamp(min=1)[:, None]).numpy()
+    _, order = linear_sum_assignment(shares, maximize=True)
+    moved = [at for at, other in enumerate(order) if other != at and truth[:, at].any()]
+    # One class that is often taken for another is only a weak model.
+    swapped = [at for at in moved if shares[at, order[at]] > max(0.5, 2 * shares[at, at])]
+    if len(swapped) > 1 and truth[:, swapped].sum() >= _FEWEST_TO_TELL:
+        first = swapped[0]
+        raise DataError(
+            f"The model calls most images that stand for {quote(names[first])} "
+            f"{quote(names[order[first]])}, so the data's classes seem to be named or ordered "
+            f"otherwise. Name them as the model does: {quote_all(names, 5)}."
+        )
 
 
 def has_class(labels: Tensor, index: int) -> Tensor:

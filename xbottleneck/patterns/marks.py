@@ -4,26 +4,21 @@ import json
 from pathlib import Path
 
 from xbottleneck.base.errors import DataError, first_line
+from xbottleneck.base.limits import parse_json
 from xbottleneck.base.names import quote, repeated
-from xbottleneck.evaluation.runs import digest
 from xbottleneck.patterns.results import Pattern
 from xbottleneck.patterns.state import AuditState
 
 FORMAT, VERSION = "xbottleneck-patterns", 1
 
 
-def identity(audit: AuditState) -> str:
-    """Ids mean something only within one audit."""
-    return digest([(p.class_name, p.examples[0].row, round(p.share, 3)) for p in audit.patterns])
-
-
 def read_marks(audit: AuditState, path: Path) -> list[Pattern]:
     """Give the audit the file's names. Returns the patterns that it marks as irrelevant."""
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
         is_ours = content["format"] == FORMAT and content["version"] <= VERSION
         marks = [(one["id"], one["name"], one["irrelevant"]) for one in content["patterns"]]
-        is_same = content["audit"] == identity(audit)
+        is_same = content["audit"] == audit.identity
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(
             f"{path} is not a file of patterns from a report: {first_line(error)}."

@@ -10,19 +10,18 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from xbottleneck.backbone.transform import Transform
-from xbottleneck.backbone.wrapped import Saved
+from xbottleneck.backbone.wrapped import CropFiles, Saved
 from xbottleneck.base.checks import check_seed
 from xbottleneck.base.devices import DeviceLike, placed
-from xbottleneck.base.errors import UsageError
-from xbottleneck.base.seeding import sample
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.names import without_paths
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.task import find_class
 from xbottleneck.display import canvas
 from xbottleneck.display.notebook import notebook_html
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.patterns import plots, repairing, text
-from xbottleneck.patterns.album import Album, KeptImages
+from xbottleneck.patterns.album import Album, KeptCrops, KeptImages
 from xbottleneck.patterns.contrast import contrast
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.findings import Spot
@@ -32,11 +31,8 @@ from xbottleneck.patterns.record import Record
 from xbottleneck.patterns.repaired import Repaired
 from xbottleneck.patterns.report import AuditSection
 from xbottleneck.patterns.results import Contrast, Example, Pattern
-from xbottleneck.patterns.state import AuditState
+from xbottleneck.patterns.state import AuditState, Source
 from xbottleneck.setup_check.labels import with_own_names
-
-# Beside the patterns' examples, a saved audit keeps this many other images for `remove`.
-_SPARE_IMAGES, _MISTAKES_KEPT = 200, 24
 
 
 class Audit(AuditState):
@@ -50,17 +46,35 @@ class Audit(AuditState):
 
     saved_as = "audit"
 
-    def contrast(self, a: ClassLike, b: ClassLike, *, device: DeviceLike = "auto") -> Contrast:
-        """The patterns that tell two classes apart, and those behind the mistakes between them."""
+    def contrast(
+        self,
+        a: ClassLike,
+        b: ClassLike,
+        data: DataLike | None = None,
+        *,
+        device: DeviceLike = "auto",
+    ) -> Contrast:
+        """The patterns that tell two classes apart, and those behind the mistakes between them.
+
+        Args:
+            data: The audited images, which an audit from `load` needs again.
+        """
         first, second = (find_class(one, self.classes) for one in (a, b))
+        given = None if data is None else as_data(data).read_by(self.backbone)
+        if given is not None and not self.is_of(given):
+            raise DataError(
+                "These are not the images that were audited. Give those, or audit these."
+            )
+        album = self.require_album() if given is None else Album(given.inputs, self.backbone)
         with torch.inference_mode(False), placed(self.classifier, device):
-            return contrast(self, first, second)
+            return contrast(self, album, first, second)
 
     def remove(
         self,
         patterns: Pattern | int | Iterable[Pattern | int] | str | os.PathLike[str],
         data: DataLike | None = None,
         *,
+        refit: bool = True,
         seed: int = 0,
         device: DeviceLike = "auto",
         progress: bool = True,
@@ -70,7 +84,8 @@ class Audit(AuditState):
         Args:
             patterns: Patterns or their ids; or the file of marks from the report's page.
             data: Labelled images. The last layer is then refitted on their training split, and
-                measured on their test split.
+                measured on their test split. An audit from `load` needs some images.
+            refit: False only projects the patterns out, as it does without labels.
             seed: For the images that the patterns are tried on.
             device: Where the model runs meanwhile.
             progress: Show a progress bar on standard error.
@@ -85,20 +100,23 @@ class Audit(AuditState):
         data = None if data is None else as_data(data, "train", progress=progress)
         data = data and with_own_names(data.read_by(self.backbone), self.classes)
         with torch.inference_mode(False):
-            return repairing.remove(self, chosen, data, check_seed(seed), device, progress)
+            return repairing.remove(self, chosen, data, refit, check_seed(seed), device, progress)
 
     def plot(
         self,
         path: str | os.PathLike[str] | None = None,
         which: ClassLike | Iterable[Pattern] | None = None,
+        *,
+        overwrite: bool = False,
     ) -> Figure:
         """Draw a row of crops for each of some patterns.
 
         Args:
             path: A file to write the picture to.
             which: A class, or a list of patterns. By default the suspects, or else the largest.
+            overwrite: Replace whatever is there, and not only an unedited output of this kind.
         """
-        return canvas.plot(functools.partial(plots.draw, audit=self, which=which), path)
+        return canvas.plot(functools.partial(plots.draw, audit=self, which=which), path, overwrite)
 
     def __repr__(self) -> str:
         return text.audit_text(self)
@@ -118,40 +136,54 @@ class Audit(AuditState):
 
     def config(self) -> dict[str, Any]:
         patterns = [
-            vars(pattern) | {"examples": [list(example.spot) for example in pattern.examples]}
+            vars(pattern) | {"examples": [[*one.spot, *one.box] for one in pattern.examples]}
             for pattern in self.patterns
         ]
         return {
             "model": self.saved_as,
             **super().config(),
+            "identity": self.identity,
             "patterns": patterns,
-            "notes": self.notes,
+            "notes": list(map(without_paths, self.notes)),
             "width": len(self.dictionary.mean),
-            "tensor_shape": self.album.inputs.tensor_shape,
-            "crops": len(self._kept_rows()),
+            **self.source._asdict(),
         }
-
-    def _kept_rows(self) -> set[int]:
-        rows = {example.row for pattern in self.patterns for example in pattern.examples}
-        rows |= {row for pair in self.confusions for row in pair.rows[:_MISTAKES_KEPT]}
-        return rows | set(sample(self.record.rows, _SPARE_IMAGES, 0).tolist())
 
     def extra_tensors(self) -> dict[str, Tensor]:
-        return self.record._asdict() | {
-            f"album.{name}": part for name, part in self.album.packed(self._kept_rows()).items()
-        }
+        return super().extra_tensors() | self.record._asdict()
+
+    def crops(self, most: int | None) -> CropFiles:
+        return {p.id: [e.source.file(e.spot) for e in p.examples[:most]] for p in self.patterns}
+
+    @staticmethod
+    def given_names(config: dict[str, Any]) -> dict[int, str]:
+        return {one["id"]: one["given_name"] for one in config["patterns"] if one["given_name"]}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
-        record = Record(*(saved.extra[name] for name in Record._fields))
-        kept = {n.removeprefix("album."): t for n, t in saved.extra.items() if "album." in n}
-        shape = config["tensor_shape"] and tuple(config["tensor_shape"])
-        is_own = isinstance(saved.backbone.preprocessing, Transform)
-        depth = saved.backbone.decoding.bit_depth if is_own else None
-        album = Album(KeptImages(kept, len(record.labels), shape, depth), saved.backbone)
-        patterns = [
-            Pattern(**one | {"examples": [Example(Spot(*spot), album) for spot in one["examples"]]})
-            for one in config["patterns"]
-        ]
-        parts = Dictionary.blank(len(patterns), config["width"]), record, album, patterns
-        return cls(cls.saved_classifier(config, saved), config["classes"], *parts, config["notes"])
+        record = Record(**{n: saved.extra[n] for n in Record._fields if n in saved.extra})
+        whole = KeptImages.saved(config, saved.extra)
+        album = None if whole is None else Album(whole, saved.backbone)
+
+        def examples(pattern: dict[str, Any]) -> list[Example]:
+            if album is not None:
+                return [Example(Spot(*spot), album) for spot in pattern["examples"]]
+            pairs = zip(pattern["examples"], saved.crops.get(pattern["id"], ()), strict=False)
+            kept = {Spot(*one[:3]): (tuple(one[3:]), file) for one, file in pairs}
+            return [Example(spot, KeptCrops(kept)) for spot in kept]
+
+        patterns = [Pattern(**one | {"examples": examples(one)}) for one in config["patterns"]]
+        source = Source(
+            config.get("data"), config["tensor_shape"], bool(config.get("knows_history"))
+        )
+        return cls(
+            cls.saved_classifier(config, saved),
+            config["classes"],
+            Dictionary.blank(len(patterns), config["width"]),
+            record,
+            album,
+            patterns,
+            config["notes"],
+            source,
+            config.get("identity"),
+        )

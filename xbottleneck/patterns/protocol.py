@@ -7,12 +7,13 @@ from torch import Tensor
 
 from xbottleneck.backbone.classifier import ClassifierHolder
 from xbottleneck.base.errors import UsageError
+from xbottleneck.base.names import key
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import task_of
 from xbottleneck.evaluation.section import AccuracySection, ReportRequest, Section
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.patterns.labels import match_labels
+from xbottleneck.patterns.labels import check_names, match_labels
 from xbottleneck.patterns.places import Reader
 from xbottleneck.training.settings import Settings
 
@@ -35,6 +36,8 @@ class ClassifierTrial(BaseTrial):
         )
         trial.model, trial.notes = model, notes
         trial._logits = torch.cat(list(reader.each(rows, lambda _, x: reader.scores(x))))
+        if data.classes and not set(map(key, data.classes)) & set(map(key, model.classes)):
+            check_names(model.classes, trial.labels, trial.task.decide(trial.logits))
         return trial
 
     @property

@@ -19,6 +19,7 @@ class Record(NamedTuple):
         having: The rows that have each pattern, one pattern after another, the strongest first;
         amounts: the pattern's evidence in each of them; and
         ends: where each pattern's rows end.
+        trained: Those of ``rows`` that the model is known to have been trained on.
     """
 
     rows: Tensor
@@ -27,6 +28,7 @@ class Record(NamedTuple):
     having: Tensor
     amounts: Tensor
     ends: Tensor
+    trained: Tensor = torch.zeros(0, dtype=torch.long)
 
     @classmethod
     def of(

@@ -22,7 +22,7 @@ from xbottleneck.patterns.labels import has_class
 from xbottleneck.patterns.last_layer import LastLayer, logits_from
 from xbottleneck.patterns.places import Reader
 
-_MOST_SOURCES = 48
+_MOST_SOURCES = 64
 # The most directions for a class, and the least size of one beside the first. A weaker one is as
 # likely to carry the class's true evidence.
 _DIRECTIONS, _LEAST_DIRECTION = 4, 0.2
@@ -50,9 +50,6 @@ class Swaps(NamedTuple):
     without: Tensor
     host: Tensor
     pasted: Tensor
-
-    def only(self, chosen: slice) -> "Swaps":
-        return Swaps(self.owner, *(part[chosen] for part in self[1:]))
 
 
 def find_regions(
@@ -90,11 +87,9 @@ def swap(
     )
 
 
-def hosts_for(rows: Tensor, classes: Tensor, owner: int, count: int, seed: int) -> Tensor:
-    others = rows[~has_class(classes[rows], owner)]
-    if not len(others):
-        raise DataError("remove needs some images of other classes, to try the pattern on.")
-    return sample(others, None, seed)[torch.arange(count) % len(others)]
+def hosts_among(rows: Tensor, classes: Tensor, owner: int, seed: int) -> Tensor:
+    """The rows of other classes, shuffled."""
+    return sample(rows[~has_class(classes[rows], owner)], None, seed)
 
 
 def _basis(swaps: Sequence[Swaps]) -> Tensor:

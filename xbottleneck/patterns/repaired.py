@@ -83,6 +83,11 @@ class Repaired(Finished):
     def config(self) -> dict[str, Any]:
         return {"model": self.saved_as, **super().config(), **self._results()}
 
+    def restore(self, config: dict[str, Any]) -> None:
+        super().restore(config)
+        if config["format_version"] < 4:  # its classifier's training images were saved as its own
+            self.classifier.trained_on = self.trained_on
+
     @classmethod
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
         changes = [Change(**change) for change in config["changes"]]

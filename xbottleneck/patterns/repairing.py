@@ -1,5 +1,6 @@
 """`Audit.remove`: the repair, and the measurements before and after it."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -9,12 +10,15 @@ from torch import Tensor
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import DataError
+from xbottleneck.base.names import quote_all
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.splits import stratified
 from xbottleneck.data.task import UNKNOWN_CLASS, Task, task_of
+from xbottleneck.evaluation.image_history import ImageHistory, describe_history, with_rows
 from xbottleneck.patterns import removal
-from xbottleneck.patterns.labels import has_class, match_labels
+from xbottleneck.patterns.labels import as_marks, check_names, has_class, match_labels
 from xbottleneck.patterns.last_layer import LastLayer, logits_from
 from xbottleneck.patterns.places import Reader
 from xbottleneck.patterns.repaired import Change, Repaired
@@ -30,15 +34,17 @@ def remove(
     audit: AuditState,
     patterns: Sequence[Pattern],
     data: Data | None,
+    refit: bool,
     seed: int,
     device: DeviceLike,
     progress: bool,
 ) -> Repaired:
     classifier, task = FrozenClassifier.copying(audit), task_of(audit.many_labels)
-    inputs, (labels, fitted, measured) = (
-        audit.album.inputs if data is None else data.inputs,
-        _rows(audit, data, task, seed),
-    )
+    inputs = audit.require_album().inputs if data is None else data.inputs
+    labels, fitted, measured = _rows(audit, data, task, seed)
+    is_refitted = refit and data is not None and bool(task.is_known(labels[fitted]).any())
+    if is_refitted:
+        _require_every_class(audit.classes, labels[fitted])
     by_class: dict[int, list[Pattern]] = defaultdict(list)
     for pattern in patterns:
         by_class[audit.classes.index(pattern.class_name)].append(pattern)
@@ -55,80 +61,140 @@ def remove(
             features, before = torch.cat(parts), layer.weights()
             classes = labels.clone()
             decisions = task.decide(logits_from(features, before)).to(labels)
+            if data is not None:
+                check_names(audit.classes, labels[rows], decisions)
             classes[rows] = labels[rows].where(labels[rows] != UNKNOWN_CLASS, decisions)
             classes = audit.record.classes if data is None else classes
-            swaps = {}
-            for owner, own in by_class.items():
-                mine = fitted[has_class(classes[fitted], owner)]
-                ids = [pattern.id for pattern in own]
-                regions = removal.find_regions(reader, audit.dictionary, ids, mine, own[0].title)
-                hosts = removal.hosts_for(fitted, classes, owner, _SWAPS + _CHECKED_SWAPS, seed)
-                swaps[owner] = removal.swap(reader, layer, owner, *regions, hosts)
-                bar.advance(len(hosts))
-        taught = [one.only(slice(_SWAPS)) for one in swaps.values()]
-        is_refitted = data is not None and bool(task.is_known(labels[fitted]).any())
+            regions = {
+                owner: removal.find_regions(
+                    reader,
+                    audit.dictionary,
+                    [pattern.id for pattern in own],
+                    fitted[has_class(classes[fitted], owner)],
+                    own[0].title,
+                )
+                for owner, own in by_class.items()
+            }
+            # Every fourth image that has a pattern is kept for measuring, and never learnt from.
+            reserved = torch.cat([sources[1::4] for sources, _ in regions.values()])
+            is_learnt = ~torch.isin(fitted, reserved)
+            taught, checked = [], {}
+            for owner, (sources, masks) in regions.items():
+                held = torch.isin(sources, reserved)
+                hosts = removal.hosts_among(fitted[is_learnt], classes, owner, seed)
+                if held.all() or not len(hosts):
+                    raise DataError(
+                        "remove needs more images that have the pattern, and some of other classes."
+                    )
+                hosts = hosts[torch.arange(_SWAPS) % len(hosts)]
+                taught.append(
+                    removal.swap(reader, layer, owner, sources[~held], masks[~held], hosts)
+                )
+                hosts = removal.hosts_among(measured, classes, owner, seed)[:_CHECKED_SWAPS]
+                if held.any() and len(hosts):
+                    checked[owner] = removal.swap(
+                        reader, layer, owner, sources[held], masks[held], hosts
+                    )
+                bar.advance(_SWAPS + _CHECKED_SWAPS)
         if is_refitted:
-            given = features[: len(fitted)], fitted, labels, task, layer.layer.bias is not None
-            after = removal.refitted(before, taught, *given)
+            learnt = fitted[is_learnt]
+            given = features[: len(fitted)][is_learnt], learnt, labels, task
+            after = removal.refitted(before, taught, *given, layer.layer.bias is not None)
         else:
+            learnt = torch.cat([rows for one in taught for rows in (one.sources, one.hosts)])
             after = removal.projected(before, taught)
         layer.write(after)
         both = before, layer.weights()
+    classifier.trained_on = with_rows(classifier.trained_on, inputs, learnt)
+    names = {owner: ", ".join(pattern.title for pattern in own) for owner, own in by_class.items()}
+    held_features, truth = features[len(rows) - len(measured) :], labels[measured]
+    changes = _changes(audit, task, both, names, checked, held_features, truth)
+    notes = _notes(is_refitted, ImageHistory.of(audit, inputs, measured))
+    notes += [
+        f"Too few images have {titles} to hold any out, so its removal was not measured."
+        for owner, titles in names.items()
+        if owner not in checked
+    ]
+    return Repaired(classifier, audit.classes, changes, notes)
+
+
+def _changes(
+    audit: AuditState,
+    task: Task,
+    both: tuple[Tensor, Tensor],
+    titles: dict[int, str],
+    checked: dict[int, removal.Swaps],
+    held: Tensor,
+    truth: Tensor,
+) -> list[Change]:
+    """From the weights before and after, and the features and labels of the held-out images."""
 
     def change(what: str, x: Tensor, hits: Callable[[Tensor], Tensor]) -> Change:
         found = [hits(task.decide(logits_from(x, weights))).float() for weights in both]
         return Change(what, float(found[0].mean()), float(found[1].mean()), len(found[0]))
 
-    changes, held, truth = [], features[len(rows) - len(measured) :], labels[measured]
-    for owner, own in by_class.items():
-        name, titles = audit.classes[owner], ", ".join(pattern.title for pattern in own)
-        checked = swaps[owner].only(slice(_SWAPS, None))
-
-        def is_owner(decided: Tensor, owner: int = owner) -> Tensor:
-            return has_class(decided, owner)
-
-        changes.append(
-            change(f"Other classes, given {titles}, are called {name}", checked.pasted, is_owner)
-        )
-        changes.append(
-            change(f"{name} is recognised with {titles} covered", checked.without, is_owner)
-        )
+    changes = []
+    for owner, own in titles.items():
+        name, is_owner = audit.classes[owner], functools.partial(has_class, index=owner)
+        if swaps := checked.get(owner):
+            changes += [
+                change(f"Other classes, given {own}, are called {name}", swaps.pasted, is_owner),
+                change(f"{name} is recognised with {own} covered", swaps.without, is_owner),
+            ]
         if (mine := has_class(truth, owner)).any():
             changes.append(change(f"{name} is recognised as it is", held[mine], is_owner))
     if (known := truth != UNKNOWN_CLASS).any():
-        changes.append(change("Accuracy, all classes", held, lambda got: (got == truth)[known]))
-    old = task.decide(logits_from(held, before))
-    changes.append(
-        change("Decisions that are the original's", held, lambda got: (got == old).flatten())
-    )
-    repaired = Repaired(classifier, audit.classes, changes, _notes(is_refitted, fitted, measured))
-    repaired.trained_on = audit.decider.trained_on
-    return repaired
+        count, total = len(audit.classes) - len(_lacking(audit.classes, truth)), len(audit.classes)
+        which = "all classes" if count == total else f"only {count:,} of {total:,} classes"
+        changes.append(change(f"Accuracy, {which}", held, lambda got: (got == truth)[known]))
+    old = task.decide(logits_from(held, both[0]))
+    same = change("Decisions that are the original's", held, lambda got: (got == old).flatten())
+    return [*changes, same]
 
 
 def _rows(
     audit: AuditState, data: Data | None, task: Task, seed: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The labels, the rows to learn from, and those to measure on."""
+    """The labels, the rows to learn from, and others to measure on."""
     if data is None:
-        rows = audit.record.rows[torch.isin(audit.record.rows, audit.album.available())]
-        rows = sample(rows, None, seed)
-        return audit.record.labels, rows, rows[:_MOST_MEASURED]
-    labels, notes = match_labels(data, audit.classes, audit.many_labels)
-    if task.is_known(data.labels).any() and not task.is_known(labels).any():
-        raise DataError(f"None of the data's labels is a class of the model. {' '.join(notes)}")
-    fitted = data.rows("train" if "train" in data.splits else "all")
-    held = next((data.rows(name) for name in ("test", "val") if name in data.splits), fitted)
-    return labels.long(), sample(fitted, _MOST_FITTED, seed), sample(held, _MOST_MEASURED, seed)
+        labels, held = audit.record.labels, None
+        fitted = audit.record.rows[torch.isin(audit.record.rows, audit.require_album().available())]
+    else:
+        labels, notes = match_labels(data, audit.classes, audit.many_labels)
+        if task.is_known(data.labels).any() and not task.is_known(labels).any():
+            raise DataError(f"None of the data's labels is a class of the model. {' '.join(notes)}")
+        labels, fitted = labels.long(), data.rows("train" if "train" in data.splits else "all")
+        held = next((data.rows(name) for name in ("test", "val") if name in data.splits), None)
+    if held is None or torch.isin(held, fitted).any():
+        groups = None if data is None or data.groups is None else data.groups[fitted].tolist()
+        is_held = torch.from_numpy(stratified(labels[fitted].numpy(), seed, groups) == "test")
+        fitted, held = fitted[~is_held], fitted[is_held]
+    if not len(held):
+        raise DataError("remove needs enough images to hold some out, and measure the repair on.")
+    return labels, sample(fitted, _MOST_FITTED, seed), sample(held, _MOST_MEASURED, seed)
 
 
-def _notes(is_refitted: bool, fitted: Tensor, measured: Tensor) -> list[str]:
+def _lacking(names: Sequence[str], labels: Tensor) -> list[str]:
+    present = as_marks(labels, len(names)).any(0).tolist()
+    return [name for name, is_present in zip(names, present, strict=True) if not is_present]
+
+
+def _require_every_class(names: Sequence[str], labels: Tensor) -> None:
+    if lacking := _lacking(names, labels):
+        raise DataError(
+            f"The training images have none of the model's class {quote_all(lacking, 5)}, so a "
+            "refit would teach it never to name that. Give images of every class, under the "
+            "model's names; or pass refit=False, to only project the patterns out."
+        )
+
+
+def _notes(is_refitted: bool, history: ImageHistory) -> list[str]:
     notes = [
-        "These images may still have the pattern. Where it helped, a fall in accuracy is the price "
-        "of no longer using it; the gain shows on images without it."
+        f"No image behind these figures was used in the repair. The {len(history.seen):,} whole "
+        f"ones are, to the original model, {describe_history(history.counts)}.",
+        "They may still have the pattern. Where it helped, a fall in accuracy is the price of no "
+        "longer using it; the gain shows on images without it.",
     ]
     if not is_refitted:
         notes.append("With labelled data, the last layer is refitted too, which restores more.")
-    elif torch.isin(measured, fitted).any():
-        notes.append("The data has no held-out split, so accuracy is on the images of the refit.")
     return notes

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from xbottleneck.base.text import percent
 from xbottleneck.data.inputs import as_batch
-from xbottleneck.display.page import Headline, picture_uri
-from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.display.page import picture_uri
+from xbottleneck.evaluation.section import AccuracySection, ReportRequest
 from xbottleneck.patterns import marks, text
 from xbottleneck.patterns.findings import shares_of
 from xbottleneck.patterns.places import Reader
@@ -16,13 +15,14 @@ from xbottleneck.patterns.state import AuditState
 
 # These keep the page small. A suspect is always shown, with all of its crops.
 _MOST_PATTERNS, _CROPS, _CROP_SIDE = 400, 4, 104
-_POINTED_OUT = 3
+_POINTED_OUT, _MOST_MEASURED = 3, 2000
 
 
-class AuditSection(Section):
+class AuditSection(AccuracySection):
     def __init__(self, request: ReportRequest, audit: AuditState) -> None:
-        super().__init__(request)
-        self._audit, self.warnings = audit, list(audit.notes)
+        super().__init__(request, audit, _MOST_MEASURED)
+        self._audit = audit
+        self.warnings += audit.notes
         self._reader = Reader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
         suspects, confusions = audit.suspects, audit.confusions
         ranked = [(rank, p) for own in audit.by_class.values() for rank, p in enumerate(own)]
@@ -36,25 +36,21 @@ class AuditSection(Section):
             )
             for p in suspects[:_POINTED_OUT]
         ] + [(text.confusion(pair), "#confusions") for pair in confusions[:1]]
-        if len(request.data) == len(audit.record.labels):
+        if audit.is_of(request.data):
             each = [audit.images_with(pattern)[:4] for pattern in suspects]
             self.wanted = [[row for rows in zip(*each, strict=False) for row in rows]]
             self.wanted.append([row for pair in confusions for row in pair.rows[:3]])
-        self.overview = {
+        self.overview |= {
             "audit_remarks": text.remarks(audit),
             "suspect_count": len(suspects),
             "confusions": [(text.confusion(pair), pair.behind) for pair in confusions],
             "patterns_left_out": len(audit.patterns) - len(shown),
         }
-        if audit.accuracy is not None:
-            title = "of labels are right" if audit.many_labels else "of images get the right class"
-            remark = "Among the audited images, which may be those that it was trained on."
-            self.overview["figures"] = [Headline(percent(audit.accuracy), title, remark)]
         self.payload = {
             "audit": {
                 "format": marks.FORMAT,
                 "version": marks.VERSION,
-                "audit": marks.identity(audit),
+                "audit": audit.identity,
             },
             "patterns": list(map(_pattern, sorted(shown, key=lambda pattern: -pattern.share))),
             "suspects": [pattern.id for pattern in suspects],

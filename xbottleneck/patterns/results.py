@@ -7,7 +7,7 @@ from PIL import Image
 
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import printable, tidy
-from xbottleneck.patterns.album import Album, Box
+from xbottleneck.patterns.album import Box, Crops, shown
 from xbottleneck.patterns.findings import Spot
 
 
@@ -16,7 +16,7 @@ class Example:
     """Where a pattern is in one image. The image is read when `box` or `image` is asked for."""
 
     spot: Spot
-    _album: Album = field(repr=False, compare=False)
+    source: Crops = field(repr=False, compare=False)
 
     @property
     def row(self) -> int:
@@ -29,12 +29,12 @@ class Example:
 
         If the model's transform turns or warps the image, they are in those of the model's input.
         """
-        return self._album.box(self.spot)
+        return self.source.box(self.spot)
 
     @property
     def image(self) -> Image.Image:
         """What is in the box, with a side of 96 to 256 pixels."""
-        return self._album.crop(self.spot)
+        return shown(self.source.crop(self.spot))
 
     def to_dict(self) -> dict[str, Any]:
         return {"row": self.row, "box": list(self.box)}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
+from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, find_class
+from xbottleneck.evaluation.image_history import ImageHistory
+from xbottleneck.evaluation.runs import digest
 from xbottleneck.patterns.album import Album
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.labels import ClassLike
@@ -23,8 +26,27 @@ from xbottleneck.patterns.results import ConfusedPair, Pattern
 _MOST_CONFUSIONS = 5
 
 
+class Source(NamedTuple):
+    """What an audit was made from.
+
+    Attributes:
+        data: The `identity` of its inputs; None if it was saved before that was kept.
+        tensor_shape: Theirs.
+        knows_history: Whether the images that `Record.trained` lacks are known to be unseen.
+    """
+
+    data: str | None
+    tensor_shape: tuple[int, ...] | None
+    knows_history: bool
+
+
 class AuditState(Finished):
-    """An `Audit` without its text and pictures."""
+    """An `Audit` without its text and pictures.
+
+    Attributes:
+        album: Its images. A loaded audit has none.
+        identity: A pattern's id means something only within one audit.
+    """
 
     def __init__(
         self,
@@ -32,13 +54,18 @@ class AuditState(Finished):
         classes: Sequence[str],
         dictionary: Dictionary,
         record: Record,
-        album: Album,
+        album: Album | None,
         patterns: list[Pattern],
         notes: list[str],
+        source: Source,
+        identity: str | None = None,
     ) -> None:
         super().__init__(classifier, classes)
         self.dictionary, self.record, self.album = dictionary, record, album
-        self.patterns, self.notes = patterns, notes
+        self.patterns, self.notes, self.source = patterns, notes, source
+        self.identity = identity or digest(
+            [(p.class_name, p.examples[0].row, round(p.share, 3)) for p in patterns]
+        )
         self.eval()
 
     def __getitem__(self, name: ClassLike) -> list[Pattern]:
@@ -55,7 +82,23 @@ class AuditState(Finished):
 
     @property
     def setup(self) -> Setup:
-        return self.setup_for(self.album.inputs.tensor_shape is not None)
+        return self.setup_for(self.source.tensor_shape is not None)
+
+    def is_of(self, data: Data) -> bool:
+        """Whether these are the audited images, in the same order."""
+        return len(data) == len(self.record.labels) and data.inputs.identity() == self.source.data
+
+    def require_album(self) -> Album:
+        if self.album is None:
+            raise UsageError(
+                "A saved audit holds only crops, so this needs the images. Give their folder."
+            )
+        return self.album
+
+    @property
+    def image_history(self) -> ImageHistory:
+        seen = torch.isin(self.record.rows, self.record.trained)
+        return ImageHistory(seen, self.source.knows_history)
 
     @property
     def suspects(self) -> list[Pattern]:
@@ -77,9 +120,18 @@ class AuditState(Finished):
     @property
     def accuracy(self) -> float | None:
         """The model's, on the audited images that have a label."""
-        labels, decisions = (one[self.record.rows] for one in self.record[1:3])
+        return self._accuracy(self.record.rows)
+
+    @property
+    def held_out_accuracy(self) -> float | None:
+        """The same without those that it is known to have been trained on, if there are any."""
+        history = self.image_history
+        return self._accuracy(self.record.rows[~history.seen]) if history.is_mixed else None
+
+    def _accuracy(self, rows: Tensor) -> float | None:
+        labels, decisions = self.record.labels[rows], self.record.decisions[rows]
         known = labels != UNKNOWN_CLASS
-        return float((labels == decisions)[known].float().mean()) if known.any() else None
+        return float((labels == decisions)[known].double().mean()) if known.any() else None
 
     def pattern(self, given: Pattern | int) -> Pattern:
         """One of this audit's patterns, from itself or from its id."""
@@ -90,7 +142,10 @@ class AuditState(Finished):
                 f"to {len(self.patterns) - 1}."
             )
         own = self.patterns[index]
-        if isinstance(given, Pattern) and given.examples[:1] != own.examples[:1]:
+        if isinstance(given, Pattern) and (given.class_name, given.share) != (
+            own.class_name,
+            own.share,
+        ):
             raise UsageError(f"{given!r} is from another audit.")
         return own
 
@@ -131,6 +186,8 @@ class AuditState(Finished):
         """Everything but the pictures, ready for JSON."""
         return {
             "images": len(self.record.rows),
+            "image_history": self.image_history.counts,
+            "held_out_accuracy": self.held_out_accuracy,
             "accuracy": self.accuracy,
             "stability": self.stability,
             "suspects": [pattern.id for pattern in self.suspects],

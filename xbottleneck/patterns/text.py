@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from xbottleneck.base.names import printable
+from xbottleneck.base.names import printable, without_paths
 from xbottleneck.base.text import percent, signed, table_text
+from xbottleneck.evaluation.image_history import describe_history
 from xbottleneck.patterns.results import ConfusedPair, Pattern
 from xbottleneck.patterns.state import AuditState
 
@@ -55,19 +56,26 @@ def pattern_rows(patterns: Sequence[Pattern]) -> list[list[str]]:
 def confusion(pair: ConfusedPair) -> str:
     why = f", mostly for {pair.behind.title}" if pair.behind else ""
     return printable(
-        f"{pair.true_class} is called {pair.predicted_class} in {pair.mistakes:,} of its images "
-        f"({pair.rate:.0%}){why}."
+        f"{pair.true_class} is called {pair.predicted_class} in {pair.mistakes:,} of its audited "
+        f"images ({pair.rate:.0%}){why}."
     )
 
 
 def remarks(audit: AuditState) -> list[str]:
     stability, accuracy = audit.stability, audit.accuracy
+    counts, held_out = audit.image_history.counts, audit.held_out_accuracy
     right = "" if accuracy is None else f" The model is right on {percent(accuracy)} of them."
+    if held_out is not None:
+        right = (
+            f" The model is right on {percent(held_out)} without those that it was trained on, and "
+            f"on {percent(accuracy)} with them."
+        )
     return [
-        f"{len(audit.patterns):,} patterns were found in {len(audit.record.rows):,} images.{right}",
+        f"{len(audit.patterns):,} patterns were found in {len(audit.record.rows):,} images, "
+        f"{describe_history(counts)}.{right}",
         f"They come back with an overlap of {stability['seeds']:.0%} from another seed, and of "
         f"{stability['halves']:.0%} from half of the images.",
-        *map(printable, audit.notes),
+        *(printable(without_paths(note)) for note in audit.notes),
         CAUTION,
     ]
 

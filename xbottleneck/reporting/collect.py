@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import nn
@@ -14,24 +15,24 @@ from torch import nn
 from xbottleneck.api.evaluating import evaluate
 from xbottleneck.api.holding import held
 from xbottleneck.api.protocol import require_model
-from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.classifier import ClassifierHolder, FrozenClassifier
+from xbottleneck.backbone.probing import same_output
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.choices import Choice, ChoiceLike, choose_all
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import UsageError, XBottleneckWarning, warn
-from xbottleneck.base.files import write_file
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.classes import are_unnamed
-from xbottleneck.data.dataset import image_shape
+from xbottleneck.data.dataset import Data, image_shape
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.debate.model import Debater, check_beside
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.patterns.model import Audit
 from xbottleneck.reporting.page import make_cases, report_page
-from xbottleneck.reporting.rendering import html_target
+from xbottleneck.reporting.rendering import page_output
 from xbottleneck.saliency.libragrad import default_explainer
 from xbottleneck.saliency.report import MapSection
 
@@ -47,6 +48,8 @@ def report(
     images: int = 50,
     split: str = "test",
     title: str = "Why the model decided",
+    file_names: bool = True,
+    overwrite: bool = False,
     seed: int = 0,
     cache: CacheLike = True,
     progress: bool = True,
@@ -59,19 +62,22 @@ def report(
             concept model shows both.
         data: The overview is measured on its ``split``.
         path: The file to write.
-        debate: A debate to show beside ``model``.
+        debate: A debate of ``model``, or of the classifier that it mimics, to show beside it.
         audit: Likewise, an audit.
         baselines: Explainers to show, as for `compare`. Empty for none. By default
             ``"libragrad"`` for a transformer, and else ``"gradcam"``.
         images: How many to show. Up to half are mistakes, or have a suspect pattern.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
         title: The page's heading.
+        file_names: False calls each image by a checksum, in case its file's name is private.
+            `load_images` finds the images of a download by those too.
+        overwrite: Replace whatever is there, and not only an unedited output of this kind.
         seed: For the choice of images, and whatever else is random.
         cache: As for `fit`.
         progress: Show progress bars on standard error.
         device: As for `fit`.
     """
-    target = html_target(path)
+    output = page_output(path, "report", overwrite)
     check_beside(model, debate)
     if not isinstance(audit, Audit | None):
         raise UsageError(f"audit= takes what xb.audit gives; got {type(audit).__name__}.")
@@ -81,11 +87,14 @@ def report(
     rows = sample(data.rows(split), None, check_seed(seed)).tolist()
     choices = None if baselines is None else choose_all("explainers", baselines)
     image_shape(data)
-    model, data = held(model, data, device, progress)
+    model, data = held(model, data, device, progress, (audit, debate))
     shown, classifier = model.decider, FrozenClassifier.copying(model.decider)
+    for name, other in (("audit", audit), ("debate", debate)):
+        if other not in (None, model):
+            _check_same_model(name, cast(ClassifierHolder, other), classifier, data)
     given = [one for one in dict.fromkeys((shown, model, audit, debate)) if one is not None]
     measure = functools.partial(evaluate, seed=seed, cache=cache, progress=progress)
-    request = ReportRequest(classifier, data, split, seed, cache, progress, measure)
+    request = ReportRequest(shown, classifier, data, split, seed, cache, progress, measure)
 
     def page() -> bytes:
         with ExitStack() as stack, torch.inference_mode(False), _noting_warnings() as notes:
@@ -98,16 +107,37 @@ def report(
                 [Choice(default_explainer(classifier, first), {})] if choices is None else choices
             )
             sections += [MapSection(request, shown, maps)] if maps else []
-            cases = list(
-                make_cases(request, sections, _worth_seeing(rows, sections, count), classes)
-            )
+            chosen = _worth_seeing(rows, sections, count)
+            cases = list(make_cases(request, sections, chosen, classes, file_names))
         notes += data.notes
         if are_unnamed(classes) and not are_unnamed(data.classes):
             notes.append("The model's classes have no names, so they are shown by number.")
         setup = shown.setup_for(data.inputs.tensor_shape is not None)
         return report_page(request, sections, cases, setup, title, notes)
 
-    return write_file(target, page)
+    return output.write(page)
+
+
+def _check_same_model(
+    name: str, other: ClassifierHolder, shown: FrozenClassifier, data: Data
+) -> None:
+    """It must have the weights of the model that is shown, or of that which this mimics."""
+    candidates: list[nn.Module] = [shown]
+    if getattr(shown.wrapped, "mimic", False):
+        original = shown.backbone.net
+        candidates.append(original if isinstance(original, WrappedModel) else shown.backbone)
+    item = data.inputs[0]
+    ours, theirs = (as_batch([item], one.backbone).float().cpu() for one in (shown, other))
+    if not any(map(other.classifier.has_weights_of, candidates)):
+        raise UsageError(
+            f"{name}= is of another model than this one, so it would say nothing of it. Make one "
+            "of this model, or give it a report of its own."
+        )
+    if not same_output(ours, theirs, 1e-3):
+        raise UsageError(
+            f"{name}= has this model's weights, but was made with other preprocessing. Make it "
+            "again, or give it a report of its own."
+        )
 
 
 def _worth_seeing(rows: list[int], sections: Sequence[Section], count: int) -> list[int]:

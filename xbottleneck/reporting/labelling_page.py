@@ -12,7 +12,6 @@ from torch import nn
 from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.devices import DeviceLike
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.files import write_file
 from xbottleneck.base.names import tidy
 from xbottleneck.data.alignment import align
 from xbottleneck.data.as_data import DataLike, as_data
@@ -21,10 +20,9 @@ from xbottleneck.data.tables.corrections import corrections_layout
 from xbottleneck.display.page import describe, picture_uri
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.labelling.choosing import choose_images
-from xbottleneck.labelling.table import image_names
 from xbottleneck.labelling.wording import WordsLike, as_words
 from xbottleneck.reporting.page import truths
-from xbottleneck.reporting.rendering import html_target, render, storage_id
+from xbottleneck.reporting.rendering import page_output, render, storage_id
 
 _SIDE = 720
 
@@ -38,6 +36,8 @@ def label(
     images: int = 40,
     check: int = 20,
     backbone: nn.Module | None = None,
+    file_names: bool = True,
+    overwrite: bool = False,
     seed: int = 0,
     device: DeviceLike = "auto",
     cache: CacheLike = True,
@@ -56,10 +56,14 @@ def label(
         check: How many validation images to draw at random, to check the concepts with.
         backbone: Whose features tell the kinds apart: best the one that you will fit on. By default
             the model-labelled concepts do, or else the colours.
+        file_names: False calls each image by a checksum, in case its file's name is private.
+            `load_images` finds the images of a download by those too.
+        overwrite: Replace whatever is there, and not only an unedited output of this kind.
         seed: For both choices.
         device, cache, progress: As for `fit`.
     """
-    target, data = html_target(path), as_data(data, progress=progress)
+    output = page_output(path, "labelling page", overwrite)
+    data = as_data(data, progress=progress)
     if concepts is not None:
         data = align(data, as_words(concepts, data.concepts).concepts, data.classes)
     named = list(dict.fromkeys(map(tidy, [places] if isinstance(places, str) else places)))
@@ -69,7 +73,7 @@ def label(
     taught, checked = choose_images(
         data, *counts, backbone, check_seed(seed), device, cache, progress
     )
-    rows, names, many = torch.cat([taught, checked]), image_names(data), data.task.many_labels
+    rows, names, many = torch.cat([taught, checked]), data.inputs.names(), data.task.many_labels
     if not len(rows):
         raise UsageError("There is no image left to label. Raise images= or check=.")
     suggested, truth = (
@@ -82,7 +86,8 @@ def label(
     def case(at: int, row: int) -> dict[str, Any]:
         image = data.inputs[row]
         assert isinstance(image, Image.Image)
-        about = {"name": names[row], "size": image.size, "picture": picture_uri(image, _SIDE)}
+        name = names[row] if file_names else data.inputs.alias(row)
+        about = {"name": name, "size": image.size, "picture": picture_uri(image, _SIDE)}
         return (
             about | truth(row) | {"suggested": suggested[at].tolist(), "isCheck": at >= len(taught)}
         )
@@ -105,4 +110,4 @@ def label(
         }
         return render("label.html", "parts corrections groups labelling", variables)
 
-    return write_file(target, page)
+    return output.write(page)

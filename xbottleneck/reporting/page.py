@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.errors import DataError, warn
-from xbottleneck.base.names import key
+from xbottleneck.base.names import key, without_paths
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
@@ -22,7 +22,6 @@ from xbottleneck.data.tables.corrections import corrections_layout
 from xbottleneck.data.task import UNKNOWN_CLASS, task_of
 from xbottleneck.display.page import picture_uri
 from xbottleneck.evaluation.section import ReportRequest, Section
-from xbottleneck.labelling.table import image_names
 from xbottleneck.reporting.rendering import render, storage_id
 
 _SCRIPTS = (
@@ -41,10 +40,14 @@ _EMPTY_CASE: dict[str, Any] = {
 
 
 def make_cases(
-    request: ReportRequest, sections: Sequence[Section], rows: list[int], classes: list[str]
+    request: ReportRequest,
+    sections: Sequence[Section],
+    rows: list[int],
+    classes: list[str],
+    file_names: bool,
 ) -> Iterator[dict[str, Any]]:
     """What the page shows of each image."""
-    data, names, backbone = request.data, image_names(request.data), request.classifier.backbone
+    data, names, backbone = request.data, request.data.inputs.names(), request.classifier.backbone
     truth = truths(data, classes, request.classifier.many_labels)
     with progress_bar("Explaining images", len(rows), request.progress) as bar:
         for start in range(0, len(rows), _CHUNK):
@@ -59,7 +62,8 @@ def make_cases(
                 if "logits" not in case:
                     with torch.no_grad():
                         case["logits"] = request.classifier.logits(x)[0].tolist()
-                yield case | truth(row) | {"name": names[row], "picture": picture_uri(picture)}
+                name = names[row] if file_names else data.inputs.alias(row)
+                yield case | truth(row) | {"name": name, "picture": picture_uri(picture)}
                 bar.advance()
 
 
@@ -110,13 +114,13 @@ def report_page(
         "colours": colours[:, :3].flatten().tolist(),
         "cases": cases,
     }
+    warnings = notes + [warning for one in sections for warning in one.warnings]
     variables = {
         "title": title,
         "setup": str(setup),
         "split": request.split,
-        "size": len(request.data.rows(request.split)),
         "has_files": request.data.paths is not None,
-        "warnings": list(dict.fromkeys(notes + [w for one in sections for w in one.warnings])),
+        "warnings": list(dict.fromkeys(map(without_paths, warnings))),
         "pointers": sorted(
             (p for one in sections for p in one.pointers), key=lambda p: "#pattern" not in p[1]
         )[:_MOST_POINTERS],

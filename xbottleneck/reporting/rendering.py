@@ -13,15 +13,18 @@ import markupsafe
 
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import printable
+from xbottleneck.base.outputs import Output
 from xbottleneck.base.version import __version__
 from xbottleneck.data.dataset import Data
 
 
-def html_target(path: str | os.PathLike[str]) -> Path:
+def page_output(path: str | os.PathLike[str], kind: str, overwrite: bool) -> Output:
     target = Path(path).expanduser()
     if target.is_dir():
         raise UsageError(f"{target} is a folder. Name the file, such as {target / 'report.html'}.")
-    return target
+    if target.suffix.lower() not in (".html", ".htm", ""):
+        raise UsageError(f"The {kind} is a web page, so name an .html file; got {target}.")
+    return Output(target, kind, overwrite)
 
 
 def storage_id(data: Data, *about: object) -> str:

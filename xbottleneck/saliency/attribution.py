@@ -33,10 +33,9 @@ from xbottleneck.saliency.baselines import as_baselines
 from xbottleneck.saliency.contrast import Contrast
 from xbottleneck.saliency.gradients import batch_size
 from xbottleneck.saliency.request import CheckedMaps, Explainer, Request, Shares
-from xbottleneck.saliency.results import Attribution
+from xbottleneck.saliency.results import Attribution, Maps
 from xbottleneck.saliency.targets import choose_targets, names_of
 
-MOST_ERROR = 0.05
 _ROUNDING = "Rounding may be the cause: try the model in float32, without autocast."
 
 
@@ -97,12 +96,10 @@ def attribute(
         found = run_explainer(
             method, explainer, score, batch, targets, baselines, seed, rivals, _is_folder(x)
         )
-    maps, values, error, targets, rivals = (_to(one, home) for one in (*found, targets, rivals))
+    targets, rivals = _to(targets, home), _to(rivals, home)
     return Attribution(
         method=method,
-        maps=maps,
-        values=values,
-        completeness_error=error,
+        **{name: _to(one, home) for name, one in found._asdict().items()},
         target=targets,
         target_names=names_of(score, targets),
         images=[
@@ -148,7 +145,7 @@ def run_explainer(
     seed: int,
     rival: Tensor | None = None,
     share: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Maps:
     """The maps; and, where the method has them, its values and their relative error.
 
     Args:
@@ -172,25 +169,29 @@ def run_explainer(
         return torch.cat([getattr(answer, field) for answer in answers]).detach().float()
 
     if isinstance(answers[0], Tensor):
-        return torch.cat(answers).detach().float().to(x.device), None, None
+        return Maps(torch.cat(answers).detach().float().to(x.device))
     if isinstance(answers[0], CheckedMaps):
         maps, values, sums = joined("maps"), None, joined("sums")
     else:
         values = joined("values")
         maps, sums = values.sum(1), values.double().sum((1, 2, 3))
     if answers[0].total is None:
-        return maps.to(x.device), _to(values, x.device), None
+        return Maps(maps.to(x.device), _to(values, x.device))
     total = joined("total")
-    error = ((sums - total).abs() / total.abs().clamp(min=1e-12)).float()
-    if (error > MOST_ERROR).any():
+    scale = total.abs().clamp(min=1e-12)
+    error = ((sums - total).abs() / scale).float()
+    is_sampled = getattr(answers[0], "standard_error", None) is not None
+    noise = joined("standard_error") / scale if is_sampled else None
+    found = Maps(*(_to(one, x.device) for one in (maps, values, error, noise)))
+    if misses := list(filter(None, found.misses)):
         is_rounded = x.dtype.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
         warn(
             f"The values of {quote(name)} do not sum to the change in the score: they miss by more "
-            f"than 5% on {int((error > MOST_ERROR).sum())} of {len(x)} inputs, and by up to "
-            f"{float(error.max()):.0%}. {_ROUNDING if is_rounded else answers[0].advice}",
+            f"than 5% on {len(misses)} of {len(x)} inputs, and by up to "
+            f"{max(misses):.0%}. {_ROUNDING if is_rounded else answers[0].advice}",
             MapWarning,
         )
-    return maps.to(x.device), _to(values, x.device), error.to(x.device)
+    return found
 
 
 def _requests(x: Tensor, target: Tensor, rival: Tensor | None) -> Iterator[slice]:

@@ -27,24 +27,28 @@ from xbottleneck.base.errors import (
     XBottleneckWarning,
     first_line,
 )
-from xbottleneck.base.names import quote
+from xbottleneck.base.names import quote, without_paths
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data, image_shape
 from xbottleneck.data.inputs import digest
 from xbottleneck.data.pictures import as_picture
+from xbottleneck.evaluation import runs
 from xbottleneck.evaluation.runs import Record, RunFolder
 from xbottleneck.evaluation.scoring import choose_metrics
-from xbottleneck.saliency.attribution import MOST_ERROR, run_explainer
+from xbottleneck.saliency.attribution import run_explainer
 from xbottleneck.saliency.baselines import as_baselines
 from xbottleneck.saliency.comparison import Comparison, Row
 from xbottleneck.saliency.masks import mask_files, object_mask
 from xbottleneck.saliency.plots import visible
+from xbottleneck.saliency.request import MOST_ERROR
+from xbottleneck.saliency.results import Maps
 from xbottleneck.saliency.trial import MapTrial
 from xbottleneck.setup_check.check import check_classifier
 
 _CHUNK, _SHOWN, _SHOWN_SIDE = 10, 6, 112
+_SUMMARIES = ("comparison.csv", "comparison.json", "comparison.png")
 
 
 def compare(
@@ -59,6 +63,7 @@ def compare(
     reference: str = "gradcam",
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     progress: bool = True,
     device: DeviceLike = "auto",
 ) -> Comparison:
@@ -77,6 +82,7 @@ def compare(
         seed: For the choice of images, and for the explainers.
         out: A folder for the table, as CSV and JSON, and the picture. Finished work is kept there,
             so the same call goes on after an interruption.
+        overwrite: Replace whatever is there, and not only an unedited output of this kind.
         progress: Show a progress bar on standard error.
         device: As for `fit`.
     """
@@ -90,7 +96,7 @@ def compare(
     measures, pool = choose_metrics(metrics, MapTrial), data.rows(split)
     rows = sample(pool, check_count("images", images), check_seed(seed)).tolist()
     files = {} if masks is None else mask_files(data, rows, Path(masks).expanduser())
-    run_folder, found = None if out is None else RunFolder(out), []
+    run_folder, found = None if out is None else RunFolder(out, _SUMMARIES, overwrite), []
     shape = image_shape(data)
 
     total = len(named) * len(choices) * len(rows)
@@ -107,13 +113,15 @@ def compare(
             parallel.sync_weights(score.to(choose_device(device, score)))
             job = _Job(score, own_data[model], files, measures, seed, run_folder)
             for choice in choices:
-                (name, options), label = choice, choice.label
+                (name, options), label = choice, without_paths(choice.label)
                 bar.advance(0, f"{label} on {model}")
                 try:
                     found.append(job.row(model, label, name, options, rows, bar.advance))
                 except Exception as error:
                     if explainers is not None or not isinstance(error, NotApplicable):
-                        found.append(Row(model, label, failure=first_line(error) + "."))
+                        found.append(
+                            Row(model, label, failure=without_paths(first_line(error)) + ".")
+                        )
     directions = {name: getattr(metric, "higher_wins", None) for name, metric in measures.items()}
     setups = {name: one.setup(shape is not None) for name, one in classifiers.items()}
     result = Comparison(found, directions, rows, reference, setups)
@@ -121,7 +129,7 @@ def compare(
         run_folder.write("comparison.csv", result.to_csv())
         run_folder.write("comparison.json", json.dumps(result.to_dict(), indent=1))
         if any(row.pictures for row in found):
-            result.plot(run_folder.folder / "comparison.png")
+            result.plot(run_folder.folder / "comparison.png", overwrite=overwrite)
     return result
 
 
@@ -158,11 +166,9 @@ class _Job:
         baseline, chunks, pictures = options.pop("baseline", None), [], []
         explainer = make("explainers", Choice(name, options))
 
-        def explain(
-            score: FrozenClassifier, x: Tensor, target: Tensor
-        ) -> tuple[Tensor, Tensor | None]:
+        def explain(score: FrozenClassifier, x: Tensor, target: Tensor) -> Maps:
             baselines = as_baselines(baseline, x, backbone, self.seed)
-            return run_explainer(name, explainer, score, x, target, baselines, self.seed)[::2]
+            return run_explainer(name, explainer, score, x, target, baselines, self.seed)
 
         def chunk(start: int) -> tuple[Record, list[Any]]:
             own, shown = rows[start : start + _CHUNK], []
@@ -174,7 +180,11 @@ class _Job:
             )
             given = as_baselines(baseline, x[:1], backbone, self.seed)
             content = _digest(x, masks, *([] if given is None else [given]))
-            settings = {"model": self.identity, "explainer": name, "options": repr(options)}
+            settings = {
+                "model": self.identity,
+                "explainer": name,
+                "options": runs.digest(repr(options)),
+            }
             settings |= {"metrics": repr(list(self.measures)), "content": content}
             settings |= {"part": f"{start} with seed {self.seed}"}
             trial = functools.partial(
@@ -222,5 +232,4 @@ class _Job:
         size = [min(side, _SHOWN_SIDE) for side in trial.maps.shape[1:]]
         small = functional.adaptive_avg_pool2d(trial.maps[:_SHOWN].relu().cpu(), size).numpy()  # type: ignore[arg-type]
         shown = [(255 * visible(heat)).astype(int).tolist() for heat in small if trial.is_first]
-        errors = [] if trial.completeness_error is None else trial.completeness_error.tolist()
-        return {"values": values, "notes": notes, "errors": errors, "shown": shown}
+        return {"values": values, "notes": notes, "errors": trial.misses, "shown": shown}

@@ -118,7 +118,7 @@ class Comparison:
     def to_csv(self) -> str:
         return records_csv(self.records())
 
-    def plot(self, path: PathLike | None = None) -> Figure:
+    def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> Figure:
         """Draw the first few images, with a row of maps for each explainer."""
         rows = [row for row in self.rows if row.pictures]
         if not rows:
@@ -126,7 +126,7 @@ class Comparison:
         cells = [[image for image, _ in rows[0].pictures], *(row.overlays() for row in rows)]
         labels = ["", *(f"{row.explainer}\n{row.model}" for row in rows)]
         titles = [f"row {row}" for row in self.images[: len(cells[0])]]
-        return canvas.plot(lambda figure: draw_grid(figure, titles, labels, cells), path)
+        return canvas.plot(lambda figure: draw_grid(figure, titles, labels, cells), path, overwrite)
 
     def __repr__(self) -> str:
         return comparison_text(**self.to_dict())

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from xbottleneck.base.devices import widest_float
 from xbottleneck.base.errors import NotApplicable
+from xbottleneck.saliency.request import MOST_ERROR
 
 _ELEMENTWISE = frozenset(
     {"relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"}
@@ -25,6 +26,11 @@ _ELEMENTWISE = frozenset(
 )
 _PRODUCTS = frozenset({"mul", "multiply", "rmul", "imul"})
 _POOLS = frozenset({"max_pool2d", "adaptive_max_pool2d"})
+_NO_RULE = frozenset(
+    {"layer_norm", "group_norm", "rms_norm", "instance_norm"}
+    | {"scaled_dot_product_attention", "multi_head_attention_forward"}
+)
+_INSTEAD = 'Use "libragrad", "integrated_gradients" or "lime"'
 _SMALLEST = 1e-7
 
 
@@ -65,6 +71,8 @@ class _Rules(TorchFunctionMode):
         if not _varies(first) and name != "lerp":
             return function(*arguments, **options)
         assert isinstance(first, Tensor)
+        if name in _NO_RULE:
+            raise NotApplicable(f"DeepLIFT has no rule for this model's {name}. {_INSTEAD}")
         rest, in_place = arguments[1:], name == "imul" or full == f"{name}_"
         if name in _ELEMENTWISE and not any(map(_varies, rest)):
             in_place = in_place or bool(options.get("inplace"))
@@ -151,4 +159,11 @@ def deeplift(
             rules.is_noting = False
             after = score(inputs)
         (multipliers,) = torch.autograd.grad(after.gather(1, target[:, None]).sum(), inputs)
-    return multipliers * (x - baseline), (after.detach() - before).gather(1, target[:, None])[:, 0]
+    values = multipliers * (x - baseline)
+    after, before = (one.detach().gather(1, target[:, None])[:, 0] for one in (after, before))
+    # The rules are exact, so in full precision a miss shows a nonlinear call that has none.
+    is_rounded = x.dtype.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
+    misses = (values.flatten(1).sum(1) - (after - before)).abs()
+    if not is_rounded and (misses > MOST_ERROR * (after.abs() + before.abs())).any():
+        raise NotApplicable(f"DeepLIFT has no rule for some step of this model. {_INSTEAD}")
+    return values, after - before

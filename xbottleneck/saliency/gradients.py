@@ -1,7 +1,10 @@
 """Grad-CAM, DeepLIFT, DeepSHAP, GradientSHAP and Integrated Gradients."""
 
 import copy
+import functools
 import importlib
+import itertools
+import math
 import warnings
 from typing import Any
 
@@ -9,14 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.checks import check_choice, check_count, check_number
 from xbottleneck.base.errors import MapWarning, NotApplicable, UsageError, first_line, warn
 from xbottleneck.base.seeding import seeded
 from xbottleneck.saliency.deeplift import deeplift
-from xbottleneck.saliency.request import Request, Shares, require_python
+from xbottleneck.saliency.request import MOST_ERROR, Request, Shares, require_python
 
 _VALUES_AT_ONCE = 4 * 3 * 224 * 224
 _FLAT_COLOURS = 8
+_FIRST_PIECES, _STEPS_IN_A_PIECE = 4, 4
 
 
 def captum() -> Any:
@@ -111,15 +116,7 @@ class DeepLift:
             own, change = method(score, x[rows], baselines[rows, pairs % count], target[rows])
             values.index_add_(0, rows, own.to(values))
             total.index_add_(0, rows, change.to(total))
-        advice = (
-            'Use rules="full".'
-            if self._is_stock
-            else (
-                "It has no rules for attention or LayerNorm. "
-                'Use "libragrad", "integrated_gradients" with many steps, or "lime".'
-            )
-        )
-        return Shares(values / count, total / count, advice)
+        return Shares(values / count, total / count, 'Use rules="full".' * self._is_stock)
 
 
 class DeepShap(DeepLift):
@@ -156,27 +153,69 @@ def _stock_deeplift(
 
 
 class IntegratedGradients:
-    """Sundararajan et al. (2017), at ``steps`` points of the straight path from the baseline."""
+    """Sundararajan et al. (2017), along the straight path from the baseline.
+
+    Args:
+        steps: How many points of the path to take. By default, as many as the sum rule needs, up to
+            ``most_steps`` for each input.
+    """
 
     title, description = "Integrated Gradients", "gradients along the path from a baseline"
 
-    def __init__(self, steps: int = 32) -> None:
-        self._steps = check_count("steps", steps, 2)
+    def __init__(self, steps: int | None = None, most_steps: int = 1024) -> None:
+        self._steps = None if steps is None else check_count("steps", steps, 2)
+        self._most = check_count("most_steps", most_steps, _FIRST_PIECES * _STEPS_IN_A_PIECE)
 
     def __call__(self, request: Request) -> Shares:
         x, baseline = request.x, one_baseline(request)
-        values = (
-            captum()
-            .IntegratedGradients(request.score.quickly)
-            .attribute(
-                x,
-                baseline,
-                request.target,
-                n_steps=self._steps,
-                internal_batch_size=max(len(x), batch_size(x)),
-            )
-        )
-        return Shares(values.to(x), _change(request, baseline[:, None]), "Raise steps.")
+        if self._steps is None:
+            each = zip(x, baseline, request.target.tolist(), strict=True)
+            values = torch.stack([self._refined(request.score, *one) for one in each])
+        else:
+            values = _integrated(request.score, x, baseline, request.target, self._steps)
+        advice = f"Raise {'most_steps' if self._steps is None else 'steps'}."
+        return Shares(values, _change(request, baseline[:, None]), advice)
+
+    def _refined(self, score: FrozenClassifier, x: Tensor, baseline: Tensor, target: int) -> Tensor:
+        """Cut the path into pieces, and halve those that miss their own change in the score most.
+
+        The pieces' misses must be small in their root sum of squares too, and not only in their
+        sum, which can be small by luck.
+        """
+
+        def point(share: float) -> Tensor:
+            return baseline.lerp(x, share)
+
+        @functools.cache
+        def score_at(share: float) -> float:
+            with torch.no_grad():
+                return float(score(point(share)[None])[0, target])
+
+        pieces: dict[tuple[float, float], tuple[Tensor, float]] = {}
+        new = list(itertools.pairwise(torch.linspace(0, 1, _FIRST_PIECES + 1).tolist()))
+        allowed, left = MOST_ERROR * abs(score_at(1) - score_at(0)), self._most
+        while new:
+            starts, ends = (torch.stack(list(map(point, side))) for side in zip(*new, strict=True))
+            found = _integrated(score, ends, starts, target, _STEPS_IN_A_PIECE)
+            for (start, end), values in zip(new, found, strict=True):
+                miss = float(values.float().sum()) - (score_at(end) - score_at(start))
+                pieces[start, end] = values, miss
+            left -= len(new) * _STEPS_IN_A_PIECE
+            misses, new = [miss for _, miss in pieces.values()], []
+            is_off = max(abs(sum(misses)), math.hypot(*misses)) > allowed
+            if is_off and left >= 2 * _STEPS_IN_A_PIECE:
+                start, end = max(pieces, key=lambda piece: abs(pieces[piece][1]))
+                del pieces[start, end]
+                new = [(start, (start + end) / 2), ((start + end) / 2, end)]
+        return torch.stack([values for values, _ in pieces.values()]).sum(0)
+
+
+def _integrated(
+    score: FrozenClassifier, x: Tensor, baseline: Tensor, target: Tensor | int, steps: int
+) -> Tensor:
+    method, size = captum().IntegratedGradients(score.quickly), max(len(x), batch_size(x))
+    found = method.attribute(x, baseline, target, n_steps=steps, internal_batch_size=size)
+    return found.detach().to(x)
 
 
 class GradientShap:
@@ -200,11 +239,18 @@ class GradientShap:
         method, baselines = captum().GradientShap(request.score.quickly), many_baselines(request)
         values = torch.zeros_like(request.x, dtype=torch.float32)
         counts = [len(part) for part in torch.arange(self._samples).split(batch_size(request.x))]
+        errors = values.new_zeros(len(values))
         for row, seed in enumerate(request.seeds):
-            x, target = request.x[row, None], int(request.target[row])
+            x, target, sums = request.x[row, None], int(request.target[row]), []
             with seeded(seed, request.x.device):  # Captum draws from the global generators
-                for count in counts:  # Captum would put every sample in one batch
-                    drawn = method.attribute(x, baselines[row], count, self._noise, target)
-                    values[row] += drawn[0].detach() * count / self._samples
-        advice = 'It is complete only on average: raise samples, or use "deepshap".'
-        return Shares(values, _change(request, baselines), advice)
+                for count in counts:
+                    # One sample for each copy, since Captum gives only the mean of an input's.
+                    copies = x.repeat(count, 1, 1, 1)
+                    drawn = method.attribute(
+                        copies, baselines[row], 1, self._noise, target
+                    ).detach()
+                    values[row] += drawn.float().sum(0) / self._samples
+                    sums.append(drawn.float().sum((1, 2, 3)))
+            errors[row] = torch.cat(sums).std(correction=int(self._samples > 1))
+        advice = 'Raise samples, or use "integrated_gradients".'
+        return Shares(values, _change(request, baselines), advice, errors / self._samples**0.5)

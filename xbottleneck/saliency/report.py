@@ -14,6 +14,7 @@ from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.saliency.attribution import attribute
 from xbottleneck.saliency.comparing import compare
 from xbottleneck.saliency.plots import visible
+from xbottleneck.saliency.results import Maps
 
 _MOST_MEASURED = 20
 _CONTROL = Choice("random", {})
@@ -52,14 +53,16 @@ class MapSection(Section):
             name, options = choice
             with warnings.catch_warnings(action="ignore", category=MapWarning):  # shown by each map
                 result = attribute(self._model, items, name, seed=self.request.seed, **options)
-            errors = result.completeness_error
+            misses = Maps(
+                result.maps, None, result.completeness_error, result.standard_error
+            ).misses
             for at, heat in enumerate(result.maps.cpu()):
                 cases[at]["baselines"].append(
                     {
                         "name": self._titles[choice.label],
                         "map": map_uri(visible(heat.numpy())),
                         "isBlank": not bool((heat > 0).any()),
-                        "error": None if errors is None else float(errors[at]),
+                        "error": misses[at],
                     }
                 )
         return cases

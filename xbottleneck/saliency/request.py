@@ -8,6 +8,9 @@ from torch import Tensor
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.errors import NotApplicable
 
+# The share of the change in the score by which a sum rule may be missed.
+MOST_ERROR = 0.05
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
@@ -43,11 +46,13 @@ class Shares(NamedTuple):
         values: B×C×H×W.
         total: B: what each input's values should sum to, if the method promises that.
         advice: What to do if they do not.
+        standard_error: B: that of their sum, if they are estimated from random samples.
     """
 
     values: Tensor
     total: Tensor | None = None
     advice: str = ""
+    standard_error: Tensor | None = None
 
 
 class CheckedMaps(NamedTuple):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -11,8 +11,28 @@ from xbottleneck.backbone.setup import Setup
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import PathLike
 from xbottleneck.saliency.plots import draw_grid, visible
+from xbottleneck.saliency.request import MOST_ERROR
 
 _MOST_IMAGES = 8
+# A sum of random samples is off if it misses by so many standard errors. Their tails are heavy.
+_STANDARD_ERRORS = 4
+
+
+class Maps(NamedTuple):
+    """An explainer's checked answer. The fields are as in `Attribution`."""
+
+    maps: Tensor
+    values: Tensor | None = None
+    completeness_error: Tensor | None = None
+    standard_error: Tensor | None = None
+
+    @property
+    def misses(self) -> list[float]:
+        """For each input, its error if that breaks the sum rule, and else zero."""
+        if (error := self.completeness_error) is None:
+            return [0.0] * len(self.maps)
+        noise = 0 if self.standard_error is None else _STANDARD_ERRORS * self.standard_error
+        return (error * ((error > MOST_ERROR) & (error > noise))).tolist()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +50,8 @@ class Attribution:
         rival: B indices of the outputs that the targets were set against, and `rival_names`.
         paths: Each input's file, or None.
         setup: How the model was run.
+        standard_error: B: that of the values' sum, as a share of the change in the score, for a
+            method that draws random samples.
     """
 
     method: str
@@ -44,8 +66,9 @@ class Attribution:
     rival_names: list[str] | None = None
     paths: list[Path | None] = field(default_factory=list)
     setup: Setup | None = None
+    standard_error: Tensor | None = None
 
-    def plot(self, path: PathLike | None = None) -> Figure:
+    def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> Figure:
         """Draw up to eight images, each above its map."""
         images, maps = self.images[:_MOST_IMAGES], self.maps[:_MOST_IMAGES].cpu().numpy()
         cells = [images, [canvas.overlay(i, visible(m)) for i, m in zip(images, maps, strict=True)]]
@@ -53,11 +76,13 @@ class Attribution:
         if self.rival_names is not None:
             pairs = zip(titles, self.rival_names, strict=False)
             titles = [f"{target}\nnot {rival}" for target, rival in pairs]
-        return canvas.plot(lambda figure: draw_grid(figure, titles, labels, cells), path)
+        return canvas.plot(lambda figure: draw_grid(figure, titles, labels, cells), path, overwrite)
 
     def __repr__(self) -> str:
         error = self.completeness_error
         missed = "" if error is None else f"; completeness error up to {float(error.max()):.2%}"
+        if self.standard_error is not None:
+            missed += f", with a standard error of up to {float(self.standard_error.max()):.0%}"
         return (
             f"Attribution({self.method!r}, maps of {'×'.join(map(str, self.maps.shape))}{missed})"
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.saliency.gradients import batch_size
+from xbottleneck.saliency.results import Maps
 
 
 class MapTrial:
@@ -30,7 +31,7 @@ class MapTrial:
 
     def __init__(
         self,
-        explain: Callable[[FrozenClassifier, Tensor, Tensor], tuple[Tensor, Tensor | None]],
+        explain: Callable[[FrozenClassifier, Tensor, Tensor], Maps],
         score: FrozenClassifier,
         x: Tensor,
         masks: Tensor,
@@ -41,7 +42,9 @@ class MapTrial:
         self._explain, self._masks = explain, masks
         self.target = self.logits(x).argmax(1)
         started = time.perf_counter()
-        self.maps, self.completeness_error = explain(score, x, self.target)
+        found = explain(score, x, self.target)
+        self.maps, self.completeness_error = found.maps, found.completeness_error
+        self.misses = found.misses
         float(self.maps.sum())  # waits for an accelerator to finish
         self.seconds = time.perf_counter() - started
 

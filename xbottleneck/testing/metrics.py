@@ -12,6 +12,7 @@ from xbottleneck.base.choices import Choice, make
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.saliency.attribution import run_explainer
 from xbottleneck.saliency.gradients import DeepLift
+from xbottleneck.saliency.results import Maps
 from xbottleneck.saliency.trial import MapTrial
 from xbottleneck.testing import examples
 from xbottleneck.testing.harness import Candidate, examining, repeated, require, step, untouched
@@ -51,8 +52,8 @@ def _on_test_split(kind: str) -> Any:
 
 
 def _maps() -> Any:
-    def explain(score: FrozenClassifier, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor | None]:
-        return run_explainer("deeplift", DeepLift(), score, x, target, None, 0)[::2]
+    def explain(score: FrozenClassifier, x: Tensor, target: Tensor) -> Maps:
+        return run_explainer("deeplift", DeepLift(), score, x, target, None, 0)
 
     x = examples.inputs(3)
     masks = torch.zeros_like(x[:, 0], dtype=torch.bool)

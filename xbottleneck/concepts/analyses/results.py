@@ -18,9 +18,9 @@ _MOST_BARS = 40
 class Analysis(ABC):
     """Prints as a table, and draws itself."""
 
-    def plot(self, path: PathLike | None = None) -> Figure:
+    def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> Figure:
         """Draw it, and write the picture to ``path`` if one is given."""
-        return canvas.plot(self._draw, path)
+        return canvas.plot(self._draw, path, overwrite)
 
     @abstractmethod
     def _draw(self, figure: Figure) -> None: ...

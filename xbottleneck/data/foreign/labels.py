@@ -43,7 +43,10 @@ def joined_labels(
         values += column
     names, labels = read_labels(values, names, count, many)
     if labels.ndim == 1 and set(labels.tolist()) == {UNKNOWN_CLASS, 1}:
-        warn("The labels are -1 and 1, and -1 means unknown. If it is a class, number it 0.")
+        raise DataError(
+            "The labels are -1 and 1, but -1 means unknown, which leaves one class. If it is a "
+            "class, number it 0."
+        )
     has_label = torch.tensor([bool(read.keys.labels) for read in reads for _ in range(read.count)])
     joined = torch.full((len(has_label), *labels.shape[1:]), UNKNOWN_CLASS)
     joined[has_label] = labels

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xbottleneck.base.errors import DataError
+from xbottleneck.base.limits import parse_json
 from xbottleneck.base.names import as_number, key
 from xbottleneck.data.points import Clicks
 from xbottleneck.data.schema import Concept, Concepts
@@ -137,7 +138,7 @@ def read_corrections(table: Table) -> CorrectionsTable | None:
     ]
     table = dataclasses.replace(table, columns=columns)
     try:
-        schema = json.loads(next(iter(described.known)))
+        schema = parse_json(next(iter(described.known)))
         image, labels = str(schema["image"]), dict(schema.get("labels", {}))
         label = list(map(str, labels.values())) or str(schema["label"])
         concepts = Concepts([Concept(*concept) for concept in schema["concepts"]])

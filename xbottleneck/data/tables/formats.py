@@ -1,5 +1,6 @@
 """Each file format, read into rows of text. Nothing is converted, so ``007`` keeps its zeros."""
 
+import codecs
 import csv
 import functools
 import importlib
@@ -17,8 +18,8 @@ import pandas as pd
 from bs4 import UnicodeDammit
 
 from xbottleneck.base.errors import DataError, XBottleneckError, first_line, warn
-from xbottleneck.base.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS
-from xbottleneck.base.names import quote
+from xbottleneck.base.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS, parse_json
+from xbottleneck.base.names import quote, quote_all
 from xbottleneck.data.finder import has_image_suffix
 
 # A row's number as a spreadsheet shows it, and its cells.
@@ -80,6 +81,8 @@ def _check_bytes(path: Path, size: int) -> None:
 
 
 def _decode(content: bytes, path: Path) -> str:
+    if not content.removeprefix(codecs.BOM_UTF8):
+        return ""  # UnicodeDammit takes no text for a failure
     # json's function tells UTF-8, UTF-16 and UTF-32 apart in any text that starts in ASCII.
     encodings = [json.detect_encoding(content), "windows-1252"]
     read = UnicodeDammit(content, known_definite_encodings=encodings)
@@ -148,11 +151,13 @@ def _read_json(text: str, path: Path) -> pd.DataFrame:
             raise DataError(f"{path} has {quote(twice[0])} twice in one object. Keep one.")
         return dict(pairs)
 
-    parse = functools.partial(json.loads, parse_int=str, parse_float=str, object_pairs_hook=record)
+    parse = functools.partial(parse_json, parse_int=str, parse_float=str, object_pairs_hook=record)
     is_lines, lines = re.search(r"\}[ \t]*[\r\n]+\{", text), re.split(r"[\r\n]", text)
     try:
         found = [parse(line) for line in lines if line.strip()] if is_lines else parse(text)
-    except (json.JSONDecodeError, RecursionError) as error:
+    except DataError:
+        raise
+    except ValueError as error:
         raise DataError(f"{path} is not whole JSON: {first_line(error)}.") from error
     if isinstance(found, dict) and [type(one) for one in found.values()] == [list]:
         (found,) = found.values()
@@ -203,10 +208,16 @@ def _read_workbook(content: bytes, path: Path) -> list[Row]:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     sheets = [s for s in visible if s.max_row > 1 and s.max_column > 1] or visible
     sheet = max(sheets, key=lambda s: s.max_row * s.max_column)
+    advice = "pass pandas.read_excel(path, sheet_name, dtype=str) as the table."
+    if len(alike := [s.title for s in sheets if _first_row(s) == _first_row(sheet)]) > 1:
+        raise DataError(
+            f"{path} has the sheets {quote_all(alike)}, which start alike, so any may be the table "
+            f"or a part of it. Join them; or, to choose, {advice}"
+        )
     if len(sheets) > 1:
         warn(
             f"{path} has {len(sheets)} sheets; the largest, {quote(sheet.title)}, was read. "
-            "For another, pass pandas.read_excel(path, sheet_name, dtype=str) as the table."
+            f"For another, {advice}"
         )
     check_cells(path, sheet.max_row, sheet.max_column)
     if has_formulas:
@@ -217,6 +228,11 @@ def _read_workbook(content: bytes, path: Path) -> list[Row]:
         for row in cells[merged.min_row : merged.max_row * (merged.min_col <= sheet.max_column)]:
             row[merged.min_col - 1] = cells[merged.min_row - 1][merged.min_col - 1]
     return list(enumerate(cells, start=1))
+
+
+def _first_row(sheet: Any) -> set[Any]:
+    (row,) = sheet.iter_rows(sheet.min_row, sheet.min_row, values_only=True)
+    return set(row) - {None}
 
 
 def _check_calculated(values: Any, formulas: Any, path: Path) -> None:

@@ -1,6 +1,5 @@
 // The page of one image.
 const CLASSES_SHOWN = 5;
-const MOST_ERROR = 0.05;
 
 function named(logits) {
   const chances = probabilitiesOf(logits);
@@ -32,7 +31,7 @@ function showAnswer(index) {
 }
 
 function baselinePanel(item, { name, map, isBlank, error }) {
-  const doubt = error > MOST_ERROR && `Unreliable here: its values miss their total by ${percent(error, 0)}.`;
+  const doubt = error > 0 && `Unreliable here: its values miss their total by ${percent(error, 0)}.`;
   const remark = isBlank ? "It finds nothing that speaks for the answer." : doubt;
   return element("figure", {}, picture(item, map, `The map of ${name}`), element("figcaption", {}, name, remark && faint(remark)));
 }
