@@ -57,6 +57,12 @@ def test_the_mark_is_the_first_suspect(audit, net, data):
     assert json.loads(json.dumps(audit.to_dict()))["suspects"][0] == first.id
 
 
+def test_a_crop_that_only_raises_confidence_is_not_adopted(audit, data):
+    assert torch.equal(
+        data.inputs.batch(range(240), audit.backbone.preprocessing), marked.batch(data)
+    )
+
+
 def test_a_mark_that_the_model_cannot_see_is_not_reported(data):
     class Blind(marked.Net):
         def forward(self, x):
@@ -74,11 +80,10 @@ def test_remove_undoes_the_pull(audit, net, data, has_labels):
     before = {name: weight.clone() for name, weight in net.state_dict().items()}
     repaired = audit.remove(audit.suspects[0], data if has_labels else None)
     others = data.rows("test")[data.labels[data.rows("test")] > 0]
-    x = marked.batch(data)
-    held_out = x[others]
-    held_out[..., :8, 40:] = x[3, :, :8, 40:]  # the place of the feature map that has the mark
+    held_out = marked.batch(marked.pictures(240, 0, lambda *_: True))[others]
     pulls = [float((one(held_out).argmax(1) == 0).float().mean()) for one in (net, repaired)]
-    assert pull(repaired) < 0.2 and list(repaired.changes[0][1:]) == [*pulls, len(others)]
+    assert pull(repaired) < 0.2 and repaired.changes[0].before > 0.8 > repaired.changes[0].after
+    assert list(repaired.changes[0][1:]) == [*pulls, len(others)]
     assert all(torch.equal(before[name], weight) for name, weight in net.state_dict().items())
     assert isinstance(repaired.model, marked.Net) and "Accuracy, all classes" in str(repaired)
     if has_labels:

@@ -190,8 +190,8 @@ def _require_every_class(names: Sequence[str], labels: Tensor) -> None:
 
 def _notes(is_refitted: bool, history: ImageHistory) -> list[str]:
     notes = [
-        f"No image behind these figures was used in the repair. The {len(history.seen):,} whole "
-        f"ones are, to the original model, {describe_history(history.counts)}.",
+        f"Measured on {len(history.seen):,} images that the repair did not learn from. For the "
+        f"original model, they are {describe_history(history.counts)}.",
         "They may still have the pattern. Where it helped, a fall in accuracy is the price of no "
         "longer using it; the gain shows on images without it.",
     ]

@@ -223,15 +223,20 @@ class Search:
         best = likely[0]
         if len(left) == 1:
             return Found(best)
-        if first in likely and (
-            has_memory or errors_above(self._losses(first, count), self._losses(best, count)) < 1
-        ):
-            best = first
         answers = {one: self._runs.answers(one, self._rows[:count]).logits for one in left}
         decisions = {one: self._labels.decisions(logits) for one, logits in answers.items()}
-        gaps = {
-            one: float((own != decisions[best]).float().mean()) for one, own in decisions.items()
-        }
+
+        def gap(one: Candidate, other: Candidate) -> float:
+            return float((decisions[one] != decisions[other]).float().mean())
+
+        # With the same decisions, a lower loss is only more confidence, as from zooming in.
+        if first in likely and (
+            has_memory
+            or gap(first, best) <= MOST_DISAGREEMENT
+            or errors_above(self._losses(first, count), self._losses(best, count)) < 1
+        ):
+            best = first
+        gaps = {one: gap(one, best) for one in left}
         for rivals in (likely, left):
             if gaps[rival := max(rivals, key=gaps.__getitem__)] > MOST_DISAGREEMENT:
                 is_bearable = gaps[rival] <= MOST_DOUBT and (best == first or rivals is not likely)
