@@ -58,6 +58,7 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
             training_labels=aligned.labels[train],
             training_concepts=aligned.concept_values[train],
         )
+        absent = preparation.absent_classes(model, aligned, train)
         untaught = preparation.check_supervision(loss, data, aligned, train, schedule)
         run = Run(model, aligned, rows, loss, settings, features, original)
         if not fresh:
@@ -74,6 +75,7 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
         trainer = stack.enter_context(training(settings, model, model.backbone, aligned, *about))
         history, train_on = trainer.history, functools.partial(run_stage, trainer=trainer)
         carried = {"untaught": untaught, "model_labelled": _model_labelled(model, aligned, train)}
+        carried |= {"absent_classes": absent} if absent else {}
         try:
             if fresh and not finetune:
                 model.scaler.fit(run.features("train"))

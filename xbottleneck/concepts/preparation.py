@@ -15,7 +15,7 @@ from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.alignment import align, class_count_error, describe_missing
 from xbottleneck.data.classes import are_unnamed
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import columns
+from xbottleneck.data.task import UNKNOWN_CLASS, columns
 
 
 def adopt(model: ConceptNetwork, data: Data) -> Data:
@@ -79,22 +79,32 @@ def _check_head(model: ConceptNetwork) -> None:
         )
 
 
-def _report_unseen(data: Data, labels: Tensor) -> None:
-    unseen = []
-    for options, column in zip(data.task.options(data.classes), columns(labels).T, strict=True):
-        seen = set(column.tolist())
-        unseen += [name for index, name in enumerate(options) if index not in seen]
-    if unseen:
+def absent_classes(model: ConceptNetwork, data: Data, train: Tensor) -> list[str]:
+    """Those that no training input has. Refused, if more training would make the model lose one."""
+    if model.mimic:
+        return []
+    absent, each = [], columns(data.labels[train]).T
+    for options, column in zip(data.task.options(data.classes), each, strict=True):
+        present = set(column.tolist()) - {UNKNOWN_CLASS}
+        lacking = [name for index, name in enumerate(options) if index not in present]
+        lost = [name for name in lacking if name not in model.validation.get("absent_classes", ())]
+        # A label that is unknown throughout is left out of the loss, and so is not trained away.
+        if model.is_trained and present and lost:
+            raise DataError(
+                f"No training input has {quote_all(lost)}, so more training would teach this model "
+                "never to name that. Add some of the images that it learnt it from, or wrap anew."
+            )
+        absent += lacking
+    if absent:
         known = "is known to have" if data.task.many_labels else "has the class"
-        warn(f"No training input {known} {quote_all(unseen)}, so it will not be learned.")
+        warn(f"No training input {known} {quote_all(absent)}, so it will not be learned.")
+    return absent
 
 
 def check_supervision(
     loss: ConceptLoss, original: Data, data: Data, train: Tensor, schedule: str
 ) -> list[str]:
     """Refuse or report gaps in the labels. Returns the concepts that training cannot teach."""
-    if not loss.model.mimic:
-        _report_unseen(data, data.labels[train])
     if not (loss.concept_weight and data.concepts):
         if schedule != "joint":
             raise UsageError(

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -146,10 +145,11 @@ class AccuracySection(Section):
 
     def __init__(self, request: ReportRequest, model: Any, most: int | None = None) -> None:
         super().__init__(request)
-        # Its classes may not be the data's.
-        with suppress(DataError, UsageError):
-            if model is request.model and request.data.is_labelled(request.split):
+        if model is request.model and request.data.is_labelled(request.split):
+            try:
                 self.show_accuracy(self.measure(model, most))
+            except (DataError, UsageError) as error:  # its classes may not be the data's
+                self.warnings.append(f"Its accuracy was not measured. {error}")
 
     def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
         return [{} for _ in rows]

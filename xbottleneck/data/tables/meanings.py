@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from xbottleneck.base.checks import check_choice
-from xbottleneck.base.errors import DataError, warn
+from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import as_number, as_truth, key, quote, quote_all
 from xbottleneck.data.tables.table import ABSENT, Column, Table
 
@@ -109,9 +109,10 @@ class Meanings:
             and signed
             and any(c.is_yes_no and _says_no_otherwise(c) for c in columns)
         ):
-            warn(
-                f"{table.name}: -1 is read as no in {quote_all(signed)}, though other columns "
-                'spell no differently. Settle it with minus_one="no" or minus_one="unknown".'
+            raise DataError(
+                f"{table.name} has -1 in {quote_all(signed)}, but other columns spell no another "
+                'way, so it could mean unknown. Say which with minus_one="no" or '
+                'minus_one="unknown".'
             )
 
 
