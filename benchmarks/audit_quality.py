@@ -39,7 +39,9 @@ def run(bench: Bench, plan: dict[str, int], args: argparse.Namespace) -> None:
     net, data, started = bench.trained(plan), bench.photos.data(items), time.monotonic()
     biased = bench.measure(net.get_classifier(), plan)
     clean = bench.measure(bench.trained({}).get_classifier(), plan)
-    audit = xb.audit(net, data, names=args.names, effects=args.effects, progress=False)
+    audit = xb.audit(
+        bench.declared(net), data, names=args.names, effects=args.effects, progress=False
+    )
     audit.plot(args.out / f"{title}.png")
     print(
         f"\n{title}: {len(audit.patterns)} patterns, {audit.stability}, "

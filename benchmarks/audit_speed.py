@@ -47,7 +47,7 @@ def main() -> None:
     items, started = photos.planting({}), time.process_time()
     bench.outputs(net, items)
     forward, data, started = time.process_time() - started, photos.data(items), time.process_time()
-    xb.audit(net, data, names=False, effects=False, progress=False)
+    xb.audit(bench.declared(net), data, names=False, effects=False, progress=False)
     print(
         f"Without names and effects: {(time.process_time() - started) / forward:.2f} forward passes"
     )
@@ -55,7 +55,7 @@ def main() -> None:
     chosen = [item for item in items if photos.labels[item[0]] in range(0, 7 * args.classes, 7)]
     data, started = photos.data(chosen), time.process_time()
     labels = data.labels.unique().tolist()
-    audit = xb.audit(net, data, classes=labels, names=False, progress=False)
+    audit = xb.audit(bench.declared(net), data, classes=labels, names=False, progress=False)
     ours, theirs, drops = time.process_time() - started, 0.0, []
     reader = Reader(audit.classifier, data.inputs, 0, audit.dictionary.mean)
     for label in labels:

@@ -208,6 +208,10 @@ class Bench:
         head.bias.copy_(torch.tensor(fitted.intercept_) - head.weight @ mean)
         return net
 
+    def declared(self, net: nn.Module) -> nn.Module:
+        """With the preprocessing that it was trained on, which then needs no check."""
+        return xb.declare(net, preprocessing=vars(self._backbone.preprocessing), check=False)
+
     def look_alikes(self, label: int) -> list[int]:
         """Test rows of the four classes whose mean embeddings are nearest to this one's."""
         photos, features = self.photos, self.embeddings(self.photos.planting({}))

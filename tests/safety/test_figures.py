@@ -169,14 +169,17 @@ def test_a_repair_loses_no_class(audit, folder, moves, message, tmp_path):
             xb.evaluate(audit, tmp_path)
 
 
-@pytest.mark.parametrize("given", ["split", "whole", "none"])
+@pytest.mark.parametrize("given", ["split", "clean test", "whole", "none"])
 def test_a_repair_is_measured_on_images_that_it_did_not_learn_from(
     audit, folder, given, monkeypatch, tmp_path
 ):
     data, swaps, real = xb.load_images(folder), [], removal.swap
     monkeypatch.setattr(removal, "swap", lambda *parts: swaps.append(real(*parts)) or swaps[-1])
     whole = dataclasses.replace(data, splits={"train": data.rows("all")})
-    repaired = audit.remove(audit.suspects[0], {"split": data, "whole": whole, "none": None}[given])
+    is_clean = torch.tensor([int(path.stem) % 10 == 0 for path in data.paths])
+    splits = {"train": whole.rows("all")[~is_clean], "test": whole.rows("all")[is_clean]}
+    each = {"split": data, "clean test": dataclasses.replace(data, splits=splits), "whole": whole}
+    repaired = audit.remove(audit.suspects[0], each.get(given))
     loaded = xb.load(xb.save(repaired, tmp_path / "repaired"), backbone=marked.Net())
     taught, checked = (torch.cat([one.sources, one.hosts]) for one in swaps)
     is_remembered = torch.isin(data.inputs.content_ids(range(240)), loaded.seen)

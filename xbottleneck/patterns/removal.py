@@ -22,7 +22,6 @@ from xbottleneck.patterns.labels import has_class
 from xbottleneck.patterns.last_layer import LastLayer, logits_from
 from xbottleneck.patterns.places import Reader
 
-_MOST_SOURCES = 64
 # The most directions for a class, and the least size of one beside the first. A weaker one is as
 # likely to carry the class's true evidence.
 _DIRECTIONS, _LEAST_DIRECTION = 4, 0.2
@@ -57,7 +56,6 @@ def find_regions(
 ) -> tuple[Tensor, Tensor]:
     """Those of a class's rows that have some of its patterns, and an h×w mask of each."""
     weights = masks = torch.zeros(0, 1)
-    rows = rows[:_MOST_SOURCES]
     if len(rows):
         owner = int(dictionary.owners[ids[0]])
         places = reader.read_all(rows, owner)

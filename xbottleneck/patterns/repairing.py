@@ -27,6 +27,8 @@ from xbottleneck.patterns.state import AuditState
 
 # For each class that is repaired: the swaps that are learnt from, and those kept for measuring.
 _SWAPS, _CHECKED_SWAPS = 64, 32
+# The training images in which its patterns are looked for.
+_SOURCES = 48
 _MOST_FITTED, _MOST_MEASURED = 20_000, 2000
 
 
@@ -65,18 +67,15 @@ def remove(
                 check_names(audit.classes, labels[rows], decisions)
             classes[rows] = labels[rows].where(labels[rows] != UNKNOWN_CLASS, decisions)
             classes = audit.record.classes if data is None else classes
-            regions = {
-                owner: removal.find_regions(
-                    reader,
-                    audit.dictionary,
-                    [pattern.id for pattern in own],
-                    fitted[has_class(classes[fitted], owner)],
-                    own[0].title,
+            regions = {}
+            for owner, own in by_class.items():
+                mine = [one[has_class(classes[one], owner)] for one in (fitted, measured)]
+                tried = torch.cat([mine[0][:_SOURCES], mine[1][:_CHECKED_SWAPS]])
+                ids = [pattern.id for pattern in own]
+                regions[owner] = removal.find_regions(
+                    reader, audit.dictionary, ids, tried, own[0].title
                 )
-                for owner, own in by_class.items()
-            }
-            # Every fourth image that has a pattern is kept for measuring, and never learnt from.
-            reserved = torch.cat([sources[1::4] for sources, _ in regions.values()])
+            reserved = torch.cat([_held_out(sources, measured) for sources, _ in regions.values()])
             is_learnt = ~torch.isin(fitted, reserved)
             taught, checked = [], {}
             for owner, (sources, masks) in regions.items():
@@ -116,6 +115,12 @@ def remove(
         if owner not in checked
     ]
     return Repaired(classifier, audit.classes, changes, notes)
+
+
+def _held_out(sources: Tensor, measured: Tensor) -> Tensor:
+    """Of the rows that have a pattern, the held-out ones; or if there are none, every fourth."""
+    is_held = torch.isin(sources, measured)
+    return sources[is_held] if is_held.any() else sources[1::4]
 
 
 def _changes(
