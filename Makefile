@@ -16,7 +16,7 @@ install: $(VENV)/.installed-dev $(VENV)/oracle/.installed $(CLEAN)/.installed
 test: install lint docs test-library test-plugins
 
 test-library: $(VENV)/.installed-dev $(VENV)/oracle/.installed
-	XBOTTLENECK_ORACLE=$(VENV)/oracle/bin/python OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	XBOTTLENECK_ORACLE=$(VENV)/oracle/bin/python OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-plugins: $(CLEAN)/.installed
 	OMP_NUM_THREADS=1 $(CLEAN)/bin/pytest -n 2 --dist loadfile plugins

@@ -9,6 +9,12 @@ import xbottleneck as xb
 from xbottleneck.cli import main
 
 matplotlib.use("Agg")
+SLOW_FILES = ("examples", "package", "parallel", "resume", "devices", "writing", "leaks", "check")
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files start first, so that neither worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Every command that writes, run once in a folder where all that is private has one marker."""
 
 import contextlib
+import functools
 import io
 import shlex
 
@@ -52,7 +53,12 @@ def work(tmp_path_factory):
             words = [word.format(**given) for word in shlex.split(COMMANDS[name][1])]
             with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
                 patch.setenv("XBOTTLENECK_CACHE", str(home / "cache"))
-                patch.setattr(stamped, "stamped_shapes", lambda: shapes(450))
+                if name == "demo":  # only what it writes matters here
+                    patch.setattr(stamped, "stamped_shapes", lambda: shapes(120))
+                    patch.setattr(xb, "declare", functools.partial(xb.declare, check=False))
+                    patch.setattr(
+                        xb, "report", functools.partial(xb.report, images=2, baselines=[])
+                    )
                 with contextlib.redirect_stderr(said := io.StringIO()):
                     main([*words, *more])
             return stopped.value.code, said.getvalue()
