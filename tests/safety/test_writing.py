@@ -105,6 +105,12 @@ def test_a_file_that_is_edited_during_the_work(tmp_path):
     assert output.path.read_text() == "mine"
 
 
+def test_a_page_that_is_edited_during_an_audit(work, tmp_path, monkeypatch):
+    page, real = copied(work, "audit", tmp_path) / "report.html", xb.audit
+    monkeypatch.setattr(xb, "audit", lambda *a, **k: page.write_text("mine") and real(*a, **k))
+    assert work.run("audit", page.parent)[0] == 1 and page.read_text() == "mine"
+
+
 def test_typed_names_outlast_another_audit_and_a_repair(work, tmp_path, run):
     out = copied(work, "audit", tmp_path)
     for name in ("a ruler", "the ruler"):

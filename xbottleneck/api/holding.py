@@ -9,10 +9,10 @@ from xbottleneck.backbone.classifier import ClassifierHolder, FrozenClassifier
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.devices import DeviceLike
-from xbottleneck.data.classes import are_unnamed, class_names
+from xbottleneck.data.classes import class_names
 from xbottleneck.data.dataset import Data
 from xbottleneck.patterns.protocol import Finished
-from xbottleneck.setup_check.check import check_classifier
+from xbottleneck.setup_check.check import check_classifier, take_setup
 from xbottleneck.setup_check.labels import with_own_names
 
 
@@ -35,10 +35,7 @@ def held(
         classifier = FrozenClassifier.copying(model, shape if len(shape or ()) == 3 else None)
         for other in filter(None, beside):
             if classifier.has_weights_of(other.classifier) and other.label is None:
-                classifier.backbone.take_setup(other.backbone)
-                classifier.names = (
-                    other.classes if are_unnamed(classifier.names) else classifier.names
-                )
+                take_setup(classifier, other)
         data, backbone = check_classifier(classifier, data, device, progress), classifier.backbone
         backbone.measure(shape := data.inputs.shape(backbone.preprocessing))
         with torch.no_grad():

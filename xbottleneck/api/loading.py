@@ -251,10 +251,13 @@ def _fill(model: Model, folder: Path, weights: dict[str, Tensor]) -> None:
         shapes = [tuple(side[odd[0]]) if odd[0] in side else "absent" for side in (saved, wanted)]
         raise ValueError(f"the weight {odd[0]} is {shapes[0]} in the file and {shapes[1]} here")
     model.load_state_dict(weights)
-    # Loose enough for another device's rounding.
-    allowance = 0.02 if model.backbone.dtype.itemsize >= 4 else 0.2
-    if not same_output(model.backbone.probe(model.backbone.input_shape or ()), probe, allowance):
-        raise StorageError(
+    # Loose enough for another device's rounding, which in half precision can be much larger.
+    now = model.backbone.probe(model.backbone.input_shape or ())
+    if not same_output(now, probe, 0.02):
+        message = (
             f"The backbone computes other features than when {folder} was saved, so predictions "
             "would differ. Pass backbone=, made with the same arguments and version of timm."
         )
+        if model.backbone.dtype.itemsize >= 4 or not same_output(now, probe, 0.2):
+            raise StorageError(message)
+        warn(f"{message} In half precision, rounding may be the cause.")

@@ -44,16 +44,22 @@ def audit(
     from xbottleneck.reporting.rendering import page_output
 
     out, saving = out.expanduser(), dict[str, Any](examples=examples, overwrite=overwrite)
-    for name in ("audit", "debate"):
-        check_target(out / name, name, overwrite)
-    options.check_plot(out / "patterns.png", overwrite)
-    page = page_output(out / "report.html", "report", overwrite).path
+    page = out / "report.html"
+
+    def check_targets() -> None:
+        for name in ("audit", "debate"):
+            check_target(out / name, name, overwrite)
+        options.check_plot(out / "patterns.png", overwrite)
+        page_output(page, "report", overwrite)
+
+    check_targets()
     net = classifiers.classifier(model, setup, backbone, tables.many_labels)
     data, how = tables.images(folder), dict[str, Any](seed=seed, cache=cache, device=device)
     options.check_outside(out, folder, data)
     options.say(repr(data))
     named = names and (options.lines(phrases) or True)
     result = xb.audit(net, data, classes=only or None, names=named, effects=effects, **how)
+    parallel.from_first(check_targets)  # a person may have edited one during the work
     xb.save(result, out / "audit", **saving)
 
     def discard_stale() -> None:

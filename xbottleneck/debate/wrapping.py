@@ -14,7 +14,7 @@ from xbottleneck.base.checks import check_count
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.limits import MAX_FEATURES
 from xbottleneck.base.names import quote_all
-from xbottleneck.data.classes import ClassesLike, are_unnamed, class_names
+from xbottleneck.data.classes import ClassesLike, class_names
 from xbottleneck.data.task import ManyLabels, find_label
 from xbottleneck.debate import seating
 from xbottleneck.debate.model import Debater
@@ -22,6 +22,7 @@ from xbottleneck.debate.network import check_class_count
 from xbottleneck.debate.recipe import Recipe, choose_recipe
 from xbottleneck.debate.seating import PlayerLike
 from xbottleneck.patterns.state import AuditState
+from xbottleneck.setup_check.check import take_setup
 
 
 def wrap_with_debate(
@@ -90,8 +91,7 @@ def wrap_with_debate(
             raise UsageError("A model with places can be debated only by the default recipe.")
         if audit is not None:
             _check_audit(audit, classifier, settings)
-            classifier.backbone.take_setup(audit.backbone)
-            classifier.names = audit.classes if are_unnamed(classifier.names) else classifier.names
+            take_setup(classifier, audit)
         given = None if classes is None else class_names(classes)
         is_about_label = classifier.many_labels or label is not None
         names = (

@@ -63,5 +63,6 @@ def are_among(ids: Tensor, inputs: Inputs, rows: Tensor) -> Tensor:
 
 def with_rows(ids: Tensor, inputs: Inputs, rows: Tensor) -> Tensor:
     """A model's ``trained_on``, once it has been trained on these too."""
-    is_known = isinstance(inputs, ImageFiles)
-    return torch.cat([ids, inputs.content_ids(rows.tolist())]).unique() if is_known else ids  # type: ignore[attr-defined]
+    if not isinstance(inputs, ImageFiles):
+        return ids
+    return torch.cat([ids, inputs.content_ids(rows.tolist())]).unique()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.classifier import ClassifierHolder, FrozenClassifier
 from xbottleneck.backbone.setup import DECLARED, FOUND
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import DeviceLike, placed
@@ -64,6 +64,13 @@ def check_classifier(
     names, data = check_setup(backbone, known, data, device, progress)
     classifier.names = classifier.names if is_one_label else names
     return data
+
+
+def take_setup(classifier: FrozenClassifier, result: ClassifierHolder) -> None:
+    """Run as a result of the same weights does, and take its class names if there are none."""
+    classifier.backbone.take_setup(result.backbone)
+    if are_unnamed(classifier.names):
+        classifier.names = result.classes
 
 
 def _remember_decoding(backbone: Backbone, data: Data) -> None:

@@ -110,8 +110,8 @@ class Meanings:
             and any(c.is_yes_no and _says_no_otherwise(c) for c in columns)
         ):
             raise DataError(
-                f"{table.name} has -1 in {quote_all(signed)}, but other columns spell no another "
-                'way, so it could mean unknown. Say which with minus_one="no" or '
+                f"{table.name} has -1 in {quote_all(signed)}, but other columns have 0 or a "
+                'word for "no", so it could mean unknown. Say which with minus_one="no" or '
                 'minus_one="unknown".'
             )
 
