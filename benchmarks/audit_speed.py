@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import xbottleneck as xb
 from xbottleneck.patterns.effects import hidden
 from xbottleneck.patterns.findings import shares_of
-from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.places import CellReader
 
 # CRAFT imports TensorFlow for a sampler that its torch version never calls.
 sys.modules["tensorflow"] = types.ModuleType("tensorflow")
@@ -57,7 +57,7 @@ def main() -> None:
     labels = data.labels.unique().tolist()
     audit = xb.audit(bench.declared(net), data, classes=labels, names=False, progress=False)
     ours, theirs, drops = time.process_time() - started, 0.0, []
-    reader = Reader(audit.classifier, data.inputs, 0, audit.dictionary.mean)
+    reader = CellReader(audit.classifier, data.inputs, 0, audit.dictionary.mean)
     for label in labels:
         rows = (data.labels == label).nonzero().flatten()
         x, started = reader.load(rows).contiguous(), time.process_time()

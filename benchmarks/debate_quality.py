@@ -20,7 +20,8 @@ import xbottleneck as xb
 from xbottleneck.debate.hiding import hiding_rates
 from xbottleneck.evaluation.runs import subset
 from xbottleneck.papers.classifiers import trained_classifier
-from xbottleneck.patterns.places import directions, pooled
+from xbottleneck.patterns.dictionary import directions
+from xbottleneck.patterns.places import pooled
 
 SHOWN = ("surrogate_agreement", "faithfulness", "contested", "mistakes_flagged")
 SHOWN += ("mistakes_flagged_by_softmax",)
@@ -76,6 +77,11 @@ def report(name: str, data: xb.Data, classifier: nn.Module, args: argparse.Names
             for own in rows[:200].split(20)
         )
         print(f"  Hiding a side's first argument costs it margin: {hiding_rates(debater, parts)}")
+        print(f"  Twins: {twins([debater.explain(one) for one in x[:12]]):.3f}", flush=True)
+        if "resnet" not in name:
+            return
+        rates = hiding_rates(debater, data, rows[:200])
+        print(f"  Hiding a side's first argument costs it margin: {rates}")
         print(f"  Twins: {twins([debater.explain(one) for one in x[:12]]):.3f}", flush=True)
         if "resnet" not in name:
             return

@@ -18,7 +18,7 @@ from timing import medians, show
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.backbone.fused import has_bfloat16
+from xbottleneck.base.devices import has_bfloat16
 from xbottleneck.features.extraction import extract_features
 
 TIMED, MOST_TRAINING, BATCH = 256, 1000, 32

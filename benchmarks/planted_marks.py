@@ -185,7 +185,7 @@ class Bench:
     def outputs(self, model: Callable[[Tensor], Tensor], items: Sequence[Item]) -> Tensor:
         inputs, found = self.photos.data(items).inputs, []
         for rows in torch.arange(len(items)).split(16):
-            x = inputs.quick_batch(rows.tolist(), self._backbone.preprocessing)
+            x = inputs.batch(rows.tolist(), self._backbone.preprocessing)
             with torch.no_grad():
                 found.append(model(self._backbone.arrange(x)))
         return torch.cat(found)

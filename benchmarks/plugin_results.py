@@ -29,7 +29,9 @@ def heads(data: xb.Data, out: Path) -> None:
 
 
 def players(data: xb.Data, out: Path) -> None:
-    debater = xb.wrap_with_debate(models(data, out)[0].classifier.wrapped, surrogate="evidence")
+    debater = xb.wrap_with_debate(
+        models(data, out)[0].classifier.wrapped, players=("learned", "learned")
+    )
     xb.fit(debater, data)
     for pair in (
         ("learned",) * 2,

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from user_models import RESNET, VIT, Recipe, lay_out, trained
 
 import xbottleneck as xb
-from xbottleneck.api.holding import held
+from xbottleneck.api.holding import checked_model
 from xbottleneck.cli.classifiers import Setup, classifier
 from xbottleneck.data.inputs import as_batch
 
@@ -81,7 +81,7 @@ def check(recipe: Recipe, work: Path) -> str:
     data = xb.load_images(work / recipe.data / "held-out", progress=False)
     own, start = seconds_for_one_pass(recipe, work), time.perf_counter()
     try:
-        model, said = held(net, data, "cpu", False)[0], ""
+        model, said = checked_model(net, data, "cpu", False)[0], ""
     except xb.SetupError as error:
         model, said = None, str(error)
     seconds, outcome, agreement = time.perf_counter() - start, "refused", ""

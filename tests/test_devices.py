@@ -89,7 +89,7 @@ def test_the_commands_of_audits_and_debates(command, shapes_folder, shapes_data,
         "remove", tmp_path / "audit", shapes_folder, "--pattern", 0, "-o", tmp_path / "repaired"
     )
     command("debate", tmp_path / "audit/debate", shapes_data.paths[0], "--plot", tmp_path / "a.png")
-    for options in (("--recipe", "published"), ("--distance", "euclidean")):
+    for options in (("--recipe", "published"), ("--pro", "learned")):
         command(
             "debate", model, shapes_folder, *options, "--epochs", 1, "--rounds", 1, "-o", debate
         )

@@ -37,7 +37,6 @@ from .concepts.analyses.plane import InformationPlane as InformationPlane
 from .concepts.analyses.plane import information_plane as information_plane
 from .concepts.analyses.probes import Probes as Probes
 from .concepts.analyses.probes import probe_concepts as probe_concepts
-from .concepts.explanation import Explanation as Explanation
 from .concepts.heads.base import Bottleneck as Bottleneck
 from .concepts.heads.base import Encoding as Encoding
 from .concepts.inquiry import Inquiry as Inquiry
@@ -46,6 +45,7 @@ from .concepts.loss import ConceptLoss as ConceptLoss
 from .concepts.model import Classifier as Classifier
 from .concepts.model import ConceptModel as ConceptModel
 from .concepts.results import Counterfactual as Counterfactual
+from .concepts.results import Explanation as Explanation
 from .concepts.results import Prediction as Prediction
 from .concepts.wrapping import wrap_classifier as wrap_classifier
 from .concepts.wrapping import wrap_with_bottleneck as wrap_with_bottleneck
@@ -56,10 +56,10 @@ from .data.load_images import load_images as load_images
 from .data.load_tensors import load_tensors as load_tensors
 from .data.schema import Concept as Concept
 from .data.schema import Concepts as Concepts
-from .debate.explanation import Debate as Debate
 from .debate.model import Debater as Debater
 from .debate.players import Player as Player
 from .debate.results import Argument as Argument
+from .debate.results import Debate as Debate
 from .debate.results import Debates as Debates
 from .debate.rules import Outcome as Outcome
 from .debate.view import GameView as GameView

@@ -237,7 +237,7 @@ def test_format_4_opens_whole():
     assert str(audit.setup) == expected["setup"]
     assert [list(one.box) for one in audit.patterns[0].examples] == expected["boxes"]
     x = audit.backbone.preprocessing(Image.open(image).convert("RGB"))[None]
-    assert audit(x)[0].tolist() == pytest.approx(expected["logits"], abs=1e-3)
+    assert audit.network(x)[0].tolist() == pytest.approx(expected["logits"], abs=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore::xbottleneck.base.errors.IncompleteSaveWarning")

@@ -113,7 +113,7 @@ def test_reproduce_debates_on_a_class_folder(run, shapes_folder, tmp_path):
     given = ("--folder", shapes_folder, "--out", tmp_path, "--classifier-epochs", 1, "--json")
     code, text, _ = run("reproduce", "debates", *quick.split(), *given)
     swept = {(r["distance"], r["codebook_size"], r["committed"]) for r in json.loads(text)["runs"]}
-    assert code == 0 and len(swept) == 5
+    assert code == 0 and len(swept) == 4 and {one[0] for one in swept} == {"cosine"}
 
 
 def test_reproduce_concepts_on_ones_own_images(run, shapes_folder, tmp_path):

@@ -32,24 +32,31 @@ def test_the_output_is_the_classifiers_own_and_the_classifier_is_left_alone(shap
     assert torch.allclose(debater.train()(x), before.eval()(x), atol=1e-6)
 
 
+def test_learned_players_are_faithful(patch_classifier, planted):
+    debater = xb.wrap_with_debate(patch_classifier, players=("learned", "learned"))
+    xb.fit(debater, planted, epochs=2, cache=False)
+    result = xb.evaluate(debater, planted, progress=False)
+    assert result["surrogate_agreement"] > 0.98 and result["faithfulness"] > 0.95
+    assert result["faithfulness_against_greedy"] > 0.95 and 0.15 < result["strong_rounds"] < 0.85
+
+
 @pytest.fixture(scope="module")
 def distilled(patch_classifier, planted):
-    debater = xb.wrap_with_debate(patch_classifier, surrogate="evidence")
-    xb.fit(debater, planted, epochs=2, cache=False)
+    debater = xb.wrap_with_debate(patch_classifier, surrogate="free")
+    with pytest.warns(xb.XBottleneckWarning, match="too rarely"):
+        xb.fit(debater, planted, epochs=2, cache=False)
     return debater
 
 
-def test_learned_players_are_faithful_and_beat_random_ones(distilled, planted):
-    debater = distilled
+@ignoring_doubts
+def test_learned_players_beat_random_ones_before_a_distilled_judge(distilled, planted):
     with pytest.raises(xb.UsageError, match="rival= needs a debate over patterns"):
-        debater.explain(planted.inputs[0], rival=1)
-    result = xb.evaluate(debater, planted, progress=False)
-    assert result["surrogate_agreement"] > 0.98 and result["faithfulness"] > 0.95
-    assert result["faithfulness_against_greedy"] > 0.95
+        distilled.explain(planted.inputs[0], rival=1)
+    result = xb.evaluate(distilled, planted, progress=False)
     assert result.controls["faithfulness"] == result["random_faithfulness"] < 0.8
-    assert 0.15 < result["strong_rounds"] < 0.85 and result.intervals["pro_advantage"][0] > 0
+    assert result.intervals["pro_advantage"][0] > 0
     assert re.search(r"faithfulness +\d\.\d{4} +\d\.\d{3} to \d\.\d{3} +0\.\d{4}", str(result))
-    random = xb.evaluate(debater, planted, "faithfulness", players=("random", "random"))
+    random = xb.evaluate(distilled, planted, "faithfulness", players=("random", "random"))
     assert random["faithfulness"] == result["random_faithfulness"]
 
 
@@ -105,7 +112,7 @@ def test_names_stay_text_in_the_transcript_the_picture_and_the_notebook(debater,
 
 def test_a_surrogate_that_disagrees_says_so(distilled, planted):
     debater = copy.deepcopy(distilled)
-    debater.surrogate.linear.weight.neg_()
+    debater.surrogate.judge.weight.neg_()
     debate = debater.explain(planted.inputs[0], trace=False)
     assert not debate.trusted and "Do not trust this debate" in str(debate)
     assert "too rarely" in str(xb.evaluate(debater, planted, progress=False))
@@ -187,7 +194,7 @@ def test_reinforce_alone_improves_a_player(patch_classifier, planted):
         patch_classifier,
         players=(("learned", {"anchor": 0}), "random"),
         rounds=2,
-        surrogate="evidence",
+        surrogate="free",
         imitation_epochs=0,
         contrastive_epochs=3,
     )
@@ -195,9 +202,10 @@ def test_reinforce_alone_improves_a_player(patch_classifier, planted):
     assert xb.evaluate(debater, planted, "pro_advantage")["pro_advantage"] > 1
 
 
+@ignoring_doubts
 def test_a_second_fit_reads_the_cache_and_repeats_the_first(patch_classifier, planted, monkeypatch):
     first, second = (
-        xb.wrap_with_debate(patch_classifier, examples=0, surrogate="evidence") for _ in range(2)
+        xb.wrap_with_debate(patch_classifier, examples=0, surrogate="free") for _ in range(2)
     )
     xb.fit(first, planted, epochs=1, progress=False)
     kind, read = type(planted.inputs), []
@@ -217,6 +225,10 @@ def test_a_second_fit_reads_the_cache_and_repeats_the_first(patch_classifier, pl
         ({"players": (("greedy", {"depth": 2}), "greedy")}, "do not suit"),
         ({"codebook": 8}, 'Did you mean "codebook_size"'),
         ({"distance": "manhattan"}, "euclidean"),
+        ({"distance": "euclidean"}, 'need recipe="published"'),
+        ({"hessian_weight": 0.1}, 'need recipe="published"'),
+        ({"surrogate": "evidence"}, "still open, but can no longer be fitted"),
+        ({"contrastive_epochs": 3}, "for players that learn"),
         ({"rounds": 0}, "rounds"),
     ],
 )

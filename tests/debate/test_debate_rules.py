@@ -7,11 +7,10 @@ import torch
 
 import xbottleneck as xb
 from xbottleneck.debate import rules
-from xbottleneck.debate.codebook import Codebook
-from xbottleneck.debate.free_surrogate import hessian_penalty
 from xbottleneck.debate.game import Seated, play
 from xbottleneck.debate.learned import LearnedPlayer, diversity
 from xbottleneck.debate.players import GreedyPlayer, RandomPlayer
+from xbottleneck.debate.published.surrogate import Codebook, hessian_penalty
 from xbottleneck.debate.rules import Board, Rules
 
 # Each feature multiplies the odds of one class. In all, class 0 leads by 9 · 3 · 1.5 to 3 · 1.5,

@@ -77,7 +77,7 @@ def test_the_codebook_matters(net, data):
     shuffled.surrogate.dictionary.centres = shuffled.surrogate.dictionary.centres.roll(1, 0)
     assert (shuffled.predict(x).codes[:, 0] != usual.codes[:, 0]).float().mean() > 0.3
     small = fitted(net, data, codebook_size=3)
-    assert len(small.pattern_names) == 3 and (small.predict(x).weights[:, 2:].abs() < 1e-9).all()
+    assert len(small.surrogate.names) == 3 and (small.predict(x).weights[:, 2:].abs() < 1e-9).all()
 
 
 def test_an_audit_of_another_model_is_refused(audit):
@@ -95,7 +95,10 @@ def test_hiding_is_measured_on_the_classifier(net, data, audit):
     debater = fitted(net, data, audit=audit)
     # Each place sees only its own pixels, so hiding the stamp must take away what it brought.
     stamped = marked.batch(data)[3:30:3]
-    assert hiding_rates(debater, [stamped])["pro_hiding"] == 1
+    assert (
+        hiding_rates(debater, xb.load_tensors(stamped), torch.arange(len(stamped)))["pro_hiding"]
+        == 1
+    )
     assert debater.validation["pro_hiding"] > 0.9
     assert "hiding the region of a side's first argument" in str(debater.explain(stamped[0]))
 

@@ -180,7 +180,7 @@ def test_a_large_jpeg_is_decoded_small_and_upright_to_nearly_the_same_input(tmp_
     xb.datasets.shapes(9).inputs[0].resize((1600, 1104)).save(tmp_path / "a.jpg", exif=exif)
     assert inputs.open_image(tmp_path / "a.jpg", least_side=128).size == (138, 200)
     files, steps = inputs.ImageFiles([tmp_path / "a.jpg"]), Preprocessing((3, 64, 64))
-    assert (files.quick_batch([0], steps) - files.batch([0], steps)).abs().mean() < 0.02
+    assert (steps(files.reduced(0, steps)) - files.batch([0], steps)).abs().mean() < 0.02
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit"])
@@ -190,7 +190,7 @@ def test_the_quick_twin_has_no_batch_norm_and_the_same_output(name):
         torch.nn.init.uniform_(part.weight, 0.5, 1.5)
     torch.optim.swa_utils.update_bn([torch.randn(8, 3, 64, 64)], net)
     backbone, x = Backbone(net, 64), torch.randn(3, 3, 64, 64)
-    twin = quick.FusedCopy(backbone, Backbone.__call__, x.shape[1:])
+    twin = quick.FusedCopy(backbone, Backbone.__call__, x.shape[1:], 1)
     assert not has_batch_norm(twin.backbone) and has_batch_norm(backbone) == ("vit" not in name)
     assert_close(twin(x), backbone(x), rtol=1e-3, atol=1e-4)
 
@@ -204,7 +204,7 @@ def test_bfloat16_needs_the_hardware_and_has_a_cache_of_its_own(
 ):
     net = timm.create_model("test_vit", img_size=32, depth=1)
     exact = extract(net, data)
-    monkeypatch.setattr(features, "_LEAST_ROUNDED", 0)
+    monkeypatch.setattr(devices, "_LARGE_JOB", 0)
     monkeypatch.setattr(devices, "has_bfloat16", lambda device: hardware)
     monkeypatch.setenv("XBOTTLENECK_PRECISION", precision)
     error = float((extract(net, data) - exact).norm() / exact.norm())
@@ -213,21 +213,21 @@ def test_bfloat16_needs_the_hardware_and_has_a_cache_of_its_own(
 
 @pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="lanes need OpenMP")
 def test_lanes_keep_the_order_and_give_the_threads_back(data, monkeypatch, request):
-    net, read, teams = timm.create_model("test_resnet"), inputs.open_image, set()
+    net, run, teams = timm.create_model("test_resnet"), quick.FusedCopy.__call__, set()
     exact = extract(net, data, cache=False)
 
     def noting(*given):
         teams.add(torch.get_num_threads())
-        return read(*given)
+        return run(*given)
 
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(3)
     monkeypatch.setenv("XBOTTLENECK_PRECISION", "full")
-    monkeypatch.setattr(features, "_LEAST_ROUNDED", 0)
-    monkeypatch.setattr(features, "_batch_size", lambda *given: 2)
-    monkeypatch.setattr(inputs, "open_image", noting)
+    monkeypatch.setattr(devices, "_LARGE_JOB", 0)
+    monkeypatch.setitem(devices._IMAGES_IN_A_BATCH, "cpu", (0, 0))
+    monkeypatch.setattr(quick.FusedCopy, "__call__", noting)
     assert_close(extract(net, data, cache=False), exact, rtol=1e-4, atol=1e-5)
-    assert teams == {1}
+    assert teams == {3, 1}  # the probe, and then the lanes
     data.paths[9].write_bytes(b"no longer an image")
     with pytest.raises(xb.DataError, match=data.paths[9].name):
         extract(net, data, cache=False)

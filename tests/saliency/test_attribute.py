@@ -17,7 +17,7 @@ from toys import pixel_net, same_weights
 
 import xbottleneck as xb
 from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.saliency import gradients
+from xbottleneck.base import devices
 from xbottleneck.saliency.deeplift import deeplift
 
 EXPLAINERS = xb.available("explainers")
@@ -197,7 +197,7 @@ def test_captums_own_rules_run_on_a_wrapped_model():
 def test_chunks_do_not_change_deepshap(monkeypatch):
     net, x, baselines = plain_net(), torch.randn(3, 3, 16, 16), torch.randn(100, 3, 16, 16)
     whole = xb.attribute(net, x, "deepshap", baseline=baselines)
-    monkeypatch.setattr(gradients, "_VALUES_AT_ONCE", 1)
+    monkeypatch.setitem(devices._IMAGES_IN_A_BATCH, "cpu", (0, 0))
     assert_close(xb.attribute(net, x, "deepshap", baseline=baselines).values, whole.values)
 
 

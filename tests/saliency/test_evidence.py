@@ -38,3 +38,17 @@ def test_a_class_token_transformer_gets_its_patches_evidence_from_every_block():
     blank = evidence(classifier, 0 * x, found.target)
     assert found.features.shape == (1, 64, 4, 6)
     assert (found.evidence - blank.evidence).abs().argmax() == 5
+
+
+def test_it_adds_up_to_the_margin_where_the_token_brings_nothing_of_its_own():
+    net = timm.create_model(
+        "test_vit", num_classes=3, img_size=64, depth=1, init_values=None
+    ).eval()
+    with torch.no_grad():
+        net.cls_token.zero_()
+        net.pos_embed[:, 0] = 0
+    x = torch.randn(2, 3, 64, 64)
+    found = evidence(FrozenClassifier.copying(net), x, runner_up=True)
+    best, second = net(x).detach().topk(2).values.T
+    assert found.evidence.shape == (2, 4, 4)
+    assert_close(found.evidence.sum((1, 2)), best - second, rtol=1e-3, atol=1e-6)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
-from xbottleneck.api.holding import held
+from xbottleneck.api.holding import checked_model
 from xbottleneck.api.protocol import require_model
 from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base.checks import check_options, check_seed
@@ -54,7 +54,7 @@ def evaluate(
         model.require_trained("evaluate")
     data = as_data(data, split, progress=progress)
     rows = data.rows(split)
-    model, data = held(model, data, device, progress)
+    model, data = checked_model(model, data, device, progress)
     history, kept = ImageHistory.of(model, data.inputs, rows), torch.arange(len(rows))
     if split_named(split) in ("val", "test") and history.is_mixed:
         kept = kept[~history.seen]

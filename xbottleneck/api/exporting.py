@@ -3,12 +3,16 @@
 import os
 from pathlib import Path
 
-from xbottleneck.api.protocol import Model, require_model
+from xbottleneck.api.protocol import Method, require_model
 from xbottleneck.base.outputs import Output
 
 
 def export(
-    model: Model, path: str | os.PathLike[str], *, corrections: bool = True, overwrite: bool = False
+    model: Method,
+    path: str | os.PathLike[str],
+    *,
+    corrections: bool = True,
+    overwrite: bool = False,
 ) -> Path:
     """Write a trained model as one ONNX file, once onnxruntime has given the same answers.
 
@@ -20,5 +24,5 @@ def export(
         corrections: False leaves that input out, for a runtime that has no optional inputs.
         overwrite: Replace whatever is there, and not only an unedited output of this kind.
     """
-    require_model(model)
-    return Output(path, "ONNX model", overwrite).write(lambda: model.to_onnx(corrections))
+    export_to = require_model(model, "to_onnx").to_onnx
+    return Output(path, "ONNX model", overwrite).write(lambda: export_to(corrections))

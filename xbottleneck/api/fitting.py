@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from xbottleneck.api.protocol import Model, require_model
+from xbottleneck.api.protocol import require_model
 from xbottleneck.base.devices import DeviceLike
 from xbottleneck.base.errors import TrainingError
 from xbottleneck.data.as_data import DataLike, as_data
@@ -15,7 +15,7 @@ from xbottleneck.training.history import Epoch, History
 
 
 def fit(
-    model: Model,
+    model: Any,
     data: DataLike,
     *,
     seed: int = 0,
@@ -70,7 +70,7 @@ def fit(
     settings |= {"learning_rate": learning_rate, "weight_decay": weight_decay}
     settings |= {"optimizer": optimizer, "on_epoch": on_epoch, "cache": cache, "resume": resume}
     settings |= {"log_dir": log_dir, "progress": progress, "device": device}
-    chosen = require_model(model).settings_type.of(settings)
+    chosen = require_model(model, "train_on").settings_type.of(settings)
     data = as_data(data, "train", progress=progress)
 
     def remember() -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from xbottleneck.api.evaluating import evaluate
 from xbottleneck.api.hub_files import PREFIX, hub_errors
 from xbottleneck.api.model_card import model_card
-from xbottleneck.api.protocol import Model, require_model
+from xbottleneck.api.protocol import Method, require_model
 from xbottleneck.api.saved_format import CONFIG, read_config
 from xbottleneck.api.saving import save
 from xbottleneck.base import parallel
@@ -22,7 +22,7 @@ _CARD = "README.md"
 
 
 def push_to_hub(
-    model: Model,
+    model: Method,
     repo_id: str,
     data: DataLike | None = None,
     *,
@@ -46,7 +46,7 @@ def push_to_hub(
         overwrite: Replace whatever is there, and not only an unedited upload of this kind.
         token: By default, that of ``hf auth login`` or of the variable ``HF_TOKEN``.
     """
-    require_model(model).require_trained("upload")
+    require_model(model).network.require_trained("upload")
     repo_id = repo_id.removeprefix(PREFIX)
     evaluation = None if data is None else evaluate(cast(nn.Module, model), data, split=split)
 

@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xbottleneck.api import hub_files
-from xbottleneck.api.protocol import METHODS, Model
+from xbottleneck.api.migration import (
+    migrate,
+    migrate_weights,
+    took_logs_for_logits,
+    warn_if_misread,
+)
+from xbottleneck.api.protocol import METHODS, Method
 from xbottleneck.api.saved_format import (
     CONFIG,
     EXTRA,
@@ -30,8 +36,8 @@ from xbottleneck.api.saved_format import (
 from xbottleneck.backbone import Backbone, rebuild, saved_transforms
 from xbottleneck.backbone.declaration import Declaration, Declared
 from xbottleneck.backbone.decoding import Decoding
-from xbottleneck.backbone.probing import probe_input, same_output
-from xbottleneck.backbone.setup import PREPROCESSING, STORED, Origins
+from xbottleneck.backbone.probing import same_output
+from xbottleneck.backbone.setup import Origins
 from xbottleneck.backbone.sources import unwrap
 from xbottleneck.backbone.wrapped import CropFiles, Saved, WrappedModel
 from xbottleneck.base.errors import StorageError, first_line, warn
@@ -41,12 +47,6 @@ from xbottleneck.base.version import __version__
 from xbottleneck.concepts.heads.predictors import PredictorLike
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
-_DECODING_BEFORE_4 = {"mode": "viewer", "bit_depth": 16}
-_ORIGINS_BEFORE_4: dict[str, Any] = {
-    "of": dict.fromkeys((*PREPROCESSING, "weights", "classes"), STORED),
-    "check": "Unchecked: it was saved by an earlier version.",
-    "is_settled": True,
-}
 _FACTORIES = {
     torch.empty,
     torch.zeros,
@@ -116,11 +116,11 @@ def load(
     is_shared = str(path).startswith(hub_files.PREFIX)
     path = hub_files.download(str(path), [CONFIG, WEIGHTS]) if is_shared else path
     folder = surviving_folder(Path(path).expanduser())
-    config = _read_config(folder)
+    config, given = _read_config(folder), _Given(backbone, predictor, preprocessing)
     try:
-        weights = _read_weights(folder, config["weights_sha256"])
+        weights = migrate_weights(config, _read_weights(folder, config["weights_sha256"]))
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]), _SizeLimit(weights):
-            return _rebuild(folder, config, weights, _Given(backbone, predictor, preprocessing))
+            return _rebuild(folder, migrate(config), weights, given)
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         cause = f"{error} is missing or wrong" if isinstance(error, KeyError) else first_line(error)
         raise StorageError(
@@ -167,13 +167,13 @@ def _read_weights(folder: Path, expected: str) -> dict[str, Tensor]:
 
 def _rebuild(
     folder: Path, config: dict[str, Any], weights: dict[str, Tensor], given: _Given
-) -> Model:
+) -> Method:
     extra = {n.removeprefix(EXTRA): weights.pop(n) for n in list(weights) if n.startswith(EXTRA)}
     model = _build(folder, config, given, extra, take_crops(weights))
-    _fill(model, folder, weights)
-    model.restore(config)
-    if model.has_own_head and model.backbone.source.declared.legacy:
-        _check_legacy(folder, model.backbone)
+    _fill(model.network, folder, weights)
+    model.network.restore(config)
+    if model.network.has_own_head:
+        warn_if_misread(folder, model.network.backbone)
     return model
 
 
@@ -185,7 +185,7 @@ def _build(
     def build(part: dict[str, Any]) -> Any:
         return METHODS[part["model"]].from_config(part, saved)
 
-    if (inner := config.get("inner")) and not isinstance(given.net, WrappedModel):
+    if (inner := config["inner"]) and not isinstance(given.net, WrappedModel):
         held = _build(folder, inner, given._replace(predictor=None), {}, {})
         held.restore(inner)
         given = given._replace(net=held.eval())
@@ -210,9 +210,9 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Back
     if math.prod(shape) > MAX_PROBE_VALUES:
         raise ValueError(f"its input_shape is over the limit of {MAX_PROBE_VALUES:,} values")
     declared = Declaration(
-        **config.get("declaration", {"legacy": True}),
-        decoding=Decoding(**config.get("decoding", _DECODING_BEFORE_4)),
-        inherited=(pipeline, Origins(**config.get("origins", _ORIGINS_BEFORE_4))),
+        **config["declaration"],
+        decoding=Decoding(**config["decoding"]),
+        inherited=(pipeline, Origins(**config["origins"])),
     )
 
     def built(declared: Declaration) -> Backbone:
@@ -221,30 +221,13 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Back
         return backbone
 
     backbone = built(declared)
-    wiring = backbone.source.wiring
-    # Before version 4, log-probabilities passed for logits, and the weights were fitted to that.
-    if config["format_version"] < 4 and wiring and str(wiring.activation.name).startswith("log_"):
+    if took_logs_for_logits(config, backbone):
         return built(replace(declared, output="logits"))
     return backbone
 
 
-def _check_legacy(folder: Path, then: Backbone) -> None:
-    """Warn if an earlier version explained other logits than the model's, or took a wrong map."""
-    now = Backbone(then.net, then.input_shape)
-    x = probe_input(then.input_shape or ())
-    with torch.no_grad():
-        if now.tap(x) and all(
-            map(same_output, now.outputs_and_map(x, True), then.outputs_and_map(x, True))
-        ):
-            return
-    warn(
-        f"{folder} was saved by a version that misread this model's output or its feature map. It "
-        "opens as it was saved, but do not trust it: wrap and fit the model again."
-    )
-
-
-def _fill(model: Model, folder: Path, weights: dict[str, Tensor]) -> None:
-    probe, model.trained_on = weights.pop(PROBE), weights.pop(TRAINED_ON, model.trained_on)
+def _fill(model: WrappedModel, folder: Path, weights: dict[str, Tensor]) -> None:
+    probe, model.trained_on = weights.pop(PROBE), weights.pop(TRAINED_ON)
     wanted = {name: value.shape for name, value in model.state_dict().items()}
     saved = {name: value.shape for name, value in weights.items()}
     if odd := [name for name in wanted | saved if wanted.get(name) != saved.get(name)]:

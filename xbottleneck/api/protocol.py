@@ -1,66 +1,32 @@
-"""All that the library asks of a method's model, and the list of methods."""
+"""All that the library asks of a method, and the list of methods.
 
-from collections.abc import Mapping
-from typing import Any, Protocol, Self, cast
+Beyond that, a model that can be fitted has ``train_on(data, settings)`` and a ``settings_type``;
+one that can be exported has ``to_onnx(corrections)``; and one that explains single images to the
+command line has ``explain_with(image, asked)``.
+"""
+
+from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.wrapped import CropFiles, Saved, WrappedModel
+from xbottleneck.backbone.wrapped import CropFiles, Saveable, Saved
 from xbottleneck.base.errors import UsageError
 from xbottleneck.concepts.model import Classifier, ConceptModel
-from xbottleneck.data.dataset import Data
 from xbottleneck.debate.model import Debater
-from xbottleneck.evaluation.inputs import Asked
 from xbottleneck.evaluation.section import ReportRequest, Section
-from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.patterns.model import Audit
 from xbottleneck.patterns.repaired import Repaired
-from xbottleneck.training.history import History
-from xbottleneck.training.settings import Settings
 
 
-class Model(Protocol):
-    """A `WrappedModel` that can be fitted, measured, saved, exported and shown."""
+class Method(Protocol):
+    """A `Saveable` that can be shown in a report. Its ``network`` has a ``trial_type``."""
 
-    classes: list[str]
-    trained_on: Tensor
     saved_as: str
 
     @property
-    def decider(self) -> WrappedModel: ...
+    def network(self) -> Any: ...
 
-    @property
-    def backbone(self) -> Backbone: ...
-
-    @property
-    def settings_type(self) -> type[Settings]:
-        """What `fit` makes of its keywords."""
-
-    @property
-    def trial_type(self) -> type[BaseTrial]:
-        """What `evaluate` hands to metrics."""
-
-    def require_trained(self, verb: str) -> None: ...
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Any: ...
-
-    def train_on(self, data: Data, settings: Any) -> History:
-        """Train in place, with an instance of `settings_type`."""
-
-    def explain_with(self, image: Any, asked: Asked) -> Any:
-        """For the command line: a result that prints, and has ``plot`` and ``to_dict``.
-
-        For a list or a folder it is `Explanations`.
-        """
-
-    def section(self, request: ReportRequest) -> Section:
-        """Its part of a report."""
-
-    def to_onnx(self, corrections: bool) -> bytes:
-        """An ONNX file's content, or a `UsageError` if the method has no such form."""
+    def section(self, request: ReportRequest) -> Section: ...
 
     def config(self) -> dict[str, Any]:
         """Its part of ``config.json``. The item ``"model"`` is its key in `METHODS`."""
@@ -72,26 +38,29 @@ class Model(Protocol):
     @staticmethod
     def given_names(config: dict[str, Any]) -> dict[int, str]: ...
 
-    def unsaved(self) -> list[str]:
-        """A warning for each thing that the user will have to pass to `load` again."""
-
     @classmethod
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
-        """A model of the saved shape, which is still to be given its weights."""
-
-    def restore(self, config: dict[str, Any]) -> None:
-        """Take the rest of the saved state, once the weights are in place."""
+        """One of the saved shape, whose network is still to be given its weights."""
 
 
-METHODS: dict[str, type[Model]] = {
+METHODS: dict[str, type[Method]] = {
     method.saved_as: method for method in (ConceptModel, Classifier, Debater, Audit, Repaired)
 }
 
+_WITHOUT = {
+    "train_on": "has nothing to fit. Wrap it first, as in xb.wrap_with_debate.",
+    "to_onnx": "cannot be exported. Export the model that it was made from, or that remove gives.",
+    "explain_with": "has no explanations of single images. Fit a debate on it first: "
+    "xbottleneck debate MODEL FOLDER --out DEBATE.",
+}
 
-def require_model(model: object) -> Model:
-    if not isinstance(model, WrappedModel):
+
+def require_model(model: Any, with_member: str | None = None) -> Any:
+    if not isinstance(model, Saveable):
         raise UsageError(
             "model must come from one of the xb.wrap_ functions, such as xb.wrap_with_cem, "
             f"or from xb.load; got {type(model).__name__}."
         )
-    return cast(Model, model)
+    if with_member and not hasattr(model, with_member):
+        raise UsageError(f"This {type(model).__name__} {_WITHOUT[with_member]}")
+    return model

@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from xbottleneck.backbone.wrapped import CropFiles
 from xbottleneck.base.limits import parse_json
-from xbottleneck.data.pictures import encode_picture
 
 FORMAT = "xbottleneck"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 # Stored beside the weights: the backbone's embedding of a fixed input.
@@ -52,12 +50,7 @@ def crop_tensors(crops: CropFiles) -> dict[str, Tensor]:
 def take_crops(weights: dict[str, Tensor]) -> CropFiles:
     """They are taken out of ``weights``."""
     crops: CropFiles = {}
-    if "gallery.crops" in weights:  # a debate's raw pixels, before version 4
-        pixels, index = weights.pop("gallery.crops").numpy(), weights.pop("gallery.index")
-        for owner, rank in (index >= 0).nonzero().tolist():
-            crop = Image.fromarray(pixels[int(index[owner, rank])])
-            crops.setdefault(owner, []).append(encode_picture(crop, None))
-    elif "crops.bytes" in weights:
+    if "crops.bytes" in weights:
         content = weights.pop("crops.bytes").numpy().tobytes()
         spans = itertools.pairwise([0, *weights.pop("crops.ends").tolist()])
         for owner, (start, end) in zip(weights.pop("crops.owners").tolist(), spans, strict=True):

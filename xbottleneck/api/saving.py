@@ -12,7 +12,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from xbottleneck.api.protocol import METHODS, Model, require_model
+from xbottleneck.api.migration import migrate
+from xbottleneck.api.protocol import METHODS, Method, require_model
 from xbottleneck.api.saved_format import (
     CONFIG,
     EXTRA,
@@ -43,7 +44,7 @@ _KINDS = {"concepts": "fitted model", "classifier": "fitted model", "repaired": 
 
 
 def save(
-    model: Model,
+    model: Method,
     path: str | os.PathLike[str],
     *,
     examples: int | None = None,
@@ -59,7 +60,7 @@ def save(
             default, all that it shows.
         overwrite: Replace a model of another kind too, or one that has names typed by a person.
     """
-    shape = require_model(model).backbone.input_shape
+    shape = require_model(model).network.backbone.input_shape
     if shape is None:
         raise StorageError("This model has not seen an input yet, so it has no head. Fit it first.")
     most = None if examples is None else check_count("examples", examples, 0)
@@ -69,19 +70,20 @@ def save(
 
 
 def _write(
-    model: Model, shape: tuple[int, ...], target: Path, examples: int | None, overwrite: bool
+    model: Method, shape: tuple[int, ...], target: Path, examples: int | None, overwrite: bool
 ) -> None:
     config = _config(model)
     check_target(target, model.saved_as, overwrite, config)
     crops = model.crops(examples)
     config["crops"] = sum(map(len, crops.values()))
+    network = model.network
     # Copies, because safetensors refuses weights that share memory.
-    weights = {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
-    weights[PROBE] = model.backbone.probe(shape).contiguous()
-    weights[TRAINED_ON] = model.trained_on
+    weights = {name: one.cpu().contiguous().clone() for name, one in network.state_dict().items()}
+    weights[PROBE] = network.backbone.probe(shape).contiguous()
+    weights[TRAINED_ON] = network.trained_on
     weights |= crop_tensors(crops) if config["crops"] else {}
     weights |= {
-        EXTRA + name: one.contiguous().clone() for name, one in model.extra_tensors().items()
+        EXTRA + name: one.cpu().contiguous().clone() for name, one in model.extra_tensors().items()
     }
     try:
         with replacing_folder(target) as draft:
@@ -112,7 +114,7 @@ def _write(
             "model will need it again: xb.load(path, preprocessing=transform).",
             IncompleteSaveWarning,
         )
-    for message in model.unsaved():
+    for message in network.unsaved():
         warn(message, IncompleteSaveWarning)
 
 
@@ -151,7 +153,7 @@ def _loss(folder: Path, saved_as: str, new: dict[str, Any] | None) -> str | None
         return f"holds a saved {kind}, and no {wanted}"
     if old.get(SEAL, seal_of(old)) != seal_of(old):
         return f"has a {CONFIG} that was edited"
-    typed, kept = (METHODS[saved_as].given_names(one) if one else {} for one in (old, new))
+    typed, kept = (METHODS[saved_as].given_names(migrate(one)) if one else {} for one in (old, new))
     # Within one audit, a person may change a name.
     is_same = new is not None and "identity" in new and new["identity"] == old.get("identity")
     lost = [n for at, n in typed.items() if n not in kept.values() and not (is_same and at in kept)]
@@ -175,8 +177,8 @@ def discard(folder: Path) -> None:
             folder.rmdir()
 
 
-def _config(model: Model) -> dict[str, Any]:
-    backbone = model.backbone
+def _config(model: Method) -> dict[str, Any]:
+    backbone = model.network.backbone
     # A mimic of one of our own classifiers holds all of it as its backbone.
     inner = (
         {"inner": _config(require_model(backbone.net))}

@@ -21,7 +21,7 @@ from xbottleneck.backbone.probing import evaluating, probe_input, same_output
 from xbottleneck.backbone.setup import DECLARED, PREPROCESSING, STORED, Setup
 from xbottleneck.backbone.sources import source_of, unwrap
 from xbottleneck.backbone.transform import Pipeline, does_as, is_processor
-from xbottleneck.base.devices import moved
+from xbottleneck.base.devices import fastest_layout, moved
 from xbottleneck.base.errors import DataError, UsageError, first_line
 from xbottleneck.base.names import shape_text
 
@@ -262,7 +262,7 @@ class Backbone(nn.Module):
         """A batch on the model's device, in the memory order that it runs fastest with."""
         x = moved(x, self.device)
         fast = x.ndim == 4 and self._may_reorder
-        return x.contiguous(memory_format=torch.channels_last) if fast else x.contiguous()
+        return x.contiguous(memory_format=fastest_layout(self.device)) if fast else x.contiguous()
 
     def accept(self, x: Tensor) -> Tensor:
         """Check a batch, and give it the model's floating-point type."""

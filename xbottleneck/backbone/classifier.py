@@ -14,12 +14,12 @@ from xbottleneck.backbone.declaration import PreprocessingLike
 from xbottleneck.backbone.fused import FusedCopy
 from xbottleneck.backbone.hooks import copy_of
 from xbottleneck.backbone.setup import Setup
-from xbottleneck.backbone.wrapped import Saved, WrappedModel
+from xbottleneck.backbone.wrapped import Saved, WrappedModel, as_model
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
 
-# A smaller input is quick anyway, and is not worth any rounding.
-_LEAST_ROUNDED = 128 * 128
+# About what LIME, or a deletion curve over a few dozen images, asks of `quickly`.
+_MANY_PASSES = 1000
 
 
 class _FusedCopies(dict[tuple[int, ...], FusedCopy]):
@@ -59,7 +59,7 @@ class FrozenClassifier(nn.Module):
     @classmethod
     def copying(
         cls,
-        model: nn.Module,
+        model: Any,
         input_size: int | Sequence[int] | None = None,
         preprocessing: PreprocessingLike | None = None,
         keep_holder: bool = False,
@@ -69,6 +69,7 @@ class FrozenClassifier(nn.Module):
         Args:
             keep_holder: Let `wrapped` be a debate or the like, for an explainer that reads it.
         """
+        model = as_model(model)
         if isinstance(model, ClassifierHolder) and not keep_holder:
             held = copy_of(model.classifier)
             held.names = list(model.classes) or held.names
@@ -189,8 +190,7 @@ class FrozenClassifier(nn.Module):
         shape = tuple(x.shape[1:])
         if shape not in self._fused:
             run = Backbone.logits if self.has_own_head else Backbone.__call__
-            is_large = shape[-2] * shape[-1] >= _LEAST_ROUNDED
-            self._fused[shape] = FusedCopy(self.backbone, run, shape, is_large)
+            self._fused[shape] = FusedCopy(self.backbone, run, shape, _MANY_PASSES)
         return self.scores(self._fused[shape](self._padded(x)))[: len(x)]
 
     def logits_and_map(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -272,7 +272,7 @@ class ClassifierHolder(WrappedModel):
         inner = config["classifier"]
         classifier = FrozenClassifier(saved.backbone if inner is None else saved.build(inner))
         classifier.trained_on = saved.extra.get("seen", classifier.trained_on)
-        if config.get("label") is not None:
+        if config["label"] is not None:
             classifier.select_label(int(config["label"]))
         return classifier
 

@@ -42,9 +42,7 @@ class Declaration:
     """The arguments of `declare`. None leaves a question to the library.
 
     Attributes:
-        legacy: Read the model as saved formats 1 and 2 did, since their weights were fitted to
-            that reading: anything but a bare timm model is a plain module, whose output is both
-            its embedding and its logits.
+        legacy: Read the model as saved formats 1 and 2 did. See `sources.legacy`.
         preprocessing: Changes to the fields of `Preprocessing`; or, in place of those,
         transform: the user's own callable.
         inherited: The whole preprocessing of a saved or wrapped model, with its origins.

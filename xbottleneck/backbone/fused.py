@@ -4,7 +4,6 @@ Each optimisation is tried on fixed inputs and dropped if it changes the result,
 families is needed.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,8 +17,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from xbottleneck.backbone.adapter import Backbone
 from xbottleneck.backbone.hooks import copy_of, hooked
-from xbottleneck.backbone.probing import probe_input, same_output
-from xbottleneck.base.devices import is_rounding_allowed
+from xbottleneck.backbone.probing import evaluating, probe_input, same_output
+from xbottleneck.base.devices import fastest_layout, is_large, may_use_bfloat16
 
 Pass = Callable[[Backbone, Tensor], Tensor]
 
@@ -27,46 +26,42 @@ Pass = Callable[[Backbone, Tensor], Tensor]
 _MOST_OF_SIZE, _MOST_OF_SPREAD = 0.05, 0.25
 
 
-def may_round(backbone: Backbone) -> bool:
-    return is_rounding_allowed(backbone.device) and backbone.dtype == torch.float32
-
-
 class FusedCopy:
-    """``run(backbone, x)`` on a copy with batch norm folded in and channels last.
+    """``run(backbone, x)`` on a copy with batch norm folded in, in the fastest memory order.
 
     Args:
         shape: Of one input.
-        rounded: Allow bfloat16, for calls that need no gradient.
+        count: About how many inputs the job has.
 
     Attributes:
-        is_rounded: Whether bfloat16 is in use.
+        uses_bfloat16: For calls that need no gradient. It does if the job is large, and both the
+            hardware and the model bear it. No other rule rounds the user's model.
     """
 
-    def __init__(
-        self, backbone: Backbone, run: Pass, shape: Sequence[int], rounded: bool = False
-    ) -> None:
-        self.backbone, self._run, self.is_rounded = backbone, run, False
+    def __init__(self, backbone: Backbone, run: Pass, shape: Sequence[int], count: int) -> None:
+        self.backbone, self._run, self.uses_bfloat16 = backbone, run, False
         if not backbone.source.is_known or len(shape) != 3:
             return
         noise = probe_input((shape[0], 8, 8), 2)
         x = backbone.arrange(functional.interpolate(noise, tuple(shape[1:]), mode="bilinear"))
-        with torch.no_grad():
+        with torch.no_grad(), evaluating(backbone):
             exact = run(backbone, x).float()
-            # An unusual model can fail anywhere under an optimisation, and then goes without it.
-            with suppress(Exception):
+            with suppress(RuntimeError):  # its code may call .view() on what is not contiguous
                 copied = _folded(backbone, x)
                 if same_output(run(copied, x).float(), exact):
                     self.backbone = copied
-            if rounded and may_round(backbone):
-                self.is_rounded, error = True, math.inf
-                with suppress(Exception):
-                    error = float((self(x) - exact).norm())
-                size, spread = float(exact.norm()), float((exact[0] - exact[1]).norm())
-                self.is_rounded = error <= min(_MOST_OF_SIZE * size, _MOST_OF_SPREAD * spread)
+            is_allowed = backbone.dtype == torch.float32 and may_use_bfloat16(backbone.device)
+            if is_allowed and is_large(shape, count):
+                # torch lacks some operations in bfloat16.
+                with suppress(RuntimeError), torch.autocast(x.device.type, torch.bfloat16):
+                    error = float((run(self.backbone, x).float() - exact).norm())
+                    size, spread = float(exact.norm()), float((exact[0] - exact[1]).norm())
+                    most = min(_MOST_OF_SIZE * size, _MOST_OF_SPREAD * spread)
+                    self.uses_bfloat16 = error <= most
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self.backbone.arrange(x)
-        if not self.is_rounded or torch.is_grad_enabled():
+        if not self.uses_bfloat16 or torch.is_grad_enabled():
             return self._run(self.backbone, x)
         with torch.autocast(x.device.type, torch.bfloat16):
             return self._run(self.backbone, x).float()
@@ -82,7 +77,7 @@ def _folded(backbone: Backbone, x: Tensor) -> Backbone:
         )
         parent, _, own = name.rpartition(".")
         setattr(copied.get_submodule(parent), own, getattr(norm, "act", nn.Identity()))
-    return copied.to(memory_format=torch.channels_last)
+    return copied.to(memory_format=fastest_layout(x.device))
 
 
 def _pairs(backbone: Backbone, x: Tensor) -> list[tuple[Any, str]]:

@@ -46,7 +46,7 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
     candidates are tried by their gradient rather than by family name. Unless the library says that
     a tensor is a map, its places must also be seen to follow the image's.
     """
-    wiring, is_legacy = source.study(x), source.declared.legacy
+    wiring, is_trusting = source.study(x), source.trusts_any_map
     if source.is_scripted and not source.is_known:
         return (
             "its layers are in TorchScript, whose features cannot be read. Pass the module that "
@@ -57,7 +57,7 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
             "it runs several image models, or one several times, so no one map holds its "
             f"evidence. {_PIXEL_METHODS}"
         )
-    is_checked = not (source.knows_its_maps or is_legacy)
+    is_checked = not (source.knows_its_maps or is_trusting)
     batch = 2 if is_checked and source.needs_two_inputs() else 1
     final: list[Any] = []
 
@@ -72,7 +72,7 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
             embedding = source.run(x, False, keep)
         if not embedding.requires_grad:
             return NO_GRADIENT
-        if not (source.is_stock or is_legacy or entry.keeps_places(source.net, source.core, x)):
+        if not (source.is_stock or is_trusting or entry.keeps_places(source.net, source.core, x)):
             return (
                 "its forward crops, flips or moves the image, so its features do not lie where the "
                 f"pixels do. Leave cropping to preprocessing=. {_PIXEL_METHODS}"
@@ -89,7 +89,7 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
                 continue
             (gradient,) = torch.autograd.grad(score, output, retain_graph=True, allow_unused=True)
             matters = gradient is not None and tap.as_map(gradient).any()
-            is_trusted = is_legacy or (not is_checked and _is_named_as_map(source, tap))
+            is_trusted = is_trusting or (not is_checked and _is_named_as_map(source, tap))
             if matters and (is_trusted or _follows_image(tap.as_map(output), x)):
                 # An activation keeps every value in its place, so the map after it is one too.
                 is_next = refused and (refused.layout, refused.grid) == (tap.layout, tap.grid)

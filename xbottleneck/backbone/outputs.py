@@ -64,7 +64,7 @@ class Activation:
     @classmethod
     def of(cls, output: Tensor, seen: LastActivation, declared: Declaration) -> "Activation":
         """From the B×n output of one pass, and what was seen during it."""
-        if declared.output == "logits" or declared.legacy:
+        if declared.output == "logits":
             return cls()
         if seen.call and output.max() <= 0 and seen.call[2].numel() == output.numel():
             name, result = seen.call[0], seen.call[2].reshape(output.shape)

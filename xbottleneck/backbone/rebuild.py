@@ -60,7 +60,7 @@ def _from_torchvision(
 
 def build(blueprint: dict[str, Any]) -> nn.Module:
     """A model with random weights, from what `describe` gave."""
-    library = LIBRARIES[blueprint.get("library", "timm")]
+    library = LIBRARIES[blueprint["library"]]
     with torch.random.fork_rng(devices=[]):
         return library.build(blueprint["architecture"], blueprint["arguments"])
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from xbottleneck.backbone.adapter import Backbone
+from xbottleneck.backbone.declaration import Declared, PreprocessingLike
 from xbottleneck.backbone.setup import Setup
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
@@ -17,7 +18,42 @@ from xbottleneck.base.names import quote
 CropFiles = dict[int, list[bytes]]
 
 
-class WrappedModel(nn.Module, ABC):
+class Saveable(ABC):
+    """What `save` writes and `load` gives: one of our models, or a result that holds one."""
+
+    @property
+    @abstractmethod
+    def network(self) -> "WrappedModel":
+        """The model that has its weights, and that stands for it wherever a model is taken."""
+
+    def extra_tensors(self) -> dict[str, Tensor]:
+        """What to save beside its weights. `Saved.extra` gives them back."""
+        return {}
+
+    def crops(self, most: int | None) -> CropFiles:
+        """The pictures to save with it: up to so many of each pattern or feature."""
+        return {}
+
+    @staticmethod
+    def given_names(config: dict[str, Any]) -> dict[int, str]:
+        """Those that a person gave to the patterns of a saved model, by id."""
+        return {}
+
+
+def as_model(given: Any) -> Any:
+    """The `network` of one of ours, and anything else as it is."""
+    return given.network if isinstance(given, Saveable) else given
+
+
+def backbone_of(given: Any, input_size: int | None, changes: PreprocessingLike | None) -> Any:
+    """The user's model inside one of ours, on other pixels if need be. Any other is left alone."""
+    if not isinstance(given, Saveable):
+        return given
+    own = given.network.backbone
+    return Declared(own.net, own.declaration().with_preprocessing(input_size, changes))
+
+
+class WrappedModel(nn.Module, Saveable):
     """A method's model, on a backbone. `api.protocol` lists what else the library asks of it.
 
     Attributes:
@@ -28,6 +64,10 @@ class WrappedModel(nn.Module, ABC):
     backbone: Backbone
     classes: list[str]
     trained_on: Tensor = torch.zeros(0, dtype=torch.long)
+
+    @property
+    def network(self) -> "WrappedModel":
+        return self
 
     @property
     def num_classes(self) -> int:
@@ -67,6 +107,11 @@ class WrappedModel(nn.Module, ABC):
         return self
 
     @property
+    def originals(self) -> list[nn.Module]:
+        """The classifiers that it mimics, whose audits and debates may be shown beside it."""
+        return []
+
+    @property
     def seen(self) -> Tensor:
         """The `trained_on` of whatever makes its decisions."""
         return self.trained_on
@@ -92,18 +137,12 @@ class WrappedModel(nn.Module, ABC):
     def require_trained(self, verb: str) -> None:
         """Raise a `UsageError` that says that there is nothing to ``verb`` yet, if that is so."""
 
-    def extra_tensors(self) -> dict[str, Tensor]:
-        """What to save beside its weights. `Saved.extra` gives them back."""
-        return {}
+    def unsaved(self) -> list[str]:
+        """A warning for each thing that the user will have to pass to `load` again."""
+        return []
 
-    def crops(self, most: int | None) -> CropFiles:
-        """The pictures to save with it: up to so many of each pattern or feature."""
-        return {}
-
-    @staticmethod
-    def given_names(config: dict[str, Any]) -> dict[int, str]:
-        """Those that a person gave to the patterns of a saved model, by id."""
-        return {}
+    def restore(self, config: dict[str, Any]) -> None:
+        """Take the rest of the saved state, once the weights are in place."""
 
     def find_concept(self, name: str) -> Any:
         raise UsageError(f"concept={quote(name)} needs a model that has concepts.")

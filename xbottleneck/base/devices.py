@@ -1,10 +1,11 @@
-"""The one place that decides on which device a model runs, and how much it may round."""
+"""The one place that decides where a model runs, in what batches, and how much it may round."""
 
 import functools
 import inspect
 import itertools
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -23,6 +24,12 @@ CPU = torch.device("cpu")
 # What a call has settled on, which the calls within it follow.
 _chosen: ContextVar[torch.device | None] = ContextVar("device", default=None)
 _ACCELERATORS = ("cuda", "xpu", "mps")
+# Images of 224 px in a batch, and in one that goes through a backward pass too. A CPU is fastest
+# with batches that stay in its caches, and MPS shares its memory with everything else.
+_IMAGES_IN_A_BATCH = {"cpu": (8, 4), "mps": (32, 16)}
+_IMAGES_ON_OTHERS, _MOST_IN_A_BATCH = (128, 32), (1024, 64)
+# Less work than about 1,000 images of 224 px is quick anyway, and is not worth any rounding.
+_LARGE_JOB = 150_000_000
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -91,10 +98,25 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in checks)
 
 
-def is_rounding_allowed(device: torch.device) -> bool:
+def is_large(shape: Sequence[int], count: int) -> bool:
+    """Whether so many inputs are worth a faster copy of the model."""
+    return count * math.prod(shape) >= _LARGE_JOB
+
+
+def may_use_bfloat16(device: torch.device) -> bool:
     wanted = os.environ.get("XBOTTLENECK_PRECISION") or "auto"
     is_allowed = check_choice("XBOTTLENECK_PRECISION", wanted, ("auto", "full")) == "auto"
     return is_allowed and has_bfloat16(device)
+
+
+def batch_size(shape: Sequence[int], device: torch.device, backward: bool = False) -> int:
+    images = _IMAGES_IN_A_BATCH.get(device.type, _IMAGES_ON_OTHERS)[backward]
+    return max(2, min(images * 3 * 224 * 224 // math.prod(shape), _MOST_IN_A_BATCH[backward]))
+
+
+def fastest_layout(device: torch.device) -> torch.memory_format:
+    """On MPS, batch norm's backward pass is wrong in channels-last before torch's 2026 fix."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 def tolerance(device: torch.device) -> float:
@@ -113,3 +135,8 @@ def moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
     """On a device, in a type that it has. Going to CUDA, it does not wait for the copy."""
     x = x.to(widest_float(device)) if x.dtype == torch.float64 else x
     return x.to(device, non_blocking=device.type == "cuda")
+
+
+def pinned(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A new batch, in the memory from which the device copies while it computes."""
+    return x.pin_memory() if device.type == "cuda" and x.is_cpu else x

@@ -73,18 +73,6 @@ def as_truth(text: str) -> float | None:
     return number if number is not None and 0 <= number <= 1 else None
 
 
-def one_slip_apart(first: str, second: str) -> bool:
-    """Whether one letter dropped, added or changed, or two swapped, makes one the other."""
-    short, long = sorted((first, second), key=len)
-    if short == long or len(long) - len(short) > 1:
-        return False
-    at = next((i for i, letter in enumerate(short) if letter != long[i]), len(short))
-    if len(short) < len(long):
-        return short[at:] == long[at + 1 :]
-    swapped = short[at : at + 2] == long[at : at + 2][::-1] and short[at + 2 :] == long[at + 2 :]
-    return swapped or short[at + 1 :] == long[at + 1 :]
-
-
 def printable(text: object) -> str:
     """Text with its control characters spelt out, so that it cannot drive a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))

@@ -18,11 +18,6 @@ if TYPE_CHECKING:
 J = TypeVar("J")
 T = TypeVar("T")
 
-_MPI = (
-    ("PMI_RANK", "PMI_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-)
 # The others wait while the first process writes, which for a large report takes long.
 _TIMEOUT = timedelta(hours=2)
 _is_alone = ContextVar("is_alone", default=False)
@@ -35,10 +30,13 @@ def _is_cpu_requested() -> bool:
 def _rank_and_count() -> tuple[int, int]:
     """This process's rank, and how many there are. Asking does not connect them."""
     # A scheduler sets MPI's variables for independent jobs too, so they need accelerate's as well.
-    for rank, size in (("RANK", "WORLD_SIZE"), *(_MPI if _is_cpu_requested() else ())):
-        if os.environ.get(rank, "").isdigit() and os.environ.get(size, "").isdigit():
-            return int(os.environ[rank]), int(os.environ[size])
-    return 0, 1
+    if _is_cpu_requested():
+        from accelerate.utils import get_cpu_distributed_information
+
+        launch = get_cpu_distributed_information()
+        return launch.rank, launch.world_size
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdigit() and size.isdigit() else (0, 1)
 
 
 def is_launched() -> bool:

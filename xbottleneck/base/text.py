@@ -1,19 +1,17 @@
 """Tables and rates as plain text."""
 
+import textwrap
 from collections.abc import Container, Sequence
+from typing import Any
 
-from rich.cells import cell_len
+from tabulate import tabulate
 
 
 def table_text(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
     """Rows in aligned columns; ``right`` holds the columns of numbers."""
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        pads = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [pads[i] + cell if i in right else cell + pads[i] for i, cell in enumerate(row)]
-        lines.append(("  " + "  ".join(cells)).rstrip())
-    return "\n".join(lines)
+    sides = ["right" if at in right else "left" for at in range(len(rows[0]) if rows else 0)]
+    as_given: dict[str, Any] = {"disable_numparse": True, "preserve_whitespace": True}
+    return textwrap.indent(tabulate(rows, tablefmt="plain", colalign=sides, **as_given), "  ")
 
 
 def percent(rate: float | None) -> str:

@@ -171,25 +171,19 @@ def classifier(
 
 def features_of(model: str, setup: Setup, pretrained: bool = True) -> Any:
     """For a command that needs no head. It may run a saved model on other pixels."""
-    from xbottleneck.backbone.declaration import Declared
-    from xbottleneck.backbone.wrapped import WrappedModel
+    from xbottleneck.backbone.wrapped import backbone_of
 
     net = classifier(model, setup, used=_PIXELS, pretrained=pretrained, needed="features")
-    if not isinstance(net, WrappedModel):
-        return net
-    declared = net.backbone.declaration().with_preprocessing(setup.input_size, setup.changes)
-    return Declared(net.backbone.net, declared)
+    return backbone_of(net, setup.input_size, setup.changes)
 
 
 def saved_audit(audit: str, backbone: str | None = None, transform: str | None = None) -> Any:
     """From a saved audit, or from the folder that the command wrote it in."""
-    from xbottleneck.patterns.model import Audit
+    from xbottleneck.patterns.model import require_audit
 
     inner = str(Path(audit).expanduser() / "audit")
     loaded = saved(audit if _config(audit) or not _config(inner) else inner, backbone, transform)
-    if not isinstance(loaded, Audit):
-        raise UsageError(f"{audit} is not an audit. Make one with `xbottleneck audit`.")
-    return loaded
+    return require_audit(loaded, audit)
 
 
 def _network(model: str, setup: Setup, pretrained: bool, needed: str) -> Any:

@@ -151,9 +151,10 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Show why a saved model gives an image its class, or each image in a folder."""
+    from xbottleneck.api.protocol import require_model
     from xbottleneck.base.devices import choose_device
     from xbottleneck.evaluation.explanations import check_folder, table_output
-    from xbottleneck.evaluation.inputs import Asked, is_many
+    from xbottleneck.evaluation.inputs import ExplainOptions, is_many
 
     is_one = len(image) == 1 and not is_many(image[0])
     if out is not None:
@@ -165,9 +166,13 @@ def explain(
     options.check_plot(plot if is_one else None, overwrite)
     given = image[0] if len(image) == 1 and not (is_one and out) else image
     chosen, loaded = options.choice(policy), classifiers.saved(model, backbone, transform)
-    asked = Asked(intervene or [], chosen, plot is not None, about, rival, batch_size, device)
+    asked = ExplainOptions(
+        intervene or [], chosen, plot is not None, about, rival, batch_size, device
+    )
     # Its maps are made only when they are drawn, so the model stays on the device to the end.
-    results = loaded.to(choose_device(device)).explain_with(given, asked)
+    results = (
+        require_model(loaded, "explain_with").to(choose_device(device)).explain_with(given, asked)
+    )
     if out is not None:
         options.say(f"Wrote {results.to_csv(out, overwrite=overwrite)}")
     options.show(results[0] if is_one and out else results, loaded.setup, plot, overwrite, as_json)

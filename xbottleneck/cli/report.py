@@ -36,18 +36,20 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write one HTML file, in which a person can see why a model decides, and correct it."""
-    from xbottleneck.api.holding import held
+    from xbottleneck.api.holding import checked_model
+    from xbottleneck.backbone.wrapped import as_model
     from xbottleneck.debate.model import check_beside
     from xbottleneck.reporting.rendering import page_output
 
     page_output(out, "report", overwrite)
     loaded = classifiers.classifier(model, setup, backbone, tables.many_labels)
-    inner = getattr(loaded, "decider", loaded)
+    inner = getattr(as_model(loaded), "decider", loaded)
     data = tables.images(folder, getattr(inner, "concepts", []))
     debater = None if debate is None else classifiers.saved(debate, backbone, setup.transform)
     audited = None if audit is None else classifiers.saved_audit(audit, backbone, setup.transform)
     check_beside(loaded, debater)
-    loaded, data = held(loaded, data, device, True, (audited, debater))
+    network, data = checked_model(loaded, data, device, True, (audited, debater))
+    loaded = loaded if as_model(loaded) is network else network
     written = xb.report(
         loaded,
         data,

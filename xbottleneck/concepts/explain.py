@@ -13,17 +13,16 @@ from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.errors import DataError
 from xbottleneck.concepts import text
-from xbottleneck.concepts.explanation import Explanation
 from xbottleneck.concepts.heads.base import Encoding
 from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.mimicry import as_classes
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.concepts.results import ConceptReading
+from xbottleneck.concepts.results import ConceptReading, Explanation
 from xbottleneck.concepts.suggestions import next_question, smallest_change, value_moves
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.evaluation.deferring import later
 from xbottleneck.evaluation.explanations import Explanations
-from xbottleneck.evaluation.inputs import Input, batches, listed, require_unchanged
+from xbottleneck.evaluation.inputs import Input, each_batch, listed, require_unchanged
 from xbottleneck.labelling.checks import Checks
 
 LOW_STEERABILITY = 0.8
@@ -35,7 +34,7 @@ _MOST_SLOTS_SEARCHED = 2000
 _Build = Callable[[Image.Image | None, Callable[[int], Tensor | None]], Explanation]
 
 
-class Wanted(NamedTuple):
+class ExplainSettings(NamedTuple):
     """The options of `explain`. ``label`` is an index, or None for the likeliest."""
 
     maps: bool
@@ -56,7 +55,7 @@ def _corrections(model: ConceptNetwork, intervene: Intervention | None, size: in
 
 
 def explain_image(
-    model: ConceptNetwork, image: Any, intervene: Intervention | None, wanted: Wanted
+    model: ConceptNetwork, image: Any, intervene: Intervention | None, wanted: ExplainSettings
 ) -> Explanation:
     with _explaining(model):
         one, x = Input.open(image, model.backbone)
@@ -77,24 +76,29 @@ def explain_images(
     model: ConceptNetwork,
     images: Any,
     intervene: Intervention | None,
-    wanted: Wanted,
+    wanted: ExplainSettings,
     batch_size: int,
     progress: bool,
 ) -> Explanations[Explanation]:
     names, sources = listed(images, progress)
-    makers: list[Callable[[], Explanation]] = []
+
+    def explain(rows: Tensor, inputs: list[Input], x: Tensor) -> list[Callable[[], Explanation]]:
+        needs_maps = wanted.maps and bool(model.concepts) and x.ndim == 4
+        has_maps = needs_maps and model.backbone.tap(x) is not None
+        size = (x.shape[2], x.shape[3]) if has_maps else None
+        notes, makers = _notes(model, lacks_maps=needs_maps and not has_maps), list[Any]()
+        each = zip(
+            rows.tolist(), inputs, model.embed(x).split(1), _originals(model, x), strict=True
+        )
+        for row, one, features, original in each:
+            given = None if every is None else every[row, None]
+            build = _analyse(model, one, features, given, wanted, size, notes, original)
+            makers.append(functools.partial(_deferred, model, one, given, build, has_maps))
+        return makers
+
     with _explaining(model):
         every = _corrections(model, intervene, len(sources))
-        for inputs, x in batches(sources, model.backbone, batch_size, progress):
-            needs_maps = wanted.maps and bool(model.concepts) and x.ndim == 4
-            has_maps = needs_maps and model.backbone.tap(x) is not None
-            size = (x.shape[2], x.shape[3]) if has_maps else None
-            notes = _notes(model, lacks_maps=needs_maps and not has_maps)
-            each = zip(inputs, model.embed(x).split(1), _originals(model, x), strict=True)
-            for one, features, original in each:
-                given = None if every is None else every[len(makers), None]
-                build = _analyse(model, one, features, given, wanted, size, notes, original)
-                makers.append(functools.partial(_deferred, model, one, given, build, has_maps))
+        makers = each_batch(explain, sources, model.backbone, batch_size, progress)
     return Explanations(names, makers, text.table_row, text.shared_remarks(makers[0]()))
 
 
@@ -125,7 +129,7 @@ def _analyse(
     one: Input,
     features: Tensor,
     corrections: Tensor | None,
-    wanted: Wanted,
+    wanted: ExplainSettings,
     size: tuple[int, int] | None,
     notes: list[str],
     original: Tensor | None,

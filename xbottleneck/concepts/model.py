@@ -12,7 +12,7 @@ from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import StorageError, UsageError
 from xbottleneck.base.names import quote
-from xbottleneck.concepts.explain import Wanted, checks_of, explain_image, explain_images
+from xbottleneck.concepts.explain import ExplainSettings, checks_of, explain_image, explain_images
 from xbottleneck.concepts.exporting import concepts_to_onnx
 from xbottleneck.concepts.fit import fit_concepts
 from xbottleneck.concepts.heads.cbm import Plain
@@ -24,7 +24,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.data.schema import Concept, Concepts
 from xbottleneck.data.task import find_label, task_of
-from xbottleneck.evaluation.inputs import Asked, is_many
+from xbottleneck.evaluation.inputs import ExplainOptions, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.labelling.checks import Checks
 from xbottleneck.setup_check.check import check_setup
@@ -94,13 +94,13 @@ class ConceptModel(ConceptNetwork):
         """
         self.require_trained("explain")
         index = None if label is None else find_label(label, self.classes, self.many_labels)
-        wanted = Wanted(maps, policy, by, index)
+        wanted = ExplainSettings(maps, policy, by, index)
         if not is_many(image):
             return explain_image(self, image, intervene, wanted)
         with placed(self, device):
             return explain_images(self, image, intervene, wanted, batch_size, progress)
 
-    def explain_with(self, image: Any, asked: Asked) -> Any:
+    def explain_with(self, image: Any, asked: ExplainOptions) -> Any:
         if asked.rival is not None:
             raise UsageError("A rival is for a debate, but this model is not one.")
         given = dict(_correction(text, self.concepts) for text in asked.corrections)
@@ -173,14 +173,14 @@ class ConceptModel(ConceptNetwork):
             head["options"],
             head["predictor"] if saved.predictor is None else saved.predictor,
             config["classes_settled"],
-            config.get("places"),
-            config.get("mimic", False),
+            config["places"],
+            config["mimic"],
         )
 
     def restore(self, config: dict[str, Any]) -> None:
         self.mark_trained(config["trained"])
         self.validation = dict(config["validation"])
-        self.task = task_of(config.get("many_labels", False))
+        self.task = task_of(config["many_labels"])
 
 
 class Classifier(ConceptModel):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.backbone import Backbone
@@ -87,6 +87,11 @@ class ConceptNetwork(WrappedModel):
         """The user's own classifier or checkpoint may have been trained on any of their images."""
         is_users = self.mimic or self.backbone.origins.weights != OWN_WEIGHTS
         return bool(len(self.trained_on)) and not is_users
+
+    @property
+    def originals(self) -> list[nn.Module]:
+        net = self.backbone.net
+        return [net if isinstance(net, WrappedModel) else self.backbone] if self.mimic else []
 
     @property
     def is_trained(self) -> bool:

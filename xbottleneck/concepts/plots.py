@@ -1,9 +1,11 @@
 """An explanation as a picture."""
 
+from __future__ import annotations
+
 import math
 import textwrap
 from collections.abc import Callable
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
@@ -11,14 +13,16 @@ from torch import Tensor
 
 from xbottleneck.base.text import percent, signed
 from xbottleneck.concepts import text
-from xbottleneck.concepts.results import ConceptReading, ExplanationData
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, short
+
+if TYPE_CHECKING:
+    from xbottleneck.concepts.results import ConceptReading, Explanation
 
 _WIDTH, _MAPS_ACROSS = 13.0, 6
 
 
-def draw(figure: Figure, explanation: ExplanationData, top: int) -> None:
+def draw(figure: Figure, explanation: Explanation, top: int) -> None:
     shown, _ = text.strongest(explanation, top)
     others = text.other_terms(explanation, top)
     mapped = [reading for reading in shown if reading.grid is not None]
@@ -75,7 +79,7 @@ def _bars(
 
 def _contribution_bars(
     axes: Axes,
-    explanation: ExplanationData,
+    explanation: Explanation,
     shown: list[ConceptReading],
     others: list[tuple[str, float]],
 ) -> None:
@@ -101,7 +105,7 @@ def _contribution_bars(
 
 
 def _probability_bars(
-    axes: Axes, explanation: ExplanationData, shown: list[ConceptReading], top: int
+    axes: Axes, explanation: Explanation, shown: list[ConceptReading], top: int
 ) -> None:
     """With no contributions to draw: the concepts' probabilities, or else the classes'."""
     labels, values = list(map(_label, shown)), [reading.probability for reading in shown]
@@ -119,7 +123,7 @@ def _map_caption(reading: ConceptReading) -> str:
 
 
 def _maps(
-    panel: SubFigure, explanation: ExplanationData, mapped: list[ConceptReading], across: int
+    panel: SubFigure, explanation: Explanation, mapped: list[ConceptReading], across: int
 ) -> None:
     assert explanation.image is not None
     panel.suptitle("Where each concept is read (yellow is strongest)", color=FAINT)

@@ -12,7 +12,7 @@ from xbottleneck.base.names import plain, quote_all
 from xbottleneck.base.text import percent
 from xbottleneck.concepts.analyses.curves import accuracy_curve
 from xbottleneck.concepts.analyses.trials import trial_on
-from xbottleneck.concepts.explain import Wanted, checks_of, explain_image
+from xbottleneck.concepts.explain import ExplainSettings, checks_of, explain_image
 from xbottleneck.concepts.inquiry import policy_named
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.term_table import term_table
@@ -32,6 +32,8 @@ _ORDERS = {"expected_change": "in the suggested order", "random": "in random ord
 
 
 class ConceptSection(Section):
+    priority = 2
+
     def __init__(self, request: ReportRequest, model: ConceptNetwork) -> None:
         super().__init__(request)
         self._model, data, concepts, scores = model, request.data, model.concepts, Evaluation()
@@ -40,6 +42,7 @@ class ConceptSection(Section):
             self.show_accuracy(scores, _headlines(scores, model.many_labels))
         if not concepts:
             return
+        self.package = __package__
         f1, checks = scores.per_concept.get("concept_f1", {}), checks_of(model)
         weakest = sorted(f1, key=lambda name: f1[name])[:_WEAKEST]
         self.overview |= {"concepts": concepts, "is_mimic": model.mimic, "curve": self._curve()}
@@ -102,7 +105,9 @@ class ConceptSection(Section):
     def _case(self, item: Any, truth: list[int]) -> dict[str, Any]:
         terms = self._terms(item)
         policy = "expected_change" if terms is None else None
-        explanation = explain_image(self._model, item, None, Wanted(True, policy, "concept"))
+        explanation = explain_image(
+            self._model, item, None, ExplainSettings(True, policy, "concept")
+        )
         self.warnings += explanation.notes
         return {
             "logits": explanation.logits.tolist(),

@@ -38,8 +38,8 @@ class ConceptSettings(Settings):
         augment: When fine-tuning, a function from one input (a PIL image, or a tensor for
             `load_tensors`) to a PIL image or a preprocessed tensor; False for none. By default
             images are flipped and shifted, and tensors are left alone.
-        workers: When fine-tuning, the processes that decode and augment; 0 for none. By default up
-            to eight on Linux, and threads elsewhere. The result is the same.
+        workers: When fine-tuning, the processes that decode and augment; 0 for none. By default as
+            many as pay. Outside Linux they are threads. The result is the same.
     """
 
     finetune: bool = False

@@ -27,7 +27,6 @@ from xbottleneck.evaluation.label_metrics import label_f1
 from xbottleneck.evaluation.trial import accuracy
 from xbottleneck.labelling.checks import check_concepts
 from xbottleneck.training.batches import FeatureBatches, InputBatches
-from xbottleneck.training.feeding import Feed
 from xbottleneck.training.loop import Stage
 
 
@@ -80,9 +79,7 @@ class Run:
     def on_inputs(self, name: str, augment: Augment | None) -> Stage:
         backbone, (train, val) = self.model.backbone, self.rows.values()
         plan = self.settings.for_finetuning(len(train), backbone)
-        feed, plain = (
-            Feed(self.data.inputs, backbone, one, self.settings.workers) for one in (augment, None)
-        )
+        size, workers = plan.batch_size, self.settings.workers
         return Stage(
             name,
             ConceptObjective(self.loss, name, False, plan.dropout, self.data),
@@ -93,8 +90,10 @@ class Run:
                     backbone.parameters(), plan.backbone_learning_rate, plan.weight_decay
                 ),
             ],
-            InputBatches(self.data, train, plan.batch_size, True, feed),
-            InputBatches(self.data, val, plan.batch_size, False, plain) if len(val) else None,
+            InputBatches(self.data, train, size, True, backbone, augment, workers),
+            InputBatches(self.data, val, size, False, backbone, None, workers)
+            if len(val)
+            else None,
             plan,
         )
 

@@ -63,11 +63,13 @@ def taught(
             labels[own] = model.task.decide(logits[name])
         data = dataclasses.replace(data, labels=labels)
     if data.model_labels is not None and needs_calibration:
-        every, looks = torch.cat(list(rows.values())), torch.cat(list(features.values()))
-        scaler, values = Scaler(looks.shape[1]), data.concept_values.clone()
-        scaler.fit(looks)
+        every, embeddings = torch.cat(list(rows.values())), torch.cat(list(features.values()))
+        scaler, values = Scaler(embeddings.shape[1]), data.concept_values.clone()
+        scaler.fit(embeddings)
         labelled = data.person_values[every], data.model_labels.values[every]
         is_teacher = torch.isin(every, rows["train"])
-        values[every] = calibrated(SlotLayout(data.concepts), *labelled, scaler(looks), is_teacher)
+        values[every] = calibrated(
+            SlotLayout(data.concepts), *labelled, scaler(embeddings), is_teacher
+        )
         data = dataclasses.replace(data, concept_values=values)
     return data, {} if settings.finetune else features, logits

@@ -1,20 +1,24 @@
 """The wording that text, pictures and notebooks share."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from xbottleneck.base.names import printable
 from xbottleneck.base.text import percent, signed, table_text
-from xbottleneck.concepts.results import ConceptReading, ExplanationData
 from xbottleneck.data.task import task_of
 from xbottleneck.evaluation.explanations import Row
 from xbottleneck.labelling.checks import Check
 
+if TYPE_CHECKING:
+    from xbottleneck.concepts.results import ConceptReading, Explanation
+
 _MOST_CONCEPTS, _REASONS = 20, 2
 
 
-def strongest(explanation: ExplanationData, top: int) -> tuple[list[ConceptReading], float | None]:
+def strongest(explanation: Explanation, top: int) -> tuple[list[ConceptReading], float | None]:
     """The corrected concepts and the largest contributions, and the sum of those left out."""
     by_size = sorted(explanation.concepts, key=lambda c: -abs(c.contribution or 0))
     # Correcting a whole group must not crowd out the concepts that decided.
@@ -26,7 +30,7 @@ def strongest(explanation: ExplanationData, top: int) -> tuple[list[ConceptReadi
     return shown, sum(c.contribution or 0 for c in ranked[top:]) if ranked[top:] else None
 
 
-def other_terms(explanation: ExplanationData, top: int) -> list[tuple[str, float]]:
+def other_terms(explanation: Explanation, top: int) -> list[tuple[str, float]]:
     """What must be added to the strongest concepts' contributions to reach the logit."""
     if explanation.bias is None:
         return []
@@ -36,11 +40,11 @@ def other_terms(explanation: ExplanationData, top: int) -> list[tuple[str, float
     return [*terms, ("bias", explanation.bias)]
 
 
-def headline(explanation: ExplanationData) -> str:
+def headline(explanation: Explanation) -> str:
     return _answer(explanation, explanation.logits, explanation.prediction)
 
 
-def _answer(explanation: ExplanationData, logits: Tensor, index: int) -> str:
+def _answer(explanation: Explanation, logits: Tensor, index: int) -> str:
     task, name = task_of(explanation.many_labels), printable(explanation.classes[index])
     probability = percent(float(task.probabilities(logits)[index]))
     if not task.many_labels:
@@ -49,18 +53,18 @@ def _answer(explanation: ExplanationData, logits: Tensor, index: int) -> str:
     return f"{name}: {state} (probability {probability})"
 
 
-def likeliest(explanation: ExplanationData, top: int) -> list[tuple[str, float]]:
+def likeliest(explanation: Explanation, top: int) -> list[tuple[str, float]]:
     return sorted(explanation.probabilities.items(), key=lambda pair: -pair[1])[:top]
 
 
-def all_labels(explanation: ExplanationData) -> list[str]:
+def all_labels(explanation: Explanation) -> list[str]:
     """With many labels, a line that lists those that are present."""
     found = likeliest(explanation, len(explanation.labels))
     names = ", ".join(f"{printable(name)} ({percent(chance)})" for name, chance in found)
     return [f"Labels present: {names or 'none'}."] if explanation.many_labels else []
 
 
-def before_correction(explanation: ExplanationData) -> str | None:
+def before_correction(explanation: Explanation) -> str | None:
     if not any(reading.corrected for reading in explanation.concepts):
         return None
     logits, index = explanation.uncorrected_logits, explanation.uncorrected_prediction
@@ -103,7 +107,7 @@ def reliability_of(one: ConceptReading) -> str:
     )
 
 
-def suggestions(explanation: ExplanationData) -> list[str]:
+def suggestions(explanation: Explanation) -> list[str]:
     lines = []
     if explanation.next_question is not None:
         scope = ", for all labels" if explanation.many_labels else ""
@@ -121,7 +125,7 @@ def suggestions(explanation: ExplanationData) -> list[str]:
     return lines
 
 
-def remarks(explanation: ExplanationData) -> list[str]:
+def remarks(explanation: Explanation) -> list[str]:
     f1, name = explanation.validation_f1, printable(explanation.class_name)
     own = [] if f1 is None else [f"On the validation split, the F1 of {name} is {percent(f1)}."]
     if explanation.agrees is False:
@@ -132,7 +136,7 @@ def remarks(explanation: ExplanationData) -> list[str]:
     return own + shared_remarks(explanation)
 
 
-def shared_remarks(explanation: ExplanationData) -> list[str]:
+def shared_remarks(explanation: Explanation) -> list[str]:
     """Those that hold for every image."""
     trust = []
     if explanation.validation_accuracy is not None:
@@ -143,7 +147,7 @@ def shared_remarks(explanation: ExplanationData) -> list[str]:
     return trust + [printable(note) for note in explanation.notes]
 
 
-def concept_rows(explanation: ExplanationData, top: int) -> list[list[str]]:
+def concept_rows(explanation: Explanation, top: int) -> list[list[str]]:
     """A table with its header first, whose last column sums to the logit in its last row."""
     rows = [["concept", "value", "probability", "read rightly", "contribution"]]
     shown, _ = strongest(explanation, top)
@@ -169,7 +173,7 @@ def concept_rows(explanation: ExplanationData, top: int) -> list[list[str]]:
     return rows
 
 
-def table_row(explanation: ExplanationData) -> Row:
+def table_row(explanation: Explanation) -> Row:
     """Its reasons are the concepts that push most towards the answer, be that an absence."""
     brief: dict[str, Any] = {"class": explanation.class_name}
     rest: dict[str, Any] = {}
@@ -192,7 +196,7 @@ def table_row(explanation: ExplanationData) -> Row:
     )
 
 
-def explanation_text(explanation: ExplanationData) -> str:
+def explanation_text(explanation: Explanation) -> str:
     title = "Explaining" if explanation.many_labels else "Prediction:"
     lines = [*all_labels(explanation), f"{title} {headline(explanation)}"]
     if before := before_correction(explanation):

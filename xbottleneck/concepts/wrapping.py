@@ -10,7 +10,7 @@ from torch import nn
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.declaration import Declared, PreprocessingLike
 from xbottleneck.backbone.probing import probe_input
-from xbottleneck.backbone.wrapped import WrappedModel
+from xbottleneck.backbone.wrapped import Saveable, WrappedModel, as_model
 from xbottleneck.base.errors import UsageError
 from xbottleneck.concepts.heads.predictors import PredictorLike
 from xbottleneck.concepts.model import Classifier, ConceptModel
@@ -104,7 +104,7 @@ def wrap_classifier(
 
 def _backbone(net: nn.Module, size: Any, preprocessing: Any, mimic: bool) -> Backbone:
     """A wrapped model brings its own backbone; and, to be mimicked, its head as well."""
-    if not isinstance(net, WrappedModel):
+    if not isinstance(net := as_model(net), WrappedModel):
         return Backbone(net, size, preprocessing)
     inner, declared = net.backbone.net, net.backbone.declaration()
     if mimic and not net.has_own_head:
@@ -126,7 +126,7 @@ def _own_classes(net: nn.Module, backbone: Backbone, classes: ClassesLike | None
         )
     with torch.no_grad():
         count = backbone.logits(probe_input(backbone.input_shape).to(backbone.device)).shape[1]
-    known = net.classes if isinstance(net, WrappedModel) else backbone.source.class_names()
+    known = net.network.classes if isinstance(net, Saveable) else backbone.source.class_names()
     names = class_names(classes if classes is not None else known or max(count, 2))
     names = [f"no {names[0]}", *names] if len(names) == 1 else names
     if len(names) != max(count, 2):

@@ -49,6 +49,10 @@ class Inputs(ABC):
     def stamp(self, row: int) -> bytes:
         """Bytes that change whenever this input does."""
 
+    def available(self) -> Tensor:
+        """The rows that can be read."""
+        return torch.arange(len(self))
+
     def size(self, row: int) -> tuple[int, int]:
         """An image's width and height."""
         item = self[row]
@@ -89,10 +93,6 @@ class Inputs(ABC):
 
     def batch(self, rows: Sequence[int], preprocessing: Pipeline) -> Tensor:
         return stacked([as_tensor(self[row], preprocessing) for row in rows])
-
-    def quick_batch(self, rows: Sequence[int], preprocessing: Pipeline) -> Tensor:
-        """`batch`, or all but equal to it, for a reader's thread."""
-        return self.batch(rows, preprocessing)
 
 
 class ImageFiles(Inputs):
@@ -172,12 +172,6 @@ class ImageFiles(Inputs):
 
     def __getitem__(self, row: int) -> Image.Image:
         return open_image(self.paths[row], self.decoding)
-
-    def quick_batch(self, rows: Sequence[int], preprocessing: Pipeline) -> Tensor:
-        if not isinstance(preprocessing, Preprocessing):
-            return self.batch(rows, preprocessing)
-        arrays = [preprocessing.as_array(self.reduced(row, preprocessing)) for row in rows]
-        return torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
 
     def stamp(self, row: int) -> bytes:
         path = self.paths[row]

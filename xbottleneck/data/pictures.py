@@ -1,6 +1,7 @@
 """The one input that is being explained, and how a picture is shown and written."""
 
 import io
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from xbottleneck.backbone import Backbone
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.names import shape_text
+from xbottleneck.data.inputs import as_tensor
 
 # A picture with no longer side keeps every pixel.
 _MOST_LOSSLESS = 32
@@ -77,3 +79,9 @@ def smoothed(maps: Tensor, share: float) -> Tensor:
 def blurred(x: Tensor) -> Tensor:
     """Images with their colours left, and no detail."""
     return smoothed(x, 1 / 16)
+
+
+def picture_of(backbone: Backbone, item: Image.Image | Tensor) -> Any:
+    """`as_picture`, for an input as a data set holds it."""
+    is_image = isinstance(item, Image.Image)
+    return as_picture(backbone, as_tensor(item, backbone.preprocessing), is_image)

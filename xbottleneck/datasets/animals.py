@@ -12,7 +12,7 @@ from xbottleneck.data.splits import stratified
 from xbottleneck.datasets.assembly import assemble
 from xbottleneck.datasets.official import Download
 
-_SOURCE = "Animals with Attributes 2 is at https://cvml.ista.ac.at/AwA2/: unpack AwA2-data.zip."
+_AWA_SOURCE = "Animals with Attributes 2 is at https://cvml.ista.ac.at/AwA2/: unpack AwA2-data.zip."
 
 
 def awa2(
@@ -28,7 +28,7 @@ def awa2(
         verify: Decode every image now.
         progress: Show a progress bar on standard error.
     """
-    files = Download(folder, (".", "Animals_with_Attributes2"), _SOURCE)
+    files = Download(folder, (".", "Animals_with_Attributes2"), _AWA_SOURCE)
     animals, names = (files.lines(name).words(1) for name in ("classes.txt", "predicates.txt"))
     lines = files.lines("predicate-matrix-binary.txt")
     if len(lines.rows) != len(animals):

@@ -14,7 +14,7 @@ from xbottleneck.data.schema import Concepts
 from xbottleneck.datasets.assembly import assemble
 from xbottleneck.datasets.official import Download, with_validation
 
-_SOURCE = (
+_CUB_SOURCE = (
     "CUB-200-2011 is at https://www.vision.caltech.edu/datasets/cub_200_2011/. Unpack all of "
     "CUB_200_2011.tgz: attributes.txt lies beside the CUB_200_2011 folder."
 )
@@ -57,7 +57,7 @@ def cub(
     if attributes not in (112, _ALL):
         raise UsageError(f"attributes must be 112 or 312; got {attributes!r}.")
     check_choice("per", per, ("class", "image"))
-    files = Download(folder, (".", "CUB_200_2011", "CUB_200_2011/CUB_200_2011", ".."), _SOURCE)
+    files = Download(folder, (".", "CUB_200_2011", "CUB_200_2011/CUB_200_2011", ".."), _CUB_SOURCE)
     listed, species = files.lines("images.txt"), files.lines("classes.txt").words(1)
     ids = [words[0] for _, words in listed.rows]
 

@@ -14,7 +14,7 @@ from xbottleneck.data.inputs import ImageArrays
 from xbottleneck.datasets.assembly import assemble
 from xbottleneck.datasets.official import Download, with_validation
 
-_SOURCE = (
+_MNIST_SOURCE = (
     "MNIST is four idx files, gzipped or not; "
     "torchvision.datasets.MNIST(folder, download=True) fetches them."
 )
@@ -27,7 +27,7 @@ def mnist(folder: str | os.PathLike[str], *, seed: int = 0) -> Data:
         folder: Holds the four idx files, directly or under ``MNIST/raw``.
         seed: Chooses the tenth of the official training images that is the validation split.
     """
-    files = Download(folder, (".", "MNIST/raw", "raw"), _SOURCE)
+    files = Download(folder, (".", "MNIST/raw", "raw"), _MNIST_SOURCE)
     pixels = [_read(files, f"{part}-images", 3) for part in ("train", "t10k")]
     digits = [_read(files, f"{part}-labels", 1) for part in ("train", "t10k")]
     labels = np.concatenate(digits).astype(np.int64)

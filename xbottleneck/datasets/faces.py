@@ -13,7 +13,7 @@ from xbottleneck.data.splits import SPLITS, stratified
 from xbottleneck.datasets.assembly import assemble
 from xbottleneck.datasets.official import Download, Lines
 
-_SOURCE = (
+_CELEBA_SOURCE = (
     "CelebA is at https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html: get list_attr_celeba.txt and "
     "list_eval_partition.txt, and unpack img_align_celeba.zip beside them."
 )
@@ -48,7 +48,7 @@ def celeba(
         progress: Show a progress bar on standard error.
     """
     check_choice("split", split, ("random", "official"))
-    files = Download(folder, _PLACES, _SOURCE)
+    files = Download(folder, _PLACES, _CELEBA_SOURCE)
     names, lines = _attribute_table(files.lines("list_attr_celeba.txt", "list_attr_celeba.csv"))
     if not check_count("concepts", concepts) <= check_count("attributes", attributes) <= len(names):
         raise UsageError(

@@ -12,13 +12,12 @@ from torch import Tensor
 from xbottleneck.base.names import quote
 from xbottleneck.data.task import find_class
 from xbottleneck.debate import text, tracing, trust
-from xbottleneck.debate.explanation import Debate
 from xbottleneck.debate.network import DebateNetwork, Pairing
-from xbottleneck.debate.results import Argument, Debates
+from xbottleneck.debate.results import Argument, Debate, Debates
 from xbottleneck.debate.rules import ROLES
 from xbottleneck.evaluation.deferring import later
 from xbottleneck.evaluation.explanations import Explanations
-from xbottleneck.evaluation.inputs import Input, batches, listed, require_unchanged
+from xbottleneck.evaluation.inputs import Input, each_batch, listed, require_unchanged
 
 _OF_EACH = ("contested", "rival", "margin", "remainder", "head_start", "unexplained")
 
@@ -63,13 +62,14 @@ def explain_images(
 
         return _debate(debater, game, row, player_names, one, one.picture, maps, later)
 
+    def explain(_: Tensor, inputs: list[Input], x: Tensor) -> list[Callable[[], Debate]]:
+        played = debater.predict(x, players=players, seed=seed, rival=rival)
+        game = Debates(**{name: part.cpu() for name, part in vars(played).items()})
+        return [functools.partial(deferred, game, *pair) for pair in enumerate(inputs)]
+
     names, sources = listed(images, progress)
-    makers: list[Callable[[], Debate]] = []
     with torch.inference_mode(False):
-        for inputs, x in batches(sources, debater.backbone, batch_size, progress):
-            played = debater.predict(x, players=players, seed=seed, rival=rival)
-            game = Debates(**{name: part.cpu() for name, part in vars(played).items()})
-            makers += [functools.partial(deferred, game, *pair) for pair in enumerate(inputs)]
+        makers = each_batch(explain, sources, debater.backbone, batch_size, progress)
     notes = trust.doubts(debater.validation) + text.held_out(debater.validation)
     return Explanations(names, makers, text.table_row, notes)
 
@@ -81,13 +81,9 @@ def _names(debater: DebateNetwork, players: Pairing | None) -> tuple[str, str]:
 
 def _maps(debater: DebateNetwork, x: Tensor, game: Debates, row: int, trace: bool) -> Tensor:
     with torch.inference_mode(False), torch.no_grad():
-        claims, grids = game.argument_claims[row].to(x.device), game.grids[row].to(x.device)
-        if trace and debater.has_patterns:
-            sides = int(game.prediction[row]), int(game.rival[row])
-            return tracing.sharpened(debater.classifier, x, sides, grids).cpu()
         if trace:
-            return tracing.traced(debater.classifier, x, claims, grids).cpu()
-        return tracing.enlarged(grids, (x.shape[2], x.shape[3])).cpu()
+            return debater.surrogate.trace(debater.classifier, x, game, row).cpu()
+        return tracing.enlarged(game.grids[row], (x.shape[2], x.shape[3])).cpu()
 
 
 def _debate(
@@ -102,7 +98,8 @@ def _debate(
 ) -> Debate:
     """``when`` is `call` to make the pictures and maps now, or `later`."""
     classes = list(debater.classes)
-    names = dict(enumerate(debater.pattern_names))
+    names = dict(enumerate(debater.surrogate.names))
+    titles = [names.get(code, (None, False)) for code in game.codes[row].tolist()]
     arguments = [
         Argument(
             player=ROLES[turn % 2],
@@ -115,13 +112,8 @@ def _debate(
             weight=float(game.weights[row, turn]),
             map=when(lambda turn=turn: maps()[turn]),
             examples=when(functools.partial(debater.examples, feature)),
-            **dict[str, Any](
-                zip(
-                    ("name", "name_is_guess"),
-                    names.get(int(game.codes[row, turn]), ()),
-                    strict=False,
-                )
-            ),
+            name=titles[turn][0],
+            name_is_guess=titles[turn][1],
         )
         for turn, feature in enumerate(game.features[row].tolist())
     ]

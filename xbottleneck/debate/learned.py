@@ -9,13 +9,13 @@ from torch.nn import functional
 from xbottleneck.base.checks import check_choice, check_count, check_number
 from xbottleneck.debate.move_scores import MoveScores
 from xbottleneck.debate.players import Player
-from xbottleneck.debate.policy_networks import SeparateReader, SharedReader
+from xbottleneck.debate.policy_networks import SeparatePolicy, SharedPolicy
 from xbottleneck.debate.rules import ROLES, Outcome, pick
 from xbottleneck.debate.view import GameView, Seat
 
-_READERS: dict[str, type[SharedReader | SeparateReader]] = {
-    "shared": SharedReader,
-    "separate": SeparateReader,
+_POLICIES: dict[str, type[SharedPolicy | SeparatePolicy]] = {
+    "shared": SharedPolicy,
+    "separate": SeparatePolicy,
 }
 # Saved models rely on the settings that shape the weights: policy, claims and width.
 _RECIPES: dict[str, dict[str, Any]] = {
@@ -100,7 +100,7 @@ class LearnedPlayer(Player):
         self.loyal = bool(chosen["loyal"])
         self.entropy_weight = check_number("entropy_weight", entropy_weight)
         self.diversity_weight = check_number("diversity_weight", diversity_weight)
-        self.reader = _READERS[check_choice("policy", chosen["policy"], _READERS)](seat, width)
+        self.reader = _POLICIES[check_choice("policy", chosen["policy"], _POLICIES)](seat, width)
         self.memory = nn.GRUCell(width, width)
         state = width + self.reader.context_width
         self.baseline = nn.Sequential(nn.Linear(state, width), nn.ReLU(), nn.Linear(width, 1))

@@ -11,17 +11,18 @@ from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import UsageError
 from xbottleneck.data.dataset import Data
 from xbottleneck.debate.explain import explain_image, explain_images
-from xbottleneck.debate.fit import DebateSettings, fit_debate
-from xbottleneck.debate.network import DebateNetwork, MapShape, Pairing
+from xbottleneck.debate.fit import fit_debate
+from xbottleneck.debate.judge import MapShape
+from xbottleneck.debate.network import JUDGES, DebateNetwork, Pairing
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.report import DebateSection
 from xbottleneck.debate.trial import DebateTrial
-from xbottleneck.evaluation.inputs import Asked, is_many
+from xbottleneck.evaluation.inputs import ExplainOptions, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
-from xbottleneck.patterns.dictionary import Dictionary
-from xbottleneck.patterns.state import AuditState
+from xbottleneck.patterns.model import Audit
 from xbottleneck.setup_check.check import check_classifier
 from xbottleneck.training.history import History
+from xbottleneck.training.settings import Settings
 from xbottleneck.training.trainer import training
 
 
@@ -38,13 +39,12 @@ class Debater(DebateNetwork):
         validation: The debate's figures on the held-out images of the last `fit`.
     """
 
-    settings_type, trial_type = DebateSettings, DebateTrial
+    settings_type, trial_type = Settings, DebateTrial
     saved_as = "debate"
 
-    def __init__(self, *arguments: Any, audit: AuditState | None = None) -> None:
+    def __init__(self, *arguments: Any, audit: Audit | None = None) -> None:
         super().__init__(*arguments)
-        # In a tuple, so that torch does not take it for a part of this model.
-        self._audit = (audit,)
+        self._audit = audit
 
     def explain(
         self,
@@ -76,7 +76,7 @@ class Debater(DebateNetwork):
         with placed(self, device):
             return explain_images(self, image, players, seed, trace, batch_size, progress, rival)
 
-    def explain_with(self, image: Any, asked: Asked) -> Any:
+    def explain_with(self, image: Any, asked: ExplainOptions) -> Any:
         if asked.corrections:
             raise UsageError("This model is a debate, which has no concepts to correct.")
         if asked.label is not None:
@@ -85,8 +85,8 @@ class Debater(DebateNetwork):
             image, asked.rival, trace=asked.maps, batch_size=asked.batch_size, device=asked.device
         )
 
-    def train_on(self, data: Data, settings: DebateSettings) -> History:
-        (audit,), classifier = self._audit, self.classifier
+    def train_on(self, data: Data, settings: Settings) -> History:
+        audit, classifier = self._audit, self.classifier
         classifier.names = self.classes or classifier.names
         data = check_classifier(classifier, data, settings.device, settings.progress)
         self.classes = list(classifier.names)
@@ -97,9 +97,6 @@ class Debater(DebateNetwork):
 
     def section(self, request: ReportRequest) -> Section:
         return DebateSection(request, self)
-
-    def to_onnx(self, corrections: bool) -> bytes:
-        raise UsageError("A debate cannot be exported. Export the model that it was made from.")
 
     def config(self) -> dict[str, Any]:
         packages = functools.partial(registry.installed().get, "players")
@@ -116,13 +113,12 @@ class Debater(DebateNetwork):
             "map_shape": self.map_shape,
             "trained": self.is_trained,
             "validation": self.validation,
-            "pattern_names": self.pattern_names,
-            "kinds": self.surrogate.kinds if self.has_patterns and self.is_trained else 0,
+            **(self.surrogate.config() if self.map_shape else {}),
         }
 
     @staticmethod
     def given_names(config: dict[str, Any]) -> dict[int, str]:
-        names = enumerate(config.get("pattern_names", []))
+        names = enumerate(config["pattern_names"])
         return {at: name for at, (name, is_guess) in names if name and not is_guess}
 
     @classmethod
@@ -138,11 +134,9 @@ class Debater(DebateNetwork):
             Recipe(**config["recipe"]),
         )
         if config["map_shape"] is not None:
-            shape, names = MapShape(*config["map_shape"]), config.get("pattern_names", [])
-            debater.pattern_names = [(name, bool(is_guess)) for name, is_guess in names]
-            blank = Dictionary.blank(len(names), shape.channels) if debater.has_patterns else None
-            debater.build(shape, blank, config.get("kinds", 0))
-            debater.gallery = saved.crops
+            judge = JUDGES[debater.recipe.surrogate].blank(config)
+            judge.gallery = saved.crops
+            debater.build(MapShape(*config["map_shape"]), judge)
         return debater
 
     def restore(self, config: dict[str, Any]) -> None:

@@ -1,15 +1,20 @@
 """A debate as a picture: both claims, a row for each argument, and who won and why."""
 
+from __future__ import annotations
+
 import textwrap
+from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from xbottleneck.base.text import signed
 from xbottleneck.debate import text
-from xbottleneck.debate.results import DebateData
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, short
+
+if TYPE_CHECKING:
+    from xbottleneck.debate.results import Debate
 
 # In inches. Everything is placed by hand, so that maps, crops and bars line up.
 _WIDTH, _MARGIN, _IMAGE, _TOP, _SIDE, _ROW, _LINE = 13.4, 0.25, 2.5, 1.5, 0.95, 1.05, 0.19
@@ -17,7 +22,7 @@ _MAP, _CROPS, _WORDS, _BAR, _BAR_WIDTH, _TOTAL = 3.0, 4.1, 7.15, 9.35, 2.3, 11.8
 _MOST_CROPS = 3
 
 
-def draw(figure: Figure, debate: DebateData) -> None:
+def draw(figure: Figure, debate: Debate) -> None:
     steps = text.steps(debate)
     ending = textwrap.wrap(f"Verdict: {short(text.reason(debate), 300)}", 105)
     notes = [*text.remarks(debate), text.balance(debate), text.key(debate)]
@@ -47,7 +52,7 @@ def draw(figure: Figure, debate: DebateData) -> None:
         _write(figure, _MARGIN, foot + index * _LINE, line, 9, colour)
 
 
-def _argument(figure: Figure, y: float, debate: DebateData, step: text.Step, reach: float) -> None:
+def _argument(figure: Figure, y: float, debate: Debate, step: text.Step, reach: float) -> None:
     colour, is_heavy = FOR if step.is_for else AGAINST, abs(step.push) >= reach / 2
     axes = _show(figure, _MAP, y, _SIDE, canvas.overlay(debate.image, step.argument.map))
     for edge in axes.spines.values():

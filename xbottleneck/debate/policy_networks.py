@@ -21,7 +21,7 @@ def _last_two(values: Tensor, moves: Tensor) -> Tensor:
     return functional.pad(last, (0, 0, 2 - last.shape[1], 0)).flatten(1)
 
 
-class SharedReader(nn.Module):
+class SharedPolicy(nn.Module):
     """Scores every feature with the same weights, from what arguing it would do.
 
     It therefore needs no more games for 1,000 classes than for two.
@@ -78,7 +78,7 @@ def _is_best(gains: Tensor, free: Tensor) -> Tensor:
     return torch.zeros_like(gains).scatter_(1, best_free(gains, free)[:, None], 1.0)
 
 
-class SeparateReader(nn.Module):
+class SeparatePolicy(nn.Module):
     """The published networks: one output for each feature, from the free ones and the decision."""
 
     def __init__(self, seat: Seat, width: int) -> None:

@@ -9,6 +9,11 @@ from xbottleneck.base.checks import check_choice, check_count, check_number, che
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.limits import MAX_CODES, MAX_FEATURES
 
+RETIRED = (
+    'Debates with surrogate="evidence" still open, but can no longer be fitted. Wrap the '
+    'classifier with the default recipe, or with recipe="published".'
+)
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -67,10 +72,14 @@ _RECIPES = {
 def choose_recipe(name: str, changes: Mapping[str, Any]) -> Recipe:
     base = _RECIPES[check_choice("recipe", name, _RECIPES)]
     check_options("a debate", Recipe, changes, 1, "Training settings go to xb.fit.")
-    # Patterns are matched by cosine and have no modulator, so these ask for a distilled surrogate.
+    recipe = dataclasses.replace(base, **changes)
+    if recipe.surrogate == "evidence":
+        raise UsageError(RETIRED)
+    # Patterns are matched by cosine, and have no modulator.
     is_distilled = changes.get("hessian_weight") or changes.get("distance") == "euclidean"
-    if is_distilled and base.surrogate == "patterns":
-        if changes.get("surrogate") == "patterns":
-            raise UsageError('hessian_weight and distance do not apply to surrogate="patterns".')
-        base = dataclasses.replace(base, surrogate="evidence")
-    return dataclasses.replace(base, **changes)
+    if is_distilled and recipe.surrogate == "patterns":
+        raise UsageError(
+            "hessian_weight and distance do not apply to a debate over patterns. They need "
+            'recipe="published", or surrogate="free".'
+        )
+    return recipe

@@ -5,9 +5,9 @@ from typing import Any
 from xbottleneck.base.text import percent
 from xbottleneck.debate import text, trust
 from xbottleneck.debate.explain import explain_image
-from xbottleneck.debate.explanation import Debate
 from xbottleneck.debate.metrics import NO_WARNING
 from xbottleneck.debate.network import DebateNetwork
+from xbottleneck.debate.results import Debate
 from xbottleneck.debate.trial import FITTED_ON
 from xbottleneck.display.page import map_uri, picture_uri
 from xbottleneck.evaluation.results import Evaluation
@@ -19,11 +19,15 @@ _ROWS = {
     "completeness": "The arguments alone give the labelled class",
     "contested": "The debate is close",
     "mistakes_flagged": "A mistake has a close debate",
-    "mistakes_flagged_by_softmax": "The model's own confidence flags it, in as many images",
+    "mistakes_flagged_by_softmax": (
+        "Mistakes caught by flagging the same number of least confident images"
+    ),
 }
 
 
 class DebateSection(Section):
+    package, priority = __package__, 1
+
     def __init__(self, request: ReportRequest, debater: DebateNetwork) -> None:
         super().__init__(request)
         self._debater, scores = debater, self.measure(debater, _MOST_MEASURED)

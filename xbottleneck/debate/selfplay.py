@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +9,11 @@ from torch import Tensor, nn
 from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.data.dataset import Data
 from xbottleneck.debate.game import play
+from xbottleneck.debate.judge import Deals
 from xbottleneck.debate.network import DebateNetwork
-from xbottleneck.debate.rules import Board, round_gaps
+from xbottleneck.debate.rules import round_gaps
 from xbottleneck.debate.seating import is_trainable
-from xbottleneck.training.batches import Batch, PositionBatches
+from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Stage, Tally
 from xbottleneck.training.settings import Plan, Settings
 
@@ -22,20 +22,7 @@ _BATCHES_AN_EPOCH = 30
 _MOST_CHECKED = 512
 
 
-class GameInputs(NamedTuple):
-    """Some rows of a data set, with the classifier's logits and the hand of each."""
-
-    rows: Tensor
-    logits: Tensor
-    hand: Any
-
-    def board(self, debater: DebateNetwork, positions: Tensor) -> Board:
-        device = debater.surrogate.mean.device
-        hand, prediction = self.hand.rows(positions, device), self.logits[positions].argmax(1)
-        return debater.surrogate.board(hand, prediction.to(device))
-
-
-def balanced_threshold(debater: DebateNetwork, games: GameInputs) -> float:
+def balanced_threshold(debater: DebateNetwork, games: Deals) -> float:
     """Of the thresholds that are fair to both greedy players, the one where skill counts most.
 
     Two features seldom match the judge's whole confidence, so under a fixed threshold nearly every
@@ -43,7 +30,7 @@ def balanced_threshold(debater: DebateNetwork, games: GameInputs) -> float:
     between the early rounds and the late ones, where the opponent can turn neither.
     """
     # A few images are played several times, to steady the random opponent.
-    board = games.board(debater, torch.arange(2 * _MOST_CHECKED) % len(games.rows))
+    board = debater.board(games, torch.arange(2 * _MOST_CHECKED) % len(games.rows))
     skilled, careless = (
         round_gaps(board, debater.play(board, seated, torch.Generator()).moves).flatten().cpu()
         for seated in (debater.seated(("greedy", con)) for con in ("greedy", "random"))
@@ -54,9 +41,7 @@ def balanced_threshold(debater: DebateNetwork, games: GameInputs) -> float:
 
 
 class _SelfPlay(nn.Module):
-    def __init__(
-        self, debater: DebateNetwork, phase: str, train: GameInputs, val: GameInputs
-    ) -> None:
+    def __init__(self, debater: DebateNetwork, phase: str, train: Deals, val: Deals) -> None:
         super().__init__()
         self.seats, self._phase, self._parts = debater.seats, phase, {True: train, False: val}
         # In a tuple, so that torch does not take the classifier for a part of this objective.
@@ -66,8 +51,8 @@ class _SelfPlay(nn.Module):
         (debater,), games, drawn = self._debater, self._parts[self.training], batch.x
         if self.training:
             drawn = torch.randint(len(games.rows), (len(batch.labels),))[batch.own]
-        seated, board = debater.seated(), games.board(debater, drawn.cpu())
-        with per_process_seed(), debater.full_precision():
+        seated, board = debater.seated(), debater.board(games, drawn.cpu())
+        with per_process_seed(), debater.surrogate.full_precision():
             game = play(board, debater.rules, seated, torch.default_generator)
             losses = [player.loss(game, self._phase) for _, player in seated if self.training]
         hits = game.verdict == game.prediction
@@ -81,8 +66,8 @@ class _SelfPlay(nn.Module):
 def fit_players(
     debater: DebateNetwork,
     data: Data,
-    train: GameInputs,
-    val: GameInputs,
+    train: Deals,
+    val: Deals,
     settings: Settings,
     run: Callable[[Stage], None],
 ) -> None:
@@ -94,15 +79,5 @@ def fit_players(
         # Each player's gain is the other's loss, so no figure says which epoch was best.
         plan = replace(plan, patience=plan.epochs, keep_last=True)
         epoch = train.rows[:1].expand(_BATCHES_AN_EPOCH * plan.batch_size)
-        checked = val.rows[:_MOST_CHECKED]
-        run(
-            Stage(
-                phase,
-                _SelfPlay(debater, phase, train, val),
-                debater.seats,
-                [{"params": weights, "lr": plan.learning_rate, "weight_decay": plan.weight_decay}],
-                PositionBatches(data, epoch, plan.batch_size, False),
-                PositionBatches(data, checked, 256, False) if len(checked) else None,
-                plan,
-            )
-        )
+        objective, rows = _SelfPlay(debater, phase, train, val), (epoch, val.rows[:_MOST_CHECKED])
+        run(Stage.on_positions(phase, objective, debater.seats, weights, data, rows, plan, False))

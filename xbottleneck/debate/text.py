@@ -1,12 +1,16 @@
 """A debate in words. The text, the picture and the page all tell this one story."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xbottleneck.base.names import printable
 from xbottleneck.base.text import percent, signed, table_text
-from xbottleneck.debate.results import Argument, DebateData
 from xbottleneck.evaluation.explanations import Row
+
+if TYPE_CHECKING:
+    from xbottleneck.debate.results import Argument, Debate
 
 # A lead of this much is odds of about 60 to 40.
 _NARROW = 0.4
@@ -32,7 +36,7 @@ class Step(NamedTuple):
         return self.push > 0
 
 
-def steps(debate: DebateData) -> list[Step]:
+def steps(debate: Debate) -> list[Step]:
     found: list[Step] = []
     for argument in (one for one in debate.arguments if abs(one.weight) >= 0.005):
         push = argument.weight * (1 if argument.player == "pro" else -1)
@@ -47,15 +51,15 @@ def _title(argument: Argument) -> str:
     return f"pattern #{argument.code}" if argument.code >= 0 else "evidence of no known pattern"
 
 
-def side(debate: DebateData, is_for: bool) -> str:
+def side(debate: Debate, is_for: bool) -> str:
     return printable(debate.class_name if is_for else debate.rival_name)
 
 
-def headline(debate: DebateData) -> str:
+def headline(debate: Debate) -> str:
     return f"Why {side(debate, True)} rather than {side(debate, False)}?"
 
 
-def claims(debate: DebateData) -> list[str]:
+def claims(debate: Debate) -> list[str]:
     chances = debate.logits.softmax(0)
     return [
         f"For {side(debate, True)}: the model's answer, at {percent(debate.probability)}.",
@@ -63,11 +67,11 @@ def claims(debate: DebateData) -> list[str]:
     ]
 
 
-def standing(debate: DebateData, total: float) -> str:
+def standing(debate: Debate, total: float) -> str:
     return f"{side(debate, total >= 0)} leads by {abs(total):.2f}"
 
 
-def reason(debate: DebateData) -> str:
+def reason(debate: Debate) -> str:
     """Who won and why, in one sentence."""
     every, is_for = steps(debate), debate.verdict == debate.prediction
     start = f"{side(debate, is_for)} rather than {side(debate, not is_for)}"
@@ -92,7 +96,7 @@ def reason(debate: DebateData) -> str:
     return f"{start}: {named(won, not is_enough)} {verb} {named(lost)}."
 
 
-def balance(debate: DebateData) -> str:
+def balance(debate: Debate) -> str:
     """How the arguments' total relates to the model's own margin."""
     argued = debate.margin - debate.remainder
     unexplained = f", of which no pattern accounts for {signed(debate.unexplained)}"
@@ -104,11 +108,11 @@ def balance(debate: DebateData) -> str:
     )
 
 
-def remarks(debate: DebateData) -> list[str]:
+def remarks(debate: Debate) -> list[str]:
     return [printable(note) for note in debate.notes] + held_out(debate.validation)
 
 
-def key(debate: DebateData) -> str:
+def key(debate: Debate) -> str:
     has_guess = any(step.argument.name and step.argument.name_is_guess for step in steps(debate))
     return (
         "A weight is in the model's own scores (logits): +1 multiplies the odds by 2.7."
@@ -137,7 +141,7 @@ def hiding(held: Mapping[str, float]) -> list[str]:
     ]
 
 
-def table_row(debate: DebateData) -> Row:
+def table_row(debate: Debate) -> Row:
     brief = {
         "class": debate.class_name,
         "probability": debate.probability,
@@ -149,7 +153,7 @@ def table_row(debate: DebateData) -> Row:
     return Row(brief, rest | {"notes": " ".join(debate.notes)})
 
 
-def argument_rows(debate: DebateData) -> list[list[str]]:
+def argument_rows(debate: Debate) -> list[list[str]]:
     """A table with its header first."""
     rows = [["", "speaks for", "argument", "weight", "running total"]]
     if abs(start := debate.head_start) >= 0.005:
@@ -160,7 +164,7 @@ def argument_rows(debate: DebateData) -> list[list[str]]:
     ]
 
 
-def debate_text(debate: DebateData) -> str:
+def debate_text(debate: Debate) -> str:
     table = table_text(argument_rows(debate), right={0, 3, 4})
     lines = [headline(debate), *claims(debate), "", table, "", f"Verdict: {reason(debate)}"]
     return "\n".join([*lines, balance(debate), key(debate), *remarks(debate)])

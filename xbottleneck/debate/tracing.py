@@ -6,17 +6,15 @@ an argument's map is its feature's, times the pixels that raise the classifier's
 claim. Those come from integrated gradients, on a path from a flat image of the mean colour.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.data.pictures import smoothed
+from xbottleneck.saliency.gradients import captum
 
 _STEPS = 8
-# Never one: see `Source.needs_two_inputs`.
 _STEPS_AT_ONCE = 2
 # The smoothing's standard deviation, as a share of the image's shorter side.
 _BLUR, _FINE_BLUR = 1 / 28, 1 / 112
@@ -48,8 +46,8 @@ def traced(
         fine: Rank single pixels, where otherwise the aim is regions that tell arguments apart.
     """
     distinct, positions = claims.unique(return_inverse=True)
-    pairs = [(claim, None) for claim in distinct.tolist()]
-    raising = _integrated_gradients(classifier, x, pairs, _STEPS).relu()
+    each = [_integrated_gradients(classifier, x, one, None, _STEPS) for one in distinct.tolist()]
+    raising = torch.cat(each).relu()
     support = smoothed(raising, _FINE_BLUR if fine else _BLUR)[positions]
     # A token's place says little about where its evidence lies, so it only tips the balance.
     floor = 0.25 if fine or classifier.backbone.require_tap(x).layout == "NLC" else 0.02
@@ -65,21 +63,19 @@ def sharpened(
     own = enlarged(grids, (x.shape[2], x.shape[3]))
     if classifier.backbone.require_tap(x).earlier:
         return own  # a class-token transformer's evidence is already followed through every block
-    moving = _integrated_gradients(classifier, x, [sides], _STEPS_AT_ONCE).abs()
+    moving = _integrated_gradients(classifier, x, *sides, _STEPS_AT_ONCE).abs()
     return unit_range(own * (_FLOOR + unit_range(smoothed(moving, _BLUR))))
 
 
 def _integrated_gradients(
-    classifier: FrozenClassifier, x: Tensor, pairs: Sequence[tuple[int, int | None]], steps: int
+    classifier: FrozenClassifier, x: Tensor, own: int, other: int | None, steps: int
 ) -> Tensor:
-    """pairs×H×W: what each pixel adds to one logit's lead over another, or over the mean logit."""
-    flat = x.mean((2, 3), keepdim=True)
-    slopes = x.new_zeros(len(pairs), *x.shape[1:], dtype=torch.float32)
-    for shares in ((torch.arange(steps) + 0.5) / steps).to(x).split(_STEPS_AT_ONCE):
-        with torch.enable_grad():
-            path = (flat + shares.view(-1, 1, 1, 1) * (x - flat)).requires_grad_()
-            logits = classifier.logits(path).sum(0)
-            for total, (own, other) in zip(slopes, pairs, strict=True):
-                lead = logits[own] - (logits.mean() if other is None else logits[other])
-                total += torch.autograd.grad(lead, path, retain_graph=True)[0].sum(0)
-    return (slopes * (x - flat)).sum(1).nan_to_num(0, 0, 0) / steps
+    """1×H×W: what each pixel adds to one logit's lead over another, or over the mean logit."""
+
+    def lead(path: Tensor) -> Tensor:
+        logits = classifier.logits(path)
+        return logits[:, own] - (logits.mean(1) if other is None else logits[:, other])
+
+    method, flat = captum().IntegratedGradients(lead), x.mean((2, 3), keepdim=True).expand_as(x)
+    found = method.attribute(x, flat, None, None, steps, "riemann_middle", _STEPS_AT_ONCE)
+    return found.detach().float().sum(1).nan_to_num(0, 0, 0)

@@ -9,7 +9,7 @@ from torch import nn
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.declaration import PreprocessingLike
 from xbottleneck.backbone.probing import probe_input
-from xbottleneck.backbone.wrapped import WrappedModel
+from xbottleneck.backbone.wrapped import WrappedModel, as_model
 from xbottleneck.base.checks import check_count
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.limits import MAX_FEATURES
@@ -21,19 +21,19 @@ from xbottleneck.debate.model import Debater
 from xbottleneck.debate.network import check_class_count
 from xbottleneck.debate.recipe import Recipe, choose_recipe
 from xbottleneck.debate.seating import PlayerLike
-from xbottleneck.patterns.state import AuditState
+from xbottleneck.patterns.model import Audit, require_audit
 from xbottleneck.setup_check.check import take_setup
 
 
 def wrap_with_debate(
-    timm_model: nn.Module,
+    timm_model: nn.Module | Audit,
     *,
     classes: ClassesLike | None = None,
     label: str | int | None = None,
     rounds: int = 4,
     players: Sequence[PlayerLike | None] | None = None,
     recipe: str = "default",
-    audit: AuditState | None = None,
+    audit: Audit | None = None,
     input_size: int | Sequence[int] | None = None,
     preprocessing: PreprocessingLike | None = None,
     **options: Any,
@@ -50,7 +50,7 @@ def wrap_with_debate(
         rounds: How many arguments each player makes.
         players: The proponent and the opponent, from ``xb.available("players")``. Each is a name,
             or a name and a dict of its options. By default ``"greedy"`` for patterns, and
-            ``"learned"`` for a distilled surrogate or where the epochs of their training are given.
+            ``"learned"`` for the paper's surrogate.
         recipe: ``"default"``, or ``"published"`` for the method as its paper has it. It sets
             whichever of the options below are not given.
         audit: An audit of this classifier, whose patterns and names the arguments take. Without
@@ -58,14 +58,13 @@ def wrap_with_debate(
         input_size: One side, or height and width, in place of the model's own size.
         preprocessing: As for `wrap_with_bottleneck`.
         options:
-            ``surrogate``: ``"patterns"``; or a distilled one: ``"evidence"``, whose features each
-            belong to a class, or the paper's ``"free"``.
+            ``surrogate``: ``"patterns"``, or the paper's ``"free"``, which is distilled.
             ``names``: Whether `fit` guesses names for its own patterns. By default it does if the
             extra ``text`` is installed and the input has 96 pixels a side.
             ``features``: The most for each class (8), or for a free surrogate how many in all (64).
             ``codebook_size``: The most patterns in all; or a distilled surrogate's entries (256).
             ``distance``, ``hessian_weight``: A distilled surrogate's: ``"euclidean"`` or
-            ``"cosine"``, and the weight of its Hessian penalty. They imply ``"evidence"``.
+            ``"cosine"``, and the weight of its Hessian penalty.
             ``threshold``: For a strong round; None sets it from the data.
             ``committed``: Whether the players' claims count in the reward.
             ``imitation_epochs``, ``supportive_epochs``, ``contrastive_epochs``: The phases of the
@@ -75,10 +74,19 @@ def wrap_with_debate(
     if check_count("rounds", rounds) > MAX_FEATURES // 2:
         raise UsageError(f"rounds must be at most {MAX_FEATURES // 2:,}; got {rounds:,}.")
     settings = choose_recipe(recipe, options)
-    is_greedy = settings.surrogate == "patterns" and not any("_epochs" in name for name in options)
+    usual = "greedy" if settings.surrogate == "patterns" else "learned"
     seats = (None, None) if players is None else seating.require_pair(players)
-    choices = [seating.choose(one or ("greedy" if is_greedy else "learned")) for one in seats]
-    audit = timm_model if audit is None and isinstance(timm_model, AuditState) else audit
+    choices = [seating.choose(one or usual) for one in seats]
+    if (
+        players is None
+        and usual == "greedy"
+        and (unused := [n for n in options if n.endswith("_epochs") and options[n]])
+    ):
+        raise UsageError(
+            f'{unused[0]} is for players that learn. Add players=("learned", "learned").'
+        )
+    audit = timm_model if audit is None and isinstance(timm_model, Audit) else audit
+    timm_model = as_model(timm_model)
     if isinstance(timm_model, Debater):
         raise UsageError("This is a debate already. Wrap the classifier that it was made from.")
     if isinstance(timm_model, WrappedModel):
@@ -91,7 +99,7 @@ def wrap_with_debate(
             raise UsageError("A model with places can be debated only by the default recipe.")
         if audit is not None:
             _check_audit(audit, classifier, settings)
-            take_setup(classifier, audit)
+            take_setup(classifier, audit.network)
         given = None if classes is None else class_names(classes)
         is_about_label = classifier.many_labels or label is not None
         names = (
@@ -103,8 +111,7 @@ def wrap_with_debate(
 
 
 def _check_audit(audit: object, classifier: FrozenClassifier, recipe: Recipe) -> None:
-    if not isinstance(audit, AuditState):
-        raise UsageError(f"audit= takes what xb.audit gives; got {type(audit).__name__}.")
+    audit = require_audit(audit)
     if recipe.surrogate != "patterns":
         raise UsageError("audit= needs the default recipe, whose arguments are patterns.")
     if not classifier.has_weights_of(audit.classifier):

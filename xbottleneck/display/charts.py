@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from xbottleneck.display.canvas import FAINT, SERIES, short
 
 _MARKERS = "osD^vP*X"
-_ACROSS = 3
+_PANELS_ACROSS = 3
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ def tidy(axes: Axes, title: str, xlabel: str, ylabel: str) -> None:
 def draw_panels(figure: Figure, panels: Sequence[Panel]) -> None:
     """A name has one colour and one marker in every panel, and one legend serves them all."""
     names = list(dict.fromkeys(series.name for panel in panels for series in panel.series))
-    looks = dict(zip(names, itertools.cycle(zip(SERIES, _MARKERS, strict=True))))
-    across = min(len(panels), _ACROSS)
+    styles = dict(zip(names, itertools.cycle(zip(SERIES, _MARKERS, strict=True))))
+    across = min(len(panels), _PANELS_ACROSS)
     down = math.ceil(len(panels) / across)
     figure.set_size_inches(max(7, 4.2 * across), 3.8 * down + 0.3 * math.ceil(len(names) / 3))
     grid, drawn = figure.subplots(down, across, squeeze=False).flatten(), {}
     for axes, panel in zip(grid, panels, strict=False):
         for series in panel.series:
-            colour, marker = looks[series.name]
+            colour, marker = styles[series.name]
             drawn[series.name] = axes.errorbar(
                 series.x,
                 series.y,

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rich.cells import cell_len, set_cell_size
+from tabulate import tabulate
 
 from xbottleneck.base.names import printable
 
@@ -27,11 +27,9 @@ def _escaped(text: str) -> str:
 def tables_markdown(tables: Sequence[Table]) -> str:
     blocks = []
     for table in tables:
-        rows = [list(map(_escaped, row)) for row in table.rows]
-        widths = [max(3, *map(cell_len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * width for width in widths])
-        padded = (map(set_cell_size, row, widths) for row in rows)
-        blocks += [f"## {_escaped(table.title)}", "\n".join(f"| {' | '.join(r)} |" for r in padded)]
+        header, *rows = (list(map(_escaped, row)) for row in table.rows)
+        text = tabulate(rows, header, "github", disable_numparse=True)
+        blocks += [f"## {_escaped(table.title)}", text]
     return "\n\n".join(blocks)
 
 

@@ -14,7 +14,7 @@ from xbottleneck.data.task import columns
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FAINT, PathLike, short
 
-_IMAGES, _ACROSS, _CONCEPTS = 10, 5, 6
+_IMAGES, _IMAGES_ACROSS, _CONCEPTS = 10, 5, 6
 
 
 def plot_sample(data: Data, backbone: Backbone, path: PathLike, overwrite: bool = False) -> Figure:
@@ -23,10 +23,10 @@ def plot_sample(data: Data, backbone: Backbone, path: PathLike, overwrite: bool 
     x = data.read_by(backbone).inputs.batch(rows.tolist(), backbone.preprocessing)
 
     def draw(figure: Figure) -> None:
-        down, lines = math.ceil(len(rows) / _ACROSS), min(len(data.concepts), _CONCEPTS + 1)
+        down, lines = math.ceil(len(rows) / _IMAGES_ACROSS), min(len(data.concepts), _CONCEPTS + 1)
         figure.set_size_inches(12, down * (2.8 + 0.15 * lines) + 0.4)
         figure.suptitle("Random images as the model sees them, with the labels that were read")
-        grid = figure.subplots(down, _ACROSS, squeeze=False).flatten()
+        grid = figure.subplots(down, _IMAGES_ACROSS, squeeze=False).flatten()
         for axes in grid:
             axes.set(xticks=[], yticks=[], frame_on=False)
         for axes, row, one, values in zip(grid, rows.tolist(), x, indices, strict=False):

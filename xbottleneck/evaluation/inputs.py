@@ -1,30 +1,35 @@
 """What `explain` is given: one input, or a folder or a list that it goes through in batches."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.preprocessing import Box
 from xbottleneck.backbone.probing import same_output
+from xbottleneck.base import parallel
 from xbottleneck.base.checks import check_count
 from xbottleneck.base.choices import ChoiceLike
 from xbottleneck.base.devices import moved
 from xbottleneck.base.errors import DataError, UsageError, itemize
 from xbottleneck.base.names import printable
-from xbottleneck.base.progress import progress_bar
 from xbottleneck.data.images import SUFFIXES, check_images, list_images
 from xbottleneck.data.inputs import as_batch, as_item, as_tensor
 from xbottleneck.data.pictures import as_picture, crop_box, one_input
+from xbottleneck.data.reading import RowList, read_batches
+from xbottleneck.data.runner import run
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Asked:
+class ExplainOptions:
     """The options of the ``explain`` command. A method refuses those that it has no use for.
 
     Attributes:
@@ -48,16 +53,13 @@ class Input:
 
     source: Any
     backbone: Backbone
-    crop_box: tuple[float, float, float, float] | None
+    crop_box: Box | None
 
     @classmethod
     def open(cls, source: Any, backbone: Backbone) -> tuple[Self, Tensor]:
         """The input, and itself as a batch of one for the model."""
-        item = as_item(source, backbone)
-        with torch.inference_mode(False):
-            x = one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
-            x = backbone.accept(moved(x, backbone.device)).detach().clone()
-        return cls(source, backbone, crop_box(backbone, item, x)), x
+        x, box = _read(source, backbone)
+        return cls(source, backbone, box), _for_model(x, backbone)
 
     @property
     def name(self) -> str:
@@ -120,12 +122,42 @@ def _is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def batches(
-    sources: Sequence[Any], backbone: Backbone, size: int, progress: bool
-) -> Iterator[tuple[list[Input], Tensor]]:
-    check_count("batch_size", size)
-    with progress_bar("Explaining images", len(sources), progress) as bar:
-        for start in range(0, len(sources), size):
-            opened = [Input.open(source, backbone) for source in sources[start : start + size]]
-            yield [one for one, _ in opened], as_batch([x[0] for _, x in opened], backbone)
-            bar.advance(len(opened))
+def _read(source: Any, backbone: Backbone) -> tuple[Tensor, Box | None]:
+    item = as_item(source, backbone)
+    x = one_input(as_tensor(item, backbone.preprocessing), backbone.input_shape)
+    return x, crop_box(backbone, item, x)
+
+
+def _for_model(x: Tensor, backbone: Backbone) -> Tensor:
+    with torch.inference_mode(False):
+        return backbone.accept(moved(x, backbone.device)).detach().clone()
+
+
+def each_batch(
+    work: Callable[[Tensor, list[Input], Tensor], list[T]],
+    sources: Sequence[Any],
+    backbone: Backbone,
+    size: int,
+    progress: bool,
+) -> list[T]:
+    """``work(positions, inputs, x)`` gives a result for each input of a batch."""
+
+    def on_device(rows: Tensor, batch: list[tuple[Tensor, Box | None]]) -> list[T]:
+        inputs = [
+            Input(sources[at], backbone, box) for at, (_, box) in zip(rows, batch, strict=True)
+        ]
+        return work(
+            rows, inputs, _for_model(as_batch([x[0] for x, _ in batch], backbone), backbone)
+        )
+
+    def load(batches: Sequence[RowList]) -> Iterator[Any]:
+        workers = None if all(map(_is_path, sources)) else 0
+        return read_batches(
+            lambda at: _read(sources[at], backbone), lambda _, items: list(items), batches, workers
+        )
+
+    size = check_count("batch_size", size)
+    title = "Explaining images" if progress and parallel.rank() == 0 else None
+    with parallel.alone():  # the results hold this process's own model
+        batches = run(on_device, load, torch.arange(len(sources)), size, title)
+        return [result for batch in batches for result in batch]

@@ -21,6 +21,7 @@ class Estimate(float):
     low: float
     high: float
     size: int | None
+    mean = property(float)
 
     def __new__(cls, value: float, low: float, high: float, size: int | None = None) -> Self:
         estimate = super().__new__(cls, value)
@@ -29,21 +30,6 @@ class Estimate(float):
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return float(self), self.low, self.high, self.size
-
-
-class SampleMean(Estimate):
-    """An `Estimate` that also reads as the tuple ``(mean, low, high, size)``."""
-
-    mean = property(float)
-
-    def __len__(self) -> int:
-        return 4
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.__getnewargs__()[index]
-
-    def __bool__(self) -> bool:
-        return True  # a mean of zero is still a mean, where None stands for none
 
 
 def rate(hits: Tensor, counted: Tensor | None = None) -> Estimate:
@@ -78,15 +64,15 @@ def mean(values: Tensor | Sequence[float]) -> float:
     return Estimate(array.mean(), array.mean() - reach, array.mean() + reach, len(array))
 
 
-def bootstrap(values: np.ndarray) -> SampleMean | None:
+def bootstrap(values: np.ndarray) -> Estimate | None:
     """The mean, with its percentile bootstrap interval. NaN is left out."""
     values = values[~np.isnan(values)]
     if not len(values):
         return None
     if values.min() == values.max():
-        return SampleMean(values[0], values[0], values[0], len(values))
+        return Estimate(values[0], values[0], values[0], len(values))
     found = stats.bootstrap(
         (values,), np.mean, n_resamples=_RESAMPLES, method="percentile", batch=100, rng=0
     )
     low, high = found.confidence_interval
-    return SampleMean(values.mean(), low, high, len(values))
+    return Estimate(values.mean(), low, high, len(values))

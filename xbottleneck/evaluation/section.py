@@ -49,12 +49,18 @@ class Section(ABC):
     """One method's part of the page. It takes its measurements when it is made.
 
     Attributes:
-        overview: Variables for the page's template.
+        package: Whose ``templates/`` has its ``section.html``, with a block for each slot of the
+            page that it fills, and its ``section.js``. None if it has nothing of its own to show.
+        priority: Higher comes first, on the page and among the pointers.
+        overview: Variables for the page's templates.
         payload: Data for the page's scripts.
         warnings: What the reader must know. `cases` may add to any of the three.
         pointers: What to look at first: a sentence, and the address within the page.
         wanted: Lists of rows that are worth showing, each with the best first.
     """
+
+    package: str | None = None
+    priority = 0
 
     def __init__(self, request: ReportRequest) -> None:
         self.request = request

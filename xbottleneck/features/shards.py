@@ -6,8 +6,8 @@ input's stamp. A changed file therefore costs one row, and an interrupted run ke
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +16,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.probing import same_output
-from xbottleneck.base.devices import tolerance
+from xbottleneck.base import parallel
 from xbottleneck.base.errors import first_line, warn
 from xbottleneck.base.files import replacing_file
 from xbottleneck.features.cache import make_room
 
 # Raise this whenever decoding or preprocessing changes what an image becomes.
-_VERSION = 3
+VERSION = 3
 
 
-def row_key(stamp: bytes) -> bytes:
+def _row_key(stamp: bytes) -> bytes:
     return hashlib.sha256(stamp).digest()[:16]
 
 
@@ -45,14 +44,6 @@ class FeatureCache:
     ) -> None:
         self._folder = root / kind / hashlib.sha256(identity.encode()).hexdigest()[:32]
         self._probe, self._tolerance, self._writable = probe, tolerance, True
-
-    @classmethod
-    def of(
-        cls, root: Path, backbone: Backbone, shape: Sequence[int], kind: str, rounded: bool
-    ) -> "FeatureCache":
-        identity = f"{_VERSION} {backbone.fingerprint()} {backbone.preprocessing} {tuple(shape)}"
-        identity += " bfloat16" * rounded
-        return cls(root, kind, identity, backbone.probe(shape), tolerance(backbone.device))
 
     def read(self, keys: Sequence[bytes]) -> Iterator[tuple[list[int], Tensor]]:
         """Positions in ``keys`` that are cached, with their rows, a shard at a time."""
@@ -98,3 +89,37 @@ class FeatureCache:
 def _shard_name(keys: Sequence[bytes], features: Tensor) -> str:
     """Named by content, so that the name is also a checksum."""
     return hashlib.sha256(b"".join(keys) + features.numpy().tobytes()).hexdigest()[:32]
+
+
+def through_cache(
+    store: FeatureCache | None,
+    stamp: Callable[[int], bytes],
+    count: int,
+    compute: Callable[[Tensor], Generator[Tensor, None, None]],
+    shard_rows: int,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Positions below ``count`` with their values, by shard: first those cached, then the rest.
+
+    Only the first process reads and writes the cache, so the others need not share its disk.
+
+    Args:
+        stamp: From a position to bytes that change whenever its input does.
+        compute: From some positions to their values, a batch at a time.
+    """
+    store, keys = store if parallel.rank() == 0 else None, list[bytes]()
+    parallel.from_first(lambda: keys.extend(_row_key(stamp(at)) for at in range(count) if store))
+    is_new, found = torch.ones(count, dtype=torch.bool), store.read(keys) if store else iter(())
+    while hit := parallel.from_first(lambda: next(found, None)):
+        is_new[hit[0]] = False
+        yield torch.tensor(hit[0]), hit[1]
+    todo, waiting = is_new.nonzero().flatten(), list[Tensor]()
+    with closing(compute(todo)) as batches:
+        for batch in batches:
+            waiting.append(batch)
+            while 0 < (size := min(shard_rows, len(todo))) <= sum(map(len, waiting)):
+                values = torch.cat(waiting)
+                waiting = [values[size:]]
+                if store:
+                    store.write([keys[at] for at in todo[:size].tolist()], values[:size])
+                yield todo[:size], values[:size]
+                todo = todo[size:]

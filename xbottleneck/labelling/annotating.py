@@ -18,7 +18,7 @@ from xbottleneck.data.model_labels import lay_under
 from xbottleneck.data.schema import Concept, Concepts
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.labelling import wording
-from xbottleneck.labelling.annotators import AnnotatorLike, Named, Query
+from xbottleneck.labelling.annotators import AnnotatorLike, CheckedAnnotator, Query
 from xbottleneck.labelling.checks import check_words
 from xbottleneck.labelling.table import LabelsOutput
 
@@ -60,7 +60,7 @@ def annotate(
         cache: False to cache no image embeddings, or a folder to cache them in.
         progress: Show progress bars on standard error.
     """
-    templates, ask = wording.check_templates(template), Named(annotator)
+    templates, ask = wording.check_templates(template), CheckedAnnotator(annotator)
     data = as_data(data, seed=check_seed(seed), progress=progress)
     if data.inputs.tensor_shape is not None:
         raise DataError(

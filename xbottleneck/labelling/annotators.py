@@ -92,7 +92,7 @@ def soft_labels(scores: Tensor, neutral: Tensor, concepts: Concepts) -> Tensor:
     return layout.probabilities(_SHARPNESS * (standard - _THRESHOLD * ~layout.exclusive))
 
 
-class Named:
+class CheckedAnnotator:
     """An annotator from whatever names one, whose answers are checked."""
 
     def __init__(self, given: Any) -> None:

@@ -34,19 +34,21 @@ def calibrated(
     """
     teachers = (is_teacher & ~given.isnan().all(1)).nonzero().flatten()
     teachers, values = sample(teachers, _MOST_TEACHERS, 0), guessed.clone()
-    looks = functional.normalize(features, dim=1)
+    unit_features = functional.normalize(features, dim=1)
     known = (~given[teachers].isnan() & ~guessed[teachers].isnan()).T
     masks, kinds = known.unique(dim=0, return_inverse=True) if len(teachers) else ((), known)
     for kind, mask in enumerate(masks):
         rows, slots = teachers[mask], kinds == kind
         if len(rows) > 1:
-            values[:, slots] = _mended(given[rows][:, slots], guessed[:, slots], looks, rows)
+            values[:, slots] = _mended(
+                given[rows][:, slots], guessed[:, slots], unit_features, rows
+            )
     values = values.clamp(1e-3, 1 - 1e-3)
     values = values.where(~layout.exclusive, values / layout.total(values)[:, layout.owner])
     return given.where(~given.isnan(), values)
 
 
-def _mended(truth: Tensor, guessed: Tensor, looks: Tensor, rows: Tensor) -> Tensor:
+def _mended(truth: Tensor, guessed: Tensor, unit_features: Tensor, rows: Tensor) -> Tensor:
     own, count = guessed[rows], len(rows)
     spread, miss = own - own.mean(0), truth - truth.mean(0)
     weight = _PRIOR * spread.square().mean() + 1e-9
@@ -54,7 +56,7 @@ def _mended(truth: Tensor, guessed: Tensor, looks: Tensor, rows: Tensor) -> Tens
     slope = ((spread * miss).sum(0) + 5 * weight * usual) / (spread.square().sum(0) + 5 * weight)
     level = (truth.sum(0) + _PRIOR * own.mean(0)) / (count + _PRIOR)
     start = level + slope.clamp(min=0) * (guessed - own.mean(0))
-    left, cosines = truth - start[rows], looks @ looks[rows].T
+    left, cosines = truth - start[rows], unit_features @ unit_features[rows].T
 
     def solved(sharpness: float, ridge: float) -> tuple[float, float, Tensor]:
         inverse = ((sharpness * (cosines[rows] - 1)).exp() + ridge * torch.eye(count)).inverse()

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.backbone import Backbone, Preprocessing
-from xbottleneck.backbone.hooks import copy_of
-from xbottleneck.backbone.wrapped import WrappedModel
+from xbottleneck.backbone.wrapped import backbone_of
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.dataset import Data, training_rows
+from xbottleneck.data.inputs import as_tensor, stacked
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.features.extraction import extract_features
 
@@ -37,9 +37,7 @@ def choose_images(
         [train[is_done[train]], sample(train[~is_done[train]], _MOST_CANDIDATES, seed)]
     )
     if backbone is not None:
-        own = (
-            copy_of(backbone.backbone) if isinstance(backbone, WrappedModel) else Backbone(backbone)
-        )
+        own = Backbone(backbone_of(backbone, None, None))
         with placed(own, device):
             features = extract_features(
                 own, data.read_by(own), rows, cache=cache, progress=progress
@@ -48,7 +46,7 @@ def choose_images(
         features = data.model_labels.values[rows].nan_to_num(0.5)
     else:
         tiny = Preprocessing((3, 8, 8), crop_mode="squash")
-        features = torch.cat([data.inputs.quick_batch(r.tolist(), tiny) for r in rows.split(64)])
+        features = stacked([as_tensor(data.inputs.reduced(r, tiny), tiny) for r in rows.tolist()])
     chosen = most_typical(features.flatten(1), is_done[rows], images, seed)
     return rows[chosen], sample(val[~is_done[val]], check, seed)
 

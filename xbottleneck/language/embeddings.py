@@ -1,22 +1,22 @@
 """An image-text model's embeddings, cached so that new words need no new pass over the images."""
 
+import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.base import parallel
-from xbottleneck.base.devices import CPU
-from xbottleneck.base.progress import progress_bar
+from xbottleneck.base.devices import batch_size, may_use_bfloat16
+from xbottleneck.data.reading import read_batches
+from xbottleneck.data.runner import run
 from xbottleneck.features.cache import CacheLike, cache_root
-from xbottleneck.features.prefetching import prefetched, reader_count
-from xbottleneck.features.shards import FeatureCache, row_key
+from xbottleneck.features.shards import FeatureCache, through_cache
 from xbottleneck.language.image_text import ImageTextLike, image_text_model
 
-_BATCH, _SHARD_ROWS = 16, 256
+_SHARD_ROWS = 256
 # Enough for bfloat16, and far less than two models differ by.
 _TOLERANCE = 0.05
 
@@ -28,12 +28,14 @@ class Embedder:
         self, model: ImageTextLike, device: torch.device, cache: CacheLike, progress: bool
     ) -> None:
         self._model, self._progress, self._store = image_text_model(model, device), progress, None
+        self._batch_size = 2 * batch_size((3, 224, 224), device)
         # Only a name says enough of a model to file its work under.
         if isinstance(model, str | os.PathLike) and (root := cache_root(cache)):
             ramp = Image.linear_gradient("L")
             picture = Image.merge("RGB", (ramp, ramp.rotate(90), Image.radial_gradient("L")))
             probe = torch.cat([self._model.embed_images([picture]), self._model.embed_texts(["a"])])
-            self._store = FeatureCache(root, "features", os.fspath(model), probe, _TOLERANCE)
+            precision = "bfloat16" if may_use_bfloat16(device) else "float32"
+            self._store = FeatureCache(root, "features", f"{model} {precision}", probe, _TOLERANCE)
 
     def images(self, read: Callable[[int], Any], stamps: Sequence[bytes]) -> Tensor:
         """``read(i)`` gives a PIL image, and ``stamps[i]`` changes whenever that does."""
@@ -50,27 +52,13 @@ class Embedder:
         read: Callable[[int], Any],
         embed: Callable[[Any], Tensor],
     ) -> Tensor:
-        keys, store = list(map(row_key, stamps)), self._store
-        parts = parallel.from_first(lambda: list(store.read(keys)) if store else [])
-        done = {row for rows, _ in parts for row in rows}
-        todo = [row for row in range(len(keys)) if row not in done]
+        def work(_: Tensor, items: list[Any]) -> Tensor:
+            return torch.as_tensor(embed(items)).detach().float().cpu()
 
-        def run(batches: Sequence[list[int]]) -> Iterator[Tensor]:
-            for items in prefetched(lambda rows: list(map(read, rows)), batches, reader_count(CPU)):
-                yield torch.as_tensor(embed(items)).detach().float().cpu()
+        def compute(rows: Tensor) -> Generator[Tensor, None, None]:
+            load = functools.partial(read_batches, read, lambda _, items: list(items), fork=False)
+            return run(work, load, rows, self._batch_size, title if self._progress else None)
 
-        with progress_bar(title, len(todo), self._progress and bool(todo)) as bar:
-            for shard in _split(todo, _SHARD_ROWS):
-                found = []
-                for values in parallel.shared(run, _split(shard, _BATCH)):
-                    found.append(values)
-                    bar.advance(len(values))
-                parts.append((shard, torch.cat(found)))
-                if store and parallel.rank() == 0:
-                    store.write([keys[row] for row in shard], parts[-1][1])
-        order = torch.tensor([row for rows, _ in parts for row in rows]).argsort()
-        return torch.cat([values for _, values in parts])[order]
-
-
-def _split(rows: list[int], size: int) -> list[list[int]]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+        shards = through_cache(self._store, stamps.__getitem__, len(stamps), compute, _SHARD_ROWS)
+        rows, values = map(torch.cat, zip(*shards, strict=True))
+        return values[rows.argsort()]

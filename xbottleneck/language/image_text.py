@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.sources.transformers import require_weights
-from xbottleneck.base.devices import is_rounding_allowed
+from xbottleneck.base.devices import may_use_bfloat16
 from xbottleneck.base.errors import UsageError, first_line
 from xbottleneck.base.names import quote
 
 SIGLIP = "google/siglip-base-patch16-224"
-_BATCH = 16
 
 
 @runtime_checkable
@@ -63,43 +62,33 @@ class TransformersImageText:
             raise UsageError(f"{quote(name)} is not an image-text model, as SigLIP and CLIP are.")
         require_weights(name, loaded["missing_keys"])
         device = torch.device(device)
-        dtype = torch.bfloat16 if is_rounding_allowed(device) else torch.float32
+        dtype = torch.bfloat16 if may_use_bfloat16(device) else torch.float32
         self._model = model.requires_grad_(False).eval().to(device, dtype)
 
     def embed_images(self, images: Sequence[Image.Image]) -> Tensor:
-        def prepare(part: Sequence[Image.Image]) -> Any:
-            return self._processor(images=[i.convert("RGB") for i in part], return_tensors="pt")
-
-        return self._embed(images, prepare, self._model.get_image_features)
+        given = self._processor(images=[one.convert("RGB") for one in images], return_tensors="pt")
+        return self._embed(given, self._model.get_image_features)
 
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
         # SigLIP reads the last position, and was trained with every text padded to full length.
         length = self._model.config.text_config.max_position_embeddings
         padding = {"padding": "max_length", "max_length": length, "truncation": True}
 
-        def prepare(part: Sequence[str]) -> Any:
-            # SigLIP 2 was trained on lower case, which its tokenizer does not always see to.
-            is_siglip = self._model.config.model_type.startswith("siglip")
-            own = [text.lower() if is_siglip else text for text in part]
-            return self._processor(text=own, return_tensors="pt", **padding)
+        # SigLIP 2 was trained on lower case, which its tokenizer does not always see to.
+        is_siglip = self._model.config.model_type.startswith("siglip")
+        own = [text.lower() if is_siglip else text for text in texts]
+        given = self._processor(text=own, return_tensors="pt", **padding)
+        return self._embed(given, self._model.get_text_features)
 
-        return self._embed(texts, prepare, self._model.get_text_features)
-
-    def _embed(self, items: Sequence[Any], prepare: Callable[[Any], Any], run: Any) -> Tensor:
-        found = []
-        for start in range(0, len(items), _BATCH):
-            given = prepare(items[start : start + _BATCH])
-            with torch.no_grad():
-                device, dtype = self._model.device, self._model.dtype
-                output = run(
-                    **{
-                        name: one.to(device, dtype if one.is_floating_point() else None)
-                        for name, one in given.items()
-                    }
-                )
-            # Before version 5, transformers gave the tensor itself.
-            found.append(getattr(output, "pooler_output", output).float().cpu())
-        return functional.normalize(torch.cat(found), dim=1) if found else torch.zeros(0, 0)
+    def _embed(self, given: Mapping[str, Tensor], embed: Any) -> Tensor:
+        device, dtype = self._model.device, self._model.dtype
+        inputs = {
+            n: x.to(device, dtype if x.is_floating_point() else None) for n, x in given.items()
+        }
+        with torch.no_grad():
+            output = embed(**inputs)
+        # Before version 5, transformers gave the tensor itself.
+        return functional.normalize(getattr(output, "pooler_output", output).float().cpu(), dim=1)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from xbottleneck.base.checks import check_choice, check_count
 from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import DataError, UsageError, XBottleneckWarning
 from xbottleneck.base.names import key, quote
+from xbottleneck.concepts.loss import RECIPES
 from xbottleneck.data.dataset import Data, require_data
 from xbottleneck.debate.wrapping import wrap_with_debate
 from xbottleneck.display.markdown import Table
@@ -96,18 +97,21 @@ def reproduce_debates(
         for subject, length in itertools.product(subjects, rounds)
     ]
     swept = [games[0] | {name: value} for name in _SWEEPS for value in _SWEEPS[name] if sweeps]
-    plan = [
-        game
-        | {"recipe": check_choice("recipe", recipe, ("published", "default"))}
-        | {"epochs": epochs, "seed": seed}
-        for seed in range(check_count("seeds", seeds))
-        for game, recipe in itertools.product(games + swept, recipes)
-    ]
-    run_folder = RunFolder(out, ["debates.md", "debates.csv"], overwrite)
-    runs = run_folder.results(
-        plan, functools.partial(_run, run_folder, chosen, cache, progress), progress
+    main, varied = (
+        [
+            game
+            # Patterns have no other distance.
+            | ({"distance": "cosine"} if recipe == "default" else {})
+            | {"recipe": check_choice("recipe", recipe, RECIPES), "epochs": epochs, "seed": seed}
+            for seed in range(check_count("seeds", seeds))
+            for game, recipe in itertools.product(own, recipes)
+        ]
+        for own in (games, swept)
     )
-    tables = [_main_table(where(runs, **_USUAL), recipes)]
+    run_folder = RunFolder(out, ["debates.md", "debates.csv"], overwrite)
+    compute = functools.partial(_run, run_folder, chosen, cache, progress)
+    runs = run_folder.results(main + varied, compute, progress)
+    tables = [_main_table(run_folder.results(main, compute, False), recipes)]
     if sweeps:
         first = {name: value for name, value in games[0].items() if name not in _USUAL}
         tables.append(_sweep_table(where(runs, **first)))

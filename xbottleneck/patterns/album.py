@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol, Self, cast
+from typing import Protocol, cast
 
-import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.preprocessing import Box as InputBox
-from xbottleneck.data.inputs import Inputs, Item, as_tensor, digest
+from xbottleneck.data.inputs import Inputs, as_tensor
 from xbottleneck.data.pictures import as_picture, decode_picture, encode_picture
 from xbottleneck.patterns.findings import Spot
 
@@ -38,20 +36,15 @@ def shown(crop: Image.Image, least: int = _LEAST_SHOWN, most: int = _MOST_SHOWN)
     return crop.resize((-(-crop.width * side // longest), -(-crop.height * side // longest)))
 
 
-class Album:
+class ImageSource:
     """It reads an image only when it is asked for, so an audit holds none in memory."""
 
     def __init__(self, inputs: Inputs, backbone: Backbone) -> None:
         self.inputs, self._backbone = inputs, backbone
         self._boxes: dict[int, InputBox | None] = {}
 
-    def __deepcopy__(self, memo: object) -> "Album":
+    def __deepcopy__(self, memo: object) -> "ImageSource":
         return self
-
-    def available(self) -> Tensor:
-        """The rows that can be read."""
-        inputs = self.inputs
-        return inputs.rows if isinstance(inputs, KeptImages) else torch.arange(len(inputs))
 
     def _input_box(self, row: int) -> InputBox | None:
         if row not in self._boxes:
@@ -104,49 +97,3 @@ class KeptCrops:
 
     def file(self, spot: Spot) -> bytes:
         return self._kept[spot][1]
-
-
-class KeptImages(Inputs):
-    """The whole images in an audit of format 3, under their old numbers and at their old sizes.
-
-    Args:
-        tensors: ``rows``; their compressed files end to end, in ``bytes``, and where each ``ends``;
-            and ``facts``: each picture's width and height, or each tensor's least and most value.
-    """
-
-    def __init__(
-        self, tensors: dict[str, Tensor], count: int, tensor_shape: tuple[int, ...] | None
-    ) -> None:
-        self.rows, self._tensors, self._count = tensors["rows"], tensors, count
-        self._positions = {row: at for at, row in enumerate(self.rows.tolist())}
-        self.tensor_shape = tensor_shape
-
-    @classmethod
-    def saved(cls, config: dict[str, Any], extra: dict[str, Tensor]) -> Self | None:
-        kept = {name.removeprefix("album."): one for name, one in extra.items() if "album." in name}
-        shape = config["tensor_shape"] and tuple(config["tensor_shape"])
-        return cls(kept, len(extra["labels"]), shape) if kept else None
-
-    def __len__(self) -> int:
-        return self._count
-
-    def _file(self, row: int) -> Tensor:
-        at, ends = self._positions[row], self._tensors["ends"]
-        return self._tensors["bytes"][ends[at - 1] if at else 0 : ends[at]]
-
-    def size(self, row: int) -> tuple[int, int]:
-        if self.tensor_shape is not None:
-            return self.tensor_shape[-1], self.tensor_shape[-2]
-        width, height = self._tensors["facts"][self._positions[row]].long().tolist()
-        return width, height
-
-    def __getitem__(self, row: int) -> Item:
-        picture = decode_picture(self._file(row).numpy().tobytes())
-        first, second = self._tensors["facts"][self._positions[row]].tolist()
-        if self.tensor_shape is None:
-            return picture.resize((int(first), int(second)))
-        pixels = torch.tensor(np.asarray(picture)).view(self.tensor_shape)
-        return pixels * ((second - first) / 255) + first
-
-    def stamp(self, row: int) -> bytes:
-        return digest("kept", self._file(row))

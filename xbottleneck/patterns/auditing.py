@@ -22,18 +22,17 @@ from xbottleneck.evaluation.image_history import ImageHistory
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.language.embeddings import Embedder
 from xbottleneck.language.image_text import SIGLIP, ImageTextLike, has_transformers
-from xbottleneck.patterns.album import Album
+from xbottleneck.patterns.album import ImageSource
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.effects import drops
-from xbottleneck.patterns.findings import EXAMPLES, Findings
+from xbottleneck.patterns.findings import EXAMPLES, ClassPatterns
 from xbottleneck.patterns.labels import ClassLike, match_labels, name_and_choose
-from xbottleneck.patterns.model import Audit
+from xbottleneck.patterns.model import Audit, AuditedData
 from xbottleneck.patterns.naming import guess_names
-from xbottleneck.patterns.places import Reader
-from xbottleneck.patterns.protocol import Finished
+from xbottleneck.patterns.places import CellReader
+from xbottleneck.patterns.protocol import BareClassifier
 from xbottleneck.patterns.record import Record
 from xbottleneck.patterns.results import Example, Pattern
-from xbottleneck.patterns.state import Source
 from xbottleneck.patterns.survey import survey
 from xbottleneck.patterns.suspects import rank_suspects
 from xbottleneck.patterns.vocabulary import VOCABULARY
@@ -122,7 +121,7 @@ def _phrases(names: object) -> bool | list[str]:
 def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: Options) -> Audit:
     """On the classifier's own device. The audit holds that classifier itself."""
     parallel.sync_weights(classifier)
-    reader = Reader(classifier, data.inputs, len(rows))
+    reader = CellReader(classifier, data.inputs, len(rows))
     classifier.backbone.measure(reader.shape)
     names, chosen = name_and_choose(classifier.names, reader.outputs, options.classes)
     labels, notes = match_labels(data, names, classifier.many_labels)
@@ -130,8 +129,8 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
     search = options.patterns, _TRIALS * options.effects, options.seed, options.progress
     found = survey(reader, rows, labels, task_of(classifier.many_labels), chosen, *search)
     findings = [one for one in found.findings if len(one.dictionary)]
-    album = Album(data.inputs, classifier.backbone)
-    patterns, having = _patterns(findings, names, album)
+    image_source = ImageSource(data.inputs, classifier.backbone)
+    patterns, rows_with_pattern = _patterns(findings, names, image_source)
     if options.effects:
         _measure_effects(reader, findings, patterns, options)
     if embedder is not None and patterns:
@@ -139,7 +138,7 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
         guess_names(patterns, list(phrases), embedder)
     clues = [one for own in findings for one in own.clues]
     rank_suspects(patterns, clues)
-    sizes = {names[one.owner]: len(one.rows) for one in findings}
+    sizes = {names[one.class_index]: len(one.rows) for one in findings}
     if few := [name for name, size in sizes.items() if size < _FEW_IMAGES]:
         notes.append(
             f"With under {_FEW_IMAGES} images, {quote_all(few, 5)} may show chance patterns."
@@ -150,12 +149,14 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
             f"{quote_all(missing[:3])}."
         )
     dictionary = Dictionary.joined(reader.mean, [one.dictionary for one in findings])
-    history = ImageHistory.of(Finished(classifier, names), data.inputs, rows)
-    record = Record.of(rows, labels, found.decisions, having)._replace(trained=rows[history.seen])
-    source = Source(data.inputs.identity(), data.inputs.tensor_shape, history.is_complete)
+    history = ImageHistory.of(BareClassifier(classifier, names), data.inputs, rows)
+    record = Record.of(rows, labels, found.decisions, rows_with_pattern)._replace(
+        trained=rows[history.seen]
+    )
+    source = AuditedData(data.inputs.identity(), data.inputs.tensor_shape, history.is_complete)
     # A file's name can be private, and notes are saved and shown.
     notes = [*map(without_paths, notes), *map(without_example, data.left_out)]
-    return Audit(classifier, names, dictionary, record, album, patterns, notes, source)
+    return Audit(classifier, names, dictionary, record, image_source, patterns, notes, source)
 
 
 def _embedder(classifier: FrozenClassifier, options: Options, notes: list[str]) -> Embedder | None:
@@ -177,36 +178,39 @@ def _embedder(classifier: FrozenClassifier, options: Options, notes: list[str]) 
 
 
 def _patterns(
-    findings: Sequence[Findings], names: Sequence[str], album: Album
+    findings: Sequence[ClassPatterns], names: Sequence[str], image_source: ImageSource
 ) -> tuple[list[Pattern], list[tuple[Tensor, Tensor]]]:
     """The patterns; and for each, the rows that have it, with its evidence in each."""
     patterns: list[Pattern] = []
-    having = []
+    rows_with_pattern = []
     for own in findings:
         for at, amounts in enumerate(own.amounts.T):
             order = amounts.argsort(descending=True, stable=True)
             order = order[amounts[order] >= own.least[at]]
-            having.append((own.rows[order], amounts[order]))
+            rows_with_pattern.append((own.rows[order], amounts[order]))
             patterns.append(
                 Pattern(
                     id=len(patterns),
-                    class_name=names[own.owner],
+                    class_name=names[own.class_index],
                     share=float(amounts.sum()) / own.total,
                     coverage=len(order) / len(amounts),
-                    examples=[Example(spot, album) for spot in own.spots[at]],
+                    examples=[Example(spot, image_source) for spot in own.spots[at]],
                     seed_overlap=float(own.seeds[at]),
                     half_overlap=float(own.halves[at]),
                 )
             )
-    return patterns, having
+    return patterns, rows_with_pattern
 
 
 def _measure_effects(
-    reader: Reader, findings: Sequence[Findings], patterns: Sequence[Pattern], options: Options
+    reader: CellReader,
+    findings: Sequence[ClassPatterns],
+    patterns: Sequence[Pattern],
+    options: Options,
 ) -> None:
-    def measure(own: Findings) -> list[tuple[float, float]]:
+    def measure(own: ClassPatterns) -> list[tuple[float, float]]:
         regions, counts = [one for each in own.regions for one in each], list(map(len, own.regions))
-        hidden, moved = drops(reader, own.owner, regions, options.seed)
+        hidden, moved = drops(reader, own.class_index, regions, options.seed)
         pairs = zip(hidden.split(counts), moved.split(counts), strict=True)
         return [(float(first.mean()), float(second.mean())) for first, second in pairs]
 

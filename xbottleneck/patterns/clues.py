@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.patterns.places import Places
+from xbottleneck.patterns.places import Cells
 
 _LEAST_OTHERS = 8
 # With too few other images, a pattern counts as neither shared with them nor new.
@@ -34,7 +34,7 @@ class Clues(NamedTuple):
 
 
 def measure_clues(
-    sample: Places, own: Tensor, rest: Tensor, best: Tensor, others: Places, grid: tuple[int, int]
+    sample: Cells, own: Tensor, rest: Tensor, best: Tensor, others: Cells, grid: tuple[int, int]
 ) -> Clues:
     """From a class's sample of N images.
 
@@ -48,11 +48,11 @@ def measure_clues(
     outward = torch.maximum(down[:, None], across).flatten()
     weights, count = own / own.sum(), len(best)
     centre, remainder = (
-        functional.normalize(part.flatten() @ sample.looks.flatten(0, 1), dim=0)
+        functional.normalize(part.flatten() @ sample.unit_features.flatten(0, 1), dim=0)
         for part in (own, rest)
     )
     has_others = len(others.rows) >= _LEAST_OTHERS
-    nearest = (others.looks @ centre).amax(1)
+    nearest = (others.unit_features @ centre).amax(1)
     return Clues(
         copies=float(((best @ best.T).sum() - count) / max(count * (count - 1), 1)),
         edge=float(weights.sum(0) @ outward),

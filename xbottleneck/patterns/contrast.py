@@ -1,30 +1,36 @@
 """The patterns that tell two classes apart, and those behind the mistakes between them."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import quote
 from xbottleneck.base.seeding import sample
-from xbottleneck.patterns.album import Album
+from xbottleneck.patterns.album import ImageSource
 from xbottleneck.patterns.findings import shares_of
-from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.places import CellReader
 from xbottleneck.patterns.results import Contrast, Reason
-from xbottleneck.patterns.state import AuditState
+
+if TYPE_CHECKING:
+    from xbottleneck.patterns.model import Audit
 
 _IMAGES = 24
 
 
-def contrast(audit: AuditState, album: Album, first: int, second: int) -> Contrast:
+def contrast(audit: Audit, image_source: ImageSource, first: int, second: int) -> Contrast:
     names, record = (audit.classes[first], audit.classes[second]), audit.record
     if audit.many_labels or first == second:
         raise UsageError("A contrast needs two different classes that exclude each other.")
     if not (audit[first] or audit[second]):
         raise UsageError(f"Neither {quote(names[0])} nor {quote(names[1])} was audited.")
-    reader = Reader(audit.classifier, album.inputs, _IMAGES, audit.dictionary.mean)
+    reader = CellReader(audit.classifier, image_source.inputs, _IMAGES, audit.dictionary.mean)
 
     def reasons(rows: Tensor, target: int, rival: int) -> list[Reason]:
-        rows = sample(rows[torch.isin(rows, album.available())], _IMAGES, 0)
+        rows = sample(rows[torch.isin(rows, image_source.inputs.available())], _IMAGES, 0)
         if not len(rows):
             return []
         ids, weights = shares_of(reader.read_all(rows, target, rival), audit.dictionary, target)

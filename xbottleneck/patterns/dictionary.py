@@ -24,44 +24,48 @@ class Dictionary(nn.Module):
     Attributes:
         mean: C: the features of an average place, from which directions are measured.
         centres: P×C unit vectors.
-        owners: P: the class of each pattern.
-        floors: P: the least cosine at which a place counts as having the pattern.
+        class_indices: P: the class of each pattern.
+        min_cosine: P: the least cosine at which a place counts as having the pattern.
     """
 
+    TENSORS = ("mean", "centres", "class_indices", "min_cosine")
     mean: Tensor
     centres: Tensor
-    owners: Tensor
-    floors: Tensor
+    class_indices: Tensor
+    min_cosine: Tensor
 
-    def __init__(self, mean: Tensor, centres: Tensor, owners: Tensor, floors: Tensor) -> None:
+    def __init__(
+        self, mean: Tensor, centres: Tensor, class_indices: Tensor, min_cosine: Tensor
+    ) -> None:
         super().__init__()
-        parts = {"mean": mean, "centres": centres, "owners": owners, "floors": floors}
-        for name, part in parts.items():
+        for name, part in zip(
+            self.TENSORS, (mean, centres, class_indices, min_cosine), strict=True
+        ):
             self.register_buffer(name, part)
 
     @classmethod
     def blank(cls, count: int, width: int) -> Self:
         """One of a known size, for `load_state_dict` to fill."""
-        owners = torch.zeros(count, dtype=torch.long)
-        return cls(torch.zeros(width), torch.zeros(count, width), owners, torch.zeros(count))
+        class_indices = torch.zeros(count, dtype=torch.long)
+        return cls(torch.zeros(width), torch.zeros(count, width), class_indices, torch.zeros(count))
 
     @classmethod
     def joined(cls, mean: Tensor, parts: Sequence["Dictionary"]) -> Self:
         every = [cls.blank(0, len(mean)), *parts]
-        names = ("centres", "owners", "floors")
+        names = cls.TENSORS[1:]
         return cls(mean, *(torch.cat([getattr(one, name) for one in every]) for name in names))
 
     def __len__(self) -> int:
         return len(self.centres)
 
-    def nearest(self, looks: Tensor, owner: int) -> tuple[Tensor, Tensor]:
+    def nearest(self, unit_features: Tensor, class_index: int) -> tuple[Tensor, Tensor]:
         """For …×C `directions`: the id of the class's nearest pattern, and whether it is near.
 
         The class must have a pattern.
         """
-        (ids,) = (self.owners.cpu() == owner).nonzero(as_tuple=True)
-        cosine, at = (looks @ self.centres.cpu()[ids].float().T).max(-1)
-        return ids[at], cosine >= self.floors.cpu()[ids[at]]
+        (ids,) = (self.class_indices.cpu() == class_index).nonzero(as_tuple=True)
+        cosine, at = (unit_features @ self.centres.cpu()[ids].float().T).max(-1)
+        return ids[at], cosine >= self.min_cosine.cpu()[ids[at]]
 
 
 def directions(features: Tensor, mean: Tensor) -> Tensor:
@@ -69,14 +73,16 @@ def directions(features: Tensor, mean: Tensor) -> Tensor:
     return functional.normalize(features.flatten(2).mT - mean, dim=-1)
 
 
-def find_patterns(looks: Tensor, evidence: Tensor, most: int, seed: int) -> tuple[Tensor, Tensor]:
-    """One class's centres and floors, largest share first.
+def find_patterns(
+    unit_features: Tensor, evidence: Tensor, most: int, seed: int
+) -> tuple[Tensor, Tensor]:
+    """One class's centres and least cosines, largest share first.
 
     Args:
-        looks: N×places×C `directions`, in N of its images.
+        unit_features: N×places×C `directions`, in N of its images.
         evidence: N×places, as `strong` gives it.
     """
-    points, weights, images = _strongest(looks, evidence, seed)
+    points, weights, images = _strongest(unit_features, evidence, seed)
     if not len(points):
         return points, weights
     count = min(most, len(points))
@@ -84,7 +90,7 @@ def find_patterns(looks: Tensor, evidence: Tensor, most: int, seed: int) -> tupl
     groups = torch.from_numpy(means.fit_predict(points.numpy(), sample_weight=weights.numpy()))
     members = functional.one_hot(groups.long(), count).T * weights
     members = members[members.any(1)]
-    by_image = torch.zeros(len(members), len(looks)).index_add(1, images, members)
+    by_image = torch.zeros(len(members), len(unit_features)).index_add(1, images, members)
     centres = _merged(members @ points, by_image)
     cosine, groups = (points @ centres.T).max(1)
     found = []
@@ -106,16 +112,16 @@ def strong(evidence: Tensor) -> Tensor:
     return evidence.clamp(min=0) * (evidence >= evidence.quantile(0.6, dim=1, keepdim=True))
 
 
-def _strongest(looks: Tensor, evidence: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+def _strongest(unit_features: Tensor, evidence: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     """A sample of the places that have evidence, that evidence, and the image of each."""
-    images, places = evidence.nonzero(as_tuple=True)
+    images, cells = evidence.nonzero(as_tuple=True)
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
-    images, places = images[order[:_MOST_FITTED]], places[order[:_MOST_FITTED]]
-    return looks[images, places], evidence[images, places], images
+    images, cells = images[order[:_MOST_FITTED]], cells[order[:_MOST_FITTED]]
+    return unit_features[images, cells], evidence[images, cells], images
 
 
 def _merged(sums: Tensor, by_image: Tensor) -> Tensor:
-    """Centres, from each cluster's summed looks and its evidence in each image."""
+    """Centres, from each cluster's summed features and its evidence in each image."""
     while True:
         centres, spreads = (functional.normalize(one, dim=1) for one in (sums, by_image))
         least = torch.where(spreads @ spreads.T < _SELDOM, _VARIANT, _DUPLICATE)
@@ -129,7 +135,7 @@ def _merged(sums: Tensor, by_image: Tensor) -> Tensor:
         sums, by_image = sums[kept], by_image[kept]
 
 
-def overlap(looks: Tensor, evidence: Tensor, centres: Tensor, others: Tensor) -> Tensor:
+def overlap(unit_features: Tensor, evidence: Tensor, centres: Tensor, others: Tensor) -> Tensor:
     """How well each pattern comes back among ``others``, from 0 to 1.
 
     It is the Jaccard index of its places, weighted by evidence, with those of its best match.
@@ -137,7 +143,7 @@ def overlap(looks: Tensor, evidence: Tensor, centres: Tensor, others: Tensor) ->
     if not len(others):
         return torch.zeros(len(centres))
     ours, theirs = (
-        functional.one_hot((looks @ one.T).argmax(-1).flatten(), len(one)).float()
+        functional.one_hot((unit_features @ one.T).argmax(-1).flatten(), len(one)).float()
         for one in (centres, others)
     )
     both = ours.T * evidence.flatten() @ theirs

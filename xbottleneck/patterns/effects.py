@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.data.pictures import smoothed
-from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.places import CellReader
 
 
 def enlarged(masks: Tensor, x: Tensor) -> Tensor:
@@ -24,8 +24,8 @@ def hidden(x: Tensor, masks: Tensor) -> Tensor:
 
 
 def drops(
-    reader: Reader,
-    owner: int,
+    reader: CellReader,
+    class_index: int,
     regions: Sequence[tuple[int, Tensor]],
     seed: int,
 ) -> tuple[Tensor, Tensor]:
@@ -40,11 +40,11 @@ def drops(
     height, width = masks.shape[1:]
     shifts = torch.randint(1, height * width, (len(masks),), generator=generator).tolist()
     moved = [mask.roll(divmod(by, width), (0, 1)) for mask, by in zip(masks, shifts, strict=True)]
-    whole, found = reader.scores(x)[positions, owner], []
+    whole, found = reader.scores(x)[positions, class_index], []
     for each in (masks, torch.stack(moved)):
         scores = [
             reader.scores(hidden(x[positions[at]], each[at]))
             for at in torch.arange(len(each)).split(reader.batch_size)
         ]
-        found.append(whole - torch.cat(scores)[:, owner])
+        found.append(whole - torch.cat(scores)[:, class_index])
     return found[0], found[1]

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from xbottleneck.patterns.clues import Clues, measure_clues
 from xbottleneck.patterns.dictionary import Dictionary, find_patterns, overlap, strong
-from xbottleneck.patterns.places import Places
+from xbottleneck.patterns.places import Cells
 
 EXAMPLES = 6
 # An image has a pattern if it holds this much of the evidence that the pattern usually brings.
@@ -42,13 +42,13 @@ class Search:
     mean: Tensor
 
 
-def shares_of(places: Places, dictionary: Dictionary, owner: int) -> tuple[Tensor, Tensor]:
+def shares_of(cells: Cells, dictionary: Dictionary, class_index: int) -> tuple[Tensor, Tensor]:
     """The ids of a class's k patterns, and B×places×k: the `strong` evidence that each takes."""
-    (ids,) = (dictionary.owners.cpu() == owner).nonzero(as_tuple=True)
+    (ids,) = (dictionary.class_indices.cpu() == class_index).nonzero(as_tuple=True)
     if not len(ids):
-        return ids, torch.zeros(*places.evidence.shape, 0)
-    nearest, is_near = dictionary.nearest(places.looks, owner)
-    return ids, (nearest[..., None] == ids) * (strong(places.evidence) * is_near)[..., None]
+        return ids, torch.zeros(*cells.evidence.shape, 0)
+    nearest, is_near = dictionary.nearest(cells.unit_features, class_index)
+    return ids, (nearest[..., None] == ids) * (strong(cells.evidence) * is_near)[..., None]
 
 
 def region_of(weights: Tensor) -> Tensor:
@@ -56,16 +56,16 @@ def region_of(weights: Tensor) -> Tensor:
     return weights >= _REGION * weights.amax(-1, keepdim=True)
 
 
-def best_places(places: Places, weights: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-    """The images that show a pattern best, as positions in ``places``, and the place in each."""
-    score, at = (weights * (places.looks @ centre).square()).max(1)
+def best_cells(cells: Cells, weights: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+    """The images that show a pattern best, as positions in ``cells``, and the place in each."""
+    score, at = (weights * (cells.unit_features @ centre).square()).max(1)
     images = score.topk(min(EXAMPLES, int((score > 0).sum()))).indices
     return images, at[images]
 
 
-def spots_of(places: Places, weights: Tensor, centre: Tensor, grid: tuple[int, int]) -> list[Spot]:
-    """`best_places`, each moved to the centre of the evidence around it."""
-    images, at = best_places(places, weights, centre)
+def spots_of(cells: Cells, weights: Tensor, centre: Tensor, grid: tuple[int, int]) -> list[Spot]:
+    """`best_cells`, each moved to the centre of the evidence around it."""
+    images, at = best_cells(cells, weights, centre)
     peaks = functional.one_hot(at, weights.shape[1]).float().unflatten(1, grid)
     spots = []
     for image, peak in zip(images, peaks, strict=True):
@@ -74,11 +74,11 @@ def spots_of(places: Places, weights: Tensor, centre: Tensor, grid: tuple[int, i
             float(profile @ (torch.arange(len(profile)) + 0.5) / profile.sum() / len(profile))
             for profile in (near.sum(0), near.sum(1))
         )
-        spots.append(Spot(int(places.rows[image]), x, y))
+        spots.append(Spot(int(cells.rows[image]), x, y))
     return spots
 
 
-class Findings:
+class ClassPatterns:
     """A class's k patterns, found in a sample of its images. `add` counts them in any others.
 
     Args:
@@ -93,11 +93,11 @@ class Findings:
         halves: with those found in each half of the sample.
     """
 
-    def __init__(self, owner: int, sample: Places, others: Places, search: Search) -> None:
-        looks, evidence = sample.looks, strong(sample.evidence)
-        centres, floors = find_patterns(looks, evidence, search.most, search.seed)
-        self.owner, owners = owner, torch.full((len(centres),), owner)
-        self.dictionary = Dictionary(search.mean, centres, owners, floors)
+    def __init__(self, class_index: int, sample: Cells, others: Cells, search: Search) -> None:
+        unit_features, evidence = sample.unit_features, strong(sample.evidence)
+        centres, min_cosine = find_patterns(unit_features, evidence, search.most, search.seed)
+        self.class_index, class_indices = class_index, torch.full((len(centres),), class_index)
+        self.dictionary = Dictionary(search.mean, centres, class_indices, min_cosine)
         self._rows: list[Tensor] = []
         self._amounts: list[Tensor] = []
         self.total = 0.0
@@ -110,29 +110,32 @@ class Findings:
         for at, centre in enumerate(centres):
             own = weights[..., at]
             self.spots.append(spots_of(sample, own, centre, search.grid))
-            having = (amounts[:, at] >= self.least[at]).nonzero()[: search.trials, 0]
+            rows_with_pattern = (amounts[:, at] >= self.least[at]).nonzero()[: search.trials, 0]
             self.regions.append(
-                [(int(sample.rows[i]), region_of(own[i]).view(search.grid)) for i in having]
+                [
+                    (int(sample.rows[i]), region_of(own[i]).view(search.grid))
+                    for i in rows_with_pattern
+                ]
             )
-            best = looks[best_places(sample, own, centre)]
+            best = unit_features[best_cells(sample, own, centre)]
             rest = torch.cat([weights[..., :at], weights[..., at + 1 :]], -1).sum(-1)
             self.clues.append(measure_clues(sample, own, rest, best, others, search.grid))
 
         def again(part: slice, seed: int) -> Tensor:
             if not len(centres):
                 return torch.zeros(0)
-            found, _ = find_patterns(looks[part], evidence[part], search.most, seed)
-            return overlap(looks, evidence, centres, found)
+            found, _ = find_patterns(unit_features[part], evidence[part], search.most, seed)
+            return overlap(unit_features, evidence, centres, found)
 
         self.seeds = again(slice(None), (search.seed + 1) % 2**32)
         halves = [again(slice(start, None, 2), search.seed) for start in (0, 1)]
         self.halves = torch.stack(halves).mean(0)
 
-    def add(self, places: Places) -> Tensor:
-        _, weights = shares_of(places, self.dictionary, self.owner)
-        self._rows.append(places.rows)
+    def add(self, cells: Cells) -> Tensor:
+        _, weights = shares_of(cells, self.dictionary, self.class_index)
+        self._rows.append(cells.rows)
         self._amounts.append(weights.sum(1))
-        self.total += float(strong(places.evidence).sum())
+        self.total += float(strong(cells.evidence).sum())
         return weights
 
     @property

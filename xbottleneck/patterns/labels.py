@@ -42,10 +42,10 @@ def match_labels(data: Data, names: Sequence[str], many_labels: bool) -> tuple[T
     if labels.ndim == 2 and labels.shape[1] == 1 and not many_labels:
         labels, classes = labels[:, 0], [f"no {classes[0]}", classes[0]]
     position = {key(name): index for index, name in enumerate(names)}
-    places = [position.get(key(name), UNKNOWN_CLASS) for name in classes]
+    cells = [position.get(key(name), UNKNOWN_CLASS) for name in classes]
     absent = [name for name in classes if key(name) not in position]
     if len(absent) == len(classes) == len(names):
-        places = list(range(len(names)))
+        cells = list(range(len(names)))
         if not (are_unnamed(names) or are_unnamed(classes)):
             notes.append("The data's classes have other names, so they were matched by position.")
     elif absent:
@@ -54,7 +54,7 @@ def match_labels(data: Data, names: Sequence[str], many_labels: bool) -> tuple[T
             "To name its outputs, use xb.declare(model, classes=...)."
         )
     # The last entry, or column, is where -1 lands.
-    moves = torch.tensor([*places, UNKNOWN_CLASS])
+    moves = torch.tensor([*cells, UNKNOWN_CLASS])
     if not many_labels:
         if labels.ndim == 2:
             raise UsageError("The data has many labels for each image, but the model gives one.")

@@ -6,13 +6,13 @@ from torch import Tensor, nn
 from xbottleneck.backbone.hooks import hooked
 from xbottleneck.backbone.probing import probe_input, same_output
 from xbottleneck.base.errors import UsageError
-from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.places import CellReader
 
 
 class LastLayer:
     """Found by running the classifier, so it may be in a user's module or in our head."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: CellReader) -> None:
         self._reader, classifier = reader, reader.classifier
         linear = [part for part in classifier.modules() if isinstance(part, nn.Linear)]
         calls: list[tuple[nn.Linear, Tensor]] = []

@@ -1,18 +1,23 @@
 """The file in which the report's page writes a reader's names and marks for patterns."""
 
+from __future__ import annotations
+
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from xbottleneck.base.errors import DataError, first_line
 from xbottleneck.base.limits import parse_json
 from xbottleneck.base.names import quote, repeated
 from xbottleneck.patterns.results import Pattern
-from xbottleneck.patterns.state import AuditState
+
+if TYPE_CHECKING:
+    from xbottleneck.patterns.model import Audit
 
 FORMAT, VERSION = "xbottleneck-patterns", 1
 
 
-def read_marks(audit: AuditState, path: Path) -> list[Pattern]:
+def read_marks(audit: Audit, path: Path) -> list[Pattern]:
     """Give the audit the file's names. Returns the patterns that it marks as irrelevant."""
     try:
         content = parse_json(path.read_bytes())

@@ -2,49 +2,229 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from xbottleneck.backbone.wrapped import CropFiles, Saved
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.setup import Setup
+from xbottleneck.backbone.wrapped import CropFiles, Saveable, Saved
 from xbottleneck.base.checks import check_seed
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.names import without_paths
+from xbottleneck.base.names import quote, without_paths
 from xbottleneck.data.as_data import DataLike, as_data
-from xbottleneck.data.task import find_class
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.task import UNKNOWN_CLASS, find_class
 from xbottleneck.display import canvas
 from xbottleneck.display.notebook import notebook_html
+from xbottleneck.evaluation.image_history import ImageHistory
+from xbottleneck.evaluation.runs import digest
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.patterns import plots, repairing, text
-from xbottleneck.patterns.album import Album, KeptCrops, KeptImages
+from xbottleneck.patterns.album import ImageSource, KeptCrops
 from xbottleneck.patterns.contrast import contrast
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.findings import Spot
 from xbottleneck.patterns.labels import ClassLike
 from xbottleneck.patterns.marks import read_marks
+from xbottleneck.patterns.protocol import BareClassifier
 from xbottleneck.patterns.record import Record
 from xbottleneck.patterns.repaired import Repaired
 from xbottleneck.patterns.report import AuditSection
-from xbottleneck.patterns.results import Contrast, Example, Pattern
-from xbottleneck.patterns.state import AuditState, Source
+from xbottleneck.patterns.results import ConfusedPair, Contrast, Example, Pattern
+from xbottleneck.patterns.whole_images import KeptImages
 from xbottleneck.setup_check.labels import with_own_names
 
+_MOST_CONFUSIONS = 5
 
-class Audit(AuditState):
+
+class AuditedData(NamedTuple):
+    """What an audit was made from.
+
+    Attributes:
+        data: The `identity` of its inputs; None if it was saved before that was kept.
+        tensor_shape: Theirs.
+        knows_history: Whether the images that `Record.trained` lacks are known to be unseen.
+    """
+
+    data: str | None
+    tensor_shape: tuple[int, ...] | None
+    knows_history: bool
+
+
+class Audit(Saveable):
     """What a classifier relies on. ``audit["cat"]`` is a class's patterns, the largest first.
 
     Attributes:
         patterns: Every `Pattern`, in order of id.
         classes: The class names.
         notes: What to know before believing it.
+        image_source: Its images. A loaded audit has none.
+        identity: A pattern's id means something only within one audit.
     """
 
     saved_as = "audit"
+
+    def __init__(
+        self,
+        classifier: FrozenClassifier,
+        classes: Sequence[str],
+        dictionary: Dictionary,
+        record: Record,
+        image_source: ImageSource | None,
+        patterns: list[Pattern],
+        notes: list[str],
+        source: AuditedData,
+        identity: str | None = None,
+    ) -> None:
+        self._network = BareClassifier(classifier, classes).eval()
+        self.classifier, self.backbone = classifier, classifier.backbone
+        self.classes, self.many_labels = self._network.classes, classifier.many_labels
+        self.dictionary, self.record, self.image_source = dictionary, record, image_source
+        self.patterns, self.notes, self.source = patterns, notes, source
+        self.identity = identity or digest(
+            [(p.class_name, p.examples[0].row, round(p.share, 3)) for p in patterns]
+        )
+
+    @property
+    def network(self) -> BareClassifier:
+        return self._network
+
+    def __getitem__(self, name: ClassLike) -> list[Pattern]:
+        """A class's patterns, the largest share first."""
+        return self.by_class.get(self.classes[find_class(name, self.classes)], [])
+
+    @cached_property
+    def by_class(self) -> dict[str, list[Pattern]]:
+        """Each audited class's patterns, the largest share first."""
+        found: dict[str, list[Pattern]] = {pattern.class_name: [] for pattern in self.patterns}
+        for pattern in sorted(self.patterns, key=lambda pattern: -pattern.share):
+            found[pattern.class_name].append(pattern)
+        return found
+
+    @property
+    def setup(self) -> Setup:
+        return self.network.setup_for(self.source.tensor_shape is not None)
+
+    def is_of(self, data: Data) -> bool:
+        """Whether these are the audited images, in the same order."""
+        return len(data) == len(self.record.labels) and data.inputs.identity() == self.source.data
+
+    def require_images(self) -> ImageSource:
+        if self.image_source is None:
+            raise UsageError(
+                "A saved audit holds only crops, so this needs the images. Give their folder."
+            )
+        return self.image_source
+
+    @property
+    def image_history(self) -> ImageHistory:
+        seen = torch.isin(self.record.rows, self.record.trained)
+        return ImageHistory(seen, self.source.knows_history)
+
+    @property
+    def suspects(self) -> list[Pattern]:
+        """The likeliest shortcuts first. Only a person can tell, from their crops."""
+        return sorted((p for p in self.patterns if p.suspect), key=lambda p: -p.suspicion)
+
+    @property
+    def stability(self) -> dict[str, float]:
+        """How well the patterns come back from other ``seeds``, and from ``halves`` of the data.
+
+        Each is an overlap from 0 to 1, in which a pattern counts by its share.
+        """
+        each = [(p.share, p.seed_overlap, p.half_overlap) for p in self.patterns]
+        shares, seeds, halves = torch.tensor(each).T
+        return {
+            n: float(shares @ v / shares.sum()) for n, v in (("seeds", seeds), ("halves", halves))
+        }
+
+    @property
+    def accuracy(self) -> float | None:
+        """The model's, on the audited images that have a label."""
+        return self._accuracy(self.record.rows)
+
+    @property
+    def held_out_accuracy(self) -> float | None:
+        """The same without those that it is known to have been trained on, if there are any."""
+        history = self.image_history
+        return self._accuracy(self.record.rows[~history.seen]) if history.is_mixed else None
+
+    def _accuracy(self, rows: Tensor) -> float | None:
+        labels, decisions = self.record.labels[rows], self.record.decisions[rows]
+        known = labels != UNKNOWN_CLASS
+        return float((labels == decisions)[known].double().mean()) if known.any() else None
+
+    def pattern(self, given: Pattern | int) -> Pattern:
+        """One of this audit's patterns, from itself or from its id."""
+        index = given.id if isinstance(given, Pattern) else given
+        if not (isinstance(index, Integral) and 0 <= index < len(self.patterns)):
+            raise UsageError(
+                f"There is no pattern {quote(given)}. Give one of audit.patterns, or an id from 0 "
+                f"to {len(self.patterns) - 1}."
+            )
+        own = self.patterns[index]
+        if isinstance(given, Pattern) and (given.class_name, given.share) != (
+            own.class_name,
+            own.share,
+        ):
+            raise UsageError(f"{given!r} is from another audit.")
+        return own
+
+    def images_with(self, pattern: Pattern | int) -> list[int]:
+        """The rows of the data that have a pattern, the strongest first."""
+        return self.record.with_pattern(self.pattern(pattern).id)[0].tolist()
+
+    @cached_property
+    def confusions(self) -> list[ConfusedPair]:
+        """The pairs with most mistakes. It is empty without labels, and for many labels."""
+        record, rows = self.record, self.record.mistakes()
+        if not len(rows):
+            return []
+        found: list[ConfusedPair] = []
+        pairs = torch.stack([record.labels[rows], record.decisions[rows]], 1)
+        distinct, counts = pairs.unique(dim=0, return_counts=True)
+        for pair in distinct[counts.argsort(descending=True, stable=True)]:
+            (true, given), own = pair.tolist(), rows[(pairs == pair).all(1)]
+            if len(found) == _MOST_CONFUSIONS:
+                break
+            if self[true] or self[given]:
+                names = self.classes[true], self.classes[given]
+                rate = len(own) / int((record.labels[record.rows] == true).sum())
+                found.append(
+                    ConfusedPair(*names, len(own), rate, own.tolist(), self._behind(given, own))
+                )
+        return found
+
+    def _behind(self, class_index: int, rows: Tensor) -> Pattern | None:
+        def amount(pattern: Pattern) -> float:
+            rows_with_pattern, amounts = self.record.with_pattern(pattern.id)
+            return float(amounts[torch.isin(rows_with_pattern, rows)].sum())
+
+        best = max(self[class_index], key=amount, default=None)
+        return best if best and amount(best) else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the pictures, ready for JSON."""
+        return {
+            "images": len(self.record.rows),
+            "image_history": self.image_history.counts,
+            "held_out_accuracy": self.held_out_accuracy,
+            "accuracy": self.accuracy,
+            "stability": self.stability,
+            "suspects": [pattern.id for pattern in self.suspects],
+            "confusions": [pair.to_dict() for pair in self.confusions],
+            "patterns": [pattern.to_dict() for pattern in self.patterns],
+            "notes": self.notes,
+            "setup": self.setup.to_dict(),
+        }
 
     def contrast(
         self,
@@ -65,9 +245,11 @@ class Audit(AuditState):
             raise DataError(
                 "These are not the images that were audited. Give those, or audit these."
             )
-        album = self.require_album() if given is None else Album(given.inputs, self.backbone)
+        image_source = (
+            self.require_images() if given is None else ImageSource(given.inputs, self.backbone)
+        )
         with torch.inference_mode(False), placed(self.classifier, device):
-            return contrast(self, album, first, second)
+            return contrast(self, image_source, first, second)
 
     def remove(
         self,
@@ -131,9 +313,6 @@ class Audit(AuditState):
     def section(self, request: ReportRequest) -> Section:
         return AuditSection(request, self)
 
-    def to_onnx(self, corrections: bool) -> bytes:
-        raise UsageError("An audit cannot be exported. Export the model that remove gives.")
-
     def config(self) -> dict[str, Any]:
         patterns = [
             vars(pattern) | {"examples": [[*one.spot, *one.box] for one in pattern.examples]}
@@ -141,16 +320,15 @@ class Audit(AuditState):
         ]
         return {
             "model": self.saved_as,
-            **super().config(),
+            **self.network.config(),
             "identity": self.identity,
             "patterns": patterns,
             "notes": list(map(without_paths, self.notes)),
-            "width": len(self.dictionary.mean),
             **self.source._asdict(),
         }
 
     def extra_tensors(self) -> dict[str, Tensor]:
-        return super().extra_tensors() | self.record._asdict()
+        return self.network.extra_tensors() | self.record._asdict() | self.dictionary.state_dict()
 
     def crops(self, most: int | None) -> CropFiles:
         return {p.id: [e.source.file(e.spot) for e in p.examples[:most]] for p in self.patterns}
@@ -161,29 +339,36 @@ class Audit(AuditState):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
-        record = Record(**{n: saved.extra[n] for n in Record._fields if n in saved.extra})
+        record = Record(*(saved.extra[name] for name in Record._fields))
         whole = KeptImages.saved(config, saved.extra)
-        album = None if whole is None else Album(whole, saved.backbone)
+        image_source = None if whole is None else ImageSource(whole, saved.backbone)
 
         def examples(pattern: dict[str, Any]) -> list[Example]:
-            if album is not None:
-                return [Example(Spot(*spot), album) for spot in pattern["examples"]]
+            if image_source is not None:
+                return [Example(Spot(*spot), image_source) for spot in pattern["examples"]]
             pairs = zip(pattern["examples"], saved.crops.get(pattern["id"], ()), strict=False)
             kept = {Spot(*one[:3]): (tuple(one[3:]), file) for one, file in pairs}
             return [Example(spot, KeptCrops(kept)) for spot in kept]
 
         patterns = [Pattern(**one | {"examples": examples(one)}) for one in config["patterns"]]
-        source = Source(
-            config.get("data"), config["tensor_shape"], bool(config.get("knows_history"))
-        )
+        source = AuditedData(*(config[name] for name in AuditedData._fields))
         return cls(
-            cls.saved_classifier(config, saved),
+            BareClassifier.saved_classifier(config, saved),
             config["classes"],
-            Dictionary.blank(len(patterns), config["width"]),
+            Dictionary(*(saved.extra[name] for name in Dictionary.TENSORS)),
             record,
-            album,
+            image_source,
             patterns,
             config["notes"],
             source,
-            config.get("identity"),
+            config["identity"],
         )
+
+
+def require_audit(given: object, name: object = "audit=") -> Audit:
+    if not isinstance(given, Audit):
+        raise UsageError(
+            f"{name} is not an audit, but a {type(given).__name__}. Make one with xb.audit, or "
+            "`xbottleneck audit`."
+        )
+    return given

@@ -1,7 +1,10 @@
 """Patterns as rows of crops."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
@@ -11,14 +14,14 @@ from xbottleneck.patterns import text
 from xbottleneck.patterns.findings import EXAMPLES
 from xbottleneck.patterns.labels import ClassLike
 from xbottleneck.patterns.results import Pattern
-from xbottleneck.patterns.state import AuditState
+
+if TYPE_CHECKING:
+    from xbottleneck.patterns.model import Audit
 
 _MOST_ROWS, _ROW = 12, 1.3
 
 
-def draw(
-    figure: Figure, audit: AuditState, which: ClassLike | Iterable[Pattern] | None = None
-) -> None:
+def draw(figure: Figure, audit: Audit, which: ClassLike | Iterable[Pattern] | None = None) -> None:
     title, patterns = "Patterns that the model relies on", audit.suspects
     if isinstance(which, str | int):
         patterns = audit[which]

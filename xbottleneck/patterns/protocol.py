@@ -1,12 +1,11 @@
-"""What audits and repaired models share of the model protocol: both only hold a classifier."""
+"""A classifier with no concepts or debate, as a model that can be measured and shown."""
 
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from xbottleneck.backbone.classifier import ClassifierHolder
-from xbottleneck.base.errors import UsageError
 from xbottleneck.base.names import key
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import task_of
@@ -14,8 +13,7 @@ from xbottleneck.evaluation.section import AccuracySection, ReportRequest, Secti
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.patterns.labels import check_names, match_labels
-from xbottleneck.patterns.places import Reader
-from xbottleneck.training.settings import Settings
+from xbottleneck.patterns.places import CellReader
 
 
 class ClassifierTrial(BaseTrial):
@@ -32,7 +30,7 @@ class ClassifierTrial(BaseTrial):
         labels, notes = match_labels(data, model.classes, model.many_labels)
         trial, reader = (
             cls(labels[rows].long(), task_of(model.many_labels)),
-            Reader(model.classifier, data.inputs, 0),  # never rounded
+            CellReader(model.classifier, data.inputs, 0),  # never rounded
         )
         trial.model, trial.notes = model, notes
         trial._logits = torch.cat(list(reader.each(rows, lambda _, x: reader.scores(x))))
@@ -49,10 +47,8 @@ class LabelsTrial(ClassifierTrial):
     kinds = ("classes", "labels")
 
 
-class Finished(ClassifierHolder):
-    """It can be measured, but there is nothing in it to train, and nothing to explain itself by."""
-
-    settings_type = Settings
+class BareClassifier(ClassifierHolder):
+    """A classifier as it is: the user's own, an audited one or a repaired one."""
 
     @property
     def trial_type(self) -> type[ClassifierTrial]:
@@ -63,12 +59,3 @@ class Finished(ClassifierHolder):
 
     def section(self, request: ReportRequest) -> Section:
         return AccuracySection(request, self)
-
-    def train_on(self, data: Data, settings: Any) -> NoReturn:
-        raise UsageError("This model has nothing to fit. Wrap it first, as in xb.wrap_with_debate.")
-
-    def explain_with(self, image: Any, asked: object) -> NoReturn:
-        raise UsageError(
-            "This model has no explanations of single images. Fit a debate on it first: "
-            "xbottleneck debate MODEL FOLDER --out DEBATE."
-        )

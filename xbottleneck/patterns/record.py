@@ -16,7 +16,7 @@ class Record(NamedTuple):
         rows: Those that were audited.
         labels: Of every row of the data, in the model's order of classes, and
         decisions: the model's own, in the same form.
-        having: The rows that have each pattern, one pattern after another, the strongest first;
+        rows_with_pattern: One pattern's after another's, the strongest first;
         amounts: the pattern's evidence in each of them; and
         ends: where each pattern's rows end.
         trained: Those of ``rows`` that the model is known to have been trained on.
@@ -25,22 +25,24 @@ class Record(NamedTuple):
     rows: Tensor
     labels: Tensor
     decisions: Tensor
-    having: Tensor
+    rows_with_pattern: Tensor
     amounts: Tensor
     ends: Tensor
-    trained: Tensor = torch.zeros(0, dtype=torch.long)
+    trained: Tensor
 
     @classmethod
     def of(
         cls, rows: Tensor, labels: Tensor, decisions: Tensor, each: Sequence[tuple[Tensor, Tensor]]
     ) -> Self:
-        having, amounts = map(torch.cat, zip((rows[:0], torch.zeros(0)), *each, strict=True))
+        rows_with_pattern, amounts = map(
+            torch.cat, zip((rows[:0], torch.zeros(0)), *each, strict=True)
+        )
         ends = torch.tensor([len(own) for own, _ in each], dtype=torch.long).cumsum(0)
-        return cls(rows, labels, decisions, having, amounts, ends)
+        return cls(rows, labels, decisions, rows_with_pattern, amounts, ends, rows[:0])
 
     def with_pattern(self, index: int) -> tuple[Tensor, Tensor]:
         span = slice(int(self.ends[index - 1]) if index else 0, int(self.ends[index]))
-        return self.having[span], self.amounts[span]
+        return self.rows_with_pattern[span], self.amounts[span]
 
     @property
     def classes(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Repairing a classifier's last layer, so that it no longer relies on some patterns.
 
 A pattern's region is swapped between an image that has it and one of another class. That gives the
-other image the pattern and takes it from the first, and nothing else sets the two seams apart. The
+other image the pattern and takes it from the first, and both images get the same paste edge. The
 directions in which such swaps move the features are projected out. A refit alone would learn again
 whatever trace of the pattern is left, and a projection alone teaches the class no better reason.
 """
@@ -20,7 +20,7 @@ from xbottleneck.patterns.dictionary import Dictionary, strong
 from xbottleneck.patterns.effects import enlarged
 from xbottleneck.patterns.labels import has_class
 from xbottleneck.patterns.last_layer import LastLayer, logits_from
-from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.places import CellReader
 
 # The most directions for a class, and the least size of one beside the first. A weaker one is as
 # likely to carry the class's true evidence.
@@ -37,12 +37,12 @@ class Swaps(NamedTuple):
     """The last layer's features of N pairs of images, before and after a swap. Each is N×D.
 
     Attributes:
-        owner: The pattern's class.
+        class_index: The pattern's class.
         sources: The rows that have the pattern, and
         hosts: those of other classes.
     """
 
-    owner: int
+    class_index: int
     sources: Tensor
     hosts: Tensor
     source: Tensor
@@ -52,17 +52,17 @@ class Swaps(NamedTuple):
 
 
 def find_regions(
-    reader: Reader, dictionary: Dictionary, ids: Sequence[int], rows: Tensor, title: str
+    reader: CellReader, dictionary: Dictionary, ids: Sequence[int], rows: Tensor, title: str
 ) -> tuple[Tensor, Tensor]:
     """Those of a class's rows that have some of its patterns, and an h×w mask of each."""
     weights = masks = torch.zeros(0, 1)
     if len(rows):
-        owner = int(dictionary.owners[ids[0]])
-        places = reader.read_all(rows, owner)
-        nearest, is_near = dictionary.nearest(places.looks, owner)
+        class_index = int(dictionary.class_indices[ids[0]])
+        cells = reader.read_all(rows, class_index)
+        nearest, is_near = dictionary.nearest(cells.unit_features, class_index)
         # Even where it brings little evidence, since any trace that is left would be learnt again.
         masks = is_near & torch.isin(nearest, torch.tensor(ids))
-        weights = strong(places.evidence) * masks
+        weights = strong(cells.evidence) * masks
     if not weights.any():
         raise DataError(f"No image here has the pattern {quote(title)}, so it cannot be removed.")
     has = weights.sum(1) >= 0.25 * weights.sum(1).square().sum() / weights.sum()
@@ -70,7 +70,12 @@ def find_regions(
 
 
 def swap(
-    reader: Reader, layer: LastLayer, owner: int, sources: Tensor, masks: Tensor, hosts: Tensor
+    reader: CellReader,
+    layer: LastLayer,
+    class_index: int,
+    sources: Tensor,
+    masks: Tensor,
+    hosts: Tensor,
 ) -> Swaps:
     """Each host is paired with a source, which are taken in turn."""
     turns, parts = torch.arange(len(hosts)) % len(sources), []
@@ -81,13 +86,13 @@ def swap(
         images = source.lerp(host, cover), host, host.lerp(source, cover)
         parts.append(list(map(layer.features, images)))
     return Swaps(
-        owner, sources[turns], hosts, own[turns], *map(torch.cat, zip(*parts, strict=True))
+        class_index, sources[turns], hosts, own[turns], *map(torch.cat, zip(*parts, strict=True))
     )
 
 
-def hosts_among(rows: Tensor, classes: Tensor, owner: int, seed: int) -> Tensor:
+def hosts_among(rows: Tensor, classes: Tensor, class_index: int, seed: int) -> Tensor:
     """The rows of other classes, shuffled."""
-    return sample(rows[~has_class(classes[rows], owner)], None, seed)
+    return sample(rows[~has_class(classes[rows], class_index)], None, seed)
 
 
 def _basis(swaps: Sequence[Swaps]) -> Tensor:
@@ -139,7 +144,7 @@ def refitted(
             total = total + _WITHOUT * task.loss(logits_from(one.without, now), labels[one.sources])
             moves = logits_from(one.pasted, now) - logits_from(one.host, now)
             moves = moves if task.many_labels else moves - moves.mean(1, keepdim=True)
-            total = total + _INVARIANCE * moves[:, one.owner].square().sum()
+            total = total + _INVARIANCE * moves[:, one.class_index].square().sum()
         (total / len(x)).backward()
         return total / len(x)
 

@@ -12,7 +12,7 @@ from xbottleneck.backbone.probing import probe_input
 from xbottleneck.backbone.wrapped import Saved
 from xbottleneck.base.names import printable
 from xbottleneck.base.text import percent, table_text
-from xbottleneck.patterns.protocol import Finished
+from xbottleneck.patterns.protocol import BareClassifier
 
 
 class Change(NamedTuple):
@@ -33,7 +33,7 @@ class _Graph(nn.Module):
         return (self.model(x),)
 
 
-class Repaired(Finished):
+class Repaired(BareClassifier):
     """What `Audit.remove` gives. Calling it gives logits, and it prints as its `changes`.
 
     Attributes:
@@ -82,11 +82,6 @@ class Repaired(Finished):
 
     def config(self) -> dict[str, Any]:
         return {"model": self.saved_as, **super().config(), **self._results()}
-
-    def restore(self, config: dict[str, Any]) -> None:
-        super().restore(config)
-        if config["format_version"] < 4:  # its classifier's training images were saved as its own
-            self.classifier.trained_on = self.trained_on
 
     @classmethod
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:

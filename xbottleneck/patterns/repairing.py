@@ -1,8 +1,11 @@
 """`Audit.remove`: the repair, and the measurements before and after it."""
 
+from __future__ import annotations
+
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,10 +23,12 @@ from xbottleneck.evaluation.image_history import ImageHistory, describe_history,
 from xbottleneck.patterns import removal
 from xbottleneck.patterns.labels import as_marks, check_names, has_class, match_labels
 from xbottleneck.patterns.last_layer import LastLayer, logits_from
-from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.places import CellReader
 from xbottleneck.patterns.repaired import Change, Repaired
 from xbottleneck.patterns.results import Pattern
-from xbottleneck.patterns.state import AuditState
+
+if TYPE_CHECKING:
+    from xbottleneck.patterns.model import Audit
 
 # For each class that is repaired: the swaps that are learnt from, and those kept for measuring.
 _SWAPS, _CHECKED_SWAPS = 64, 32
@@ -33,7 +38,7 @@ _MOST_FITTED, _MOST_MEASURED = 20_000, 2000
 
 
 def remove(
-    audit: AuditState,
+    audit: Audit,
     patterns: Sequence[Pattern],
     data: Data | None,
     refit: bool,
@@ -42,7 +47,7 @@ def remove(
     progress: bool,
 ) -> Repaired:
     classifier, task = FrozenClassifier.copying(audit), task_of(audit.many_labels)
-    inputs = audit.require_album().inputs if data is None else data.inputs
+    inputs = audit.require_images().inputs if data is None else data.inputs
     labels, fitted, measured = _rows(audit, data, task, seed)
     is_refitted = refit and data is not None and bool(task.is_known(labels[fitted]).any())
     if is_refitted:
@@ -51,7 +56,7 @@ def remove(
     for pattern in patterns:
         by_class[audit.classes.index(pattern.class_name)].append(pattern)
     with placed(classifier, device), torch.no_grad():
-        reader = Reader(classifier, inputs, len(fitted), audit.dictionary.mean)
+        reader = CellReader(classifier, inputs, len(fitted), audit.dictionary.mean)
         layer = LastLayer(reader)
         rows = torch.cat([fitted, measured]) if data is not None else measured
         total = len(rows) + len(by_class) * (_SWAPS + _CHECKED_SWAPS)
@@ -68,31 +73,31 @@ def remove(
             classes[rows] = labels[rows].where(labels[rows] != UNKNOWN_CLASS, decisions)
             classes = audit.record.classes if data is None else classes
             regions = {}
-            for owner, own in by_class.items():
-                mine = [one[has_class(classes[one], owner)] for one in (fitted, measured)]
+            for class_index, own in by_class.items():
+                mine = [one[has_class(classes[one], class_index)] for one in (fitted, measured)]
                 tried = torch.cat([mine[0][:_SOURCES], mine[1][:_CHECKED_SWAPS]])
                 ids = [pattern.id for pattern in own]
-                regions[owner] = removal.find_regions(
+                regions[class_index] = removal.find_regions(
                     reader, audit.dictionary, ids, tried, own[0].title
                 )
             reserved = torch.cat([_held_out(sources, measured) for sources, _ in regions.values()])
             is_learnt = ~torch.isin(fitted, reserved)
             taught, checked = [], {}
-            for owner, (sources, masks) in regions.items():
+            for class_index, (sources, masks) in regions.items():
                 held = torch.isin(sources, reserved)
-                hosts = removal.hosts_among(fitted[is_learnt], classes, owner, seed)
+                hosts = removal.hosts_among(fitted[is_learnt], classes, class_index, seed)
                 if held.all() or not len(hosts):
                     raise DataError(
                         "remove needs more images that have the pattern, and some of other classes."
                     )
                 hosts = hosts[torch.arange(_SWAPS) % len(hosts)]
                 taught.append(
-                    removal.swap(reader, layer, owner, sources[~held], masks[~held], hosts)
+                    removal.swap(reader, layer, class_index, sources[~held], masks[~held], hosts)
                 )
-                hosts = removal.hosts_among(measured, classes, owner, seed)[:_CHECKED_SWAPS]
+                hosts = removal.hosts_among(measured, classes, class_index, seed)[:_CHECKED_SWAPS]
                 if held.any() and len(hosts):
-                    checked[owner] = removal.swap(
-                        reader, layer, owner, sources[held], masks[held], hosts
+                    checked[class_index] = removal.swap(
+                        reader, layer, class_index, sources[held], masks[held], hosts
                     )
                 bar.advance(_SWAPS + _CHECKED_SWAPS)
         if is_refitted:
@@ -105,14 +110,17 @@ def remove(
         layer.write(after)
         both = before, layer.weights()
     classifier.trained_on = with_rows(classifier.trained_on, inputs, learnt)
-    names = {owner: ", ".join(pattern.title for pattern in own) for owner, own in by_class.items()}
+    names = {
+        class_index: ", ".join(pattern.title for pattern in own)
+        for class_index, own in by_class.items()
+    }
     held_features, truth = features[len(rows) - len(measured) :], labels[measured]
     changes = _changes(audit, task, both, names, checked, held_features, truth)
-    notes = _notes(is_refitted, ImageHistory.of(audit, inputs, measured))
+    notes = _notes(is_refitted, ImageHistory.of(audit.network, inputs, measured))
     notes += [
         f"Too few images have {titles} to hold any out, so its removal was not measured."
-        for owner, titles in names.items()
-        if owner not in checked
+        for class_index, titles in names.items()
+        if class_index not in checked
     ]
     return Repaired(classifier, audit.classes, changes, notes)
 
@@ -124,7 +132,7 @@ def _held_out(sources: Tensor, measured: Tensor) -> Tensor:
 
 
 def _changes(
-    audit: AuditState,
+    audit: Audit,
     task: Task,
     both: tuple[Tensor, Tensor],
     titles: dict[int, str],
@@ -139,14 +147,14 @@ def _changes(
         return Change(what, float(found[0].mean()), float(found[1].mean()), len(found[0]))
 
     changes = []
-    for owner, own in titles.items():
-        name, is_owner = audit.classes[owner], functools.partial(has_class, index=owner)
-        if swaps := checked.get(owner):
+    for class_index, own in titles.items():
+        name, is_owner = audit.classes[class_index], functools.partial(has_class, index=class_index)
+        if swaps := checked.get(class_index):
             changes += [
                 change(f"Other classes, given {own}, are called {name}", swaps.pasted, is_owner),
                 change(f"{name} is recognised with {own} covered", swaps.without, is_owner),
             ]
-        if (mine := has_class(truth, owner)).any():
+        if (mine := has_class(truth, class_index)).any():
             changes.append(change(f"{name} is recognised as it is", held[mine], is_owner))
     if (known := truth != UNKNOWN_CLASS).any():
         count, total = len(audit.classes) - len(_lacking(audit.classes, truth)), len(audit.classes)
@@ -157,13 +165,13 @@ def _changes(
     return [*changes, same]
 
 
-def _rows(
-    audit: AuditState, data: Data | None, task: Task, seed: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def _rows(audit: Audit, data: Data | None, task: Task, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     """The labels, the rows to learn from, and others to measure on."""
     if data is None:
         labels, held = audit.record.labels, None
-        fitted = audit.record.rows[torch.isin(audit.record.rows, audit.require_album().available())]
+        fitted = audit.record.rows[
+            torch.isin(audit.record.rows, audit.require_images().inputs.available())
+        ]
     else:
         labels, notes = match_labels(data, audit.classes, audit.many_labels)
         if task.is_known(data.labels).any() and not task.is_known(labels).any():

@@ -1,6 +1,8 @@
 """An audit's part of a report."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -9,9 +11,11 @@ from xbottleneck.display.page import picture_uri
 from xbottleneck.evaluation.section import AccuracySection, ReportRequest
 from xbottleneck.patterns import marks, text
 from xbottleneck.patterns.findings import shares_of
-from xbottleneck.patterns.places import Reader
+from xbottleneck.patterns.places import CellReader
 from xbottleneck.patterns.results import Pattern
-from xbottleneck.patterns.state import AuditState
+
+if TYPE_CHECKING:
+    from xbottleneck.patterns.model import Audit
 
 # These keep the page small. A suspect is always shown, with all of its crops.
 _MOST_PATTERNS, _CROPS, _CROP_SIDE = 400, 4, 104
@@ -19,11 +23,13 @@ _POINTED_OUT, _MOST_MEASURED = 3, 2000
 
 
 class AuditSection(AccuracySection):
-    def __init__(self, request: ReportRequest, audit: AuditState) -> None:
-        super().__init__(request, audit, _MOST_MEASURED)
+    package, priority = __package__, 3
+
+    def __init__(self, request: ReportRequest, audit: Audit) -> None:
+        super().__init__(request, audit.network, _MOST_MEASURED)
         self._audit = audit
         self.warnings += audit.notes
-        self._reader = Reader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
+        self._reader = CellReader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
         suspects, confusions = audit.suspects, audit.confusions
         ranked = [(rank, p) for own in audit.by_class.values() for rank, p in enumerate(own)]
         largest = [pattern for _, pattern in sorted(ranked, key=lambda pair: pair[0])]
@@ -59,9 +65,9 @@ class AuditSection(AccuracySection):
     def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
         """The patterns of each image's own answer that it has."""
         audit, cases = self._audit, []
-        places, scores = self._reader.read(torch.tensor(rows), as_batch(items, audit.backbone))
-        for at, owner in enumerate(scores.argmax(1).tolist()):
-            ids, weights = shares_of(places.only(slice(at, at + 1)), audit.dictionary, owner)
+        cells, scores = self._reader.read(torch.tensor(rows), as_batch(items, audit.backbone))
+        for at, class_index in enumerate(scores.argmax(1).tolist()):
+            ids, weights = shares_of(cells.only(slice(at, at + 1)), audit.dictionary, class_index)
             amounts = zip(ids.tolist(), weights[0].sum(0), strict=True)
             has = [i for i, own in amounts if own >= 0.9 * audit.record.with_pattern(i)[1].min()]
             cases.append({"patterns": has})

@@ -1,12 +1,17 @@
 """An audit in words."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from xbottleneck.base.names import printable, without_paths
 from xbottleneck.base.text import percent, signed, table_text
 from xbottleneck.evaluation.image_history import describe_history
 from xbottleneck.patterns.results import ConfusedPair, Pattern
-from xbottleneck.patterns.state import AuditState
+
+if TYPE_CHECKING:
+    from xbottleneck.patterns.model import Audit
 
 CAUTION = (
     "An audit cannot show that a model is free of shortcuts: it sees only these images, and misses "
@@ -19,7 +24,7 @@ KEY = (
 _MOST_CLASSES = 10
 
 
-def headline(audit: AuditState) -> str:
+def headline(audit: Audit) -> str:
     if not (suspects := audit.suspects):
         return "No pattern stands out as a shortcut. Look through each class's crops to judge."
     first, count = suspects[0], len(suspects)
@@ -61,7 +66,7 @@ def confusion(pair: ConfusedPair) -> str:
     )
 
 
-def remarks(audit: AuditState) -> list[str]:
+def remarks(audit: Audit) -> list[str]:
     stability, accuracy = audit.stability, audit.accuracy
     counts, held_out = audit.image_history.counts, audit.held_out_accuracy
     right = "" if accuracy is None else f" The model is right on {percent(accuracy)} of them."
@@ -80,7 +85,7 @@ def remarks(audit: AuditState) -> list[str]:
     ]
 
 
-def audit_text(audit: AuditState) -> str:
+def audit_text(audit: Audit) -> str:
     blocks, numbers = [headline(audit), str(audit.setup)], range(2, 6)
     if suspects := audit.suspects:
         reasons = ["why it is suspect", *(pattern.suspect or "" for pattern in suspects)]

@@ -7,17 +7,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import torch
-from torch import nn
 
 from xbottleneck.api.evaluating import evaluate
-from xbottleneck.api.holding import held
+from xbottleneck.api.holding import checked_model
 from xbottleneck.api.protocol import require_model
 from xbottleneck.backbone.classifier import ClassifierHolder, FrozenClassifier
 from xbottleneck.backbone.probing import same_output
-from xbottleneck.backbone.wrapped import WrappedModel
+from xbottleneck.backbone.wrapped import Saveable, WrappedModel, as_model
 from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.choices import Choice, ChoiceLike, choose_all
 from xbottleneck.base.devices import DeviceLike, placed
@@ -30,7 +29,7 @@ from xbottleneck.data.inputs import as_batch
 from xbottleneck.debate.model import Debater, check_beside
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.patterns.model import Audit
+from xbottleneck.patterns.model import Audit, require_audit
 from xbottleneck.reporting.page import make_cases, report_page
 from xbottleneck.reporting.rendering import page_output
 from xbottleneck.saliency.libragrad import default_explainer
@@ -38,7 +37,7 @@ from xbottleneck.saliency.report import MapSection
 
 
 def report(
-    model: nn.Module,
+    model: Any,
     data: DataLike,
     path: str | os.PathLike[str] = "report.html",
     *,
@@ -79,26 +78,28 @@ def report(
     """
     output = page_output(path, "report", overwrite)
     check_beside(model, debate)
-    if not isinstance(audit, Audit | None):
-        raise UsageError(f"audit= takes what xb.audit gives; got {type(audit).__name__}.")
-    for method in (one for one in (model, audit, debate) if isinstance(one, WrappedModel)):
-        method.require_trained("report")
+    methods = [as_model(model), None if audit is None else require_audit(audit).network, debate]
+    for one in (one for one in methods if isinstance(one, WrappedModel)):
+        one.require_trained("report")
     data, count = as_data(data, split, progress=progress), check_count("images", images)
     rows = sample(data.rows(split), None, check_seed(seed)).tolist()
     choices = None if baselines is None else choose_all("explainers", baselines)
     image_shape(data)
-    model, data = held(model, data, device, progress, (audit, debate))
-    shown, classifier = model.decider, FrozenClassifier.copying(model.decider)
+    network, data = checked_model(model, data, device, progress, (audit, debate))
+    model = model if isinstance(model, Saveable) else network
+    shown, classifier = network.decider, FrozenClassifier.copying(network.decider)
     for name, other in (("audit", audit), ("debate", debate)):
         if other not in (None, model):
-            _check_same_model(name, cast(ClassifierHolder, other), classifier, data)
-    given = [one for one in dict.fromkeys((shown, model, audit, debate)) if one is not None]
+            _check_same_model(name, as_model(other), classifier, data)
+    # An audit or a debate measures the classifier that it holds, unless that has a section too.
+    own = [] if shown is network else [shown]
+    given = [one for one in dict.fromkeys((*own, model, audit, debate)) if one is not None]
     measure = functools.partial(evaluate, seed=seed, cache=cache, progress=progress)
     request = ReportRequest(shown, classifier, data, split, seed, cache, progress, measure)
 
     def page() -> bytes:
         with ExitStack() as stack, torch.inference_mode(False), _noting_warnings() as notes:
-            for part in (classifier, *given):
+            for part in (classifier, *map(as_model, given)):
                 stack.enter_context(placed(part, device))
             first = as_batch([data.inputs[0]], classifier.backbone)
             classes = classifier.names
@@ -122,10 +123,7 @@ def _check_same_model(
     name: str, other: ClassifierHolder, shown: FrozenClassifier, data: Data
 ) -> None:
     """It must have the weights of the model that is shown, or of that which this mimics."""
-    candidates: list[nn.Module] = [shown]
-    if getattr(shown.wrapped, "mimic", False):
-        original = shown.backbone.net
-        candidates.append(original if isinstance(original, WrappedModel) else shown.backbone)
+    candidates = [shown, *(shown.wrapped.originals if shown.wrapped else ())]
     item = data.inputs[0]
     ours, theirs = (as_batch([item], one.backbone).float().cpu() for one in (shown, other))
     if not any(map(other.classifier.has_weights_of, candidates)):

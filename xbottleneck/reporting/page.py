@@ -24,19 +24,8 @@ from xbottleneck.display.page import picture_uri
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.reporting.rendering import render, storage_id
 
-_SCRIPTS = (
-    "parts pictures arithmetic corrections groups labels patterns gallery concepts debate "
-    "image main"
-)
+_SCRIPTS = "parts pictures arithmetic corrections groups labels gallery image main"
 _CHUNK, _MOST_POINTERS = 10, 5
-# What the scripts expect where no section says otherwise.
-_EMPTY_CASE: dict[str, Any] = {
-    "terms": None,
-    "question": None,
-    "patterns": [],
-    "debate": None,
-    "baselines": [],
-}
 
 
 def make_cases(
@@ -58,7 +47,9 @@ def make_cases(
                 x = as_batch([item], backbone)
                 picture = as_picture(backbone, x[0], not isinstance(item, Tensor))
                 assert picture is not None
-                case = _EMPTY_CASE | dict(ChainMap(*added))
+                case: dict[str, Any] = {"terms": None, "question": None, "patterns": []} | dict(
+                    ChainMap(*added)
+                )
                 if "logits" not in case:
                     with torch.no_grad():
                         case["logits"] = request.classifier.logits(x)[0].tolist()
@@ -114,6 +105,7 @@ def report_page(
         "colours": colours[:, :3].flatten().tolist(),
         "cases": cases,
     }
+    ranked = sorted(sections, key=lambda one: -one.priority)
     warnings = notes + [warning for one in sections for warning in one.warnings]
     variables = {
         "title": title,
@@ -121,9 +113,7 @@ def report_page(
         "split": request.split,
         "has_files": request.data.paths is not None,
         "warnings": list(dict.fromkeys(map(without_paths, warnings))),
-        "pointers": sorted(
-            (p for one in sections for p in one.pointers), key=lambda p: "#pattern" not in p[1]
-        )[:_MOST_POINTERS],
+        "pointers": [pointer for one in ranked for pointer in one.pointers][:_MOST_POINTERS],
         "count": len(cases),
         "many_labels": many_labels,
         "has_labels": any(
@@ -131,4 +121,5 @@ def report_page(
         ),
         "payload": payload | dict(ChainMap(*(section.payload for section in sections))),
     }
-    return render("report.html", _SCRIPTS, {**overview, **variables})
+    packages = list(dict.fromkeys(one.package for one in ranked if one.package))
+    return render("report.html", _SCRIPTS, {**overview, **variables}, packages)

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -38,15 +39,27 @@ def _as_text(value: object) -> object:
     return printable(value) if is_plain else value
 
 
-def render(template: str, scripts: str, variables: Mapping[str, Any]) -> bytes:
-    """``scripts`` are the names of some, with spaces between."""
-    folder, loader = resources.files(__package__) / "templates", jinja2.PackageLoader(__package__)
+def render(
+    template: str, scripts: str, variables: Mapping[str, Any], packages: Sequence[str] = ()
+) -> bytes:
+    """``scripts`` are the names of some, with spaces between. The last starts the page.
+
+    Args:
+        packages: Those of the sections. The template gets their blocks, joined, as ``parts``.
+    """
+
+    def text(package: Any, name: str) -> str:
+        return (resources.files(package) / "templates" / name).read_text("utf-8")
+
+    loader = jinja2.PackageLoader(__package__)
     pages = jinja2.Environment(loader=loader, autoescape=True, finalize=_as_text)
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    html = pages.get_template(template).render(
-        variables,
-        style=(folder / "page.css").read_text("utf-8"),
-        script="\n".join((folder / f"{name}.js").read_text("utf-8") for name in scripts.split()),
-        version=__version__,
-    )
+    parts: dict[str, markupsafe.Markup] = defaultdict(markupsafe.Markup)
+    for section in (pages.from_string(text(one, "section.html")) for one in packages):
+        for slot, block in section.blocks.items():
+            parts[slot] += markupsafe.Markup("".join(block(section.new_context({**variables}))))
+    code = [text(__package__, f"{name}.js") for name in scripts.split()]
+    code[-1:-1] = [text(one, "section.js") for one in packages]
+    shared = {"style": text(__package__, "page.css"), "script": "\n".join(code), "parts": parts}
+    html = pages.get_template(template).render(variables, version=__version__, **shared)
     return html.encode("utf-8", "backslashreplace")

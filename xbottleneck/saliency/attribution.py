@@ -31,7 +31,7 @@ from xbottleneck.data.inputs import as_batch, as_item, as_tensor
 from xbottleneck.data.pictures import as_picture, crop_box
 from xbottleneck.saliency.baselines import as_baselines
 from xbottleneck.saliency.contrast import Contrast
-from xbottleneck.saliency.gradients import batch_size
+from xbottleneck.saliency.gradients import at_once
 from xbottleneck.saliency.request import CheckedMaps, Explainer, Request, Shares
 from xbottleneck.saliency.results import Attribution, Maps
 from xbottleneck.saliency.targets import choose_targets, names_of
@@ -197,7 +197,7 @@ def run_explainer(
 def _requests(x: Tensor, target: Tensor, rival: Tensor | None) -> Iterator[slice]:
     """A few rows at a time. With rivals, the rows of one request share their two classes."""
     pairs = [None] * len(x) if rival is None else torch.stack([target, rival], 1).tolist()
-    start, size = 0, batch_size(x)
+    start, size = 0, at_once(x)
     for _, run in itertools.groupby(pairs):
         end = start + len(list(run))
         yield from (slice(at, min(at + size, end)) for at in range(start, end, size))

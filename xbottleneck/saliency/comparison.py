@@ -13,7 +13,7 @@ from xbottleneck.base.names import quote, quote_all
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import PathLike
 from xbottleneck.display.markdown import records_csv
-from xbottleneck.evaluation.intervals import SampleMean, bootstrap
+from xbottleneck.evaluation.intervals import Estimate, bootstrap
 from xbottleneck.saliency.plots import draw_grid
 from xbottleneck.saliency.text import comparison_text
 
@@ -38,7 +38,7 @@ class Row:
     notes: list[str] = field(default_factory=list)
     pictures: list[tuple[Image.Image, np.ndarray]] = field(default_factory=list, repr=False)
 
-    def summary(self, metric: str) -> SampleMean | None:
+    def summary(self, metric: str) -> Estimate | None:
         return bootstrap(self.values.get(metric, np.empty(0)))
 
     def overlays(self) -> list[Any]:
@@ -79,7 +79,7 @@ class Comparison:
 
     def difference(
         self, first: str, second: str, metric: str, model: str | None = None
-    ) -> SampleMean | None:
+    ) -> Estimate | None:
         """The first explainer less the second, image by image, on one model."""
         a, b = (self.row(name, model).values.get(metric) for name in (first, second))
         return None if a is None or b is None else bootstrap(a - b)
@@ -94,15 +94,15 @@ class Comparison:
                 (other.model, other.explainer) == (row.model, self.reference) for other in self.rows
             )
             for metric in self.metrics:
-                if summary := row.summary(metric):
-                    lines.append(
-                        about | {"metric": metric} | dict(zip(_SUMMARY, summary[:], strict=True))
-                    )
-                    if is_paired and (
-                        gap := self.difference(row.explainer, self.reference, metric, row.model)
-                    ):
-                        names = ("difference", "difference_low", "difference_high")
-                        lines[-1] |= dict(zip(names, gap[:3], strict=True))
+                if (summary := row.summary(metric)) is None:
+                    continue
+                lines.append(
+                    about | {"metric": metric} | {n: getattr(summary, n) for n in _SUMMARY}
+                )
+                names = row.explainer, self.reference, metric, row.model
+                if is_paired and (gap := self.difference(*names)) is not None:
+                    ends = {"difference_low": gap.low, "difference_high": gap.high}
+                    lines[-1] |= {"difference": gap.mean, **ends}
         return lines
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """The evidence for a score at each place of a model's last feature map."""
 
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from xbottleneck.backbone import Backbone, spatial
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.saliency.balanced import Attended, Balanced
 from xbottleneck.saliency.streams import MOST_PREFIX_TOKENS
+
+_GRADIENT_VALUES_AT_ONCE = 2**20
 
 
 class Evidence(NamedTuple):
@@ -83,20 +86,18 @@ def evidence(
     target: Tensor | None = None,
     rival: Tensor | None = None,
     runner_up: bool = False,
-    gathered: bool = False,
 ) -> Evidence:
     """Each place's evidence for B targets, less that for B rivals.
 
     Under average pooling and a linear head, these are the exact terms of the logit, but for its
-    bias. Other heads are followed by their gradient. For a class-token transformer it is gradient ×
-    activation averaged over all blocks, which does not sum to the logit.
+    bias. Other heads are followed by their gradient. In a class-token transformer it is what that
+    token gathers from each place, in all blocks. Where attention is not fused, and so cannot be
+    followed, it is gradient × activation averaged over the blocks.
 
     Args:
         x: A preprocessed batch, small enough for a backward pass.
         target: By default, the highest score.
         runner_up: Where a rival is None or is the target itself, take the best other score.
-        gathered: In a class-token transformer, give what that token gathers from each place
-            instead. It is less sharp, but its sum is far closer to the score.
     """
     with torch.inference_mode(False), torch.enable_grad():
         outputs, features, layers, tap, attended = balanced_pass(
@@ -112,25 +113,22 @@ def evidence(
             rival = second if rival is None else rival.where(rival != target, second)
         if rival is not None:
             chosen = chosen - scores.gather(1, rival[:, None])
-        blocks = class_token_blocks(layers, attended)
-        if gathered and blocks:
+        gradient = None
+        if blocks := _class_token_blocks(layers, attended):
             found = _gathered(chosen.sum(), blocks, layers[-1], tap)
-            return Evidence(
-                scores.detach().float(), target, features.detach().float(), found, None, rival
-            )
-        gradients = torch.autograd.grad(chosen.sum(), layers, materialize_grads=True)
-    terms = [
-        tap.as_map(layer.detach().float() * gradient.float()).sum(1)
-        for layer, gradient in zip(layers, gradients, strict=True)
-    ]
-    gradient = tap.as_map(gradients[0]).float() if len(layers) == 1 else None
-    found = torch.stack(terms).mean(0)
-    return Evidence(
-        scores.detach().float(), target, features.detach().float(), found, gradient, rival
-    )
+        else:
+            gradients = torch.autograd.grad(chosen.sum(), layers, materialize_grads=True)
+            pairs = zip(layers, gradients, strict=True)
+            terms = [
+                tap.as_map(one.detach().float() * slope.float()).sum(1) for one, slope in pairs
+            ]
+            found = torch.stack(terms).mean(0)
+            gradient = tap.as_map(gradients[0]).float() if len(layers) == 1 else None
+    scores, features = scores.detach().float(), features.detach().float()
+    return Evidence(scores, target, features, found, gradient, rival)
 
 
-def class_token_blocks(layers: list[Tensor], attended: list[Attended]) -> list[Attended]:
+def _class_token_blocks(layers: list[Tensor], attended: list[Attended]) -> list[Attended]:
     """The calls of attention that write to a class-token transformer's residual stream."""
     if len(layers) == 1:
         return []
@@ -156,3 +154,56 @@ def _gathered(score: Tensor, blocks: list[Attended], last: Tensor, tap: spatial.
         (back,) = torch.autograd.grad(output, value, gradient)
         terms = terms + (value.detach().float() * back.float()).sum((1, 3))
     return tap.as_map(terms[..., None])[:, 0]
+
+
+def batched_gradients(
+    output: Tensor, sources: Sequence[Tensor], weights: Tensor | None, keep: Callable[[Any], Tensor]
+) -> Tensor:
+    """What ``keep`` takes of the gradients for each row of weights, or each output."""
+    count, parts = len(output if weights is None else weights), []
+    size = max(1, _GRADIENT_VALUES_AT_ONCE // max(sum(map(torch.numel, sources)), 32 * count))
+    for rows in torch.arange(count, device=output.device).split(size):
+        own = functional.one_hot(rows, count).to(output) if weights is None else weights[rows]
+        found = torch.autograd.grad(output, sources, own, retain_graph=True, is_grads_batched=True)
+        parts.append(keep(found))
+    return torch.cat(parts)
+
+
+def evidence_along(found: BalancedPass, directions: Tensor) -> Tensor:
+    """n×h×w: one image's evidence for n directions of the embedding, beyond its average place's."""
+    tap, last = found.tap, found.layers[-1]
+    if blocks := _class_token_blocks(found.layers, found.attended):
+        at_end = batched_gradients(
+            found.outputs, [last], directions[:, None], lambda g: g[0][:, 0, 0].clone()
+        )
+        # Only if the first token is what the model pools; otherwise nothing reaches it here.
+        if at_end.any():
+            return tap.as_map(sum(_taken_directly(one, at_end) for one in blocks)[..., None])[:, 0]  # type: ignore[index]
+    features = torch.cat([tap.as_map(layer.detach()) for layer in found.layers], dim=1)
+    excess = features - features.mean((2, 3), keepdim=True)
+
+    def terms(gradients: Sequence[Tensor]) -> Tensor:
+        return (torch.cat([tap.as_map(one[:, 0]) for one in gradients], dim=1) * excess).sum(1)
+
+    return batched_gradients(found.outputs, found.layers, directions[:, None], terms)
+
+
+def _taken_directly(block: Attended, directions: Tensor) -> Tensor:
+    """n×tokens: what the class token takes from each token in one block, along n directions.
+
+    A backward pass for each concept would cost a hundred times the model. These are the direct
+    paths alone. What follows attention treats all tokens alike, so each carries one direction back.
+    """
+    query, key, value = (part[0] for part in block.arguments[:3])
+    scores = (key @ query[:, 0, :, None])[..., 0] * (
+        block.options.get("scale") or key.shape[2] ** -0.5
+    )
+    if (mask := block.options.get("attn_mask")) is not None and mask.is_floating_point():
+        scores = scores + mask.expand(1, len(key), -1, -1)[0, :, 0]
+    taken = scores.softmax(1)[..., None] * (value - value.mean(1, keepdim=True))
+    found = []
+    for some in directions.split(key.shape[1]):
+        weights = functional.pad(some, (0, 0, 0, key.shape[1] - len(some)))[None]
+        (gradient,) = torch.autograd.grad(block.total, block.output, weights, retain_graph=True)
+        found.append(torch.einsum("hnd,htd->nt", gradient[0, :, : len(some)], taken))
+    return torch.cat(found)

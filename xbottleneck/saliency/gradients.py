@@ -14,12 +14,12 @@ from torch.nn import functional
 
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.checks import check_choice, check_count, check_number
+from xbottleneck.base.devices import batch_size
 from xbottleneck.base.errors import MapWarning, NotApplicable, UsageError, first_line, warn
 from xbottleneck.base.seeding import seeded
 from xbottleneck.saliency.deeplift import deeplift
 from xbottleneck.saliency.request import MOST_ERROR, Request, Shares, require_python
 
-_VALUES_AT_ONCE = 4 * 3 * 224 * 224
 _FLAT_COLOURS = 8
 _FIRST_PIECES, _STEPS_IN_A_PIECE = 4, 4
 
@@ -29,9 +29,9 @@ def captum() -> Any:
     return importlib.import_module("captum.attr")
 
 
-def batch_size(x: Tensor) -> int:
-    """How many inputs of this size to put through a backward pass at once."""
-    return max(2, min(64, _VALUES_AT_ONCE * (1 if x.is_cpu else 8) // x[0].numel()))
+def at_once(x: Tensor) -> int:
+    """How many inputs like these to put through a backward pass together."""
+    return batch_size(x.shape[1:], x.device, backward=True)
 
 
 def one_baseline(request: Request) -> Tensor:
@@ -58,7 +58,7 @@ def many_baselines(request: Request) -> Tensor:
 def _change(request: Request, baselines: Tensor) -> Tensor:
     """B: each target score, less its mean over B×R baselines."""
     with torch.no_grad():
-        after, size = request.score(request.x), batch_size(request.x)
+        after, size = request.score(request.x), at_once(request.x)
         before = [torch.cat(list(map(request.score, own.split(size)))).mean(0) for own in baselines]
     return (after - torch.stack(before)).gather(1, request.target[:, None])[:, 0]
 
@@ -110,7 +110,7 @@ class DeepLift:
         total = values.new_zeros(len(x))
         count = baselines.shape[1]
         # A few pairs at a time, so that memory does not grow with the number of baselines.
-        for pairs in torch.arange(len(x) * count, device=x.device).split(batch_size(x) // 2):
+        for pairs in torch.arange(len(x) * count, device=x.device).split(at_once(x) // 2):
             rows = pairs // count
             method = _stock_deeplift if self._is_stock else deeplift
             own, change = method(score, x[rows], baselines[rows, pairs % count], target[rows])
@@ -213,7 +213,7 @@ class IntegratedGradients:
 def _integrated(
     score: FrozenClassifier, x: Tensor, baseline: Tensor, target: Tensor | int, steps: int
 ) -> Tensor:
-    method, size = captum().IntegratedGradients(score.quickly), max(len(x), batch_size(x))
+    method, size = captum().IntegratedGradients(score.quickly), max(len(x), at_once(x))
     found = method.attribute(x, baseline, target, n_steps=steps, internal_batch_size=size)
     return found.detach().to(x)
 
@@ -238,7 +238,7 @@ class GradientShap:
     def __call__(self, request: Request) -> Shares:
         method, baselines = captum().GradientShap(request.score.quickly), many_baselines(request)
         values = torch.zeros_like(request.x, dtype=torch.float32)
-        counts = [len(part) for part in torch.arange(self._samples).split(batch_size(request.x))]
+        counts = [len(part) for part in torch.arange(self._samples).split(at_once(request.x))]
         errors = values.new_zeros(len(values))
         for row, seed in enumerate(request.seeds):
             x, target, sums = request.x[row, None], int(request.target[row]), []

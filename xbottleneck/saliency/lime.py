@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xbottleneck.base.checks import check_count
 from xbottleneck.base.seeding import seeded
-from xbottleneck.saliency.gradients import batch_size, captum, one_baseline
+from xbottleneck.saliency.gradients import at_once, captum, one_baseline
 from xbottleneck.saliency.request import Request
 
 
@@ -49,7 +49,7 @@ class Lime:
                     int(request.target[row]),
                     feature_mask=parts.to(x.device)[None, None],
                     n_samples=self._samples,
-                    perturbations_per_eval=2 * batch_size(x),
+                    perturbations_per_eval=2 * at_once(x),
                 )
             maps.append(weights[0, 0])
         return torch.stack(maps)

@@ -21,6 +21,8 @@ _CONTROL = Choice("random", {})
 
 
 class MapSection(Section):
+    package = __package__
+
     def __init__(self, request: ReportRequest, model: nn.Module, choices: list[Choice]) -> None:
         super().__init__(request)
         self._model, self._choices = model, choices
@@ -42,7 +44,7 @@ class MapSection(Section):
             self.warnings += [f"{row.explainer}: {note}" for note in row.notes]
             means = [percent(row.summary(metric)) for metric in comparison.metrics]
             gap = comparison.difference(row.explainer, _CONTROL.label, "deletion")
-            verdict = "Yes" if gap and gap.high < 0 else "Not clearly"
+            verdict = "Yes" if gap is not None and gap.high < 0 else "Not clearly"
             is_control = row.explainer == _CONTROL.label
             rows.append((self._titles[row.explainer], *means, "" if is_control else verdict))
         self.overview = {"map_rows": rows, "map_count": len(comparison.images)}

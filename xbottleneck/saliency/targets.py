@@ -8,7 +8,7 @@ from torch import Tensor
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.names import as_truth, key, quote, suggest
-from xbottleneck.saliency.gradients import batch_size
+from xbottleneck.saliency.gradients import at_once
 
 
 def choose_targets(
@@ -16,7 +16,7 @@ def choose_targets(
 ) -> tuple[Tensor, Tensor | None]:
     """B targets, by default the highest scores other than the rivals'; and B rivals, or None."""
     with torch.no_grad():
-        scores = torch.cat([score(part) for part in x.split(2 * batch_size(x))])
+        scores = torch.cat([score(part) for part in x.split(2 * at_once(x))])
     if not scores.isfinite().all():
         raise DataError("The model's output is NaN or infinite. Check the input.")
     rivals = None if rival is None else _indices("rival", rival, score, scores)

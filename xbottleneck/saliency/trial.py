@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.errors import NotApplicable
-from xbottleneck.saliency.gradients import batch_size
+from xbottleneck.saliency.gradients import at_once
 from xbottleneck.saliency.results import Maps
 
 
@@ -50,13 +50,13 @@ class MapTrial:
 
     def logits(self, x: Tensor) -> Tensor:
         with torch.no_grad():
-            parts = x.split(2 * batch_size(x))
+            parts = x.split(2 * at_once(x))
             return torch.cat([self.score(self.score.backbone.arrange(p)) for p in parts]).float()
 
     def probability(self, x: Tensor) -> Tensor:
         """B: of each target, for B altered inputs."""
         with torch.no_grad():
-            logits = torch.cat([self.score.quickly(part) for part in x.split(2 * batch_size(x))])
+            logits = torch.cat([self.score.quickly(part) for part in x.split(2 * at_once(x))])
         return self.score.probabilities(logits).gather(1, self.target[:, None])[:, 0]
 
     def explain(

@@ -1,7 +1,6 @@
 """Running candidates on some rows, each pair once, and what batch norm makes of their inputs."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +14,14 @@ from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.decoding import Decoding
 from xbottleneck.backbone.hooks import copy_of, hooked
 from xbottleneck.backbone.probing import evaluating
+from xbottleneck.base.devices import batch_size
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.progress import Bar
 from xbottleneck.base.seeding import seeded
 from xbottleneck.data.inputs import ImageFiles, Inputs, as_tensor, stacked
 from xbottleneck.setup_check.candidates import Candidate
 
-_CHUNK, _VALUES_IN_A_BATCH = 16, 8 * 3 * 224 * 224
+_CHUNK = 16
 # Of each batch norm's channels, so many are watched.
 _CHANNELS = 64
 _PIXELS_KEPT = 64_000_000
@@ -101,7 +101,7 @@ class Runs:
         x = stacked([as_tensor(item, candidate.pipeline) for item in items])
         keys = [(candidate.weights, _digest(one)) for one in x]
         new = [at for at, key in enumerate(keys) if key not in self._by_content]
-        size = max(_VALUES_IN_A_BATCH // math.prod(x.shape[1:]), 1)
+        size = batch_size(x.shape[1:], self.backbone(None).device)
         for part in (new[start : start + size] for start in range(0, len(new), size)):
             found = _answers(self.backbone(candidate.weights), x[part])
             self._by_content |= {keys[at]: one for at, one in zip(part, found, strict=True)}

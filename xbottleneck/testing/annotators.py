@@ -7,7 +7,7 @@ import torch
 from xbottleneck.base.devices import CPU
 from xbottleneck.data.inputs import ImageArrays
 from xbottleneck.data.schema import Concepts
-from xbottleneck.labelling.annotators import Named, Query
+from xbottleneck.labelling.annotators import CheckedAnnotator, Query
 from xbottleneck.testing.harness import Candidate, examining, repeated, require, step
 
 
@@ -22,7 +22,7 @@ def check_annotator(annotator: Candidate, **options: Any) -> None:
             query = Query(
                 ImageArrays(pixels[order].numpy()), concepts, texts, [""], CPU, False, False
             )
-            return Named((name, options))(query)
+            return CheckedAnnotator((name, options))(query)
 
         ask([0])
         usual = repeated(lambda: ask([0, 1, 2, 3, 4]), "Take a seed as an option.")

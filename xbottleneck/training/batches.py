@@ -6,12 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from PIL import Image
 from torch import Tensor
 
+from xbottleneck.backbone import Backbone
 from xbottleneck.base import parallel
-from xbottleneck.base.devices import moved
+from xbottleneck.base.devices import moved, pinned
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.seeding import seeded
 from xbottleneck.data.dataset import Data
-from xbottleneck.training.feeding import Feed
+from xbottleneck.data.inputs import Augment, Item, as_tensor
+from xbottleneck.data.reading import RowList, read_batches
+from xbottleneck.training.augmentation import flip_and_shift
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,20 +45,22 @@ class Batch:
         return replace(self, x=x, labels=labels, concepts=concepts)
 
 
+@dataclass(eq=False)
 class Batches(ABC):
     """Inputs, labels and concept values of some rows, a batch at a time."""
 
-    def __init__(self, data: Data, rows: Tensor, size: int, shuffle: bool) -> None:
-        self.data, self.rows, self.shuffle = data, rows, shuffle
-        # Even batches, and never a batch of one, which batch norm cannot train on.
-        self._count = max(1, min(math.ceil(len(rows) / size), len(rows) // 2))
+    data: Data
+    rows: Tensor
+    size: int
+    shuffle: bool
 
     def __len__(self) -> int:
-        return self._count
+        """The batches are even, and never of one row, which batch norm cannot train on."""
+        return max(1, min(math.ceil(len(self.rows) / self.size), len(self.rows) // 2))
 
     def __iter__(self) -> Iterator[Batch]:
         order = torch.randperm(len(self.rows)) if self.shuffle else torch.arange(len(self.rows))
-        parts = order.tensor_split(self._count)
+        parts = order.tensor_split(len(self))
         shares = [parallel.share(len(part)) for part in parts]
         inputs = self.inputs([part[own] for part, (own, _) in zip(parts, shares, strict=True)])
         for part, share, x in zip(parts, shares, inputs, strict=True):
@@ -64,26 +72,56 @@ class Batches(ABC):
         """The inputs at each part's positions among the rows."""
 
 
+@dataclass(eq=False)
 class FeatureBatches(Batches):
     """An input is a row of each of some tensors, side by side."""
 
-    def __init__(
-        self, data: Data, rows: Tensor, size: int, shuffle: bool, features: Sequence[Tensor]
-    ) -> None:
-        super().__init__(data, rows, size, shuffle)
-        self._features = features
+    features: Sequence[Tensor]
 
     def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
-        return (torch.cat([one[positions] for one in self._features], 1) for positions in parts)
+        return (torch.cat([one[positions] for one in self.features], 1) for positions in parts)
 
 
+@dataclass(eq=False)
 class InputBatches(Batches):
-    def __init__(self, data: Data, rows: Tensor, size: int, shuffle: bool, feed: Feed) -> None:
-        super().__init__(data, rows, size, shuffle)
-        self._feed = feed
+    """Each batch has a seed of its own, so a run does not depend on how many workers feed it."""
+
+    backbone: Backbone
+    augment: Augment | None
+    workers: int | None
 
     def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
-        return self._feed.batches([self.rows[positions].tolist() for positions in parts])
+        start = int(torch.randint(2**31, ())) if self.augment else 0
+
+        def collate(rows: RowList, items: Iterator[Item]) -> Tensor:
+            with seeded((start + rows[0]) % 2**32):
+                tensors = [
+                    as_tensor(self._augmented(i), self.backbone.preprocessing) for i in items
+                ]
+            if len({tensor.shape for tensor in tensors}) > 1:
+                raise UsageError(
+                    "augment returned tensors of different shapes. Resize them to one."
+                )
+            return torch.stack(tensors)
+
+        batches = [self.rows[positions].tolist() for positions in parts]
+        for x in read_batches(self._read, collate, batches, self.workers):
+            yield self.backbone.arrange(pinned(x, self.backbone.device))
+
+    def _read(self, row: int) -> Item:
+        # A user's augmentation may count in pixels, so it gets the whole image.
+        if self.augment in (None, flip_and_shift):
+            return self.data.inputs.reduced(row, self.backbone.preprocessing)
+        return self.data.inputs[row]
+
+    def _augmented(self, item: Item) -> Item:
+        item = self.augment(item) if self.augment else item
+        if not isinstance(item, Image.Image | Tensor):
+            raise UsageError(
+                "augment must return a PIL image or a preprocessed tensor; "
+                f"it returned {type(item).__name__}."
+            )
+        return item
 
 
 class PositionBatches(Batches):

@@ -1,8 +1,9 @@
 """The training loop. It knows nothing of what it trains."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,8 @@ from xbottleneck.base import parallel
 from xbottleneck.base.errors import TrainingError
 from xbottleneck.base.progress import Bar, progress_bar, say
 from xbottleneck.base.seeding import random_state, seeded, set_random_state
-from xbottleneck.training.batches import Batches
+from xbottleneck.data.dataset import Data
+from xbottleneck.training.batches import Batches, PositionBatches
 from xbottleneck.training.history import Epoch
 from xbottleneck.training.settings import Plan
 from xbottleneck.training.trainer import Trainer
@@ -42,6 +44,24 @@ class Stage:
     train: Batches
     val: Batches | None
     plan: Plan
+
+    @classmethod
+    def on_positions(
+        cls,
+        name: str,
+        objective: nn.Module,
+        changing: nn.Module,
+        weights: Iterable[Tensor],
+        data: Data,
+        rows: tuple[Tensor, Tensor],
+        plan: Plan,
+        shuffle: bool = True,
+    ) -> Self:
+        """For an objective that holds its own tensors. ``rows`` are for training and validation."""
+        group = {"params": [*weights], "lr": plan.learning_rate, "weight_decay": plan.weight_decay}
+        train = PositionBatches(data, rows[0], plan.batch_size, shuffle)
+        val = PositionBatches(data, rows[1], 256, False) if len(rows[1]) else None
+        return cls(name, objective, changing, [group], train, val, plan)
 
 
 def snapshot(module: nn.Module) -> dict[str, Tensor]:

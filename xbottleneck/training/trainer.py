@@ -15,7 +15,7 @@ from torch import nn
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.base import parallel
-from xbottleneck.base.devices import choose_device, is_rounding_allowed
+from xbottleneck.base.devices import choose_device, may_use_bfloat16
 from xbottleneck.base.errors import StorageError, TrainingError, UsageError, first_line
 from xbottleneck.data.dataset import Data
 from xbottleneck.features.cache import cache_root
@@ -55,7 +55,7 @@ def training(
         resume = not any(map(callable, vars(settings).values())) and settings.cache
     if (folder := cache_root(resume)) is not None:
         behaviour = backbone.probe(data.inputs.shape(backbone.preprocessing)).bfloat16().tolist()
-        about += settings, backbone.preprocessing, behaviour, is_rounding_allowed(device)
+        about += settings, backbone.preprocessing, behaviour, may_use_bfloat16(device)
         folder = folder / "checkpoints" / run_name(model, data, about)
     is_ours = not (AcceleratorState._shared_state or parallel.is_launched())
     accelerator = _accelerator(settings.log_dir, device)

@@ -8,6 +8,7 @@ from torch import nn
 
 from xbottleneck.backbone.declaration import Declaration, Declared
 from xbottleneck.backbone.entry import entering
+from xbottleneck.backbone.sources.legacy import legacy_source
 from xbottleneck.backbone.sources.plain import Source
 from xbottleneck.backbone.sources.timm import TimmSource
 from xbottleneck.backbone.sources.torchvision import TorchvisionSource
@@ -24,8 +25,7 @@ LIBRARIES: dict[str, type[Source]] = {
 def source_of(net: nn.Module, declared: Declaration) -> Source:
     """The adapter for the known model that ``net`` is or holds. It may change ``net``."""
     if declared.legacy:
-        is_timm = all(hasattr(net, n) for n in ("forward_features", "forward_head", "num_features"))
-        return (TimmSource if is_timm else Source)(net, declared)
+        return legacy_source(net, declared)
     found = list(_cores(net, ""))
     if len(found) > 1:  # a teacher, or an average of the weights, may never run
         found = [(name, kind) for name, kind in found if _is_run(net, name, kind)] or found

@@ -33,6 +33,7 @@ class Source:
             be trusted.
         pooling_advice: What to do if the model gives no single vector for each input.
         is_channels_last: Whether its maps are B×H×W×C.
+        trusts_any_map: Whether a map is taken without checking that it follows the image.
         stages: The names of the modules that end its stages.
         wiring: None until the model has been run.
     """
@@ -40,7 +41,7 @@ class Source:
     library = ""
     is_known = False
     pooling_advice = "End it with pooling and nn.Flatten()."
-    is_channels_last = False
+    is_channels_last = trusts_any_map = False
     stages: Collection[str] = ()
 
     def __init__(

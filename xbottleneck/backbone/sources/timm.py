@@ -46,6 +46,10 @@ class TimmSource(Source):
         'Create it with pooling: not with global_pool="", and not as an "_enc" variant.'
     )
 
+    # Whether the user's forward calls forward_features once; and whether it is proved to be just
+    # that and forward_head, which can then be run in its place.
+    _is_watched = _is_direct = False
+
     def __init__(
         self, net: Any, declared: Declaration, core_name: str = "", core_count: int = 1
     ) -> None:
@@ -53,9 +57,6 @@ class TimmSource(Source):
         core, prefix = self.core, f"{core_name}." if core_name else ""
         self.is_channels_last = str(getattr(core, "output_fmt", "")).endswith("NHWC")
         self.stages = {prefix + stage["module"] for stage in getattr(core, "feature_info", [])}
-        # Whether the user's forward calls forward_features once; and whether it is proved to be
-        # just that and forward_head, which can then be run in its place.
-        self._is_watched = self._is_direct = declared.legacy
         if not isinstance(core.forward_features, _Watched):
             core.forward_features = _Watched(core.forward_features)
 
@@ -79,10 +80,6 @@ class TimmSource(Source):
         return self._is_watched
 
     def _trace(self, x: Tensor) -> Wiring:
-        if self.declared.legacy:
-            return trace_wiring(
-                self.net, self.core, lambda: self._direct(x, True), self.declared, True
-            )
         outputs: list[Tensor] = []
 
         def run() -> Tensor:

@@ -25,8 +25,8 @@ from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import some_rows
-from xbottleneck.data.inputs import Item, as_batch, as_item, as_tensor
-from xbottleneck.data.pictures import as_picture
+from xbottleneck.data.inputs import Item, as_batch, as_item
+from xbottleneck.data.pictures import picture_of
 from xbottleneck.data.schema import Concept
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, SERIES, short
 from xbottleneck.display.charts import tidy
@@ -195,7 +195,7 @@ def concept_neighbours(
         [word, *(words[at] for at in found)] for word, found in zip(own, nearest, strict=True)
     ]
     pictures: Any = [
-        [_picture(model, item) for item in (query, *(data.inputs[row] for row in found))]
+        [picture_of(model.backbone, item) for item in (query, *(data.inputs[row] for row in found))]
         for query, found in zip(queries, rows[nearest].tolist(), strict=True)
     ]
     pictures = None if pictures[0][0] is None else pictures
@@ -210,11 +210,6 @@ def _varied(truth: Tensor, seed: int) -> list[int]:
         own = truth[order] == value
         turn[own] = torch.arange(int(own.sum())) + (len(truth) if value < 0 else 0)
     return order[turn.argsort(stable=True)[:_QUERIES]].tolist()
-
-
-def _picture(model: ConceptNetwork, item: Item) -> Image.Image | None:
-    x = as_tensor(item, model.backbone.preprocessing)
-    return as_picture(model.backbone, x, from_pixels=isinstance(item, Image.Image))
 
 
 @on_device

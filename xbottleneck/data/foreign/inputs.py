@@ -21,7 +21,7 @@ from xbottleneck.data.images import open_image
 from xbottleneck.data.inputs import Inputs, Item, digest
 
 # A data set is written for worker processes, and may share a file handle between threads.
-_ONE_READER = threading.RLock()
+ONE_READER = threading.RLock()
 
 
 def opened(given: Item | Path) -> Item:
@@ -52,7 +52,7 @@ class DatasetInputs(Inputs):
 
     def __getitem__(self, row: int) -> Item:
         stamp = self._stamps[row]
-        with _ONE_READER:
+        with ONE_READER:
             item = self._read(int(row) % len(self))
         if stamp_of(item) != stamp:
             raise DataError(

@@ -1,11 +1,12 @@
 """One pass over a user's data sets, which finds their labels and stamps their inputs."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,12 +16,20 @@ from xbottleneck.backbone.decoding import IMAGE_FOLDER, OPEN, Decoding
 from xbottleneck.base.errors import DataError, warn
 from xbottleneck.base.names import shape_text
 from xbottleneck.base.progress import progress_bar
-from xbottleneck.data.foreign.inputs import Copies, DatasetInputs, Rereader, opened, stamp_of
+from xbottleneck.data.foreign.inputs import (
+    ONE_READER,
+    Copies,
+    DatasetInputs,
+    Rereader,
+    opened,
+    stamp_of,
+)
 from xbottleneck.data.foreign.items import Keys, as_input, fields, find_keys, plain, require_keys
 from xbottleneck.data.foreign.rows import Part, Samples
 from xbottleneck.data.inputs import ImageFiles, Inputs, Item
+from xbottleneck.data.reading import read_batches
 
-_ROWS_READ_TWICE = 16
+_ROWS_READ_TWICE = _ROWS_IN_A_BATCH = 16
 RANDOM_NOTE = "The data set's transform is random, so one draw of each input is used throughout."
 
 
@@ -32,6 +41,38 @@ class Read:
     keys: Keys
     count: int = 0
     values: dict[int | str, list[Any]] = field(default_factory=dict)
+
+    def row(self, item: Any) -> tuple[Item | Path, list[Any]]:
+        """An item's input, and its value for each of those fields."""
+        found = fields(item)
+        return as_input(found[self.keys.input]), [plain(found.get(name)) for name in self.values]
+
+
+class _Summary(NamedTuple):
+    """All that the first pass needs of an input. Its range is NaN if it is no usable tensor."""
+
+    stamp: bytes
+    shape: tuple[int, ...] | None = None
+    least: float = 0.0
+    most: float = 0.0
+
+    @classmethod
+    def of(cls, item: Item) -> Self:
+        if not isinstance(item, Tensor):
+            return cls(stamp_of(item))
+        ends = map(float, item.aminmax()) if item.ndim and item.numel() else (math.nan,) * 2
+        return cls(stamp_of(item), tuple(item.shape), *ends)
+
+
+def _in_workers(read: Read) -> Iterator[tuple[_Summary | Path, list[Any]]]:
+    def summarise(at: int) -> tuple[_Summary | Path, list[Any]]:
+        with ONE_READER:
+            given, cells = read.row(read.part[at])
+        return given if isinstance(given, Path) else _Summary.of(given), cells
+
+    rows = range(len(read.part.indices or ()))
+    batches = [rows[start : start + _ROWS_IN_A_BATCH] for start in rows[::_ROWS_IN_A_BATCH]]
+    return itertools.chain.from_iterable(read_batches(summarise, lambda _, r: list(r), batches))
 
 
 def read_parts(
@@ -67,10 +108,11 @@ def read_parts(
     total = sum(len(part.indices or ()) for part in parts)
     with progress_bar("Reading the data set", total, progress and not has_stream) as bar:
         for read, items in zip(reads, streams, strict=True):
-            for item in map(fields, items):
-                collector.add(as_input(item[read.keys.input]))
-                for name, values in read.values.items():
-                    values.append(plain(item.get(name)))
+            rows = map(read.row, items) if copies else _in_workers(read)
+            for row, cells in rows:
+                collector.add(row)
+                for values, cell in zip(read.values.values(), cells, strict=True):
+                    values.append(cell)
                 read.count += 1
                 bar.advance(1)
     inputs = collector.inputs(Rereader(parts, [read.keys for read in reads]))
@@ -101,20 +143,23 @@ class _Collector:
         self._shape: tuple[int, ...] | None = None
         self._least, self._most = 0.0, 0.0
 
-    def add(self, given: Item | Path) -> None:
+    def add(self, given: Item | Path | _Summary) -> None:
         if isinstance(given, Path) and not self._stamps:
             self._paths.append(given)
             return
         # Files beside pictures, as when only one split has a transform.
-        for item in map(opened, [*self._paths, given]):
-            self._check(item)
-            self._stamps.append(stamp_of(item))
-            if self._copies is not None:
-                self._copies.add(item)
+        new: list[Item | Path | _Summary] = [*self._paths, given]
+        for one in new:
+            if not isinstance(one, _Summary):
+                one = _Summary.of(item := opened(one))
+                if self._copies is not None:
+                    self._copies.add(item)
+            self._check(one)
+            self._stamps.append(one.stamp)
         self._paths.clear()
 
-    def _check(self, item: Item) -> None:
-        row, shape = len(self._stamps), tuple(item.shape) if isinstance(item, Tensor) else None
+    def _check(self, item: _Summary) -> None:
+        row, shape = len(self._stamps), item.shape
         if row and shape != self._shape:
             first, this = (
                 "a picture" if one is None else f"a tensor of {shape_text(one)}"
@@ -124,15 +169,13 @@ class _Collector:
                 f"Input {row} of the data set is {this}, but the first is {first}. Give every "
                 "split a transform that ends in one size, or give none of them a transform."
             )
+        if not math.isfinite(item.least + item.most):
+            raise DataError(
+                f"Input {row} of the data set is empty, a single number, or holds NaN or "
+                "infinity. An item is an input, or a tuple of an input and its label."
+            )
         self._shape = shape
-        if isinstance(item, Tensor):
-            if not (item.ndim and item.numel() and item.isfinite().all()):
-                raise DataError(
-                    f"Input {row} of the data set is empty, a single number, or holds NaN or "
-                    "infinity. An item is an input, or a tuple of an input and its label."
-                )
-            self._least = min(self._least, float(item.min()))
-            self._most = max(self._most, float(item.max()))
+        self._least, self._most = min(self._least, item.least), max(self._most, item.most)
 
     def inputs(self, reread: Rereader) -> Inputs:
         if self._paths:

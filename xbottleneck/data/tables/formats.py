@@ -1,12 +1,10 @@
 """Each file format, read into rows of text. Nothing is converted, so ``007`` keeps its zeros."""
 
-import codecs
 import csv
 import functools
 import importlib
 import io
 import itertools
-import json
 import re
 import zipfile
 from collections import Counter
@@ -81,20 +79,12 @@ def _check_bytes(path: Path, size: int) -> None:
 
 
 def _decode(content: bytes, path: Path) -> str:
-    if not content.removeprefix(codecs.BOM_UTF8):
-        return ""  # UnicodeDammit takes no text for a failure
-    # json's function tells UTF-8, UTF-16 and UTF-32 apart in any text that starts in ASCII.
-    encodings = [json.detect_encoding(content), "windows-1252"]
-    read = UnicodeDammit(content, known_definite_encodings=encodings)
-    text = read.unicode_markup
-    if (
-        text is None
-        or read.contains_replacement_characters
-        or read.original_encoding not in [*encodings, None]
-    ):
+    read = UnicodeDammit(content or b"\n", user_encodings=["utf-8", "windows-1252"])
+    text, is_guess = read.unicode_markup, not re.match("utf|.*1252", str(read.original_encoding))
+    if text is None or is_guess or "\0" in text or (text and read.contains_replacement_characters):
         raise DataError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252, nor .xlsx or Parquet. "
-            "Save it as CSV in UTF-8."
+            f"{path} is not text in UTF-8, Windows-1252 or UTF-16 with its byte-order mark, nor "
+            ".xlsx or Parquet. Save it as CSV in UTF-8."
         )
     return text.rstrip("\x1a")
 
@@ -198,18 +188,13 @@ def _read_workbook(content: bytes, path: Path) -> list[Row]:
     openpyxl = _extra("openpyxl", "excel", path)
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         _check_bytes(path, sum(member.file_size for member in archive.infolist()))
-        has_formulas = any(b"</f>" in archive.read(name) for name in archive.namelist())
     book = openpyxl.load_workbook(io.BytesIO(content), data_only=True)
-    formulas = openpyxl.load_workbook(io.BytesIO(content)) if has_formulas else book
-    for sheet in book.worksheets:
-        # A sheet's size counts cells that are only formatted, which may be a million rows down.
-        written = formulas[sheet.title]._cells
-        sheet._cells = {at: c for at, c in sheet._cells.items() if written[at].value is not None}
-    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    sheets = [s for s in visible if s.max_row > 1 and s.max_column > 1] or visible
-    sheet = max(sheets, key=lambda s: s.max_row * s.max_column)
+    as_typed = openpyxl.load_workbook(io.BytesIO(content), read_only=True)
+    visible = [_Sheet(own, as_typed[own.title]) for own in book if own.sheet_state == "visible"]
+    sheets = [one for one in visible if one.height > 1 and one.width > 1] or visible
+    sheet = max(sheets, key=lambda one: one.height * one.width)
     advice = "pass pandas.read_excel(path, sheet_name, dtype=str) as the table."
-    if len(alike := [s.title for s in sheets if _first_row(s) == _first_row(sheet)]) > 1:
+    if len(alike := [one.title for one in sheets if one.first_row == sheet.first_row]) > 1:
         raise DataError(
             f"{path} has the sheets {quote_all(alike)}, which start alike, so any may be the table "
             f"or a part of it. Join them; or, to choose, {advice}"
@@ -219,30 +204,32 @@ def _read_workbook(content: bytes, path: Path) -> list[Row]:
             f"{path} has {len(sheets)} sheets; the largest, {quote(sheet.title)}, was read. "
             f"For another, {advice}"
         )
-    check_cells(path, sheet.max_row, sheet.max_column)
-    if has_formulas:
-        _check_calculated(sheet, formulas[sheet.title], path)
-    cells = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows(min_row=1, min_col=1)]
-    for merged in sheet.merged_cells.ranges:
-        # A label merged down several rows belongs to each of them.
-        for row in cells[merged.min_row : merged.max_row * (merged.min_col <= sheet.max_column)]:
-            row[merged.min_col - 1] = cells[merged.min_row - 1][merged.min_col - 1]
-    return list(enumerate(cells, start=1))
-
-
-def _first_row(sheet: Any) -> set[Any]:
-    (row,) = sheet.iter_rows(sheet.min_row, sheet.min_row, values_only=True)
-    return set(row) - {None}
-
-
-def _check_calculated(values: Any, formulas: Any, path: Path) -> None:
-    for cell in (cell for cell in formulas._cells.values() if cell.data_type == "f"):
-        result = values[cell.coordinate]
-        if result.value is None and result.data_type == "n":
+    check_cells(path, sheet.height, sheet.width)
+    cells = [[""] * sheet.width for _ in range(sheet.height)]
+    for cell in sheet.written:
+        if cell.value is None and cell.data_type == "n":
             raise DataError(
                 f"{path}, row {cell.row}: column {cell.column_letter} has a formula with no saved "
                 "result. Open the workbook in a spreadsheet program and save it again."
             )
+        cells[cell.row - 1][cell.column - 1] = _cell_text(cell)
+    for merged in book[sheet.title].merged_cells.ranges:
+        # A label merged down several rows belongs to each of them.
+        for row in cells[merged.min_row : merged.max_row * (merged.min_col <= sheet.width)]:
+            row[merged.min_col - 1] = cells[merged.min_row - 1][merged.min_col - 1]
+    return list(enumerate(cells, start=1))
+
+
+class _Sheet:
+    """The cells that hold something. One that is only formatted may lie a million rows down."""
+
+    def __init__(self, values: Any, as_typed: Any) -> None:
+        as_typed.reset_dimensions()
+        typed = (cell for row in as_typed for cell in row if cell.value is not None)
+        self.title, self.written = values.title, [values.cell(c.row, c.column) for c in typed]
+        self.height = max((cell.row for cell in self.written), default=0)
+        self.width = max((cell.column for cell in self.written), default=0)
+        self.first_row = {cell.value for cell in self.written if cell.row == self.written[0].row}
 
 
 def _cell_text(cell: Any) -> str:

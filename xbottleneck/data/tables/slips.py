@@ -3,7 +3,9 @@
 import re
 from collections import Counter
 
-from xbottleneck.base.names import key, one_slip_apart
+from rapidfuzz.distance import OSA
+
+from xbottleneck.base.names import key
 from xbottleneck.data.tables.table import Column
 
 
@@ -20,6 +22,11 @@ def find_slip(column: Column) -> tuple[str, str] | None:
                 written = {key(text): text for text in column.known}
                 return written[word], written[usual]
     return None
+
+
+def one_slip_apart(first: str, second: str) -> bool:
+    """Whether one letter dropped, added or changed, or two swapped, makes one the other."""
+    return OSA.distance(first, second, score_cutoff=1) == 1
 
 
 def _is_slip(word: str, usual: str) -> bool:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from xbottleneck.base.errors import DataError, UsageError, warn
-from xbottleneck.base.names import as_number, as_truth, key, one_slip_apart, quote
+from xbottleneck.base.names import as_number, as_truth, key, quote
 from xbottleneck.data.classes import spellings
 from xbottleneck.data.schema import NO_YES, Concept, Concepts, ConceptsLike, check_slot_count
 from xbottleneck.data.tables import lists
 from xbottleneck.data.tables.headings import why_bookkeeping
 from xbottleneck.data.tables.meanings import Meanings
-from xbottleneck.data.tables.slips import find_slip
+from xbottleneck.data.tables.slips import find_slip, one_slip_apart
 from xbottleneck.data.tables.table import Column, Table
 
 _MOST_GUESSED_VALUES = 50

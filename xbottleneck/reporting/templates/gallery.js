@@ -1,4 +1,6 @@
 // The grid of images, and its filters.
+// Each method's script adds itself, with any of setUp, showImage and showAnswer.
+const sections = [];
 const isUncertain = (item) => (report.manyLabels ? probabilitiesOf(item.logits).some((chance) => Math.max(chance, 1 - chance) < SURE) : Math.max(...softmax(item.logits)) < SURE);
 const labelled = (item) => (report.manyLabels ? [...item.labels.keys()].filter((at) => item.labels[at] === 1) : [item.labelIndex]);
 const classesOf = (item) => [...answersOf(item.logits), ...labelled(item)];

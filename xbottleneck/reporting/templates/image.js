@@ -1,5 +1,7 @@
 // The page of one image.
 const CLASSES_SHOWN = 5;
+// The class that the reasons are about.
+const explained = (logits) => (byId("about") ? +byId("about").value : argmax(logits));
 
 function named(logits) {
   const chances = probabilitiesOf(logits);
@@ -25,15 +27,9 @@ function showAnswer(index) {
     }),
   );
   if (report.manyLabels) updateLabels(index, logits);
-  if (report.concepts.length) updateConcepts(index, explained(logits));
+  for (const section of sections) section.showAnswer?.(index, logits);
   if (byId("true-class")) byId("true-class").value = own.label ?? "";
   if (byId("reset")) byId("reset").ariaDisabled = String(!isChanged(index));
-}
-
-function baselinePanel(item, { name, map, isBlank, error }) {
-  const doubt = error > 0 && `Unreliable here: its values miss their total by ${percent(error, 0)}.`;
-  const remark = isBlank ? "It finds nothing that speaks for the answer." : doubt;
-  return element("figure", {}, picture(item, map, `The map of ${name}`), element("figcaption", {}, name, remark && faint(remark)));
 }
 
 function showImage(index) {
@@ -60,14 +56,7 @@ function showImage(index) {
       delete own.labels;
     });
   }
-  if (report.concepts.length) showConcepts(index);
+  for (const section of sections) section.showImage?.(item, index);
   fill(byId("large"), picture(item, null, item.name));
-  const has = item.patterns.filter((id) => patterns.has(id)).flatMap((id) => [", ", patternLink(id)]);
-  fill(byId("has-patterns"), has.length && "Its patterns: ", ...has.slice(1));
-  byId("original").hidden = !item.original;
-  fill(byId("original"), item.original && `Your classifier disagrees here: it says ${item.original}. The concepts below are not its reasons.`);
   showAnswer(index);
-  fill(byId("mapped"), report.classes[argmax(item.logits)]);
-  if (item.debate) showDebate(item);
-  byId("baselines")?.replaceChildren(...item.baselines.map((one) => baselinePanel(item, one)));
 }

@@ -25,8 +25,7 @@ function route(event) {
 
 recall();
 setUpGallery();
-if (report.audit) setUpPatterns();
-if (report.concepts.length) setUpConcepts();
+for (const section of sections) section.setUp?.();
 for (const id of ["true-class", "about"]) byId(id)?.append(...report.classes.map(option));
 for (const link of document.querySelectorAll("[data-to]")) link.onclick = () => byId(link.dataset.to).scrollIntoView();
 byId("undo")?.addEventListener("click", () => {

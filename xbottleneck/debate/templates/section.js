@@ -24,3 +24,5 @@ function showDebate(item) {
   fill(byId("verdict"), `Verdict: ${debate.reason}`);
   fill(byId("balance"), debate.balance);
 }
+
+sections.push({ showImage: showDebate });

@@ -1,4 +1,6 @@
-"""The surrogate of ``surrogate="evidence"``: each feature is one kind of evidence for one class.
+"""Only for loading: the judge of debates saved with ``surrogate="evidence"``, as in 0.1.0.
+
+Each feature is one kind of evidence for one class.
 
 The modulator reads every class's evidence at every place, so that its mean is the class's logit.
 For a classifier that ends in average pooling and a linear layer, that is exact. Each leading
@@ -6,22 +8,24 @@ class's evidence is then shared out among its features, by what the places that 
 Quantization codes a feature's shape and keeps its amount, so it costs no agreement.
 """
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.debate.free_surrogate import hessian_penalty
-from xbottleneck.debate.recipe import Recipe
+from xbottleneck.base.errors import UsageError
+from xbottleneck.debate.judge import Fitting, Hand, MapShape
+from xbottleneck.debate.published.surrogate import Surrogate
+from xbottleneck.debate.recipe import RETIRED, Recipe
 from xbottleneck.debate.rules import Board, pick
-from xbottleneck.debate.surrogate import Hand, Surrogate
 
-LEADERS = 8
+_LEADERS = 8
 _HIDDEN = 128
 _COMPONENTS = 32
 _SHARPNESS = 7.0
 # Learning-rate multiplier for the per-position weights.
 _POSITION_RATE = 5.0
-_TEMPERATURE = 2.0
 _TINY = 1e-12
 
 
@@ -33,7 +37,7 @@ class EvidenceSurrogate(Surrogate):
     Attributes:
         kinds: The features of each class.
         linear: Reads each class's evidence from a place.
-        bend: The non-linear correction to ``linear``. It starts at zero.
+        bend: The non-linear correction to ``linear``.
         by_place: 2×P×hidden: each position's own shift and gain in that correction. They matter
             for an early map, whose later layers care where things are.
         looks: C×d: the principal components of the features at each position.
@@ -43,34 +47,27 @@ class EvidenceSurrogate(Surrogate):
     looks: Tensor
     centres: Tensor
 
-    def __init__(
-        self, channels: int, places: int, n_classes: int, recipe: Recipe, rounds: int
-    ) -> None:
-        super().__init__(channels, places, n_classes, recipe)
-        # A feature is best shown by an image of its own class.
-        self.kinds = self.favoured = recipe.features or max(8, rounds)
-        self.leaders = min(LEADERS, n_classes)
-        self.hand_size, self.n_features = self.leaders * self.kinds, n_classes * self.kinds
-        self.hessian_weight = recipe.hessian_weight
+    def __init__(self, shape: MapShape, n_classes: int, recipe: Recipe, rounds: int) -> None:
+        super().__init__(shape, n_classes, recipe, rounds)
+        channels, self.kinds = shape.channels, recipe.features or max(8, rounds)
+        self.leaders = min(_LEADERS, n_classes)
+        self.hand_size = self.leaders * self.kinds
         self.linear = nn.Linear(channels, n_classes)
-        last = nn.Linear(_HIDDEN, n_classes, bias=False)
-        nn.init.zeros_(last.weight)
-        self.bend = nn.Sequential(nn.Linear(channels, _HIDDEN), last)
-        self.by_place = nn.Parameter(torch.zeros(2, places, _HIDDEN))
+        self.bend = nn.Sequential(
+            nn.Linear(channels, _HIDDEN), nn.Linear(_HIDDEN, n_classes, False)
+        )
+        self.by_place = nn.Parameter(torch.zeros(2, self.n_places, _HIDDEN))
         width = min(_COMPONENTS, channels)
         self.register_buffer("looks", torch.eye(channels, width))
         self.register_buffer("centres", torch.zeros(n_classes, self.kinds, width))
 
-    def _hidden(self, places: Tensor) -> Tensor:
-        shift, gain = _POSITION_RATE * self.by_place
-        return (self.bend[0](places) + shift).relu() * (1 + gain)
-
-    def _modulate(self, places: Tensor) -> Tensor:
-        return self.linear(places) + self.bend[1](self._hidden(places))
+    def fit(self, job: Fitting, most_games: int) -> NoReturn:
+        raise UsageError(RETIRED)
 
     def evidence(self, places: Tensor) -> Tensor:
         """B×classes×P: each class's evidence at each place, against the mean of the others'."""
-        raw = self._modulate(places)
+        shift, gain = _POSITION_RATE * self.by_place
+        raw = self.linear(places) + self.bend[1]((self.bend[0](places) + shift).relu() * (1 + gain))
         return (raw - raw.mean(-1, keepdim=True)).mT * (self.n_classes / (self.n_classes - 1))
 
     def appearance(self, places: Tensor) -> Tensor:
@@ -94,7 +91,7 @@ class EvidenceSurrogate(Surrogate):
         amounts = (level - gaps).clamp(min=_TINY)
         return classes, amounts, above_usual / above_usual.sum(-1, keepdim=True)
 
-    def read(self, places: Tensor) -> tuple[Hand, Tensor]:
+    def read(self, places: Tensor) -> Hand:
         classes, amounts, where = self.leading(places)
         likeness = self.centres[classes] @ self.appearance(places).mT[:, None]
         parts = ((_SHARPNESS * likeness).softmax(2) * where[:, :, None]).clamp(min=_TINY**2)
@@ -103,24 +100,10 @@ class EvidenceSurrogate(Surrogate):
         kinds = torch.arange(self.kinds, device=classes.device)
         features = (classes[..., None] * self.kinds + kinds).flatten(1)
         amounts = (amounts[..., None] * shares).flatten(1)
-        return Hand(features, self.codebook.nearest(shapes), amounts), shapes * amounts[..., None]
+        maps = (shapes * amounts[..., None]).unflatten(2, self.shape[1:])
+        return Hand(features, self.codebook.nearest(shapes), amounts, maps)
 
     def board(self, hand: Hand, prediction: Tensor) -> Board:
-        amounts = hand.amounts[..., None]
-        contributions = amounts.new_zeros(*hand.amounts.shape, self.n_classes)
-        contributions.scatter_(2, (hand.features // self.kinds)[..., None], amounts)
-        maps = self.codebook.entries.detach()[hand.codes] * amounts
-        return Board(contributions, amounts.new_zeros(self.n_classes), prediction, maps)
-
-    def distil(self, places: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        # Pooling commutes with the linear layers, which matters with a thousand classes.
-        own = self.linear(places.mean(1)) + self.bend[1](self._hidden(places).mean(1))
-        loss = functional.kl_div(
-            (own / _TEMPERATURE).log_softmax(1),
-            (logits / _TEMPERATURE).log_softmax(1),
-            reduction="batchmean",
-            log_target=True,
-        )
-        if self.hessian_weight and self.training:
-            loss = loss + self.hessian_weight * hessian_penalty(self._modulate, places[:4])
-        return loss * _TEMPERATURE**2, own
+        each = self.for_own_class(hand, self.kinds)
+        maps = self.codebook.entries.detach()[hand.codes] * hand.amounts[..., None]
+        return Board(each, each.new_zeros(self.n_classes), prediction, maps)

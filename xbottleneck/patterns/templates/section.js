@@ -63,3 +63,11 @@ function setUpPatterns() {
   };
   showMarks();
 }
+
+sections.push({
+  setUp: setUpPatterns,
+  showImage(item) {
+    const has = item.patterns.filter((id) => patterns.has(id)).flatMap((id) => [", ", patternLink(id)]);
+    fill(byId("has-patterns"), has.length && "Its patterns: ", ...has.slice(1));
+  },
+});

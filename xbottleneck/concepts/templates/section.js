@@ -5,7 +5,6 @@ let narrowConcepts = null;
 const isUnsure = (item, at) => Math.max(...item.chances[at]) < SURE;
 const isUnlikeLabel = (item, at) => item.truth[at] >= 0 && item.truth[at] !== argmax(item.chances[at]);
 // The class or label whose logit the bars add to.
-const explained = (logits) => (byId("about") ? +byId("about").value : argmax(logits));
 
 function aboutConcept({ place, reliability, isModelLabelled }) {
   const trust = isModelLabelled ? `It is ${reliability}.` : reliability && `Read rightly in ${reliability}.`;
@@ -105,3 +104,13 @@ function setUpConcepts() {
   const narrow = groupConcepts(byId("all-concepts"), byId("overview-search"), row, true);
   byId("overview-search").oninput = () => narrow();
 }
+
+sections.push({
+  setUp: setUpConcepts,
+  showImage(item, index) {
+    showConcepts(index);
+    byId("original").hidden = !item.original;
+    fill(byId("original"), item.original && `Your classifier disagrees here: it says ${item.original}. The concepts below are not its reasons.`);
+  },
+  showAnswer: (index, logits) => updateConcepts(index, explained(logits)),
+});

@@ -1,0 +1,175 @@
+"""What a debate asks of its judge: to cut an image's evidence into features, and to weigh them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.wrapped import CropFiles
+from xbottleneck.base.errors import DataError
+from xbottleneck.base.names import shape_text
+from xbottleneck.base.seeding import sample
+from xbottleneck.data.dataset import Data
+from xbottleneck.debate.recipe import Recipe
+from xbottleneck.debate.results import Debates
+from xbottleneck.debate.rules import Board, Outcome
+from xbottleneck.features.cache import CacheLike
+from xbottleneck.patterns.model import Audit
+from xbottleneck.training.loop import Stage
+from xbottleneck.training.settings import Settings
+
+_MOST_TRAINING, _MOST_HELD_OUT = 10_000, 2000
+# Keeps a saved debate small: a crop takes up to about 5 kB.
+MOST_CROPS = 3072
+
+
+class MapShape(NamedTuple):
+    """The shape of the classifier's feature map, which a debate's weights depend on."""
+
+    channels: int
+    height: int
+    width: int
+
+
+class Hand(NamedTuple):
+    """The L features of each of B images.
+
+    Attributes:
+        features: B×L: each one's number among all of the judge's.
+        codes: B×L: its codebook entry, or its pattern's id.
+        amounts: B×L: how much of it there is, which is all that the judge weighs.
+        maps: B×L×h×w: where it is. They are empty in stored hands whose `Board` needs none.
+    """
+
+    features: Tensor
+    codes: Tensor
+    amounts: Tensor
+    maps: Tensor
+
+    def rows(self, rows: Tensor, device: torch.device) -> "Hand":
+        return Hand(*(part[rows].to(device) for part in self))
+
+
+class Deals(NamedTuple):
+    """Some rows of a data set, with the classifier's logits and the hand of each, on the CPU."""
+
+    rows: Tensor
+    logits: Tensor
+    hand: Any
+
+
+class Fitting(NamedTuple):
+    """What a judge is fitted from. ``run`` trains one stage."""
+
+    classifier: FrozenClassifier
+    n_classes: int
+    shape: MapShape
+    rounds: int
+    recipe: Recipe
+    audit: Audit | None
+    data: Data
+    settings: Settings
+    run: Callable[[Stage], None]
+
+    def rows(self, room: int = _MOST_TRAINING + _MOST_HELD_OUT) -> tuple[Tensor, Tensor]:
+        """Training and held-out rows, as many as there is room for. Every seed gets the same."""
+        generator = torch.Generator().manual_seed(0)
+        train = sample(self.data.rows("train"), None, generator)
+        if "val" in self.data.splits:
+            val = sample(self.data.rows("val"), None, generator)
+        else:
+            val, train = train.tensor_split([max(len(train) // 10, int(len(train) > 2))])
+        val = val[: min(_MOST_HELD_OUT, max(1, room // 6))]
+        return train[: min(_MOST_TRAINING, max(2, room - len(val)))], val
+
+
+class Judge(nn.Module, ABC):
+    """The paper calls it the surrogate.
+
+    Attributes:
+        hand_size: L.
+        n_places: The cells in a feature's map.
+        n_codes: How many codes there are.
+        mean: The features of an average place.
+        crop_side: Of the examples that it shows, in pixels.
+        has_regions: Whether a feature's map is a region of the image, which can be hidden.
+        names: For each code that can have a name: that, and whether it is a machine's guess.
+        gallery: For each feature, crops of training images that show it.
+    """
+
+    hand_size: int
+    n_places: int
+    n_codes: int
+    mean: Tensor
+    crop_side: ClassVar[int]
+    has_regions: ClassVar[bool] = False
+
+    def __init__(self, n_classes: int) -> None:
+        super().__init__()
+        self.n_classes = n_classes
+        self.names: list[tuple[str | None, bool]] = []
+        self.gallery: CropFiles = {}
+
+    @classmethod
+    @abstractmethod
+    def start(cls, job: Fitting) -> Self:
+        """One of the right size, so that players can be seated."""
+
+    @abstractmethod
+    def fit(self, job: Fitting, most_games: int) -> tuple[Deals, Deals]:
+        """Finish it. Gives training games, of which more than so many are of no use, and others."""
+
+    @classmethod
+    @abstractmethod
+    def blank(cls, config: dict[str, Any]) -> Self:
+        """One for a saved debate's weights to fill."""
+
+    def config(self) -> dict[str, Any]:
+        """What `blank` needs, beside the debate's own config."""
+        return {}
+
+    @abstractmethod
+    def deal(
+        self, classifier: FrozenClassifier, x: Tensor, rival: int | None = None
+    ) -> tuple[Tensor, Hand]:
+        """The classifier's logits for a batch, and each image's hand."""
+
+    @abstractmethod
+    def deal_rows(
+        self,
+        classifier: FrozenClassifier,
+        data: Data,
+        rows: Tensor,
+        cache: CacheLike,
+        progress: bool,
+    ) -> Deals: ...
+
+    @abstractmethod
+    def board(self, hand: Hand, prediction: Tensor) -> Board: ...
+
+    @abstractmethod
+    def sides(self, hand: Hand, game: Outcome, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """B classes that the decisions are set against, and the B×2 claims to show."""
+
+    @abstractmethod
+    def trace(self, classifier: FrozenClassifier, x: Tensor, games: Debates, row: int) -> Tensor:
+        """One game's arguments as 2n×H×W maps in 0..1, followed back to the pixels of its input."""
+
+    def full_precision(self) -> torch.autocast:
+        """A judge and its players cost little, and their amounts can be tiny."""
+        return torch.autocast(self.mean.device.type, enabled=False)
+
+    def for_own_class(self, hand: Hand, kinds: int) -> Tensor:
+        """A `Board`'s contributions, where feature ``c * kinds + j`` speaks for class c alone."""
+        room = hand.amounts.new_zeros(*hand.amounts.shape, self.n_classes)
+        return room.scatter_(2, (hand.features // kinds)[..., None], hand.amounts[..., None])
+
+
+def wrong_size(classifier: FrozenClassifier) -> DataError:
+    return DataError(
+        "These inputs give a feature map of another size than the debate was fitted on. "
+        f"Give it inputs of {shape_text(classifier.backbone.input_shape or ())}."
+    )

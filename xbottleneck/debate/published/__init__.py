@@ -1,0 +1,1 @@
+"""The machinery of "Explaining Image Classification with Visual Debates": judge and players."""
