@@ -19,9 +19,8 @@ from planted_marks import Bench, read_photos
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.patterns.effects import hidden
-from xbottleneck.patterns.findings import shares_of
-from xbottleneck.patterns.places import CellReader
+from xbottleneck.patterns.cells import CellReader, hidden
+from xbottleneck.patterns.search import shares_of
 
 # CRAFT imports TensorFlow for a sampler that its torch version never calls.
 sys.modules["tensorflow"] = types.ModuleType("tensorflow")

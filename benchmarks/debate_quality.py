@@ -17,11 +17,11 @@ from planted_marks import MODELS, Bench, read_photos
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.debate.hiding import hiding_rates
+from xbottleneck.debate.fit import hiding_rates
 from xbottleneck.evaluation.runs import subset
-from xbottleneck.papers.classifiers import trained_classifier
+from xbottleneck.papers.debate_study import trained_classifier
+from xbottleneck.patterns.cells import pooled
 from xbottleneck.patterns.dictionary import directions
-from xbottleneck.patterns.places import pooled
 
 SHOWN = ("surrogate_agreement", "faithfulness", "contested", "mistakes_flagged")
 SHOWN += ("mistakes_flagged_by_softmax",)

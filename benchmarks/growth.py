@@ -16,7 +16,7 @@ import timm
 from timing import megabytes
 
 import xbottleneck as xb
-from xbottleneck.datasets.writing import write_images
+from xbottleneck.datasets.generated import write_images
 
 SIZE = 10_298
 

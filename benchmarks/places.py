@@ -17,7 +17,7 @@ from timing import medians
 import xbottleneck as xb
 from xbottleneck.base.seeding import sample
 from xbottleneck.concepts.metrics.location import Localisation
-from xbottleneck.concepts.metrics.shift import SHIFTS
+from xbottleneck.concepts.metrics.scores import SHIFTS
 
 SCORES = ["accuracy", "steerability", "steerability_ceiling", "concept_f1"]
 

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.backbone import Backbone, Preprocessing, rebuild
+from xbottleneck.backbone import Backbone, Preprocessing, building
 from xbottleneck.data.inputs import ImageArrays
 
 SIDE = 224
@@ -166,7 +166,7 @@ class Bench:
     def __init__(self, photos: Photos, model: str, cache: Path) -> None:
         self.photos, self.model, (name, side) = photos, model, MODELS[model]
         count = len(photos.classes)
-        self.net = rebuild.create(name, pretrained=True, size=side, num_classes=count).eval()
+        self.net = building.create(name, pretrained=True, size=side, num_classes=count).eval()
         self.net.pretrained_cfg |= {
             "crop_pct": 1.0,
             "input_size": (3, side, side),

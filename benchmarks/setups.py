@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from user_models import RESNET, VIT, Recipe, lay_out, trained
 
 import xbottleneck as xb
-from xbottleneck.api.holding import checked_model
+from xbottleneck.api.running import checked_model
 from xbottleneck.cli.classifiers import Setup, classifier
 from xbottleneck.data.inputs import as_batch
 

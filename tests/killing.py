@@ -17,7 +17,7 @@ import timm
 import torch
 
 import xbottleneck as xb
-from xbottleneck.api import saving as writing
+from xbottleneck.api import storage as writing
 from xbottleneck.concepts import fit as fitting
 from xbottleneck.features import extraction as features
 from xbottleneck.training import checkpoints, loop
@@ -59,7 +59,7 @@ def job(folder: Path, pipe: Connection, seed: int) -> None:
 def run(folder: Path, kill: tuple[str, float] | None = None, seed: int = 0) -> dict[str, Any]:
     """When each phase began, and the work done. ``kill`` is a phase and the seconds into it."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["xbottleneck.api.fitting", "torch._dynamo"])
+    context.set_forkserver_preload(["xbottleneck.api.running", "torch._dynamo"])
     ours, theirs = context.Pipe(duplex=False)
     process, found = context.Process(target=job, args=(folder, theirs, seed)), {}
     process.start()

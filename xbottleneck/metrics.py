@@ -3,9 +3,9 @@
 from xbottleneck.concepts.analyses.alignment import concept_alignment
 from xbottleneck.concepts.analyses.information import mutual_information
 from xbottleneck.concepts.metrics.trial import Trial
-from xbottleneck.debate.trial import DebateTrial
+from xbottleneck.debate.metrics import DebateTrial
 from xbottleneck.evaluation.intervals import Estimate
-from xbottleneck.saliency.trial import MapTrial
+from xbottleneck.saliency.metrics import MapTrial
 
 __all__ = [
     "DebateTrial",

@@ -13,9 +13,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import xbottleneck as xb
-from xbottleneck.backbone import Backbone, Preprocessing, map_search
+from xbottleneck.backbone import Backbone, Preprocessing, spatial
 from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.map_search import _follows_image
+from xbottleneck.backbone.spatial import _follows_image
 
 MEAN, STD = torch.tensor([0.5, 0.4, 0.3])[:, None, None], torch.tensor(0.2)
 
@@ -270,9 +270,7 @@ def test_attention_is_not_taken_for_a_map_where_the_grid_is_small():
 
 def test_the_map_is_read_after_its_activation(monkeypatch):
     """A rectified map can narrowly fail the check that the layer before it passes."""
-    monkeypatch.setattr(
-        map_search, "_follows_image", lambda features, x: bool((features < 0).any())
-    )
+    monkeypatch.setattr(spatial, "_follows_image", lambda features, x: bool((features < 0).any()))
     layers = nn.Conv2d(3, 8, 4, 4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     backbone = xb.wrap_classifier(nn.Sequential(*layers), input_size=16).backbone
     assert backbone.require_tap(torch.zeros(1, 3, 16, 16)).module == "1"

@@ -24,7 +24,7 @@ import xbottleneck as xb
 from xbottleneck.backbone import Backbone, Preprocessing, saved_transforms
 from xbottleneck.backbone.sources.transformers import from_pretrained
 from xbottleneck.backbone.transform import Transform
-from xbottleneck.language.image_text import TransformersImageText
+from xbottleneck.features.image_text import TransformersImageText
 
 NOISE = np.random.default_rng(0).integers(30, 256, (6, 8, 3), dtype=np.uint8)
 PHOTO = Image.fromarray(NOISE).resize((200, 120))

@@ -8,8 +8,7 @@ from torch.testing import assert_close
 from toys import CLASSES, KINDS, pixel_net, vector_model, vectors
 
 import xbottleneck as xb
-from xbottleneck.concepts.heads.cbm import FuzzyLogit
-from xbottleneck.concepts.heads.cem import ConceptEmbedding
+from xbottleneck.concepts.heads import ConceptEmbedding, FuzzyLogit
 
 NAN = math.nan
 

@@ -12,8 +12,8 @@ from torch import nn
 from toys import CONCEPTS, vector_data, vectors
 
 import xbottleneck as xb
-from xbottleneck.concepts.heads.cbm import Fuzzy
-from xbottleneck.concepts.scaler import Scaler
+from xbottleneck.concepts.heads import Fuzzy
+from xbottleneck.concepts.network import Scaler
 
 LABELS = ["red", "spotted and not blue", "green or spotted"]
 NAN = math.nan

@@ -10,7 +10,7 @@ from torch import nn
 from toys import CLASSES, CONCEPTS, KINDS, same_weights, vector_data, vector_model, vectors
 
 import xbottleneck as xb
-from xbottleneck.concepts.swapping import AllowedClasses
+from xbottleneck.concepts.loss import AllowedClasses
 
 QUIET = {"progress": False}
 

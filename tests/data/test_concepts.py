@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import xbottleneck as xb
 from xbottleneck.data.interventions import as_corrections
-from xbottleneck.data.slots import SlotLayout
-from xbottleneck.data.tables.slips import one_slip_apart
+from xbottleneck.data.schema import SlotLayout
+from xbottleneck.data.tables.table import one_slip_apart
 
 NAN = math.nan
 BIRD = xb.Concepts(

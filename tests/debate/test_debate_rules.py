@@ -7,9 +7,8 @@ import torch
 
 import xbottleneck as xb
 from xbottleneck.debate import rules
-from xbottleneck.debate.game import Seated, play
-from xbottleneck.debate.learned import LearnedPlayer, diversity
-from xbottleneck.debate.players import GreedyPlayer, RandomPlayer
+from xbottleneck.debate.players import GreedyPlayer, RandomPlayer, Seated, play
+from xbottleneck.debate.published.players import LearnedPlayer, diversity
 from xbottleneck.debate.published.surrogate import Codebook, hessian_penalty
 from xbottleneck.debate.rules import Board, Rules
 

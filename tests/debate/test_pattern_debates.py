@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import xbottleneck as xb
-from xbottleneck.debate.hiding import hiding_rates
+from xbottleneck.debate.fit import hiding_rates
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,8 @@ from xbottleneck.backbone import fused as quick
 from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.base import devices
 from xbottleneck.data import inputs
+from xbottleneck.features import cache as mapping
 from xbottleneck.features import extraction as features
-from xbottleneck.features import memory_map as mapping
 from xbottleneck.features.cache import cache_root
 
 
@@ -130,7 +130,7 @@ def test_a_cache_that_cannot_be_written_only_warns(data, tmp_path):
 
 def test_two_processes_can_fill_one_cache_at_once(data, tmp_path, opened):
     net, context = pixel_net(), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["xbottleneck.api.fitting", "torch._dynamo"])
+    context.set_forkserver_preload(["xbottleneck.api.running", "torch._dynamo"])
     with ProcessPoolExecutor(2, context) as pool:
         first, second = pool.map(extract, [net] * 2, [data] * 2, [tmp_path / "shared"] * 2)
     assert torch.equal(first, second)

@@ -11,7 +11,7 @@ from torch import nn
 from toys import pixel_net
 
 import xbottleneck as xb
-from xbottleneck.data.slots import SlotLayout
+from xbottleneck.data.schema import SlotLayout
 from xbottleneck.labelling.calibration import calibrated
 from xbottleneck.labelling.checks import check_concepts
 from xbottleneck.labelling.choosing import most_typical

@@ -6,7 +6,7 @@ from PIL import Image
 from tiny_siglip import write_siglip
 
 import xbottleneck as xb
-from xbottleneck.language.image_text import image_text_model
+from xbottleneck.features.image_text import image_text_model
 
 transformers = pytest.importorskip("transformers")
 

@@ -11,7 +11,7 @@ from PIL import Image
 from toys import pixel_net, vector_model
 
 import xbottleneck as xb
-from xbottleneck.concepts.term_table import term_table
+from xbottleneck.concepts.inquiry import term_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 

@@ -14,7 +14,7 @@ from toys import pixel_net
 
 import xbottleneck as xb
 from xbottleneck.cli import main
-from xbottleneck.datasets import stamped
+from xbottleneck.datasets import generated
 
 
 def write_private_images(folder):
@@ -42,7 +42,7 @@ def work(tmp_path_factory):
     torch.save(net.state_dict(), home / "best.pt")
     (home / "words.txt").write_text("a red thing\na dot")
     places = {"home": home, "image": image, "siglip": write_siglip(home / "siglip")}
-    shapes = stamped.stamped_shapes
+    shapes = generated.stamped_shapes
 
     class Work:
         outputs = {name: home / "out" / file for name, (file, _) in COMMANDS.items()}  # noqa: RUF012
@@ -54,7 +54,7 @@ def work(tmp_path_factory):
             with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
                 patch.setenv("XBOTTLENECK_CACHE", str(home / "cache"))
                 if name == "demo":  # only what it writes matters here
-                    patch.setattr(stamped, "stamped_shapes", lambda: shapes(120))
+                    patch.setattr(generated, "stamped_shapes", lambda: shapes(120))
                     patch.setattr(xb, "declare", functools.partial(xb.declare, check=False))
                     patch.setattr(
                         xb, "report", functools.partial(xb.report, images=2, baselines=[])

@@ -12,7 +12,7 @@ from scipy import stats
 
 import xbottleneck as xb
 from xbottleneck.evaluation.confusion import Confusion
-from xbottleneck.patterns import removal
+from xbottleneck.patterns import repair
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 
@@ -173,8 +173,8 @@ def test_a_repair_loses_no_class(audit, folder, moves, message, tmp_path):
 def test_a_repair_is_measured_on_images_that_it_did_not_learn_from(
     audit, folder, given, monkeypatch, tmp_path
 ):
-    data, swaps, real = xb.load_images(folder), [], removal.swap
-    monkeypatch.setattr(removal, "swap", lambda *parts: swaps.append(real(*parts)) or swaps[-1])
+    data, swaps, real = xb.load_images(folder), [], repair.swap
+    monkeypatch.setattr(repair, "swap", lambda *parts: swaps.append(real(*parts)) or swaps[-1])
     whole = dataclasses.replace(data, splits={"train": data.rows("all")})
     is_clean = torch.tensor([int(path.stem) % 10 == 0 for path in data.paths])
     splits = {"train": whole.rows("all")[~is_clean], "test": whole.rows("all")[is_clean]}

@@ -9,7 +9,7 @@ import typer
 from private import COMMANDS, contents
 
 import xbottleneck as xb
-from xbottleneck.base.outputs import Output
+from xbottleneck.base.files import Output
 from xbottleneck.cli.app import app
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")

@@ -17,7 +17,7 @@ from xbottleneck.evaluation.intervals import bootstrap
 from xbottleneck.metrics import MapTrial
 from xbottleneck.saliency import comparing
 from xbottleneck.saliency import metrics as maps
-from xbottleneck.saliency.masks import mask_files, object_mask
+from xbottleneck.saliency.comparing import mask_files, object_mask
 from xbottleneck.saliency.results import Maps
 
 QUIET = {"progress": False}

@@ -13,8 +13,7 @@ from torch.testing import assert_close
 import xbottleneck as xb
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.saliency.balanced import Balanced
-from xbottleneck.saliency.libragrad import default_explainer
-from xbottleneck.saliency.streams import find_layouts
+from xbottleneck.saliency.libragrad import default_explainer, find_layouts
 
 SMALL_SWIN = {"embed_dim": 16, "depths": (2, 1), "num_heads": (1, 2), "window_size": 4}
 

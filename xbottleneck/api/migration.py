@@ -10,11 +10,11 @@ from torch import Tensor
 
 from xbottleneck.api.saved_format import EXTRA, FORMAT_VERSION, TRAINED_ON, crop_tensors
 from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.classifier import CropFiles
+from xbottleneck.backbone.declaration import PREPROCESSING, STORED
 from xbottleneck.backbone.probing import probe_input, same_output
-from xbottleneck.backbone.setup import PREPROCESSING, STORED
-from xbottleneck.backbone.wrapped import CropFiles
 from xbottleneck.base.errors import warn
-from xbottleneck.data.pictures import encode_picture
+from xbottleneck.data.inputs import encode_picture
 
 Weights = dict[str, Tensor]
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.wrapped import CropFiles
-from xbottleneck.base.limits import parse_json
+from xbottleneck.backbone.classifier import CropFiles
+from xbottleneck.base.errors import parse_json
 
 FORMAT = "xbottleneck"
 FORMAT_VERSION = 5

@@ -1,32 +1,122 @@
-"""One interface over the user's model."""
+"""One interface over the user's model, and its set-up before any image is seen."""
 
+import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone import entry, spatial
-from xbottleneck.backbone.declaration import Declaration, PreprocessingLike
-from xbottleneck.backbone.decoding import Decoding
-from xbottleneck.backbone.first_guess import first_guess, likely_inputs, said_origins
-from xbottleneck.backbone.hooks import copy_of
-from xbottleneck.backbone.map_search import find_tap
-from xbottleneck.backbone.preprocessing import Preprocessing
-from xbottleneck.backbone.probing import evaluating, probe_input, same_output
-from xbottleneck.backbone.setup import DECLARED, PREPROCESSING, STORED, Setup
+from xbottleneck.backbone import spatial, wiring
+from xbottleneck.backbone.declaration import (
+    ASSUMED,
+    DECLARED,
+    PREPROCESSING,
+    STORED,
+    UNCHECKED,
+    Declaration,
+    Origins,
+    PreprocessingLike,
+    Setup,
+)
+from xbottleneck.backbone.preprocessing import Decoding, Preprocessing
+from xbottleneck.backbone.probing import copy_of, evaluating, probe_input, same_output
 from xbottleneck.backbone.sources import source_of, unwrap
-from xbottleneck.backbone.transform import Pipeline, does_as, is_processor
+from xbottleneck.backbone.sources.plain import LIKELY_SIDES, Source
+from xbottleneck.backbone.spatial import find_tap
+from xbottleneck.backbone.transform import Pipeline, Transform, does_as, is_processor
 from xbottleneck.base.devices import fastest_layout, moved
-from xbottleneck.base.errors import DataError, UsageError, first_line
-from xbottleneck.base.names import shape_text
+from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, check_count, first_line
+from xbottleneck.base.text import shape_text
+
+# An input's shape; and what gives the preprocessing for it, if that is not just a change of size.
+Try = tuple[tuple[int, ...], Callable[[], Pipeline] | None]
 
 # What torch and timm raise when an input has the wrong size.
 _SHAPE_ERRORS = (AssertionError, IndexError, RuntimeError, ValueError)
+
+
+def first_guess(source: Source) -> tuple[Pipeline, Origins]:
+    declared = source.declared
+    if declared.inherited:
+        pipeline, origins = declared.inherited
+        is_changed = declared.preprocessing or _says_size(declared)
+        return pipeline, origins.updated(check=UNCHECKED) if is_changed else origins
+    pipeline = Transform(declared.transform) if declared.transform else source.preprocessing()
+    origin = STORED if source.stores_preprocessing(pipeline) else ASSUMED
+    origins = Origins(dict.fromkeys(PREPROCESSING, origin) | {"weights": DECLARED})
+    if (file := declared.checkpoint) is None:
+        return pipeline, origins
+    facts = {"weights": DECLARED if file.is_chosen else ASSUMED}
+    facts |= {"input_size": STORED} if file.input_size else {}
+    return pipeline, origins.updated(facts, weights=file.name)
+
+
+def said_origins(source: Source, earlier: Origins) -> dict[str, str]:
+    """The origins of what the user declared, and of the class names."""
+    declared = source.declared
+    said = [*(PREPROCESSING if declared.transform else declared.preprocessing)]
+    said += ["input_size"] * _says_size(declared)
+    if not declared.inherited:
+        said += ["decoding"] * bool(declared.decoding.mode)
+        said += ["bit_depth"] * bool(declared.decoding.bit_depth)
+    said += ["classes"] * (declared.classes is not None and "classes" not in earlier.of)
+    is_stored = "classes" not in earlier.of and declared.classes is None and source.class_names()
+    return ({"classes": STORED} if is_stored else {}) | dict.fromkeys(said, DECLARED)
+
+
+def _says_size(declared: Declaration) -> bool:
+    """A size with its channels is only that of some tensors."""
+    size = declared.input_size
+    return size is not None and not (isinstance(size, Sequence) and len(size) == 3)
+
+
+def likely_inputs(source: Source, own: Pipeline, size: int | Sequence[int] | None) -> Iterator[Try]:
+    """What to try the model on, the likeliest first."""
+    sides = () if size is None else tuple(size) if isinstance(size, Sequence) else (size, size)
+    if size is not None and len(sides) not in (2, 3):
+        raise UsageError(f"input_size must be a side, or height and width; got {size!r}.")
+    sides = tuple(check_count("input_size", side) for side in sides)
+    if source.declared.transform:
+        yield from _of_transform(source.declared.transform, sides)
+    elif len(sides) == 3:
+        yield Preprocessing((sides[0], sides[1], sides[2])).input_size, None
+    else:
+        height, width = sides or own.input_size[1:]
+        full = Preprocessing((own.input_size[0], height, width)).input_size
+        for shape in source.likely_shapes(full) if source.is_known or not sides else [full]:
+            resized = functools.partial(own.updated, {"input_size": shape})
+            yield shape, resized if len(shape) == 3 else None
+
+
+def _of_transform(function: Callable[..., Any], sides: tuple[int, ...]) -> Iterator[Try]:
+    """Its result may follow the image's own size, and its number of channels."""
+    found: dict[tuple[int, ...], Transform] = {}
+    errors = []
+    for mode in ("RGB", "L"):
+        for side in sides[-1:] or LIKELY_SIDES:
+            transform = Transform(function, mode, side)
+            try:
+                found.setdefault(transform.input_size, transform)
+            except XBottleneckError as error:
+                errors.append(error)
+    if not found:
+        raise errors[0]
+    first = next(iter(found.values()))
+    first.require_repeatable()
+    if len(sides) == 2 and first.has_one_size and first.input_size[1:] != sides:
+        raise UsageError(
+            f"input_size is {shape_text(sides)}, but the transform gives "
+            f"{shape_text(first.input_size[1:])}. Leave input_size out."
+        )
+    if len(sides) == 3:
+        found = {sides: next((one for n, one in found.items() if n[0] == sides[0]), first)}
+    for shape, transform in found.items():
+        yield shape, lambda transform=transform: transform  # type: ignore[misc]
 
 
 class Backbone(nn.Module):
@@ -95,8 +185,8 @@ class Backbone(nn.Module):
         is_open = not (source.declared.transform or source.declared.inherited)
         if (
             is_open
-            and not entry.is_passed_on(self.net, source.core, x)
-            and (top := entry.pixel_range(self.net, x))
+            and not wiring.is_passed_on(self.net, source.core, x)
+            and (top := wiring.pixel_range(self.net, x))
         ):
             self.preprocessing = self.preprocessing.updated({"mean": 0.0, "std": 1 / top})
             self.origins = self.origins.updated({"mean": STORED, "std": STORED})

@@ -1,8 +1,10 @@
 """The classifier that is being explained: the user's own model, or one of our wrapped ones."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Self, cast
+from pathlib import Path
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +12,169 @@ from torch.nn import functional
 
 from xbottleneck.backbone import spatial
 from xbottleneck.backbone.adapter import Backbone
-from xbottleneck.backbone.declaration import PreprocessingLike
+from xbottleneck.backbone.declaration import Declared, PreprocessingLike, Setup
 from xbottleneck.backbone.fused import FusedCopy
-from xbottleneck.backbone.hooks import copy_of
-from xbottleneck.backbone.setup import Setup
-from xbottleneck.backbone.wrapped import Saved, WrappedModel, as_model
+from xbottleneck.backbone.probing import copy_of
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import quote
+from xbottleneck.base.text import quote
+
+# Compressed crops of the user's images, by the pattern or feature that they show, the best first.
+CropFiles = dict[int, list[bytes]]
 
 # About what LIME, or a deletion curve over a few dozen images, asks of `quickly`.
 _MANY_PASSES = 1000
+
+
+class Saveable(ABC):
+    """What `save` writes and `load` gives: one of our models, or a result that holds one."""
+
+    @property
+    @abstractmethod
+    def network(self) -> "WrappedModel":
+        """The model that has its weights, and that stands for it wherever a model is taken."""
+
+    def extra_tensors(self) -> dict[str, Tensor]:
+        """What to save beside its weights. `Saved.extra` gives them back."""
+        return {}
+
+    def crops(self, most: int | None) -> CropFiles:
+        """The pictures to save with it: up to so many of each pattern or feature."""
+        return {}
+
+    @staticmethod
+    def given_names(config: dict[str, Any]) -> dict[int, str]:
+        """Those that a person gave to the patterns of a saved model, by id."""
+        return {}
+
+
+def as_model(given: Any) -> Any:
+    """The `network` of one of ours, and anything else as it is."""
+    return given.network if isinstance(given, Saveable) else given
+
+
+def backbone_of(given: Any, input_size: int | None, changes: PreprocessingLike | None) -> Any:
+    """The user's model inside one of ours, on other pixels if need be. Any other is left alone."""
+    if not isinstance(given, Saveable):
+        return given
+    own = given.network.backbone
+    return Declared(own.net, own.declaration().with_preprocessing(input_size, changes))
+
+
+class WrappedModel(nn.Module, Saveable):
+    """A method's model, on a backbone. `api.protocol` lists what else the library asks of it.
+
+    Attributes:
+        classes: The class names.
+        trained_on: A hash of each file that `fit` or a repair has trained it on.
+    """
+
+    backbone: Backbone
+    classes: list[str]
+    trained_on: Tensor = torch.zeros(0, dtype=torch.long)
+
+    @property
+    def network(self) -> "WrappedModel":
+        return self
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def setup(self) -> Setup:
+        """How it runs the user's model, and where each part of that came from."""
+        return self.setup_for(on_tensors=False)
+
+    def setup_for(self, on_tensors: bool) -> Setup:
+        return self.backbone.setup(self.classes, on_tensors, self.has_own_head)
+
+    @property
+    def title(self) -> str:
+        """What a table of comparisons calls it."""
+        return "classifier"
+
+    @property
+    def has_own_head(self) -> bool:
+        """Whether its logits come from the head of the user's own model."""
+        return False
+
+    @property
+    def many_labels(self) -> bool:
+        """Whether each output is a label that is present or absent, whatever the others are."""
+        return False
+
+    @property
+    def label(self) -> int | None:
+        """The index of the one of its decider's many labels that it is about, if it is."""
+        return None
+
+    @property
+    def decider(self) -> "WrappedModel":
+        """The model that makes its decisions: itself, unless it only comments on another's."""
+        return self
+
+    @property
+    def originals(self) -> list[nn.Module]:
+        """The classifiers that it mimics, whose audits and debates may be shown beside it."""
+        return []
+
+    @property
+    def seen(self) -> Tensor:
+        """The `trained_on` of whatever makes its decisions."""
+        return self.trained_on
+
+    @property
+    def knows_training_images(self) -> bool:
+        """Whether it is known to have been trained on no others than those."""
+        return False
+
+    @property
+    def reads_map(self) -> bool:
+        """Whether `classify` takes what `pool` gives, in place of the embeddings."""
+        return False
+
+    def pool(self, embedding: Tensor, maps: Tensor) -> Tensor:
+        return embedding
+
+    @abstractmethod
+    def classify(self, features: Tensor, /) -> Tensor:
+        """Class logits, from the backbone's embeddings or, if `has_own_head`, from its logits."""
+
+    @abstractmethod
+    def require_trained(self, verb: str) -> None:
+        """Raise a `UsageError` that says that there is nothing to ``verb`` yet, if that is so."""
+
+    def unsaved(self) -> list[str]:
+        """A warning for each thing that the user will have to pass to `load` again."""
+        return []
+
+    def restore(self, config: dict[str, Any]) -> None:
+        """Take the rest of the saved state, once the weights are in place."""
+
+    def find_concept(self, name: str) -> Any:
+        raise UsageError(f"concept={quote(name)} needs a model that has concepts.")
+
+    def value_scores(self, features: Tensor, concept: Any) -> Tensor:
+        """B×values: how far each value of a concept from `find_concept` leads the others."""
+        raise NotImplementedError
+
+
+class Saved(NamedTuple):
+    """What a method is given, beside its config, to build a saved model again.
+
+    Attributes:
+        predictor: What the user passed to `load`.
+        build: Builds another method's model from its config, on the same backbone.
+        extra: What its ``extra_tensors`` gave, and
+        crops: what its ``crops`` did.
+    """
+
+    folder: Path
+    backbone: Backbone
+    predictor: Any
+    build: Callable[[dict[str, Any]], WrappedModel]
+    extra: dict[str, Tensor]
+    crops: CropFiles
 
 
 class _FusedCopies(dict[tuple[int, ...], FusedCopy]):

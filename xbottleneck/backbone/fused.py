@@ -16,8 +16,7 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from xbottleneck.backbone.adapter import Backbone
-from xbottleneck.backbone.hooks import copy_of, hooked
-from xbottleneck.backbone.probing import evaluating, probe_input, same_output
+from xbottleneck.backbone.probing import copy_of, evaluating, hooked, probe_input, same_output
 from xbottleneck.base.devices import fastest_layout, is_large, may_use_bfloat16
 
 Pass = Callable[[Backbone, Tensor], Tensor]

@@ -1,20 +1,28 @@
-"""From a PIL image to a model's input, and where that input lies on the image."""
+"""From an image file to a model's input, and where that input lies on the image."""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.backbone.decoding import DECODED
-from xbottleneck.base.checks import check_choice, check_count, check_number
-from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.limits import MAX_IMAGE_PIXELS
+from xbottleneck.base.errors import (
+    MAX_IMAGE_PIXELS,
+    DataError,
+    UsageError,
+    check_choice,
+    check_count,
+    check_number,
+)
+
+# The key, in a decoded picture's ``info``, of its bit depth. A picture that has it is not decoded
+# again. With over 8 bits, a grey picture is held in floating point, from 0 to 255.
+DECODED = "xbottleneck_bit_depth"
 
 Box = tuple[float, float, float, float]
 
@@ -22,6 +30,35 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _INTERPOLATIONS = [method.name.lower() for method in Image.Resampling]
 _MODES = {1: "L", 3: "RGB"}
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """None leaves a question open.
+
+    Attributes:
+        mode: ``"viewer"`` turns an image by its EXIF tag, and lays transparency on white.
+            ``"pillow"`` ignores both, as ``Image.open(file).convert("RGB")`` does.
+        bit_depth: How many bits of a 16-bit file are in use. Larger values are white.
+    """
+
+    mode: str | None = None
+    bit_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode is not None:
+            check_choice("decoding", self.mode, ("viewer", "pillow"))
+        if self.bit_depth is not None and not 8 <= check_count("bit_depth", self.bit_depth) <= 16:
+            raise UsageError(f"bit_depth must be from 8 to 16; got {self.bit_depth}.")
+
+    def over(self, other: "Decoding") -> Self:
+        """This one, with the other's answers to its open questions."""
+        return type(self)(self.mode or other.mode, self.bit_depth or other.bit_depth)
+
+
+OPEN = Decoding()
+# Pillow's conversion to RGB keeps the values of a 16-bit grey file up to 255.
+IMAGE_FOLDER = Decoding("pillow", 8)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.backbone.transform import Pipeline, Transform, does_as, is_processor
 from xbottleneck.base.errors import StorageError, UsageError
-from xbottleneck.base.names import quote
+from xbottleneck.base.text import quote
 
 # A saved model may name these classes and no others. None reads a file or calls what it is given.
 _NAMES = (

@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from xbottleneck.base import parallel
-from xbottleneck.base.checks import check_choice
-from xbottleneck.base.errors import UsageError, first_line
+from xbottleneck.base.errors import UsageError, check_choice, first_line
 
 DeviceLike: TypeAlias = str | torch.device
 P = ParamSpec("P")

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from xbottleneck.base import parallel
-from xbottleneck.base.names import printable
+from xbottleneck.base.text import printable
 
 _SECONDS_BETWEEN_LINES = 20.0
 

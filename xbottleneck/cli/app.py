@@ -1,28 +1,19 @@
-"""The command's entry point, which turns a user's mistake into one message."""
+"""The command's entry point, which turns a user's mistake into one message; and its upkeep."""
 
 import io
 import sys
 import warnings
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
+import xbottleneck as xb
+from xbottleneck.base import registry
 from xbottleneck.base.errors import XBottleneckError, XBottleneckWarning
+from xbottleneck.base.text import printable
 from xbottleneck.base.version import __version__
-from xbottleneck.cli import (
-    audit,
-    cache,
-    compare,
-    debate,
-    demo,
-    export,
-    inspecting,
-    labelling,
-    models,
-    plugins,
-    report,
-    reproduce,
-)
+from xbottleneck.cli import audit, data, debate, demo, models, options, studies
 
 _FLAGS = {
     "image=": "--image",
@@ -53,25 +44,71 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove what it holds.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show where features and checkpoints are cached, and their size."""
+    from xbottleneck.features.cache import cache_root
+
+    folder, freed = cache_root(True), xb.clear_cache() if clear else 0
+    size = xb.cache_size()
+    text = (
+        f"Freed {freed / 1e6:,.1f} MB in {folder}" if clear else f"{size / 1e6:,.1f} MB in {folder}"
+    )
+    options.emit(text, {"folder": str(folder), "bytes": size, "freed": freed}, as_json)
+
+
+def list_plugins(as_json: options.Json = False) -> None:
+    """List the registered components, their packages, and any plugin that failed."""
+    from xbottleneck.base.text import table_text
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", XBottleneckWarning)  # the failures are the result here
+        found = registry.installed()
+    packages = {
+        kind: {name: components[name].package for name in sorted(components)}
+        for kind, components in found.components.items()
+    }
+    sections: dict[str, list[tuple[str, ...]]] = {
+        kind: [
+            (name, one.package, registry.describe(one.example()))
+            for name, one in sorted(components.items())
+        ]
+        for kind, components in found.components.items()
+    }
+    sections["failed"] = [(failure.package, failure.cause) for failure in found.failures]
+    text = "\n\n".join(
+        f"{title}\n{table_text([list(map(printable, row)) for row in rows])}"
+        for title, rows in sections.items()
+        if rows
+    )
+    if registry.plugins_are_off():
+        options.say(f"{registry.SWITCH} is set, so outside plugins are off.")
+    options.emit(text, {**packages, "failed": list(map(asdict, found.failures))}, as_json)
+
+
 app.command("demo")(demo.demo)
 app.command("audit")(audit.audit)
 app.command("remove")(audit.remove)
-app.command("inspect")(inspecting.inspect)
-app.command("annotate")(labelling.annotate)
-app.command("label")(labelling.label)
+app.command("inspect")(data.inspect)
+app.command("annotate")(data.annotate)
+app.command("label")(data.label)
 app.command("fit")(models.fit)
 app.command("explain")(models.explain)
 app.command("evaluate")(models.evaluate)
 app.command("debate")(debate.debate)
-app.command("compare")(compare.compare)
-app.command("report")(report.report)
-studies = typer.Typer(no_args_is_help=True, help="Run a paper's experiments, and resume them.")
-studies.command("concepts")(reproduce.concepts)
-studies.command("debates")(reproduce.debates)
-app.add_typer(studies, name="reproduce")
-app.command("export")(export.export)
-app.command("cache")(cache.cache)
-app.command("plugins")(plugins.list_plugins)
+app.command("compare")(studies.compare)
+app.command("report")(models.report)
+reproduce = typer.Typer(no_args_is_help=True, help="Run a paper's experiments, and resume them.")
+reproduce.command("concepts")(studies.concepts)
+reproduce.command("debates")(studies.debates)
+app.add_typer(reproduce, name="reproduce")
+app.command("export")(models.export)
+app.command("cache")(cache)
+app.command("plugins")(list_plugins)
 
 
 def _show_version(wanted: bool) -> None:

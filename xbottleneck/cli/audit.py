@@ -40,7 +40,7 @@ def audit(
     as_json: options.Json = False,
 ) -> None:
     """Find what each class relies on and what may be a shortcut, and write a page about it."""
-    from xbottleneck.api.saving import check_target, discard
+    from xbottleneck.api.storage import check_target, discard
     from xbottleneck.reporting.rendering import page_output
 
     out, saving = out.expanduser(), dict[str, Any](examples=examples, overwrite=overwrite)
@@ -98,7 +98,7 @@ def remove(
     as_json: options.Json = False,
 ) -> None:
     """Repair an audited model, so that it no longer relies on some patterns."""
-    from xbottleneck.api.saving import check_target
+    from xbottleneck.api.storage import check_target
 
     if bool(pattern) == bool(marks):
         raise UsageError("Say which patterns to remove, with either --pattern or --marks.")

@@ -12,11 +12,15 @@ from typing import Annotated, Any
 
 import typer
 
-from xbottleneck.base.checks import check_choice
-from xbottleneck.base.errors import UsageError, XBottleneckError, first_line
+from xbottleneck.base.errors import (
+    UsageError,
+    XBottleneckError,
+    check_choice,
+    first_line,
+    parse_json,
+)
 from xbottleneck.base.files import surviving_folder
-from xbottleneck.base.limits import parse_json
-from xbottleneck.base.names import quote
+from xbottleneck.base.text import quote
 from xbottleneck.cli.options import lines
 
 Model = Annotated[
@@ -121,7 +125,7 @@ def _numbers(flag: str, text: str | None) -> list[float] | None:
 
 
 def saved(model: str, backbone: str | None = None, transform: str | None = None) -> Any:
-    from xbottleneck.api.loading import load
+    from xbottleneck.api.storage import load
 
     net = None if backbone is None else _network(backbone, NOTHING_SAID, False, "none")
     return load(model, backbone=net, preprocessing=_transform(transform))
@@ -153,7 +157,7 @@ def classifier(
         used: The options that the caller applies to a saved model. Any others are refused.
         needed: As for `from_pretrained`.
     """
-    from xbottleneck.api.declaring import declare
+    from xbottleneck.api.running import declare
 
     if is_saved(model):
         why = f"{model} is a saved model, which keeps its own set-up"
@@ -171,7 +175,7 @@ def classifier(
 
 def features_of(model: str, setup: Setup, pretrained: bool = True) -> Any:
     """For a command that needs no head. It may run a saved model on other pixels."""
-    from xbottleneck.backbone.wrapped import backbone_of
+    from xbottleneck.backbone.classifier import backbone_of
 
     net = classifier(model, setup, used=_PIXELS, pretrained=pretrained, needed="features")
     return backbone_of(net, setup.input_size, setup.changes)
@@ -190,8 +194,12 @@ def _network(model: str, setup: Setup, pretrained: bool, needed: str) -> Any:
     """A library's model or the user's own, with the checkpoint's weights if there is one."""
     import torch
 
-    from xbottleneck.backbone.checkpoints import from_checkpoint, is_torchscript, with_checkpoint
-    from xbottleneck.backbone.rebuild import create
+    from xbottleneck.backbone.building import (
+        create,
+        from_checkpoint,
+        is_torchscript,
+        with_checkpoint,
+    )
     from xbottleneck.backbone.sources.transformers import from_pretrained
 
     file = setup.checkpoint and setup.checkpoint.expanduser()
@@ -226,11 +234,11 @@ def _side(setup: Setup) -> int | None:
 
 def _config(model: str) -> dict[str, Any]:
     """The config.json of a folder or a repository, which tells whose model it is; or nothing."""
-    from xbottleneck.api import hub_files
+    from xbottleneck.api import storage
     from xbottleneck.api.saved_format import CONFIG
 
-    is_shared = model.startswith(hub_files.PREFIX)
-    folder = hub_files.download(model, [CONFIG]) if is_shared else Path(model).expanduser()
+    is_shared = model.startswith(storage.PREFIX)
+    folder = storage.download(model, [CONFIG]) if is_shared else Path(model).expanduser()
     with suppress(OSError, ValueError, TypeError):  # whatever loads it will say what is wrong
         return dict(parse_json((surviving_folder(folder) / CONFIG).read_bytes()))
     return {}

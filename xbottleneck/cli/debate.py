@@ -96,7 +96,7 @@ def debate(
             "Fitting a debate needs --out, the folder to save it in. To measure a saved one, use "
             "`xbottleneck evaluate`."
         )
-    from xbottleneck.api.saving import check_target
+    from xbottleneck.api.storage import check_target
 
     if Path(model).expanduser().resolve() == out.expanduser().resolve():
         raise UsageError("--out is the model's own folder. Save the debate in another.")

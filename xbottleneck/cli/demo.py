@@ -19,10 +19,9 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Audit a model with a hidden shortcut, repair it, debate it and correct it. No download."""
-    from xbottleneck.api.saving import check_target
-    from xbottleneck.data.pictures import encode_picture
-    from xbottleneck.datasets.stamped import stamped_shapes
-    from xbottleneck.datasets.writing import write_images
+    from xbottleneck.api.storage import check_target
+    from xbottleneck.data.inputs import encode_picture
+    from xbottleneck.datasets.generated import stamped_shapes, write_images
     from xbottleneck.display.canvas import picture_output
     from xbottleneck.reporting.rendering import page_output
 
@@ -97,7 +96,7 @@ def demo(
 
 def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:
     """A plain timm classifier, as a user would bring."""
-    from xbottleneck.backbone.rebuild import create
+    from xbottleneck.backbone.building import create
     from xbottleneck.base.seeding import seeded
 
     with seeded(0):

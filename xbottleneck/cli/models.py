@@ -1,4 +1,4 @@
-"""``fit``, ``explain`` and ``evaluate``."""
+"""``fit``, ``explain``, ``evaluate``, ``export`` and ``report``."""
 
 import functools
 from dataclasses import replace
@@ -60,7 +60,7 @@ def fit(
 ) -> None:
     """Train a concept model on a folder of images, save it, and measure it on the test split."""
     head, head_options = options.choice(kind)
-    from xbottleneck.api.saving import check_target
+    from xbottleneck.api.storage import check_target
     from xbottleneck.base.seeding import seeded
 
     check_target(out.expanduser(), "concepts", overwrite)
@@ -153,8 +153,12 @@ def explain(
     """Show why a saved model gives an image its class, or each image in a folder."""
     from xbottleneck.api.protocol import require_model
     from xbottleneck.base.devices import choose_device
-    from xbottleneck.evaluation.explanations import check_folder, table_output
-    from xbottleneck.evaluation.inputs import ExplainOptions, is_many
+    from xbottleneck.evaluation.explanations import (
+        ExplainOptions,
+        check_folder,
+        is_many,
+        table_output,
+    )
 
     is_one = len(image) == 1 and not is_many(image[0])
     if out is not None:
@@ -204,3 +208,87 @@ def evaluate(
         loaded, data, metrics, split=split, players=players, cache=cache, device=device
     )
     options.emit(str(result), result.to_dict(), as_json)
+
+
+def export(
+    model: classifiers.SavedModel,
+    path: Annotated[
+        Path | None, typer.Argument(help="The ONNX file; MODEL.onnx by default.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The same, as an option.")] = None,
+    corrections: Annotated[bool, typer.Option(help="Give it that optional input.")] = True,
+    backbone: classifiers.Backbone = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a saved concept model or classifier as ONNX."""
+    if path and out:
+        raise UsageError("Give the file once: as an argument, or with --out.")
+    target = path or out or Path(f"{Path(model).resolve().name}.onnx")
+    written = xb.export(
+        classifiers.saved(model, backbone), target, corrections=corrections, overwrite=overwrite
+    )
+    options.emit(str(written), {"path": str(written)}, as_json)
+
+
+@options.shared
+def report(
+    model: classifiers.Model,
+    folder: options.Folder,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")] = Path(
+        "report.html"
+    ),
+    debate: Annotated[str | None, typer.Option(help="A saved debate, to show too.")] = None,
+    audit: Annotated[str | None, typer.Option(help="A saved audit, to show too.")] = None,
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(help="An explainer to show; repeat for more, or say none."),
+    ] = None,
+    setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    backbone: classifiers.Backbone = None,
+    tables: options.Tables = options.NO_TABLES,
+    images: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
+    split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
+    title: Annotated[str, typer.Option(help="The page's heading.")] = "Why the model decided",
+    seed: options.Seed = 0,
+    cache: options.Cache = True,
+    device: options.Device = "auto",
+    file_names: options.FileNames = True,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write one HTML file, in which a person can see why a model decides, and correct it."""
+    from xbottleneck.api.running import checked_model
+    from xbottleneck.backbone.classifier import as_model
+    from xbottleneck.debate.model import check_beside
+    from xbottleneck.reporting.rendering import page_output
+
+    page_output(out, "report", overwrite)
+    loaded = classifiers.classifier(model, setup, backbone, tables.many_labels)
+    inner = getattr(as_model(loaded), "decider", loaded)
+    data = tables.images(folder, getattr(inner, "concepts", []))
+    debater = None if debate is None else classifiers.saved(debate, backbone, setup.transform)
+    audited = None if audit is None else classifiers.saved_audit(audit, backbone, setup.transform)
+    check_beside(loaded, debater)
+    network, data = checked_model(loaded, data, device, True, (audited, debater))
+    loaded = loaded if as_model(loaded) is network else network
+    written = xb.report(
+        loaded,
+        data,
+        out,
+        debate=debater,
+        baselines=[options.choice(text) for text in baseline if text != "none"]
+        if baseline
+        else None,
+        images=images,
+        split=split,
+        title=title,
+        seed=seed,
+        cache=cache,
+        device=device,
+        audit=audited,
+        file_names=file_names,
+        overwrite=overwrite,
+    )
+    options.say(str(loaded.setup))
+    options.emit(str(written), {"path": str(written), "setup": loaded.setup.to_dict()}, as_json)

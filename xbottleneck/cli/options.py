@@ -13,7 +13,7 @@ import typer
 
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import quote
+from xbottleneck.base.text import quote
 
 Folder = Annotated[Path, typer.Argument(help="The folder of images.")]
 Train = Annotated[
@@ -240,7 +240,7 @@ def check_plot(plot: Path | None, overwrite: bool) -> None:
 
 def save_even_if_interrupted(model: Any, out: Path, train: Callable[[], Any], **saving: Any) -> Any:
     """Ctrl-C keeps the best model so far, but never in the place of an earlier one."""
-    from xbottleneck.api.saving import save
+    from xbottleneck.api.storage import save
 
     try:
         history = train()

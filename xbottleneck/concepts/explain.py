@@ -1,4 +1,4 @@
-"""Taking one prediction apart."""
+"""Taking one prediction apart, and finding what a person could do next."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -8,22 +8,33 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn import functional
 
 from xbottleneck.backbone.probing import evaluating
-from xbottleneck.base.choices import ChoiceLike
-from xbottleneck.base.errors import DataError
-from xbottleneck.concepts import text
-from xbottleneck.concepts.heads.base import Encoding
+from xbottleneck.base.errors import DataError, NotApplicable
+from xbottleneck.base.registry import ChoiceLike
+from xbottleneck.concepts import display
+from xbottleneck.concepts.heads import Bottleneck, Encoding
 from xbottleneck.concepts.heatmaps import concept_grids
-from xbottleneck.concepts.mimicry import as_classes
+from xbottleneck.concepts.inquiry import Inquiry, Questions, logits_under, moves_if, policy_named
+from xbottleneck.concepts.loss import as_classes
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.concepts.results import ConceptReading, Explanation
-from xbottleneck.concepts.suggestions import next_question, smallest_change, value_moves
+from xbottleneck.concepts.results import ConceptReading, Counterfactual, Explanation
 from xbottleneck.data.interventions import Intervention
-from xbottleneck.evaluation.deferring import later
-from xbottleneck.evaluation.explanations import Explanations
-from xbottleneck.evaluation.inputs import Input, each_batch, listed, require_unchanged
+from xbottleneck.evaluation.explanations import (
+    Explanations,
+    Input,
+    each_batch,
+    later,
+    listed,
+    require_unchanged,
+)
 from xbottleneck.labelling.checks import Checks
+from xbottleneck.saliency.request import Request
+
+_RIVALS_TRIED, _SIZES_TRIED = 3, 32
+# A question is worth asking only if some answer to it could move a probability by this much.
+_LEAST_CHANGE = 0.01
 
 LOW_STEERABILITY = 0.8
 # It prints as 0.00.
@@ -32,6 +43,106 @@ _NO_PUSH = 0.005
 _MOST_SLOTS_SEARCHED = 2000
 # From a picture, and a function that gives each concept's map.
 _Build = Callable[[Image.Image | None, Callable[[int], Tensor | None]], Explanation]
+
+
+def value_moves(head: Bottleneck, encoding: Encoding, corrections: Tensor) -> Tensor:
+    """B×n×v×classes: how the logits move if one concept alone takes one value. 0 for padding."""
+    layout, (count, width) = head.layout, head.layout.real.shape
+    parts, moves = torch.arange(count, device=corrections.device), []
+    for value in range(width):
+        chosen = functional.one_hot((layout.real.sum(1) - 1).clamp(max=value), width)
+        answers = layout.slots(chosen[None]).to(corrections).expand_as(corrections)
+        moves.append(moves_if(head, encoding, corrections, answers, parts))
+    return torch.stack(moves, 2) * layout.real[..., None]
+
+
+def next_question(
+    model: ConceptNetwork,
+    encoding: Encoding,
+    corrections: Tensor,
+    moves: Tensor,
+    policy: ChoiceLike,
+    by: str,
+) -> str | None:
+    """``moves`` is the one input's `value_moves`."""
+    choose, questions, task = policy_named(policy), Questions.of(model.concepts, by), model.task
+    now, moves = (
+        task.by_decision(model.head.classify(encoding, corrections).float()[0]),
+        task.by_decision(moves),
+    )
+    best = now.argmax(1, keepdim=True)
+    leads, gains = (
+        now - now.gather(1, best),
+        moves - moves.gather(3, best.expand(*moves.shape[:3], 1)),
+    )
+    # The most and the least that each question could add to each option's lead over the answer.
+    ends = (leads + questions.total(one[None])[0] for one in gains.aminmax(dim=1))
+    reach = torch.stack([(end.sigmoid() - leads.sigmoid()).abs().amax((1, 2)) for end in ends])
+    is_open = (reach.amax(0) >= _LEAST_CHANGE)[None]
+    if not is_open.any():
+        return None
+    generator = torch.Generator().manual_seed(0)
+    inquiry = Inquiry(
+        model.head, encoding, questions, is_open, corrections, generator, task=model.task
+    )
+    return questions.names[int(choose(inquiry))]
+
+
+def smallest_change(
+    model: ConceptNetwork, encoding: Encoding, corrections: Tensor, moves: Tensor, target: int
+) -> Counterfactual | None:
+    """The fewest further concepts to set so that the class changes. Given ones are left alone.
+
+    With many labels, it is the label ``target`` that must change.
+
+    Each concept's values are tried alone, and then the most telling ones together. With a linear
+    class layer their effects add, so no smaller set exists. Otherwise it is a good guess, checked.
+    """
+    head, layout, task = model.head, model.head.layout, model.task
+    decision = task.decision_about(target)
+    names = task.options(model.classes)[decision]
+
+    def logits(given: Tensor) -> Tensor:
+        rows = given.new_zeros(len(given), dtype=torch.long)
+        return task.by_decision(logits_under(head, encoding, rows, given))[:, decision]
+
+    def setting(chosen: Tensor, values: Tensor) -> Tensor:
+        """R×k corrections, for R×n chosen concepts and their value indices."""
+        slots = layout.slots(functional.one_hot(values, layout.real.shape[1])).to(corrections)
+        return torch.where(chosen[:, layout.owner], slots, corrections)
+
+    is_free = layout.total((~corrections.isnan()).float())[0] == 0
+    if not is_free.any():
+        return None
+    now, n, moves = logits(corrections)[0], len(is_free), task.by_decision(moves)[:, :, decision]
+    predicted, is_shut = int(now.argmax()), ~(layout.real & is_free[:, None])
+    gains = (moves - moves[..., predicted, None]).masked_fill(is_shut[..., None], -torch.inf)
+    best, best_value = gains.max(1)
+    ranked, order = best.sort(dim=0, descending=True, stable=True)
+    lead = now - now[predicted] + ranked.clamp(min=0).cumsum(0)
+    needed = (lead <= 0).sum(0)
+    # Among rivals that need equally many, the one that then leads by most comes first.
+    cost = needed - lead.gather(0, needed.clamp(max=n - 1)[None])[0].sigmoid()
+    cost[predicted] = torch.inf
+
+    found: list[Counterfactual] = []
+    for rival in cost.argsort()[: min(_RIVALS_TRIED, len(now) - 1)].tolist():
+        useful = int((best[:, rival] > 0).sum())
+        sizes = {*range(_SIZES_TRIED), int(needed[rival]), useful - 1}
+        if not useful:
+            continue
+        steps = torch.tensor(sorted(size for size in sizes if size < useful), device=now.device)
+        chosen, values = order[:, rival].argsort() <= steps[:, None], best_value[:, rival]
+        after = logits(setting(chosen, values.expand_as(chosen))).softmax(1)
+        for step in (after.argmax(1) != predicted).nonzero().flatten()[:1].tolist():
+            indices, index = (
+                order[: int(steps[step]) + 1, rival].tolist(),
+                int(after[step].argmax()),
+            )
+            given = {model.concepts[i].name: model.concepts[i].choices[values[i]] for i in indices}
+            probability = float(after[step, index])
+            found.append(Counterfactual(given, index, names[index], probability))
+    return min(found, key=lambda one: len(one.corrections), default=None)
 
 
 class ExplainSettings(NamedTuple):
@@ -99,7 +210,7 @@ def explain_images(
     with _explaining(model):
         every = _corrections(model, intervene, len(sources))
         makers = each_batch(explain, sources, model.backbone, batch_size, progress)
-    return Explanations(names, makers, text.table_row, text.shared_remarks(makers[0]()))
+    return Explanations(names, makers, display.table_row, display.shared_remarks(makers[0]()))
 
 
 def _originals(model: ConceptNetwork, x: Tensor) -> list[Any]:
@@ -280,3 +391,25 @@ def _notes(model: ConceptNetwork, lacks_maps: bool) -> list[str]:
     if lacks_maps:
         notes.append("The model has no spatial features at this input size, so there are no maps.")
     return notes
+
+
+def concept_map(request: Request) -> Tensor:
+    """A concept model's own maps, weighted by each concept's contribution."""
+    model = request.model
+    if not (isinstance(model, ConceptNetwork) and model.concepts):
+        raise NotApplicable("the model has no concepts")
+    if request.score.concept is not None:
+        raise NotApplicable("it explains a class; a concept's own map is in model.explain")
+    maps = []
+    for x, target in zip(request.x.split(1), request.target.tolist(), strict=True):
+        with torch.no_grad():
+            features, grids = concept_grids(model, x)
+            encoding = model.encode(features)
+            terms = contributions(model, encoding, None, target)[0]
+            if terms is not None and request.rival is not None:
+                against = contributions(model, encoding, None, request.rival)[0] or []
+                terms = [own - other for own, other in zip(terms, against, strict=True)]
+        if grids is None or terms is None:
+            raise NotApplicable("it needs a spatial map and a linear class layer")
+        maps.append((grids * torch.tensor(terms)[:, None, None]).sum(0, keepdim=True))
+    return functional.interpolate(torch.stack(maps), request.x.shape[2:], mode="bilinear")[:, 0]

@@ -1,22 +1,65 @@
-"""What a policy is shown when it chooses the next concept to ask a person about."""
+"""What correcting each concept would do, and the policies that choose which to ask about next."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from xbottleneck.base import choices
-from xbottleneck.base.choices import ChoiceLike
-from xbottleneck.base.errors import PluginError, UsageError, blaming
-from xbottleneck.base.names import quote
-from xbottleneck.concepts.heads.base import Bottleneck, Encoding
-from xbottleneck.concepts.questions import Questions
-from xbottleneck.data.task import Task
+from xbottleneck.base import registry
+from xbottleneck.base.errors import NotApplicable, PluginError, UsageError, blaming, check_choice
+from xbottleneck.base.registry import ChoiceLike
+from xbottleneck.base.text import quote
+from xbottleneck.concepts.heads import Bottleneck, Encoding
+from xbottleneck.data.schema import Concepts
+from xbottleneck.data.task import UNKNOWN_CLASS, Task, columns
 
 # Small enough to stay in a CPU's caches.
 _VALUES_AT_ONCE = 2**19
+
+_DRAWS = 8
+
+_TRIALS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Questions:
+    """They are in order of name, so that every model of the same concepts numbers them alike.
+
+    Attributes:
+        names: The q questions.
+        of_concept: n: the question that each concept belongs to, and
+        of_slot: k: likewise.
+    """
+
+    names: list[str]
+    of_concept: Tensor
+    of_slot: Tensor
+
+    @classmethod
+    def of(cls, concepts: Concepts, by: str) -> "Questions":
+        by_group = check_choice("by", by, ("group", "concept")) == "group"
+        own = [concept.group if by_group else concept.name for concept in concepts]
+        position = {name: at for at, name in enumerate(sorted(set(own)))}
+        indices = torch.tensor([position[name] for name in own], dtype=torch.long)
+        widths = torch.tensor([len(concept.slots) for concept in concepts], dtype=torch.long)
+        return cls(list(position), indices, indices.repeat_interleave(widths))
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """q×k: the slots that each one's answer sets."""
+        return torch.arange(len(self))[:, None] == self.of_slot
+
+    def total(self, values: Tensor) -> Tensor:
+        """B×n×… summed within each question: B×q×…."""
+        room = values.new_zeros(len(values), len(self), *values.shape[2:])
+        return room.index_add_(1, self.of_concept.to(values.device), values)
+
+    def __len__(self) -> int:
+        return len(self.names)
 
 
 def logits_under(head: Bottleneck, encoding: Encoding, rows: Tensor, corrections: Tensor) -> Tensor:
@@ -134,8 +177,8 @@ class Policy(Protocol):
 
 def policy_named(given: ChoiceLike) -> Callable[[Inquiry], Tensor]:
     """A function that gives the B questions that a registered policy would ask next."""
-    choice = choices.choose("policies", given)
-    name, policy = choice.name, choices.make("policies", choice)
+    choice = registry.choose("policies", given)
+    name, policy = choice.name, registry.make("policies", choice)
 
     def choose(inquiry: Inquiry) -> Tensor:
         if inquiry.task.many_labels and not getattr(policy, "many_labels", False):
@@ -157,3 +200,92 @@ def policy_named(given: ChoiceLike) -> Callable[[Inquiry], Tensor]:
         return scores.nan_to_num().masked_fill(~inquiry.open, -torch.inf).argmax(1)
 
     return choose
+
+
+def _for_any_task(policy: Any) -> Policy:
+    policy.many_labels = True
+    return policy
+
+
+@_for_any_task
+def random(inquiry: Inquiry) -> Tensor:
+    """Any order. For one seed it is the same order for every model."""
+    return torch.rand(inquiry.open.shape, generator=inquiry.generator)
+
+
+@_for_any_task
+def uncertain(inquiry: Inquiry) -> Tensor:
+    """The summed entropy of each question's concepts."""
+    layout = inquiry.head.layout
+    entropy = torch.special.entr(layout.grid(inquiry.concept_probs).clamp(min=0)).sum(-1)
+    return inquiry.questions.total(entropy)
+
+
+@_for_any_task
+def expected_change(inquiry: Inquiry) -> Tensor:
+    """How far the class probabilities would move, averaged over the answers that the model expects.
+
+    A group can have too many answers to list, so a few are drawn. Each concept's draws are spread
+    evenly over a flattened distribution and weighted back, so that unlikely answers are tried too.
+    """
+    layout, probabilities = inquiry.head.layout, inquiry.task.probabilities
+    now = probabilities(inquiry.logits)[:, None]
+    chances = layout.grid(inquiry.concept_probs).clamp(min=0)
+    members = inquiry.questions.of_concept
+    # The larger a group, the less each of its concepts can be flattened before weights explode.
+    power = 1 - 0.75 / members.bincount()[members].to(chances).sqrt()
+    tried = functional.normalize(chances ** power[:, None], p=1, dim=-1)
+    shift = torch.rand(_DRAWS, len(power), generator=inquiry.generator).argsort(0).to(chances)
+    changes, log_weights = [], []
+    for level in (shift + 0.5) / _DRAWS:
+        value = (tried.cumsum(-1) < level[:, None]).sum(-1, keepdim=True)
+        answers = layout.slots(torch.zeros_like(chances).scatter_(2, value, 1.0))
+        changes.append((probabilities(inquiry.logits_if(answers)) - now).abs().sum(2))
+        log_weights.append(
+            inquiry.questions.total((chances / tried).gather(2, value)[..., 0].log())
+        )
+    return (torch.stack(changes) * torch.stack(log_weights).softmax(0)).sum(0)
+
+
+@_for_any_task
+def oracle(inquiry: Inquiry) -> Tensor:
+    """How likely the truth is after each answer: the most that one question can do."""
+    logits = inquiry.task.by_decision(inquiry.logits_if(inquiry.answers))
+    labels = columns(inquiry.labels)[:, None]
+    true = functional.one_hot(labels.clamp(min=0), logits.shape[3]).bool()
+    odds = (logits * true).sum(3) - logits.masked_fill(true, -torch.inf).logsumexp(3)
+    if not inquiry.task.many_labels:
+        return odds[..., 0]  # they stay apart where the probabilities would all round to 1
+    return (functional.logsigmoid(odds) * (labels != UNKNOWN_CLASS)).sum(2)
+
+
+def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
+    """For one input, n×(1+v)×classes: each concept's term as read, then under each of its values.
+
+    A plugin's head may mix its concepts, so the table is tried on random sets of corrections.
+    """
+    layout, predictor = head.layout, head.predictor
+    if type(predictor) is not nn.Linear:
+        raise NotApplicable("its class layer is not linear")
+    (n, v), device = layout.real.shape, layout.owner.device
+    counts = layout.real.sum(1)
+
+    def corrections(picks: Tensor) -> Tensor:
+        """R×k from R×n, where 0 leaves a concept alone and 1 is its first value."""
+        values = layout.slots(functional.one_hot((picks - 1).clamp(min=0), v)).float()
+        return values.masked_fill(picks[:, layout.owner] == 0, torch.nan)
+
+    picks = torch.arange(v + 1, device=device)[:, None].minimum(counts)
+    codes = torch.cat([head.code(encoding, given[None]) for given in corrections(picks)])
+    table = concept_terms(head, codes).transpose(0, 1).contiguous()
+
+    draws = torch.randint(2**31, (_TRIALS, n), generator=torch.Generator().manual_seed(0))
+    picks = draws.to(device) % (counts + 1)
+    changes = (table - table[:, :1])[torch.arange(n, device=device), picks].sum(1)
+    real = logits_under(head, encoding, picks.new_zeros(_TRIALS), corrections(picks))
+    own = head.classify(encoding)
+    # In half precision, the model's own logits are rounded by more than the usual allowance.
+    allowance = max(1e-4, 2 * torch.finfo(own.dtype).eps)
+    if (own.float() + changes - real).abs().max() > allowance * real.abs().max().clamp(min=10):
+        raise NotApplicable("the effects of its concepts do not add up")
+    return table.cpu()

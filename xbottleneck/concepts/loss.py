@@ -1,21 +1,101 @@
-"""The loss that concept models train on."""
+"""What concept models train on: the loss, and what each stage makes of it.
+
+Demanding the other sample's class is right only where the concepts determine it. So the demand is
+for any class that those concepts allow, and the image is left to choose among them. Where concepts
+say nothing of the class, every class is allowed and nothing is demanded.
+"""
+
+import math
 
 import torch
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
+from torch.nn import functional
 
-from xbottleneck.base.checks import check_choice, check_number
-from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.names import shape_text
-from xbottleneck.concepts.heads.base import Encoding
+from xbottleneck.base.errors import DataError, UsageError, check_choice, check_number
+from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.base.seeding import per_process_seed
+from xbottleneck.base.text import shape_text
+from xbottleneck.concepts.heads import Encoding
 from xbottleneck.concepts.network import ConceptNetwork, require_network
-from xbottleneck.concepts.swapping import AllowedClasses
-from xbottleneck.data.slots import SlotLayout
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.schema import SlotLayout
+from xbottleneck.data.task import UNKNOWN_CLASS, columns
+from xbottleneck.features.cache import CacheLike
+from xbottleneck.features.extraction import extract_features
+from xbottleneck.training.batches import Batch
+from xbottleneck.training.loop import Tally
+
+_MOST_ROWS = 20_000
+# A class is allowed in full if the concepts make it at least this likely, beside the likeliest.
+_LIKELY_ENOUGH = 0.1
 
 BALANCES = ("none", "values", "ratio")
 RECIPES = ("default", "published")
 Rate = float | tuple[float, float]
 _ALL = slice(None)
+
+_TEMPERATURE = 2.0
+
+# For each schedule, its stages.
+SCHEDULES = {
+    "joint": ("joint",),
+    "sequential": ("concepts", "classes"),
+    "independent": ("concepts", "classes from true concepts"),
+}
+
+
+class AllowedClasses:
+    """Logistic regression from true concepts to classes, refitted whenever its examples double.
+
+    It is linear because, for one image, so is a head with a linear class layer. There is one for
+    each of the task's D decisions among K options.
+    """
+
+    def __init__(self, n_slots: int, decisions: int, options: int) -> None:
+        self._seen: list[tuple[Tensor, Tensor]] = []
+        self._count = self._fitted_on = 0
+        self._usual = torch.zeros(n_slots)
+        self._weight = torch.zeros(decisions, options, n_slots)
+        self._bias = torch.zeros(decisions, options)
+
+    def learn(self, concepts: Tensor, labels: Tensor) -> None:
+        if self._fitted_on >= _MOST_ROWS // 2:
+            return
+        labels = columns(labels)
+        known = (labels != UNKNOWN_CLASS).any(1).nonzero().flatten()
+        known = known[:: max(1, math.ceil(len(known) / _MOST_ROWS))]
+        self._seen.append((concepts[known].float().cpu(), labels[known].cpu()))
+        self._count += len(known)
+        if self._count > 2 * self._fitted_on:
+            concepts, labels = map(torch.cat, zip(*self._seen, strict=True))
+            self._fitted_on, self._usual = len(labels), concepts.nanmean(0).nan_to_num(0.5)
+            centred = self._centred(concepts)
+            for at, column in enumerate(labels.T):
+                self._fit(at, centred[column != UNKNOWN_CLASS], column[column != UNKNOWN_CLASS])
+
+    def _fit(self, decision: int, centred: Tensor, labels: Tensor) -> None:
+        weight, bias, classes = self._weight[decision], self._bias[decision], labels.unique()
+        if len(classes) < 2:
+            return
+        with quiet_fitting():
+            fitted = LogisticRegression(C=10, max_iter=200).fit(centred.numpy(), labels.numpy())
+        # With two classes there is one row, for the second class against the first.
+        rows = classes[-len(fitted.coef_) :]
+        weight.zero_()[rows] = torch.from_numpy(fitted.coef_).float()
+        bias.fill_(-math.inf)[classes] = 0.0
+        bias[rows] = torch.from_numpy(fitted.intercept_).float()
+
+    def _centred(self, concepts: Tensor) -> Tensor:
+        return (concepts - self._usual.to(concepts)).nan_to_num(0.0)
+
+    def __call__(self, concepts: Tensor, labels: Tensor) -> Tensor:
+        """B×D×K: the log of how far each option is allowed. A sample's own always is."""
+        logits = self._centred(concepts) @ self._weight.flatten(0, 1).to(concepts).T
+        logits = logits.unflatten(1, self._bias.shape) + self._bias.to(concepts)
+        allowed = (logits - logits.amax(2, keepdim=True) - math.log(_LIKELY_ENOUGH)).clamp(-30, 0)
+        own = torch.arange(logits.shape[2], device=labels.device) == columns(labels)[..., None]
+        return allowed.masked_fill(own, 0.0)
 
 
 class ConceptLoss(nn.Module):
@@ -176,3 +256,90 @@ def _balance_weights(layout: SlotLayout, balance: str, concepts: Tensor | None) 
     is_binary = layout.total(layout.exclusive.float()[None])[0] == 0
     varies = is_binary & (counts[:, 0] > 0) & (counts[:, 1] > 0)
     return torch.where(varies, counts[:, 0] / counts[:, 1], 1.0)[:, None] * layout.real
+
+
+def as_classes(logits: Tensor) -> Tensor:
+    """A single logit becomes that of the second of two classes."""
+    logits = logits.float().cpu()
+    return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+def original_logits(
+    model: ConceptNetwork,
+    data: Data,
+    rows: Tensor,
+    features: Tensor,
+    cache: CacheLike,
+    progress: bool,
+) -> Tensor:
+    """N×classes, from the rows' features where its last layer reads those, and else from a pass."""
+    backbone = model.backbone
+    if (layer := backbone.last_layer) is None:
+        found = extract_features(
+            backbone, data, rows, cache=cache, progress=progress, own_logits=True
+        )
+        return as_classes(found)
+    with torch.no_grad():
+        parts = features[:, : layer.in_features].split(1024)
+        return torch.cat([as_classes(layer(part.to(layer.weight))) for part in parts])
+
+
+def distillation(model: ConceptNetwork, logits: Tensor, original: Tensor) -> Tensor:
+    """Summed over the batch. The original's doubts say much more of it than its decisions do."""
+    ours, theirs = (
+        (model.task.by_decision(one.float()) / _TEMPERATURE).log_softmax(-1)
+        for one in (logits, original)
+    )
+    return (theirs.exp() * (theirs - ours)).sum(-1).mean(-1).sum() * _TEMPERATURE**2
+
+
+class ConceptObjective(nn.Module):
+    """One stage's loss on a batch of features or inputs, with figures for validation."""
+
+    def __init__(
+        self, loss: ConceptLoss, stage: str, on_features: bool, dropout: float, data: Data
+    ) -> None:
+        super().__init__()
+        self.loss, self.on_features, self.dropout = loss, on_features, dropout
+        self.trains_concepts = stage in ("joint", "concepts")
+        # Agreement with a model's labels must not pass for accuracy.
+        self.scores_concepts = data.model_labels is None
+        self.trains_classes = stage != "concepts"
+        self.given_truth = stage == "classes from true concepts"
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
+        loss, model, features = self.loss, self.loss.model, batch.x
+        labels, concepts, own = batch.labels, batch.concepts, batch.own
+        if model.mimic:
+            features, original = features.tensor_split([-model.num_classes], 1)
+        if not self.on_features:
+            with per_process_seed():
+                features = model.embed(features)
+        scaled = model.scaler(features.to(model.scaler.mean))
+        if self.training and self.dropout:
+            kept = functional.dropout(scaled.new_ones(len(labels), scaled.shape[1]), self.dropout)
+            scaled = scaled * kept[own]
+        encoding = model.encode_scaled(scaled)
+        total = torch.zeros((), device=scaled.device)
+        if self.trains_concepts and loss.concept_weight:
+            total = total + loss.concept_weight * loss.concept_term(encoding, concepts, own)
+        if self.trains_classes:
+            # Validation draws corrections too, so that the weights kept are ones that heed them.
+            corrections = concepts if self.given_truth else loss.draw_corrections(concepts)
+            total = total + loss.class_term(encoding, labels, corrections, own)
+            total = total + loss.swap_term(encoding, labels, concepts, own)
+            if model.mimic and not self.given_truth:
+                total = total + distillation(model, model.head.classify(encoding), original) / len(
+                    labels
+                )
+        if self.training:
+            return total, {}
+
+        layout, prediction = model.head.layout, model.finish(encoding)
+        truth, labels = layout.grid(concepts[own]), labels[own]
+        known = ~truth.isnan().any(-1)
+        right = known & (layout.grid(prediction.concepts).argmax(-1) == truth.argmax(-1))
+        tally = {"concept_accuracy": (right.sum(), known.sum())} if self.scores_concepts else {}
+        if self.trains_classes:
+            tally["accuracy"] = model.task.count_right(model.task.decide(prediction.logits), labels)
+        return total, tally

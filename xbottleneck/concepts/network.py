@@ -9,26 +9,56 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.classifier import WrappedModel
+from xbottleneck.backbone.declaration import OWN_WEIGHTS
 from xbottleneck.backbone.probing import probe_input
-from xbottleneck.backbone.setup import OWN_WEIGHTS
-from xbottleneck.backbone.wrapped import WrappedModel
 from xbottleneck.base import registry
-from xbottleneck.base.checks import check_options
-from xbottleneck.base.errors import PluginError, UsageError
-from xbottleneck.base.names import quote
-from xbottleneck.concepts.heads.base import Bottleneck, Encoding
-from xbottleneck.concepts.heads.predictors import PredictorLike, make_predictor
+from xbottleneck.base.errors import PluginError, UsageError, check_options
+from xbottleneck.base.text import quote
+from xbottleneck.concepts.heads import Bottleneck, Encoding, PredictorLike, make_predictor
 from xbottleneck.concepts.places import PlaceFinder, PlacesLike, resolve_places
 from xbottleneck.concepts.results import Prediction
-from xbottleneck.concepts.scaler import Scaler, bounded
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.interventions import Intervention, as_corrections
 from xbottleneck.data.schema import Concept, Concepts
 from xbottleneck.data.task import task_of
-from xbottleneck.features.cache import CacheLike, cache_root
+from xbottleneck.features.cache import CacheLike, cache_root, mapped
 from xbottleneck.features.extraction import extract_features, stream_maps
-from xbottleneck.features.memory_map import mapped
+
+_MOST_DEVIATIONS = 2.0
+
+
+class Scaler(nn.Module):
+    """Subtracts each feature's mean and divides by its spread. It starts as the identity."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("spread", torch.ones(width))
+
+    def fit(self, features: Tensor) -> None:
+        spread, mean = torch.std_mean(features, dim=0, correction=0)
+        # A feature that is all but silent in training must not shout on a later image.
+        floor = 0.1 * spread[spread > 0].median().nan_to_num(10.0)
+        self.mean.copy_(mean)
+        self.spread.copy_(spread.clamp(min=floor))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.spread
+
+
+def bounded(scaled: Tensor) -> Tensor:
+    """Standardised …×width features, shrunk where their root mean square is unusually large.
+
+    A place looks much the same in every training image. Where it is missed, its features can be
+    hundreds of deviations out, and would then outweigh any correction.
+    """
+    excess = scaled.float().square().mean(-1, keepdim=True) / _MOST_DEVIATIONS**2
+    return scaled * excess.clamp(min=1).rsqrt().to(scaled.dtype)
 
 
 class ConceptNetwork(WrappedModel):

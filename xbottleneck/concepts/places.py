@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import key, quote, repeated, tidy
+from xbottleneck.base.text import key, quote, repeated, tidy
 from xbottleneck.data.schema import Concepts
 
 PlacesLike: TypeAlias = Mapping[str, str | Iterable[str]]

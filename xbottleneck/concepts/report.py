@@ -8,22 +8,26 @@ from torch.nn import functional
 
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable
-from xbottleneck.base.names import plain, quote_all
-from xbottleneck.base.text import percent
+from xbottleneck.base.text import percent, plain, quote_all
+from xbottleneck.concepts.analyses.common import trial_on
 from xbottleneck.concepts.analyses.curves import accuracy_curve
-from xbottleneck.concepts.analyses.trials import trial_on
+from xbottleneck.concepts.display import reliability
 from xbottleneck.concepts.explain import ExplainSettings, checks_of, explain_image
-from xbottleneck.concepts.inquiry import policy_named
+from xbottleneck.concepts.inquiry import policy_named, term_table
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.concepts.term_table import term_table
-from xbottleneck.concepts.text import reliability
 from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.dataset import some_rows
 from xbottleneck.data.inputs import as_batch
-from xbottleneck.data.slots import SlotLayout
-from xbottleneck.display.page import Headline, describe, packed
+from xbottleneck.data.schema import SlotLayout
 from xbottleneck.evaluation.results import Evaluation
-from xbottleneck.evaluation.section import ReportRequest, Section, beside
+from xbottleneck.evaluation.section import (
+    Headline,
+    ReportRequest,
+    Section,
+    beside,
+    describe,
+    packed,
+)
 
 _WEAKEST, _MOST_FOR_CURVE, _MOST_QUESTIONS, _MAP_SIDE = 5, 300, 10, 12
 _LEAST_FOR_CURVE, _TERMS_FOR_CURVE = 100, 5_000_000

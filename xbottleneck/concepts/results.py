@@ -11,15 +11,14 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.setup import Setup
-from xbottleneck.base.checks import check_count
-from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import key, quote, suggest
-from xbottleneck.concepts import plots, text
+from xbottleneck.backbone.declaration import Setup
+from xbottleneck.base.errors import UsageError, check_count
+from xbottleneck.base.text import key, quote, suggest
+from xbottleneck.concepts import display
 from xbottleneck.data.task import ManyLabels, task_of
 from xbottleneck.display import canvas
-from xbottleneck.display.notebook import notebook_html
-from xbottleneck.evaluation.deferring import deferring
+from xbottleneck.display.canvas import notebook_html
+from xbottleneck.evaluation.explanations import deferring
 from xbottleneck.labelling.checks import Check
 
 SURE = 0.7
@@ -274,12 +273,12 @@ class Explanation:
             overwrite: Replace whatever is there, and not only an unedited output of this kind.
         """
         check_count("top", top)
-        return canvas.plot(lambda figure: plots.draw(figure, self, top), path, overwrite)
+        return canvas.plot(lambda figure: display.draw(figure, self, top), path, overwrite)
 
     def __repr__(self) -> str:
-        return text.explanation_text(self)
+        return display.explanation_text(self)
 
     def _repr_html_(self) -> str:
-        draw = functools.partial(plots.draw, explanation=self, top=_IN_NOTEBOOK)
-        rows = text.concept_rows(self, len(self.concepts))
-        return notebook_html(draw, text.headline(self), "concept", rows)
+        draw = functools.partial(display.draw, explanation=self, top=_IN_NOTEBOOK)
+        rows = display.concept_rows(self, len(self.concepts))
+        return notebook_html(draw, display.headline(self), "concept", rows)

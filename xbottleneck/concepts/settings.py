@@ -7,13 +7,11 @@ import numpy as np
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.probing import has_batch_norm
-from xbottleneck.base.checks import check_choice, check_count
-from xbottleneck.base.errors import UsageError
-from xbottleneck.concepts.loss import RECIPES, Rate
-from xbottleneck.concepts.objective import SCHEDULES
+from xbottleneck.base.errors import UsageError, check_choice, check_count
+from xbottleneck.concepts.loss import RECIPES, SCHEDULES, Rate
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment
-from xbottleneck.training.augmentation import flip_and_shift
+from xbottleneck.training.batches import flip_and_shift
 from xbottleneck.training.settings import Plan, Settings
 
 # "Concept Embedding Models": for its generated tasks, and for CUB.

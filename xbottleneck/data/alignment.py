@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import DataError
-from xbottleneck.base.names import key, quote, quote_all, suggest
-from xbottleneck.data.classes import are_unnamed
-from xbottleneck.data.dataset import Data
-from xbottleneck.data.model_labels import lay_under
+from xbottleneck.base.text import key, quote, quote_all, suggest
+from xbottleneck.data.dataset import Data, lay_under
 from xbottleneck.data.schema import Concept, Concepts
-from xbottleneck.data.task import Task
+from xbottleneck.data.task import Task, are_unnamed
 
 
 def align(data: Data, concepts: Concepts, classes: Sequence[str], task: Task | None = None) -> Data:

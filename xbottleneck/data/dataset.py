@@ -1,26 +1,118 @@
-"""The one kind of object that every loader returns."""
+"""The one kind of object that every loader returns, and how it prints."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.setup import DECLARED
+from xbottleneck.backbone import Backbone, Pipeline
+from xbottleneck.backbone.declaration import DECLARED
 from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.names import printable, quote, quote_all
 from xbottleneck.base.seeding import sample
-from xbottleneck.data import description
-from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, as_tensor
-from xbottleneck.data.model_labels import ModelLabels
-from xbottleneck.data.points import Points
-from xbottleneck.data.schema import Concepts
+from xbottleneck.base.text import key, printable, quote, quote_all, table_text
+from xbottleneck.data.images import image_size, unturned
+from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, as_tensor, require_box
+from xbottleneck.data.schema import Concepts, SlotLayout
 from xbottleneck.data.splits import SPLITS, split_named, stratified
-from xbottleneck.data.task import Task
+from xbottleneck.data.task import UNKNOWN_CLASS, Task
+
+# For an image and a place: its points, or none if a person looked and could not see it.
+Clicks: TypeAlias = dict[tuple[Path, str], list[tuple[float, float]]]
+
+_MOST_ROWS, _MOST_IN_A_CELL = 60, 12
+
+
+@dataclass(frozen=True, eq=False)
+class ModelLabels:
+    """Each is N×k, in the order of the data's slots.
+
+    Attributes:
+        values: What the annotator said, even where a person has answered; NaN if nothing.
+        used: True where that stands in ``concept_values``, for want of a person's label.
+        control: What it said of meaningless words in the concepts' place; NaN if it was not asked.
+    """
+
+    values: Tensor
+    used: Tensor
+    control: Tensor
+
+
+def lay_under(given: Tensor, values: Tensor, control: Tensor) -> tuple[Tensor, ModelLabels | None]:
+    """A person's N×k labels with a model's in the gaps, and the record of which are which."""
+    if values.isnan().all():
+        return given, None
+    used = given.isnan() & ~values.isnan()
+    return torch.where(used, values, given), ModelLabels(values, used, control)
+
+
+@dataclass(frozen=True, eq=False)
+class Points:
+    """M points. A place that is a region has several in one image.
+
+    Attributes:
+        places: The places' names.
+        rows: M: each point's row in the data, and
+        indices: M: its place.
+        xy: M×2, in the pixels of the original, upright image. NaN where the place is not seen.
+    """
+
+    places: list[str]
+    rows: Tensor
+    indices: Tensor
+    xy: Tensor
+
+    @classmethod
+    def of(cls, clicks: Clicks, paths: Sequence[Path]) -> Self:
+        position = {path: row for row, path in enumerate(paths)}
+        names = {key(place): place for _, place in reversed(clicks)}
+        places = list(dict.fromkeys(names[key(place)] for _, place in clicks))
+        found = []
+        for (path, place), points in clicks.items():
+            if path not in position:
+                raise DataError(f"There are points on {path}, which is not in the data.")
+            _check_inside(path, place, points)
+            start = position[path], places.index(names[key(place)])
+            found += [(*start, *point) for point in points or [(torch.nan, torch.nan)]]
+        table = torch.tensor(found, dtype=torch.float64)
+        xy = table[:, 2:].float()
+        if len(seen := xy[~xy.isnan()]) and seen.max() <= 1:
+            raise DataError("The points all lie from 0 to 1, but they must be in pixels.")
+        return cls(places, table[:, 0].long(), table[:, 1].long(), xy)
+
+    def on_inputs(self, inputs: Inputs, preprocessing: Pipeline) -> Tensor:
+        """M×2, as shares of the model's input. Those outside its crop are not from 0 to 1."""
+        rows, xy = self.rows.tolist(), self.xy
+        boxes = {row: require_box(inputs, row, preprocessing) for row in set(rows)}
+        if isinstance(inputs, ImageFiles) and inputs.decoding.mode == "pillow":
+            points = zip(rows, xy.tolist(), strict=True)
+            xy = torch.tensor([unturned(inputs.paths[row], *at) for row, at in points]).view(-1, 2)
+        box = torch.tensor([boxes[row] for row in rows]).view(-1, 4)
+        return (xy - box[:, :2]) / (box[:, 2:] - box[:, :2])
+
+    def indices_among(self, places: Sequence[str]) -> Tensor:
+        """M: each point's place as an index into other places, or -1."""
+        position = {key(name): at for at, name in enumerate(places)}
+        return torch.tensor([position.get(key(name), -1) for name in self.places])[self.indices]
+
+    def within(self, rows: Tensor) -> Self:
+        """Those in some rows."""
+        kept = torch.isin(self.rows, rows)
+        return type(self)(self.places, self.rows[kept], self.indices[kept], self.xy[kept])
+
+
+def _check_inside(path: Path, place: str, points: list[tuple[float, float]]) -> None:
+    width, height = image_size(path)
+    for x, y in points:
+        if not (0 <= x <= width and 0 <= y <= height):
+            raise DataError(
+                f"The point ({x:g}, {y:g}) for {quote(place)} is outside {path}, which is "
+                f"{width}×{height}. Points are in the pixels of the original, upright image."
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,8 +173,8 @@ class Data:
         return {
             "splits": {name: len(rows) for name, rows in self.splits.items()},
             "columns": dict(self.roles),
-            "classes": description.class_counts(self.classes, self.labels, self.splits),
-            "concepts": description.concept_counts(self.concepts, self.concept_values),
+            "classes": class_counts(self.classes, self.labels, self.splits),
+            "concepts": concept_counts(self.concepts, self.concept_values),
             "left_out": list(self.left_out),
             "notes": list(self.notes),
         }
@@ -91,10 +183,10 @@ class Data:
         counts, is_model_labelled = self.to_dict(), self.model_labels is not None
         blocks = [
             repr(self),
-            self.roles and description.columns_text(self.roles),
-            counts["classes"] and description.classes_text(counts["classes"]),
-            self.concepts and description.concepts_text(counts["concepts"], is_model_labelled),
-            self.points and description.points_text(self.points),
+            self.roles and columns_text(self.roles),
+            counts["classes"] and classes_text(counts["classes"]),
+            self.concepts and concepts_text(counts["concepts"], is_model_labelled),
+            self.points and points_text(self.points),
             "\n".join(map(printable, self.left_out + self.notes)),
         ]
         return "\n\n".join(str(block) for block in blocks if block)
@@ -207,3 +299,69 @@ def image_shape(data: Data) -> tuple[int, ...] | None:
     if shape is not None and len(shape) != 3:
         raise DataError("Maps and reports need images, so inputs must be N×C×H×W.")
     return shape
+
+
+def _table(rows: list[list[str]], right: Sequence[int] = ()) -> str:
+    rest = len(rows) - 1 - _MOST_ROWS
+    shown = [list(map(printable, row)) for row in rows[: _MOST_ROWS + 1]]
+    return table_text(shown, right) + (f"\n  ... and {rest:,} more" if rest > 0 else "")
+
+
+def _cell(parts: Sequence[str]) -> str:
+    rest = len(parts) - _MOST_IN_A_CELL
+    return ", ".join(parts[:_MOST_IN_A_CELL]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def columns_text(roles: Mapping[str, str]) -> str:
+    by_role = defaultdict(list)
+    for column, role in roles.items():
+        by_role[role].append(column)
+    return _table([["taken as", "columns"], *([r, _cell(names)] for r, names in by_role.items())])
+
+
+def class_counts(
+    classes: Sequence[str], labels: Tensor, splits: Mapping[str, Tensor]
+) -> dict[str, dict[str, int]]:
+    """By class, how many images of each split have it. Those with no label come last."""
+    counts: dict[str, dict[str, int]] = defaultdict(dict)
+    for split, rows in splits.items():
+        own = labels[rows]
+        if own.ndim == 2:
+            totals = [*(own == 1).sum(0).tolist(), int((own == UNKNOWN_CLASS).all(1).sum())]
+        else:
+            totals = (own + 1).bincount(minlength=len(classes) + 1).roll(-1).tolist()
+        for name, total in zip([*classes, "(no label)"], totals, strict=True):
+            counts[name][split] = total
+    return {name: own for name, own in counts.items() if name in classes or any(own.values())}
+
+
+def classes_text(counts: Mapping[str, Mapping[str, int]]) -> str:
+    splits = list(next(iter(counts.values())))
+    rows = [[name, *(f"{count:,}" for count in own.values())] for name, own in counts.items()]
+    return _table([["class", *splits], *rows], range(1, len(splits) + 1))
+
+
+def concept_counts(concepts: Concepts, values: Tensor) -> dict[str, dict[str, int]]:
+    """By concept, how many images have each value. A soft label counts as its likeliest."""
+    counts = {}
+    for concept, own in zip(concepts, SlotLayout(concepts).indices(values).T, strict=True):
+        totals = (own + 1).bincount(minlength=len(concept.choices) + 1).roll(-1).tolist()
+        counts[concept.name] = dict(zip([*concept.choices, "(unknown)"], totals, strict=True))
+    return counts
+
+
+def concepts_text(counts: Mapping[str, Mapping[str, int]], is_model_labelled: bool) -> str:
+    rows = [["concept", "unknown", "values" + ", model-labelled too" * is_model_labelled]]
+    for name, own in counts.items():
+        *values, (_, unknown) = own.items()
+        rows.append([name, f"{unknown:,}", _cell([f"{v} ({count:,})" for v, count in values])])
+    return _table(rows, [1])
+
+
+def points_text(points: Points) -> str:
+    rows = [["place", "images with points", "not seen"]]
+    for at, place in enumerate(points.places):
+        own, hidden = points.indices == at, points.xy[:, 0].isnan()
+        sizes = (len(torch.unique(points.rows[own & kind])) for kind in (~hidden, hidden))
+        rows.append([place, *(f"{size:,}" for size in sizes)])
+    return _table(rows, [1, 2])

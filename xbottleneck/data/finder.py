@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from xbottleneck.base.names import key, legible, quote, quote_all
+from xbottleneck.base.text import key, legible, quote, quote_all
 from xbottleneck.data.images import SUFFIXES, file_digest, such_as, walk
 from xbottleneck.data.splits import split_named
 

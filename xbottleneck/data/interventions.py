@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import as_truth, is_unknown, key, quote, quote_all, suggest
+from xbottleneck.base.text import as_truth, is_unknown, key, quote, quote_all, suggest
 from xbottleneck.data.schema import Concept, Concepts
 
 Intervention: TypeAlias = Mapping[str, Any] | Tensor | np.ndarray

@@ -1,4 +1,4 @@
-"""Data sets over images on disk."""
+"""Data sets over images on disk, and one check of them for what no single column shows."""
 
 import dataclasses
 import os
@@ -7,32 +7,73 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
-from xbottleneck.backbone.decoding import Decoding
-from xbottleneck.base.checks import check_seed
-from xbottleneck.base.errors import DataError, UsageError, itemize
-from xbottleneck.data.classes import index_labels
-from xbottleneck.data.dataset import Data, rows_by_split
-from xbottleneck.data.exported import read_exported
+from xbottleneck.backbone.preprocessing import Decoding
+from xbottleneck.base.errors import DataError, UsageError, check_seed, itemize, warn
+from xbottleneck.base.text import as_truth, key, printable, quote, quote_all
+from xbottleneck.data.dataset import Data, Points, lay_under, rows_by_split
 from xbottleneck.data.finder import ImageFinder
-from xbottleneck.data.from_table import Columns, from_table
 from xbottleneck.data.images import check_images
 from xbottleneck.data.inputs import ImageFiles
-from xbottleneck.data.listing import Listing, from_folders
-from xbottleneck.data.model_labels import lay_under
-from xbottleneck.data.points import Points
+from xbottleneck.data.listing import Columns, Listing, from_folders, from_table, merge_repeats
 from xbottleneck.data.relabelling import corrected, from_own_table
-from xbottleneck.data.repeats import merge_repeats
-from xbottleneck.data.review import is_subject, report_leaks, review
-from xbottleneck.data.schema import ConceptsLike
-from xbottleneck.data.splits import joined_groups, stratified
-from xbottleneck.data.tables.corrections import read_corrections
-from xbottleneck.data.tables.long_form import pivoted
-from xbottleneck.data.tables.meanings import Meaning, Meanings
-from xbottleneck.data.tables.points import read_points
-from xbottleneck.data.tables.reading import TableLike, read_tables
-from xbottleneck.data.task import task_of
+from xbottleneck.data.schema import ConceptsLike, SlotLayout
+from xbottleneck.data.splits import joined_groups, split_named, stratified
+from xbottleneck.data.tables.corrections import read_corrections, read_points
+from xbottleneck.data.tables.formats import read_text
+from xbottleneck.data.tables.reading import TableLike, pivoted, read_tables
+from xbottleneck.data.tables.roles import LABEL_NAMES, OTHER_LABEL_NAMES, names_a_case, one_to_one
+from xbottleneck.data.tables.table import Table
+from xbottleneck.data.tables.values import Meaning, Meanings
+from xbottleneck.data.task import index_labels, task_of
+
+_ROBOFLOW = "_classes.csv"
+# Each file, and the column of images by which it is known.
+_TABLES = {_ROBOFLOW: "filename", "metadata.csv": "file_name", "metadata.jsonl": "file_name"}
+
+# In fewer rows than this, a column may be constant, or match the class, by chance.
+_LEAST_ROWS = 12
+_LEAST_SUBJECTS = 5
+
+
+def read_exported(
+    finder: ImageFinder, said: Columns, unknown: Collection[str] | None
+) -> tuple[Table, Columns] | None:
+    """The folder's own table, if it has one with labels; and the roles of its columns."""
+    above = {folder for file in finder.files for folder in file.parents}
+    folders = sorted(folder for folder in above if folder.is_relative_to(finder.folder))
+    for name, image in _TABLES.items():
+        files = [folder / name for folder in folders if (folder / name).is_file()]
+        if name != _ROBOFLOW:  # other tables are called "metadata" too
+            files = [file for file in files if image in read_text(file).casefold()]
+        if not files:
+            continue
+        by_split = {file.parent.name: file for file in files if split_named(file.parent.name)}
+        if len(files) > max(len(by_split), 1):
+            raise DataError(
+                f"There are several tables, {quote_all(files, 3)}, and not one for each split. "
+                "Join them, and pass the result as the table."
+            )
+        table = read_tables(by_split or files[0], finder.folder, unknown)
+        said = dataclasses.replace(said, image=said.image or image)
+        if name == _ROBOFLOW:
+            return table, said if said.label is not None else _with_label_columns(table, said)
+        has_label = not (LABEL_NAMES | OTHER_LABEL_NAMES).isdisjoint(map(key, table.names))
+        has_class_folders = len(set(finder.classes_of(finder.files)) - {None}) > 1
+        if has_label or said.label is not None or not has_class_folders:
+            return table, said
+    return None
+
+
+def _with_label_columns(table: Table, said: Columns) -> Columns:
+    """Roboflow has a 0/1 column for each class, whether an image has one label or many."""
+    columns = [column for column in table.columns if column is not table.find(str(said.image))]
+    rows = zip(*(column.cells for column in columns), strict=True)
+    is_many = any(sum(as_truth(cell) == 1 for cell in row) > 1 for row in rows)
+    many_labels = is_many if said.many_labels is None else said.many_labels
+    return dataclasses.replace(said, label=[c.name for c in columns], many_labels=many_labels)
 
 
 def load_images(
@@ -184,3 +225,82 @@ def _split(listing: Listing, identities: Sequence[Hashable], seed: int) -> np.nd
     splits = np.empty(len(paths), dtype=object)
     splits[order] = stratified(labels[order], seed, [identities[row] for row in order])
     return splits
+
+
+def review(data: Data, listing: Listing, splits: np.ndarray, is_sparse: bool) -> tuple[str, ...]:
+    """Warn of each fault. Returns those that a reader of scores must know."""
+    unlabelled = (~data.task.is_known(data.labels)).nonzero().flatten().tolist()
+    has_column = not {"class", "label"}.isdisjoint(listing.roles.values())
+    if unlabelled and not is_sparse and (has_column or len(unlabelled) < len(data)):
+        cause = 'their cells are empty, or say "NA" or the like. If such a word is a class, list '
+        cause += "the words that do mean unknown in unknown=[...]"
+        warn(
+            f"{len(unlabelled):,} of {len(data):,} images, such as {listing.paths[unlabelled[0]]}, "
+            f"have no label: {cause if has_column else 'they are in no class folder'}."
+        )
+    if not is_sparse:
+        _review_concepts(data, listing.is_per_class)
+    return tuple(
+        note
+        for name, ids in listing.subjects.items()
+        for note in _review_subjects(name, ids, splits)
+    )
+
+
+def _review_concepts(data: Data, is_per_class: bool) -> None:
+    constant, twins, labels = [], [], data.labels.numpy()
+    indices = SlotLayout(data.concepts).indices(data.concept_values).numpy().T
+    for concept, own in zip(data.concepts, indices, strict=True):
+        if (own >= 0).sum() < _LEAST_ROWS:
+            continue
+        if len(np.unique(own[own >= 0])) == 1:
+            constant.append(concept.name)
+        elif labels.ndim == 1 and not is_per_class and one_to_one(own, labels):
+            twins.append(concept.name)
+    if constant:
+        warn(
+            f"Only one value of {quote_all(constant)} is ever given, so a model cannot learn to "
+            "tell it, and it gets no score. Leave it out with concepts=; or, if an empty cell "
+            'means no, pass blank="no".'
+        )
+    if twins:
+        warn(
+            f"The values of {quote_all(twins)} match the classes one to one. If that is the class "
+            "under another name, it explains nothing: leave it out with concepts=."
+        )
+
+
+def is_subject(name: str, ids: np.ndarray) -> bool:
+    """A site's or a camera's id is no subject, and nor is a column with a handful of values."""
+    return names_a_case(name) and len(np.unique(ids[ids >= 0])) >= _LEAST_SUBJECTS
+
+
+def _review_subjects(name: str, ids: np.ndarray, splits: np.ndarray) -> list[str]:
+    counts = pd.Series(splits[ids >= 0]).groupby(ids[ids >= 0]).nunique()
+    # A column with a handful of values, such as a site's id, is no subject.
+    if not (shared := int((counts > 1).sum())) or len(counts) < _LEAST_SUBJECTS:
+        return []
+    note = (
+        f"{shared:,} of the {len(counts):,} values of {quote(name)} are in more than one split. "
+        "If it tells whom an image is of, that flatters the scores."
+    )
+    warn(f"{note} Keep each in one split; where the split is ours, pass group={quote(name)}.")
+    return [note]
+
+
+def report_leaks(
+    paths: Sequence[object], identities: Sequence[Hashable], splits: np.ndarray
+) -> tuple[str, ...]:
+    first: dict[Hashable, int] = {}
+    leaks = []
+    for row, identity in enumerate(identities):
+        earlier = first.setdefault(identity, row)
+        if splits[earlier] != splits[row]:
+            again = "also" if paths[earlier] == paths[row] else f"a copy, {paths[row]}, is"
+            leak = f"{paths[earlier]} is in {splits[earlier]}, and {again} in {splits[row]}."
+            leaks.append(printable(leak))
+    if not leaks:
+        return ()
+    note = f"The same image is in two splits ({len(leaks):,} in all), which flatters the scores."
+    warn(f"{note} Keep each in one split:{itemize(leaks, 5)}")
+    return (note,)

@@ -8,16 +8,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xbottleneck.base.checks import check_seed
-from xbottleneck.base.errors import DataError, first_line
-from xbottleneck.base.names import key, quote, quote_all, shape_text, suggest
-from xbottleneck.data.classes import ClassesLike, class_names, index_labels
+from xbottleneck.base.errors import DataError, check_seed, first_line
+from xbottleneck.base.text import key, quote, quote_all, shape_text, suggest
 from xbottleneck.data.dataset import Data, rows_by_split
 from xbottleneck.data.inputs import Tensors
 from xbottleneck.data.interventions import find_impossible
 from xbottleneck.data.schema import Concepts, ConceptsLike
 from xbottleneck.data.splits import require_split, stratified
-from xbottleneck.data.task import UNKNOWN_CLASS, ManyLabels, Task
+from xbottleneck.data.task import (
+    UNKNOWN_CLASS,
+    ClassesLike,
+    ManyLabels,
+    Task,
+    class_names,
+    index_labels,
+)
 
 
 def load_tensors(

@@ -9,14 +9,13 @@ from typing import cast
 import numpy as np
 
 from xbottleneck.base.errors import DataError, itemize
-from xbottleneck.base.names import key, quote, quote_all
+from xbottleneck.base.text import key, quote, quote_all
 from xbottleneck.data.finder import ImageFinder
-from xbottleneck.data.from_table import Columns, from_table
-from xbottleneck.data.listing import Listing
+from xbottleneck.data.listing import Columns, Listing, from_table
 from xbottleneck.data.schema import Concepts
 from xbottleneck.data.tables.corrections import CorrectionsTable, read_corrections
-from xbottleneck.data.tables.headings import LABEL_NAMES
 from xbottleneck.data.tables.reading import TableLike, read_tables
+from xbottleneck.data.tables.roles import LABEL_NAMES
 from xbottleneck.data.tables.table import Table
 from xbottleneck.data.task import UNKNOWN_CLASS, task_of
 

@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from xbottleneck.base.errors import DataError
-from xbottleneck.base.names import key, suggest
+from xbottleneck.base.text import key, suggest
 
 SPLITS = ("train", "val", "test")
 _ALIASES = {

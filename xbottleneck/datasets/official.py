@@ -1,4 +1,4 @@
-"""Finding and reading the files of a published data set."""
+"""Reading the files of a published data set, and making `Data` of its arrays."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -6,13 +6,38 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from xbottleneck.base.errors import DataError, UsageError, itemize
-from xbottleneck.base.names import quote
+from xbottleneck.base.text import quote
+from xbottleneck.data.dataset import Data, rows_by_split
 from xbottleneck.data.images import check_images
-from xbottleneck.data.inputs import ImageFiles
+from xbottleneck.data.inputs import ImageFiles, Inputs
+from xbottleneck.data.schema import Concepts, ConceptsLike
 from xbottleneck.data.splits import stratified
 from xbottleneck.data.tables.formats import read_file, read_text
+
+
+def assemble(
+    inputs: Inputs,
+    labels: np.ndarray,
+    classes: list[str],
+    splits: np.ndarray,
+    concepts: ConceptsLike = (),
+    values: np.ndarray | None = None,
+    boxes: np.ndarray | None = None,
+) -> Data:
+    """``splits`` has a name for each row, and ``values`` a column for each slot of ``concepts``."""
+    values = np.empty((len(labels), 0)) if values is None else values
+    return Data(
+        inputs=inputs,
+        labels=torch.from_numpy(labels).long(),
+        concept_values=torch.tensor(values).float(),
+        concepts=Concepts(concepts),
+        classes=classes,
+        splits=rows_by_split(splits),
+        boxes=None if boxes is None else torch.tensor(boxes).float(),
+    )
 
 
 @dataclass(frozen=True)

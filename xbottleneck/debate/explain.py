@@ -1,4 +1,4 @@
-"""An image's debate, with its maps, its crops and its warnings."""
+"""An image's debate, with its maps, its crops and its warnings; and the same as one map."""
 
 import copy
 import functools
@@ -9,15 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xbottleneck.base.names import quote
+from xbottleneck.base.errors import MapWarning, NotApplicable, warn
+from xbottleneck.base.text import quote
 from xbottleneck.data.task import find_class
-from xbottleneck.debate import text, tracing, trust
+from xbottleneck.debate import display, tracing
 from xbottleneck.debate.network import DebateNetwork, Pairing
 from xbottleneck.debate.results import Argument, Debate, Debates
 from xbottleneck.debate.rules import ROLES
-from xbottleneck.evaluation.deferring import later
-from xbottleneck.evaluation.explanations import Explanations
-from xbottleneck.evaluation.inputs import Input, each_batch, listed, require_unchanged
+from xbottleneck.evaluation.explanations import (
+    Explanations,
+    Input,
+    each_batch,
+    later,
+    listed,
+    require_unchanged,
+)
+from xbottleneck.saliency.request import Request
 
 _OF_EACH = ("contested", "rival", "margin", "remainder", "head_start", "unexplained")
 
@@ -70,8 +77,8 @@ def explain_images(
     names, sources = listed(images, progress)
     with torch.inference_mode(False):
         makers = each_batch(explain, sources, debater.backbone, batch_size, progress)
-    notes = trust.doubts(debater.validation) + text.held_out(debater.validation)
-    return Explanations(names, makers, text.table_row, notes)
+    notes = display.doubts(debater.validation) + display.held_out(debater.validation)
+    return Explanations(names, makers, display.table_row, notes)
 
 
 def _names(debater: DebateNetwork, players: Pairing | None) -> tuple[str, str]:
@@ -118,7 +125,7 @@ def _debate(
         for turn, feature in enumerate(game.features[row].tolist())
     ]
     prediction, decision = int(game.prediction[row]), int(game.surrogate_prediction[row])
-    notes = trust.doubts(debater.validation)
+    notes = display.doubts(debater.validation)
     if decision != prediction:
         notes.insert(
             0,
@@ -138,10 +145,33 @@ def _debate(
         classes=classes,
         logits=game.logits[row].cpu(),
         validation=dict(debater.validation),
-        trusted=decision == prediction and trust.is_reliable(debater.validation),
+        trusted=decision == prediction and display.is_reliable(debater.validation),
         image=when(picture),
         crop_box=one.crop_box,
         setup=debater.setup_for(isinstance(one.source, Tensor)),
         notes=notes,
         **{name: getattr(game, name)[row].item() for name in _OF_EACH},
     )
+
+
+def evidence_map(request: Request) -> Tensor:
+    """The arguments for the target, each by its weight. For the decision, the proponent's."""
+    debater = request.model
+    if not isinstance(debater, DebateNetwork):
+        raise NotApplicable("the model is not a debate")
+    if request.rival is not None:
+        raise NotApplicable("it maps the arguments for one class, and takes no rival")
+    maps = []
+    for x, target, seed in zip(request.x.split(1), request.target, request.seeds, strict=True):
+        with torch.no_grad():
+            game = debater.predict(x, seed=seed)
+            used = game.argument_claims[0] == target
+            if not used.any():
+                warn("A debate's map is blank: nobody argued for the target class.", MapWarning)
+                maps.append(x.new_zeros(1, *x.shape[2:], dtype=torch.float32))
+                continue
+            grid = (tracing.unit_mass(game.grids[0]) * game.weights[0, :, None, None].abs())[
+                used
+            ].sum(0)
+            maps.append(tracing.traced(debater.classifier, x, target[None], grid[None], fine=True))
+    return torch.cat(maps)

@@ -7,11 +7,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.wrapped import CropFiles
+from xbottleneck.backbone.classifier import CropFiles, FrozenClassifier
 from xbottleneck.base.errors import DataError
-from xbottleneck.base.names import shape_text
 from xbottleneck.base.seeding import sample
+from xbottleneck.base.text import shape_text
 from xbottleneck.data.dataset import Data
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.results import Debates

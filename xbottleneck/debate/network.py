@@ -7,26 +7,29 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from xbottleneck.backbone.classifier import ClassifierHolder, FrozenClassifier
-from xbottleneck.backbone.wrapped import CropFiles
-from xbottleneck.base.checks import check_seed
-from xbottleneck.base.choices import Choice
-from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import quote
-from xbottleneck.data.inputs import as_batch
-from xbottleneck.data.pictures import decode_picture
+from xbottleneck.backbone.classifier import ClassifierHolder, CropFiles, FrozenClassifier
+from xbottleneck.base.errors import UsageError, check_seed
+from xbottleneck.base.registry import Choice
+from xbottleneck.base.text import quote
+from xbottleneck.data.inputs import as_batch, decode_picture
 from xbottleneck.data.task import find_class
-from xbottleneck.debate import seating
-from xbottleneck.debate.game import Seated, play
 from xbottleneck.debate.judge import Deals, Hand, Judge, MapShape
 from xbottleneck.debate.pattern_judge import PatternJudge
+from xbottleneck.debate.players import (
+    PlayerLike,
+    Seated,
+    choose,
+    for_one_batch,
+    is_trainable,
+    play,
+    require_pair,
+    take_seat,
+)
 from xbottleneck.debate.published.evidence_surrogate import EvidenceSurrogate
 from xbottleneck.debate.published.surrogate import FreeSurrogate
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.results import Debates
-from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules, pick
-from xbottleneck.debate.seating import PlayerLike
-from xbottleneck.debate.view import Seat
+from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules, Seat, pick
 
 Pairing = Sequence[PlayerLike | None]
 # By the recipe's ``surrogate``.
@@ -101,15 +104,15 @@ class DebateNetwork(ClassifierHolder):
     def _seat(self, choice: Choice, role: str) -> Any:
         size, places = self.surrogate.hand_size, self.surrogate.n_places
         seat = Seat(role, self.rounds, size, self.num_classes, places, self.recipe.name)
-        return seating.take_seat(choice, seat).to(self.surrogate.mean.device).eval()
+        return take_seat(choice, seat).to(self.surrogate.mean.device).eval()
 
     def seated(self, players: Pairing | None = None) -> list[Seated]:
         """The debate's own players, or others in their place. None keeps a seat as it is."""
-        wanted = (None, None) if players is None else seating.require_pair(players)
+        wanted = (None, None) if players is None else require_pair(players)
         result = []
         for given, own, player, role in zip(wanted, self.choices, self.seats, ROLES, strict=True):
-            choice = own if given is None or given == own.name else seating.choose(given)
-            if choice != own and seating.is_trainable(player := self._seat(choice, role)):
+            choice = own if given is None or given == own.name else choose(given)
+            if choice != own and is_trainable(player := self._seat(choice, role)):
                 raise UsageError(
                     f"The player {quote(choice.name)} needs training, and this debate was fitted "
                     f"with {quote(own.name)} in that seat. Wrap with it in players=, and fit."
@@ -130,7 +133,7 @@ class DebateNetwork(ClassifierHolder):
         return self.surrogate.board(games.hand.rows(positions, device), prediction)
 
     def play(self, board: Board, seated: Sequence[Seated], generator: torch.Generator) -> Outcome:
-        own = [one._replace(player=seating.for_one_batch(one.player)) for one in seated]
+        own = [one._replace(player=for_one_batch(one.player)) for one in seated]
         with torch.no_grad(), self.surrogate.full_precision():
             return play(board, self.rules, own, generator)
 

@@ -16,10 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.base.errors import UsageError
-from xbottleneck.base.limits import MAX_CODES
+from xbottleneck.base.errors import MAX_CODES, UsageError
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.pictures import encode_picture
+from xbottleneck.data.inputs import encode_picture
 from xbottleneck.data.runner import Runner
 from xbottleneck.data.task import Task
 from xbottleneck.debate import tracing
@@ -27,12 +26,12 @@ from xbottleneck.debate.judge import MOST_CROPS, Deals, Fitting, Hand, Judge, Ma
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.language.image_text import SIGLIP
-from xbottleneck.patterns.album import shown
+from xbottleneck.features.image_text import SIGLIP
 from xbottleneck.patterns.auditing import Options, run_audit
+from xbottleneck.patterns.cells import features_and_terms, grid_of
 from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.examples import shown
 from xbottleneck.patterns.model import Audit
-from xbottleneck.patterns.places import features_and_terms, grid_of
 from xbottleneck.patterns.results import Pattern
 from xbottleneck.saliency.evidence import evidence
 

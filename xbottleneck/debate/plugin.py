@@ -4,10 +4,10 @@ import functools
 
 from xbottleneck.base.hookspecs import Register, hookimpl
 from xbottleneck.debate import metrics
-from xbottleneck.debate.learned import LearnedPlayer
+from xbottleneck.debate.explain import evidence_map
 from xbottleneck.debate.players import GreedyPlayer, RandomPlayer
-from xbottleneck.debate.saliency import evidence_map
-from xbottleneck.evaluation.metric import BuiltinMetric, register_all
+from xbottleneck.debate.published.players import LearnedPlayer
+from xbottleneck.evaluation.trial import BuiltinMetric, register_all
 
 
 @hookimpl

@@ -5,9 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xbottleneck.base.checks import check_choice, check_count, check_number, check_options
-from xbottleneck.base.errors import UsageError
-from xbottleneck.base.limits import MAX_CODES, MAX_FEATURES
+from xbottleneck.base.errors import (
+    MAX_CODES,
+    MAX_FEATURES,
+    UsageError,
+    check_choice,
+    check_count,
+    check_number,
+    check_options,
+)
 
 RETIRED = (
     'Debates with surrogate="evidence" still open, but can no longer be fitted. Wrap the '

@@ -3,15 +3,13 @@
 from typing import Any
 
 from xbottleneck.base.text import percent
-from xbottleneck.debate import text, trust
+from xbottleneck.debate import display
 from xbottleneck.debate.explain import explain_image
-from xbottleneck.debate.metrics import NO_WARNING
+from xbottleneck.debate.metrics import FITTED_ON, NO_WARNING
 from xbottleneck.debate.network import DebateNetwork
 from xbottleneck.debate.results import Debate
-from xbottleneck.debate.trial import FITTED_ON
-from xbottleneck.display.page import map_uri, picture_uri
 from xbottleneck.evaluation.results import Evaluation
-from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.evaluation.section import ReportRequest, Section, map_uri, picture_uri
 
 _MOST_MEASURED = 1000
 _ROWS = {
@@ -32,12 +30,12 @@ class DebateSection(Section):
         super().__init__(request)
         self._debater, scores = debater, self.measure(debater, _MOST_MEASURED)
         self.warnings = [n for n in self.warnings if n not in _about_the_debate(scores)]
-        self.warnings += trust.doubts(debater.validation)
+        self.warnings += display.doubts(debater.validation)
         if debater is request.model:
             self.show_accuracy(scores)
         self.payload = {"examples": {}}
         self.overview = {
-            "debate_notes": _about_the_debate(scores) + text.hiding(debater.validation),
+            "debate_notes": _about_the_debate(scores) + display.hiding(debater.validation),
             "debate_size": scores.size,
             "agreement": percent(scores.get("surrogate_agreement")),
             "is_debate_separate": not debater.classifier.has_weights_of(request.classifier),
@@ -61,16 +59,16 @@ def _about_the_debate(scores: Evaluation) -> list[str]:
 
 
 def _debate(debate: Debate, examples: dict[int, list[str]]) -> dict[str, Any]:
-    steps = text.steps(debate)
+    steps = display.steps(debate)
     for argument in (step.argument for step in steps if step.argument.feature not in examples):
         examples[argument.feature] = [picture_uri(crop) for crop in argument.examples]
     return {
-        "question": text.headline(debate),
-        "claims": text.claims(debate),
+        "question": display.headline(debate),
+        "claims": display.claims(debate),
         "sides": [debate.class_name, debate.rival_name],
         "isContested": debate.contested,
-        "reason": text.reason(debate),
-        "balance": text.balance(debate),
+        "reason": display.reason(debate),
+        "balance": display.balance(debate),
         "doubt": None if debate.trusted else debate.notes[0],
         "arguments": [
             {

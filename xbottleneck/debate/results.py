@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.backbone.setup import Setup
-from xbottleneck.debate import plots, text
+from xbottleneck.backbone.declaration import Setup
+from xbottleneck.debate import display
 from xbottleneck.display import canvas
-from xbottleneck.display.notebook import notebook_html
-from xbottleneck.evaluation.deferring import deferring
+from xbottleneck.display.canvas import notebook_html
+from xbottleneck.evaluation.explanations import deferring
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,11 +196,11 @@ class Debate:
             path: A file to write the picture to, such as ``debate.png``.
             overwrite: Replace whatever is there, and not only an unedited output of this kind.
         """
-        return canvas.plot(functools.partial(plots.draw, debate=self), path, overwrite)
+        return canvas.plot(functools.partial(display.draw, debate=self), path, overwrite)
 
     def __repr__(self) -> str:
-        return text.debate_text(self)
+        return display.debate_text(self)
 
     def _repr_html_(self) -> str:
-        draw = functools.partial(plots.draw, debate=self)
-        return notebook_html(draw, text.headline(self), "argument", text.argument_rows(self))
+        draw = functools.partial(display.draw, debate=self)
+        return notebook_html(draw, display.headline(self), "argument", display.argument_rows(self))

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.data.pictures import smoothed
-from xbottleneck.saliency.gradients import captum
+from xbottleneck.data.inputs import smoothed
+from xbottleneck.saliency.methods import captum
 
 _STEPS = 8
 _STEPS_AT_ONCE = 2

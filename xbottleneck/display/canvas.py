@@ -1,11 +1,13 @@
-"""What every picture shares: its style, its colours, and how it reaches a file."""
+"""What every picture shares: its style, its colours, and how it reaches a file or a notebook."""
 
+import base64
 import io
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import matplotlib
 import numpy as np
 from matplotlib import font_manager
@@ -14,8 +16,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import printable, quote
-from xbottleneck.base.outputs import Output
+from xbottleneck.base.files import Output
+from xbottleneck.base.text import printable, quote
 
 PathLike = str | os.PathLike[str]
 
@@ -92,3 +94,13 @@ def overlay(image: Image.Image, heat: Any) -> np.ndarray:
     colour = matplotlib.colormaps["plasma"](0.15 + 0.85 * heat)[..., :3]
     cover = 0.65 * np.sqrt(heat)[..., None]
     return (1 - cover) * 0.85 * grey + cover * colour
+
+
+def notebook_html(
+    draw: Callable[[Figure], object], headline: str, row: str, rows: list[list[str]]
+) -> str:
+    picture = base64.b64encode(render(drawn(draw), "png")).decode()
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
+    return templates.get_template("explanation.html").render(
+        headline=headline, picture=picture, row=row, rows=rows
+    )

@@ -9,7 +9,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from xbottleneck.base.names import printable
+from xbottleneck.base.text import printable
 
 
 @dataclass(frozen=True)

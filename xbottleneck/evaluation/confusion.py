@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xbottleneck.base.names import printable
-from xbottleneck.base.text import table_text
+from xbottleneck.base.text import printable, table_text
 from xbottleneck.data.task import UNKNOWN_CLASS
 
 _MOST_PRINTED, _MOST_IN_JSON = 10, 200

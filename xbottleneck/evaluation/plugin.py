@@ -1,11 +1,65 @@
 """The metrics that suit every method, registered as any plugin's are."""
 
 import functools
+from collections.abc import Callable
 
+import numpy as np
+from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
+
+from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.hookspecs import Register, hookimpl
-from xbottleneck.evaluation import label_metrics
-from xbottleneck.evaluation.metric import BuiltinMetric, register_all
-from xbottleneck.evaluation.trial import accuracy
+from xbottleneck.base.text import quote_all
+from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.evaluation.intervals import rate
+from xbottleneck.evaluation.trial import BaseTrial, BuiltinMetric, accuracy, register_all
+
+
+def exact_match(trial: BaseTrial) -> float:
+    """The share of inputs on which every known label is predicted rightly."""
+    right = (trial.task.decide(trial.logits) == trial.labels) | (trial.labels == UNKNOWN_CLASS)
+    return rate(right.all(1)[trial.known()])
+
+
+def label_f1(trial: BaseTrial) -> dict[str, float]:
+    """Each label's F1: the harmonic mean of its precision and its recall."""
+    return _each_label(trial, lambda truth, logits: f1_score(truth, logits > 0))
+
+
+def label_auc(trial: BaseTrial) -> dict[str, float]:
+    """Each label's area under the ROC curve."""
+    return _each_label(trial, roc_auc_score)
+
+
+def label_average_precision(trial: BaseTrial) -> dict[str, float]:
+    """Each label's average precision. Their mean is known as mAP."""
+    return _each_label(trial, average_precision_score)
+
+
+def _each_label(
+    trial: BaseTrial, score: Callable[[np.ndarray, np.ndarray], float]
+) -> dict[str, float]:
+    return {
+        name: float(score(truth, logits)) for name, (truth, logits) in trial.once(_varying).items()
+    }
+
+
+def _varying(trial: BaseTrial) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The known truths and the logits of each label that is both present and absent."""
+    trial.known()
+    found = {}
+    for name, truth, logits in zip(
+        trial.model.classes, trial.labels.numpy().T, trial.logits.numpy().T, strict=True
+    ):
+        if (truth == 0).any() and (truth == 1).any():
+            found[name] = truth[truth != UNKNOWN_CLASS], logits[truth != UNKNOWN_CLASS]
+    if not found:
+        raise NotApplicable("no label is both present and absent in this split")
+    if constant := [name for name in trial.model.classes if name not in found]:
+        trial.notes.append(
+            f"The means over labels leave out {quote_all(constant)}: a label must be known to be "
+            "present in one input of this split, and absent in another."
+        )
+    return found
 
 
 @hookimpl
@@ -15,8 +69,8 @@ def register_metrics(register: Register) -> None:
     register_all(
         register,
         BuiltinMetric(accuracy, "the class, or each label, is predicted rightly", ("classes",)),
-        of_labels(label_metrics.exact_match, "all of an input's labels are predicted rightly"),
-        per_label(label_metrics.label_f1, "F1, mean over labels"),
-        per_label(label_metrics.label_auc, "ROC AUC, mean over labels"),
-        per_label(label_metrics.label_average_precision, "average precision, mean over labels"),
+        of_labels(exact_match, "all of an input's labels are predicted rightly"),
+        per_label(label_f1, "F1, mean over labels"),
+        per_label(label_auc, "ROC AUC, mean over labels"),
+        per_label(label_average_precision, "average precision, mean over labels"),
     )

@@ -1,29 +1,52 @@
-"""A study's finished runs on disk, a file each, so that an interruption loses one at most."""
+"""A study's runs: a file each, so that an interruption loses one at most; and their summaries."""
 
 import dataclasses
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from xbottleneck.base import parallel
-from xbottleneck.base.errors import StorageError, first_line
-from xbottleneck.base.files import write_file
-from xbottleneck.base.limits import parse_json
-from xbottleneck.base.outputs import Output
+from xbottleneck.base.errors import StorageError, first_line, parse_json
+from xbottleneck.base.files import Output, write_file
 from xbottleneck.base.progress import say
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.version import __version__
 from xbottleneck.data.dataset import Data
 from xbottleneck.display.markdown import Table, records_csv, tables_markdown
-from xbottleneck.evaluation.study import Study
+from xbottleneck.evaluation.intervals import Estimate, mean
 
 Record = dict[str, Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Study:
+    """A finished study. It prints as its tables, in Markdown.
+
+    Attributes:
+        runs: Each run's settings and results. ``pandas.DataFrame(study.runs)`` makes a table.
+        tables: The summaries over seeds.
+        files: What was written: the tables, the runs as CSV, and any pictures.
+    """
+
+    runs: list[dict[str, Any]]
+    tables: list[Table]
+    files: list[Path]
+
+    def to_dict(self) -> dict[str, Any]:
+        tables = {table.title: table.rows for table in self.tables}
+        return {"runs": self.runs, "tables": tables, "files": list(map(str, self.files))}
+
+    def __repr__(self) -> str:
+        return tables_markdown(self.tables)
+
+    _repr_markdown_ = __repr__
 
 
 def digest(value: object) -> str:
@@ -104,3 +127,25 @@ class RunFolder:
 
     def write(self, name: str, text: str) -> Path:
         return self.outputs[name].write_text(text)
+
+
+def where(runs: Iterable[Record], **settings: Any) -> list[Record]:
+    return [run for run in runs if all(run.get(n) == value for n, value in settings.items())]
+
+
+def distinct(runs: Iterable[Record], *names: str) -> list[Record]:
+    """The combinations of some settings, in the order that they first occur."""
+    found = dict.fromkeys(tuple(run[name] for name in names) for run in runs)
+    return [dict(zip(names, values, strict=True)) for values in found]
+
+
+def cell(
+    runs: Sequence[Record], name: str, digits: int = 2, scale: float = 1.0, interval: bool = False
+) -> str:
+    """The mean over seeds; with ``interval``, ± half of its 95% interval."""
+    values = [run[name] for run in runs if run.get(name) is not None]
+    if not values:
+        return ""
+    value = mean(values)
+    shown = [value, value.high - value] if interval and isinstance(value, Estimate) else [value]
+    return " ± ".join(f"{scale * part:.{digits}f}" for part in shown)

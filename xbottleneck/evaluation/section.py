@@ -1,28 +1,66 @@
 """What a method contributes to a report."""
 
+import base64
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.wrapped import WrappedModel
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from xbottleneck.backbone.classifier import FrozenClassifier, WrappedModel
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.seeding import sample
-from xbottleneck.base.text import percent
+from xbottleneck.base.text import as_truth, percent
 from xbottleneck.data.dataset import Data, some_rows
+from xbottleneck.data.inputs import decode_picture, encode_picture
+from xbottleneck.data.schema import Concept
 from xbottleneck.data.splits import split_named
-from xbottleneck.display.page import Headline
 from xbottleneck.evaluation.confusion import LabelCounts
-from xbottleneck.evaluation.image_history import describe_history
-from xbottleneck.evaluation.results import Evaluation
-from xbottleneck.evaluation.scoring import HELD_OUT
+from xbottleneck.evaluation.results import HELD_OUT, Evaluation, describe_history
 from xbottleneck.features.cache import CacheLike
+
+_MAP_SIDE = 112
 
 # In standard deviations: guessing does this well once in a hundred. A model that does not is called
 # no better than guessing only if a perfect one would have been twice as far from it.
 _BEYOND_CHANCE = 2.33
 _ENOUGH = 2 * _BEYOND_CHANCE
+
+
+class Headline(NamedTuple):
+    """A large figure at the top of the overview. ``images`` says which it was measured on."""
+
+    value: str
+    title: str
+    remark: str
+    images: str = ""
+
+
+def map_uri(heat: Tensor | np.ndarray, side: int = _MAP_SIDE) -> str:
+    """An H×W map in 0..1, as a grey picture."""
+    return picture_uri(Image.fromarray(np.rint(255 * np.asarray(heat)).astype(np.uint8)), side)
+
+
+def picture_uri(picture: Image.Image, side: int = 384) -> str:
+    """With no side over ``side``."""
+    picture = picture.copy()
+    picture.thumbnail((side, side))
+    content = encode_picture(picture, 80)
+    return f"data:{decode_picture(content).get_format_mimetype()};base64,{packed(content)}"
+
+
+def packed(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def describe(concept: Concept) -> dict[str, Any]:
+    """A concept, as the pages' scripts take it."""
+    yes = next((at for at, v in enumerate(concept.choices) if as_truth(v) == 1), None)
+    about = {"name": concept.name, "group": concept.group, "values": concept.choices}
+    return about | {"yes": yes if concept.is_yes_no else None}
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
-"""What the trials of every method share. A trial is a model on one split, as a metric sees it."""
+"""What a metric is, and the trial that it is given: a model on one split."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from torch import Tensor
 
 from xbottleneck.base.errors import NotApplicable
+from xbottleneck.base.hookspecs import Register
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, Task, columns
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
@@ -18,6 +21,8 @@ _ONE_CLASS = (
     "This split has only one class, so accuracy is just that class's recall. It cannot tell a "
     "good model from one that always names that class."
 )
+
+T_contra = TypeVar("T_contra", contravariant=True)
 
 
 class BaseTrial(ABC):
@@ -101,3 +106,39 @@ class BaseTrial(ABC):
 def accuracy(trial: BaseTrial) -> float:
     """The share of inputs whose class is predicted rightly; with many labels, of all labels."""
     return trial.accuracy_of(trial.task.decide(trial.logits))
+
+
+class Metric(Protocol[T_contra]):
+    """What a metric's factory returns: a callable on a `Trial`, a `DebateTrial` or a `MapTrial`.
+
+    Its optional attributes are ``description``, ``models``, ``default``, ``control``,
+    ``controlled``, ``higher_wins`` and ``many_labels``. It raises `NotApplicable` where it has no
+    meaning.
+    """
+
+    def __call__(self, trial: T_contra, /) -> float | Mapping[str, float] | Tensor:
+        """A number, or one for each concept; for maps, one for each image."""
+        ...
+
+
+@dataclass(frozen=True)
+class BuiltinMetric:
+    """A function with the attributes of a `Metric`. It registers under the function's name."""
+
+    measure: Callable[[Any], Any]
+    description: str
+    models: tuple[str, ...] = ("concepts",)
+    controlled: bool = False
+    default: bool = True
+    higher_wins: bool | None = None
+    control: Callable[[Any], float] | None = None
+    many_labels: bool = True
+    per_label: bool = False
+
+    def __call__(self, trial: Any) -> Any:
+        return self.measure(trial)
+
+
+def register_all(register: Register, *metrics: BuiltinMetric) -> None:
+    for metric in metrics:
+        register(metric.measure.__name__, functools.partial(replace, metric))

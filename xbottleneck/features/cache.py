@@ -1,14 +1,30 @@
-"""Where the cache is, how large it is, and how to empty it."""
+"""Features on disk, so that a frozen backbone sees each image once and memory is no limit.
 
+A folder for each backbone and preprocessing holds shards of rows, and each row is filed under its
+input's stamp. A changed file therefore costs one row, and an interrupted run keeps its shards.
+"""
+
+import hashlib
+import math
 import os
 import re
 import shutil
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from xbottleneck.backbone.probing import same_output
 from xbottleneck.base import parallel
-from xbottleneck.base.errors import StorageError, UsageError, first_line
-from xbottleneck.base.names import as_number
+from xbottleneck.base.errors import StorageError, UsageError, first_line, warn
+from xbottleneck.base.files import replacing_file
+from xbottleneck.base.text import as_number
 
 CacheLike = bool | str | os.PathLike[str]
 
@@ -16,6 +32,11 @@ KINDS = ("features", "logits", "maps", "maps-and-logits", "checkpoints")
 
 
 LIMIT, _GIGABYTES = "XBOTTLENECK_CACHE_GB", 20
+
+_MOST_BYTES_IN_MEMORY = 2**24
+
+# Raise this whenever decoding or preprocessing changes what an image becomes.
+VERSION = 3
 
 
 def cache_root(cache: CacheLike) -> Path | None:
@@ -80,3 +101,122 @@ def make_room(root: Path) -> None:
         if excess > 0:
             file.unlink(missing_ok=True)
             excess -= size
+
+
+def mapped(shape: Sequence[int], dtype: torch.dtype, folder: Path | None) -> Tensor:
+    """An empty tensor. A large one is mapped from a nameless file, which goes when it does."""
+    size = math.prod(shape) * dtype.itemsize
+    if folder is not None and size > _MOST_BYTES_IN_MEMORY:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as file:
+                # Writing to a mapped page that the disk has no room for would kill the process.
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), 0, size)
+                content = np.memmap(file, np.uint8, "w+", shape=size)
+            return torch.from_numpy(content).view(dtype).view(*shape)
+        except OSError as error:
+            warn(
+                f"{size / 1e6:,.0f} MB of features cannot be mapped from {folder} "
+                f"({first_line(error)}), so they are held in memory."
+            )
+    return torch.empty(*shape, dtype=dtype)
+
+
+def _row_key(stamp: bytes) -> bytes:
+    return hashlib.sha256(stamp).digest()[:16]
+
+
+class FeatureCache:
+    """The rows of one model.
+
+    Args:
+        identity: Names the model, and with that its folder.
+        probe: Its output for a fixed input, since equal weights can still compute different things.
+        tolerance: By how much that may differ from a shard's own.
+    """
+
+    def __init__(
+        self, root: Path, kind: str, identity: str, probe: Tensor, tolerance: float
+    ) -> None:
+        self._folder = root / kind / hashlib.sha256(identity.encode()).hexdigest()[:32]
+        self._probe, self._tolerance, self._writable = probe, tolerance, True
+
+    def read(self, keys: Sequence[bytes]) -> Iterator[tuple[list[int], Tensor]]:
+        """Positions in ``keys`` that are cached, with their rows, a shard at a time."""
+        wanted: dict[bytes, list[int]] = {}
+        for position, row in enumerate(keys):
+            wanted.setdefault(row, []).append(position)
+        for file in sorted(self._folder.glob("*.safetensors")):
+            try:
+                with safe_open(file, "pt") as shard:
+                    stored = [bytes(row) for row in shard.get_tensor("keys").numpy()]
+                    hits = [index for index, row in enumerate(stored) if row in wanted]
+                    probe = shard.get_tensor("probe")
+                    if not hits or not same_output(probe, self._probe, self._tolerance):
+                        continue
+                    features = shard.get_tensor("features")
+            except (OSError, SafetensorError):
+                continue  # a damaged shard's rows are computed again
+            if file.stem == _shard_name(stored, features):
+                with suppress(OSError):
+                    os.utime(file)  # its time says when it was last used
+                pairs = [(p, index) for index in hits for p in wanted.pop(stored[index], [])]
+                yield [p for p, _ in pairs], features[[index for _, index in pairs]]
+
+    def write(self, keys: Sequence[bytes], features: Tensor) -> None:
+        if not self._writable:
+            return
+        packed = np.frombuffer(b"".join(keys), dtype=np.uint8).reshape(len(keys), -1)
+        shard = {"keys": torch.tensor(packed), "features": features, "probe": self._probe}
+        try:
+            with replacing_file(
+                self._folder / f"{_shard_name(keys, features)}.safetensors"
+            ) as draft:
+                draft.write_bytes(save({name: t.contiguous() for name, t in shard.items()}))
+            make_room(self._folder.parents[1])
+        except OSError as error:
+            self._writable = False
+            warn(
+                f"Features cannot be cached in {self._folder} ({first_line(error)}), so the next "
+                "run will compute them again. Set XBOTTLENECK_CACHE to a folder with room."
+            )
+
+
+def _shard_name(keys: Sequence[bytes], features: Tensor) -> str:
+    """Named by content, so that the name is also a checksum."""
+    return hashlib.sha256(b"".join(keys) + features.numpy().tobytes()).hexdigest()[:32]
+
+
+def through_cache(
+    store: FeatureCache | None,
+    stamp: Callable[[int], bytes],
+    count: int,
+    compute: Callable[[Tensor], Generator[Tensor, None, None]],
+    shard_rows: int,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Positions below ``count`` with their values, by shard: first those cached, then the rest.
+
+    Only the first process reads and writes the cache, so the others need not share its disk.
+
+    Args:
+        stamp: From a position to bytes that change whenever its input does.
+        compute: From some positions to their values, a batch at a time.
+    """
+    store, keys = store if parallel.rank() == 0 else None, list[bytes]()
+    parallel.from_first(lambda: keys.extend(_row_key(stamp(at)) for at in range(count) if store))
+    is_new, found = torch.ones(count, dtype=torch.bool), store.read(keys) if store else iter(())
+    while hit := parallel.from_first(lambda: next(found, None)):
+        is_new[hit[0]] = False
+        yield torch.tensor(hit[0]), hit[1]
+    todo, waiting = is_new.nonzero().flatten(), list[Tensor]()
+    with closing(compute(todo)) as batches:
+        for batch in batches:
+            waiting.append(batch)
+            while 0 < (size := min(shard_rows, len(todo))) <= sum(map(len, waiting)):
+                values = torch.cat(waiting)
+                waiting = [values[size:]]
+                if store:
+                    store.write([keys[at] for at in todo[:size].tolist()], values[:size])
+                yield todo[:size], values[:size]
+                todo = todo[size:]

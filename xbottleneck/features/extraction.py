@@ -11,9 +11,14 @@ from xbottleneck.base.devices import tolerance
 from xbottleneck.base.errors import DataError
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.runner import Runner, Work
-from xbottleneck.features.cache import CacheLike, cache_root
-from xbottleneck.features.memory_map import mapped
-from xbottleneck.features.shards import VERSION, FeatureCache, through_cache
+from xbottleneck.features.cache import (
+    VERSION,
+    CacheLike,
+    FeatureCache,
+    cache_root,
+    mapped,
+    through_cache,
+)
 
 # Half the size of single precision, and unlike float16 it cannot overflow.
 MAP_TYPE = torch.bfloat16

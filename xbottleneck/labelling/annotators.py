@@ -9,15 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.base import registry
-from xbottleneck.base.choices import ChoiceLike, choose, make
 from xbottleneck.base.errors import PluginError, blaming
-from xbottleneck.base.names import quote, shape_text
+from xbottleneck.base.registry import ChoiceLike, choose, make
+from xbottleneck.base.text import quote, shape_text
 from xbottleneck.data.inputs import Inputs
-from xbottleneck.data.schema import Concepts
-from xbottleneck.data.slots import SlotLayout
+from xbottleneck.data.schema import Concepts, SlotLayout
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.language.embeddings import Embedder
-from xbottleneck.language.image_text import SIGLIP, ImageText, ImageTextLike
+from xbottleneck.features.image_text import SIGLIP, Embedder, ImageText, ImageTextLike
 
 AnnotatorLike = ChoiceLike | ImageTextLike
 # A logit is _SHARPNESS times a standardised score. A yes/no concept is taken to be present from

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.base.seeding import sample
-from xbottleneck.data.slots import SlotLayout
+from xbottleneck.data.schema import SlotLayout
 
 _MOST_TEACHERS = 1000
 # Each pair is tried, and judged by leaving out one labelled image at a time.

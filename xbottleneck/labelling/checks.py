@@ -10,11 +10,9 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import printable, quote_all
-from xbottleneck.base.text import table_text
+from xbottleneck.base.text import printable, quote_all, table_text
 from xbottleneck.data.dataset import Data, require_data
-from xbottleneck.data.schema import Concepts
-from xbottleneck.data.slots import SlotLayout
+from xbottleneck.data.schema import Concepts, SlotLayout
 
 PASSED, FAILED, TOO_FEW, UNCHECKED = "passed", "failed", "too few to tell", "not checked"
 # A value is judged only with this many images that have it, and as many that do not.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.backbone import Backbone, Preprocessing
-from xbottleneck.backbone.wrapped import backbone_of
+from xbottleneck.backbone.classifier import backbone_of
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import sample

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.names import key, quote, quote_all, suggest, tidy
+from xbottleneck.base.text import key, quote, quote_all, suggest, tidy
 from xbottleneck.data.schema import Concept, Concepts, ConceptsLike, check_slot_count
 from xbottleneck.data.tables.formats import read_text
 

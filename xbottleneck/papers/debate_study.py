@@ -1,4 +1,4 @@
-"""The experiments of "Explaining Image Classification with Visual Debates", on both recipes."""
+"""The experiments of "Explaining Image Classification with Visual Debates", and a planted patch."""
 
 import dataclasses
 import functools
@@ -6,24 +6,51 @@ import itertools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from xbottleneck.api.evaluating import evaluate
-from xbottleneck.api.fitting import fit
-from xbottleneck.backbone.rebuild import require_known
-from xbottleneck.base.checks import check_choice, check_count
+from torch import Tensor, nn
+
+from xbottleneck.api.running import evaluate, fit
+from xbottleneck.api.storage import load, save
+from xbottleneck.backbone.building import create, require_known
+from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.base.devices import DeviceLike, on_device
-from xbottleneck.base.errors import DataError, UsageError, XBottleneckWarning
-from xbottleneck.base.names import key, quote
+from xbottleneck.base.errors import (
+    DataError,
+    IncompleteSaveWarning,
+    TrainingError,
+    UsageError,
+    XBottleneckWarning,
+    check_choice,
+    check_count,
+)
+from xbottleneck.base.seeding import seeded
+from xbottleneck.base.text import key, quote
 from xbottleneck.concepts.loss import RECIPES
+from xbottleneck.concepts.model import ConceptModel, wrap_classifier
 from xbottleneck.data.dataset import Data, require_data
-from xbottleneck.debate.wrapping import wrap_with_debate
+from xbottleneck.data.inputs import ImageArrays
+from xbottleneck.datasets.generated import planted
+from xbottleneck.debate.model import Debater, wrap_with_debate
 from xbottleneck.display.markdown import Table
-from xbottleneck.evaluation.runs import Record, RunFolder, digest, identity, subset
-from xbottleneck.evaluation.study import Study
+from xbottleneck.evaluation.runs import (
+    Record,
+    RunFolder,
+    Study,
+    cell,
+    digest,
+    distinct,
+    identity,
+    subset,
+    where,
+)
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.papers.classifiers import trained_classifier
 from xbottleneck.papers.defaults import BACKBONES, ROUNDS
-from xbottleneck.papers.summaries import cell, distinct, where
+from xbottleneck.saliency.comparing import compare
+from xbottleneck.saliency.comparison import Comparison
+
+_WIDTHS = (16, 32, 32, 64, 64, 64, 64)
 
 _USUAL = {"distance": "euclidean", "codebook_size": 256, "committed": True}
 _SWEEPS: dict[str, list[object]] = {
@@ -38,6 +65,55 @@ _PUBLISHED = {
     "afhq": ((0.89, 0.91, 0.94), (0.81, 0.90, 0.97), (0.54, 0.60, 0.62)),
 }
 _CLASSIFIER_EPOCHS = {"mnist": 3, "shapes": 6}
+
+_SIZE, _LEAST_ACCURACY = 64, 0.9
+
+
+def plain_cnn(channels: int) -> nn.Module:
+    """Seven 3×3 convolutions with batch norm, pooled after the first, the third and the fifth."""
+    layers: list[nn.Module] = []
+    for index, (before, after) in enumerate(zip((channels, *_WIDTHS), _WIDTHS, strict=False)):
+        layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.BatchNorm2d(after)]
+        layers += [nn.ReLU(), nn.MaxPool2d(2)] if index in (0, 2, 4) else [nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def train_whole(
+    net: nn.Module, data: Data, size: int, rate: float, **settings: Any
+) -> ConceptModel:
+    """Wrap a network and train all of it at one rate, on uncropped and unaugmented images."""
+    model = wrap_classifier(net, input_size=size, preprocessing={"crop_pct": 1.0})
+    settings |= {"learning_rate": rate, "backbone_learning_rate": rate}
+    fit(model, data, finetune=True, augment=False, cache=False, **settings)
+    return model
+
+
+def trained_classifier(
+    data: Data, backbone: str, epochs: int, folder: Path, progress: bool
+) -> ConceptModel:
+    """A classifier trained from nothing, or the one that an earlier run left in ``folder``.
+
+    Args:
+        backbone: ``"plain"`` for `plain_cnn`, or a timm model's name.
+    """
+    first = data.inputs[0]
+    if isinstance(first, Tensor):
+        channels, size = first.shape[0], first.shape[-1]
+    else:
+        is_grey = isinstance(data.inputs, ImageArrays) and first.mode == "L"
+        channels, size = 1 if is_grey else 3, 32 if max(first.size) <= 64 else 128
+    with seeded(0):
+        net = (
+            plain_cnn(channels)
+            if backbone == "plain"
+            else create(backbone, pretrained=False, size=size, in_chans=channels)
+        )
+    if folder.exists():
+        return load(folder, backbone=net)
+    model = train_whole(net, data, size, 3e-3, epochs=epochs, batch_size=64, progress=progress)
+    with warnings.catch_warnings(action="ignore", category=IncompleteSaveWarning):
+        save(model, folder)
+    return model
 
 
 @on_device
@@ -177,3 +253,52 @@ def _sweep_table(runs: list[Record]) -> Table:
         figures = [cell(seeds, "faithfulness", 3, interval=True), *(cell(seeds, n) for n in shown)]
         rows.append([*map(str, setting.values()), *figures])
     return Table("Sweeps on {data}, {backbone}, {rounds} rounds".format(**runs[0]), rows)
+
+
+@on_device
+def compare_on_shortcut(
+    backbone: str = "test_resnet",
+    *,
+    epochs: int = 4,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    device: DeviceLike = "auto",
+    **settings: Any,
+) -> Comparison:
+    """Train a classifier on `datasets.planted`, fit its debate, and see who finds the patch.
+
+    Nothing else in those images tells the class, so an accurate classifier must use the patch.
+
+    Args:
+        backbone: A timm name. It is trained from nothing, at 64 px.
+        epochs: Of that training. A transformer needs about 12.
+        settings: For `compare`, as are the other arguments.
+    """
+    data = planted(3000, size=_SIZE)
+    folder = None if out is None else Path(out).expanduser() / digest([backbone, epochs, seed])
+    if folder is not None and folder.exists():
+        debater = load(folder)
+    else:
+        debater = _trained(backbone, data, epochs, seed, progress)
+        if folder is not None:
+            save(debater, folder, examples=0)
+    assert data.boxes is not None
+    test = data.rows("test")
+    marked = dataclasses.replace(data, splits={"test": test[data.boxes[test].isfinite().all(1)]})
+    return compare({backbone: debater}, marked, seed=seed, out=out, progress=progress, **settings)
+
+
+def _trained(backbone: str, data: Data, epochs: int, seed: int, progress: bool) -> Debater:
+    with seeded(seed):
+        net = create(backbone, pretrained=False, size=_SIZE)
+    rate = 3e-3 if has_batch_norm(net) else 1e-3
+    model = train_whole(net, data, _SIZE, rate, epochs=epochs, seed=seed, progress=progress)
+    if (accuracy := model.validation["accuracy"]) < _LEAST_ACCURACY:
+        raise TrainingError(
+            f"The classifier is right on only {accuracy:.0%}, so it has not learnt the patch and "
+            "there is no known answer. Raise epochs."
+        )
+    debater = wrap_with_debate(model)
+    fit(debater, data, seed=seed, cache=False, progress=progress)
+    return debater

@@ -9,33 +9,26 @@ from torch import Tensor, nn
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.base import parallel
-from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.devices import DeviceLike, device_of, placed
-from xbottleneck.base.errors import DataError, UsageError, warn
-from xbottleneck.base.names import quote_all, without_paths
+from xbottleneck.base.errors import DataError, UsageError, check_count, check_seed, warn
 from xbottleneck.base.progress import progress_bar
+from xbottleneck.base.text import quote_all, without_paths
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data, image_shape
 from xbottleneck.data.images import without_example
 from xbottleneck.data.task import task_of
-from xbottleneck.evaluation.image_history import ImageHistory
+from xbottleneck.evaluation.results import ImageHistory
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.language.embeddings import Embedder
-from xbottleneck.language.image_text import SIGLIP, ImageTextLike, has_transformers
-from xbottleneck.patterns.album import ImageSource
+from xbottleneck.features.image_text import SIGLIP, Embedder, ImageTextLike, has_transformers
+from xbottleneck.patterns.cells import CellReader, drops
+from xbottleneck.patterns.classifier import BareClassifier, ClassLike, match_labels, name_and_choose
 from xbottleneck.patterns.dictionary import Dictionary
-from xbottleneck.patterns.effects import drops
-from xbottleneck.patterns.findings import EXAMPLES, ClassPatterns
-from xbottleneck.patterns.labels import ClassLike, match_labels, name_and_choose
+from xbottleneck.patterns.examples import ImageSource
 from xbottleneck.patterns.model import Audit, AuditedData
-from xbottleneck.patterns.naming import guess_names
-from xbottleneck.patterns.places import CellReader
-from xbottleneck.patterns.protocol import BareClassifier
-from xbottleneck.patterns.record import Record
-from xbottleneck.patterns.results import Example, Pattern
-from xbottleneck.patterns.survey import survey
+from xbottleneck.patterns.naming import VOCABULARY, guess_names
+from xbottleneck.patterns.results import Example, Pattern, Record
+from xbottleneck.patterns.search import EXAMPLES, ClassPatterns, survey
 from xbottleneck.patterns.suspects import rank_suspects
-from xbottleneck.patterns.vocabulary import VOCABULARY
 from xbottleneck.setup_check.check import check_classifier
 
 _TRIALS = 3

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.patterns.places import Cells
+from xbottleneck.patterns.cells import Cells
 
 _LEAST_OTHERS = 8
 # With too few other images, a pattern counts as neither shared with them nor new.

@@ -1,6 +1,9 @@
-"""An audit, as users and the rest of the library see it."""
+"""An audit: what it holds, and what can be asked of it."""
+
+from __future__ import annotations
 
 import functools
+import json
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -12,37 +15,93 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.setup import Setup
-from xbottleneck.backbone.wrapped import CropFiles, Saveable, Saved
-from xbottleneck.base.checks import check_seed
+from xbottleneck.backbone.classifier import CropFiles, FrozenClassifier, Saveable, Saved
+from xbottleneck.backbone.declaration import Setup
 from xbottleneck.base.devices import DeviceLike, placed
-from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.names import quote, without_paths
+from xbottleneck.base.errors import DataError, UsageError, check_seed, first_line, parse_json
+from xbottleneck.base.seeding import sample
+from xbottleneck.base.text import quote, repeated, without_paths
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, find_class
 from xbottleneck.display import canvas
-from xbottleneck.display.notebook import notebook_html
-from xbottleneck.evaluation.image_history import ImageHistory
+from xbottleneck.display.canvas import notebook_html
+from xbottleneck.evaluation.results import ImageHistory
 from xbottleneck.evaluation.runs import digest
 from xbottleneck.evaluation.section import ReportRequest, Section
-from xbottleneck.patterns import plots, repairing, text
-from xbottleneck.patterns.album import ImageSource, KeptCrops
-from xbottleneck.patterns.contrast import contrast
+from xbottleneck.patterns import display, repair
+from xbottleneck.patterns.cells import CellReader
+from xbottleneck.patterns.classifier import BareClassifier, ClassLike
 from xbottleneck.patterns.dictionary import Dictionary
-from xbottleneck.patterns.findings import Spot
-from xbottleneck.patterns.labels import ClassLike
-from xbottleneck.patterns.marks import read_marks
-from xbottleneck.patterns.protocol import BareClassifier
-from xbottleneck.patterns.record import Record
-from xbottleneck.patterns.repaired import Repaired
-from xbottleneck.patterns.report import AuditSection
-from xbottleneck.patterns.results import ConfusedPair, Contrast, Example, Pattern
+from xbottleneck.patterns.examples import ImageSource, KeptCrops
+from xbottleneck.patterns.repair import Repaired
+from xbottleneck.patterns.report import MARKS_FORMAT, MARKS_VERSION, AuditSection
+from xbottleneck.patterns.results import ConfusedPair, Contrast, Example, Pattern, Reason, Record
+from xbottleneck.patterns.search import Spot, shares_of
 from xbottleneck.patterns.whole_images import KeptImages
 from xbottleneck.setup_check.labels import with_own_names
 
+_IMAGES = 24
+
+
 _MOST_CONFUSIONS = 5
+
+
+def contrast(audit: Audit, image_source: ImageSource, first: int, second: int) -> Contrast:
+    names, record = (audit.classes[first], audit.classes[second]), audit.record
+    if audit.many_labels or first == second:
+        raise UsageError("A contrast needs two different classes that exclude each other.")
+    if not (audit[first] or audit[second]):
+        raise UsageError(f"Neither {quote(names[0])} nor {quote(names[1])} was audited.")
+    reader = CellReader(audit.classifier, image_source.inputs, _IMAGES, audit.dictionary.mean)
+
+    def reasons(rows: Tensor, target: int, rival: int) -> list[Reason]:
+        rows = sample(rows[torch.isin(rows, image_source.inputs.available())], _IMAGES, 0)
+        if not len(rows):
+            return []
+        ids, weights = shares_of(reader.read_all(rows, target, rival), audit.dictionary, target)
+        means = weights.sum(1).mean(0) / (1 + audit.classifier.has_one_logit)
+        found = [Reason(audit.patterns[at], float(w)) for at, w in zip(ids, means, strict=True)]
+        return sorted((one for one in found if one.weight > 0), key=lambda one: -one.weight)
+
+    result = Contrast(names, {}, {}, {})
+    for name, own, other in ((names[0], first, second), (names[1], second, first)):
+        rows = record.rows[record.classes[record.rows] == own]
+        wrong = rows[record.decisions[rows] == other]
+        result.telling[name] = reasons(rows[record.decisions[rows] == own], own, other)
+        result.mistakes[name], result.behind[name] = wrong.tolist(), reasons(wrong, other, own)
+    return result
+
+
+def read_marks(audit: Audit, path: Path) -> list[Pattern]:
+    """Give the audit the file's names. Returns the patterns that it marks as irrelevant."""
+    try:
+        content = parse_json(path.read_bytes())
+        is_ours = content["format"] == MARKS_FORMAT and content["version"] <= MARKS_VERSION
+        marks = [(one["id"], one["name"], one["irrelevant"]) for one in content["patterns"]]
+        is_same = content["audit"] == audit.identity
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(
+            f"{path} is not a file of patterns from a report: {first_line(error)}."
+        ) from error
+    if not is_ours:
+        raise DataError(f"{path} is not in a format that this version reads. Upgrade xbottleneck.")
+    if not is_same:
+        raise DataError(f"{path} is about another audit. Load the one that its report came from.")
+    for index, name, is_irrelevant in marks:
+        if not isinstance(is_irrelevant, bool):
+            raise DataError(
+                f'{path}: pattern {quote(index)} has "irrelevant": {json.dumps(is_irrelevant)}. '
+                "Write true or false, with no quotation marks."
+            )
+        if not isinstance(name, str | None):
+            raise DataError(f'{path}: the "name" of pattern {quote(index)} must be text.')
+    if twice := repeated(str(index) for index, _, _ in marks):
+        raise DataError(f"{path} has pattern {quote(twice)} twice. Keep one.")
+    for index, name, _ in marks:
+        if name:
+            audit.pattern(index).name = name
+    return [audit.pattern(index) for index, _, is_irrelevant in marks if is_irrelevant]
 
 
 class AuditedData(NamedTuple):
@@ -282,7 +341,7 @@ class Audit(Saveable):
         data = None if data is None else as_data(data, "train", progress=progress)
         data = data and with_own_names(data.read_by(self.backbone), self.classes)
         with torch.inference_mode(False):
-            return repairing.remove(self, chosen, data, refit, check_seed(seed), device, progress)
+            return repair.remove(self, chosen, data, refit, check_seed(seed), device, progress)
 
     def plot(
         self,
@@ -298,17 +357,19 @@ class Audit(Saveable):
             which: A class, or a list of patterns. By default the suspects, or else the largest.
             overwrite: Replace whatever is there, and not only an unedited output of this kind.
         """
-        return canvas.plot(functools.partial(plots.draw, audit=self, which=which), path, overwrite)
+        return canvas.plot(
+            functools.partial(display.draw, audit=self, which=which), path, overwrite
+        )
 
     def __repr__(self) -> str:
-        return text.audit_text(self)
+        return display.audit_text(self)
 
     def _repr_html_(self) -> str:
         draw, rows = (
-            functools.partial(plots.draw, audit=self),
-            text.pattern_rows(self.patterns[:200]),
+            functools.partial(display.draw, audit=self),
+            display.pattern_rows(self.patterns[:200]),
         )
-        return notebook_html(draw, text.headline(self), "pattern", rows)
+        return notebook_html(draw, display.headline(self), "pattern", rows)
 
     def section(self, request: ReportRequest) -> Section:
         return AuditSection(request, self)

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from xbottleneck.data.inputs import as_batch
-from xbottleneck.display.page import picture_uri
-from xbottleneck.evaluation.section import AccuracySection, ReportRequest
-from xbottleneck.patterns import marks, text
-from xbottleneck.patterns.findings import shares_of
-from xbottleneck.patterns.places import CellReader
+from xbottleneck.evaluation.section import AccuracySection, ReportRequest, picture_uri
+from xbottleneck.patterns import display
+from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.results import Pattern
+from xbottleneck.patterns.search import shares_of
 
 if TYPE_CHECKING:
     from xbottleneck.patterns.model import Audit
 
+# The file of marks that the page writes, and `Audit` reads.
+MARKS_FORMAT, MARKS_VERSION = "xbottleneck-patterns", 1
 # These keep the page small. A suspect is always shown, with all of its crops.
 _MOST_PATTERNS, _CROPS, _CROP_SIDE = 400, 4, 104
 _POINTED_OUT, _MOST_MEASURED = 3, 2000
@@ -41,21 +42,21 @@ class AuditSection(AccuracySection):
                 f"#pattern-{p.id}",
             )
             for p in suspects[:_POINTED_OUT]
-        ] + [(text.confusion(pair), "#confusions") for pair in confusions[:1]]
+        ] + [(display.confusion(pair), "#confusions") for pair in confusions[:1]]
         if audit.is_of(request.data):
             each = [audit.images_with(pattern)[:4] for pattern in suspects]
             self.wanted = [[row for rows in zip(*each, strict=False) for row in rows]]
             self.wanted.append([row for pair in confusions for row in pair.rows[:3]])
         self.overview |= {
-            "audit_remarks": text.remarks(audit),
+            "audit_remarks": display.remarks(audit),
             "suspect_count": len(suspects),
-            "confusions": [(text.confusion(pair), pair.behind) for pair in confusions],
+            "confusions": [(display.confusion(pair), pair.behind) for pair in confusions],
             "patterns_left_out": len(audit.patterns) - len(shown),
         }
         self.payload = {
             "audit": {
-                "format": marks.FORMAT,
-                "version": marks.VERSION,
+                "format": MARKS_FORMAT,
+                "version": MARKS_VERSION,
                 "audit": audit.identity,
             },
             "patterns": list(map(_pattern, sorted(shown, key=lambda pattern: -pattern.share))),
@@ -80,7 +81,7 @@ def _pattern(pattern: Pattern) -> dict[str, Any]:
         "id": pattern.id,
         "className": pattern.class_name,
         "title": pattern.title,
-        "facts": text.facts(pattern),
+        "facts": display.facts(pattern),
         "suspect": pattern.suspect,
         "crops": [picture_uri(example.image, _CROP_SIDE) for example in examples],
     }

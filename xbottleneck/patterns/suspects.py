@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from xbottleneck.patterns.clues import Clues
+from xbottleneck.patterns.naming import ARTEFACT, BACKGROUND, VOCABULARY
 from xbottleneck.patterns.results import Pattern
-from xbottleneck.patterns.vocabulary import ARTEFACT, BACKGROUND, VOCABULARY
 
 MOST_SUSPECTS = 10
 # A minor clue is not enough by itself.

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xbottleneck.data.inputs import Inputs, Item, digest
-from xbottleneck.data.pictures import decode_picture
+from xbottleneck.data.inputs import Inputs, Item, decode_picture, digest
 
 
 class KeptImages(Inputs):

@@ -9,20 +9,19 @@ import torch
 from PIL import Image
 from torch import nn
 
-from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.devices import DeviceLike
-from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import tidy
+from xbottleneck.base.errors import UsageError, check_count, check_seed
+from xbottleneck.base.text import tidy
 from xbottleneck.data.alignment import align
 from xbottleneck.data.as_data import DataLike, as_data
-from xbottleneck.data.slots import SlotLayout
+from xbottleneck.data.schema import SlotLayout
 from xbottleneck.data.tables.corrections import corrections_layout
-from xbottleneck.display.page import describe, picture_uri
+from xbottleneck.evaluation.section import describe, picture_uri
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.labelling.choosing import choose_images
 from xbottleneck.labelling.wording import WordsLike, as_words
-from xbottleneck.reporting.page import truths
 from xbottleneck.reporting.rendering import page_output, render, storage_id
+from xbottleneck.reporting.report import truths
 
 _SIDE = 720
 

@@ -13,8 +13,8 @@ import jinja2
 import markupsafe
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import printable
-from xbottleneck.base.outputs import Output
+from xbottleneck.base.files import Output
+from xbottleneck.base.text import printable
 from xbottleneck.base.version import __version__
 from xbottleneck.data.dataset import Data
 

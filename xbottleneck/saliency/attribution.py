@@ -4,6 +4,7 @@ import itertools
 import os
 import zlib
 from collections.abc import Iterator
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base import parallel
-from xbottleneck.base.checks import check_seed
-from xbottleneck.base.choices import Choice, make
 from xbottleneck.base.devices import DeviceLike, choose_device, device_of
 from xbottleneck.base.errors import (
     DataError,
@@ -23,20 +23,90 @@ from xbottleneck.base.errors import (
     PluginError,
     UsageError,
     blaming,
+    check_seed,
     warn,
 )
-from xbottleneck.base.names import quote
+from xbottleneck.base.registry import Choice, make
+from xbottleneck.base.seeding import sample
+from xbottleneck.base.text import as_truth, key, quote, shape_text, suggest
+from xbottleneck.data.dataset import Data
 from xbottleneck.data.images import list_images
-from xbottleneck.data.inputs import as_batch, as_item, as_tensor
-from xbottleneck.data.pictures import as_picture, crop_box
-from xbottleneck.saliency.baselines import as_baselines
-from xbottleneck.saliency.contrast import Contrast
-from xbottleneck.saliency.gradients import at_once
-from xbottleneck.saliency.request import CheckedMaps, Explainer, Request, Shares
+from xbottleneck.data.inputs import as_batch, as_item, as_picture, as_tensor, blurred, crop_box
+from xbottleneck.saliency.methods import at_once
+from xbottleneck.saliency.request import CheckedMaps, Contrast, Explainer, Request, Shares
 from xbottleneck.saliency.results import Attribution, Maps
-from xbottleneck.saliency.targets import choose_targets, names_of
+
+_FROM_DATA = 16
 
 _ROUNDING = "Rounding may be the cause: try the model in float32, without autocast."
+
+
+def as_baselines(given: Any, x: Tensor, backbone: Backbone, seed: int) -> Tensor | None:
+    """B×R×C×H×W, as a view where inputs share them. A set is shared by every input."""
+    if given is None:
+        return None
+    if isinstance(given, Real):
+        given = torch.full(x.shape[1:], float(given))
+    elif isinstance(given, str) and given == "blur":
+        return blurred(x)[:, None]
+    elif isinstance(given, Data):
+        rows = given.rows("train" if "train" in given.splits else "all")
+        given = given.read_by(backbone).inputs.batch(
+            sample(rows, _FROM_DATA, seed).tolist(), backbone.preprocessing
+        )
+    tensor = as_batch(given, backbone).detach().to(x)
+    tensor = tensor.clone() if tensor.is_inference() else tensor
+    if tensor.shape[-3:] != x.shape[1:] or tensor.ndim > 4 or not tensor.numel():
+        raise DataError(
+            f"The baseline is {shape_text(tensor.shape)}, but each input is "
+            f"{shape_text(x.shape[1:])}. Give one of that shape, or a stack of them."
+        )
+    if not tensor.isfinite().all():
+        raise DataError("There is a NaN or an infinity in the baseline.")
+    return tensor.expand(len(x), *tensor.shape[-4:-3] or (1,), -1, -1, -1)
+
+
+def choose_targets(
+    score: FrozenClassifier, x: Tensor, target: Any, rival: Any
+) -> tuple[Tensor, Tensor | None]:
+    """B targets, by default the highest scores other than the rivals'; and B rivals, or None."""
+    with torch.no_grad():
+        scores = torch.cat([score(part) for part in x.split(2 * at_once(x))])
+    if not scores.isfinite().all():
+        raise DataError("The model's output is NaN or infinite. Check the input.")
+    rivals = None if rival is None else _indices("rival", rival, score, scores)
+    if rivals is not None:
+        scores = scores.scatter(1, rivals[:, None], -torch.inf)
+    elif target is None and score.concept is not None and score.concept.is_yes_no:
+        target = "yes"
+    targets = scores.argmax(1) if target is None else _indices("target", target, score, scores)
+    if rivals is not None and (targets == rivals).any():
+        (name,) = names_of(score, rivals[targets == rivals][:1])
+        raise UsageError(f"{quote(name)} is both the target and the rival. They must differ.")
+    return targets, rivals
+
+
+def names_of(score: FrozenClassifier, indices: Tensor) -> list[str]:
+    return [score.names[at] if score.names else str(at) for at in indices.tolist()]
+
+
+def _indices(role: str, given: Any, score: FrozenClassifier, scores: Tensor) -> Tensor:
+    size, count = scores.shape
+    if score.concept is not None and score.concept.is_yes_no and not hasattr(given, "tolist"):
+        given = next((n for n in score.names if as_truth(n) == as_truth(str(given))), given)
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    listed = listed if isinstance(listed, list | tuple | range) else [listed] * size
+    if len(listed) != size:
+        raise UsageError(f"There are {len(listed)} {role}s for {size} inputs.")
+    places = {key(name): index for index, name in enumerate(score.names)}
+    indices = [places.get(key(one)) if isinstance(one, str) else one for one in listed]
+    for one, index in zip(listed, indices, strict=True):
+        if not isinstance(index, int) or not 0 <= index < count:
+            raise UsageError(
+                f"There is no {role} {quote(one)}; they run from 0 to {count - 1:,}."
+                f"{suggest(one, score.names) if isinstance(one, str) else ''}"
+            )
+    return torch.tensor(indices, dtype=torch.long, device=scores.device)
 
 
 def attribute(

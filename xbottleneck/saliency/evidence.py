@@ -12,7 +12,8 @@ from torch.nn import functional
 from xbottleneck.backbone import Backbone, spatial
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.saliency.balanced import Attended, Balanced
-from xbottleneck.saliency.streams import MOST_PREFIX_TOKENS
+
+MOST_PREFIX_TOKENS = 16
 
 _GRADIENT_VALUES_AT_ONCE = 2**20
 

@@ -3,23 +3,23 @@
 import functools
 
 from xbottleneck.base.hookspecs import Register, hookimpl
-from xbottleneck.evaluation.metric import BuiltinMetric, register_all
-from xbottleneck.saliency import controls, gradients, metrics
+from xbottleneck.evaluation.trial import BuiltinMetric, register_all
+from xbottleneck.saliency import methods, metrics
 from xbottleneck.saliency.libragrad import LibraGrad
-from xbottleneck.saliency.lime import Lime
+from xbottleneck.saliency.methods import Lime
 
 
 @hookimpl
 def register_explainers(register: Register) -> None:
-    register("gradcam", gradients.GradCam)
-    register("deeplift", gradients.DeepLift)
-    register("deepshap", gradients.DeepShap)
-    register("gradientshap", gradients.GradientShap)
-    register("integrated_gradients", gradients.IntegratedGradients)
+    register("gradcam", methods.GradCam)
+    register("deeplift", methods.DeepLift)
+    register("deepshap", methods.DeepShap)
+    register("gradientshap", methods.GradientShap)
+    register("integrated_gradients", methods.IntegratedGradients)
     register("libragrad", LibraGrad)
     register("lime", Lime)
-    register("random", controls.RandomMap)
-    register("centre", lambda: controls.centre)
+    register("random", methods.RandomMap)
+    register("centre", lambda: methods.centre)
 
 
 @hookimpl

@@ -5,16 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from xbottleneck.base.choices import Choice, make
 from xbottleneck.base.errors import MapWarning, UsageError
-from xbottleneck.base.names import quote
-from xbottleneck.base.text import percent
-from xbottleneck.display.page import map_uri
-from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.base.registry import Choice, make
+from xbottleneck.base.text import percent, quote
+from xbottleneck.evaluation.section import ReportRequest, Section, map_uri
 from xbottleneck.saliency.attribution import attribute
 from xbottleneck.saliency.comparing import compare
-from xbottleneck.saliency.plots import visible
-from xbottleneck.saliency.results import Maps
+from xbottleneck.saliency.results import Maps, visible
 
 _MOST_MEASURED = 20
 _CONTROL = Choice("random", {})

@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.sources.timm import imagenet_synsets
-from xbottleneck.base.names import key
 from xbottleneck.base.seeding import sample
-from xbottleneck.data.classes import are_unnamed
+from xbottleneck.base.text import key
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.data.task import UNKNOWN_CLASS, are_unnamed
 
 # For each of the data's classes, the index of its output.
 Order = tuple[int, ...]

@@ -1,30 +1,175 @@
-"""Running candidates on some rows, each pair once, and what batch norm makes of their inputs."""
+"""The set-ups that people usually train with, and running each on some rows, once."""
 
+import dataclasses
 import hashlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, cast
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.transforms import RandomResizedCrop
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.decoding import Decoding
-from xbottleneck.backbone.hooks import copy_of, hooked
-from xbottleneck.backbone.probing import evaluating
+from xbottleneck.backbone import Backbone, Pipeline, Preprocessing
+from xbottleneck.backbone.declaration import numbers_text
+from xbottleneck.backbone.preprocessing import IMAGE_FOLDER, IMAGENET_MEAN, IMAGENET_STD, Decoding
+from xbottleneck.backbone.probing import copy_of, evaluating, hooked
 from xbottleneck.base.devices import batch_size
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.progress import Bar
 from xbottleneck.base.seeding import seeded
 from xbottleneck.data.inputs import ImageFiles, Inputs, as_tensor, stacked
-from xbottleneck.setup_check.candidates import Candidate
+
+AXES = ("statistics", "size", "resize")
+_SIDES = (32, 64, 96, 128, 160, 192, 224, 256, 299, 320, 384, 448, 512)
+_RARE_SIDES = (28, 48, 80, 100, 112, 144, 150, 176, 200, 240, 288, 352, 416)
+_RESIZES = (("squash", 1.0), ("center", 0.875))
+# The least share of the area that torchvision's random crop keeps, and a milder one.
+_RANDOM_CROPS = (0.08, 0.5)
+_STATISTICS = ((IMAGENET_MEAN, IMAGENET_STD), (0.5, 0.5), (0.0, 1.0))
 
 _CHUNK = 16
 # Of each batch norm's channels, so many are watched.
 _CHANNELS = 64
 _PIXELS_KEPT = 64_000_000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run the model.
+
+    Attributes:
+        weights: The name of another set in the checkpoint, or None for those in the model.
+        random_crop: For a control that mimics training on random crops, their least area.
+    """
+
+    pipeline: Pipeline
+    decoding: Decoding
+    weights: str | None = None
+    random_crop: float | None = None
+
+    def changed(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, pipeline=self.pipeline.updated(fields))
+
+    @property
+    def flags(self) -> str:
+        """Its preprocessing, as a command takes it."""
+        plain = self.pipeline
+        if not isinstance(plain, Preprocessing):
+            return plain.name
+        flags = {"input-size": plain.input_size[1], "resize": plain.crop_mode}
+        flags |= (
+            {}
+            if plain.crop_pct == 1 and plain.crop_mode == "squash"
+            else {"crop-pct": plain.crop_pct}
+        )
+        flags |= {"interpolation": plain.interpolation}
+        flags |= {"mean": numbers_text(plain.mean), "std": numbers_text(plain.std)}
+        return " ".join(f"--{name} {value}" for name, value in flags.items())
+
+
+class Space:
+    """The candidates around a first one.
+
+    Args:
+        fixed: The fields of `Preprocessing` that may not change.
+        images: A few of the data's, for their own size and statistics.
+    """
+
+    def __init__(
+        self, first: Preprocessing, fixed: Collection[str], images: Sequence[Image.Image]
+    ) -> None:
+        self._first, self._fixed = first, set(fixed)
+        self._own_resize = _resize_of(first)
+        channels, self._shapes = first.input_size[0], {first.input_size}
+        self._shapes |= {(channels, side, side) for side in _SIDES}
+        if len({image.size for image in images}) == 1 and max(images[0].size) <= _SIDES[-1]:
+            self._shapes.add((channels, images[0].height, images[0].width))
+        self._rare_shapes = {(channels, side, side) for side in _RARE_SIDES}
+        plain = Preprocessing((channels, 64, 64), (0.0,), (1.0,), crop_mode="squash")
+        pixels = np.stack([plain.as_array(image) for image in images])
+        own = pixels.mean((0, 1, 2)).round(3), pixels.std((0, 1, 2)).round(3).clip(0.001)
+        self._rare_statistics = (own, (0.0, 1 / 255))
+
+    def _values(self, axis: str, with_rare: bool) -> list[dict[str, Any]]:
+        first = self._first
+        if axis == "size":
+            shapes = self._shapes | (self._rare_shapes if with_rare else set())
+            return [{"input_size": shape} for shape in sorted(shapes)]
+        if axis == "resize":
+            # torchvision's steps are bilinear. Pillow's own resize, and timm's steps, are bicubic.
+            resizes = [self._own_resize, *((*one, "bilinear") for one in _RESIZES)]
+            if with_rare:
+                resizes += [(*one, "bicubic") for one in _RESIZES]
+                resizes += [(mode, 1.0, "bilinear") for mode in ("center", "border")]
+            names = "crop_mode", "crop_pct", "interpolation"
+            return [dict(zip(names, one, strict=True)) for one in resizes]
+        pairs = [(first.mean, first.std), *_STATISTICS, *self._rare_statistics * with_rare]
+        return [{"mean": mean, "std": std} for mean, std in pairs]
+
+    def along(self, axis: str, start: Candidate, with_rare: bool) -> list[Candidate]:
+        """``start``, and the candidates that differ from it on one axis.
+
+        Large inputs are slow, so sizes go up by only two steps. Rare ones are tried only nearby.
+        """
+        values = self._values(axis, with_rare)
+        if axis == "size":
+            below = sum(one["input_size"] < start.pipeline.input_size for one in values)
+            values = values[max(below - 2, 0) * with_rare : below + 3]
+        free = ({n: value for n, value in one.items() if n not in self._fixed} for one in values)
+        return list(dict.fromkeys([start, *(start.changed(**one) for one in free)]))
+
+    def grid(self, start: Candidate) -> Iterator[Candidate]:
+        """Sizes and statistics together, since a mistake in one can hide the truth of the other."""
+        for one in self.along("size", start, False):
+            yield from self.along("statistics", one, False)
+
+    def _next_sizes(self, start: Candidate, down: int, up: int) -> list[Candidate]:
+        sizes = sorted(self.along("size", start, False), key=lambda one: one.pipeline.input_size)
+        return sizes[max(sizes.index(start) - down, 0) : sizes.index(start) + up + 1]
+
+    def around(self, start: Candidate) -> Iterator[Candidate]:
+        """Each resize at the next sizes, since a tighter crop can pass for a larger size."""
+        for one in self._next_sizes(start, 1, 1):
+            yield from self.along("resize", one, False)
+
+    def random_crops(self, start: Candidate) -> Iterator[Candidate]:
+        """Training on random crops leaves the statistics of a larger size than the model's own."""
+        for one in self._next_sizes(start, 2, 0):
+            whole = one.changed(crop_mode="squash", crop_pct=1.0)
+            yield from (dataclasses.replace(whole, random_crop=area) for area in _RANDOM_CROPS)
+
+    def is_usual(self, candidate: Candidate) -> bool:
+        """Whoever sets other statistics than the library's has left its way of resizing too."""
+        own, first = cast(Preprocessing, candidate.pipeline), self._first
+        is_common = _resize_of(own) in [(*one, "bilinear") for one in _RESIZES]
+        is_free = self._fixed.isdisjoint({"crop_mode", "crop_pct", "interpolation"})
+        if is_free and not is_common and (own.mean, own.std) != (first.mean, first.std):
+            return False
+        return all(
+            any(
+                candidate == candidate.changed(**{n: one[n] for n in one.keys() - self._fixed})
+                for one in self._values(axis, False)
+            )
+            for axis in AXES
+        )
+
+
+def _resize_of(plain: Preprocessing) -> tuple[str, float, str]:
+    return plain.crop_mode, plain.crop_pct, plain.interpolation
+
+
+def decodings(inputs: Inputs, first: Decoding, declared: Decoding) -> list[Decoding]:
+    """``first``, and the other ways in which loaders read these files."""
+    if not isinstance(inputs, ImageFiles) or not any(f.is_ambiguous for f in inputs.facts.values()):
+        return [first]
+    depths = (inputs.bit_depth, 16, IMAGE_FOLDER.bit_depth) if inputs.bit_depth else ()
+    others = [Decoding(mode, first.bit_depth) for mode in ("viewer", "pillow")]
+    others += [Decoding(first.mode, depth) for depth in depths]
+    return list(dict.fromkeys([first, *(inputs.stated.over(declared).over(n) for n in others)]))
 
 
 class Answer(NamedTuple):

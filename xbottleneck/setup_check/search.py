@@ -14,10 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.decoding import Decoding
-from xbottleneck.setup_check.candidates import AXES, Candidate, Space
+from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.setup_check.labels import Labels, Order
-from xbottleneck.setup_check.runs import Runs
+from xbottleneck.setup_check.runs import AXES, Candidate, Runs, Space
 
 # Every candidate is tried on the first number of images. Those still in doubt get the next.
 SAMPLES = (32, 96, 256)

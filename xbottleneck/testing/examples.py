@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.api.fitting import fit
+from xbottleneck.api.running import fit
 from xbottleneck.base.seeding import seeded
-from xbottleneck.concepts.model import ConceptModel
-from xbottleneck.concepts.wrapping import wrap_with_bottleneck
+from xbottleneck.concepts.model import ConceptModel, wrap_with_bottleneck
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Tensors
 from xbottleneck.data.load_tensors import load_tensors
-from xbottleneck.debate.model import Debater
-from xbottleneck.debate.wrapping import wrap_with_debate
+from xbottleneck.debate.model import Debater, wrap_with_debate
 
 SHAPE = (3, 24, 32)
 _QUIET: dict[str, Any] = {"cache": False, "progress": False}

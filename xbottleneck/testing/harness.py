@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.api.loading import load
-from xbottleneck.api.saving import save
+from xbottleneck.api.storage import load, save
 from xbottleneck.base import registry
 from xbottleneck.base.errors import PluginError, XBottleneckWarning, first_line
 from xbottleneck.base.seeding import seeded

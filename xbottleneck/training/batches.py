@@ -1,4 +1,4 @@
-"""The two things that a stage can train on: cached features, and images."""
+"""What a stage trains on: cached features, or augmented images."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,8 +16,27 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.base.seeding import seeded
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment, Item, as_tensor
-from xbottleneck.data.reading import RowList, read_batches
-from xbottleneck.training.augmentation import flip_and_shift
+from xbottleneck.data.runner import RowList, read_batches
+
+_MOST_SHIFT = 0.06
+
+
+def flip_and_shift(image: Image.Image) -> Image.Image:
+    """Mirror half of the images, and move each a little.
+
+    Colour, size and shape are left alone, because they are so often the concepts.
+    """
+    flip, across, down = torch.rand(3).tolist()
+    if flip < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    x, y = (
+        round((2 * draw - 1) * _MOST_SHIFT * side)
+        for draw, side in zip((across, down), image.size, strict=True)
+    )
+    # Pasting over the original fills the uncovered edge with its own border, rather than black.
+    shifted = image.copy()
+    shifted.paste(image, (x, y))
+    return shifted
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from xbottleneck.backbone.declaration import Declaration, Declared
-from xbottleneck.backbone.entry import entering
 from xbottleneck.backbone.sources.legacy import legacy_source
 from xbottleneck.backbone.sources.plain import Source
 from xbottleneck.backbone.sources.timm import TimmSource
 from xbottleneck.backbone.sources.torchvision import TorchvisionSource
 from xbottleneck.backbone.sources.transformers import TransformersSource
+from xbottleneck.backbone.wiring import entering
 from xbottleneck.base.errors import UsageError
 
 __all__ = ["LIBRARIES", "Source", "source_of", "unwrap"]

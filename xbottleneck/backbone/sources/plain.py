@@ -7,14 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from xbottleneck.backbone.declaration import Declaration
-from xbottleneck.backbone.hooks import hooked
-from xbottleneck.backbone.outputs import SIGMOIDS, as_vectors
 from xbottleneck.backbone.preprocessing import Preprocessing
-from xbottleneck.backbone.probing import evaluating, has_batch_norm
+from xbottleneck.backbone.probing import evaluating, has_batch_norm, hooked
 from xbottleneck.backbone.transform import Pipeline
-from xbottleneck.backbone.wiring import Wiring, trace_wiring
+from xbottleneck.backbone.wiring import SIGMOIDS, Wiring, as_vectors, trace_wiring
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.names import distinct, shape_text
+from xbottleneck.base.text import distinct, shape_text
 
 LIKELY_SIDES = (224, 64, 32, 28, 128, 96, 256, 299)
 # Is given the features that the core pools, and returns those to go on with.

@@ -13,12 +13,11 @@ from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_co
 from torch import Tensor, nn
 
 from xbottleneck.backbone.declaration import Declaration
-from xbottleneck.backbone.outputs import as_vectors
 from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.backbone.sources.plain import OnFeatures, Source
 from xbottleneck.backbone.transform import Pipeline
-from xbottleneck.backbone.wiring import Wiring, trace_wiring
-from xbottleneck.base.names import quote
+from xbottleneck.backbone.wiring import Wiring, as_vectors, trace_wiring
+from xbottleneck.base.text import quote
 
 # A saved folder may set these and no others: timm also has arguments that read files.
 _ARGUMENTS = frozenset(

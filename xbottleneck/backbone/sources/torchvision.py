@@ -12,7 +12,7 @@ from torchvision import models
 from xbottleneck.backbone.preprocessing import Preprocessing, crop_share
 from xbottleneck.backbone.sources.plain import Source, made_by
 from xbottleneck.backbone.sources.timm import imagenet_names
-from xbottleneck.base.names import quote
+from xbottleneck.base.text import quote
 
 _HEADS = ("fc", "heads", "head", "classifier")
 _IMAGENET_CLASSES = 1000

@@ -12,7 +12,7 @@ from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.backbone.sources.plain import Source, made_by
 from xbottleneck.backbone.transform import Pipeline, Transform
 from xbottleneck.base.errors import UsageError, first_line, warn
-from xbottleneck.base.names import quote, quote_all
+from xbottleneck.base.text import quote, quote_all
 
 
 class TransformersSource(Source):

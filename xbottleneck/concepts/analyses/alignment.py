@@ -14,12 +14,19 @@ from scipy.special import entr
 from sklearn.metrics import pairwise_distances
 from threadpoolctl import threadpool_limits
 
-from xbottleneck.base.checks import check_choice, check_count, check_seed
-from xbottleneck.base.errors import DataError, NotApplicable, UsageError, first_line, warn
-from xbottleneck.base.names import quote_all
+from xbottleneck.base.errors import (
+    DataError,
+    NotApplicable,
+    UsageError,
+    check_choice,
+    check_count,
+    check_seed,
+    first_line,
+    warn,
+)
+from xbottleneck.base.text import quote_all
 from xbottleneck.concepts.analyses import medoids
-from xbottleneck.concepts.analyses.arrays import as_array, require_finite
-from xbottleneck.concepts.analyses.results import Analysis, draw_bars
+from xbottleneck.concepts.analyses.common import Analysis, as_array, draw_bars, require_finite
 from xbottleneck.concepts.metrics.scores import require_concepts
 from xbottleneck.concepts.metrics.trial import Trial
 

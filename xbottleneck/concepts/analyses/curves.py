@@ -9,27 +9,96 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from xbottleneck.backbone.probing import evaluating
-from xbottleneck.base.checks import check_count, check_number, check_seed
-from xbottleneck.base.choices import ChoiceLike, choose_all
 from xbottleneck.base.devices import DeviceLike, on_device
-from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.names import printable, quote, quote_all
+from xbottleneck.base.errors import (
+    DataError,
+    UsageError,
+    check_choice,
+    check_count,
+    check_number,
+    check_seed,
+)
 from xbottleneck.base.progress import Bar, progress_bar
-from xbottleneck.base.text import table_text
-from xbottleneck.concepts.analyses.answers import answer_sheets, rows_answered
-from xbottleneck.concepts.analyses.results import Analysis, spaced
-from xbottleneck.concepts.analyses.trials import require_concept_model, trials_sharing_features
-from xbottleneck.concepts.inquiry import Inquiry, policy_named
+from xbottleneck.base.registry import ChoiceLike, choose_all
+from xbottleneck.base.text import printable, quote, quote_all, table_text
+from xbottleneck.concepts.analyses.common import (
+    Analysis,
+    require_concept_model,
+    spaced,
+    trials_sharing_features,
+)
+from xbottleneck.concepts.inquiry import Inquiry, Questions, policy_named
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.concepts.questions import Questions
+from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.schema import Concepts, SlotLayout
 from xbottleneck.data.task import UNKNOWN_CLASS
 from xbottleneck.display.charts import Panel, Series, draw_panels
 from xbottleneck.features.cache import CacheLike
 
 _CHUNK = 512
+
+
+def _matching(data: Data, rows: Tensor, other: Data) -> Tensor:
+    """Each row's place in another data set of the same inputs; -1 where it has none."""
+    if data.paths is None or other.paths is None:
+        if len(data) != len(other):
+            raise DataError(
+                "A second opinion on tensors must have the same rows as the data; "
+                f"it has {len(other):,}, not {len(data):,}. Use NaN where it says nothing."
+            )
+        return rows
+    place = {path.resolve(): row for row, path in enumerate(other.paths)}
+    return torch.tensor([place.get(data.paths[row].resolve(), -1) for row in rows.tolist()])
+
+
+def rows_answered(data: Data, rows: Tensor, sources: Sequence[str | Data]) -> Tensor:
+    for other in (source for source in sources if isinstance(source, Data) and len(rows)):
+        places = _matching(data, rows, other)
+        rows = rows[(places >= 0) & ~other.person_values[places].isnan().all(1)]
+    return rows
+
+
+def answer_sheets(
+    data: Data,
+    rows: Tensor,
+    concepts: Concepts,
+    sources: Sequence[str | Data],
+    noise: float,
+    seed: int,
+) -> dict[str, Tensor]:
+    """N×k answers from each source, by name."""
+    sheets, opinions = {}, 0
+    for source in sources:
+        if isinstance(source, Data):
+            opinions += 1
+            name = "second opinion" + (f" {opinions}" if opinions > 1 else "")
+            sheets[name] = align_concepts(source, concepts, source.person_values)[
+                _matching(data, rows, source)
+            ]
+        else:
+            chances = {"true": 0.0, "wrong": 1.0, "noisy": noise}
+            name, truth = (
+                check_choice("answers", source, chances),
+                align_concepts(data, concepts, data.person_values),
+            )
+            sheets[name] = _spoiled(truth[rows], SlotLayout(concepts), chances[name], seed)
+        if sheets[name].isnan().all():
+            raise DataError(f"The {name} answers have no label for {quote_all(concepts.names)}.")
+    return sheets
+
+
+def _spoiled(truth: Tensor, layout: SlotLayout, chance: float, seed: int) -> Tensor:
+    """With some chance, each known concept takes one of its other values."""
+    # Not the policy's own seed, or the order of questions would follow the errors.
+    generator, grid = torch.Generator().manual_seed(seed ^ 0x9E3779B9), layout.grid(truth)
+    draws = torch.rand(grid.shape, generator=generator).masked_fill(~layout.real, -1)
+    other = draws.scatter(2, grid.argmax(2, keepdim=True), -1).argmax(2, keepdim=True)
+    wrong = layout.slots(torch.zeros_like(grid).scatter(2, other, 1.0))
+    spoil = (torch.rand(grid.shape[:2], generator=generator) < chance)[:, layout.owner]
+    return torch.where(spoil & ~truth.isnan(), wrong, truth)
 
 
 @dataclass(frozen=True)

@@ -13,20 +13,16 @@ from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
 from xbottleneck.backbone.probing import evaluating
-from xbottleneck.base.checks import check_count, check_number, check_seed
 from xbottleneck.base.devices import DeviceLike, on_device
-from xbottleneck.base.errors import DataError
-from xbottleneck.base.names import natural_order, printable
+from xbottleneck.base.errors import DataError, check_count, check_number, check_seed
 from xbottleneck.base.seeding import sample
-from xbottleneck.base.text import percent, table_text
-from xbottleneck.concepts.analyses.results import Analysis
-from xbottleneck.concepts.analyses.trials import require_concept_model, trial_on
+from xbottleneck.base.text import natural_order, percent, printable, table_text
+from xbottleneck.concepts.analyses.common import Analysis, require_concept_model, trial_on
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import some_rows
-from xbottleneck.data.inputs import Item, as_batch, as_item
-from xbottleneck.data.pictures import picture_of
+from xbottleneck.data.inputs import Item, as_batch, as_item, picture_of
 from xbottleneck.data.schema import Concept
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, SERIES, short
 from xbottleneck.display.charts import tidy

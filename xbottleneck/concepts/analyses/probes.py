@@ -8,19 +8,21 @@ from matplotlib.figure import Figure
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from xbottleneck.base.checks import check_count, check_seed
 from xbottleneck.base.devices import DeviceLike, on_device
-from xbottleneck.base.errors import DataError
-from xbottleneck.base.names import printable
+from xbottleneck.base.errors import DataError, check_count, check_seed
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.quiet import quiet_fitting
-from xbottleneck.base.text import percent, table_text
-from xbottleneck.concepts.analyses.results import Analysis, draw_bars
-from xbottleneck.concepts.analyses.trials import require_concept_model, trial_on
+from xbottleneck.base.text import percent, printable, table_text
+from xbottleneck.concepts.analyses.common import (
+    Analysis,
+    draw_bars,
+    require_concept_model,
+    trial_on,
+)
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import some_rows
-from xbottleneck.data.slots import SlotLayout
+from xbottleneck.data.schema import SlotLayout
 from xbottleneck.features.cache import CacheLike
 
 

@@ -9,14 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.probing import evaluating
-from xbottleneck.base.checks import check_count
-from xbottleneck.base.errors import NotApplicable, warn
-from xbottleneck.base.names import as_truth
+from xbottleneck.base.errors import NotApplicable, check_count, warn
 from xbottleneck.base.seeding import sample
+from xbottleneck.base.text import as_truth
 from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.places import PlacesLike, resolve_places
-from xbottleneck.data.points import Points
+from xbottleneck.data.dataset import Points
 from xbottleneck.evaluation.intervals import rate
 
 # As shares of the diagonal of the object's box, or else of two thirds of the image's.

@@ -12,15 +12,14 @@ from torch import Tensor
 
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable, warn
-from xbottleneck.concepts.heads.base import Encoding
-from xbottleneck.concepts.mimicry import original_logits
+from xbottleneck.concepts.heads import Encoding
+from xbottleneck.concepts.loss import original_logits
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.alignment import align, describe_missing, require_task
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.slots import SlotLayout
+from xbottleneck.data.schema import SlotLayout
 from xbottleneck.evaluation.trial import BaseTrial
-from xbottleneck.features.cache import CacheLike, cache_root
-from xbottleneck.features.memory_map import mapped
+from xbottleneck.features.cache import CacheLike, cache_root, mapped
 
 _CHUNK = 1024
 # Alignment asks from several threads, and each sets and restores the head's mode.

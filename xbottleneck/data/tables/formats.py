@@ -15,9 +15,16 @@ from typing import Any
 import pandas as pd
 from bs4 import UnicodeDammit
 
-from xbottleneck.base.errors import DataError, XBottleneckError, first_line, warn
-from xbottleneck.base.limits import MAX_TABLE_BYTES, MAX_TABLE_CELLS, parse_json
-from xbottleneck.base.names import quote, quote_all
+from xbottleneck.base.errors import (
+    MAX_TABLE_BYTES,
+    MAX_TABLE_CELLS,
+    DataError,
+    XBottleneckError,
+    first_line,
+    parse_json,
+    warn,
+)
+from xbottleneck.base.text import quote, quote_all
 from xbottleneck.data.finder import has_image_suffix
 
 # A row's number as a spreadsheet shows it, and its cells.

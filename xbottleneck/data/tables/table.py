@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from rapidfuzz.distance import OSA
 
 from xbottleneck.base.errors import DataError
-from xbottleneck.base.names import as_number, as_truth, is_unknown, key, quote, quote_all, suggest
+from xbottleneck.base.text import as_number, as_truth, is_unknown, key, quote, quote_all, suggest
+from xbottleneck.data.task import spellings
 
 # Stands where a table has no cell at all, which is unknown whatever an empty cell means.
 ABSENT = "(no such cell)"
@@ -130,3 +132,77 @@ class Table:
         """The start of a message about the first cell that holds a text."""
         place = column.places.get(text) or self.where(column.cells.index(text))
         return f"{place}: column {quote(column.name)} has {quote(text)}"
+
+
+def find_slip(column: Column) -> tuple[str, str] | None:
+    """A rare text that is one keystroke from a common one, and the common one."""
+    counts: Counter[str] = Counter()
+    for text, count in column.known.items():
+        counts[key(text)] += count
+    rare = [word for word, count in counts.items() if count <= max(2, counts.total() / 500)]
+    common = counts.most_common(50)
+    for word in rare[:1000]:
+        for usual, count in common:
+            if count >= 4 * counts[word] and _is_slip(word, usual):
+                written = {key(text): text for text in column.known}
+                return written[word], written[usual]
+    return None
+
+
+def one_slip_apart(first: str, second: str) -> bool:
+    """Whether one letter dropped, added or changed, or two swapped, makes one the other."""
+    return OSA.distance(first, second, score_cutoff=1) == 1
+
+
+def _is_slip(word: str, usual: str) -> bool:
+    if re.sub(r"[\s.,;:!*'\"-]", "", word) == re.sub(r"[\s.,;:!*'\"-]", "", usual):
+        return not re.search(r"\d|-$", word + " " + usual) and not word.endswith("-")
+    # "type a" and "type b", or "grade 1" and "grade 2", differ on purpose.
+    differing = [part for part in usual.split() if part not in word.split()]
+    spelt_out = all(len(part) > 2 and part.isalpha() for part in "-".join(differing).split("-"))
+    return spelt_out and not re.search(r"\d", word) and one_slip_apart(word, usual)
+
+
+def _separator(column: Column) -> str | None:
+    return next((mark for mark in "|;," if any(mark in text for text in column.known)), None)
+
+
+def _items(column: Column) -> dict[str, list[str]]:
+    """What each cell lists. Python's own brackets and quotes are what pandas writes for a list."""
+    separator = _separator(column) or "|"
+    cut = {text: re.sub(r"^\[(.*)\]$", r"\1", text).split(separator) for text in column.known}
+    stripped = {text: [item.strip(" '\"") for item in items] for text, items in cut.items()}
+    return {text: list(filter(None, items)) for text, items in stripped.items()}
+
+
+def holds_lists(column: Column) -> bool:
+    """Whether the cells are combinations of the same few things, and not plain values."""
+    if (separator := _separator(column)) is None or column.is_numeric:
+        return False
+    cells = {tuple(map(key, items)) for items in _items(column).values()}
+    shared = {x for x, count in Counter(x for items in cells for x in items).items() if count > 1}
+    if separator != ",":
+        return bool(shared) or () in cells
+    # "bilobed, small" beside "bilobed, large" may well be two plain values.
+    is_reordered = len(set(map(frozenset, cells))) < len(cells)
+    return is_reordered or any((item,) in cells for item in shared)
+
+
+def item_names(column: Column) -> list[str]:
+    return list(spellings(Counter(x for items in _items(column).values() for x in items)).values())
+
+
+def are_numbers(names: list[str]) -> bool:
+    return all(as_number(name) is not None for name in names)
+
+
+def item_columns(column: Column, names: list[str]) -> list[Column]:
+    """A yes/no column for each name, called ``column::name``."""
+    lists = {text: set(map(key, items)) for text, items in _items(column).items()}
+    cells = (
+        {text: str(int(word in has)) for text, has in lists.items()} for word in map(key, names)
+    )
+    return [
+        replace(column.rewritten(changes), name=f"{column.name}::{name}")
+        for name, changes in zip(names, cells, strict=True)
+    ]

@@ -1,20 +1,33 @@
-"""Deciding whether a column is a concept, of which kind, and what its cells say."""
+"""What a column's cells say: concepts and labels, and what an empty cell and -1 mean."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
-from xbottleneck.base.errors import DataError, UsageError, warn
-from xbottleneck.base.names import as_number, as_truth, key, quote
-from xbottleneck.data.classes import spellings
+from xbottleneck.base.errors import DataError, UsageError, check_choice, warn
+from xbottleneck.base.text import as_number, as_truth, key, natural_order, quote, quote_all, tidy
 from xbottleneck.data.schema import NO_YES, Concept, Concepts, ConceptsLike, check_slot_count
-from xbottleneck.data.tables import lists
-from xbottleneck.data.tables.headings import why_bookkeeping
-from xbottleneck.data.tables.meanings import Meanings
-from xbottleneck.data.tables.slips import find_slip, one_slip_apart
-from xbottleneck.data.tables.table import Column, Table
+from xbottleneck.data.tables import table
+from xbottleneck.data.tables.roles import Roles, why_bookkeeping
+from xbottleneck.data.tables.table import (
+    ABSENT,
+    Column,
+    Table,
+    find_slip,
+    holds_lists,
+    item_columns,
+    item_names,
+    one_slip_apart,
+)
+from xbottleneck.data.task import UNKNOWN_CLASS, class_names, spellings
+
+Meaning: TypeAlias = str | Mapping[str, str] | None
+
+_TICKS = frozenset({"x", "×", "✓", "✔", "✔\ufe0f", "√", "☑", "✅", "+", "*", "present"})
+_CHOICES = {"blank": ("no", "unknown"), "minus_one": ("no", "yes", "unknown", "value")}
 
 _MOST_GUESSED_VALUES = 50
 _MOST_GRADES = 12
@@ -24,6 +37,122 @@ _SPREADSHEET_ERROR = re.compile(r"#(div/0!|ref!|value!|name\?|num!|null!)")
 
 # Each concept column, with its concept if the user gave it. A column of lists may have several.
 Wanted = dict[Column, list[Concept]]
+
+
+@dataclass(frozen=True)
+class Meanings:
+    """Each is one meaning for all columns, a dict of them by column, or None if nothing is said."""
+
+    blank: Meaning = None
+    minus_one: Meaning = None
+
+    def check(self, table: Table) -> None:
+        for name, choices in _CHOICES.items():
+            given = getattr(self, name)
+            for meaning in given.values() if isinstance(given, Mapping) else [given or choices[0]]:
+                check_choice(name, meaning, choices)
+            for column in given if isinstance(given, Mapping) else ():
+                table.column(column)
+
+    def of_blank(self, column: Column) -> str | None:
+        return _for_column(self.blank, column)
+
+    def of_minus_one(self, column: Column) -> str | None:
+        meaning = _for_column(self.minus_one, column)
+        return None if meaning in ("no", "yes") and not column.is_yes_no else meaning
+
+    def is_ticks(self, column: Column) -> bool:
+        """Whether its cells are either empty or one mark."""
+        marks = set(map(key, column.known))
+        if len(marks) != 1 or "" not in column.texts or column.is_yes_no:
+            return False
+        is_named = isinstance(self.blank, Mapping) and self.of_blank(column) == "no"
+        return is_named or marks <= _TICKS | {key(column.name)}
+
+    def applied(self, column: Column, yes_no: bool = True) -> Column:
+        """The column with what the user has said written into its cells.
+
+        Args:
+            yes_no: False to leave marks and empty cells alone.
+        """
+        if yes_no and self.is_ticks(column):
+            column = column.rewritten(dict.fromkeys(column.known, "1"))
+        minus_ones, meaning = _minus_ones(column), self.of_minus_one(column)
+        spelt = {as_truth(text): text for text in column.known if text not in minus_ones}
+        words = {"no": spelt.get(0, "0"), "yes": spelt.get(1, "1"), "unknown": ABSENT}
+        changes = dict.fromkeys(minus_ones, words[meaning]) if meaning in words else {}
+        if yes_no and column.is_yes_no and self.of_blank(column) == "no":
+            # Beside a -1 that is still unexplained, a 0 would read as a third value.
+            changes[""] = (
+                minus_ones[0] if minus_ones and not (meaning or 0 in spelt) else words["no"]
+            )
+        return column.rewritten(changes) if changes else column
+
+    def ask_about_blanks(self, table: Table, columns: Sequence[Column]) -> None:
+        def is_only_yes(column: Column) -> bool:
+            return set(map(as_truth, self.applied(column).known)) == {1}
+
+        ticked = [c for c in columns if "" in c.texts and not self.of_blank(c) and is_only_yes(c)]
+        if ticked:
+            raise DataError(
+                f"{table.name}: every cell of {quote_all(c.name for c in ticked)} is "
+                f"{quote(next(iter(ticked[0].known)))} or empty. An empty cell could mean no, or "
+                'unknown; if unknown, a model only ever sees yes. Say which with blank="no" or '
+                'blank="unknown".'
+            )
+
+    def ask_about_minus_one(
+        self, table: Table, columns: Sequence[Column], listed: Collection[Column] = ()
+    ) -> None:
+        """-1 means no only in a table that never puts it beside another way of saying no.
+
+        Args:
+            listed: Columns whose values the user has listed, which settles them.
+        """
+        unsettled = [c for c in columns if not self.of_minus_one(c) and _minus_ones(c)]
+        others = [c for c in table.columns if c.is_yes_no and c not in listed] if unsettled else []
+        mixed = next((c for c in others if _says_no_otherwise(c) and _minus_ones(c)), None)
+        for column in unsettled:
+            start = table.cell(column, _minus_ones(column)[0])
+            if not column.is_yes_no:
+                if all((as_number(text) or 0) >= -1 for text in column.known):
+                    raise DataError(
+                        f"{start} among other values, so it could mean unknown, or be a value "
+                        'itself. Say which with minus_one="unknown" or minus_one="value".'
+                    )
+            elif mixed is not None or _says_no_otherwise(column):
+                beside = column if _says_no_otherwise(column) or not mixed else mixed
+                where = "" if beside is column else f", as {quote(beside.name)} has"
+                raise DataError(
+                    f"{start}{where} beside 0, so it could mean no, or unknown. Say which with "
+                    'minus_one="unknown" or minus_one="no"; "yes" and "value" are possible too.'
+                )
+        signed = [column.name for column in unsettled if column.is_yes_no]
+        if (
+            len(columns) > 1
+            and signed
+            and any(c.is_yes_no and _says_no_otherwise(c) for c in columns)
+        ):
+            raise DataError(
+                f"{table.name} has -1 in {quote_all(signed)}, but other columns have 0 or a "
+                'word for "no", so it could mean unknown. Say which with minus_one="no" or '
+                'minus_one="unknown".'
+            )
+
+
+def _for_column(given: Meaning, column: Column) -> str | None:
+    if not isinstance(given, Mapping):
+        return given
+    names = (key(column.name), key(column.name.rpartition("::")[0]))
+    return next((meaning for name, meaning in given.items() if key(name) in names), None)
+
+
+def _minus_ones(column: Column) -> list[str]:
+    return [text for text in column.known if "1" in text and as_number(text) == -1]
+
+
+def _says_no_otherwise(column: Column) -> bool:
+    return any(as_truth(text) != 1 and as_number(text) != -1 for text in column.known)
 
 
 @dataclass(frozen=True)
@@ -71,8 +200,8 @@ def likely_columns(
 
 
 def _lists_words(column: Column, most: int) -> bool:
-    names = lists.item_names(column) if lists.holds_lists(column) else []
-    return len(names) <= most and not lists.are_numbers(names)
+    names = item_names(column) if holds_lists(column) else []
+    return len(names) <= most and not table.are_numbers(names)
 
 
 def _why_not_concept(column: Column, per_class: bool) -> str | None:
@@ -170,7 +299,7 @@ def _unlisted(
         return [(column, concept) for concept in given]
     if given:
         items = [concept.name.rpartition("::")[2] for concept in given]
-        return list(zip(lists.item_columns(column, items), given, strict=True))
+        return list(zip(item_columns(column, items), given, strict=True))
     if not _lists_words(column, _MOST_NAMED_VALUES):
         return [(column, None)]
     if "" in column.texts and not meanings.of_blank(column):
@@ -178,7 +307,7 @@ def _unlisted(
             f"{table.name}: column {quote(column.name)} holds lists, and its empty cells are read "
             'as unknown. If they mean none of them, pass blank="no".'
         )
-    return [(one, None) for one in lists.item_columns(column, lists.item_names(column))]
+    return [(one, None) for one in item_columns(column, item_names(column))]
 
 
 def _guess(table: Table, column: Column, as_values: bool) -> Concept:
@@ -226,3 +355,84 @@ def _usual_words(column: Column) -> tuple[str, ...] | None:
     """How this column spells no and yes, if it has both."""
     words = {as_truth(text): text for text, _ in reversed(column.known.most_common())}
     return (words[0], words[1]) if 0 in words and 1 in words else None
+
+
+@dataclass
+class Labels:
+    """As in `Listing`."""
+
+    cells: list[str | None]
+    names: list[str] = field(default_factory=list)
+    matrix: np.ndarray | None = None
+
+
+def read_classes(
+    table: Table, roles: Roles, meanings: Meanings, many: bool | None, folders: Collection[str]
+) -> Labels:
+    """From one column of classes. A word that names a folder is a class, even "Na" or "-1"."""
+    column = roles.labels[0]
+    are_folders = all(key(text) in folders for text in column.known)
+    if many is None and not are_folders and holds_lists(column):
+        example = max(column.known, key=len)
+        raise DataError(
+            f"{table.cell(column, example)}, which could be several labels, or one class's name. "
+            "Say which with many_labels=True or many_labels=False."
+        )
+    if not are_folders:
+        meanings.ask_about_minus_one(table, [column])
+    # An image that has no class yet must not become a "no" because the concepts' blanks do.
+    is_named = isinstance(meanings.blank, Mapping) and meanings.of_blank(column) == "no"
+    column = meanings.applied(column, yes_no=is_named)
+    if slip := find_slip(column):
+        warn(f"{table.cell(column, slip[0])}, which is a class of its own. Is it {quote(slip[1])}?")
+    texts = [tidy(t) if t in column.known or key(t) in folders else None for t in column.texts]
+    labels = Labels([texts[code] for code in column.codes])
+    words = next((c for c in roles.twins if not (c.is_numeric or c.is_yes_no)), None)
+    if words is None or not column.is_numeric:
+        return labels
+    # The numbers keep their order, which a model trained on them has too.
+    both = np.flatnonzero((column.ids >= 0) & (words.ids >= 0))
+    firsts = both[np.unique(column.ids[both], return_index=True)[1]]
+    named = {key(column.cells[row]): tidy(words.cells[row]) for row in firsts}
+    if len(named) <= column.ids.max():
+        return labels
+    renamed = [text and named.get(key(text), text) for text in texts]
+    order = [named[number] for number in sorted(named, key=natural_order)]
+    return Labels([renamed[code] for code in column.codes], order)
+
+
+def read_label_columns(
+    table: Table, columns: list[Column], meanings: Meanings, many: bool, ask: bool
+) -> Labels:
+    """From a 0/1 column for each label, or from one column that lists them."""
+    names = [column.name for column in columns]
+    if len(columns) == 1 and not (columns[0].is_yes_no or meanings.is_ticks(columns[0])):
+        names = item_names(columns[0])
+        columns = item_columns(columns[0], class_names(names))
+    elif many:
+        meanings.ask_about_blanks(table, columns if ask else [])
+        meanings.ask_about_minus_one(table, columns)
+    blocks = [_presence(table, meanings.applied(column)) for column in columns]
+    if not blocks:
+        raise DataError(f"{table.name} lists no label for any image.")
+    matrix = np.stack(blocks, axis=1)
+    if many:
+        return Labels([None] * len(table), class_names(names), matrix)
+    counts = (matrix == 1).sum(1)
+    if len(several := np.flatnonzero(counts > 1)):
+        both = [name for name, cell in zip(names, matrix[several[0]], strict=True) if cell == 1]
+        raise DataError(
+            f"{table.where(int(several[0]))} has the classes {quote_all(both)}. Keep one; or, if "
+            "an image can have several labels, pass many_labels=True."
+        )
+    return Labels(
+        [names[at] if n else None for at, n in zip(matrix.argmax(1), counts, strict=True)]
+    )
+
+
+def _presence(table: Table, column: Column) -> np.ndarray:
+    for text in column.known:
+        if as_truth(text) not in (0, 1):
+            raise DataError(f"{table.cell(column, text)}; a column for one label takes 0 or 1.")
+    truths = [as_truth(text) if text in column.known else UNKNOWN_CLASS for text in column.texts]
+    return np.array(truths, dtype=np.int64)[column.codes]

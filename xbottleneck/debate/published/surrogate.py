@@ -17,16 +17,15 @@ from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.pictures import encode_picture, picture_of
+from xbottleneck.data.inputs import encode_picture, picture_of
 from xbottleneck.data.runner import Runner
 from xbottleneck.debate import tracing
 from xbottleneck.debate.judge import MOST_CROPS, Deals, Fitting, Hand, Judge, MapShape, wrong_size
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome
-from xbottleneck.features.cache import CacheLike, cache_root
+from xbottleneck.features.cache import CacheLike, cache_root, mapped
 from xbottleneck.features.extraction import MAP_TYPE, stream_maps
-from xbottleneck.features.memory_map import mapped
 from xbottleneck.saliency.evidence import evidence
 from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Stage, Tally

@@ -1,0 +1,461 @@
+"""Saving a model, and loading it from a folder or from the Hub."""
+
+import dataclasses
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from xbottleneck.api.migration import (
+    migrate,
+    migrate_weights,
+    took_logs_for_logits,
+    warn_if_misread,
+)
+from xbottleneck.api.protocol import METHODS, Method, require_model
+from xbottleneck.api.saved_format import (
+    CONFIG,
+    EXTRA,
+    FORMAT,
+    FORMAT_VERSION,
+    PROBE,
+    SEAL,
+    TRAINED_ON,
+    WEIGHTS,
+    checksum,
+    crop_tensors,
+    read_config,
+    seal_of,
+    take_crops,
+)
+from xbottleneck.backbone import Backbone, building, saved_transforms
+from xbottleneck.backbone.classifier import CropFiles, Saved, WrappedModel
+from xbottleneck.backbone.declaration import Declaration, Declared, Origins
+from xbottleneck.backbone.preprocessing import Decoding
+from xbottleneck.backbone.probing import same_output
+from xbottleneck.backbone.sources import unwrap
+from xbottleneck.base import parallel
+from xbottleneck.base.errors import (
+    MAX_PROBE_VALUES,
+    IncompleteSaveWarning,
+    StorageError,
+    XBottleneckError,
+    check_count,
+    first_line,
+    warn,
+)
+from xbottleneck.base.files import refusal, replacing_folder, surviving_folder
+from xbottleneck.base.progress import say
+from xbottleneck.base.text import quote
+from xbottleneck.base.version import __version__
+from xbottleneck.concepts.heads import PredictorLike
+
+PREFIX = "hf-hub:"
+
+# What messages call each method's model. `fit` makes either of the first two, so they are one kind.
+_KINDS = {"concepts": "fitted model", "classifier": "fitted model", "repaired": "repaired model"}
+
+_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+_FACTORIES = {
+    torch.empty,
+    torch.zeros,
+    torch.ones,
+    torch.full,
+    torch.arange,
+    torch.eye,
+    torch.randn,
+    torch.rand,
+}
+_COPY_AGAIN = "Copy or save the model again."
+
+
+def download(address: str, names: list[str]) -> Path:
+    """The cached folder with these files of ``hf-hub:owner/name``, or of ``...name@revision``."""
+    repo_id, _, revision = address.removeprefix(PREFIX).partition("@")
+    with hub_errors(f"download {address}"):
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo_id, revision=revision or None, allow_patterns=names
+            )
+        )
+
+
+@contextmanager
+def hub_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (XBottleneckError, Warning):
+        raise
+    except Exception as error:  # its errors, and its HTTP client's, share no base class
+        raise StorageError(
+            f"Could not {action}: {first_line(error)}. Check the name, the network and your token."
+        ) from error
+
+
+def save(
+    model: Method,
+    path: str | os.PathLike[str],
+    *,
+    examples: int | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write a model, backbone and all, to a folder that `load` opens with no network.
+
+    A model already saved there is replaced only once the new one is whole. Other files in the
+    folder are kept. Returns the folder.
+
+    Args:
+        examples: The most crops of your images to keep for each pattern of an audit or a debate. By
+            default, all that it shows.
+        overwrite: Replace a model of another kind too, or one that has names typed by a person.
+    """
+    shape = require_model(model).network.backbone.input_shape
+    if shape is None:
+        raise StorageError("This model has not seen an input yet, so it has no head. Fit it first.")
+    most = None if examples is None else check_count("examples", examples, 0)
+    target = Path(path).expanduser()
+    parallel.from_first(lambda: _write(model, shape, target, most, overwrite))
+    return target
+
+
+def _write(
+    model: Method, shape: tuple[int, ...], target: Path, examples: int | None, overwrite: bool
+) -> None:
+    config = _config(model)
+    check_target(target, model.saved_as, overwrite, config)
+    crops = model.crops(examples)
+    config["crops"] = sum(map(len, crops.values()))
+    network = model.network
+    # Copies, because safetensors refuses weights that share memory.
+    weights = {name: one.cpu().contiguous().clone() for name, one in network.state_dict().items()}
+    weights[PROBE] = network.backbone.probe(shape).contiguous()
+    weights[TRAINED_ON] = network.trained_on
+    weights |= crop_tensors(crops) if config["crops"] else {}
+    weights |= {
+        EXTRA + name: one.cpu().contiguous().clone() for name, one in model.extra_tensors().items()
+    }
+    try:
+        with replacing_folder(target) as draft:
+            save_file(weights, draft / WEIGHTS)
+            config["weights_sha256"] = checksum(draft / WEIGHTS)
+            config[SEAL] = seal_of(json.loads(_as_json(config)))
+            (draft / CONFIG).write_text(_as_json(config), "utf-8", "backslashreplace")
+            shutil.copymode(draft / CONFIG, draft / WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise StorageError(
+            f"The model could not be saved to {target}: {first_line(error)}. "
+            "What was there is unchanged. Make room, or choose another folder."
+        ) from error
+    if config["crops"]:
+        say(
+            f"The saved {model.saved_as} holds {config['crops']:,} crops of your images. To keep "
+            "none, pass examples=0, or --examples 0 to a command."
+        )
+    if config["backbone"] is None:
+        warn(
+            "The backbone cannot be rebuilt from a name and arguments. Its weights are saved, "
+            "but xb.load will need backbone=, a model made the same way.",
+            IncompleteSaveWarning,
+        )
+    if saved_transforms.needs_code(config["preprocessing"]):
+        warn(
+            "The transform is code of your own, which is not saved. To read images, the loaded "
+            "model will need it again: xb.load(path, preprocessing=transform).",
+            IncompleteSaveWarning,
+        )
+    for message in network.unsaved():
+        warn(message, IncompleteSaveWarning)
+
+
+def check_target(
+    target: Path, saved_as: str, overwrite: bool, config: dict[str, Any] | None = None
+) -> None:
+    """Refuse a place that cannot take a model, or where saving would lose something.
+
+    Args:
+        config: That of the new model, if it is made yet.
+    """
+    try:
+        existing = next(p for p in (target.absolute(), *target.absolute().parents) if p.exists())
+        if not existing.is_dir():
+            raise StorageError(
+                f"{existing} is a file, but a model is a folder. Choose another path."
+            )
+        holder = target.resolve().parent if target.exists() else existing
+        if not os.access(holder, os.W_OK) or os.path.ismount(target.resolve()):
+            raise StorageError(f"{target} cannot be written or replaced. Choose another folder.")
+        earlier = surviving_folder(target)
+        if not overwrite and earlier.exists() and (reason := _loss(earlier, saved_as, config)):
+            raise refusal(target, reason)
+    except OSError as error:
+        raise StorageError(f"{target} cannot be used: {first_line(error)}.") from error
+
+
+def _loss(folder: Path, saved_as: str, new: dict[str, Any] | None) -> str | None:
+    """Why what is in a folder must be kept, if it must."""
+    if all(entry.name.startswith(".") for entry in folder.iterdir()):
+        return None
+    if (old := _earlier(folder)) is None:
+        return "holds files and is not a saved model"
+    kind, wanted = (_KINDS.get(name, name) for name in (old["model"], saved_as))
+    if kind != wanted:
+        return f"holds a saved {kind}, and no {wanted}"
+    if old.get(SEAL, seal_of(old)) != seal_of(old):
+        return f"has a {CONFIG} that was edited"
+    typed, kept = (METHODS[saved_as].given_names(migrate(one)) if one else {} for one in (old, new))
+    # Within one audit, a person may change a name.
+    is_same = new is not None and "identity" in new and new["identity"] == old.get("identity")
+    lost = [n for at, n in typed.items() if n not in kept.values() and not (is_same and at in kept)]
+    return f"holds names that a person gave, such as {quote(lost[0])}" if lost else None
+
+
+def _earlier(folder: Path) -> dict[str, Any] | None:
+    """The config of the model that is saved in a folder, if one is."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        config = read_config(folder)
+        return config if config["format"] == FORMAT and config["model"] in METHODS else None
+    return None
+
+
+def discard(folder: Path) -> None:
+    """Remove a saved model that `check_target` has passed. Other files in its folder are kept."""
+    if _earlier(folder):
+        for name in (WEIGHTS, CONFIG):
+            (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _config(model: Method) -> dict[str, Any]:
+    backbone = model.network.backbone
+    # A mimic of one of our own classifiers holds all of it as its backbone.
+    inner = (
+        {"inner": _config(require_model(backbone.net))}
+        if isinstance(backbone.net, WrappedModel)
+        else {}
+    )
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "library_version": __version__,
+        **inner,
+        "backbone": inner["inner"]["backbone"] if inner else building.describe(backbone),
+        "declaration": backbone.source.declared.config(),
+        "input_shape": backbone.input_shape,
+        "dtype": str(backbone.dtype).removeprefix("torch."),
+        "preprocessing": saved_transforms.describe(backbone.preprocessing),
+        "decoding": dataclasses.asdict(backbone.decoding),
+        "origins": dataclasses.asdict(backbone.origins),
+        **model.config(),
+    }
+
+
+def _as_json(config: dict[str, Any]) -> str:
+    def plain(value: object) -> object:
+        if isinstance(value, np.generic):
+            return value.item()
+        raise StorageError(
+            f"The options cannot be saved, because {value!r} is not a JSON value. "
+            "Use numbers, text, lists and dicts."
+        )
+
+    return json.dumps(config, indent=2, ensure_ascii=False, default=plain) + "\n"
+
+
+class _Given(NamedTuple):
+    """The user's own code, which no saved model holds."""
+
+    net: nn.Module | None
+    predictor: PredictorLike | None
+    transform: Callable[..., Any] | None
+
+
+class _SizeLimit(TorchFunctionMode):
+    """Refuses to make a tensor that is larger than any in the file, or than any probe needs.
+
+    A model is built from the sizes in its config, before those can be compared with its weights.
+    """
+
+    def __init__(self, weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._most = max(MAX_PROBE_VALUES, *(one.numel() for one in weights.values()))
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Sequence[Any] = (), options: Any = None
+    ) -> Any:
+        options = options or {}
+        if function in _FACTORIES:
+            try:
+                size = function(*arguments, **options | {"device": "meta"}).numel()
+            except RuntimeError as error:
+                raise ValueError(first_line(error)) from error
+            if size > self._most:
+                raise ValueError(f"a size in its config asks for {size:,} values at once")
+        return function(*arguments, **options)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    backbone: nn.Module | None = None,
+    predictor: PredictorLike | None = None,
+    preprocessing: Callable[..., Any] | None = None,
+) -> Any:
+    """Open a folder that `save` wrote, on the CPU. It runs no code from there.
+
+    It gives what was saved: a `ConceptModel`, a `Classifier`, a `Debater`, an `Audit` or a
+    `Repaired` model.
+
+    Args:
+        path: The folder, which needs no network; or ``"hf-hub:owner/name"``, with an optional
+            ``@revision``.
+        backbone: A model made as the wrapped one was, if `save` said that one would be needed.
+            The saved weights go into a copy of it.
+        predictor: The module or function that was given as ``predictor=``, if one was.
+        preprocessing: Your transform, if `save` said that it would be needed. It is checked
+            against the one that was saved.
+    """
+    is_shared = str(path).startswith(PREFIX)
+    path = download(str(path), [CONFIG, WEIGHTS]) if is_shared else path
+    folder = surviving_folder(Path(path).expanduser())
+    config, given = _read_config(folder), _Given(backbone, predictor, preprocessing)
+    try:
+        weights = migrate_weights(config, _read_weights(folder, config["weights_sha256"]))
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]), _SizeLimit(weights):
+            return _rebuild(folder, migrate(config), weights, given)
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        cause = f"{error} is missing or wrong" if isinstance(error, KeyError) else first_line(error)
+        raise StorageError(
+            f"The model in {folder} cannot be rebuilt: {cause}. Check that {CONFIG} is as it was "
+            "saved, and that timm and any backbone= are as they were then."
+        ) from error
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    file = folder / CONFIG
+    if not file.is_file():
+        state = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
+        state = state if folder.exists() else "does not exist"
+        raise StorageError(f"{folder} {state}. Give the folder that xb.save or `fit --out` wrote.")
+    try:
+        config = read_config(folder)
+    except (OSError, ValueError) as error:
+        raise StorageError(
+            f"{file} is truncated or damaged ({first_line(error)}). {_COPY_AGAIN}"
+        ) from error
+    if not isinstance(config, dict) or config.get("format") != FORMAT:
+        raise StorageError(f"{file} is not from xbottleneck. Give the folder that xb.save wrote.")
+    version = config.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise StorageError(f"{file} has no valid format_version. {_COPY_AGAIN}")
+    if version > FORMAT_VERSION:
+        raise StorageError(
+            f"{folder} is in format version {version}, from xbottleneck "
+            f"{config.get('library_version')}, which is newer than this one ({__version__}, format "
+            f"{FORMAT_VERSION}). Upgrade xbottleneck."
+        )
+    return config
+
+
+def _read_weights(folder: Path, expected: str) -> dict[str, Tensor]:
+    file = folder / WEIGHTS
+    try:
+        if checksum(file) == expected:
+            return load_file(file)
+    except (OSError, SafetensorError) as error:
+        raise StorageError(f"{file} cannot be read: {first_line(error)}. {_COPY_AGAIN}") from error
+    raise StorageError(f"{file} is truncated or damaged: its checksum is wrong. {_COPY_AGAIN}")
+
+
+def _rebuild(
+    folder: Path, config: dict[str, Any], weights: dict[str, Tensor], given: _Given
+) -> Method:
+    extra = {n.removeprefix(EXTRA): weights.pop(n) for n in list(weights) if n.startswith(EXTRA)}
+    model = _build(folder, config, given, extra, take_crops(weights))
+    _fill(model.network, folder, weights)
+    model.network.restore(config)
+    if model.network.has_own_head:
+        warn_if_misread(folder, model.network.backbone)
+    return model
+
+
+def _build(
+    folder: Path, config: dict[str, Any], given: _Given, extra: dict[str, Tensor], crops: CropFiles
+) -> Any:
+    """The model, before its weights go in."""
+
+    def build(part: dict[str, Any]) -> Any:
+        return METHODS[part["model"]].from_config(part, saved)
+
+    if (inner := config["inner"]) and not isinstance(given.net, WrappedModel):
+        held = _build(folder, inner, given._replace(predictor=None), {}, {})
+        held.restore(inner)
+        given = given._replace(net=held.eval())
+    backbone = _build_backbone(folder, config, given)
+    saved = Saved(folder, backbone, given.predictor, build, extra, crops)
+    return build(config)
+
+
+def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Backbone:
+    if given.net is None and config["backbone"] is None:
+        raise StorageError(
+            f"The backbone in {folder} cannot be rebuilt from a name. "
+            "Pass a model made the same way: xb.load(path, backbone=model)."
+        )
+    net, said = unwrap(building.build(config["backbone"]) if given.net is None else given.net)
+    is_absent = saved_transforms.needs_code(config["preprocessing"])
+    transform = given.transform or (said.transform if is_absent else None)
+    pipeline, shape = (
+        saved_transforms.build(config["preprocessing"], transform),
+        config["input_shape"],
+    )
+    if math.prod(shape) > MAX_PROBE_VALUES:
+        raise ValueError(f"its input_shape is over the limit of {MAX_PROBE_VALUES:,} values")
+    declared = Declaration(
+        **config["declaration"],
+        decoding=Decoding(**config["decoding"]),
+        inherited=(pipeline, Origins(**config["origins"])),
+    )
+
+    def built(declared: Declaration) -> Backbone:
+        backbone = Backbone(Declared(net, declared), shape if len(shape) == 3 else None)
+        backbone.to("cpu", _DTYPES[config["dtype"]]).adopt(pipeline, shape)
+        return backbone
+
+    backbone = built(declared)
+    if took_logs_for_logits(config, backbone):
+        return built(replace(declared, output="logits"))
+    return backbone
+
+
+def _fill(model: WrappedModel, folder: Path, weights: dict[str, Tensor]) -> None:
+    probe, model.trained_on = weights.pop(PROBE), weights.pop(TRAINED_ON)
+    wanted = {name: value.shape for name, value in model.state_dict().items()}
+    saved = {name: value.shape for name, value in weights.items()}
+    if odd := [name for name in wanted | saved if wanted.get(name) != saved.get(name)]:
+        shapes = [tuple(side[odd[0]]) if odd[0] in side else "absent" for side in (saved, wanted)]
+        raise ValueError(f"the weight {odd[0]} is {shapes[0]} in the file and {shapes[1]} here")
+    model.load_state_dict(weights)
+    # Loose enough for another device's rounding, which in half precision can be much larger.
+    now = model.backbone.probe(model.backbone.input_shape or ())
+    if not same_output(now, probe, 0.02):
+        message = (
+            f"The backbone computes other features than when {folder} was saved, so predictions "
+            "would differ. Pass backbone=, made with the same arguments and version of timm."
+        )
+        if model.backbone.dtype.itemsize >= 4 or not same_output(now, probe, 0.2):
+            raise StorageError(message)
+        warn(f"{message} In half precision, rounding may be the cause.")

@@ -1,1 +1,0 @@
-"""The built-in bottlenecks, and the class that any other derives from."""

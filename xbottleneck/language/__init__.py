@@ -1,1 +1,0 @@
-"""Models that compare images with words."""

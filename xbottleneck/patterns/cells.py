@@ -1,0 +1,188 @@
+"""Reading images cell by cell of the feature map: features, evidence, and hiding cells."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.probing import probe_input
+from xbottleneck.base.errors import DataError
+from xbottleneck.data.inputs import Inputs, smoothed
+from xbottleneck.data.runner import Runner
+from xbottleneck.patterns.dictionary import directions
+from xbottleneck.saliency.evidence import Evidence, evidence
+
+_MOST_SIDE = 16
+
+
+class Cells(NamedTuple):
+    """B images, each read for one class. All is on the CPU.
+
+    Attributes:
+        rows: B, in the data.
+        unit_features: B×places×C `directions`.
+        evidence: B×places, beyond that of an average place.
+        colours: B×places×channels: the mean input there.
+    """
+
+    rows: Tensor
+    unit_features: Tensor
+    evidence: Tensor
+    colours: Tensor
+
+    def only(self, chosen: Tensor | slice) -> Self:
+        return type(self)(*(part[chosen] for part in self))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+def grid_of(height: int, width: int) -> tuple[int, int]:
+    """A finer map is pooled, since patterns are parts and not pixels."""
+    return min(height, _MOST_SIDE), min(width, _MOST_SIDE)
+
+
+def pooled(maps: Tensor, grid: tuple[int, int]) -> Tensor:
+    """…×H×W as means over a coarser grid, by products, which every device has."""
+    maps = maps.float()
+    for side in grid[::-1]:
+        if maps.shape[-1] != side:
+            maps = maps @ functional.adaptive_avg_pool1d(torch.eye(maps.shape[-1]), side).to(maps)
+        maps = maps.mT
+    return maps
+
+
+def features_and_terms(found: Evidence, mean: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
+    """B×places×C `directions` from a mean, and B×places: the evidence beyond an origin's."""
+    terms, mean = found.evidence, mean.to(found.evidence)
+    if not math.isfinite(found.scores.sum() + terms.sum()):
+        raise DataError("The model's output is NaN or infinite. Check it and its inputs.")
+    if found.gradient is not None:
+        terms = terms - torch.einsum("bchw,c->bhw", found.gradient, origin.to(mean))
+    grid = grid_of(*terms.shape[1:])
+    terms = pooled(terms, grid).flatten(1) * (terms[0].numel() / math.prod(grid))
+    return directions(pooled(found.features, grid), mean), terms
+
+
+class CellReader(Runner):
+    """Runs a classifier over some inputs, and reads its feature map cell by cell.
+
+    Args:
+        count: About how many inputs will be read.
+        mean: The features of an average place. Without it, call `calibrate` first.
+    """
+
+    def __init__(
+        self, classifier: FrozenClassifier, inputs: Inputs, count: int, mean: Tensor | None = None
+    ) -> None:
+        super().__init__(classifier.backbone, inputs, count, own_logits=classifier.has_own_head)
+        self.classifier, self._mean = classifier, None if mean is None else mean.cpu()
+
+    @cached_property
+    def _probed(self) -> tuple[Tensor, Tensor]:
+        """Only when needed, since a model with no feature map can still be scored."""
+        with torch.no_grad():
+            return self.classifier.logits_and_map(probe_input(self.shape).to(self.backbone.device))
+
+    @property
+    def outputs(self) -> int:
+        """How many scores the classifier gives."""
+        return self._probed[0].shape[1]
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The height and width of the map of places."""
+        return grid_of(*self._probed[1].shape[2:])
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.zeros(self._probed[1].shape[1]) if self._mean is None else self._mean
+
+    def scores(self, x: Tensor) -> Tensor:
+        """Without gradients. Small data is scored exactly."""
+        is_quick = self.is_large and not self.classifier.reads_map
+        outputs = self.quickly if is_quick else self.classifier.outputs
+        with torch.no_grad():
+            parts = [self.classifier.scores(outputs(part)) for part in x.split(self.batch_size)]
+        return torch.cat(parts).float().cpu()
+
+    def calibrate(self, rows: Tensor) -> tuple[Cells, Tensor]:
+        """Take the average place from a sample. Returns its places, and its logits."""
+
+        def look(_: Tensor, x: Tensor) -> list[Tensor]:
+            with torch.no_grad(), self.rounding():
+                logits, features = self.classifier.logits_and_map(x)
+            return [
+                one.cpu() for one in (pooled(features, self.grid), pooled(x, self.grid), logits)
+            ]
+
+        features, colours, logits = map(torch.cat, zip(*self.each(rows, look), strict=True))
+        self._mean = features.mean((0, 2, 3))
+        unit_features = directions(features, self.mean)
+        return Cells(
+            rows, unit_features, torch.zeros(unit_features.shape[:2]), colours.flatten(2).mT
+        ), logits
+
+    def read(
+        self, rows: Tensor, x: Tensor, target: Tensor | None = None, rival: Tensor | None = None
+    ) -> tuple[Cells, Tensor]:
+        """The places, for the targets or else the predicted classes; and the B×outputs scores."""
+        with self.rounding():
+            found = evidence(self.classifier, x, target, rival)
+        parts = *features_and_terms(found, self.mean, self.mean), pooled(x, self.grid).flatten(2).mT
+        return Cells(rows, *(part.cpu() for part in parts)), found.scores.cpu()
+
+    def read_all(self, rows: Tensor, target: int, rival: int | None = None) -> Cells:
+        """The places of a few rows, for one class."""
+
+        def read(part: Tensor, x: Tensor) -> Cells:
+            against = None if rival is None else torch.full_like(part, rival)
+            return self.read(part, x, torch.full_like(part, target), against)[0]
+
+        return Cells.joined(list(self.each(rows, read)))
+
+
+def enlarged(masks: Tensor, x: Tensor) -> Tensor:
+    """B×h×w masks of places, as B×1×H×W weights from 0 to 1 for a batch."""
+    return functional.interpolate(masks[:, None].to(x), x.shape[-2:], mode="nearest-exact")
+
+
+def hidden(x: Tensor, masks: Tensor) -> Tensor:
+    """Fill each h×w mask with the colours around it. A flat patch would itself be a mark."""
+    kept = 1 - enlarged(masks, x).float()
+    usual = (x * kept).sum((2, 3), keepdim=True) / kept.sum((2, 3), keepdim=True).clamp(min=1)
+    fill = (smoothed(x * kept, 1 / 16) + 1e-3 * usual) / (smoothed(kept, 1 / 16) + 1e-3)
+    return fill.lerp(x.float(), kept).to(x)
+
+
+def drops(
+    reader: CellReader,
+    class_index: int,
+    regions: Sequence[tuple[int, Tensor]],
+    seed: int,
+) -> tuple[Tensor, Tensor]:
+    """The fall in a class's score when each region is hidden, and when it is first moved at random.
+
+    Args:
+        regions: Each is a row and a mask over it.
+    """
+    rows, positions = torch.tensor([row for row, _ in regions]).unique(return_inverse=True)
+    x, generator = reader.load(rows), torch.Generator().manual_seed(seed)
+    masks = torch.stack([mask for _, mask in regions])
+    height, width = masks.shape[1:]
+    shifts = torch.randint(1, height * width, (len(masks),), generator=generator).tolist()
+    moved = [mask.roll(divmod(by, width), (0, 1)) for mask, by in zip(masks, shifts, strict=True)]
+    whole, found = reader.scores(x)[positions, class_index], []
+    for each in (masks, torch.stack(moved)):
+        scores = [
+            reader.scores(hidden(x[positions[at]], each[at]))
+            for at in torch.arange(len(each)).split(reader.batch_size)
+        ]
+        found.append(whole - torch.cat(scores)[:, class_index])
+    return found[0], found[1]

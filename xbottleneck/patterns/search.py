@@ -1,0 +1,289 @@
+"""One pass over the images, which finds every class's patterns in bounded memory.
+
+A class's images are those that have its label, and those that the model gives to it. The first of
+them wait on disk until there are enough to find patterns in; the rest are only counted.
+"""
+
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.base.progress import progress_bar
+from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.base.seeding import sample
+from xbottleneck.data.task import Task
+from xbottleneck.features.cache import mapped
+from xbottleneck.patterns.cells import CellReader, Cells
+from xbottleneck.patterns.classifier import as_marks, has_class
+from xbottleneck.patterns.clues import Clues, measure_clues
+from xbottleneck.patterns.dictionary import Dictionary, find_patterns, overlap, strong
+
+EXAMPLES = 6
+# An image has a pattern if it holds this much of the evidence that the pattern usually brings.
+_PRESENT = 0.25
+_REGION = 0.25
+
+_LEAST_SAMPLE, _MOST_SAMPLE = 24, 100
+_MOST_BYTES_WAITING = 4_000_000_000
+_LEAST_REFERENCE, _MOST_REFERENCE = 48, 128
+
+
+class Spot(NamedTuple):
+    """A point of one image, as shares of the model's input from its left and its top."""
+
+    row: int
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class Search:
+    """What every class's search shares.
+
+    Attributes:
+        most: Patterns for each class, before near-duplicates merge.
+        trials: On how many images each pattern's effect will be measured.
+        mean: The features of an average place.
+    """
+
+    most: int
+    trials: int
+    seed: int
+    grid: tuple[int, int]
+    mean: Tensor
+
+
+def shares_of(cells: Cells, dictionary: Dictionary, class_index: int) -> tuple[Tensor, Tensor]:
+    """The ids of a class's k patterns, and B×places×k: the `strong` evidence that each takes."""
+    (ids,) = (dictionary.class_indices.cpu() == class_index).nonzero(as_tuple=True)
+    if not len(ids):
+        return ids, torch.zeros(*cells.evidence.shape, 0)
+    nearest, is_near = dictionary.nearest(cells.unit_features, class_index)
+    return ids, (nearest[..., None] == ids) * (strong(cells.evidence) * is_near)[..., None]
+
+
+def region_of(weights: Tensor) -> Tensor:
+    """Where a pattern is, from its evidence at …×places. A faint fringe is left out."""
+    return weights >= _REGION * weights.amax(-1, keepdim=True)
+
+
+def best_cells(cells: Cells, weights: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+    """The images that show a pattern best, as positions in ``cells``, and the place in each."""
+    score, at = (weights * (cells.unit_features @ centre).square()).max(1)
+    images = score.topk(min(EXAMPLES, int((score > 0).sum()))).indices
+    return images, at[images]
+
+
+def spots_of(cells: Cells, weights: Tensor, centre: Tensor, grid: tuple[int, int]) -> list[Spot]:
+    """`best_cells`, each moved to the centre of the evidence around it."""
+    images, at = best_cells(cells, weights, centre)
+    peaks = functional.one_hot(at, weights.shape[1]).float().unflatten(1, grid)
+    spots = []
+    for image, peak in zip(images, peaks, strict=True):
+        near = functional.max_pool2d(peak[None], 3, 1, 1)[0] * weights[image].view(grid).square()
+        x, y = (
+            float(profile @ (torch.arange(len(profile)) + 0.5) / profile.sum() / len(profile))
+            for profile in (near.sum(0), near.sum(1))
+        )
+        spots.append(Spot(int(cells.rows[image]), x, y))
+    return spots
+
+
+class ClassPatterns:
+    """A class's k patterns, found in a sample of its images. `add` counts them in any others.
+
+    Args:
+        others: The places of images of other classes.
+
+    Attributes:
+        dictionary: Of this class alone.
+        least: k: the evidence at which an image counts as having the pattern.
+        spots: For each pattern, its best examples.
+        regions: For each pattern, some rows that have it, and where: h×w masks.
+        seeds: k: each pattern's `overlap` with those found from another seed, and
+        halves: with those found in each half of the sample.
+    """
+
+    def __init__(self, class_index: int, sample: Cells, others: Cells, search: Search) -> None:
+        unit_features, evidence = sample.unit_features, strong(sample.evidence)
+        centres, min_cosine = find_patterns(unit_features, evidence, search.most, search.seed)
+        self.class_index, class_indices = class_index, torch.full((len(centres),), class_index)
+        self.dictionary = Dictionary(search.mean, centres, class_indices, min_cosine)
+        self._rows: list[Tensor] = []
+        self._amounts: list[Tensor] = []
+        self.total = 0.0
+        weights = self.add(sample)
+        amounts = weights.sum(1)
+        self.least = _PRESENT * amounts.square().sum(0) / amounts.sum(0).clamp(min=1e-12)
+        self.spots: list[list[Spot]] = []
+        self.regions: list[list[tuple[int, Tensor]]] = []
+        self.clues: list[Clues] = []
+        for at, centre in enumerate(centres):
+            own = weights[..., at]
+            self.spots.append(spots_of(sample, own, centre, search.grid))
+            rows_with_pattern = (amounts[:, at] >= self.least[at]).nonzero()[: search.trials, 0]
+            self.regions.append(
+                [
+                    (int(sample.rows[i]), region_of(own[i]).view(search.grid))
+                    for i in rows_with_pattern
+                ]
+            )
+            best = unit_features[best_cells(sample, own, centre)]
+            rest = torch.cat([weights[..., :at], weights[..., at + 1 :]], -1).sum(-1)
+            self.clues.append(measure_clues(sample, own, rest, best, others, search.grid))
+
+        def again(part: slice, seed: int) -> Tensor:
+            if not len(centres):
+                return torch.zeros(0)
+            found, _ = find_patterns(unit_features[part], evidence[part], search.most, seed)
+            return overlap(unit_features, evidence, centres, found)
+
+        self.seeds = again(slice(None), (search.seed + 1) % 2**32)
+        halves = [again(slice(start, None, 2), search.seed) for start in (0, 1)]
+        self.halves = torch.stack(halves).mean(0)
+
+    def add(self, cells: Cells) -> Tensor:
+        _, weights = shares_of(cells, self.dictionary, self.class_index)
+        self._rows.append(cells.rows)
+        self._amounts.append(weights.sum(1))
+        self.total += float(strong(cells.evidence).sum())
+        return weights
+
+    @property
+    def rows(self) -> Tensor:
+        """N: all the class's images."""
+        return torch.cat(self._rows)
+
+    @property
+    def amounts(self) -> Tensor:
+        """N×k: the evidence that each pattern brings in each of them."""
+        return torch.cat(self._amounts)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The findings of each class that has two images or more, and the model's decisions.
+
+    The decisions are in the form of labels, with -1 for rows that were not read.
+    """
+
+    findings: list[ClassPatterns]
+    decisions: Tensor
+
+
+class _Waiting:
+    """Each class's first images, in bfloat16. They are in a file if they are many.
+
+    Attributes:
+        enough: How many a class waits for.
+        slots: For each class, where each of its rows is.
+    """
+
+    def __init__(self, like: Cells, classes: int, most_images: int) -> None:
+        self._widths = [like.unit_features.shape[2], 1, like.colours.shape[2]]
+        shape = like.unit_features.shape[1], sum(self._widths)
+        affordable = _MOST_BYTES_WAITING // (2 * math.prod(shape) * classes)
+        self.enough = min(max(affordable, _LEAST_SAMPLE), _MOST_SAMPLE)
+        count = min(self.enough * classes, most_images)
+        self._values = mapped((count, *shape), torch.bfloat16, Path(tempfile.gettempdir()))
+        self._free = iter(range(count))
+        self.slots: dict[int, dict[int, int]] = defaultdict(dict)
+
+    def put(self, class_index: int, cells: Cells) -> None:
+        packed = torch.cat([cells.unit_features, cells.evidence[..., None], cells.colours], -1)
+        for row, one in zip(cells.rows.tolist(), packed, strict=True):
+            self._values[self.slots[class_index].setdefault(row, next(self._free))] = one
+
+    def take(self, class_index: int) -> Cells:
+        slots = self.slots.pop(class_index)
+        parts = self._values[list(slots.values())].float().split(self._widths, -1)
+        return Cells(torch.tensor(list(slots)), parts[0], parts[1][..., 0], parts[2])
+
+
+def survey(
+    reader: CellReader,
+    rows: Tensor,
+    labels: Tensor,
+    task: Task,
+    chosen: Sequence[int],
+    most: int,
+    trials: int,
+    seed: int,
+    progress: bool,
+) -> Survey:
+    """Find up to ``most`` patterns for each of the ``chosen`` classes. It calibrates the reader."""
+    rows = sample(rows, None, seed)
+    reference, scores = reader.calibrate(_reference_rows(rows, labels))
+    search = Search(most, trials, seed, reader.grid, reader.mean)
+    decisions, decided = torch.full_like(labels, -1), task.decide(scores)
+    is_chosen = torch.isin(torch.arange(reader.outputs), torch.tensor(chosen))
+    found: dict[int, ClassPatterns] = {}
+
+    def settle(class_index: int) -> None:
+        is_own = has_class(labels[reference.rows], class_index) | has_class(decided, class_index)
+        found[class_index] = ClassPatterns(
+            class_index, waiting.take(class_index), reference.only(~is_own), search
+        )
+
+    def file(cells: Cells, class_index: int) -> None:
+        """A class's sample is its first images, whatever the size of a batch."""
+        if class_index not in found:
+            room = waiting.enough - len(waiting.slots[class_index])
+            waiting.put(class_index, cells.only(slice(room)))
+            if len(cells.rows) >= room:
+                settle(class_index)
+            cells = cells.only(slice(room, None))
+        if len(cells.rows):
+            found[class_index].add(cells)
+
+    def read(part: Tensor, x: Tensor) -> tuple[Tensor, Tensor, list[tuple[Cells, Tensor]]]:
+        # When every class is wanted, the pass that decides can also give the evidence.
+        is_one_pass = labels.ndim == 1 and bool(is_chosen.all())
+        cells, scores = reader.read(part, x) if is_one_pass else (None, reader.scores(x))
+        own = task.decide(scores)
+        marks, filed = as_marks(own, reader.outputs), [] if cells is None else [(cells, own)]
+        wanted = (as_marks(labels[part], reader.outputs) | marks) & is_chosen
+        pairs = (wanted & ~marks if filed else wanted).nonzero()
+        for at, class_indices in (some.T for some in pairs.split(len(part)) if len(some)):
+            filed.append((reader.read(part[at], x[at], class_indices)[0], class_indices))
+        return part, own, filed
+
+    # An image stands for its label and for the model's decision; or for any of many labels.
+    waiting = _Waiting(reference, len(chosen), len(rows) * (2 if labels.ndim == 1 else len(chosen)))
+    turn = torch.zeros(len(labels), dtype=torch.long).index_copy(0, rows, torch.arange(len(rows)))
+    with quiet_fitting():
+        for part, own, filed in reader.each(rows, read, "Reading images" if progress else None):
+            decisions[part] = own.to(decisions)
+            if filed:
+                cells, class_indices = (
+                    Cells.joined([p for p, _ in filed]),
+                    torch.cat([o for _, o in filed]),
+                )
+                order = turn[cells.rows].argsort(stable=True)
+                for class_index in class_indices.unique().tolist():
+                    file(cells.only(order[class_indices[order] == class_index]), class_index)
+        left = [class_index for class_index, own in waiting.slots.items() if len(own) > 1]
+        with progress_bar("Finding patterns", len(left), progress) as bar:
+            for class_index in left:
+                settle(class_index)
+                bar.advance()
+    return Survey([found[class_index] for class_index in sorted(found)], decisions)
+
+
+def _reference_rows(rows: Tensor, labels: Tensor) -> Tensor:
+    """A few of some shuffled rows, in which each class takes its turn."""
+    count = min(max(len(rows) // 12, _LEAST_REFERENCE), _MOST_REFERENCE)
+    if labels.ndim == 2:
+        return rows[:count]
+    own, order = labels[rows].sort(stable=True)
+    turns = torch.empty_like(order)
+    turns[order] = torch.arange(len(rows)) - torch.searchsorted(own, own)
+    return rows[turns.argsort(stable=True)[:count]]

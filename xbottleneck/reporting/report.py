@@ -1,0 +1,279 @@
+"""`report`: measuring and explaining whatever it is given, as one HTML page."""
+
+import functools
+import itertools
+import os
+import warnings
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+import torch
+from torch import Tensor
+
+from xbottleneck.api.protocol import require_model
+from xbottleneck.api.running import checked_model, evaluate
+from xbottleneck.backbone.classifier import (
+    ClassifierHolder,
+    FrozenClassifier,
+    Saveable,
+    WrappedModel,
+    as_model,
+)
+from xbottleneck.backbone.declaration import Setup
+from xbottleneck.backbone.probing import same_output
+from xbottleneck.base.devices import DeviceLike, placed
+from xbottleneck.base.errors import (
+    DataError,
+    UsageError,
+    XBottleneckWarning,
+    check_count,
+    check_seed,
+    warn,
+)
+from xbottleneck.base.progress import progress_bar
+from xbottleneck.base.registry import Choice, ChoiceLike, choose_all
+from xbottleneck.base.seeding import sample
+from xbottleneck.base.text import key, without_paths
+from xbottleneck.data.alignment import align, one_label
+from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.dataset import Data, image_shape
+from xbottleneck.data.inputs import as_batch, as_picture
+from xbottleneck.data.schema import Concepts
+from xbottleneck.data.tables.corrections import corrections_layout
+from xbottleneck.data.task import UNKNOWN_CLASS, are_unnamed, task_of
+from xbottleneck.debate.model import Debater, check_beside
+from xbottleneck.evaluation.section import ReportRequest, Section, picture_uri
+from xbottleneck.features.cache import CacheLike
+from xbottleneck.patterns.model import Audit, require_audit
+from xbottleneck.reporting.rendering import page_output, render, storage_id
+from xbottleneck.saliency.libragrad import default_explainer
+from xbottleneck.saliency.report import MapSection
+
+_SCRIPTS = "parts pictures arithmetic corrections groups labels gallery image main"
+_CHUNK, _MOST_POINTERS = 10, 5
+
+
+def make_cases(
+    request: ReportRequest,
+    sections: Sequence[Section],
+    rows: list[int],
+    classes: list[str],
+    file_names: bool,
+) -> Iterator[dict[str, Any]]:
+    """What the page shows of each image."""
+    data, names, backbone = request.data, request.data.inputs.names(), request.classifier.backbone
+    truth = truths(data, classes, request.classifier.many_labels)
+    with progress_bar("Explaining images", len(rows), request.progress) as bar:
+        for start in range(0, len(rows), _CHUNK):
+            own = rows[start : start + _CHUNK]
+            items = [data.inputs[row] for row in own]
+            parts = [section.cases(own, items) for section in sections]
+            for row, item, *added in zip(own, items, *parts, strict=True):
+                x = as_batch([item], backbone)
+                picture = as_picture(backbone, x[0], not isinstance(item, Tensor))
+                assert picture is not None
+                case: dict[str, Any] = {"terms": None, "question": None, "patterns": []} | dict(
+                    ChainMap(*added)
+                )
+                if "logits" not in case:
+                    with torch.no_grad():
+                        case["logits"] = request.classifier.logits(x)[0].tolist()
+                name = names[row] if file_names else data.inputs.alias(row)
+                yield case | truth(row) | {"name": name, "picture": picture_uri(picture)}
+                bar.advance()
+
+
+def truths(given: Data, classes: list[str], many_labels: bool) -> Callable[[int], dict[str, Any]]:
+    """A function from a row to its labels, as the scripts take them."""
+    task = task_of(many_labels)
+    data = one_label(given, classes) if len(classes) == 2 and not many_labels else given
+    if task.many_labels:
+        try:
+            labels = align(given, Concepts(), classes, task).labels
+        except DataError as error:
+            warn(f"The data's labels are not shown. {error}")
+            labels = task.unknown(len(data), len(classes))
+        return lambda row: {"labels": labels[row].tolist()}
+    places = {key(name): at for at, name in enumerate(classes)}
+
+    def truth(row: int) -> dict[str, Any]:
+        if data.task.many_labels or data.labels[row] == UNKNOWN_CLASS:
+            return {"label": None, "labelIndex": None}
+        label = data.classes[data.labels[row]]
+        return {"label": label, "labelIndex": places.get(key(label))}
+
+    return truth
+
+
+def report_page(
+    request: ReportRequest,
+    sections: Sequence[Section],
+    cases: list[dict[str, Any]],
+    setup: Setup,
+    title: str,
+    notes: list[str],
+) -> bytes:
+    """Where two sections give the same variable, the earlier one's is shown."""
+    classes = request.classifier.names
+    overview = ChainMap(*(section.overview for section in sections))
+    concepts, many_labels = overview.get("concepts", Concepts()), request.classifier.many_labels
+    colours = matplotlib.colormaps["plasma"](np.linspace(0.15, 1, 256), bytes=True)
+    payload = {
+        "id": storage_id(request.data, concepts.slots, classes, title),
+        "classes": classes,
+        "manyLabels": many_labels,
+        "concepts": [],
+        "places": [],
+        "patterns": [],
+        "isLive": False,
+        "table": corrections_layout(concepts, classes if many_labels else None),
+        "colours": colours[:, :3].flatten().tolist(),
+        "cases": cases,
+    }
+    ranked = sorted(sections, key=lambda one: -one.priority)
+    warnings = notes + [warning for one in sections for warning in one.warnings]
+    variables = {
+        "title": title,
+        "setup": str(setup),
+        "split": request.split,
+        "has_files": request.data.paths is not None,
+        "warnings": list(dict.fromkeys(map(without_paths, warnings))),
+        "pointers": [pointer for one in ranked for pointer in one.pointers][:_MOST_POINTERS],
+        "count": len(cases),
+        "many_labels": many_labels,
+        "has_labels": any(
+            max(case["labels"]) >= 0 if many_labels else case["label"] is not None for case in cases
+        ),
+        "payload": payload | dict(ChainMap(*(section.payload for section in sections))),
+    }
+    packages = list(dict.fromkeys(one.package for one in ranked if one.package))
+    return render("report.html", _SCRIPTS, {**overview, **variables}, packages)
+
+
+def report(
+    model: Any,
+    data: DataLike,
+    path: str | os.PathLike[str] = "report.html",
+    *,
+    debate: Debater | None = None,
+    audit: Audit | None = None,
+    baselines: ChoiceLike | Sequence[ChoiceLike] | None = None,
+    images: int = 50,
+    split: str = "test",
+    title: str = "Why the model decided",
+    file_names: bool = True,
+    overwrite: bool = False,
+    seed: int = 0,
+    cache: CacheLike = True,
+    progress: bool = True,
+    device: DeviceLike = "auto",
+) -> Path:
+    """Write one HTML file, in which a person can see why a model decides, and correct it.
+
+    Args:
+        model: An audit, a concept model, a debate, or any classifier. An audit or a debate of a
+            concept model shows both.
+        data: The overview is measured on its ``split``.
+        path: The file to write.
+        debate: A debate of ``model``, or of the classifier that it mimics, to show beside it.
+        audit: Likewise, an audit.
+        baselines: Explainers to show, as for `compare`. Empty for none. By default
+            ``"libragrad"`` for a transformer, and else ``"gradcam"``.
+        images: How many to show. Up to half are mistakes, or have a suspect pattern.
+        split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
+        title: The page's heading.
+        file_names: False calls each image by a checksum, in case its file's name is private.
+            `load_images` finds the images of a download by those too.
+        overwrite: Replace whatever is there, and not only an unedited output of this kind.
+        seed: For the choice of images, and whatever else is random.
+        cache: As for `fit`.
+        progress: Show progress bars on standard error.
+        device: As for `fit`.
+    """
+    output = page_output(path, "report", overwrite)
+    check_beside(model, debate)
+    methods = [as_model(model), None if audit is None else require_audit(audit).network, debate]
+    for one in (one for one in methods if isinstance(one, WrappedModel)):
+        one.require_trained("report")
+    data, count = as_data(data, split, progress=progress), check_count("images", images)
+    rows = sample(data.rows(split), None, check_seed(seed)).tolist()
+    choices = None if baselines is None else choose_all("explainers", baselines)
+    image_shape(data)
+    network, data = checked_model(model, data, device, progress, (audit, debate))
+    model = model if isinstance(model, Saveable) else network
+    shown, classifier = network.decider, FrozenClassifier.copying(network.decider)
+    for name, other in (("audit", audit), ("debate", debate)):
+        if other not in (None, model):
+            _check_same_model(name, as_model(other), classifier, data)
+    # An audit or a debate measures the classifier that it holds, unless that has a section too.
+    own = [] if shown is network else [shown]
+    given = [one for one in dict.fromkeys((*own, model, audit, debate)) if one is not None]
+    measure = functools.partial(evaluate, seed=seed, cache=cache, progress=progress)
+    request = ReportRequest(shown, classifier, data, split, seed, cache, progress, measure)
+
+    def page() -> bytes:
+        with ExitStack() as stack, torch.inference_mode(False), _noting_warnings() as notes:
+            for part in (classifier, *map(as_model, given)):
+                stack.enter_context(placed(part, device))
+            first = as_batch([data.inputs[0]], classifier.backbone)
+            classes = classifier.names
+            sections = [require_model(method).section(request) for method in given]
+            maps = (
+                [Choice(default_explainer(classifier, first), {})] if choices is None else choices
+            )
+            sections += [MapSection(request, shown, maps)] if maps else []
+            chosen = _worth_seeing(rows, sections, count)
+            cases = list(make_cases(request, sections, chosen, classes, file_names))
+        notes += data.notes
+        if are_unnamed(classes) and not are_unnamed(data.classes):
+            notes.append("The model's classes have no names, so they are shown by number.")
+        setup = shown.setup_for(data.inputs.tensor_shape is not None)
+        return report_page(request, sections, cases, setup, title, notes)
+
+    return output.write(page)
+
+
+def _check_same_model(
+    name: str, other: ClassifierHolder, shown: FrozenClassifier, data: Data
+) -> None:
+    """It must have the weights of the model that is shown, or of that which this mimics."""
+    candidates = [shown, *(shown.wrapped.originals if shown.wrapped else ())]
+    item = data.inputs[0]
+    ours, theirs = (as_batch([item], one.backbone).float().cpu() for one in (shown, other))
+    if not any(map(other.classifier.has_weights_of, candidates)):
+        raise UsageError(
+            f"{name}= is of another model than this one, so it would say nothing of it. Make one "
+            "of this model, or give it a report of its own."
+        )
+    if not same_output(ours, theirs, 1e-3):
+        raise UsageError(
+            f"{name}= has this model's weights, but was made with other preprocessing. Make it "
+            "again, or give it a report of its own."
+        )
+
+
+def _worth_seeing(rows: list[int], sections: Sequence[Section], count: int) -> list[int]:
+    """Up to half from what the sections want, in turns, and the rest from the shuffled rows."""
+    turns = itertools.zip_longest(*(own for section in sections for own in section.wanted))
+    allowed = set(rows)
+    wanted = list(dict.fromkeys(row for turn in turns for row in turn if row in allowed))
+    return sorted(list(dict.fromkeys(wanted[: count // 2] + rows))[:count])
+
+
+@contextmanager
+def _noting_warnings() -> Iterator[list[str]]:
+    """The page's reader must see every warning, and the caller still gets each once."""
+    noted: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", XBottleneckWarning)
+        yield noted
+    noted += dict.fromkeys(
+        str(w.message) for w in caught if issubclass(w.category, XBottleneckWarning)
+    )
+    for message in noted:
+        warn(message)

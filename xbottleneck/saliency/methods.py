@@ -1,0 +1,327 @@
+"""Grad-CAM, DeepLIFT, the SHAPs, Integrated Gradients and LIME; and controls that know no model."""
+
+import copy
+import functools
+import importlib
+import itertools
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base.devices import batch_size
+from xbottleneck.base.errors import (
+    MapWarning,
+    NotApplicable,
+    UsageError,
+    check_choice,
+    check_count,
+    check_number,
+    first_line,
+    warn,
+)
+from xbottleneck.base.seeding import seeded
+from xbottleneck.saliency.deeplift import deeplift
+from xbottleneck.saliency.request import MOST_ERROR, Request, Shares, require_python
+
+_FLAT_COLOURS = 8
+_FIRST_PIECES, _STEPS_IN_A_PIECE = 4, 4
+
+_CELLS = 7
+
+
+def captum() -> Any:
+    """Imported on first use: the registry loads this module for every command."""
+    return importlib.import_module("captum.attr")
+
+
+def at_once(x: Tensor) -> int:
+    """How many inputs like these to put through a backward pass together."""
+    return batch_size(x.shape[1:], x.device, backward=True)
+
+
+def one_baseline(request: Request) -> Tensor:
+    """B×C×H×W. By default zero, which after normalisation is the mean colour."""
+    if request.baselines is None:
+        return torch.zeros_like(request.x)
+    if request.baselines.shape[1] != 1:
+        raise UsageError(
+            f"This method takes one baseline for each input, not {request.baselines.shape[1]}. "
+            'For many, use "deepshap" or "gradientshap".'
+        )
+    return request.baselines[:, 0]
+
+
+def many_baselines(request: Request) -> Tensor:
+    """B×R×C×H×W. By default a few flat colours, the same for every input."""
+    if request.baselines is not None:
+        return request.baselines
+    x, generator = request.x, torch.Generator().manual_seed(0)
+    colours = torch.randn(_FLAT_COLOURS, x.shape[1], 1, 1, generator=generator).to(x)
+    return colours.expand(len(x), -1, *x.shape[1:])
+
+
+def _change(request: Request, baselines: Tensor) -> Tensor:
+    """B: each target score, less its mean over B×R baselines."""
+    with torch.no_grad():
+        after, size = request.score(request.x), at_once(request.x)
+        before = [torch.cat(list(map(request.score, own.split(size)))).mean(0) for own in baselines]
+    return (after - torch.stack(before)).gather(1, request.target[:, None])[:, 0]
+
+
+class GradCam:
+    """Selvaraju et al. (2017), at the last map that the score depends on.
+
+    Args:
+        relu: False keeps what speaks against the target too.
+    """
+
+    title, description = "Grad-CAM", "the last feature map, weighted by its mean gradient"
+
+    def __init__(self, relu: bool = True) -> None:
+        self._relu = relu
+
+    def __call__(self, request: Request) -> Tensor:
+        features, gradient = request.score.map_and_gradient(request.x, request.target)
+        grid = (features * gradient.mean((2, 3), keepdim=True)).sum(1, keepdim=True).float()
+        grid = grid.relu() if self._relu else grid
+        if self._relu and not grid.flatten(1).any(1).all():
+            warn(
+                "A Grad-CAM map is blank: every place counts against the target. Try relu=False.",
+                MapWarning,
+            )
+        return functional.interpolate(grid, request.x.shape[2:], mode="bilinear")[:, 0]
+
+
+class DeepLift:
+    """Shrikumar et al. (2017), against one baseline.
+
+    Args:
+        rules: ``"full"``, or ``"captum"`` for Captum's own, which miss much of most timm models.
+    """
+
+    title, description = "DeepLIFT", "each pixel's share of the change from one baseline"
+
+    def __init__(self, rules: str = "full") -> None:
+        self._is_stock = check_choice("rules", rules, ("full", "captum")) == "captum"
+
+    def _baselines(self, request: Request) -> Tensor:
+        return one_baseline(request)[:, None]
+
+    def __call__(self, request: Request) -> Shares:
+        require_python(request.score, self.title)
+        x, target, baselines = request.x, request.target, self._baselines(request)
+        score = _out_of_place(request.score) if self._is_stock else request.score
+        values = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+        total = values.new_zeros(len(x))
+        count = baselines.shape[1]
+        # A few pairs at a time, so that memory does not grow with the number of baselines.
+        for pairs in torch.arange(len(x) * count, device=x.device).split(at_once(x) // 2):
+            rows = pairs // count
+            method = _stock_deeplift if self._is_stock else deeplift
+            own, change = method(score, x[rows], baselines[rows, pairs % count], target[rows])
+            values.index_add_(0, rows, own.to(values))
+            total.index_add_(0, rows, change.to(total))
+        return Shares(values / count, total / count, 'Use rules="full".' * self._is_stock)
+
+
+class DeepShap(DeepLift):
+    """Lundberg and Lee (2017): the mean of DeepLIFT over many baselines."""
+
+    title, description = "DeepSHAP", "DeepLIFT, averaged over many baselines"
+
+    takes_many_baselines = True
+
+    def _baselines(self, request: Request) -> Tensor:
+        return many_baselines(request)
+
+
+def _out_of_place(score: nn.Module) -> nn.Module:
+    copied = copy.deepcopy(score)
+    for part in (part for part in copied.modules() if getattr(part, "inplace", False)):
+        part.inplace = False  # type: ignore[assignment]
+    return copied
+
+
+def _stock_deeplift(
+    score: nn.Module, x: Tensor, baseline: Tensor, target: Tensor
+) -> tuple[Tensor, Tensor]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # it announces its hooks on every call
+        try:
+            values = captum().DeepLift(score).attribute(x.requires_grad_(), baseline, target)
+        except RuntimeError as error:
+            raise NotApplicable(
+                f'Captum\'s rules fail on this model ({first_line(error)}); use rules="full"'
+            ) from error
+    with torch.no_grad():
+        return values.detach(), (score(x) - score(baseline)).gather(1, target[:, None])[:, 0]
+
+
+class IntegratedGradients:
+    """Sundararajan et al. (2017), along the straight path from the baseline.
+
+    Args:
+        steps: How many points of the path to take. By default, as many as the sum rule needs, up to
+            ``most_steps`` for each input.
+    """
+
+    title, description = "Integrated Gradients", "gradients along the path from a baseline"
+
+    def __init__(self, steps: int | None = None, most_steps: int = 1024) -> None:
+        self._steps = None if steps is None else check_count("steps", steps, 2)
+        self._most = check_count("most_steps", most_steps, _FIRST_PIECES * _STEPS_IN_A_PIECE)
+
+    def __call__(self, request: Request) -> Shares:
+        x, baseline = request.x, one_baseline(request)
+        if self._steps is None:
+            each = zip(x, baseline, request.target.tolist(), strict=True)
+            values = torch.stack([self._refined(request.score, *one) for one in each])
+        else:
+            values = _integrated(request.score, x, baseline, request.target, self._steps)
+        advice = f"Raise {'most_steps' if self._steps is None else 'steps'}."
+        return Shares(values, _change(request, baseline[:, None]), advice)
+
+    def _refined(self, score: FrozenClassifier, x: Tensor, baseline: Tensor, target: int) -> Tensor:
+        """Cut the path into pieces, and halve those that miss their own change in the score most.
+
+        The pieces' misses must be small in their root sum of squares too, and not only in their
+        sum, which can be small by luck.
+        """
+
+        def point(share: float) -> Tensor:
+            return baseline.lerp(x, share)
+
+        @functools.cache
+        def score_at(share: float) -> float:
+            with torch.no_grad():
+                return float(score(point(share)[None])[0, target])
+
+        pieces: dict[tuple[float, float], tuple[Tensor, float]] = {}
+        new = list(itertools.pairwise(torch.linspace(0, 1, _FIRST_PIECES + 1).tolist()))
+        allowed, left = MOST_ERROR * abs(score_at(1) - score_at(0)), self._most
+        while new:
+            starts, ends = (torch.stack(list(map(point, side))) for side in zip(*new, strict=True))
+            found = _integrated(score, ends, starts, target, _STEPS_IN_A_PIECE)
+            for (start, end), values in zip(new, found, strict=True):
+                miss = float(values.float().sum()) - (score_at(end) - score_at(start))
+                pieces[start, end] = values, miss
+            left -= len(new) * _STEPS_IN_A_PIECE
+            misses, new = [miss for _, miss in pieces.values()], []
+            is_off = max(abs(sum(misses)), math.hypot(*misses)) > allowed
+            if is_off and left >= 2 * _STEPS_IN_A_PIECE:
+                start, end = max(pieces, key=lambda piece: abs(pieces[piece][1]))
+                del pieces[start, end]
+                new = [(start, (start + end) / 2), ((start + end) / 2, end)]
+        return torch.stack([values for values, _ in pieces.values()]).sum(0)
+
+
+def _integrated(
+    score: FrozenClassifier, x: Tensor, baseline: Tensor, target: Tensor | int, steps: int
+) -> Tensor:
+    method, size = captum().IntegratedGradients(score.quickly), max(len(x), at_once(x))
+    found = method.attribute(x, baseline, target, n_steps=steps, internal_batch_size=size)
+    return found.detach().to(x)
+
+
+class GradientShap:
+    """Expected gradients, at ``samples`` random points between the baselines and the input.
+
+    Args:
+        noise: The standard deviation of noise added to the input at each point.
+    """
+
+    title, description = (
+        "GradientSHAP",
+        "gradients at random points between baselines and the input",
+    )
+
+    takes_many_baselines = True
+
+    def __init__(self, samples: int = 32, noise: float = 0.0) -> None:
+        self._samples, self._noise = check_count("samples", samples), check_number("noise", noise)
+
+    def __call__(self, request: Request) -> Shares:
+        method, baselines = captum().GradientShap(request.score.quickly), many_baselines(request)
+        values = torch.zeros_like(request.x, dtype=torch.float32)
+        counts = [len(part) for part in torch.arange(self._samples).split(at_once(request.x))]
+        errors = values.new_zeros(len(values))
+        for row, seed in enumerate(request.seeds):
+            x, target, sums = request.x[row, None], int(request.target[row]), []
+            with seeded(seed, request.x.device):  # Captum draws from the global generators
+                for count in counts:
+                    # One sample for each copy, since Captum gives only the mean of an input's.
+                    copies = x.repeat(count, 1, 1, 1)
+                    drawn = method.attribute(
+                        copies, baselines[row], 1, self._noise, target
+                    ).detach()
+                    values[row] += drawn.float().sum(0) / self._samples
+                    sums.append(drawn.float().sum((1, 2, 3)))
+            errors[row] = torch.cat(sums).std(correction=int(self._samples > 1))
+        advice = 'Raise samples, or use "integrated_gradients".'
+        return Shares(values, _change(request, baselines), advice, errors / self._samples**0.5)
+
+
+def _closeness(original: Tensor, changed: Tensor, kept: Tensor, **_: object) -> Tensor:
+    """The paper's kernel, of width 0.25, on the cosine distance from keeping every superpixel."""
+    return torch.exp(-(((1 - kept.float().mean().sqrt()) / 0.25) ** 2) / 2)
+
+
+class Lime:
+    """Ridge regression of the logit on which superpixels are kept; Lasso would depend on its scale.
+
+    Args:
+        segments: About how many superpixels.
+        samples: How many forward passes for each input.
+    """
+
+    title, description = "LIME", "a linear fit to what hiding superpixels does"
+
+    def __init__(self, segments: int = 40, samples: int = 300) -> None:
+        self._segments = check_count("segments", segments, 2)
+        self._samples = check_count("samples", samples, 2)
+
+    def __call__(self, request: Request) -> Tensor:
+        from captum._utils.models.linear_model import SkLearnRidge
+        from skimage.segmentation import slic
+
+        baseline, maps = one_baseline(request), []
+        method = captum().Lime(request.score.quickly, SkLearnRidge(alpha=1.0), _closeness)
+        for row, seed in enumerate(request.seeds):
+            x = request.x[row, None]
+            pixels = x[0].permute(1, 2, 0).float().cpu().numpy()
+            compactness = 30 if x.shape[1] == 3 else 0.3  # only colour is turned into Lab's scale
+            parts = torch.from_numpy(slic(pixels, self._segments, compactness, start_label=0))
+            with seeded(seed, request.x.device), warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)
+                weights = method.attribute(
+                    x,
+                    baseline[row, None],
+                    int(request.target[row]),
+                    feature_mask=parts.to(x.device)[None, None],
+                    n_samples=self._samples,
+                    perturbations_per_eval=2 * at_once(x),
+                )
+            maps.append(weights[0, 0])
+        return torch.stack(maps)
+
+
+class RandomMap:
+    """Smooth noise, as coarse as a ResNet's map: scattered pixels would wreck any decision."""
+
+    title, description = "A random map", "a control: smooth noise"
+
+    def __call__(self, request: Request) -> Tensor:
+        generators = (torch.Generator().manual_seed(seed) for seed in request.seeds)
+        grids = torch.stack([torch.rand(1, _CELLS, _CELLS, generator=one) for one in generators])
+        return functional.interpolate(grids, request.x.shape[2:], mode="bilinear")[:, 0]
+
+
+def centre(request: Request) -> Tensor:
+    """A bump in the middle, where photographers put things."""
+    down, across = (torch.linspace(-1, 1, side) for side in request.x.shape[2:])
+    return torch.exp(-2 * (down[:, None] ** 2 + across**2)).repeat(len(request.x), 1, 1)

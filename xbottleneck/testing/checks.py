@@ -1,0 +1,340 @@
+"""The check of each kind of component."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base.devices import CPU
+from xbottleneck.base.errors import NotApplicable
+from xbottleneck.base.registry import Choice, make
+from xbottleneck.concepts.analyses.curves import accuracy_curve
+from xbottleneck.concepts.heads import Bottleneck, Encoding
+from xbottleneck.concepts.inquiry import Inquiry, policy_named
+from xbottleneck.concepts.metrics.trial import Trial
+from xbottleneck.concepts.model import ConceptModel
+from xbottleneck.data.inputs import ImageArrays
+from xbottleneck.data.schema import Concepts
+from xbottleneck.debate.model import Debater
+from xbottleneck.debate.players import is_trainable
+from xbottleneck.labelling.annotators import CheckedAnnotator, Query
+from xbottleneck.saliency.attribution import run_explainer
+from xbottleneck.saliency.methods import DeepLift
+from xbottleneck.saliency.metrics import MapTrial
+from xbottleneck.saliency.request import Explainer
+from xbottleneck.saliency.results import Maps
+from xbottleneck.testing import examples
+from xbottleneck.testing.harness import (
+    UNSAVED,
+    Candidate,
+    ConformanceError,
+    close,
+    examining,
+    reloaded,
+    repeated,
+    require,
+    step,
+    untouched,
+)
+
+_KINDS = ("concepts", "debate", "maps", "classes", "labels", "mimic", "places", "model_labels")
+
+
+def check_bottleneck(bottleneck: Candidate, **options: Any) -> None:
+    """Shapes, gradients, corrections that take effect, training, determinism, and save and load."""
+    with examining("bottlenecks", bottleneck) as name:
+        data = examples.data()
+        x, truth = examples.inputs(6), data.concept_values[:6]
+        with step("building it"):
+            fresh = ConceptModel(
+                examples.usual("concepts").backbone,
+                data.concepts,
+                data.classes,
+                name,
+                options,
+            )
+        features = fresh.embed(x)
+        with step("running it"):
+            for size in (1, len(x)):
+                _check_shapes(fresh.head, features[:size], truth.shape[1])
+        with step("taking gradients"):
+            _check_gradients(fresh.head.train(), features, truth)
+        with step("training it"):
+            model, again = (examples.concept_model(name, **options) for _ in range(2))
+        with torch.no_grad(), step("correcting it"):
+            _check_corrections(model, model.scaler(features), truth)
+            require(
+                close(model(x), again(x)),
+                "Two fits from one seed differ. Draw only from torch's, numpy's or Python's "
+                "global generator, which fit seeds.",
+            )
+            read = model.validation["concept_accuracy"].values()
+            require(
+                not model.head.default_concept_weight or min(read) > 0.7,
+                f"After training it reads an easy concept at only {min(read):.0%}. "
+                "Encoding.logits must be logits, in the order of concepts.slots.",
+            )
+            loaded = reloaded(model)
+            for given in (None, truth):
+                ours, theirs = (one.predict(x, given).logits for one in (model, loaded))
+                require(close(theirs, ours), UNSAVED)
+        with step("explaining an input"):
+            model.explain(x[0], {"bright": True})
+
+
+def _check_shapes(head: Bottleneck, features: Tensor, k: int) -> None:
+    encoding, size = head.encode(features), len(features)
+    require(
+        isinstance(encoding, Encoding),
+        f"encode gave a {type(encoding).__name__}. Return xb.Encoding(logits, state).",
+    )
+    require(
+        encoding.logits.shape == (size, k),
+        f"encode gave logits of {tuple(encoding.logits.shape)}, not {(size, k)}. Give one for "
+        "each of concepts.slots: a categorical concept has several.",
+    )
+    require(
+        encoding.state is None
+        or (isinstance(encoding.state, Tensor) and len(encoding.state) == size),
+        "Encoding.state must be None, or one tensor with the batch first.",
+    )
+    code = head.code(encoding, None)
+    require(
+        code.shape == (size, head.code_width),
+        f"code gave {tuple(code.shape)}, not {(size, head.code_width)}. Pass the slot_width and "
+        "extra_width that it has to Bottleneck.__init__.",
+    )
+    embeddings = head.embeddings(code)
+    require(
+        embeddings is None or (embeddings.ndim == 3 and embeddings.shape[:2] == (size, k)),
+        "embeddings must give B×k×m, or None.",
+    )
+
+
+def _check_gradients(head: Bottleneck, features: Tensor, truth: Tensor) -> None:
+    def gradients(output: Tensor, weights: list[Any]) -> list[Tensor]:
+        if not (output.requires_grad and weights):
+            return []
+        found = torch.autograd.grad(output, weights, torch.randn_like(output), allow_unused=True)
+        return [gradient for gradient in found if gradient is not None]
+
+    weights = [weight for weight in head.parameters() if weight.requires_grad]
+    require(
+        any(gradient.any() for gradient in gradients(head.encode(features).logits, weights)),
+        "The concept logits have no gradient, so they cannot be trained. Do not detach them in "
+        "encode, and keep layers as attributes or in an nn.ModuleList.",
+    )
+    require(
+        gradients(head(features), list(head.class_parameters())),
+        "The class logits have no gradient for class_parameters(). Yield the predictor's weights.",
+    )
+    partly = truth.masked_fill(torch.arange(len(truth))[:, None] % 2 == 0, torch.nan)
+    output = head(features, partly)
+    require(
+        output.isfinite().all() and all(g.isfinite().all() for g in gradients(output, weights)),
+        'A NaN in corrections, which means "leave alone", reached the output or its gradient. '
+        "Use self.layout.correct(logits, corrections).",
+    )
+
+
+def _check_corrections(model: ConceptModel, features: Tensor, truth: Tensor) -> None:
+    head, blank = model.head, torch.full_like(truth, torch.nan)
+    with untouched(head, features=features, corrections=blank):
+        own = repeated(lambda: head(features), "Draw at random only while self.training.").float()
+        require(
+            close(head(features, blank), own),
+            "Corrections that are all NaN changed the output. They must be the same as None.",
+        )
+    require(
+        close(head(features[2:3]), own[2:3]),
+        "An input's output depends on the rest of its batch. Outside training, treat each alone.",
+    )
+    for concept in model.concepts:
+        first, last = (
+            head(features, model.corrections({concept.name: value}, len(features)))
+            for value in (concept.choices[0], concept.choices[-1])
+        )
+        require(
+            not close(first, last),
+            f'Correcting "{concept.name}" does not change the class logits. In code, use '
+            "self.layout.correct(encoding.logits, corrections).",
+        )
+
+
+def check_player(player: Candidate, **options: Any) -> None:
+    """Legal moves and claims in both seats, gradients, determinism, and save and load."""
+    with examining("players", player) as name:
+        both = ((name, options),) * 2
+        with step("fitting a debate"):
+            debater = examples.debate(both)
+            if any(is_trainable(own) for _, own in debater.seated()):
+                ours, still = (
+                    parameters_to_vector(one.seats.parameters())
+                    for one in (debater, examples.debate(both, learning_rate=0))
+                )
+                require(
+                    not torch.equal(ours, still),
+                    "Training left its weights as they were. loss must have a gradient for them.",
+                )
+        x = examples.inputs(12)
+
+        def played(by: Debater, size: int = len(x), players: Any = None) -> Tensor:
+            games = by.predict(x[:size], players=players)
+            return torch.cat([games.features, games.claims], 1).double()
+
+        with step("playing"), untouched(debater):
+            own = repeated(
+                lambda: played(debater),
+                "Draw from view.generator, and forget the last game in begin.",
+            )
+            for size, pairing in ((1, None), (5, (None, "random")), (5, ("random", None))):
+                played(debater, size, pairing)
+        require(close(played(reloaded(debater)), own, 0), UNSAVED)
+
+
+def check_explainer(explainer: Candidate, **options: Any) -> None:
+    """Shapes, determinism, the same map alone as in a batch, and an untouched model."""
+    with examining("explainers", explainer) as name:
+        with step("building it"):
+            made = make("explainers", Choice(name, options))
+        for model in map(examples.usual, ("concepts", "debate")):
+            with step("explaining"):
+                try:
+                    _check_on(name, made, FrozenClassifier.copying(model, keep_holder=True))
+                    return
+                except NotApplicable:
+                    continue
+        raise ConformanceError(
+            "It raised NotApplicable for both a concept model and a debate. It must explain one."
+        )
+
+
+def _check_on(name: str, explainer: Explainer, score: FrozenClassifier) -> None:
+    x = examples.inputs(3)
+    target = score(x).argmax(1)
+
+    def maps(rows: slice) -> Tensor:
+        return run_explainer(name, explainer, score, x[rows], target[rows], None, 0)[0]
+
+    with untouched(score):
+        whole = repeated(
+            lambda: maps(slice(None)), "Seed a generator for each input from request.seeds."
+        )
+    require(whole.flatten(1).std(1).any(), "Every map is flat. A map must rank the pixels.")
+    with torch.no_grad():
+        require(
+            close(maps(slice(2, 3)).double(), whole[2:], 0.01),
+            "An input's map depends on the rest of its batch. Use each input's own target and "
+            "its own seed from request.seeds, and scale each map by itself.",
+        )
+
+
+def check_metric(metric: Candidate, **options: Any) -> None:
+    """The form of its value, determinism, and an untouched model and trial.
+
+    A metric that raises `NotApplicable` for the small models here is checked only up to that point.
+    """
+    with examining("metrics", metric) as name:
+        with step("building it"):
+            made = make("metrics", Choice(name, options))
+        require(callable(made), "The factory must return a callable: register(name, lambda: f).")
+        kinds = getattr(made, "models", ("concepts",))
+        require(
+            kinds and set(kinds) <= set(_KINDS),
+            f"models is {kinds!r}. Make it a tuple of some of {_KINDS}.",
+        )
+        for kind in kinds:
+            trial = _maps() if kind == "maps" else _on_test_split(kind)
+            names = ("x", "maps", "target") if kind == "maps" else ("logits", "labels")
+            shared = {f"trial.{one}": getattr(trial, one) for one in names}
+            model = trial.score if isinstance(trial, MapTrial) else trial.model
+            with step(f"measuring {kind}"), untouched(model, **shared):
+                repeated(
+                    functools.partial(_value, made, trial), "Seed a generator from trial.seed."
+                )
+
+
+def _on_test_split(kind: str) -> Any:
+    model = examples.usual(kind if kind in ("debate", "labels", "mimic") else "concepts")
+    data = examples.data(many_labels=kind == "labels")
+    return model.trial_type.of(model, data, data.rows("test"), 0, False, False)
+
+
+def _maps() -> Any:
+    def explain(score: FrozenClassifier, x: Tensor, target: Tensor) -> Maps:
+        return run_explainer("deeplift", DeepLift(), score, x, target, None, 0)
+
+    x = examples.inputs(3)
+    masks = torch.zeros_like(x[:, 0], dtype=torch.bool)
+    masks[:, 4:16, 8:20] = True
+    return MapTrial(
+        explain, FrozenClassifier.copying(examples.usual("concepts")), x, masks, 0, True
+    )
+
+
+def _value(metric: Any, trial: Any) -> Tensor:
+    try:
+        value = metric(trial)
+    except NotApplicable:
+        return torch.zeros(1)
+    if isinstance(trial, MapTrial):
+        values = torch.as_tensor(value)
+        require(
+            values.shape == (len(trial.x),),
+            f"It gave {tuple(values.shape)} values for {len(trial.x)} maps. Give one for each.",
+        )
+        return values
+    parts = [
+        torch.as_tensor(v) for v in (value.values() if isinstance(value, Mapping) else [value])
+    ]
+    require(
+        all(part.numel() == 1 for part in parts),
+        "It gave several numbers. Return their mean, or a dict of numbers by concept name.",
+    )
+    values = torch.stack([part.reshape(()) for part in parts])
+    require(values.isfinite().all(), "It gave NaN or infinity. Raise xb.NotApplicable instead.")
+    return values
+
+
+def check_policy(policy: Candidate, **options: Any) -> None:
+    """A score for each input and question at every step, determinism, and an untouched model."""
+    with examining("policies", policy) as name, step("asking"):
+        model, choose = examples.usual("concepts"), policy_named((name, options))
+
+        def checked(inquiry: Inquiry) -> Tensor:
+            shared = {"inquiry.open": inquiry.open, "inquiry.corrections": inquiry.corrections}
+            with untouched(model, **shared):
+                return repeated(
+                    lambda: choose(replace(inquiry, generator=torch.Generator().manual_seed(0))),
+                    "Draw from inquiry.generator.",
+                ).long()
+
+        for size in (1, 24):
+            trial = Trial(model, examples.data(), torch.arange(size), cache=False)
+            accuracy_curve(trial, trial.concept_values, checked, "concept", 0)
+
+
+def check_annotator(annotator: Candidate, **options: Any) -> None:
+    """Probabilities for each image and slot, determinism, and no effect of the order."""
+    concepts = Concepts({"spots": None, "colour": ["red", "green", "blue"]})
+    texts = [["spots"], ["red", "scarlet"], ["green"], ["blue"]]
+    with examining("annotators", annotator) as name, step("annotating"):
+        pixels = torch.randint(256, (5, 1, 1, 3), dtype=torch.uint8).repeat(1, 24, 32, 1)
+
+        def ask(order: list[int]) -> torch.Tensor:
+            query = Query(
+                ImageArrays(pixels[order].numpy()), concepts, texts, [""], CPU, False, False
+            )
+            return CheckedAnnotator((name, options))(query)
+
+        ask([0])
+        usual = repeated(lambda: ask([0, 1, 2, 3, 4]), "Take a seed as an option.")
+        require(
+            torch.allclose(ask([4, 3, 2, 1, 0]).flip(0).double(), usual, atol=0.02, equal_nan=True),
+            "Reversing the images did not reverse the answers. Give a row for each, in order.",
+        )
