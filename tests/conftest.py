@@ -3,13 +3,24 @@ import copy
 import matplotlib
 import pytest
 import torch
+from stand_in_hub import hub  # noqa: F401
 from toys import pixel_net, write_shapes
 
 import xbottleneck as xb
 from xbottleneck.cli import main
 
 matplotlib.use("Agg")
-SLOW_FILES = ("examples", "package", "parallel", "resume", "devices", "writing", "leaks", "check")
+SLOW_FILES = (
+    "examples",
+    "manual",
+    "package",
+    "parallel",
+    "resume",
+    "devices",
+    "writing",
+    "leaks",
+    "check",
+)
 
 
 def pytest_collection_modifyitems(items):

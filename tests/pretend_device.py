@@ -9,8 +9,9 @@ With ``strict=False`` a broken rule is noted in ``gpu.faults`` and the call goes
 
 Tensors stay ordinary CPU tensors. A mark on their storage says that they are "on the device", and a
 TorchFunctionMode (also entered in new threads) answers ``.device`` and checks each top-level call:
-no mixing but for 0-dim CPU tensors, CPU indices and copies; no ``.numpy()``; no CPU generator; on
-"mps" no float64 and no uneven adaptive pooling. The device has a random generator of its own.
+no mixing but for 0-dim CPU tensors, CPU indices and copies; no ``.numpy()``; no CPU generator; no
+move to the device from a second thread; on "mps" no float64, no uneven adaptive pooling and no
+gradient through batch norm in channels-last. The device has a random generator of its own.
 
 It does not see: backward passes, other kernels, cuDNN, memory, speed, autocast, NCCL or a
 second device. The rules come from knowledge of torch, and have not been checked against a real GPU.
@@ -79,6 +80,7 @@ class Device:
         self.kind, self.strict, self.tf32 = kind, strict, tf32
         self.device, self.generator = torch.device(kind, 0), torch.Generator().manual_seed(1234)
         self.faults, self.syncs, self.convolutions = Counter(), Counter(), Counter()
+        self.thread = threading.current_thread()
 
     def fault(self, kind, message):
         self.faults[f"{_caller()}: {message}"] += 1
@@ -128,6 +130,9 @@ class _Mode(TorchFunctionMode):
             sides = zip(args[0].shape[-2:], torch.nn.modules.utils._pair(args[1]), strict=True)
             if any(max(a, b or a) % min(a, b or a) for a, b in sides):
                 gpu.fault(RuntimeError, "Adaptive pool MPS: input sizes must be divisible")
+        is_learning = name == "batch_norm" and args[0].requires_grad
+        if is_learning and gpu.kind == "mps" and not args[0].is_contiguous():
+            gpu.fault(RuntimeError, "batch norm's backward pass is wrong in channels-last")
         if name in _READS:
             gpu.syncs[_caller()] += 1
         if kwargs.get("generator") is not None:
@@ -184,6 +189,8 @@ class _Mode(TorchFunctionMode):
         else:
             device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
             on = was if device is None else device.type == self.gpu.kind
+        if on and not was and threading.current_thread() is not self.gpu.thread:
+            self.gpu.fault(RuntimeError, "a second thread moved a tensor to the device")
         if was and not on:
             self.gpu.syncs[_caller()] += 1
         order = kwargs.get("memory_format") or torch.preserve_format

@@ -4,7 +4,10 @@ With XBOTTLENECK_TEST_DEVICE=cuda or mps, they run on the real thing instead.
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -17,6 +20,7 @@ from tiny_siglip import write_siglip
 from toys import pixel_net, same_weights, vector_data, vector_model, vectors
 
 import xbottleneck as xb
+from xbottleneck.data import runner
 
 REAL = os.environ.get("XBOTTLENECK_TEST_DEVICE")
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
@@ -150,3 +154,22 @@ def test_a_wrong_device_and_the_users_own_accelerator():
         assert Accelerator(mixed_precision="bf16").mixed_precision == "bf16"
     finally:
         AcceleratorState._reset_state(True)
+
+
+def test_the_pretend_device_refuses_a_move_from_a_second_thread():
+    with pretend("mps"), ThreadPoolExecutor() as pool:
+        moving = pool.submit(lambda: torch.zeros(1).to("mps"))
+        assert "a second thread" in str(moving.exception())
+
+
+def test_threads_that_read_ahead_leave_the_device_alone(device, trained, shapes_data, monkeypatch):
+    """As on a Mac, where no worker is forked."""
+    monkeypatch.setattr(runner, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(runner, "_SECONDS_FOR_A_WORKER", 1e-9)
+    monkeypatch.setattr(runner, "core_count", lambda: 4)
+    monkeypatch.setattr(runner, "batch_size", lambda *_: 8)
+    threads = mock.Mock(wraps=runner.in_threads)
+    monkeypatch.setattr(runner, "in_threads", threads)
+    assert xb.audit(trained, shapes_data, names=False, cache=False).patterns
+    xb.fit(trained, shapes_data, finetune=True, epochs=1, batch_size=8, cache=False)
+    assert threads.call_count >= 2

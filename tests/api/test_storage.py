@@ -200,6 +200,23 @@ def test_format_2_opens_whole(recipe):
     assert (list(debate.claims), debate.validation) == (expected["claims"], expected["validation"])
 
 
+def test_a_debate_with_the_retired_judge_cannot_be_fitted_again(shapes_data):
+    with pytest.raises(xb.UsageError, match="still open, but can no longer be fitted"):
+        xb.fit(xb.load(FIXTURES / "format-2" / "default"), shapes_data)
+
+
+def test_format_5_opens_whole():
+    folder, x = FIXTURES / "format-5", marked.batch(marked.pictures(60, 0))[:3]
+    expected = json.loads((folder / "expected.json").read_text())
+    audit, debater = (xb.load(folder / name, backbone=marked.Net()) for name in ("audit", "debate"))
+    assert [one.name for one in audit.patterns] == expected["names"]
+    assert [one.share for one in audit.patterns] == pytest.approx(expected["shares"])
+    assert crop_digests(one.image for one in audit.patterns[0].examples) == expected["crops"]
+    games = debater.predict(x)
+    assert games.codes.tolist() == expected["codes"]
+    assert games.weights.flatten().tolist() == pytest.approx(expected["weights"], abs=1e-3)
+
+
 def crop_digests(crops):
     return [hashlib.sha256(crop.tobytes()).hexdigest()[:12] for crop in crops]
 

@@ -4,11 +4,13 @@ import copy
 
 import marked
 import pytest
+import timm
 import torch
 from torch.testing import assert_close
 
 import xbottleneck as xb
 from xbottleneck.debate.fit import hiding_rates
+from xbottleneck.patterns.cells import CellReader
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +109,19 @@ def test_random_players_leave_padding_until_last(net, data, audit):
     debater, x = fitted(net, data, audit=audit, rounds=1), marked.batch(data)[:40]
     assert (debater.surrogate.table < 0).any()
     assert (debater.predict(x, players=("random", "random")).codes >= 0).all()
+
+
+@pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
+def test_on_a_transformer_a_debate_argues_the_evidence_that_its_audit_found(shapes_data):
+    net = timm.create_model("test_vit", img_size=64, num_classes=9)
+    audit = xb.audit(xb.declare(net, check=False), shapes_data, names=False, effects=False)
+    debater = xb.wrap_with_debate(audit)
+    xb.fit(debater, shapes_data)
+    reader = CellReader(audit.network.classifier, shapes_data.inputs, 1, audit.dictionary.mean)
+    x = reader.load(rows := torch.arange(4))
+    _, hand = debater.surrogate.deal(debater.classifier, x)
+    target, rival = (hand.features[:, [0, -1]] // debater.surrogate.kinds).T
+    ours, theirs = hand.maps.flatten(2).unflatten(1, (2, -1)).sum(2).unbind(1)
+    found = reader.read(rows, x, target, rival)[0].evidence
+    assert found.abs().max() > 1e-3
+    assert_close(ours - theirs, found, atol=1e-5, rtol=1e-3)

@@ -154,6 +154,9 @@ class Embedder:
         read: Callable[[int], Any],
         embed: Callable[[Any], Tensor],
     ) -> Tensor:
+        if not stamps:
+            return torch.zeros(0, 0)
+
         def work(_: Tensor, items: list[Any]) -> Tensor:
             return torch.as_tensor(embed(items)).detach().float().cpu()
 

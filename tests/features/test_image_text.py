@@ -6,7 +6,8 @@ from PIL import Image
 from tiny_siglip import write_siglip
 
 import xbottleneck as xb
-from xbottleneck.features.image_text import image_text_model
+from xbottleneck.base import devices
+from xbottleneck.features.image_text import Embedder, image_text_model
 
 transformers = pytest.importorskip("transformers")
 
@@ -30,7 +31,7 @@ def test_it_gives_the_embeddings_of_transformers_own_forward(folder, monkeypatch
     torch.testing.assert_close(ours.embed_texts(texts), theirs.text_embeds)
     torch.testing.assert_close(ours.embed_texts(texts[1:2]), theirs.text_embeds[1:2])
     assert ours.embed_images([Image.new("L", (3, 3))]).shape == (1, 16)
-    assert len(ours.embed_texts([])) == 0
+    assert len(Embedder(ours, devices.CPU, False, False).texts([])) == 0
     assert image_text_model(ours) is ours
 
 
@@ -42,3 +43,13 @@ def test_a_wrong_model_is_refused_with_its_cause(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(xb.UsageError, match=r"xbottleneck\[text\]"):
         image_text_model(tmp_path)
+
+
+def test_full_precision_does_not_reuse_rounded_embeddings(folder, monkeypatch):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)
+    texts = ["a red dot", "a ruler"]
+    rounded = Embedder(folder, devices.CPU, True, False).texts(texts)
+    monkeypatch.setenv("XBOTTLENECK_PRECISION", "full")
+    exact = image_text_model(folder).embed_texts(texts)
+    assert Embedder(folder, devices.CPU, True, False).texts(texts).equal(exact)
+    assert not rounded.equal(exact)
