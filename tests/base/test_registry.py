@@ -121,7 +121,8 @@ def test_a_plugins_player_plays_and_is_saved(install, patch_classifier, planted,
     debater = xb.wrap_with_debate(patch_classifier, players=(("nth", {"skip": 2}), "nth"), rounds=2)
     xb.fit(debater, planted, cache=False)
     loaded = xb.load(xb.save(debater, tmp_path / "debate"))
-    assert (loaded.predict(planted.inputs[0]).features % 8).tolist() == [[2, 0, 4, 1]]
+    kinds, slots = loaded.surrogate.kinds, torch.tensor([[2, 0, 4, 1]])
+    assert (loaded.predict(planted.inputs[0]).features % kinds).equal(slots % kinds)
     (tmp_path / "player_plugin-1.0.dist-info" / "entry_points.txt").write_text("")
     registry.installed.cache_clear()
     with pytest.raises(xb.PluginError, match='"nth", from the package "player_plugin"'):

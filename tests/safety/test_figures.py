@@ -119,7 +119,7 @@ def test_another_models_results_are_refused(audit, net, folder, tmp_path):
 
 def test_an_audit_beside_other_data_is_measured_afresh(audit, tmp_path):
     lured = xb.load_images(write(marked.pictures(240, 1, lambda *_: True), tmp_path / "new"))
-    right = accuracy(audit, lured, lured.rows("all"))
+    right = accuracy(audit.network, lured, lured.rows("all"))
     assert right < 0.6 < 0.95 < audit.accuracy
     text = overview(audit, lured, tmp_path, split="all")
     assert f"{right:.1%} of images" in text and f"{audit.accuracy:.1%}" not in text

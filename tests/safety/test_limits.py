@@ -63,13 +63,12 @@ def past_the_limits(folder):
         cases[f"table {depth}"] = f"xb.load_images('images', '{depth}.json')", "nested over"
         cases[f"schema {depth}"] = f"xb.load_images('images', '{depth}.csv')", "not as it was"
         config(f"config {depth}", "audit", nested, "nested over the limit")
-    config("width", "audit", lambda _: {"width": 10**9}, "values at once")
-    config("width as written", "audit", lambda _: {"width": 1e9}, "cannot be rebuilt")
-    config("wider", "audit", lambda _: {"width": 10**30}, "cannot be rebuilt")
+    config("kinds as written", "debate", lambda _: {"kinds": 1e9}, "cannot be rebuilt")
+    config("more kinds", "debate", lambda _: {"kinds": 10**30}, "cannot be rebuilt")
     config("input", "audit", lambda _: {"input_shape": [3, 8000, 8000]}, "over the limit")
     config("kinds", "debate", lambda _: {"kinds": 10**9}, "values at once")
     config("channels", "debate", lambda _: {"map_shape": [10**9, 6, 6]}, "values at once")
-    config("rounds", "debate", lambda _: {"rounds": 10**9}, "values at once")
+    config("rounds", "debate", lambda _: {"rounds": 10**9}, "each image has 16")
     values = [f"value {number}" for number in range(20_000)]
     (folder / "line.txt").write_text(f"colour = {', '.join(values)}")
     (folder / "lines.txt").write_text("\n".join(f"colour = {value}" for value in values))
