@@ -62,6 +62,7 @@ SAME = {
     "UTF-16": TEXT.replace(",", "\t").encode("utf-16"),
     "Windows-1252": TEXT.encode("cp1252"),
     "decomposed accents": TEXT.replace("é", "e\u0301"),
+    "a stray NUL": TEXT.replace("nil,yes", "n\0il,yes"),
     "CRLF": TEXT.replace("\n", "\r\n"),
     "CR": TEXT.replace("\n", "\r"),
     "title": "Cell labels\n\n" + TEXT,

@@ -92,11 +92,7 @@ def declare(
 
 
 def checked_model(
-    model: Any,
-    data: Data,
-    device: DeviceLike,
-    progress: bool,
-    beside: Iterable[Any] = (),
+    model: Any, data: Data, device: DeviceLike, progress: bool, beside: Iterable[Any] = ()
 ) -> tuple[WrappedModel, Data]:
     """A checked copy, unless it is one of ours already; and the data as that model reads it.
 

@@ -418,10 +418,8 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Back
     net, said = unwrap(building.build(config["backbone"]) if given.net is None else given.net)
     is_absent = saved_transforms.needs_code(config["preprocessing"])
     transform = given.transform or (said.transform if is_absent else None)
-    pipeline, shape = (
-        saved_transforms.build(config["preprocessing"], transform),
-        config["input_shape"],
-    )
+    pipeline = saved_transforms.build(config["preprocessing"], transform)
+    shape = config["input_shape"]
     if math.prod(shape) > MAX_PROBE_VALUES:
         raise ValueError(f"its input_shape is over the limit of {MAX_PROBE_VALUES:,} values")
     declared = Declaration(

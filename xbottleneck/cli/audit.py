@@ -103,10 +103,8 @@ def remove(
     if bool(pattern) == bool(marks):
         raise UsageError("Say which patterns to remove, with either --pattern or --marks.")
     check_target(out.expanduser(), "repaired", overwrite)
-    loaded, data = (
-        classifiers.saved_audit(audit, backbone, transform),
-        folder and tables.images(folder),
-    )
+    loaded = classifiers.saved_audit(audit, backbone, transform)
+    data = folder and tables.images(folder)
     repaired = loaded.remove(marks or pattern, data, refit=refit, seed=seed, device=device)
     options.say(f"Saved the repaired model to {xb.save(repaired, out, overwrite=overwrite)}")
     options.emit(str(repaired), repaired.to_dict(), as_json)

@@ -32,10 +32,7 @@ def fit(
     ] = "resnet18",
     setup: classifiers.Setup = classifiers.NOTHING_SAID,
     pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
-    kind: Annotated[
-        str,
-        typer.Option(help="The head, as NAME or NAME:OPTION=VALUE,…"),
-    ] = "cem",
+    kind: Annotated[str, typer.Option(help="The head, as NAME or NAME:OPTION=VALUE,…")] = "cem",
     plain: Annotated[
         bool, typer.Option("--plain", help="Fit a linear head with no concepts.")
     ] = False,
@@ -241,8 +238,7 @@ def report(
     debate: Annotated[str | None, typer.Option(help="A saved debate, to show too.")] = None,
     audit: Annotated[str | None, typer.Option(help="A saved audit, to show too.")] = None,
     baseline: Annotated[
-        list[str] | None,
-        typer.Option(help="An explainer to show; repeat for more, or say none."),
+        list[str] | None, typer.Option(help="An explainer to show; repeat for more, or say none.")
     ] = None,
     setup: classifiers.Setup = classifiers.NOTHING_SAID,
     backbone: classifiers.Backbone = None,

@@ -47,8 +47,7 @@ Points = Annotated[Path | None, typer.Option(help="A table of image, place, x an
 Rival = Annotated[str | None, typer.Option(help="In a debate, the class to argue against.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda, or the like of cuda:1.")]
 Overwrite = Annotated[
-    bool,
-    typer.Option("--overwrite", help="Replace even what was edited, or is of another kind."),
+    bool, typer.Option("--overwrite", help="Replace even what was edited, or is of another kind.")
 ]
 FileNames = Annotated[
     bool, typer.Option(help="Show the files' names on the page, and not checksums.")

@@ -57,11 +57,7 @@ def compare(
     settings |= {"device": device, "overwrite": overwrite}
     if folder is None:
         setup.refuse("--shortcut trains a model of its own")
-        unused = {
-            "--also": also,
-            "--masks": masks,
-            "A table": tables.files,
-        }
+        unused = {"--also": also, "--masks": masks, "A table": tables.files}
         for name, value in (unused | {"--split": split != "test"}).items():
             if value:
                 raise UsageError(f"{name} is for a folder, but --shortcut makes its own images.")

@@ -162,15 +162,7 @@ def concept_rows(explanation: Explanation, top: int) -> list[list[str]]:
     shown, _ = strongest(explanation, top)
     for c in shown:
         term = "" if c.contribution is None else signed(c.contribution)
-        rows.append(
-            [
-                printable(c.name),
-                shown_value(c),
-                certainty(c),
-                reliability_of(c),
-                term,
-            ]
-        )
+        rows.append([printable(c.name), shown_value(c), certainty(c), reliability_of(c), term])
     if explanation.bias is None and len(explanation.concepts) > top:
         rows.append([f"({len(explanation.concepts) - top} other concepts)", "", "", "", ""])
     rows += [

@@ -66,15 +66,11 @@ def next_question(
 ) -> str | None:
     """``moves`` is the one input's `value_moves`."""
     choose, questions, task = policy_named(policy), Questions.of(model.concepts, by), model.task
-    now, moves = (
-        task.by_decision(model.head.classify(encoding, corrections).float()[0]),
-        task.by_decision(moves),
-    )
+    now = task.by_decision(model.head.classify(encoding, corrections).float()[0])
+    moves = task.by_decision(moves)
     best = now.argmax(1, keepdim=True)
-    leads, gains = (
-        now - now.gather(1, best),
-        moves - moves.gather(3, best.expand(*moves.shape[:3], 1)),
-    )
+    leads = now - now.gather(1, best)
+    gains = moves - moves.gather(3, best.expand(*moves.shape[:3], 1))
     # The most and the least that each question could add to each option's lead over the answer.
     ends = (leads + questions.total(one[None])[0] for one in gains.aminmax(dim=1))
     reach = torch.stack([(end.sigmoid() - leads.sigmoid()).abs().amax((1, 2)) for end in ends])
@@ -135,10 +131,8 @@ def smallest_change(
         chosen, values = order[:, rival].argsort() <= steps[:, None], best_value[:, rival]
         after = logits(setting(chosen, values.expand_as(chosen))).softmax(1)
         for step in (after.argmax(1) != predicted).nonzero().flatten()[:1].tolist():
-            indices, index = (
-                order[: int(steps[step]) + 1, rival].tolist(),
-                int(after[step].argmax()),
-            )
+            indices = order[: int(steps[step]) + 1, rival].tolist()
+            index = int(after[step].argmax())
             given = {model.concepts[i].name: model.concepts[i].choices[values[i]] for i in indices}
             probability = float(after[step, index])
             found.append(Counterfactual(given, index, names[index], probability))

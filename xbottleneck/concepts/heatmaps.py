@@ -4,11 +4,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.saliency.evidence import (
-    balanced_pass,
-    batched_gradients,
-    evidence_along,
-)
+from xbottleneck.saliency.evidence import balanced_pass, batched_gradients, evidence_along
 
 
 def concept_scores(model: ConceptNetwork, features: Tensor, corrections: Tensor | None) -> Tensor:

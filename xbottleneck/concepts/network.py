@@ -239,10 +239,8 @@ class ConceptNetwork(WrappedModel):
         return self.concepts[name] if self.concepts else super().find_concept(name)
 
     def value_scores(self, features: Tensor, concept: Concept) -> Tensor:
-        logits, count = (
-            self.encode(features).logits[:, self.concepts.span(concept.name)],
-            len(concept.choices),
-        )
+        logits = self.encode(features).logits[:, self.concepts.span(concept.name)]
+        count = len(concept.choices)
         logits = functional.pad(logits, (count - logits.shape[1], 0))  # the logit of "no" is zero
         return logits - (logits.sum(1, keepdim=True) - logits) / (count - 1)
 

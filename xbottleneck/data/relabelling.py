@@ -72,10 +72,8 @@ def corrected(listing: Listing, root: Path, tables: Sequence[TableLike]) -> List
                 if name is not None and key(name) != key(listing.labels[row]):
                     labels[row] = name
                 if not (matrix is None or found.label_matrix is None):
-                    said, shown = (
-                        found.label_matrix[at],
-                        cast(np.ndarray, listing.label_matrix)[row],
-                    )
+                    said = found.label_matrix[at]
+                    shown = cast(np.ndarray, listing.label_matrix)[row]
                     np.copyto(matrix[row], said, where=(said != UNKNOWN_CLASS) & (said != shown))
                 for concept in found.concepts:
                     cells = found.values[at, found.concepts.span(concept.name)]

@@ -258,12 +258,7 @@ def _argument(figure: Figure, y: float, debate: Debate, step: Step, reach: float
     leader = FOR if step.total >= 0 else AGAINST
     _write(figure, _TOTAL, y + 0.22, signed(step.total), 11, leader, bold=True)
     _write(
-        figure,
-        _TOTAL,
-        y + 0.46,
-        f"{short(side(debate, step.total >= 0), 20)}\nleads",
-        8,
-        leader,
+        figure, _TOTAL, y + 0.46, f"{short(side(debate, step.total >= 0), 20)}\nleads", 8, leader
     )
 
 

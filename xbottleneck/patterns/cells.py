@@ -162,10 +162,7 @@ def hidden(x: Tensor, masks: Tensor) -> Tensor:
 
 
 def drops(
-    reader: CellReader,
-    class_index: int,
-    regions: Sequence[tuple[int, Tensor]],
-    seed: int,
+    reader: CellReader, class_index: int, regions: Sequence[tuple[int, Tensor]], seed: int
 ) -> tuple[Tensor, Tensor]:
     """The fall in a class's score when each region is hidden, and when it is first moved at random.
 

@@ -365,10 +365,8 @@ class Audit(Saveable):
         return display.audit_text(self)
 
     def _repr_html_(self) -> str:
-        draw, rows = (
-            functools.partial(display.draw, audit=self),
-            display.pattern_rows(self.patterns[:200]),
-        )
+        draw = functools.partial(display.draw, audit=self)
+        rows = display.pattern_rows(self.patterns[:200])
         return notebook_html(draw, display.headline(self), "pattern", rows)
 
     def section(self, request: ReportRequest) -> Section:

@@ -54,11 +54,7 @@ class AuditSection(AccuracySection):
             "patterns_left_out": len(audit.patterns) - len(shown),
         }
         self.payload = {
-            "audit": {
-                "format": MARKS_FORMAT,
-                "version": MARKS_VERSION,
-                "audit": audit.identity,
-            },
+            "audit": {"format": MARKS_FORMAT, "version": MARKS_VERSION, "audit": audit.identity},
             "patterns": list(map(_pattern, sorted(shown, key=lambda pattern: -pattern.share))),
             "suspects": [pattern.id for pattern in suspects],
         }

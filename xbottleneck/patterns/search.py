@@ -263,10 +263,8 @@ def survey(
         for part, own, filed in reader.each(rows, read, "Reading images" if progress else None):
             decisions[part] = own.to(decisions)
             if filed:
-                cells, class_indices = (
-                    Cells.joined([p for p, _ in filed]),
-                    torch.cat([o for _, o in filed]),
-                )
+                cells = Cells.joined([p for p, _ in filed])
+                class_indices = torch.cat([o for _, o in filed])
                 order = turn[cells.rows].argsort(stable=True)
                 for class_index in class_indices.unique().tolist():
                     file(cells.only(order[class_indices[order] == class_index]), class_index)

@@ -75,10 +75,8 @@ def label(
     rows, names, many = torch.cat([taught, checked]), data.inputs.names(), data.task.many_labels
     if not len(rows):
         raise UsageError("There is no image left to label. Raise images= or check=.")
-    suggested, truth = (
-        SlotLayout(data.concepts).indices(data.concept_values[rows]),
-        truths(data, data.classes, many),
-    )
+    suggested = SlotLayout(data.concepts).indices(data.concept_values[rows])
+    truth = truths(data, data.classes, many)
     # A suggestion would sway the very answers that are to check it.
     suggested[len(taught) :] = -1
 

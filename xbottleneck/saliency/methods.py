@@ -235,10 +235,8 @@ class GradientShap:
         noise: The standard deviation of noise added to the input at each point.
     """
 
-    title, description = (
-        "GradientSHAP",
-        "gradients at random points between baselines and the input",
-    )
+    title = "GradientSHAP"
+    description = "gradients at random points between baselines and the input"
 
     takes_many_baselines = True
 

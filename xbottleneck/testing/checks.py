@@ -52,11 +52,7 @@ def check_bottleneck(bottleneck: Candidate, **options: Any) -> None:
         x, truth = examples.inputs(6), data.concept_values[:6]
         with step("building it"):
             fresh = ConceptModel(
-                examples.usual("concepts").backbone,
-                data.concepts,
-                data.classes,
-                name,
-                options,
+                examples.usual("concepts").backbone, data.concepts, data.classes, name, options
             )
         features = fresh.embed(x)
         with step("running it"):

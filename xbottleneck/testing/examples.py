@@ -24,11 +24,9 @@ _QUIET: dict[str, Any] = {"cache": False, "progress": False}
 def data(n: int = 160, many_labels: bool = False) -> Data:
     """Oblong images with a patch. Its colour, and whether it is bright, give the class."""
     with seeded(0):
-        colour, bright, x = (
-            torch.arange(n) % 3,
-            torch.randint(2, (n,)),
-            0.1 * torch.randn(n, *SHAPE),
-        )
+        colour = torch.arange(n) % 3
+        bright = torch.randint(2, (n,))
+        x = 0.1 * torch.randn(n, *SHAPE)
     x[torch.arange(n), colour, 4:16, 8:20] += 1.5 + 1.5 * bright[:, None, None]
     values = torch.cat([functional.one_hot(colour), bright[:, None]], 1).float()
     names = {"colour": ["red", "green", "blue"], "bright": None}

@@ -70,10 +70,8 @@ def trials_sharing_features(
     features: dict[object, Tensor] = {}
     trials = {}
     for name, model in models.items():
-        backbone, aligned = (
-            model.backbone,
-            align(data.read_by(model.backbone), model.concepts, model.classes),
-        )
+        backbone = model.backbone
+        aligned = align(data.read_by(model.backbone), model.concepts, model.classes)
         behaviour = backbone.probe(data.inputs.shape(backbone.preprocessing)).numpy().tobytes()
         identity = (
             backbone.fingerprint(),

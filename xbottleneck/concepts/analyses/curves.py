@@ -80,10 +80,8 @@ def answer_sheets(
             ]
         else:
             chances = {"true": 0.0, "wrong": 1.0, "noisy": noise}
-            name, truth = (
-                check_choice("answers", source, chances),
-                align_concepts(data, concepts, data.person_values),
-            )
+            name = check_choice("answers", source, chances)
+            truth = align_concepts(data, concepts, data.person_values)
             sheets[name] = _spoiled(truth[rows], SlotLayout(concepts), chances[name], seed)
         if sheets[name].isnan().all():
             raise DataError(f"The {name} answers have no label for {quote_all(concepts.names)}.")

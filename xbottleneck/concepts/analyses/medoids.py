@@ -103,10 +103,8 @@ def _recentre(
     starts, moved = sizes.cumsum() - sizes, np.zeros(len(medoids), dtype=bool)
     for size in np.unique(sizes[changed & (sizes > 1)]):
         clusters = np.flatnonzero(changed & (sizes == size))
-        members, rows = (
-            by_cluster[starts[clusters, None] + np.arange(size)],
-            np.arange(len(clusters)),
-        )
+        members = by_cluster[starts[clusters, None] + np.arange(size)]
+        rows = np.arange(len(clusters))
         costs = _costs(distances, members, weights)
         best, present = costs.argmin(1), (members == medoids[clusters, None]).argmax(1)
         better = costs[rows, best] < costs[rows, present]

@@ -162,10 +162,8 @@ class Locality(_OfPlaces):
             ]
             with torch.no_grad(), evaluating(model):
                 grid = model.head.layout.grid(model.predict(torch.cat([image.x, *hidden])).concepts)
-            changes, indices = (
-                (grid[1:] - grid[0]).abs().sum(-1).cpu(),
-                torch.tensor(list(image.points)),
-            )
+            changes = (grid[1:] - grid[0]).abs().sum(-1).cpu()
+            indices = torch.tensor(list(image.points))
             kept = torch.isin(places, indices)
             is_own = [
                 order[:, None] == places[kept]

@@ -165,9 +165,7 @@ def classes_from_concepts(trial: Trial) -> Tensor:
     # The tree is there for classes that no linear rule gives, such as XOR.
     candidates = [LogisticRegression(C=10, max_iter=300), DecisionTreeClassifier(random_state=0)]
     return _best_of(
-        candidates,
-        trial,
-        lambda part: part.given_values.where(~part.given_values.isnan(), usual),
+        candidates, trial, lambda part: part.given_values.where(~part.given_values.isnan(), usual)
     )
 
 
@@ -265,10 +263,8 @@ class ShiftedAccuracy:
     many_labels = True
 
     def __init__(self, shift: str = "noise", images: int = 500) -> None:
-        self._shift, self._images = (
-            check_choice("shift", shift, SHIFTS),
-            check_count("images", images),
-        )
+        self._shift = check_choice("shift", shift, SHIFTS)
+        self._images = check_count("images", images)
 
     def __call__(self, trial: Trial) -> float:
         return intervened_accuracy(trial.once(self._shifted))

@@ -88,7 +88,12 @@ def _check_bytes(path: Path, size: int) -> None:
 def _decode(content: bytes, path: Path) -> str:
     read = UnicodeDammit(content or b"\n", user_encodings=["utf-8", "windows-1252"])
     text, is_guess = read.unicode_markup, not re.match("utf|.*1252", str(read.original_encoding))
-    if text is None or is_guess or "\0" in text or (text and read.contains_replacement_characters):
+    if (
+        text is None
+        or is_guess
+        or "\0" in text[:2]
+        or (text and read.contains_replacement_characters)
+    ):
         raise DataError(
             f"{path} is not text in UTF-8, Windows-1252 or UTF-16 with its byte-order mark, nor "
             ".xlsx or Parquet. Save it as CSV in UTF-8."
