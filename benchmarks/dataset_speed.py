@@ -51,7 +51,7 @@ def main() -> None:
     rivals = {"ours": on(cores, ours), "ours, on one core": on({min(cores)}, ours)}
     rivals["DataLoader alone"] = on(cores, plain)
     rivals["DataLoader alone, on one core"] = on({min(cores)}, plain)
-    show(f"{len(images):,} images on {len(cores)} cores", medians(rivals, 3, 1))
+    show(f"{len(images):,} images on {len(cores)} cores", medians(rivals, 3, 0))
 
 
 if __name__ == "__main__":

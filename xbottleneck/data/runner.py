@@ -38,6 +38,9 @@ _MOST_WORKERS = 16
 # A worker takes a moment to start, so each must have at least so much reading to do.
 _SECONDS_FOR_A_WORKER = 0.25
 _LEAST_SHARED_MEMORY = 2**33
+# torch's threads spin whenever they run out of work, or one of them is held up. So workers on the
+# same cores hand over several batches at once, and give way.
+_BATCHES_TOGETHER, _NICENESS = 8, 10
 
 T = TypeVar("T")
 # From some rows and their batch to a result on the CPU.
@@ -60,6 +63,7 @@ def read_batches(
     batches: Sequence[RowList],
     workers: int | None = None,
     fork: bool = True,
+    shares_cores: bool = False,
 ) -> Iterator[B]:
     """Each batch in order, on the CPU.
 
@@ -69,6 +73,7 @@ def read_batches(
     Args:
         workers: 0 for none. By default as many as the time of the first batch calls for.
         fork: False for batches that are too large to send between processes.
+        shares_cores: Whether a model runs on the CPU meanwhile.
     """
     job = _Job(read, collate)
     if workers is None and batches:
@@ -81,7 +86,7 @@ def read_batches(
     if not workers:
         yield from map(job.make, batches)
     elif fork and sys.platform == "linux" and not multiprocessing.current_process().daemon:
-        yield from job.in_processes(batches, workers)
+        yield from job.in_processes(batches, workers, shares_cores)
     else:
         items = in_threads(read, itertools.chain(*batches), workers)
         yield from (collate(rows, itertools.islice(items, len(rows))) for rows in batches)
@@ -103,26 +108,28 @@ class _Job(Dataset[Any]):
         except Exception:
             return None  # DataLoader would bury the message, so the main process meets it itself
 
-    def in_processes(self, batches: Sequence[RowList], workers: int) -> Iterator[Any]:
+    def in_processes(self, batches: Sequence[RowList], workers: int, shares_cores: bool) -> Iterator[Any]:
+        together = min(_BATCHES_TOGETHER * shares_cores, len(batches) // (4 * workers))
         loader = DataLoader(
             self,
-            batch_size=None,
+            batch_size=max(1, together),
             sampler=batches,
             num_workers=workers,
-            collate_fn=lambda batch: batch,
-            worker_init_fn=_reopen_files,
+            collate_fn=list,
+            worker_init_fn=lambda _: _start_worker(_NICENESS * shares_cores),
             multiprocessing_context="fork",
             generator=torch.Generator(),
         )
-        for rows, batch in zip(batches, loader, strict=True):
+        for rows, batch in zip(batches, itertools.chain.from_iterable(loader), strict=True):
             if batch is None:
                 yield self.make(rows)
             else:
                 yield pickle.loads(batch) if isinstance(batch, bytes) else batch
 
 
-def _reopen_files(worker: int) -> None:
-    """Forked processes share their position in each open file, such as a data set's archive."""
+def _start_worker(niceness: int) -> None:
+    os.nice(niceness)
+    # Forked processes share their position in each open file, such as a data set's archive.
     for link in list(Path("/proc/self/fd").iterdir()):
         # Linux gives such a link the access with which its file was opened.
         if link.is_file() and not link.lstat().st_mode & stat.S_IWUSR:
@@ -262,7 +269,8 @@ class Runner:
             item = inputs.reduced(row, pipeline) if self._is_reduced else inputs[row]
             return as_tensor(item, pipeline)
 
-        return read_batches(read, lambda _, tensors: stacked(list(tensors)), batches)
+        on_cpu = self.backbone.device == CPU
+        return read_batches(read, lambda _, x: stacked(list(x)), batches, shares_cores=on_cpu)
 
     def _placed(self, x: Tensor) -> Tensor:
         return self.backbone.accept(self.backbone.arrange(pinned(x, self.backbone.device)))
