@@ -40,7 +40,7 @@ _SECONDS_FOR_A_WORKER = 0.25
 _LEAST_SHARED_MEMORY = 2**33
 # torch's threads spin whenever they run out of work, or one of them is held up. So workers on the
 # same cores hand over several batches at once, and give way.
-_BATCHES_TOGETHER, _NICENESS = 8, 10
+_BATCHES_TOGETHER, _NICENESS = 8, 19
 
 T = TypeVar("T")
 # From some rows and their batch to a result on the CPU.
@@ -108,7 +108,9 @@ class _Job(Dataset[Any]):
         except Exception:
             return None  # DataLoader would bury the message, so the main process meets it itself
 
-    def in_processes(self, batches: Sequence[RowList], workers: int, shares_cores: bool) -> Iterator[Any]:
+    def in_processes(
+        self, batches: Sequence[RowList], workers: int, shares_cores: bool
+    ) -> Iterator[Any]:
         together = min(_BATCHES_TOGETHER * shares_cores, len(batches) // (4 * workers))
         loader = DataLoader(
             self,
@@ -247,7 +249,11 @@ class Runner:
 
     def load(self, rows: Tensor) -> Tensor:
         """One batch, on the device."""
-        return self._placed(next(self._read([rows.tolist()])))
+        return self.placed(next(self._read([rows.tolist()])))
+
+    def on_cpu(self, rows: Tensor) -> Iterator[Tensor]:
+        """Each batch, as it is read."""
+        return self._read([part.tolist() for part in rows.split(self.batch_size)])
 
     def each(
         self, rows: Tensor, work: Work[T], title: str | None = None, in_lanes: bool = False
@@ -256,7 +262,7 @@ class Runner:
         lanes = self._lane_count() if in_lanes else 1
 
         def on_device(part: Tensor, x: Tensor) -> T:
-            return work(part, self._placed(x))
+            return work(part, self.placed(x))
 
         return run(on_device, self._read, rows, self.batch_size, title, lanes)
 
@@ -272,7 +278,7 @@ class Runner:
         on_cpu = self.backbone.device == CPU
         return read_batches(read, lambda _, x: stacked(list(x)), batches, shares_cores=on_cpu)
 
-    def _placed(self, x: Tensor) -> Tensor:
+    def placed(self, x: Tensor) -> Tensor:
         return self.backbone.accept(self.backbone.arrange(pinned(x, self.backbone.device)))
 
     def _lane_count(self) -> int:
