@@ -1,87 +1,95 @@
-"""The audit's time beside a plain forward pass, and beside craft-xai on the same classes.
+"""The audit command's CPU time and memory: on 350 birds, in another version, and on 3,500.
 
-    python benchmarks/audit_speed.py CUB_FOLDER --out FOLDER
+    python benchmarks/audit_speed.py CUB_FOLDER --out FOLDER --older CHECKOUT
 
-CRAFT has its documented settings: 64 px patches, ten concepts, and Sobol importances. Its top
-concept covers every place a little, so it is cut to the area of our top pattern, or to a quarter.
+The model is a ResNet-18 at 224 px, fine-tuned throughout on six species. Every cache is empty.
 """
 
 import argparse
-import importlib
+import os
+import shutil
+import subprocess
 import sys
+import tempfile
 import time
-import types
 from pathlib import Path
 
-import numpy as np
+import timm
 import torch
-from planted_marks import Bench, read_photos
-from torch import Tensor, nn
+from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
 
-import xbottleneck as xb
-from xbottleneck.patterns.cells import CellReader, hidden
-from xbottleneck.patterns.search import shares_of
-
-# CRAFT imports TensorFlow for a sampler that its torch version never calls.
-sys.modules["tensorflow"] = types.ModuleType("tensorflow")
-Craft = importlib.import_module("craft.craft_torch").Craft
+_SPECIES, _MODEL = 6, "resnet18.a1_in1k"
 
 
-def drop(net: nn.Module, x: Tensor, label: int, maps: Tensor, counts: Tensor) -> float:
-    """The fall in the logit when so many of each map's strongest places are hidden."""
-    ranks = maps.flatten(1).argsort(descending=True).argsort().view_as(maps)
-    masks = (ranks < counts[:, None, None]) & (maps > 0)
-    return float((net(x) - net(hidden(x, masks)))[:, label].mean())
+def prepare(cub: Path, out: Path) -> float:
+    """Write the images and the checkpoint. Returns a plain pass's CPU seconds for one image."""
+    for species in sorted((cub / "CUB_200_2011" / "images").iterdir())[8::4][:_SPECIES]:
+        shutil.copytree(species, out / "birds" / species.name, dirs_exist_ok=True)
+        (folder := out / "more" / species.name).mkdir(parents=True, exist_ok=True)
+        for file in species.iterdir():
+            image = Image.open(file)
+            for turn in range(10):
+                image.rotate(3 * turn - 15).save(folder / f"{turn}-{file.name}", quality=90)
+    torch.manual_seed(0)
+    net = timm.create_model(_MODEL, pretrained=True, num_classes=_SPECIES)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
+    loader = DataLoader(ImageFolder(out / "birds", transform), 16, shuffle=True)
+    if not (out / "birds.pt").exists():
+        optimizer = torch.optim.AdamW(net.parameters(), 5e-4)
+        for x, labels in list(loader) * 2:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(net(x), labels).backward()
+            optimizer.step()
+        torch.save(net.state_dict(), out / "birds.pt")
+    started = time.process_time()
+    with torch.no_grad():
+        count = sum(len(net.eval()(x)) for x, _ in loader)
+    return (time.process_time() - started) / count
+
+
+def command(title: str, out: Path, folder: str, *options: str, source: Path | None = None) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        words = (
+            "audit",
+            _MODEL,
+            out / folder,
+            "--checkpoint",
+            out / "birds.pt",
+            "-o",
+            f"{scratch}/a",
+        )
+        given = os.environ | {"XBOTTLENECK_CACHE": scratch}
+        given |= {"PYTHONPATH": str(source)} if source else {}
+        with (out / f"{title}.txt").open("w") as log:
+            line = [sys.executable, "-m", "xbottleneck", *words, *options]
+            process = subprocess.Popen(line, env=given, cwd=scratch, stdout=log, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"It failed: see {out / title}.txt")
+    seconds = usage.ru_utime + usage.ru_stime
+    print(f"{title}: {seconds:.0f} s of CPU, {usage.ru_maxrss / 1000:,.0f} MB", flush=True)
+    return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cub", type=Path)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--classes", type=int, default=2)
+    parser.add_argument("--older", type=Path, help="A checkout of the version to compare with.")
     args = parser.parse_args()
-    photos = read_photos("CUB", args.cub, args.out)
-    with Bench(photos, "resnet", args.out) as bench:
-        net = bench.trained({})
-    items, started = photos.planting({}), time.process_time()
-    bench.outputs(net, items)
-    forward, data, started = time.process_time() - started, photos.data(items), time.process_time()
-    xb.audit(bench.declared(net), data, names=False, effects=False, progress=False)
+    out = args.out.resolve()
+    one_pass, count = prepare(args.cub, out), len(list(out.glob("birds/*/*")))
+    ours = command(f"{count} birds", out, "birds")
     print(
-        f"Without names and effects: {(time.process_time() - started) / forward:.2f} forward passes"
+        f"  Naming is {1 - command('Without names', out, 'birds', '--no-names') / ours:.0%} of it"
     )
-
-    chosen = [item for item in items if photos.labels[item[0]] in range(0, 7 * args.classes, 7)]
-    data, started = photos.data(chosen), time.process_time()
-    labels = data.labels.unique().tolist()
-    audit = xb.audit(bench.declared(net), data, classes=labels, names=False, progress=False)
-    ours, theirs, drops = time.process_time() - started, 0.0, []
-    reader = CellReader(audit.classifier, data.inputs, 0, audit.dictionary.mean)
-    for label in labels:
-        rows = (data.labels == label).nonzero().flatten()
-        x, started = reader.load(rows).contiguous(), time.process_time()
-        craft = Craft(
-            net.forward_features,
-            net.forward_head,
-            number_of_concepts=10,
-            patch_size=64,
-            device="cpu",
-        )
-        craft.fit(x)
-        top = int(np.argmax(craft.estimate_importance(x, label)))
-        theirs += time.process_time() - started
-        ids, weights = shares_of(reader.read_all(rows, label), audit.dictionary, label)
-        own = weights[..., ids.tolist().index(audit[label][0].id)].unflatten(1, reader.grid)
-        peer, area = torch.tensor(craft.transform(x)[..., top]), (own > 0).sum((1, 2))
-        quarter = torch.full_like(area, own[0].numel() // 4)
-        cases = (own, area), (peer, area), (peer, quarter)
-        drops.append([drop(net, x, label, *case) for case in cases])
-    print(
-        f"CRAFT takes {theirs / ours:.1f} times as long. Hiding our top pattern, as much of "
-        f"its top concept, and that at a quarter of the image: {np.mean(drops, 0).round(2)}"
-    )
+    if args.older:
+        print(f"  Ours is {ours / command('Older', out, 'birds', source=args.older):.2f} of that")
+    added = command("Ten times the images", out, "more") - ours
+    print(f"  Each further image adds {added / (9 * count) / one_pass:.2f} plain forward passes")
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        main()
+    main()

@@ -88,6 +88,8 @@ def test_the_tutorial(tmp_path):
     page = (ROOT / "docs" / "plugin-tutorial.md").read_text(encoding="utf-8")
     files = dict(re.findall(r"^`([\w.]+)`:\n\n```\w+\n(.*?)```", page, re.MULTILINE | re.DOTALL))
     assert len(files) == 3 and len(files["xbottleneck_deep.py"].splitlines()) < 40
+    for name, text in re.findall(r"to `([\w.]+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL):
+        files[name] += f"\n\n{text}"
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
     for name, text in files.items():
@@ -96,4 +98,4 @@ def test_the_tutorial(tmp_path):
     for command in ((BIN / "pip", *install), (BIN / "pytest",)):
         status, text, error = call(*command, cwd=source, PYTHONPATH=str(site))
         assert status == 0, text + error
-    assert "2 passed" in text
+    assert "3 passed" in text

@@ -1,4 +1,5 @@
 import copy
+import os
 
 import matplotlib
 import pytest
@@ -10,6 +11,8 @@ import xbottleneck as xb
 from xbottleneck.cli import main
 
 matplotlib.use("Agg")
+# No such model exists, so audits go on as they do offline.
+os.environ["XBOTTLENECK_SUBJECT_MODEL"] = "none"
 SLOW_FILES = (
     "examples",
     "manual",

@@ -37,6 +37,7 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     result = json.loads(python(site / "bin" / "xbottleneck", "demo", "--json", **place))
     first = result["audit"]["patterns"][result["audit"]["suspects"][0]]
     assert first["class_name"] == "blue circle" and first["effect"] > 5 * first["random_effect"]
+    assert result["audit"]["shortcuts"][0]["class_name"] == "blue circle"
     pull = result["repaired"]["changes"][0]
     assert pull["before"] > 0.2 and pull["after"] < pull["before"] / 3
     # The stamp wins a debate about another class's image, and a correction mends that.

@@ -50,6 +50,13 @@ from .concepts.model import wrap_with_cem as wrap_with_cem
 from .concepts.results import Counterfactual as Counterfactual
 from .concepts.results import Explanation as Explanation
 from .concepts.results import Prediction as Prediction
+from .cues.cue import Cue as Cue
+from .cues.cue import Region as Region
+from .cues.data_check import DataCheck as DataCheck
+from .cues.data_check import check_data as check_data
+from .cues.findings import Differences as Differences
+from .cues.findings import Finding as Finding
+from .cues.groups import Groups as Groups
 from .data.as_data import as_data as as_data
 from .data.dataset import Data as Data
 from .data.load_images import load_images as load_images

@@ -12,9 +12,8 @@ from torch import nn
 from toys import same_weights
 
 import xbottleneck as xb
-from xbottleneck.patterns.clues import Clues
+from xbottleneck.patterns import auditing
 from xbottleneck.patterns.naming import best_phrases
-from xbottleneck.patterns.suspects import rank_suspects
 
 
 @pytest.fixture(scope="module")
@@ -45,15 +44,19 @@ def is_on_mark(pattern):
 def test_the_mark_is_the_first_suspect(audit, net, data):
     assert pull(net) > 0.8
     first = audit.suspects[0]
-    assert first.class_name == "red" and is_on_mark(first) and "edge" in first.suspect
+    assert first.class_name == "red" and is_on_mark(first) and first.off_subject > 0.5
     having = [row for row in range(240) if row % 3 == 0 and row % 10]
     assert sorted(audit.images_with(first)) == having
     assert first.coverage == pytest.approx(0.9, abs=0.03)
-    assert first.effect > 2 * abs(first.random_effect) and "but" not in first.suspect
+    assert first.effect > 2 * abs(first.random_effect)
     assert len({example.row for example in first.examples}) == 6
     assert min(first.examples[0].image.size) >= 96
     assert [p.share for p in audit["red"]] == sorted((p.share for p in audit[0]), reverse=True)
-    assert str(audit).splitlines()[0].endswith("of the evidence for red.")
+    assert str(audit).startswith("Shortcut found") and audit.suspects == [first]
+    (proof,) = (one for one in audit.shortcuts if one.pattern is first)
+    assert proof.flips == pytest.approx(pull(net), abs=0.15) and proof.control_flips < 0.1
+    on_subject = [one for one in audit.findings if one.pattern and one.pattern.off_subject < 0.5]
+    assert on_subject and all(one.allowed and not one.pattern.suspect for one in on_subject)
     assert json.loads(json.dumps(audit.to_dict()))["suspects"][0] == first.id
 
 
@@ -71,7 +74,7 @@ def test_a_mark_that_the_model_cannot_see_is_not_reported(data):
     net = Blind()
     net.load_state_dict(marked.trained_net(marked.pictures(240, 0, lambda *_: False)).state_dict())
     audit = xb.audit(marked.declared(net), data, names=False)
-    assert not [p for p in audit.suspects if is_on_mark(p)]
+    assert not audit.suspects and not audit.shortcuts
     assert "cannot show that a model is free of shortcuts" in str(audit)
 
 
@@ -148,7 +151,8 @@ def test_one_output_and_many_labels(data, outputs):
     task = xb.load_tensors(truth.float(), truth, many_labels=True).task
     labelled = dataclasses.replace(data, labels=truth, classes=names, task=task)
     audit = xb.audit(marked.declared(net, classes=names), labelled, names=False)
-    assert is_on_mark(audit["red"][0])
+    assert is_on_mark(audit["red"][0]) and audit["red"][0] in audit.suspects
+    assert ("border", "red") in {one.key for one in audit.shortcuts}
     change = audit.remove(audit["red"][0], labelled).changes[0]
     assert change.before > 0.7 > 0.3 > change.after
 
@@ -186,18 +190,11 @@ def test_names_are_marked_as_guesses_and_can_be_set(net, data, tmp_path):
     assert {pattern.name for pattern in real.patterns} <= {*phrases, None}
 
 
-def test_a_mark_that_splits_into_small_patterns_still_ranks():
-    def ranked(*cases):
-        patterns = [
-            xb.Pattern(at, name, share, 1.0, [], 1.0, 1.0)
-            for at, (name, share, _) in enumerate(cases)
-        ]
-        rank_suspects(patterns, [clues for *_, clues in cases])
-        return [pattern.suspect for pattern in patterns]
-
-    tint, part = Clues(0.5, 0.5, 0.3, 0.3, 0.9), Clues(0.5, 0.2, 0.3, 0.3, 0.0)
-    assert ranked(("a", 0.07, tint), ("a", 0.5, part)) == [None, None]
-    assert "background colour" in ranked(*[("a", 0.07, tint)] * 4, ("a", 0.5, part))[0]
-    stamp, shared = (Clues(0.98, 0.2, 0.3, novel, 0.0) for novel in (0.4, 0.0))
-    found = ranked(("a", 0.4, stamp), ("b", 0.4, shared), *[("c", 0.2, part)] * 4)
-    assert "stamp" in found[0] and found[1] is None
+def test_only_what_is_shown_is_named_and_a_debate_names_nothing(net, data, monkeypatch):
+    asked = []
+    monkeypatch.setattr(auditing, "Embedder", lambda *_: asked.append("loaded") or True)
+    monkeypatch.setattr(auditing, "guess_names", lambda patterns, *_: asked.append(patterns))
+    xb.fit(xb.wrap_with_debate(xb.declare(net, input_size=96, check=False)), data, epochs=1)
+    assert not asked
+    audit = xb.audit(marked.declared(net), data, named=2, effects=False)
+    assert len(asked[1]) == 2 and asked[1][0] is audit.suspects[0]

@@ -28,10 +28,15 @@ def folder(tmp_path):
 def test_mark_a_pattern_download_and_remove_it(run, visit, download, folder, tmp_path):
     own, out = f"{__file__}:model", tmp_path / "audit"
     status, text, error = run("audit", own, folder, "--no-names", "--images", 12, "-o", out)
-    assert status == 0 and "evidence for red" in text.splitlines()[0], error
+    assert status == 0 and text.startswith("Shortcut found"), error
     page = visit(out / "report.html")
     assert page.inner_text("#trust strong").startswith("Not yet")
     page.locator("#trust a").first.click()
+    page.wait_for_selector(".finding img")
+    proof = page.locator(".finding").first
+    assert text.splitlines()[1] in proof.inner_text() and proof.locator("img").count() == 8
+    page.go_back()
+    page.locator("#trust a", has_text="is suspect").click()
     card = page.locator("#suspects .pattern").first
     card.get_by_label("Your name for it").fill(NAME)
     card.get_by_label("Irrelevant").check()

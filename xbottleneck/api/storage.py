@@ -344,6 +344,11 @@ def load(
         ) from error
 
 
+def saved_config(folder: Path) -> dict[str, Any]:
+    """That of a saved model, which is not built."""
+    return migrate(_read_config(surviving_folder(folder)))
+
+
 def _read_config(folder: Path) -> dict[str, Any]:
     file = folder / CONFIG
     if not file.is_file():

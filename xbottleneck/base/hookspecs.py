@@ -6,7 +6,7 @@ from typing import Any
 import pluggy
 
 PROJECT = "xbottleneck"
-KINDS = ("bottlenecks", "metrics", "players", "explainers", "policies", "annotators")
+KINDS = ("bottlenecks", "metrics", "players", "explainers", "policies", "annotators", "cues")
 
 Register = Callable[[str, Callable[..., Any]], None]
 
@@ -42,3 +42,8 @@ def register_policies(register: Register) -> None:
 @hookspec
 def register_annotators(register: Register) -> None:
     """Add annotators: ``factory(**options)`` gives an `Annotator`."""
+
+
+@hookspec
+def register_cues(register: Register) -> None:
+    """Add cues for the audit: ``factory(**options)`` gives a `Cue`."""

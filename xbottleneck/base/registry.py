@@ -34,6 +34,7 @@ _SINGULAR = {
     "metrics": "metric",
     "policies": "policy",
     "annotators": "annotator",
+    "cues": "cue",
 }
 
 
@@ -141,8 +142,8 @@ def available(kind: str) -> list[str]:
     """The registered names of one kind of component, sorted.
 
     Args:
-        kind: ``"bottlenecks"``, ``"metrics"``, ``"players"``, ``"explainers"``, ``"policies"``
-            or ``"annotators"``.
+        kind: ``"bottlenecks"``, ``"metrics"``, ``"players"``, ``"explainers"``, ``"policies"``,
+            ``"annotators"`` or ``"cues"``.
     """
     return sorted(installed().components[check_choice("kind", kind, KINDS)])
 
@@ -229,6 +230,10 @@ def _is_pair(given: object) -> bool:
     return isinstance(given, Sequence) and len(given) == 2 and isinstance(given[1], Mapping)
 
 
+def is_choice(given: object) -> bool:
+    return isinstance(given, str) or _is_pair(given)
+
+
 def choose(kind: str, given: Any) -> Choice:
     parts: Any = (given, {}) if isinstance(given, str) else given
     if not _is_pair(parts):
@@ -240,7 +245,7 @@ def choose(kind: str, given: Any) -> Choice:
 
 
 def choose_all(kind: str, given: ChoiceLike | Iterable[ChoiceLike]) -> list[Choice]:
-    listed: Any = [given] if isinstance(given, str) or _is_pair(given) else given
+    listed: Any = [given] if is_choice(given) else given
     return [choose(kind, one) for one in listed]
 
 

@@ -34,6 +34,7 @@ _FLAGS = {
     "overwrite=True": "--overwrite",
     "refit=False": "--no-refit",
     "mimic=": "--mimic",
+    "subject=": "--subject",
     "backbone=": "--backbone MODULE:FUNCTION",
 }
 

@@ -24,7 +24,36 @@ def audit(
         list[str] | None, typer.Option(help="A class to audit; repeat for more.")
     ] = None,
     tables: options.Tables = options.NO_TABLES,
+    cue: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="NAME[:OPTION=VALUE,…] or FILE.py:NAME, in place of the usual; repeat it."
+        ),
+    ] = None,
+    subject: Annotated[
+        str, typer.Option(help="Where it is: auto, a folder of masks, boxes (CUB's), or none.")
+    ] = "auto",
+    allow: Annotated[
+        list[str] | None, typer.Option(help="Fair evidence, as CUE or CUE:CLASS; repeat for more.")
+    ] = None,
+    by: Annotated[
+        list[str] | None, typer.Option(help="A column to measure accuracy within; repeat for more.")
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(help="The share of flips, beyond the control's, that counts: 0.1."),
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(help="An older audit, to tell what is new, gone or changed.")
+    ] = None,
+    fail: Annotated[
+        bool,
+        typer.Option(
+            "--fail", help="Exit with 3 for a shortcut; with --baseline, a new or larger one."
+        ),
+    ] = False,
     names: Annotated[bool, typer.Option(help="Guess names. It needs the extra text.")] = True,
+    named: Annotated[int | None, typer.Option(min=0, help="How many patterns to name: 12.")] = None,
     phrases: Annotated[
         Path | None, typer.Option(help="Your own phrases to name with, one to a line.")
     ] = None,
@@ -39,35 +68,54 @@ def audit(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Find what each class relies on and what may be a shortcut, and write a page about it."""
+    """Test a classifier for shortcuts, find what each class relies on, and write a page."""
     from xbottleneck.api.storage import check_target, discard
+    from xbottleneck.cues.findings import Differences
+    from xbottleneck.patterns.display import MOST_LISTED, listed_patterns
     from xbottleneck.reporting.rendering import page_output
 
     out, saving = out.expanduser(), dict[str, Any](examples=examples, overwrite=overwrite)
-    page = out / "report.html"
+    page, pictures = out / "report.html", (out / "findings.png", out / "patterns.png")
 
     def check_targets() -> None:
         for name in ("audit", "debate"):
             check_target(out / name, name, overwrite)
-        options.check_plot(out / "patterns.png", overwrite)
+        for picture in pictures:
+            options.check_plot(picture, overwrite)
         page_output(page, "report", overwrite)
 
     check_targets()
+    older = None if baseline is None else _findings_of(baseline)
     net = classifiers.classifier(model, setup, backbone, tables.many_labels)
     data, how = tables.images(folder), dict[str, Any](seed=seed, cache=cache, device=device)
     options.check_outside(out, folder, data)
     options.say(repr(data))
-    named = names and (options.lines(phrases) or True)
-    result = xb.audit(net, data, classes=only or None, names=named, effects=effects, **how)
+    asked: dict[str, Any] = {"threshold": threshold, "named": named}
+    result = xb.audit(
+        net,
+        data,
+        cues=[classifiers.cue(text) for text in cue] if cue else None,
+        subject=None if subject == "none" else subject,
+        allow=allow or (),
+        by=by,
+        classes=only or None,
+        names=names and (options.lines(phrases) or True),
+        effects=effects,
+        **{name: value for name, value in asked.items() if value is not None},
+        **how,
+    )
     parallel.from_first(check_targets)  # a person may have edited one during the work
     xb.save(result, out / "audit", **saving)
 
     def discard_stale() -> None:
         discard(out / "debate")
-        page.unlink(missing_ok=True)
+        for file in (page, pictures[0]):
+            file.unlink(missing_ok=True)
 
     parallel.from_first(discard_stale)
-    result.plot(out / "patterns.png", overwrite=overwrite)
+    if result.shortcuts:
+        result.plot(pictures[0], overwrite=overwrite)
+    result.plot(pictures[1], listed_patterns(result.patterns)[:MOST_LISTED], overwrite=overwrite)
     debater = xb.wrap_with_debate(result) if debate and not result.many_labels else None
     if debater is not None:
         xb.fit(debater, data, **how)
@@ -76,7 +124,25 @@ def audit(
     shown |= {"file_names": file_names, "overwrite": overwrite}
     xb.report(result, data, page, debate=debater, baselines=[], **shown, **how)
     text = f"{result}\n\nThe audit is saved in {out / 'audit'}. Open its page in a browser: {page}"
-    options.emit(text, {**result.to_dict(), "report": str(page)}, as_json)
+    record, is_bad = {**result.to_dict(), "report": str(page)}, bool(result.shortcuts)
+    if older is not None:
+        changes = Differences.between(older, result.findings)
+        text += f"\n\nAgainst the baseline:\n{changes}"
+        record["against"], is_bad = changes.to_dict(), changes.is_worse
+    options.emit(text, record, as_json)
+    if fail and is_bad:
+        raise typer.Exit(3)
+    if fail and not any(one.control_flips is not None for one in result.findings):
+        raise UsageError("No cue could be tested, so --fail cannot pass this model.")
+
+
+def _findings_of(baseline: str) -> list[Any]:
+    """From its config alone, since its model may need code that is no longer at hand."""
+    from xbottleneck.api.storage import saved_config
+    from xbottleneck.patterns.trials import saved_findings
+
+    folder = Path(baseline).expanduser()
+    return saved_findings(saved_config(folder / "audit" if (folder / "audit").is_dir() else folder))
 
 
 @options.shared

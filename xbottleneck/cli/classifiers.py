@@ -258,6 +258,15 @@ def _resolved(match: re.Match[str], advice: str, is_maker: Callable[[Any], bool]
         ) from error
 
 
+def cue(text: str) -> Any:
+    """A registered name with its options, or the user's own function or class."""
+    from xbottleneck.cli.options import choice
+
+    if "=" in text or not (match := _FUNCTION.fullmatch(text)):
+        return choice(text) if "=" in text else text
+    return _resolved(match, "It must be a cue: a function of images and donors.", lambda _: False)
+
+
 def _model_from(match: re.Match[str]) -> Any:
     from torch import nn
 

@@ -29,10 +29,13 @@ def inspect(
         str, typer.Option(help="The model whose view --plot draws: a name, or a saved model.")
     ] = "resnet18",
     setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    csv: Annotated[
+        Path | None, typer.Option(help="Write the confounds and the near-duplicates to this file.")
+    ] = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show how a folder and its table are read, and what is left out."""
+    """Show how a folder and its table are read, what gives the class away, and what is a copy."""
     columns = options.concept_columns(concept)
     data = tables.load(folder, columns, corrections=corrections, points=points)
     if plot is None:
@@ -45,7 +48,10 @@ def inspect(
         seen_by = Backbone(classifiers.features_of(backbone, setup, pretrained=False))
         plot_sample(data, seen_by, plot, overwrite)
         options.say(f"Wrote {plot}")
-    options.emit(str(data), data.to_dict(), as_json)
+    check = xb.check_data(data)
+    if csv is not None:
+        options.say(f"Wrote {check.to_csv(csv, overwrite=overwrite)}")
+    options.emit(f"{data}\n\n{check}", data.to_dict() | {"check": check.to_dict()}, as_json)
 
 
 def _concepts(words: Path | None, concept: list[str] | None) -> Any:

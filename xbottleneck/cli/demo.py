@@ -29,7 +29,7 @@ def demo(
     saved = ("model", "audit", "repaired", "debate")
     files = {
         name: out / name
-        for name in (*saved, "image.png", "patterns.png", "debate.png", "explanation.png")
+        for name in (*saved, "image.png", "findings.png", "debate.png", "explanation.png")
     }
     for name, kind in zip(saved, ("concepts", *saved[1:]), strict=True):
         check_target(files[name], kind, overwrite)
@@ -40,7 +40,7 @@ def demo(
     net = _trained(data, how)
 
     options.say("Auditing it on its training images, and removing the first suspect.")
-    audit = xb.audit(net, data, split="train", names=False, **how)
+    audit = xb.audit(net, data, split="train", subject=None, names=False, **how)
     suspect = (audit.suspects or audit.patterns)[0]
     repaired = audit.remove(suspect, data, device=device)
 
@@ -65,7 +65,7 @@ def demo(
         xb.save(one, files[name], overwrite=overwrite)
     assert isinstance(image, Image.Image)
     pictures["image.png"].write(lambda: encode_picture(image, None))
-    for name, drawn in (("patterns", audit), ("debate", debate), ("explanation", explanation)):
+    for name, drawn in (("findings", audit), ("debate", debate), ("explanation", explanation)):
         drawn.plot(files[f"{name}.png"], overwrite=overwrite)
     title = "Why the model names these shapes"
     page = xb.report(

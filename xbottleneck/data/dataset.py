@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -135,6 +136,7 @@ class Data:
         points: Where named places are in some of the images, if that is known.
         model_labels: Which of ``concept_values`` are model-labelled, if any are. See `annotate`.
         roles: What each column of the table was taken for.
+        columns: The table's other columns, such as the hospital, as pandas categoricals.
         left_out: The files and rows that were passed over, in sentences.
     """
 
@@ -154,6 +156,7 @@ class Data:
     model_labels: ModelLabels | None = None
     roles: Mapping[str, str] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()
+    columns: Mapping[str, pd.Categorical] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -16,7 +16,7 @@ from xbottleneck.data.splits import split_named
 _IMAGE_FOLDER = re.compile(r"images?|imgs?|scans?")
 _MASK_FOLDER = re.compile(r"(.+ )?(masks?|segmentations?|segs?|ground ?truths?|gt)|labels")
 _ALIAS = re.compile(r"image [0-9a-f]{12}")
-_MASK_ENDING = re.compile(r"[ _-](mask|seg|segmentation)([ _-]\d+)?$", re.IGNORECASE)
+MASK_ENDING = re.compile(r"[ _-](mask|seg|segmentation)([ _-]\d+)?$", re.IGNORECASE)
 
 
 def _parts(text: str) -> tuple[str, ...]:
@@ -66,7 +66,7 @@ def _are_masks(files: Sequence[Path], root: Path) -> list[bool]:
     named = {one for one in inner if _MASK_FOLDER.fullmatch(key(one.name))}
 
     def is_mask(file: Path) -> bool:
-        stem = _MASK_ENDING.sub("", file.stem)
+        stem = MASK_ENDING.sub("", file.stem)
         if stem != file.stem and (file.parent, stem) in stems:
             return True
         own = (folder for folder in file.parents if folder in named) if named else ()

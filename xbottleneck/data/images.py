@@ -17,6 +17,7 @@ from xbottleneck.backbone.preprocessing import DECODED, OPEN, Decoding
 from xbottleneck.base.errors import MAX_IMAGE_PIXELS, DataError, first_line, warn
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.text import printable, quote
+from xbottleneck.data.duplicates import SIGNATURE_SIDE, signature
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -251,6 +252,13 @@ def file_facts(path: Path) -> FileFacts:
         return _facts(image)
 
 
+def file_properties(path: Path) -> tuple[int, int, str, float]:
+    """Its width and height; its format and colour mode; and a JPEG's mean quantization step."""
+    with _opened(path) as image:
+        steps = getattr(image, "quantization", {}).get(0, [0])
+        return image.width, image.height, f"{image.format} {image.mode}", float(np.mean(steps))
+
+
 def file_digest(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
@@ -260,21 +268,21 @@ def file_digest(path: Path) -> bytes:
 
 
 class Checked(NamedTuple):
-    """A digest and the facts of each readable file, and a line for each of the rest."""
+    """Of each readable file its digest, facts and `signature`; and a line for each of the rest."""
 
     digests: list[bytes]
     broken: list[str]
     facts: list[FileFacts]
+    signatures: list[bytes]
 
 
-def _inspect(path: Path) -> tuple[bytes, FileFacts] | DataError:
+def _inspect(path: Path) -> tuple[bytes, FileFacts, bytes] | DataError:
     try:
         with _opened(path) as image:
-            # An eighth-size decode still reads all of a JPEG, several times faster.
-            image.draft(None, (1, 1))
-            facts = _facts(image)
-            _decoded(image, OPEN)
-        return file_digest(path), facts
+            # A reduced decode still reads all of a JPEG, several times faster.
+            image.draft(None, (SIGNATURE_SIDE, SIGNATURE_SIDE))
+            facts, decoded = _facts(image), _decoded(image, OPEN)
+        return file_digest(path), facts, signature(decoded)
     except DataError as error:
         return error
 
@@ -282,7 +290,7 @@ def _inspect(path: Path) -> tuple[bytes, FileFacts] | DataError:
 def check_images(paths: Sequence[Path], progress: bool) -> Checked:
     """Decode every file."""
     distinct = list(dict.fromkeys(paths))
-    results: dict[Path, tuple[bytes, FileFacts] | DataError] = {}
+    results: dict[Path, tuple[bytes, FileFacts, bytes] | DataError] = {}
     with (
         ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
         progress_bar("Checking images", len(distinct), progress) as bar,
@@ -293,4 +301,5 @@ def check_images(paths: Sequence[Path], progress: bool) -> Checked:
             bar.advance(len(chunk))
     read = [result for path in paths if isinstance(result := results[path], tuple)]
     broken = [str(result) for result in results.values() if isinstance(result, DataError)]
-    return Checked([digest for digest, _ in read], broken, [facts for _, facts in read])
+    digests, facts, signatures = ([one[at] for one in read] for at in range(3))
+    return Checked(digests, broken, facts, signatures)  # type: ignore[arg-type]

@@ -106,6 +106,7 @@ class ImageFiles(Inputs):
         facts: their `FileFacts`.
         stated: What the user said of their decoding.
         folder: That which the user gave.
+        copies: What `near_duplicates` gives, if the files were verified.
     """
 
     def __init__(
@@ -115,8 +116,9 @@ class ImageFiles(Inputs):
         facts: Sequence[FileFacts] = (),
         stated: Decoding = OPEN,
         folder: Path | None = None,
+        copies: np.ndarray | None = None,
     ) -> None:
-        self.folder = folder
+        self.folder, self.copies = folder, copies
         self.paths, self._digests = list(paths), dict(enumerate(digests))
         self._facts, self.stated, self._wanted = dict(enumerate(facts)), stated, OPEN
 
@@ -346,6 +348,14 @@ def smoothed(maps: Tensor, share: float) -> Tensor:
 def blurred(x: Tensor) -> Tensor:
     """Images with their colours left, and no detail."""
     return smoothed(x, 1 / 16)
+
+
+def filled(x: Tensor, holes: Tensor) -> Tensor:
+    """Fill B×1×H×W holes with the colours around them. A flat patch would itself be a mark."""
+    kept = 1 - holes.float()
+    usual = (x * kept).sum((2, 3), keepdim=True) / kept.sum((2, 3), keepdim=True).clamp(min=1)
+    fill = (smoothed(x * kept, 1 / 16) + 1e-3 * usual) / (smoothed(kept, 1 / 16) + 1e-3)
+    return fill.lerp(x.float(), kept).to(x)
 
 
 def picture_of(backbone: Backbone, item: Image.Image | Tensor) -> Any:

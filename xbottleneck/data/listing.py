@@ -15,7 +15,13 @@ from xbottleneck.data.finder import ImageFinder, has_image_suffix
 from xbottleneck.data.images import SUFFIXES, describe_unread
 from xbottleneck.data.schema import Concepts, ConceptsLike
 from xbottleneck.data.tables import values
-from xbottleneck.data.tables.roles import Roles, assign_roles, names_subjects, read_splits
+from xbottleneck.data.tables.roles import (
+    Roles,
+    assign_roles,
+    names_subjects,
+    names_the_class,
+    read_splits,
+)
 from xbottleneck.data.tables.table import Column, Table
 from xbottleneck.data.tables.values import Labels, Meanings, read_classes, read_label_columns
 
@@ -34,6 +40,7 @@ class Listing:
         missing: A line for each image that was not found.
         subjects: For each column that may say whom an image is of, a number for each row, or -1.
         roles: What each column of the table was taken for.
+        columns: All but the images, the classes and the split.
         left_out: What was passed over, in sentences.
     """
 
@@ -51,6 +58,7 @@ class Listing:
     clicks: Clicks = field(default_factory=dict)
     subjects: dict[str, np.ndarray] = field(default_factory=dict)
     roles: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, pd.Categorical] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     is_per_class: bool = False
 
@@ -112,6 +120,9 @@ def from_table(finder: ImageFinder, table: Table, said: Columns) -> Listing:
         listing = _per_image(finder, table, roles, said, read.values)
         subjects = group or filter(names_subjects, reasons)
         listing.subjects = {column.name: column.ids for column in subjects}
+        renamed = [c for c in roles.twins if names_the_class(c, roles.labels[0])]
+        taken = [*roles.images, *roles.labels, *renamed, roles.split]
+        listing.columns = {c.name: c.categorical() for c in table.columns if c not in taken}
     else:
         listing = _per_class(finder, table, roles.labels, read.values)
     listing.concepts = read.concepts
@@ -279,6 +290,7 @@ def merge_repeats(listing: Listing, table: Table) -> Listing:
         model_values=None if listing.model_values is None else mean(listing.model_values),
         control_values=None if listing.control_values is None else mean(listing.control_values),
         subjects={name: ids[kept] for name, ids in listing.subjects.items()},
+        columns={name: values[kept] for name, values in listing.columns.items()},
         left_out=[*listing.left_out, sentence],
     )
 

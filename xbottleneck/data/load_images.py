@@ -14,13 +14,14 @@ from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.base.errors import DataError, UsageError, check_seed, itemize, warn
 from xbottleneck.base.text import as_truth, key, printable, quote, quote_all
 from xbottleneck.data.dataset import Data, Points, lay_under, rows_by_split
+from xbottleneck.data.duplicates import near_duplicates
 from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.images import check_images
 from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.data.listing import Columns, Listing, from_folders, from_table, merge_repeats
 from xbottleneck.data.relabelling import corrected, from_own_table
 from xbottleneck.data.schema import ConceptsLike, SlotLayout
-from xbottleneck.data.splits import joined_groups, split_named, stratified
+from xbottleneck.data.splits import joined_groups, kept_together, split_named, stratified
 from xbottleneck.data.tables.corrections import read_corrections, read_points
 from xbottleneck.data.tables.formats import read_text
 from xbottleneck.data.tables.reading import TableLike, pivoted, read_tables
@@ -138,7 +139,7 @@ def load_images(
     stated = Decoding(decoding, bit_depth)
     listing, is_ours = _listing(root, table, said, unknown)
     paths = listing.paths
-    digests, broken, facts = check_images(paths, progress) if verify else ([], [], [])
+    digests, broken, facts, signatures = check_images(paths if verify else [], progress and verify)
     if problems := listing.missing + broken:
         count = "1 image is" if len(problems) == 1 else f"{len(problems):,} images are"
         raise DataError(
@@ -146,10 +147,13 @@ def load_images(
             f"{itemize(listing.missing)}{itemize(broken)}"
         )
     identities: Sequence[Hashable] = digests or paths
-    groups = _groups(listing, identities, group)
+    groups, copies = (
+        _groups(listing, identities, group),
+        near_duplicates(signatures) if verify else None,
+    )
     splits = listing.splits
     if splits is None:
-        splits = _split(listing, identities if groups is None else groups.tolist(), seed)
+        splits = _split(listing, identities if groups is None else groups.tolist(), copies, seed)
     if points is not None:
         read = read_tables(points, root)
         listing.clicks |= read_points(read, ImageFinder(root, read.folders))
@@ -163,7 +167,7 @@ def load_images(
         guesses = map(torch.from_numpy, (listing.model_values, listing.control_values))
         values, model_labels = lay_under(values, *guesses)
     data = Data(
-        inputs=ImageFiles(paths, digests, facts, stated, root),
+        inputs=ImageFiles(paths, digests, facts, stated, root, copies),
         labels=labels,
         concept_values=values,
         concepts=listing.concepts,
@@ -175,6 +179,7 @@ def load_images(
         points=Points.of(listing.clicks, paths) if listing.clicks else None,
         model_labels=model_labels,
         roles=listing.roles,
+        columns=listing.columns,
         left_out=tuple(listing.left_out),
     )
     notes = report_leaks(paths, identities, splits) + review(data, listing, splits, is_ours)
@@ -218,12 +223,19 @@ def _indexed(listing: Listing) -> tuple[list[str], torch.Tensor]:
     return listing.label_names, torch.from_numpy(listing.label_matrix)
 
 
-def _split(listing: Listing, identities: Sequence[Hashable], seed: int) -> np.ndarray:
+def _split(
+    listing: Listing, identities: Sequence[Hashable], copies: np.ndarray | None, seed: int
+) -> np.ndarray:
     """Split in order of path, so that sorting the table does not move test images into training."""
     paths, labels = listing.paths, _indexed(listing)[1].numpy()
     order = sorted(range(len(paths)), key=lambda row: paths[row].parts)
     splits = np.empty(len(paths), dtype=object)
-    splits[order] = stratified(labels[order], seed, [identities[row] for row in order])
+    own = [identities[row] for row in order]
+    splits[order] = stratified(labels[order], seed, own)
+    if copies is not None:
+        splits[order] = kept_together(
+            splits[order], joined_groups(own, copies[order]), labels[order]
+        )
     return splits
 
 
@@ -265,8 +277,10 @@ def _review_concepts(data: Data, is_per_class: bool) -> None:
         )
     if twins:
         warn(
-            f"The values of {quote_all(twins)} match the classes one to one. If that is the class "
-            "under another name, it explains nothing: leave it out with concepts=."
+            f"The values of {quote_all(twins)} match the classes one to one. If that is where "
+            "or how the images were taken, a model can learn it in place of the class: see "
+            "xb.check_data. If it is the class under another name, it is no concept: choose the "
+            "concepts with concepts=."
         )
 
 

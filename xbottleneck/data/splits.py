@@ -62,6 +62,19 @@ def stratified(
     return names[leaders]
 
 
+def kept_together(names: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each row moves to the split of its group's first, so that no other row has to move.
+
+    A group is left as it is if it is a tenth of the data, as a video's frames may be: no split
+    could take it. One that would leave a class with no training image goes to training.
+    """
+    _, firsts, which, sizes = np.unique(groups, True, True, True)
+    moved = np.where(sizes[which] <= max(len(names) // 10, 10), names[firsts[which]], names)
+    labels = _rarest(labels) if labels.ndim == 2 else labels
+    is_lost = (names == "train") & ~np.isin(labels, labels[moved == "train"])
+    return np.where(np.isin(groups, groups[is_lost]), "train", moved)
+
+
 def joined_groups(identities: Sequence[Hashable], *columns: np.ndarray) -> np.ndarray:
     """A number for each row, shared by rows that a group or an identity links. -1 is no group."""
     size, copies = len(identities), pd.factorize(np.array(identities, dtype=object))[0]

@@ -204,8 +204,7 @@ def wrap_with_debate(
         preprocessing: As for `wrap_with_bottleneck`.
         options:
             ``surrogate``: ``"patterns"``, or the paper's ``"free"``, which is distilled.
-            ``names``: Whether `fit` guesses names for its own patterns. By default it does if the
-            extra ``text`` is installed and the input has 96 pixels a side.
+            ``names``: Whether `fit` guesses names for its own patterns. By default it does not.
             ``features``: The most for each class (8), or for a free surrogate how many in all (64).
             ``codebook_size``: The most patterns in all; or a distilled surrogate's entries (256).
             ``distance``, ``hessian_weight``: A distilled surrogate's: ``"euclidean"`` or

@@ -39,8 +39,6 @@ NO_PATTERN = -1
 # Added to every amount, so that even an empty feature belongs to its class.
 _TRACE = 1e-20
 _PATTERNS, _USUAL_IMAGES = 8, 32
-# The crops of a smaller image show too little to be named.
-_LEAST_NAMED_SIDE = 96
 
 
 class PatternJudge(Judge):
@@ -190,10 +188,10 @@ class PatternJudge(Judge):
 def _own_audit(job: Fitting) -> Audit:
     """By the classifier's own decisions, since its classes need not be the data's."""
     recipe, data, given = job.recipe, job.data, job.settings
-    side = min(data.inputs.shape(job.classifier.backbone.preprocessing)[1:])
-    names = side >= _LEAST_NAMED_SIDE if recipe.names is None else recipe.names
     room = max((recipe.codebook_size or MAX_CODES) // job.n_classes, 1)
     most = min(recipe.features or _PATTERNS, room)
-    options = Options(None, names, SIGLIP, False, most, given.seed, given.cache, given.progress)
+    options = Options(
+        None, recipe.names, SIGLIP, False, most, given.seed, given.cache, given.progress
+    )
     bare = replace(data, labels=Task().unknown(len(data), 0), classes=[], task=Task())
     return run_audit(job.classifier, bare, job.rows()[0], options)

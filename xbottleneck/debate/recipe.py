@@ -37,7 +37,7 @@ class Recipe:
     supportive_epochs: int = 0
     contrastive_epochs: int = 8
     examples: int = 3
-    names: bool | None = None
+    names: bool = False
 
     def __post_init__(self) -> None:
         check_choice("surrogate", self.surrogate, ("patterns", "evidence", "free"))

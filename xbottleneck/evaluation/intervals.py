@@ -28,6 +28,11 @@ class Estimate(float):
         estimate.low, estimate.high, estimate.size = float(low), float(high), size
         return estimate
 
+    @property
+    def span(self) -> str:
+        """The interval of a rate, in words."""
+        return f"{self.low:z.0%} to {self.high:z.0%}".replace("-", "−")
+
     def __getnewargs__(self) -> tuple[Any, ...]:
         return float(self), self.low, self.high, self.size
 
@@ -52,6 +57,16 @@ def rate(hits: Tensor, counted: Tensor | None = None) -> Estimate:
     reach = z * math.sqrt(size * share * (1 - share) + z**2 / 4) / (size + z**2)
     low, high = (0 if share == 0 else centre - reach), (1 if share == 1 else centre + reach)
     return Estimate(share, low, high, rows)
+
+
+def balanced_rate(hits: Tensor, classes: Tensor) -> Estimate:
+    """The mean over the classes of each one's share of true values, with a normal interval."""
+    _, which, sizes = classes.unique(return_inverse=True, return_counts=True)
+    right = which.bincount(hits.double())
+    # With one more of each result, so that a small class with one result is not taken for certain.
+    padded, value = (right + 1) / (sizes + 2), float((right / sizes).mean())
+    reach = stats.norm.ppf(0.975) * float((padded * (1 - padded) / sizes).sum().sqrt()) / len(sizes)
+    return Estimate(value, max(value - reach, 0), min(value + reach, 1), len(hits))
 
 
 def mean(values: Tensor | Sequence[float]) -> float:

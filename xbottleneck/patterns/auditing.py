@@ -1,4 +1,4 @@
-"""`audit`: from a classifier and some images to what each class relies on."""
+"""`audit`: from a classifier and some images to a verdict, and what each class relies on."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,9 +10,20 @@ from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import DeviceLike, device_of, placed
-from xbottleneck.base.errors import DataError, UsageError, check_count, check_seed, warn
+from xbottleneck.base.errors import (
+    DataError,
+    UsageError,
+    check_count,
+    check_number,
+    check_seed,
+    warn,
+)
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.text import quote_all, without_paths
+from xbottleneck.cues.cue import PATTERN, CueLike, checked_cues, listed_cues
+from xbottleneck.cues.experiment import THRESHOLD
+from xbottleneck.cues.groups import ByLike, named_columns
+from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data, image_shape
 from xbottleneck.data.images import without_example
@@ -23,21 +34,23 @@ from xbottleneck.features.image_text import SIGLIP, Embedder, ImageTextLike, has
 from xbottleneck.patterns.cells import CellReader, drops
 from xbottleneck.patterns.classifier import BareClassifier, ClassLike, match_labels, name_and_choose
 from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.display import MOST_LISTED, listed_patterns
 from xbottleneck.patterns.examples import ImageSource
 from xbottleneck.patterns.model import Audit, AuditedData
 from xbottleneck.patterns.naming import VOCABULARY, guess_names
 from xbottleneck.patterns.results import Example, Pattern, Record
 from xbottleneck.patterns.search import EXAMPLES, ClassPatterns, survey
-from xbottleneck.patterns.suspects import rank_suspects
+from xbottleneck.patterns.trials import Plan, Results, Trials
 from xbottleneck.setup_check.check import check_classifier
 
-_TRIALS = 3
+# The images in which each pattern is hidden.
+_HIDDEN_IN = 3
 _FEW_IMAGES = 10
 
 
 @dataclass(frozen=True)
 class Options:
-    """As in `audit`."""
+    """As in `audit`. With no ``plan``, it only finds patterns."""
 
     classes: ClassLike | Iterable[ClassLike] | None = None
     names: bool | Iterable[str] = True
@@ -47,14 +60,22 @@ class Options:
     seed: int = 0
     cache: CacheLike = True
     progress: bool = True
+    named: int | None = None
+    plan: Plan | None = None
 
 
 def audit(
     classifier: nn.Module,
     data: DataLike,
     *,
+    cues: CueLike | Iterable[CueLike] | None = None,
+    subject: SubjectLike = "auto",
+    allow: str | Iterable[str] = (),
+    by: ByLike = None,
+    threshold: float = THRESHOLD,
     classes: ClassLike | Iterable[ClassLike] | None = None,
     names: bool | Iterable[str] = True,
+    named: int | None = MOST_LISTED,
     seed: int = 0,
     namer: ImageTextLike = SIGLIP,
     effects: bool = True,
@@ -65,18 +86,27 @@ def audit(
     cache: CacheLike = True,
     progress: bool = True,
 ) -> Audit:
-    """Find the patterns that each class relies on, and those that may be shortcuts.
+    """Test a classifier for shortcuts, and find the patterns that each class relies on.
 
     Args:
         classifier: Anything that `attribute` takes. It is left as it was.
         data: Images, best those that it was trained on. Labels are optional.
+        cues: What to test: registered names, or your own `Cue` objects and functions. By default
+            ``"background"``, ``"border"``, ``"tone"``, ``"grain"`` and ``"pattern"``.
+        subject: Where it is. ``"auto"`` finds it with DINOv2. Or give a folder of masks named as
+            the images, N×4 boxes, ``"boxes"`` for the data's own, or None to take the middle.
+        allow: Cues that are fair evidence in this task, as ``"tone"`` or ``"tone:CLASS"``.
+        by: Columns of the table, such as the hospital, within which to measure accuracy; or a dict
+            with a value for every row. By default, groups are guessed from the background.
+        threshold: A cue is relied on if it surely flips this share of images more than its control.
         classes: The classes to audit, by name or index. By default all that the images show.
         names: Guess names from a built-in vocabulary, or from your own list of phrases; or False.
+        named: How many patterns to name, suspects and the largest first; None for all.
         seed: For the clustering, and for the images that it samples.
         namer: The image-text model for that: a transformers name or folder.
         effects: Measure what hiding each pattern does to the model, at about seven passes each.
         patterns: The most for each class.
-        examples: How many crops of your images each pattern keeps, up to six.
+        examples: The most crops that each pattern keeps, and swaps that each finding does.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
         device: Where the models run. ``"auto"`` takes an accelerator if there is one.
         cache: False to keep none of the namer's embeddings, or a folder to keep them in.
@@ -84,8 +114,11 @@ def audit(
     """
     most, seed = check_count("patterns", patterns), check_seed(seed)
     check_count("examples", examples, 0)
-    options = Options(classes, _phrases(names), namer, effects, most, seed, cache, progress)
-    data = as_data(data, split, progress=progress)
+    phrases, named = _phrases(names), None if named is None else check_count("named", named, 0)
+    listed, threshold = listed_cues(cues), check_number("threshold", threshold, 0, 1)
+    checked, data = checked_cues(listed), as_data(data, split, progress=progress)
+    plan = Plan(checked, PATTERN in listed, subject, allow, named_columns(by, data), threshold)
+    options = Options(classes, phrases, namer, effects, most, seed, cache, progress, named, plan)
     with torch.inference_mode(False):
         frozen = FrozenClassifier.copying(classifier, image_shape(data))
         frozen.backbone.require_tap(probe_input(data.inputs.shape(frozen.backbone.preprocessing)))
@@ -99,6 +132,8 @@ def audit(
         )
     for pattern in result.patterns:
         del pattern.examples[examples:]
+    for finding in result.findings:
+        del finding.examples[examples:]
     return result
 
 
@@ -119,19 +154,26 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
     names, chosen = name_and_choose(classifier.names, reader.outputs, options.classes)
     labels, notes = match_labels(data, names, classifier.many_labels)
     embedder = _embedder(classifier, options, notes)
-    search = options.patterns, _TRIALS * options.effects, options.seed, options.progress
+    trials = options.plan and Trials(options.plan, reader, data, rows, names, options.seed)
+    search = options.patterns, options.seed, options.progress
     found = survey(reader, rows, labels, task_of(classifier.many_labels), chosen, *search)
-    findings = [one for one in found.findings if len(one.dictionary)]
+    by_class = [one for one in found.classes if len(one.dictionary)]
     image_source = ImageSource(data.inputs, classifier.backbone)
-    patterns, rows_with_pattern = _patterns(findings, names, image_source)
+    patterns, rows_with_pattern = _patterns(by_class, names, image_source)
+    history = ImageHistory.of(BareClassifier(classifier, names), data.inputs, rows)
+    record = Record.of(rows, labels, found.decisions, rows_with_pattern)._replace(
+        trained=rows[history.seen]
+    )
+    regions = [one for own in by_class for one in own.regions]
+    results = (
+        trials.run(record, chosen, patterns, regions, options.progress) if trials else Results()
+    )
     if options.effects:
-        _measure_effects(reader, findings, patterns, options)
-    if embedder is not None and patterns:
+        _measure_effects(reader, by_class, patterns, options)
+    if embedder is not None and (shown := listed_patterns(patterns)[: options.named]):
         phrases = VOCABULARY if isinstance(options.names, bool) else options.names
-        guess_names(patterns, list(phrases), embedder)
-    clues = [one for own in findings for one in own.clues]
-    rank_suspects(patterns, clues)
-    sizes = {names[one.class_index]: len(one.rows) for one in findings}
+        guess_names(shown, list(phrases), embedder)
+    sizes = {names[one.class_index]: len(one.rows) for one in by_class}
     if few := [name for name, size in sizes.items() if size < _FEW_IMAGES]:
         notes.append(
             f"With under {_FEW_IMAGES} images, {quote_all(few, 5)} may show chance patterns."
@@ -141,20 +183,18 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
             f"{len(missing):,} of {len(chosen):,} classes have too few images to audit, such as "
             f"{quote_all(missing[:3])}."
         )
-    dictionary = Dictionary.joined(reader.mean, [one.dictionary for one in findings])
-    history = ImageHistory.of(BareClassifier(classifier, names), data.inputs, rows)
-    record = Record.of(rows, labels, found.decisions, rows_with_pattern)._replace(
-        trained=rows[history.seen]
-    )
+    dictionary = Dictionary.joined(reader.mean, [one.dictionary for one in by_class])
     source = AuditedData(data.inputs.identity(), data.inputs.tensor_shape, history.is_complete)
     # A file's name can be private, and notes are saved and shown.
     notes = [*map(without_paths, notes), *map(without_example, data.left_out)]
-    return Audit(classifier, names, dictionary, record, image_source, patterns, notes, source)
+    return Audit(
+        classifier, names, dictionary, record, image_source, patterns, notes, source, results
+    )
 
 
 def _embedder(classifier: FrozenClassifier, options: Options, notes: list[str]) -> Embedder | None:
     """Loaded first, so that a wrong name does not wait for the images."""
-    if options.names is False:
+    if not options.names or options.named == 0:
         return None
     is_default = options.names is True and options.namer == SIGLIP
     if is_default and not has_transformers():
@@ -171,12 +211,12 @@ def _embedder(classifier: FrozenClassifier, options: Options, notes: list[str]) 
 
 
 def _patterns(
-    findings: Sequence[ClassPatterns], names: Sequence[str], image_source: ImageSource
+    by_class: Sequence[ClassPatterns], names: Sequence[str], image_source: ImageSource
 ) -> tuple[list[Pattern], list[tuple[Tensor, Tensor]]]:
     """The patterns; and for each, the rows that have it, with its evidence in each."""
     patterns: list[Pattern] = []
     rows_with_pattern = []
-    for own in findings:
+    for own in by_class:
         for at, amounts in enumerate(own.amounts.T):
             order = amounts.argsort(descending=True, stable=True)
             order = order[amounts[order] >= own.least[at]]
@@ -197,19 +237,23 @@ def _patterns(
 
 def _measure_effects(
     reader: CellReader,
-    findings: Sequence[ClassPatterns],
+    by_class: Sequence[ClassPatterns],
     patterns: Sequence[Pattern],
     options: Options,
 ) -> None:
     def measure(own: ClassPatterns) -> list[tuple[float, float]]:
-        regions, counts = [one for each in own.regions for one in each], list(map(len, own.regions))
-        hidden, moved = drops(reader, own.class_index, regions, options.seed)
+        rows = [one.rows[:_HIDDEN_IN] for one in own.regions]
+        masks, counts = (
+            torch.cat([one.masks[:_HIDDEN_IN] for one in own.regions]),
+            [*map(len, rows)],
+        )
+        hidden, moved = drops(reader, own.class_index, torch.cat(rows), masks, options.seed)
         pairs = zip(hidden.split(counts), moved.split(counts), strict=True)
         return [(float(first.mean()), float(second.mean())) for first, second in pairs]
 
     waiting = iter(patterns)
     with progress_bar("Hiding patterns", len(patterns), options.progress) as bar:
-        for effects in parallel.shared_map(measure, findings):
+        for effects in parallel.shared_map(measure, by_class):
             for pair, pattern in zip(effects, waiting, strict=False):
                 pattern.effect, pattern.random_effect = pair
             bar.advance(len(effects))

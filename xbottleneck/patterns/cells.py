@@ -12,7 +12,7 @@ from torch.nn import functional
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.base.errors import DataError
-from xbottleneck.data.inputs import Inputs, smoothed
+from xbottleneck.data.inputs import Inputs, filled
 from xbottleneck.data.runner import Runner
 from xbottleneck.patterns.dictionary import directions
 from xbottleneck.saliency.evidence import Evidence, evidence
@@ -27,13 +27,11 @@ class Cells(NamedTuple):
         rows: B, in the data.
         unit_features: B×places×C `directions`.
         evidence: B×places, beyond that of an average place.
-        colours: B×places×channels: the mean input there.
     """
 
     rows: Tensor
     unit_features: Tensor
     evidence: Tensor
-    colours: Tensor
 
     def only(self, chosen: Tensor | slice) -> Self:
         return type(self)(*(part[chosen] for part in self))
@@ -112,22 +110,15 @@ class CellReader(Runner):
             parts = [self.classifier.scores(outputs(part)) for part in x.split(self.batch_size)]
         return torch.cat(parts).float().cpu()
 
-    def calibrate(self, rows: Tensor) -> tuple[Cells, Tensor]:
-        """Take the average place from a sample. Returns its places, and its logits."""
+    def embeddings(self, x: Tensor) -> Tensor:
+        """B×C: the mean of each feature map."""
+        with torch.no_grad(), self.rounding():
+            maps = [self.classifier.logits_and_map(part)[1] for part in x.split(self.batch_size)]
+        return torch.cat([one.float().mean((2, 3)) for one in maps]).cpu()
 
-        def look(_: Tensor, x: Tensor) -> list[Tensor]:
-            with torch.no_grad(), self.rounding():
-                logits, features = self.classifier.logits_and_map(x)
-            return [
-                one.cpu() for one in (pooled(features, self.grid), pooled(x, self.grid), logits)
-            ]
-
-        features, colours, logits = map(torch.cat, zip(*self.each(rows, look), strict=True))
-        self._mean = features.mean((0, 2, 3))
-        unit_features = directions(features, self.mean)
-        return Cells(
-            rows, unit_features, torch.zeros(unit_features.shape[:2]), colours.flatten(2).mT
-        ), logits
+    def calibrate(self, rows: Tensor) -> None:
+        """Take the average place from a sample."""
+        self._mean = torch.cat(list(self.each(rows, lambda _, x: self.embeddings(x)))).mean(0)
 
     def read(
         self, rows: Tensor, x: Tensor, target: Tensor | None = None, rival: Tensor | None = None
@@ -135,7 +126,7 @@ class CellReader(Runner):
         """The places, for the targets or else the predicted classes; and the B×outputs scores."""
         with self.rounding():
             found = evidence(self.classifier, x, target, rival)
-        parts = *features_and_terms(found, self.mean, self.mean), pooled(x, self.grid).flatten(2).mT
+        parts = features_and_terms(found, self.mean, self.mean)
         return Cells(rows, *(part.cpu() for part in parts)), found.scores.cpu()
 
     def read_all(self, rows: Tensor, target: int, rival: int | None = None) -> Cells:
@@ -154,24 +145,20 @@ def enlarged(masks: Tensor, x: Tensor) -> Tensor:
 
 
 def hidden(x: Tensor, masks: Tensor) -> Tensor:
-    """Fill each h×w mask with the colours around it. A flat patch would itself be a mark."""
-    kept = 1 - enlarged(masks, x).float()
-    usual = (x * kept).sum((2, 3), keepdim=True) / kept.sum((2, 3), keepdim=True).clamp(min=1)
-    fill = (smoothed(x * kept, 1 / 16) + 1e-3 * usual) / (smoothed(kept, 1 / 16) + 1e-3)
-    return fill.lerp(x.float(), kept).to(x)
+    """With each h×w mask of places `filled`."""
+    return filled(x, enlarged(masks, x))
 
 
 def drops(
-    reader: CellReader, class_index: int, regions: Sequence[tuple[int, Tensor]], seed: int
+    reader: CellReader, class_index: int, rows: Tensor, masks: Tensor, seed: int
 ) -> tuple[Tensor, Tensor]:
     """The fall in a class's score when each region is hidden, and when it is first moved at random.
 
     Args:
-        regions: Each is a row and a mask over it.
+        masks: An h×w region for each of the rows.
     """
-    rows, positions = torch.tensor([row for row, _ in regions]).unique(return_inverse=True)
+    rows, positions = rows.unique(return_inverse=True)
     x, generator = reader.load(rows), torch.Generator().manual_seed(seed)
-    masks = torch.stack([mask for _, mask in regions])
     height, width = masks.shape[1:]
     shifts = torch.randint(1, height * width, (len(masks),), generator=generator).tolist()
     moved = [mask.roll(divmod(by, width), (0, 1)) for mask, by in zip(masks, shifts, strict=True)]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from matplotlib.figure import Figure
 
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import percent, printable, signed, table_text, without_paths
+from xbottleneck.cues import display as cues
+from xbottleneck.cues.findings import Finding
 from xbottleneck.display.canvas import AGAINST, FAINT, short
 from xbottleneck.evaluation.results import describe_history
 from xbottleneck.patterns.classifier import ClassLike
-from xbottleneck.patterns.results import ConfusedPair, Pattern
+from xbottleneck.patterns.results import ConfusedPair, Pattern, by_rank
 from xbottleneck.patterns.search import EXAMPLES
 
 if TYPE_CHECKING:
@@ -21,50 +23,58 @@ if TYPE_CHECKING:
 
 
 CAUTION = (
-    "An audit cannot show that a model is free of shortcuts: it sees only these images, and misses "
-    "what is faint or spread over the whole picture."
+    "An audit cannot show that a model is free of shortcuts: it tests only these cues, on these "
+    "images. A mark on the subject needs your eye."
 )
 KEY = (
-    "Share is of the class's evidence. Effect is the fall in its logit when the pattern is hidden, "
-    "and random that for the same area elsewhere. A name with ? is a machine's guess."
+    "Share is of the class's evidence. Flips are other images that are given to the class when the "
+    "pattern is pasted on them, with the control's in brackets. Effect is the fall in its logit "
+    "when the pattern is hidden, and random that for the same area elsewhere. "
+    "A name with ? is a machine's guess."
 )
-_MOST_CLASSES = 10
+MOST_LISTED, _ROW = 12, 1.3
+_MOST_DRAWN = 4
 
-_MOST_ROWS, _ROW = 12, 1.3
+Drawn: TypeAlias = ClassLike | Iterable[Pattern] | Finding | Iterable[Finding] | None
+
+
+def listed_patterns(patterns: Iterable[Pattern]) -> list[Pattern]:
+    """In the order in which they are shown and named: suspects, and then each class's largest."""
+    return sorted(by_rank(patterns), key=lambda one: -one.suspicion if one.suspect else 0)
 
 
 def headline(audit: Audit) -> str:
-    if not (suspects := audit.suspects):
-        return "No pattern stands out as a shortcut. Look through each class's crops to judge."
-    first, count = suspects[0], len(suspects)
-    some = "1 pattern may be a shortcut" if count == 1 else f"{count} patterns may be shortcuts"
-    return (
-        f"{some}. Look first at {first.title}, which brings {first.share:.0%} of the evidence for "
-        f"{printable(first.class_name)}."
-    )
+    return " ".join(cues.verdict(audit.findings)[:2])
 
 
 def facts(pattern: Pattern) -> list[str]:
     lines = [
         f"{pattern.share:.0%} of the evidence, in {pattern.coverage:.0%} of the class's images"
     ]
+    if pattern.off_subject is not None:
+        lines.append(f"{pattern.off_subject:.0%} of that lies off the subject")
     if pattern.effect is not None and pattern.random_effect is not None:
         effects = (signed(-effect) for effect in (pattern.effect, pattern.random_effect))
         lines.append("Hiding it moves the logit by {}; hiding elsewhere, by {}".format(*effects))
     return lines
 
 
-def pattern_rows(patterns: Sequence[Pattern]) -> list[list[str]]:
-    """A table with its header first."""
-    has_effects = any(pattern.effect is not None for pattern in patterns)
-    rows = [["pattern", "class", "share", "in images", *["effect", "random"] * has_effects]]
+def pattern_rows(audit: Audit, patterns: Sequence[Pattern]) -> list[list[str]]:
+    """A table with its header first, and no empty column."""
+    tests = {
+        one.pattern: f"{one.flips:.0%} ({one.control_flips:.0%})"
+        for one in audit.findings
+        if one.pattern
+    }
+    rows = [["pattern", "class", "share", "in images", "off subject", "flips", "effect", "random"]]
     for one in patterns:
-        effects = [
-            f"{effect:z.2f}" for effect in (one.effect, one.random_effect) if effect is not None
+        shares = [
+            "" if v is None else f"{v:.0%}" for v in (one.share, one.coverage, one.off_subject)
         ]
-        shares = f"{one.share:.0%}", f"{one.coverage:.0%}"
-        rows.append([one.title, printable(one.class_name), *shares, *effects])
-    return rows
+        effects = ["" if v is None else f"{v:z.2f}" for v in (one.effect, one.random_effect)]
+        rows.append([one.title, printable(one.class_name), *shares, tests.get(one, ""), *effects])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return list(map(list, zip(*columns, strict=True)))
 
 
 def confusion(pair: ConfusedPair) -> str:
@@ -95,40 +105,47 @@ def remarks(audit: Audit) -> list[str]:
 
 
 def audit_text(audit: Audit) -> str:
-    blocks, numbers = [headline(audit), str(audit.setup)], range(2, 6)
-    if suspects := audit.suspects:
-        reasons = ["why it is suspect", *(pattern.suspect or "" for pattern in suspects)]
-        rows = [[*row, why] for row, why in zip(pattern_rows(suspects), reasons, strict=True)]
-        blocks.append(table_text(rows, range(2, len(rows[0]) - 1)))
-    largest = [
-        pattern for own in list(audit.by_class.values())[:_MOST_CLASSES] for pattern in own[:3]
-    ]
-    rest = len(audit.by_class) - _MOST_CLASSES
-    more = f"\n  ... and {rest:,} more classes" if rest > 0 else ""
+    untested = map(printable, audit.results.untested)
+    blocks = ["\n".join([*cues.verdict(audit.findings), *untested]), str(audit.setup)]
+    if findings := cues.worth_showing(audit.findings):
+        rest = len(findings) - cues.MOST_SHOWN
+        table = table_text(cues.finding_rows(findings[: cues.MOST_SHOWN]), range(3, 8))
+        overlap = f" {cues.OVERLAP}" * (len({one.cue for one in audit.shortcuts}) > 1)
+        blocks += [table + f"\n  ... and {rest:,} more tests" * (rest > 0), cues.KEY + overlap]
+    blocks += [str(audit.groups) if audit.groups else "", "\n".join(audit.data.summary())]
+    shown = listed_patterns(audit.patterns)[:MOST_LISTED]
+    rest = len(audit.patterns) - len(shown)
+    more = f"\n  ... and {rest:,} more patterns" * (rest > 0)
     blocks += [
         "What each class relies on most:",
-        table_text(pattern_rows(largest), numbers) + more,
+        table_text(pattern_rows(audit, shown), range(2, 8)) + more,
         KEY,
     ]
-    if audit.confusions:
-        blocks.append("\n".join(map(confusion, audit.confusions)))
-    return "\n\n".join([*blocks, "\n".join(remarks(audit))])
+    if suspects := audit.suspects[:MOST_LISTED]:
+        blocks.append("\n".join(printable(f"{p.title} is suspect: {p.suspect}.") for p in suspects))
+    blocks += ["\n".join(map(confusion, audit.confusions)), "\n".join(remarks(audit))]
+    return "\n\n".join(filter(None, blocks))
 
 
-def draw(figure: Figure, audit: Audit, which: ClassLike | Iterable[Pattern] | None = None) -> None:
-    title, patterns = "Patterns that the model relies on", audit.suspects
-    if isinstance(which, str | int):
-        patterns = audit[which]
-    elif which is not None:
-        patterns = list(map(audit.pattern, which))
-    elif patterns:
-        title = "Possible shortcuts: should the class depend on what these crops show?"
+def draw(figure: Figure, audit: Audit, which: Drawn = None) -> None:
+    chosen: Any = which
+    if which is None:
+        chosen = cues.one_of_each_first([f for f in audit.shortcuts if f.examples])[:_MOST_DRAWN]
+        chosen = chosen or listed_patterns(audit.patterns)[:MOST_LISTED]
+    elif isinstance(which, str | int):
+        chosen = audit[which]
+    listed: list[Any] = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+    if listed and all(isinstance(one, Finding) for one in listed):
+        cues.draw(figure, listed)
     else:
-        patterns = sorted(audit.patterns, key=lambda pattern: -pattern.share)[:_MOST_ROWS]
+        _draw_patterns(figure, list(map(audit.pattern, listed)))
+
+
+def _draw_patterns(figure: Figure, patterns: Sequence[Pattern]) -> None:
     if not patterns:
         raise UsageError("There are no patterns to draw: that class was not audited.")
     figure.set_size_inches(12.4, _ROW * len(patterns) + 0.8)
-    figure.suptitle(title, fontsize=14, fontweight="bold")
+    figure.suptitle("Patterns that the model relies on", fontsize=14, fontweight="bold")
     key = "Each crop is from another image. A name with ? is a machine's guess."
     figure.supxlabel(key, fontsize=9, color=FAINT)
     ratios = [3.6] + [1] * EXAMPLES
@@ -143,4 +160,4 @@ def draw(figure: Figure, audit: Audit, which: ClassLike | Iterable[Pattern] | No
         label.text(0, 0.78, "\n".join(facts(pattern)), va="top", size=9, in_layout=False)
         if pattern.suspect:
             reason = textwrap.fill(f"Suspect: {pattern.suspect}.", 62)
-            label.text(0, 0.44, reason, va="top", size=9, color=AGAINST, in_layout=False)
+            label.text(0, 0.38, reason, va="top", size=9, color=AGAINST, in_layout=False)

@@ -21,6 +21,7 @@ from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import DataError, UsageError, check_seed, first_line, parse_json
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import quote, repeated, without_paths
+from xbottleneck.cues.findings import Differences, Finding, strongest_first
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, find_class
@@ -38,6 +39,7 @@ from xbottleneck.patterns.repair import Repaired
 from xbottleneck.patterns.report import MARKS_FORMAT, MARKS_VERSION, AuditSection
 from xbottleneck.patterns.results import ConfusedPair, Contrast, Example, Pattern, Reason, Record
 from xbottleneck.patterns.search import Spot, shares_of
+from xbottleneck.patterns.trials import Results, require_findings
 from xbottleneck.patterns.whole_images import KeptImages
 from xbottleneck.setup_check.labels import with_own_names
 
@@ -122,6 +124,10 @@ class Audit(Saveable):
     """What a classifier relies on. ``audit["cat"]`` is a class's patterns, the largest first.
 
     Attributes:
+        findings: A `Finding` for every test.
+        results: Those, with the `threshold`, what was ``untested``, and a few ``masks`` to look at.
+        groups: The accuracy of each class within each group of images, and the ``worst``.
+        data: What `check_data` gives for its data.
         patterns: Every `Pattern`, in order of id.
         classes: The class names.
         notes: What to know before believing it.
@@ -141,6 +147,7 @@ class Audit(Saveable):
         patterns: list[Pattern],
         notes: list[str],
         source: AuditedData,
+        results: Results,
         identity: str | None = None,
     ) -> None:
         self._network = BareClassifier(classifier, classes).eval()
@@ -148,6 +155,8 @@ class Audit(Saveable):
         self.classes, self.many_labels = self._network.classes, classifier.many_labels
         self.dictionary, self.record, self.image_source = dictionary, record, image_source
         self.patterns, self.notes, self.source = patterns, notes, source
+        self.results, self.findings = results, results.findings
+        self.groups, self.data = results.groups, results.data
         self.identity = identity or digest(
             [(p.class_name, p.examples[0].row, round(p.share, 3)) for p in patterns]
         )
@@ -189,9 +198,19 @@ class Audit(Saveable):
         return ImageHistory(seen, self.source.knows_history)
 
     @property
+    def shortcuts(self) -> list[Finding]:
+        """The findings that the model relies on and that are not allowed, the strongest first."""
+        return strongest_first(one for one in self.findings if one.is_shortcut)
+
+    @property
     def suspects(self) -> list[Pattern]:
-        """The likeliest shortcuts first. Only a person can tell, from their crops."""
-        return sorted((p for p in self.patterns if p.suspect), key=lambda p: -p.suspicion)
+        """The patterns that lie off the subject and are shown to push, the strongest first."""
+        return [one for one in display.listed_patterns(self.patterns) if one.suspect]
+
+    def against(self, older: Audit) -> Differences:
+        """The shortcuts that are new, gone or changed since the audit of an older checkpoint."""
+        findings = require_findings(require_audit(older, "older").findings)
+        return Differences.between(findings, self.findings)
 
     @property
     def stability(self) -> dict[str, float]:
@@ -273,6 +292,13 @@ class Audit(Saveable):
     def to_dict(self) -> dict[str, Any]:
         """Everything but the pictures, ready for JSON."""
         return {
+            "verdict": display.headline(self),
+            "shortcuts": [one.to_dict() for one in self.shortcuts],
+            "findings": [one.to_dict() for one in self.findings],
+            "threshold": self.results.threshold,
+            "untested": self.results.untested,
+            "groups": [one.to_dict() for one in self.groups],
+            "data": self.data.config(),
             "images": len(self.record.rows),
             "image_history": self.image_history.counts,
             "held_out_accuracy": self.held_out_accuracy,
@@ -346,15 +372,16 @@ class Audit(Saveable):
     def plot(
         self,
         path: str | os.PathLike[str] | None = None,
-        which: ClassLike | Iterable[Pattern] | None = None,
+        which: display.Drawn = None,
         *,
         overwrite: bool = False,
     ) -> Figure:
-        """Draw a row of crops for each of some patterns.
+        """Draw the proof of some findings, or a row of crops for each of some patterns.
 
         Args:
             path: A file to write the picture to.
-            which: A class, or a list of patterns. By default the suspects, or else the largest.
+            which: A class, or a list of patterns or of findings. By default the shortcuts, or else
+                the largest patterns.
             overwrite: Replace whatever is there, and not only an unedited output of this kind.
         """
         return canvas.plot(
@@ -366,7 +393,7 @@ class Audit(Saveable):
 
     def _repr_html_(self) -> str:
         draw = functools.partial(display.draw, audit=self)
-        rows = display.pattern_rows(self.patterns[:200])
+        rows = display.pattern_rows(self, self.patterns[:200])
         return notebook_html(draw, display.headline(self), "pattern", rows)
 
     def section(self, request: ReportRequest) -> Section:
@@ -382,6 +409,7 @@ class Audit(Saveable):
             **self.network.config(),
             "identity": self.identity,
             "patterns": patterns,
+            "results": self.results.config(),
             "notes": list(map(without_paths, self.notes)),
             **self.source._asdict(),
         }
@@ -420,6 +448,7 @@ class Audit(Saveable):
             patterns,
             config["notes"],
             source,
+            Results.from_config(config["results"], patterns),
             config["identity"],
         )
 

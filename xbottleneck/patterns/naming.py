@@ -10,8 +10,6 @@ from torch.nn import functional
 from xbottleneck.features.image_text import Embedder
 from xbottleneck.patterns.results import Pattern
 
-ARTEFACT, BACKGROUND, OTHER = "artefact", "background", "other"
-
 _COLOURS = "black white grey brown red orange yellow green blue purple pink"
 _ARTEFACTS = """
 a watermark, a copyright notice, printed text, handwriting, a caption, a logo, a date stamp,
@@ -67,16 +65,13 @@ def _coloured(colours: str, *forms: str) -> list[str]:
     return [phrase.replace("a orange", "an orange") for phrase in phrases]
 
 
-# Each phrase, and its kind.
-VOCABULARY = {
-    **dict.fromkeys(_listed(_PARTS) + _listed(_TEXTURES), OTHER),
-    **dict.fromkeys(_coloured(_COLOURS, "{} feathers", "a {} surface"), OTHER),
-    **dict.fromkeys(_coloured("black white grey brown red yellow blue", "a {} head"), OTHER),
-    **dict.fromkeys(_coloured("black white brown yellow", "a {} throat", "a {} belly"), OTHER),
-    **dict.fromkeys(_coloured("black white grey brown orange", "{} fur"), OTHER),
-    **dict.fromkeys(_listed(_BACKGROUNDS) + _coloured(_COLOURS, "a {} background"), BACKGROUND),
-    **dict.fromkeys(_listed(_ARTEFACTS), ARTEFACT),
-}
+VOCABULARY = [
+    *_listed(",".join([_PARTS, _TEXTURES, _BACKGROUNDS, _ARTEFACTS])),
+    *_coloured(_COLOURS, "{} feathers", "a {} surface", "a {} background"),
+    *_coloured("black white grey brown red yellow blue", "a {} head"),
+    *_coloured("black white brown yellow", "a {} throat", "a {} belly"),
+    *_coloured("black white grey brown orange", "{} fur"),
+]
 
 
 def guess_names(patterns: Sequence[Pattern], phrases: Sequence[str], embedder: Embedder) -> None:

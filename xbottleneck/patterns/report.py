@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from xbottleneck.data.inputs import as_batch
+from xbottleneck.cues import display as cues
+from xbottleneck.cues.findings import NO_SIGN, Finding
+from xbottleneck.data.inputs import as_batch, picture_of
 from xbottleneck.evaluation.section import AccuracySection, ReportRequest, picture_uri
 from xbottleneck.patterns import display
 from xbottleneck.patterns.cells import CellReader
-from xbottleneck.patterns.results import Pattern
+from xbottleneck.patterns.results import Pattern, by_rank
 from xbottleneck.patterns.search import shares_of
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ MARKS_FORMAT, MARKS_VERSION = "xbottleneck-patterns", 1
 # These keep the page small. A suspect is always shown, with all of its crops.
 _MOST_PATTERNS, _CROPS, _CROP_SIDE = 400, 4, 104
 _POINTED_OUT, _MOST_MEASURED = 3, 2000
+_MOST_FINDINGS, _MOST_IN_THE_TABLE, _MOST_MISTAKES = 8, 200, 8
 
 
 class AuditSection(AccuracySection):
@@ -32,24 +35,43 @@ class AuditSection(AccuracySection):
         self.warnings += audit.notes
         self._reader = CellReader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
         suspects, confusions = audit.suspects, audit.confusions
-        ranked = [(rank, p) for own in audit.by_class.values() for rank, p in enumerate(own)]
-        largest = [pattern for _, pattern in sorted(ranked, key=lambda pair: pair[0])]
+        largest = by_rank(audit.patterns)
         behind = [pair.behind for pair in confusions if pair.behind]
         shown = list(dict.fromkeys(suspects + behind + largest))[:_MOST_PATTERNS]
-        self.pointers = [
-            (
-                f"{p.class_name} may rest on a shortcut: {p.title}, {p.share:.0%} of its evidence.",
-                f"#pattern-{p.id}",
-            )
-            for p in suspects[:_POINTED_OUT]
-        ] + [(display.confusion(pair), "#confusions") for pair in confusions[:1]]
+        findings, worst = cues.worth_showing(audit.findings), audit.groups.worst
+        firsts = cues.one_of_each_first(audit.shortcuts)[:_POINTED_OUT]
+        self.pointers = [(one.sentence, "#findings") for one in firsts]
+        self.pointers += [
+            (f"{p.title} is suspect: {p.suspect}.", f"#pattern-{p.id}") for p in suspects[:1]
+        ]
+        if worst and worst.accuracy.high < (audit.accuracy or 0):
+            self.pointers.append((f"The worst group is {worst}.", "#findings"))
+        self.pointers += [(display.confusion(pair), "#confusions") for pair in confusions[:1]]
+        self.warnings += audit.results.untested + audit.data.summary()
+        mistakes = []
         if audit.is_of(request.data):
             each = [audit.images_with(pattern)[:4] for pattern in suspects]
             self.wanted = [[row for rows in zip(*each, strict=False) for row in rows]]
             self.wanted.append([row for pair in confusions for row in pair.rows[:3]])
+            rows, inputs = worst.mistakes[:_MOST_MISTAKES] if worst else [], request.data.inputs
+            mistakes = [picture_uri(picture_of(audit.backbone, inputs[row]), 160) for row in rows]
+        pictured = cues.one_of_each_first([one for one in findings if one.verdict != NO_SIGN])
         self.overview |= {
             "audit_remarks": display.remarks(audit),
             "suspect_count": len(suspects),
+            "audit_verdict": cues.verdict(audit.findings),
+            "shortcut_cues": cues.cue_names(audit.shortcuts),
+            "is_tested": any(one.control_flips is not None for one in audit.findings),
+            "findings": [(one, _swaps(one)) for one in pictured[:_MOST_FINDINGS]],
+            "finding_rows": cues.finding_rows(findings[:_MOST_IN_THE_TABLE]),
+            "finding_key": f"{cues.KEY} {cues.OVERLAP}",
+            "picture_key": cues.PICTURE_KEY,
+            "untested": audit.results.untested,
+            "subject_masks": list(map(picture_uri, audit.results.masks)),
+            "worst_group": worst,
+            "group_rows": audit.groups.table(),
+            "group_mistakes": mistakes,
+            "data_summary": audit.data.summary(),
             "confusions": [(display.confusion(pair), pair.behind) for pair in confusions],
             "patterns_left_out": len(audit.patterns) - len(shown),
         }
@@ -69,6 +91,17 @@ class AuditSection(AccuracySection):
             has = [i for i, own in amounts if own >= 0.9 * audit.record.with_pattern(i)[1].min()]
             cases.append({"patterns": has})
         return cases
+
+
+def _swaps(finding: Finding) -> list[list[tuple[str, str, str]]]:
+    """For each picture of each swap: its caption, its address, and the model's answer."""
+    return [
+        [
+            (caption, picture_uri(one.image), repr(one))
+            for caption, one in cues.captioned(finding, swap)
+        ]
+        for swap in finding.examples[:2]
+    ]
 
 
 def _pattern(pattern: Pattern) -> dict[str, Any]:

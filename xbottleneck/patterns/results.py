@@ -1,6 +1,8 @@
 """What an audit finds, and what it remembers of each image."""
 
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -107,8 +109,9 @@ class Pattern:
         random_effect: The same, when an area of the same shape is hidden elsewhere.
         guess: The name that the image-text model gave, if it was sure enough.
         given_name: The name that the user gave.
-        suspicion: What suspects are ranked by. It is no probability.
-        suspect: Why it may be a shortcut, or None.
+        off_subject: The share of its evidence that lies off the subject; None if that is unknown.
+        suspect: If it lies off the subject and is shown to push its class, that proof in words.
+        suspicion: What suspects are ranked by: the least that their `Finding.extra_flips` may be.
     """
 
     id: int
@@ -124,6 +127,11 @@ class Pattern:
     given_name: str | None = None
     suspicion: float = 0.0
     suspect: str | None = None
+    off_subject: float | None = None
+
+    @property
+    def is_off_subject(self) -> bool:
+        return self.off_subject is not None and self.off_subject > 0.5
 
     @property
     def name(self) -> str | None:
@@ -154,6 +162,13 @@ class Pattern:
     def __repr__(self) -> str:
         about = f"{self.title}, {self.share:.0%} of the evidence for {printable(self.class_name)}"
         return f"Pattern({about}{', suspect' if self.suspect else ''})"
+
+
+def by_rank(patterns: Iterable[Pattern]) -> list[Pattern]:
+    """Every class's largest, then every class's second, and so on."""
+    ranks: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    largest = sorted(patterns, key=lambda pattern: -pattern.share)
+    return sorted(largest, key=lambda pattern: next(ranks[pattern.class_name]))
 
 
 class ConfusedPair(NamedTuple):

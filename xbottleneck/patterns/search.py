@@ -19,11 +19,11 @@ from torch.nn import functional
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import sample
+from xbottleneck.cues.experiment import in_turns
 from xbottleneck.data.task import Task
 from xbottleneck.features.cache import mapped
 from xbottleneck.patterns.cells import CellReader, Cells
-from xbottleneck.patterns.classifier import as_marks, has_class
-from xbottleneck.patterns.clues import Clues, measure_clues
+from xbottleneck.patterns.classifier import as_marks
 from xbottleneck.patterns.dictionary import Dictionary, find_patterns, overlap, strong
 
 EXAMPLES = 6
@@ -44,18 +44,27 @@ class Spot(NamedTuple):
     y: float
 
 
+class Regions(NamedTuple):
+    """Some rows that have a pattern, and N×h×w: its evidence at their places."""
+
+    rows: Tensor
+    weights: Tensor
+
+    @property
+    def masks(self) -> Tensor:
+        return region_of(self.weights.flatten(1)).view_as(self.weights)
+
+
 @dataclass(frozen=True)
 class Search:
     """What every class's search shares.
 
     Attributes:
         most: Patterns for each class, before near-duplicates merge.
-        trials: On how many images each pattern's effect will be measured.
         mean: The features of an average place.
     """
 
     most: int
-    trials: int
     seed: int
     grid: tuple[int, int]
     mean: Tensor
@@ -100,19 +109,16 @@ def spots_of(cells: Cells, weights: Tensor, centre: Tensor, grid: tuple[int, int
 class ClassPatterns:
     """A class's k patterns, found in a sample of its images. `add` counts them in any others.
 
-    Args:
-        others: The places of images of other classes.
-
     Attributes:
         dictionary: Of this class alone.
         least: k: the evidence at which an image counts as having the pattern.
         spots: For each pattern, its best examples.
-        regions: For each pattern, some rows that have it, and where: h×w masks.
+        regions: For each pattern, where it is in the sample.
         seeds: k: each pattern's `overlap` with those found from another seed, and
         halves: with those found in each half of the sample.
     """
 
-    def __init__(self, class_index: int, sample: Cells, others: Cells, search: Search) -> None:
+    def __init__(self, class_index: int, sample: Cells, search: Search) -> None:
         unit_features, evidence = sample.unit_features, strong(sample.evidence)
         centres, min_cosine = find_patterns(unit_features, evidence, search.most, search.seed)
         self.class_index, class_indices = class_index, torch.full((len(centres),), class_index)
@@ -124,21 +130,13 @@ class ClassPatterns:
         amounts = weights.sum(1)
         self.least = _PRESENT * amounts.square().sum(0) / amounts.sum(0).clamp(min=1e-12)
         self.spots: list[list[Spot]] = []
-        self.regions: list[list[tuple[int, Tensor]]] = []
-        self.clues: list[Clues] = []
+        self.regions: list[Regions] = []
         for at, centre in enumerate(centres):
-            own = weights[..., at]
+            own, has = weights[..., at], amounts[:, at] >= self.least[at]
             self.spots.append(spots_of(sample, own, centre, search.grid))
-            rows_with_pattern = (amounts[:, at] >= self.least[at]).nonzero()[: search.trials, 0]
             self.regions.append(
-                [
-                    (int(sample.rows[i]), region_of(own[i]).view(search.grid))
-                    for i in rows_with_pattern
-                ]
+                Regions(sample.rows[has], own[has].unflatten(1, search.grid).bfloat16())
             )
-            best = unit_features[best_cells(sample, own, centre)]
-            rest = torch.cat([weights[..., :at], weights[..., at + 1 :]], -1).sum(-1)
-            self.clues.append(measure_clues(sample, own, rest, best, others, search.grid))
 
         def again(part: slice, seed: int) -> Tensor:
             if not len(centres):
@@ -170,12 +168,12 @@ class ClassPatterns:
 
 @dataclass(frozen=True)
 class Survey:
-    """The findings of each class that has two images or more, and the model's decisions.
+    """The patterns of each class that has two images or more, and the model's decisions.
 
     The decisions are in the form of labels, with -1 for rows that were not read.
     """
 
-    findings: list[ClassPatterns]
+    classes: list[ClassPatterns]
     decisions: Tensor
 
 
@@ -187,9 +185,8 @@ class _Waiting:
         slots: For each class, where each of its rows is.
     """
 
-    def __init__(self, like: Cells, classes: int, most_images: int) -> None:
-        self._widths = [like.unit_features.shape[2], 1, like.colours.shape[2]]
-        shape = like.unit_features.shape[1], sum(self._widths)
+    def __init__(self, search: Search, classes: int, most_images: int) -> None:
+        shape = math.prod(search.grid), len(search.mean) + 1
         affordable = _MOST_BYTES_WAITING // (2 * math.prod(shape) * classes)
         self.enough = min(max(affordable, _LEAST_SAMPLE), _MOST_SAMPLE)
         count = min(self.enough * classes, most_images)
@@ -198,14 +195,14 @@ class _Waiting:
         self.slots: dict[int, dict[int, int]] = defaultdict(dict)
 
     def put(self, class_index: int, cells: Cells) -> None:
-        packed = torch.cat([cells.unit_features, cells.evidence[..., None], cells.colours], -1)
+        packed = torch.cat([cells.unit_features, cells.evidence[..., None]], -1)
         for row, one in zip(cells.rows.tolist(), packed, strict=True):
             self._values[self.slots[class_index].setdefault(row, next(self._free))] = one
 
     def take(self, class_index: int) -> Cells:
         slots = self.slots.pop(class_index)
-        parts = self._values[list(slots.values())].float().split(self._widths, -1)
-        return Cells(torch.tensor(list(slots)), parts[0], parts[1][..., 0], parts[2])
+        packed = self._values[list(slots.values())].float()
+        return Cells(torch.tensor(list(slots)), packed[..., :-1], packed[..., -1])
 
 
 def survey(
@@ -215,23 +212,19 @@ def survey(
     task: Task,
     chosen: Sequence[int],
     most: int,
-    trials: int,
     seed: int,
     progress: bool,
 ) -> Survey:
     """Find up to ``most`` patterns for each of the ``chosen`` classes. It calibrates the reader."""
     rows = sample(rows, None, seed)
-    reference, scores = reader.calibrate(_reference_rows(rows, labels))
-    search = Search(most, trials, seed, reader.grid, reader.mean)
-    decisions, decided = torch.full_like(labels, -1), task.decide(scores)
+    reference = rows if labels.ndim == 2 else in_turns(rows, labels[rows])
+    reader.calibrate(reference[: min(max(len(rows) // 12, _LEAST_REFERENCE), _MOST_REFERENCE)])
+    search, decisions = Search(most, seed, reader.grid, reader.mean), torch.full_like(labels, -1)
     is_chosen = torch.isin(torch.arange(reader.outputs), torch.tensor(chosen))
     found: dict[int, ClassPatterns] = {}
 
     def settle(class_index: int) -> None:
-        is_own = has_class(labels[reference.rows], class_index) | has_class(decided, class_index)
-        found[class_index] = ClassPatterns(
-            class_index, waiting.take(class_index), reference.only(~is_own), search
-        )
+        found[class_index] = ClassPatterns(class_index, waiting.take(class_index), search)
 
     def file(cells: Cells, class_index: int) -> None:
         """A class's sample is its first images, whatever the size of a batch."""
@@ -257,7 +250,7 @@ def survey(
         return part, own, filed
 
     # An image stands for its label and for the model's decision; or for any of many labels.
-    waiting = _Waiting(reference, len(chosen), len(rows) * (2 if labels.ndim == 1 else len(chosen)))
+    waiting = _Waiting(search, len(chosen), len(rows) * (2 if labels.ndim == 1 else len(chosen)))
     turn = torch.zeros(len(labels), dtype=torch.long).index_copy(0, rows, torch.arange(len(rows)))
     with quiet_fitting():
         for part, own, filed in reader.each(rows, read, "Reading images" if progress else None):
@@ -274,14 +267,3 @@ def survey(
                 settle(class_index)
                 bar.advance()
     return Survey([found[class_index] for class_index in sorted(found)], decisions)
-
-
-def _reference_rows(rows: Tensor, labels: Tensor) -> Tensor:
-    """A few of some shuffled rows, in which each class takes its turn."""
-    count = min(max(len(rows) // 12, _LEAST_REFERENCE), _MOST_REFERENCE)
-    if labels.ndim == 2:
-        return rows[:count]
-    own, order = labels[rows].sort(stable=True)
-    turns = torch.empty_like(order)
-    turns[order] = torch.arange(len(rows)) - torch.searchsorted(own, own)
-    return rows[turns.argsort(stable=True)[:count]]

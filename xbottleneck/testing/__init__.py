@@ -7,6 +7,7 @@ raises a `ConformanceError` that says what to mend. None needs data, a download 
 from xbottleneck.testing.checks import (
     check_annotator,
     check_bottleneck,
+    check_cue,
     check_explainer,
     check_metric,
     check_player,
@@ -18,6 +19,7 @@ __all__ = [
     "ConformanceError",
     "check_annotator",
     "check_bottleneck",
+    "check_cue",
     "check_explainer",
     "check_metric",
     "check_player",

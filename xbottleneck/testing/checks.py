@@ -1,6 +1,7 @@
 """The check of each kind of component."""
 
 import functools
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,8 @@ from xbottleneck.concepts.heads import Bottleneck, Encoding
 from xbottleneck.concepts.inquiry import Inquiry, policy_named
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.model import ConceptModel
+from xbottleneck.cues.cue import CheckedCue, Cue, checked_cues
+from xbottleneck.cues.subject import inside_border
 from xbottleneck.data.inputs import ImageArrays
 from xbottleneck.data.schema import Concepts
 from xbottleneck.debate.model import Debater
@@ -333,4 +336,63 @@ def check_annotator(annotator: Candidate, **options: Any) -> None:
         require(
             torch.allclose(ask([4, 3, 2, 1, 0]).flip(0).double(), usual, atol=0.02, equal_nan=True),
             "Reversing the images did not reverse the answers. Give a row for each, in order.",
+        )
+
+
+def check_cue(cue: Candidate | Cue, **options: Any) -> None:
+    """Shapes and range, determinism, no effect of the batch, and that the donor matters.
+
+    It also takes a `Cue` itself, or a plain function of images and donors.
+    """
+    is_made = not isinstance(cue, str | type) and not options and _takes_images(cue)
+    factory: Any = (lambda: cue) if is_made else cue
+    with examining("cues", factory) as name, step("swapping"):
+        (checked,) = checked_cues([(name, options)])
+        for channels in (3, 1):
+            # Noise over coarse blocks, so that the images differ in their colours and their detail.
+            blocks = torch.rand(8, channels, 4, 5).repeat_interleave(12, 2).repeat_interleave(12, 3)
+            mixed = (0.8 * blocks + 0.2 * torch.rand_like(blocks)) ** (0.5 + torch.rand(8, 1, 1, 1))
+            _check_swaps(checked, *mixed.split(4))
+
+
+def _takes_images(cue: Any) -> bool:
+    """A factory needs no argument that has not been given."""
+    if hasattr(cue, "swap"):
+        return True
+    return any(
+        p.default is p.empty and p.kind < p.VAR_POSITIONAL
+        for p in inspect.signature(cue).parameters.values()
+    )
+
+
+def _check_swaps(cue: CheckedCue, images: Tensor, donors: Tensor) -> None:
+    masks = inside_border(images)
+
+    def swap(x: Tensor, given: Tensor) -> Tensor:
+        return cue.swap(x, given, masks[: len(x)], masks[: len(x)])
+
+    swapped = repeated(lambda: swap(images, donors), "A swap must follow from its images alone.")
+    require(
+        swapped.min() > -0.01 and swapped.max() < 1.01,
+        f"swap gave values from {swapped.min():.3g} to {swapped.max():.3g}. Keep them from 0 to 1.",
+    )
+    require(not close(swapped, images.double()), "swap changed nothing.")
+    require(
+        close(swap(images[1:2], donors[1:2]).double(), swapped[1:2], 1e-3),
+        "An image is changed otherwise in a batch than alone. Give each only its own donor's cue.",
+    )
+    if cue.has_donor:
+        require(
+            not close(swap(images, donors.flip(0)).double(), swapped),
+            "swap ignores its donors. If it needs none, take only the images.",
+        )
+        require(
+            not close(swap(images.flip(0), donors).double(), swapped),
+            "swap keeps nothing of the images. It must leave their subject where it is.",
+        )
+    if cue.can_measure:
+        measured = repeated(lambda: cue.measure(images, masks), "It must follow from the images.")
+        require(
+            close(cue.measure(images[1:2], masks[:1]).double(), measured[1:2], 1e-3),
+            "An image measures otherwise in a batch than alone.",
         )

@@ -195,21 +195,20 @@ def one_to_one(first: np.ndarray, second: np.ndarray) -> bool:
     return counts == {len(pairs)}
 
 
+def names_the_class(column: Column, label: Column) -> bool:
+    words, fillers = (
+        set(column.words.split()),
+        {"name", "text", "code", "id", "idx", "y", "classname"},
+    )
+    return bool(words & CLASS_WORDS) or words <= {*label.words.split(), *fillers}
+
+
 def _is_twin(column: Column, label: Column, per_image: bool) -> bool:
     """As a concept, the class under another name would hand the model its answer."""
     count = label.ids.max() + 1
     if column.ids.max() + 1 != count or not count or not one_to_one(label.ids, column.ids):
         return False
-    words, own = set(column.words.split()), set(label.words.split())
-    if words & CLASS_WORDS or words <= own | {
-        "name",
-        "text",
-        "code",
-        "id",
-        "idx",
-        "y",
-        "classname",
-    }:
+    if names_the_class(column, label):
         return True
     return per_image and 3 <= count <= len(label.ids) / 2 and column.is_numeric != label.is_numeric
 

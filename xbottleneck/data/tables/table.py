@@ -67,6 +67,12 @@ class Column:
         keys = [key(text) if text in self.known else None for text in self.texts]
         return pd.factorize(np.array(keys, dtype=object))[0][self.codes]
 
+    def categorical(self) -> pd.Categorical:
+        """Each value as it is first written; missing if it is unknown."""
+        ids, firsts = np.unique(self.ids, return_index=True)
+        texts = [self.texts[code] for code in self.codes[firsts[ids >= 0]]]
+        return pd.Categorical.from_codes(self.ids, pd.Index(texts, dtype=object))
+
     @cached_property
     def is_numeric(self) -> bool:
         return all(as_number(text) is not None for text in self.known)

@@ -1,0 +1,1 @@
+"""Cues, and the experiments that show whether a model or its data relies on them."""

@@ -1,0 +1,349 @@
+"""The swap test.
+
+Images of other classes, the hosts, are given the cue of an image of one class, the donor. As the
+control, each is also given the cue of an image of its own class, which does the same damage.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from scipy import stats
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base import parallel
+from xbottleneck.base.progress import progress_bar
+from xbottleneck.base.seeding import seeded
+from xbottleneck.cues.cue import CheckedCue
+from xbottleneck.cues.findings import FRAGILE, NO_SIGN, RELIES, UNCLEAR, Finding, Picture, Swap
+from xbottleneck.cues.pixels import Pixels, as_image
+from xbottleneck.cues.subject import feathered
+from xbottleneck.data.inputs import encode_picture
+from xbottleneck.evaluation.intervals import Estimate, mean, rate
+
+# A cue counts if it surely flips this share of images more than its control does.
+THRESHOLD = 0.1
+# The most chance that an audit finds any shortcut, when no cue is over the threshold.
+ERROR_RATE = 0.05
+# A test stops at the first of these numbers of hosts that settles it. It accuses only at the last
+# three, or when the hosts run out.
+STAGES, _ACCUSING_STAGES = (16, 32, 64, 128, 256), 3
+# A class with fewer images has no tests of its own.
+LEAST_DONORS = 8
+_EXAMPLES, _PICTURE_SIDE = 3, 160
+_Z, _Z_POWER = stats.norm.ppf(0.975), stats.norm.ppf(0.8)
+
+
+class Pairs(NamedTuple):
+    """N swaps.
+
+    Attributes:
+        hosts: The rows that are changed. None comes twice.
+        donors: The rows that give the cue, and
+        controls: those that give it for the control.
+        targets: The donors' classes, and
+        origins: the hosts', or -1 with many labels.
+    """
+
+    hosts: Tensor
+    donors: Tensor
+    controls: Tensor
+    targets: Tensor
+    origins: Tensor
+
+    def only(self, chosen: Tensor | slice) -> "Pairs":
+        return Pairs(*(part[chosen] for part in self))
+
+
+def in_turns(rows: Tensor, classes: Tensor) -> Tensor:
+    """The rows again, such that each class takes its turn. ``classes`` has one for each of them."""
+    own, order = classes.sort(stable=True)
+    turns = torch.empty_like(order)
+    turns[order] = torch.arange(len(rows)) - torch.searchsorted(own, own)
+    return rows[turns.argsort(stable=True)]
+
+
+class Pairing:
+    """Chooses hosts, donors and controls.
+
+    Args:
+        rows: Shuffled.
+        classes: For every row of the data: its class, or with many labels 0 or 1 for each.
+    """
+
+    def __init__(self, rows: Tensor, classes: Tensor) -> None:
+        self._classes, self._is_many = classes, classes.ndim == 2
+        self._rows = rows if self._is_many else in_turns(rows, classes[rows])
+        # The next image of each one's class.
+        self._next = torch.arange(len(classes))
+        if not self._is_many:
+            own, order = classes[rows].sort(stable=True)
+            for members in rows[order].split(own.unique(return_counts=True)[1].tolist()):
+                self._next[members] = members.roll(-1)
+
+    def _has(self, class_index: int) -> Tensor:
+        own = self._classes[self._rows]
+        return own[:, class_index] == 1 if self._is_many else own == class_index
+
+    def members(self, class_index: int) -> Tensor:
+        return self._rows[self._has(class_index)]
+
+    def towards(self, class_index: int, donors: Tensor) -> Pairs:
+        """The donors are taken in turn."""
+        hosts = self._rows[~self._has(class_index)]
+        hosts = hosts[~torch.isin(hosts, donors)][: STAGES[-1]]
+        own = donors[torch.arange(len(hosts)) % len(donors)]
+        return self._pairs(hosts, own, torch.full_like(hosts, class_index))
+
+    def together(self, class_indices: Sequence[int]) -> Pairs:
+        """One test for several classes: each of their images gives its cue once."""
+        each = [self.members(at) for at in class_indices]
+        targets = torch.tensor(class_indices).repeat_interleave(torch.tensor([*map(len, each)]))
+        order = in_turns(torch.arange(len(targets)), targets)[: min(STAGES[-1], len(self._rows))]
+        donors, targets, hosts = torch.cat(each)[order], targets[order], self._rows.flip(0)
+        pairs = self._pairs(hosts[: len(donors)], donors, targets)
+
+        def lack(rows: Tensor) -> Tensor:
+            return (
+                self._classes[rows, targets] != 1
+                if self._is_many
+                else self._classes[rows] != targets
+            )
+
+        return pairs.only(lack(pairs.hosts) & lack(pairs.controls))
+
+    def _pairs(self, hosts: Tensor, donors: Tensor, targets: Tensor) -> Pairs:
+        # Where a host has no classmate, another host stands in.
+        controls = self._next[hosts].where(self._next[hosts] != hosts, hosts.roll(-1))
+        origins = torch.full_like(hosts, -1) if self._is_many else self._classes[hosts]
+        return Pairs(hosts, donors, controls, targets, origins)
+
+
+@dataclass(frozen=True)
+class Test:
+    """One cue, towards one class or, with None, towards several.
+
+    Attributes:
+        regions: If only a part of each image is swapped: N×h×w masks, one for each pair.
+        can_accuse: Whether its verdict may be a shortcut, and so counts in the error rate.
+    """
+
+    cue: CheckedCue
+    class_index: int | None
+    pairs: Pairs
+    regions: Tensor | None = None
+    can_accuse: bool = True
+
+    def only(self, chosen: Tensor | slice) -> "Test":
+        regions = None if self.regions is None else self.regions[chosen]
+        return replace(self, pairs=self.pairs.only(chosen), regions=regions)
+
+
+class Outcomes(NamedTuple):
+    """For each of N pairs.
+
+    Attributes:
+        flips: Whether the swapped host is given to the target class,
+        control_flips: whether its control is, and
+        at_first: whether it was before any change.
+        moves: The swapped host's margin for that class, less its control's.
+        gaps: The donor's margin, less the host's.
+    """
+
+    flips: Tensor
+    control_flips: Tensor
+    at_first: Tensor
+    moves: Tensor
+    gaps: Tensor
+
+
+def _by_donor(values: Tensor, donors: Tensor) -> Tensor:
+    """Donors×uses, filled up with NaN. Swaps from one donor are not independent."""
+    rows = [values[donors == donor].double() for donor in donors.unique()]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=math.nan)
+
+
+def _rate(hits: Tensor, donors: Tensor) -> Estimate:
+    table = _by_donor(hits, donors)
+    return rate(table == 1, ~table.isnan())
+
+
+def _share(outcomes: Outcomes, donors: Tensor) -> Estimate | None:
+    """A ratio of means, with the delta method's interval."""
+    moves, gaps = (_by_donor(one, donors).nanmean(1) for one in (outcomes.moves, outcomes.gaps))
+    if not gaps.mean() > 0 or len(gaps) < 2:
+        return None
+    ratio = moves.mean() / gaps.mean()
+    found = mean(ratio + (moves - ratio * gaps) / gaps.mean())
+    return found if isinstance(found, Estimate) else None
+
+
+def _extra_flips(outcomes: Outcomes, donors: Tensor) -> tuple[float, float, float]:
+    """Their mean; and the centre and the standard error of its interval.
+
+    As in Agresti and Min's interval, half a pair of each of the four kinds is added, so that few
+    images with one result do not pass for certainty.
+    """
+    table = _by_donor(outcomes.flips.double() - outcomes.control_flips.double(), donors)
+    sums, sizes = table.nansum(1), (~table.isnan()).sum(1)
+    weight, total = float(sizes.double().mean()), float(sizes.sum())
+    centre = float(sums.sum()) / (total + 2 * weight)
+    squares = float((sums - centre * sizes).square().sum()) + weight**2 * (1 + 2 * centre**2)
+    return float(sums.sum()) / total, centre, math.sqrt(squares) / (total + 2 * weight)
+
+
+class Experiment:
+    """Runs tests on one model.
+
+    Args:
+        names: Of the model's classes.
+    """
+
+    def __init__(
+        self,
+        pixels: Pixels,
+        classifier: FrozenClassifier,
+        names: Sequence[str],
+        threshold: float,
+        seed: int,
+    ) -> None:
+        self._pixels, self._classifier, self._names = pixels, classifier, names
+        self._threshold, self._seed = threshold, seed
+        # Many classes have the same hosts, and so the same controls.
+        self._controls: dict[tuple[str, int, int], Tensor] = {}
+
+    def run(self, tests: Sequence[Test], progress: bool) -> list[Finding]:
+        # Bonferroni's correction, for every test and for every stage at which it may accuse.
+        chances = max(sum(one.can_accuse for one in tests), 1) * _ACCUSING_STAGES
+        findings = []
+        with progress_bar("Testing cues", len(tests), progress) as bar:
+            for one in parallel.shared_map(lambda t: self._finding(t, ERROR_RATE / chances), tests):
+                findings.append(one)
+                bar.advance()
+        return findings
+
+    def _finding(self, test: Test, level: float) -> Finding:
+        count, done = len(test.pairs.hosts), 0
+        parts: list[Outcomes] = []
+        with seeded(self._seed):  # a user's cue may draw at random
+            for stage in STAGES:
+                for at in torch.arange(done, min(stage, count)).split(self._pixels.batch_size):
+                    parts.append(self._outcomes(test.only(at)))
+                outcomes = Outcomes(*map(torch.cat, zip(*parts, strict=True)))
+                done = len(outcomes.flips)
+                finding = self._judged(test, outcomes, level if test.can_accuse else ERROR_RATE)
+                is_small = finding.extra_flips.high < 2 * self._threshold
+                is_shown = finding.verdict in (RELIES, FRAGILE)
+                if done == count or (stage in STAGES[-_ACCUSING_STAGES:] if is_shown else is_small):
+                    break
+            finding.examples = self._examples(test, outcomes, finding.verdict)
+        return finding
+
+    def _judged(self, test: Test, outcomes: Outcomes, level: float) -> Finding:
+        count, has_donor, least = len(outcomes.flips), test.cue.has_donor, self._threshold
+        donors = test.pairs.donors[:count]
+        value, centre, error = _extra_flips(outcomes, donors)
+        low, high = max(centre - _Z * error, -1), min(centre + _Z * error, 1)
+        extra = Estimate(value, min(low, value), max(high, value), count)
+        z = stats.norm.isf(level)
+        if centre - z * error > least:
+            verdict = RELIES if has_donor else FRAGILE
+        else:
+            verdict = NO_SIGN if high < 2 * least and (low <= 0 or high < least) else UNCLEAR
+        most = min(len(test.pairs.donors.unique()), STAGES[-1])
+        return Finding(
+            test.cue.name,
+            None if test.class_index is None else self._names[test.class_index],
+            verdict,
+            _rate(outcomes.flips, donors),
+            _rate(outcomes.control_flips, donors) if has_donor else None,
+            extra,
+            _share(outcomes, donors) if has_donor else None,
+            count,
+            _visible(least, z, most, float(outcomes.control_flips.double().mean())),
+        )
+
+    def _swapped(self, test: Test, donors: Tensor) -> Tensor:
+        hosts, pixels = test.pairs.hosts, self._pixels
+        images = pixels.images(hosts)
+        masks = (pixels.masks(one) if test.cue.takes_masks else images for one in (hosts, donors))
+        swapped = test.cue.swap(images, pixels.images(donors), *masks)
+        if test.regions is None:
+            return swapped
+        cover = functional.interpolate(
+            test.regions[:, None].float(), images.shape[2:], mode="nearest-exact"
+        )
+        return images.lerp(swapped, feathered(cover))
+
+    def _control_scores(self, test: Test) -> Tensor:
+        pairs = zip(test.pairs.hosts.tolist(), test.pairs.controls.tolist(), strict=True)
+        keys = [(test.cue.name, *pair) for pair in pairs]
+        known = self._controls if test.regions is None else {}
+        if missing := [at for at, one in enumerate(keys) if one not in known]:
+            part = test.only(torch.tensor(missing))
+            scores = self._pixels.score(self._swapped(part, part.pairs.controls))
+            known.update(zip((keys[at] for at in missing), scores, strict=True))
+        return torch.stack([known[one] for one in keys])
+
+    def _outcomes(self, test: Test) -> Outcomes:
+        pairs, pixels = test.pairs, self._pixels
+        rows, is_many = range(len(pairs.hosts)), self._classifier.many_labels
+
+        def margin(scores: Tensor) -> Tensor:
+            return scores[rows, pairs.targets] - (0 if is_many else scores[rows, pairs.origins])
+
+        def is_called(scores: Tensor) -> Tensor:
+            return margin(scores) > 0 if is_many else scores.argmax(1) == pairs.targets
+
+        before = pixels.own_scores(pairs.hosts)
+        after = pixels.score(self._swapped(test, pairs.donors))
+        if not test.cue.has_donor:
+            answer = is_called if is_many else lambda scores: scores.argmax(1)
+            never = torch.zeros(len(rows), dtype=torch.bool)
+            return Outcomes(answer(after) != answer(before), never, never, never, never)
+        control = self._control_scores(test)
+        gaps = margin(pixels.own_scores(pairs.donors)) - margin(before)
+        flips, control_flips, at_first = map(is_called, (after, control, before))
+        return Outcomes(flips, control_flips, at_first, margin(after) - margin(control), gaps)
+
+    def _examples(self, test: Test, outcomes: Outcomes, verdict: str) -> list[Swap]:
+        """The first that agree with the verdict, and not the most striking."""
+        is_shown = verdict in (RELIES, FRAGILE)
+        agrees = (outcomes.flips == is_shown) & ~outcomes.control_flips & ~outcomes.at_first
+        chosen = test.only(
+            agrees.argsort(descending=True, stable=True)[: _EXAMPLES if is_shown else 1]
+        )
+        pairs, pixels = chosen.pairs, self._pixels
+        columns = [pixels.images(pairs.hosts), self._swapped(chosen, pairs.donors)]
+        if test.cue.has_donor:
+            columns += [pixels.images(pairs.donors), self._swapped(chosen, pairs.controls)]
+        images = torch.stack(columns, 1)
+        scores = pixels.score(images.flatten(0, 1)).unflatten(0, images.shape[:2])
+        each = zip(pairs.hosts.tolist(), pairs.targets.tolist(), images, scores, strict=True)
+        return [
+            Swap(row, *(self._picture(*one, target) for one in zip(own, theirs, strict=True)))
+            for row, target, own, theirs in each
+        ]
+
+    def _picture(self, image: Tensor, scores: Tensor, target: int) -> Picture:
+        file = encode_picture(as_image(image, _PICTURE_SIDE), 85)
+        chances = self._classifier.probabilities(scores)
+        if not self._classifier.many_labels:
+            return Picture(file, self._names[int(scores.argmax())], float(chances.max()))
+        chance, name = float(chances[target]), self._names[target]
+        return Picture(file, *((name, chance) if chance > 0.5 else (f"no {name}", 1 - chance)))
+
+
+def _visible(threshold: float, z: float, donors: int, control: float) -> float:
+    """The least extra flips that pass the threshold four times in five, if all hosts are used."""
+    effects = torch.linspace(0, 1, 101)
+    # At worst, the control flips other images than the cue does.
+    variances = (effects + 2 * control).clamp(max=1) - effects.square()
+    centres = effects * donors / (donors + 2)
+    errors = (donors * variances + 1 + 2 * centres.square()).sqrt() / (donors + 2)
+    is_seen = centres - (z + _Z_POWER) * errors > threshold
+    return round(float(effects[is_seen][0]), 2) if is_seen.any() else 1.0

@@ -1,0 +1,198 @@
+"""Accuracy for each class within groups of images: the user's own, or guessed from backgrounds."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.base.text import as_number, key, printable, quote, quote_all, suggest, table_text
+from xbottleneck.cues.experiment import in_turns
+from xbottleneck.cues.pixels import Pixels
+from xbottleneck.cues.subject import without_subject
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.evaluation.intervals import Estimate, balanced_rate, rate
+
+ByLike: TypeAlias = str | Iterable[str] | Mapping[str, Sequence[Any]] | None
+
+GUESSED = "background (guessed)"
+_MOST_GUESSED, _FOLDS = 600, 5
+# A column of numbers with more values is cut into quarters.
+_MOST_NUMBERS = 12
+# A smaller group is the worst only if there are no others.
+_LEAST_FOR_WORST = 10
+_MOST_SHOWN = 12
+
+
+class Group(NamedTuple):
+    """The images of one class that have one value of a column.
+
+    Attributes:
+        accuracy: With the ``low`` and ``high`` ends of its 95% interval.
+        rows: In the data, and
+        mistakes: those of them that the model gets wrong.
+    """
+
+    by: str
+    value: str
+    class_name: str
+    accuracy: Estimate
+    rows: list[int]
+    mistakes: list[int]
+
+    def to_dict(self) -> dict[str, Any]:
+        interval = [self.accuracy.low, self.accuracy.high]
+        return self._asdict() | {"accuracy": float(self.accuracy), "interval": interval}
+
+    def __repr__(self) -> str:
+        return printable(
+            f"{self.class_name} where {self.by} is {self.value}: {self.accuracy:.0%} of "
+            f"{len(self.rows):,} images are right ({self.accuracy.span})"
+        )
+
+
+class Groups(list[Group]):
+    """Every `Group`, the least accurate first."""
+
+    @property
+    def worst(self) -> Group | None:
+        """Among those with ten images or more, if there are any."""
+        large = [one for one in self if len(one.rows) >= _LEAST_FOR_WORST]
+        return min(large or self, key=lambda one: one.accuracy, default=None)
+
+    @classmethod
+    def of(
+        cls,
+        columns: Mapping[str, pd.Categorical],
+        rows: Tensor,
+        labels: Tensor,
+        decisions: Tensor,
+        names: Sequence[str],
+    ) -> Self:
+        """With many labels, a class's images are those that have that label."""
+        if labels.ndim == 2:
+            positions, classes = (labels[rows] == 1).nonzero(as_tuple=True)
+            rows = rows[positions]
+            is_right = decisions[rows, classes] == 1
+        else:
+            rows = rows[labels[rows] != UNKNOWN_CLASS]
+            classes, is_right = labels[rows], decisions[rows] == labels[rows]
+        found = []
+        for by, values in columns.items():
+            table = pd.DataFrame({"value": values[rows.numpy()], "class": classes.numpy()})
+            each: Any = table.groupby(["value", "class"], observed=True).indices
+            for (value, index), at in each.items():
+                own, right = rows[at], is_right[at]
+                members = own.tolist(), own[~right].tolist()
+                found.append(Group(by, str(value), names[index], rate(right), *members))
+        return cls(sorted(found, key=lambda one: one.accuracy))
+
+    @classmethod
+    def from_config(cls, config: Iterable[dict[str, Any]]) -> Self:
+        def group(interval: list[float], accuracy: float, **rest: Any) -> Group:
+            return Group(accuracy=Estimate(accuracy, *interval, len(rest["rows"])), **rest)  # type: ignore[call-arg,arg-type]
+
+        return cls(group(**one) for one in config)
+
+    def table(self) -> list[list[str]]:
+        """With its header first. Small groups are left out if there are many."""
+        shown = sorted(self, key=lambda one: len(one.rows) < _LEAST_FOR_WORST)[:_MOST_SHOWN]
+        rows = [
+            [
+                *map(printable, one[:3]),
+                f"{len(one.rows):,}",
+                f"{one.accuracy:.0%}",
+                one.accuracy.span,
+            ]
+            for one in shown
+        ]
+        return [["by", "value", "class", "images", "right", "95% interval"], *rows]
+
+    def __repr__(self) -> str:
+        rest = len(self) - _MOST_SHOWN
+        more = f"\n  ... and {rest:,} more groups" * (rest > 0)
+        return (
+            f"The worst group is {self.worst}.\n{table_text(self.table(), {3, 4})}{more}"
+            if self
+            else "No groups."
+        )
+
+
+def named_columns(by: ByLike, data: Data) -> dict[str, pd.Categorical]:
+    """What ``by=`` gives: columns of the data's table, or the user's own values for every row."""
+    if isinstance(by, Mapping):
+        found = {str(name): pd.Categorical(np.asarray(values)) for name, values in by.items()}
+        if odd := [name for name, values in found.items() if len(values) != len(data)]:
+            raise UsageError(
+                f"by[{quote(odd[0])}] must have {len(data):,} values, one for each image."
+            )
+    else:
+        known, found = {key(name): name for name in data.columns}, {}
+        for name in by if isinstance(by, Iterable) and not isinstance(by, str) else [by] * bool(by):
+            if key(name) not in known:
+                has = (
+                    f"choose from {quote_all(data.columns)}" if known else "it has no table of them"
+                )
+                raise UsageError(
+                    f"by names the column {quote(name)}, which the data lacks; {has}."
+                    f"{suggest(name, list(data.columns))}"
+                )
+            found[known[key(name)]] = data.columns[known[key(name)]]
+    for name, values in found.items():
+        if len(values.categories) > _MOST_NUMBERS and (numbers := as_numbers(values)) is not None:
+            found[name] = pd.qcut(numbers, 4, duplicates="drop").rename_categories(
+                lambda span: f"up to {span.right:g}"
+            )
+    return found
+
+
+def as_numbers(values: pd.Categorical) -> np.ndarray | None:
+    """With NaN for what is unknown; None if any value is not a number."""
+    numbers = [as_number(str(text)) for text in values.categories]
+    return None if None in numbers else np.array([*numbers, np.nan])[values.codes]
+
+
+def guessed_column(
+    pixels: Pixels,
+    embed: Callable[[Tensor], Tensor],
+    rows: Tensor,
+    labels: Tensor,
+    decisions: Tensor,
+) -> dict[str, pd.Categorical]:
+    """Whether each image's background is that of its class; nothing if backgrounds tell no class.
+
+    What a class's background looks like is learnt from the images that the model gives to that
+    class. So it can be learnt from a test set too, where the labels do not follow the background.
+
+    Args:
+        embed: From the model's inputs to its features.
+        rows: Shuffled.
+    """
+    rows = rows[labels[rows] != UNKNOWN_CLASS]
+    rows = in_turns(rows, labels[rows])[:_MOST_GUESSED]
+    is_common = decisions[rows].bincount(minlength=int(labels.max()) + 1) >= _FOLDS
+    rows = rows[is_common[decisions[rows]] & is_common[labels[rows]]]
+    answers = decisions[rows]
+    if len(answers.unique()) < 2 or answers.unique(return_counts=True)[1].min() < _FOLDS:
+        return {}
+    features = [
+        embed(pixels.as_inputs(without_subject(pixels.images(part), pixels.masks(part))))
+        for part in rows.split(pixels.batch_size)
+    ]
+    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, class_weight="balanced"))
+    with quiet_fitting():
+        x, folds = torch.cat(features).numpy(), StratifiedKFold(_FOLDS)
+        guesses = torch.from_numpy(cross_val_predict(model, x, answers.numpy(), cv=folds))
+    if balanced_rate(guesses == answers, answers).low <= 1 / len(answers.unique()):
+        return {}
+    codes = torch.full((len(labels),), -1).index_copy(0, rows, (guesses != labels[rows]).long())
+    return {GUESSED: pd.Categorical.from_codes(codes.numpy(), pd.Index(["usual", "unusual"]))}
