@@ -51,13 +51,14 @@ def verdict(findings: Sequence[Finding]) -> list[str]:
         ]
         least, most = f"{min(visible):.0%}", f"{max(visible):.0%}"
         span = most if least == most else f"{least} to {most}, depending on the test"
+        unclear = strongest_first(one for one in tests if one.verdict == UNCLEAR)
+        doubt = f", but {len(unclear):,} of them {'are' if unclear[1:] else 'is'} unclear"
         lines = [
-            f"No shortcut found in {len(tests):,} tests of {cue_names(tests)}.",
-            f"The smallest effect that would have been seen is a cue that flips this many more "
+            f"No shortcut found in {len(tests):,} tests of {cue_names(tests)}{doubt * bool(unclear)}.",
+            *(f"Unclear: {one.sentence}" for one in unclear[:1]),
+            "The smallest effect that would have been seen is a cue that flips this many more "
             f"images than its control: {span}.",
         ]
-        if unclear := strongest_first(one for one in tests if one.verdict == UNCLEAR):
-            lines.append(f"Unclear: {len(unclear):,} of them. The largest: {unclear[0].sentence}")
     else:
         lines = ["No verdict: no cue that could be a shortcut was tested."]
     if fair := [f for f in findings if f.verdict == RELIES and f.allowed and not _is_on_subject(f)]:

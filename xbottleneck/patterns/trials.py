@@ -35,8 +35,8 @@ from xbottleneck.patterns.search import Regions
 
 # The images on which it is judged whether a pattern lies off the subject.
 _PLACED_ON = 8
-# Patterns on the subject are only listed, so few images are spent on them.
-_MOST_ON_SUBJECT = 48
+# A pattern on the subject is never accused, so only the largest are tested, and on few images.
+_MOST_ON_SUBJECT = 12
 _MASKS_SHOWN, _MASK_SIDE = 8, 160
 
 
