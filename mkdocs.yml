@@ -25,6 +25,7 @@ nav:
       - data.md
   - Why does my model decide so?:
       - audit.md
+      - cues.md
       - debates.md
       - saliency.md
       - words.md

@@ -47,17 +47,18 @@ def run(bench: Bench, plan: dict[str, int], args: argparse.Namespace) -> None:
         f"\n{title}: {len(audit.patterns)} patterns, {audit.stability}, "
         f"{time.monotonic() - started:.0f} s"
     )
-    for pattern in audit.suspects if not plan else ():
-        print(f"  {pattern}: {pattern.suspect}")
+    for one in audit.shortcuts:
+        if audit.classes.index(one.class_name) not in plan.values():
+            print(f"  With no mark: {one.sentence}")
     leaned, found = [], []
     for mark, label in plan.items():
         own = patterns_on(bench, audit, items, label)
-        ranks = [audit.suspects.index(p) + 1 for p in own if p.suspect]
+        cues = {one.cue for one in audit.shortcuts if one.class_name == audit.classes[label]}
         is_leaned_on = biased[mark] - clean[mark] >= _LEANS
         leaned, found = leaned + [mark] * is_leaned_on, found + own * is_leaned_on
         print(
             f"  {mark}: pull {biased[mark]:.2f}, clean {clean[mark]:.2f}; "
-            f"suspect ranks {ranks}; {own}"
+            f"shortcuts {sorted(cues)}; {own}"
         )
     if args.effects:
         top = [own[0] for own in audit.by_class.values()]

@@ -21,6 +21,16 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 _SPECIES, _MODEL = 6, "resnet18.a1_in1k"
+# timm's own set-up. An older version takes it for granted, and this one would search for it.
+_SETUP = ["--input-size", "224", "--resize", "center", "--crop-pct", "0.95"]
+_SETUP += [
+    "--interpolation",
+    "bicubic",
+    "--mean",
+    "0.485,0.456,0.406",
+    "--std",
+    "0.229,0.224,0.225",
+]
 
 
 def prepare(cub: Path, out: Path) -> float:
@@ -63,7 +73,7 @@ def command(title: str, out: Path, folder: str, *options: str, source: Path | No
         given = os.environ | {"XBOTTLENECK_CACHE": scratch}
         given |= {"PYTHONPATH": str(source)} if source else {}
         with (out / f"{title}.txt").open("w") as log:
-            line = [sys.executable, "-m", "xbottleneck", *words, *options]
+            line = [sys.executable, "-m", "xbottleneck", *words, *options, *_SETUP * (not source)]
             process = subprocess.Popen(line, env=given, cwd=scratch, stdout=log, stderr=log)
             _, status, usage = os.wait4(process.pid, 0)
     if status:

@@ -198,6 +198,10 @@ def test_masks_from_a_folder_keep_the_subject(tmp_path):
     files = xb.load_images(tmp_path / "images")
     assert cues_of(audit(read, files, cues="background")) == {"background"}
     assert not audit(read, files, cues="background", subject=tmp_path / "masks").shortcuts
+    for file in sorted(tmp_path.glob("masks/*/*"))[1:]:
+        file.unlink()
+    partly = audit(middle, files, cues="background", subject=tmp_path / "masks")
+    assert not partly.shortcuts and "59 of 60 images have no mask" in str(partly)
 
 
 def test_the_subject_is_one_part_and_the_finder_gives_a_mask_for_each_image(monkeypatch):
@@ -250,7 +254,9 @@ def test_hosts_lack_the_class_and_controls_share_theirs(is_many):
     labels = torch.randint(7, (90,))
     classes = nn.functional.one_hot(labels) if is_many else labels
     pairing = experiment.Pairing(torch.randperm(90), classes)
-    for pairs in (pairing.towards(2, pairing.members(2)), pairing.together([0, 1, 5])):
+    towards = pairing.towards(2, pairing.members(2), torch.arange(7.0))
+    assert is_many or set(labels[towards.hosts[:16]].tolist()) == {4, 5, 6}
+    for pairs in (towards, pairing.together([0, 1, 5])):
         assert len(pairs.hosts.unique()) == len(pairs.hosts) > 8
         assert (labels[pairs.donors] == pairs.targets).all()
         assert (labels[pairs.hosts] != pairs.targets).all() and (
@@ -291,7 +297,7 @@ def test_the_error_rate_and_the_power_are_as_stated(donors, effect, threshold, m
         draws = torch.rand(len(labels), generator=torch.Generator().manual_seed(seed))
         coins = Coins(draws < 0.3 + effect * labels)
         pairing = experiment.Pairing(torch.arange(len(labels)), labels)
-        test = experiment.Test(whole, 1, pairing.towards(1, pairing.members(1)))
+        test = experiment.Test(whole, 1, pairing.towards(1, pairing.members(1), torch.zeros(2)))
         trial = experiment.Experiment(
             coins, type("", (), {"many_labels": False}), "ab", threshold, 0
         )

@@ -113,7 +113,7 @@ def audit(
             file.unlink(missing_ok=True)
 
     parallel.from_first(discard_stale)
-    if result.shortcuts:
+    if result.shortcuts and examples != 0:
         result.plot(pictures[0], overwrite=overwrite)
     result.plot(pictures[1], listed_patterns(result.patterns)[:MOST_LISTED], overwrite=overwrite)
     debater = xb.wrap_with_debate(result) if debate and not result.many_labels else None

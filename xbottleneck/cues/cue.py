@@ -92,9 +92,8 @@ class Tone(Cue):
         return (curved * gains[..., None, None]).clamp(0, 1)
 
     def measure(self, images: Tensor, masks: Tensor) -> Tensor:
-        return torch.cat(
-            [torch.from_numpy(_levels(images, masks)[:, ::3]), _cast(images, masks)], 1
-        )
+        levels = _levels(images, (masks > MAYBE).float())[:, ::3]
+        return torch.cat([torch.from_numpy(levels), _cast(images, masks)], 1)
 
 
 def _levels(images: Tensor, masks: Tensor) -> np.ndarray:

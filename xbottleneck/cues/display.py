@@ -52,9 +52,10 @@ def verdict(findings: Sequence[Finding]) -> list[str]:
         least, most = f"{min(visible):.0%}", f"{max(visible):.0%}"
         span = most if least == most else f"{least} to {most}, depending on the test"
         unclear = strongest_first(one for one in tests if one.verdict == UNCLEAR)
+        done = f"{len(tests):,} tests of {cue_names(tests)}"
         doubt = f", but {len(unclear):,} of them {'are' if unclear[1:] else 'is'} unclear"
         lines = [
-            f"No shortcut found in {len(tests):,} tests of {cue_names(tests)}{doubt * bool(unclear)}.",
+            f"No shortcut found in {done}{doubt * bool(unclear)}.",
             *(f"Unclear: {one.sentence}" for one in unclear[:1]),
             "The smallest effect that would have been seen is a cue that flips this many more "
             f"images than its control: {span}.",

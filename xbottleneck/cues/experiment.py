@@ -34,6 +34,8 @@ ERROR_RATE = 0.05
 STAGES, _ACCUSING_STAGES = (16, 32, 64, 128, 256), 3
 # A class with fewer images has no tests of its own.
 LEAST_DONORS = 8
+# So many classes give their images as hosts in turn, before any that are less alike.
+_ALIKE = 3
 _EXAMPLES, _PICTURE_SIDE = 3, 160
 _Z, _Z_POWER = stats.norm.ppf(0.975), stats.norm.ppf(0.8)
 
@@ -92,10 +94,20 @@ class Pairing:
     def members(self, class_index: int) -> Tensor:
         return self._rows[self._has(class_index)]
 
-    def towards(self, class_index: int, donors: Tensor) -> Pairs:
-        """The donors are taken in turn."""
+    def towards(self, class_index: int, donors: Tensor, likeness: Tensor) -> Pairs:
+        """The donors are taken in turn.
+
+        Args:
+            likeness: Of every class to this one. The hosts come from the most alike, since that is
+                where a shortcut changes a decision.
+        """
         hosts = self._rows[~self._has(class_index)]
-        hosts = hosts[~torch.isin(hosts, donors)][: STAGES[-1]]
+        hosts = hosts[~torch.isin(hosts, donors)]
+        if not self._is_many:
+            present, which = self._classes[hosts].unique(return_inverse=True)
+            ranks = likeness[present].argsort(descending=True, stable=True).argsort()
+            hosts = hosts[(ranks[which] // _ALIKE).argsort(stable=True)]
+        hosts = hosts[: STAGES[-1]]
         own = donors[torch.arange(len(hosts)) % len(donors)]
         return self._pairs(hosts, own, torch.full_like(hosts, class_index))
 
@@ -213,7 +225,7 @@ class Experiment:
     ) -> None:
         self._pixels, self._classifier, self._names = pixels, classifier, names
         self._threshold, self._seed = threshold, seed
-        # Many classes have the same hosts, and so the same controls.
+        # Classes that are alike have the same hosts, and so the same controls.
         self._controls: dict[tuple[str, int, int], Tensor] = {}
 
     def run(self, tests: Sequence[Test], progress: bool) -> list[Finding]:

@@ -59,8 +59,9 @@ class Pixels:
         if subject is None:
             return [f"No subject was given. {_IN_PLACE}"]
         if not (isinstance(subject, str) and subject == "auto"):
-            self._find = given_masks(subject, data, rows, backbone)
-            return []
+            self._find, lacking = given_masks(subject, data, rows, backbone)
+            note = f"{lacking:,} of {len(rows):,} images have no mask, so their middle stands in."
+            return [note] * bool(lacking)
         try:
             finder = SubjectFinder(backbone.device)
         except UsageError:

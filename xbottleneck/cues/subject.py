@@ -114,8 +114,14 @@ def main_part(mask: np.ndarray) -> Tensor:
     return torch.from_numpy(mask * ((parts == weights.argmax()) & (parts > 0)))
 
 
-def given_masks(subject: SubjectLike, data: Data, rows: Tensor, backbone: Backbone) -> FindMasks:
-    """From a folder of masks, from N×4 boxes, or from ``"boxes"``: the data's own."""
+def given_masks(
+    subject: SubjectLike, data: Data, rows: Tensor, backbone: Backbone
+) -> tuple[FindMasks, int]:
+    """From a folder of masks, from N×4 boxes, or from ``"boxes"``: the data's own.
+
+    It also gives how many of the rows have none. For those, and for an empty one, the middle
+    stands in: a swap would otherwise replace the whole image.
+    """
     files: dict[int, Path] = {}
     if isinstance(subject, str) and subject == "boxes":
         if data.boxes is None:
@@ -133,9 +139,10 @@ def given_masks(subject: SubjectLike, data: Data, rows: Tensor, backbone: Backbo
 
     def find(rows: Tensor, images: Tensor) -> Tensor:
         each = [object_mask(data, row, files.get(row), backbone, images) for row in rows.tolist()]
-        return torch.stack(each)[:, None].float()
+        masks = torch.stack(each)[:, None]
+        return masks.float().where(masks.any((2, 3), keepdim=True), inside_border(images))
 
-    return find
+    return find, len(rows) - len(files) if files else 0
 
 
 def _checked_boxes(given: Any, count: int) -> Tensor:

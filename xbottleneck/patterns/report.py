@@ -39,7 +39,9 @@ class AuditSection(AccuracySection):
         behind = [pair.behind for pair in confusions if pair.behind]
         shown = list(dict.fromkeys(suspects + behind + largest))[:_MOST_PATTERNS]
         findings, worst = cues.worth_showing(audit.findings), audit.groups.worst
-        firsts = cues.one_of_each_first(audit.shortcuts)[:_POINTED_OUT]
+        firsts = cues.one_of_each_first([f for f in audit.shortcuts if not f.pattern])[
+            :_POINTED_OUT
+        ]
         self.pointers = [(one.sentence, "#findings") for one in firsts]
         self.pointers += [
             (f"{p.title} is suspect: {p.suspect}.", f"#pattern-{p.id}") for p in suspects[:1]

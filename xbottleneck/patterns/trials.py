@@ -155,13 +155,21 @@ class Trials:
                     f"this class once they have it, against {finding.control_flips:.0%} of controls"
                 )
         groups = parallel.from_first(lambda: self._groups(record, findings))
+        if plan.columns and not groups:
+            self._untested.append("No group was measured: no image has both a label and a value.")
         data = checked_data(self._data, plan.cues, self._seed, progress)
         return Results(findings, groups, data, plan.threshold, self._untested, self._shown_masks())
+
+    def _towards(self, pairing: Pairing, class_index: int, donors: Tensor) -> Pairs:
+        likeness = self._pixels.own_scores(donors[:LEAST_DONORS]).mean(0)
+        return pairing.towards(class_index, donors, likeness)
 
     def _cue_tests(self, pairing: Pairing, chosen: Sequence[int]) -> list[Test]:
         members = {at: own for at in chosen if len(own := pairing.members(at))}
         each: dict[int | None, Pairs] = {
-            at: pairing.towards(at, own) for at, own in members.items() if len(own) >= LEAST_DONORS
+            at: self._towards(pairing, at, own)
+            for at, own in members.items()
+            if len(own) >= LEAST_DONORS
         }
         if small := [at for at in members if at not in each]:
             each[None] = pairing.together(small)
@@ -198,7 +206,7 @@ class Trials:
         for pattern, own in zip(patterns, regions, strict=True):
             if pattern.is_off_subject or pattern in listed:
                 at = self._names.index(pattern.class_name)
-                pairs = pairing.towards(at, own.rows)
+                pairs = self._towards(pairing, at, own.rows)
                 test = Test(
                     off, at, pairs, own.masks[torch.arange(len(pairs.hosts)) % len(own.rows)]
                 )
