@@ -334,7 +334,15 @@ class Experiment:
         if test.cue.has_donor:
             columns += [pixels.images(pairs.donors), self._swapped(chosen, pairs.controls)]
         images = torch.stack(columns, 1)
-        scores = pixels.score(images.flatten(0, 1)).unflatten(0, images.shape[:2])
+        # The first and the third are as they were, and have their scores.
+        rows = {0: pairs.hosts, 2: pairs.donors}
+        scores = torch.stack(
+            [
+                pixels.own_scores(rows[at]) if at in rows else pixels.score(x)
+                for at, x in enumerate(columns)
+            ],
+            1,
+        )
         each = zip(pairs.hosts.tolist(), pairs.targets.tolist(), images, scores, strict=True)
         return [
             Swap(row, *(self._picture(*one, target) for one in zip(own, theirs, strict=True)))

@@ -1,5 +1,6 @@
 """Accuracy for each class within groups of images: the user's own, or guessed from backgrounds."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -25,7 +26,8 @@ from xbottleneck.evaluation.intervals import Estimate, balanced_rate, rate
 ByLike: TypeAlias = str | Iterable[str] | Mapping[str, Sequence[Any]] | None
 
 GUESSED = "background (guessed)"
-_MOST_GUESSED, _FOLDS = 600, 5
+# The first so many images show whether backgrounds tell the class. If they do, more are guessed.
+_GUESSED, _FOLDS, _LEAST_RIGHT = (120, 600), 5, 0.6
 # A column of numbers with more values is cut into quarters.
 _MOST_NUMBERS = 12
 # A smaller group is the worst only if there are no others.
@@ -177,22 +179,29 @@ def guessed_column(
         embed: From the model's inputs to its features.
         rows: Shuffled.
     """
-    rows = rows[labels[rows] != UNKNOWN_CLASS]
-    rows = in_turns(rows, labels[rows])[:_MOST_GUESSED]
-    is_common = decisions[rows].bincount(minlength=int(labels.max()) + 1) >= _FOLDS
-    rows = rows[is_common[decisions[rows]] & is_common[labels[rows]]]
-    answers = decisions[rows]
-    if len(answers.unique()) < 2 or answers.unique(return_counts=True)[1].min() < _FOLDS:
+    if not len(rows := rows[labels[rows] != UNKNOWN_CLASS]):
         return {}
-    features = [
-        embed(pixels.as_inputs(without_subject(pixels.images(part), pixels.masks(part))))
-        for part in rows.split(pixels.batch_size)
-    ]
+    rows = in_turns(rows, labels[rows])[: _GUESSED[-1]]
     model = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, class_weight="balanced"))
-    with quiet_fitting():
-        x, folds = torch.cat(features).numpy(), StratifiedKFold(_FOLDS)
-        guesses = torch.from_numpy(cross_val_predict(model, x, answers.numpy(), cv=folds))
-    if balanced_rate(guesses == answers, answers).low <= 1 / len(answers.unique()):
-        return {}
+    features = [torch.zeros(0)]
+    for start, end in itertools.pairwise((0, *_GUESSED)):
+        sizes = decisions[rows[:end]].bincount(minlength=int(labels.max()) + 1)
+        used = (sizes[decisions[rows[:end]]] >= _FOLDS) & (sizes[labels[rows[:end]]] >= _FOLDS)
+        answers = decisions[rows[:end][used]]
+        if (answers.bincount() >= _FOLDS).sum() < 2:
+            return {}
+        features += [
+            embed(pixels.as_inputs(without_subject(pixels.images(part), pixels.masks(part))))
+            for part in rows[start:end].split(pixels.batch_size)
+            if len(part)
+        ]
+        with quiet_fitting():
+            x, folds = torch.cat(features)[used].numpy(), StratifiedKFold(_FOLDS)
+            guesses = torch.from_numpy(cross_val_predict(model, x, answers.numpy(), cv=folds))
+        # If most guesses were wrong, "unusual" would mean nothing.
+        found = balanced_rate(guesses == answers, answers)
+        if found.low <= 1 / len(answers.unique()) or found < _LEAST_RIGHT:
+            return {}
+    rows = rows[used]
     codes = torch.full((len(labels),), -1).index_copy(0, rows, (guesses != labels[rows]).long())
     return {GUESSED: pd.Categorical.from_codes(codes.numpy(), pd.Index(["usual", "unusual"]))}

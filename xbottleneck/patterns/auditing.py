@@ -153,7 +153,9 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
     classifier.backbone.measure(reader.shape)
     names, chosen = name_and_choose(classifier.names, reader.outputs, options.classes)
     labels, notes = match_labels(data, names, classifier.many_labels)
-    embedder = _embedder(classifier, options, notes)
+    # The user's own namer is loaded first, so that a wrong name does not wait for the images. Ours
+    # is loaded once the experiments have freed their memory.
+    embedder = None if options.namer == SIGLIP else _embedder(classifier, options, notes)
     trials = options.plan and Trials(options.plan, reader, data, rows, names, options.seed)
     search = options.patterns, options.seed, options.progress
     found = survey(reader, rows, labels, task_of(classifier.many_labels), chosen, *search)
@@ -170,6 +172,9 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
     )
     if options.effects:
         _measure_effects(reader, by_class, patterns, options)
+    del trials
+    if options.namer == SIGLIP:
+        embedder = _embedder(classifier, options, notes)
     if embedder is not None and (shown := listed_patterns(patterns)[: options.named]):
         phrases = VOCABULARY if isinstance(options.names, bool) else options.names
         guess_names(shown, list(phrases), embedder)
@@ -193,7 +198,6 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
 
 
 def _embedder(classifier: FrozenClassifier, options: Options, notes: list[str]) -> Embedder | None:
-    """Loaded first, so that a wrong name does not wait for the images."""
     if not options.names or options.named == 0:
         return None
     is_default = options.names is True and options.namer == SIGLIP

@@ -47,6 +47,17 @@ def headline(audit: Audit) -> str:
     return " ".join(cues.verdict(audit.findings)[:2])
 
 
+def weak_group(audit: Audit) -> list[str]:
+    """A sentence, if the model is surely worse on some group than on the whole.
+
+    It belongs beside the verdict: where a cue does not follow the class, as in a balanced test set,
+    a swap shows nothing, and only the groups do.
+    """
+    worst = audit.groups.worst
+    is_weak = worst and worst.accuracy.high < (audit.accuracy or 0) - audit.results.threshold
+    return [f"It is weak on {worst}."] if is_weak else []
+
+
 def facts(pattern: Pattern) -> list[str]:
     lines = [
         f"{pattern.share:.0%} of the evidence, in {pattern.coverage:.0%} of the class's images"
@@ -106,7 +117,8 @@ def remarks(audit: Audit) -> list[str]:
 
 def audit_text(audit: Audit) -> str:
     untested = map(printable, audit.results.untested)
-    blocks = ["\n".join([*cues.verdict(audit.findings), *untested]), str(audit.setup)]
+    first = [*cues.verdict(audit.findings), *weak_group(audit), *untested]
+    blocks = ["\n".join(first), str(audit.setup)]
     if findings := cues.worth_showing(audit.findings):
         rest = len(findings) - cues.MOST_SHOWN
         table = table_text(cues.finding_rows(findings[: cues.MOST_SHOWN]), range(3, 8))

@@ -46,8 +46,7 @@ class AuditSection(AccuracySection):
         self.pointers += [
             (f"{p.title} is suspect: {p.suspect}.", f"#pattern-{p.id}") for p in suspects[:1]
         ]
-        if worst and worst.accuracy.high < (audit.accuracy or 0):
-            self.pointers.append((f"The worst group is {worst}.", "#findings"))
+        self.pointers += [(line, "#findings") for line in display.weak_group(audit)]
         self.pointers += [(display.confusion(pair), "#confusions") for pair in confusions[:1]]
         self.warnings += audit.results.untested + audit.data.summary()
         mistakes = []

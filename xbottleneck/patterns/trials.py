@@ -24,7 +24,7 @@ from xbottleneck.cues.experiment import (
     Pairs,
     Test,
 )
-from xbottleneck.cues.findings import NO_SIGN, RELIES, Allowed, Finding
+from xbottleneck.cues.findings import RELIES, Allowed, Finding
 from xbottleneck.cues.groups import Groups, guessed_column
 from xbottleneck.cues.pixels import Pixels, as_image
 from xbottleneck.cues.subject import MAYBE, SubjectLike, feathered
@@ -154,7 +154,7 @@ class Trials:
                     f"it lies off the subject, and {finding.flips:.0%} of other images are given "
                     f"this class once they have it, against {finding.control_flips:.0%} of controls"
                 )
-        groups = parallel.from_first(lambda: self._groups(record, findings))
+        groups = parallel.from_first(lambda: self._groups(record))
         if plan.columns and not groups:
             self._untested.append("No group was measured: no image has both a label and a value.")
         data = checked_data(self._data, plan.cues, self._seed, progress)
@@ -222,10 +222,9 @@ class Trials:
         cover = cover / cover.amax((1, 2), keepdim=True).clamp(min=1e-6)
         return float((weights * (1 - cover)).sum() / weights.sum())
 
-    def _groups(self, record: Record, findings: Sequence[Finding]) -> Groups:
+    def _groups(self, record: Record) -> Groups:
         columns, answers = self._plan.columns, (record.labels, record.decisions)
-        matters = any(f.cue == "background" and f.verdict != NO_SIGN for f in findings)
-        if not columns and matters and record.labels.ndim == 1:
+        if not columns and self._pixels.has_subject and record.labels.ndim == 1:
             columns = guessed_column(self._pixels, self._reader.embeddings, self._rows, *answers)
         return Groups.of(columns, record.rows, *answers, self._names)
 

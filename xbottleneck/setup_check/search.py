@@ -185,6 +185,8 @@ class Search:
 
     def find(self, first: Candidate) -> Found:
         best, has_memory = self.explore(first)
+        if len(self._tried) == 1:  # all was declared
+            return Found(best)
         if has_memory:
             controls = self._space.random_crops(best) if self._space else []
             tried = self._runs.run([first, *self._tried, *controls], self._rows[: SAMPLES[0]])
