@@ -230,6 +230,13 @@ def test_a_swap_with_itself_leaves_the_subject(kind):
     assert torch.allclose(swapped[..., 8:24, 8:32], images[..., 8:24, 8:32], atol=1e-4)
 
 
+def test_a_black_ground_has_no_tone_to_give():
+    images, masks = 0.2 + 0.6 * torch.rand(1, 3, 32, 32), torch.zeros(1, 1, 32, 32)
+    masks[..., 8:24, 8:24] = 1
+    for pair in ((images, images * masks), (images * masks, images)):
+        assert torch.allclose(cue.Tone().swap(*pair, masks, masks), pair[0], atol=0.03)
+
+
 def test_no_labels_and_a_saved_audit(tmp_path):
     data = pictures(change=stamp)
     bare = dataclasses.replace(data, labels=torch.full_like(data.labels, -1))

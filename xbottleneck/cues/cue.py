@@ -25,7 +25,7 @@ DEFAULT_CUES = ("background", "border", "tone", "grain")
 PATTERN = "pattern"
 # An image's darkest fifth does not set its tone, since it may be a stained cell or a lesion. Nor
 # does a black surround, whose area says only how the image was framed.
-_QUANTILES, _BLACK = np.linspace(0.2, 0.99, 16), 0.04
+_QUANTILES, _BLACK, _LEAST_LIT = np.linspace(0.2, 0.99, 16), 0.04, 0.1
 
 
 class Cue:
@@ -93,15 +93,18 @@ class Tone(Cue):
 
     def measure(self, images: Tensor, masks: Tensor) -> Tensor:
         levels = _levels(images, (masks > MAYBE).float())[:, ::3]
-        return torch.cat([torch.from_numpy(levels), _cast(images, masks)], 1)
+        return torch.cat([torch.from_numpy(levels).nan_to_num(), _cast(images, masks)], 1)
 
 
 def _levels(images: Tensor, masks: Tensor) -> np.ndarray:
-    """B×quantiles of brightness, of all that is not surely the subject."""
+    """B×quantiles of brightness, of all that is not surely the subject. NaN if that is black."""
     step = max(min(images.shape[2:]) // 64, 1)
     small = (one[..., ::step, ::step].mean(1).numpy() for one in (images, masks))
-    each = [image[mask <= max(SURE, mask.min())] for image, mask in zip(*small, strict=True)]
-    return np.stack([np.quantile(one[one >= min(_BLACK, one.max())], _QUANTILES) for one in each])
+    levels = np.full((len(images), len(_QUANTILES)), np.nan)
+    for own, image, mask in zip(levels, *small, strict=True):
+        if (lit := (mask <= SURE) & (image >= _BLACK)).mean() >= _LEAST_LIT:
+            own[:] = np.quantile(image[lit], _QUANTILES)
+    return levels
 
 
 def _cast(images: Tensor, masks: Tensor) -> Tensor:
@@ -113,6 +116,8 @@ def _cast(images: Tensor, masks: Tensor) -> Tensor:
 
 def _through_curve(image: np.ndarray, levels: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Black and white stay as they are, unless they are among the levels."""
+    if np.isnan(levels + targets).any():
+        return image
     knots, which = np.unique(levels, return_inverse=True)
     values = np.bincount(which, targets) / np.bincount(which)
     curve = np.interp(image, [-1e-6, *knots, 1 + 1e-6], [0, *values, 1])
