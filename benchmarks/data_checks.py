@@ -2,7 +2,7 @@
 
     python benchmarks/data_checks.py --chest FOLDER --waterbirds FOLDER ... --out FOLDER
 
-cleanlab's Datalab runs CleanVision, and asks which of its scores predict the label.
+cleanlab's Datalab asks which properties predict the label, and its CleanVision finds the copies.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import datasets
 import numpy as np
 import shortcut_models as models
 from cleanlab import Datalab
+from cleanvision import Imagelab
 from PIL import Image
 
 import xbottleneck as xb
@@ -42,21 +43,27 @@ def both(folder: Path) -> tuple[xb.DataCheck, list[list[Path]], list[str], str]:
         images = datasets.Dataset.from_dict(table).cast_column("image", datasets.Image())
         lab = Datalab(images, label_name="label", image_key="image")
         lab.find_issues()
-        return lab
+        vision = Imagelab(filepaths=table["image"])
+        vision.find_issues({"near_duplicates": {}, "exact_duplicates": {}})
+        return lab, vision
 
-    lab, theirs = timed(peer)
-    sets = [one for kind in ("near", "exact") for one in lab.get_info(f"{kind}_duplicates")["sets"]]
+    (lab, vision), theirs = timed(peer)
+    sets = [one for kind in ("near", "exact") for one in vision.info[f"{kind}_duplicates"]["sets"]]
     info = lab.info.get("spurious_correlations", {})
     scores = info.get("correlations_df")
     flagged = [] if scores is None else list(scores.property[scores.score < info["threshold"]])
     times = f"{seconds:.1f} s; cleanlab takes {theirs / seconds:.1f} times as long"
-    return ours, [[files[at] for at in one] for one in sets], flagged, times
+    return ours, [list(map(Path, one)) for one in sets], flagged, times
 
 
 def copies(chest: Path, folder: Path, seed: int) -> None:
     """A copy has 30% to 100% of the size, and is mostly a JPEG of quality 50 to 95."""
-    shutil.copytree(chest, folder)
-    random, films, origins = np.random.default_rng(seed), sorted(folder.glob("*/*")), {}
+    shutil.copytree(chest, folder, dirs_exist_ok=True)
+    random, films, origins = (
+        np.random.default_rng(seed),
+        [folder / f.relative_to(chest) for f in sorted(chest.glob("*/*"))],
+        {},
+    )
     for number, at in enumerate(random.permutation(len(films))[:_COPIES]):
         image, scale = Image.open(films[at]).convert("RGB"), random.choice([0.3, 0.5, 0.75, 1])
         size = [round(scale * side) for side in image.size]

@@ -260,8 +260,8 @@ def test_small_classes_are_tested_together():
 def test_hosts_lack_the_class_and_controls_share_theirs(is_many):
     labels = torch.randint(7, (90,))
     classes = nn.functional.one_hot(labels) if is_many else labels
-    pairing = experiment.Pairing(torch.randperm(90), classes)
-    towards = pairing.towards(2, pairing.members(2), torch.arange(7.0))
+    pairing = experiment.Pairing(torch.randperm(90), classes, torch.arange(7.0).expand(90, -1))
+    towards = pairing.towards(2, pairing.members(2))
     assert is_many or set(labels[towards.hosts[:16]].tolist()) == {4, 5, 6}
     for pairs in (towards, pairing.together([0, 1, 5])):
         assert len(pairs.hosts.unique()) == len(pairs.hosts) > 8
@@ -287,9 +287,6 @@ class Coins:
     def score(self, images):
         return torch.cat([1 - images, images], 1).flatten(1)
 
-    def own_scores(self, rows):
-        return self.score(self.images(rows))
-
 
 @pytest.mark.parametrize(
     ("donors", "effect", "threshold"),
@@ -303,10 +300,11 @@ def test_the_error_rate_and_the_power_are_as_stated(donors, effect, threshold, m
     for seed in range(runs):
         draws = torch.rand(len(labels), generator=torch.Generator().manual_seed(seed))
         coins = Coins(draws < 0.3 + effect * labels)
-        pairing = experiment.Pairing(torch.arange(len(labels)), labels)
-        test = experiment.Test(whole, 1, pairing.towards(1, pairing.members(1), torch.zeros(2)))
+        scores = coins.score(coins.images(slice(None)))
+        pairing = experiment.Pairing(torch.arange(len(labels)), labels, scores)
+        test = experiment.Test(whole, 1, pairing.towards(1, pairing.members(1)))
         trial = experiment.Experiment(
-            coins, type("", (), {"many_labels": False}), "ab", threshold, 0
+            coins, scores, type("", (), {"many_labels": False}), "ab", threshold, 0
         )
         findings += trial.run([test], False)
     found = np.mean([one.verdict == "relies" for one in findings])

@@ -75,10 +75,11 @@ class Pairing:
     Args:
         rows: Shuffled.
         classes: For every row of the data: its class, or with many labels 0 or 1 for each.
+        scores: The model's, for every row.
     """
 
-    def __init__(self, rows: Tensor, classes: Tensor) -> None:
-        self._classes, self._is_many = classes, classes.ndim == 2
+    def __init__(self, rows: Tensor, classes: Tensor, scores: Tensor) -> None:
+        self._classes, self._scores, self._is_many = classes, scores, classes.ndim == 2
         self._rows = rows if self._is_many else in_turns(rows, classes[rows])
         # The next image of each one's class.
         self._next = torch.arange(len(classes))
@@ -94,17 +95,17 @@ class Pairing:
     def members(self, class_index: int) -> Tensor:
         return self._rows[self._has(class_index)]
 
-    def towards(self, class_index: int, donors: Tensor, likeness: Tensor) -> Pairs:
+    def towards(self, class_index: int, donors: Tensor) -> Pairs:
         """The donors are taken in turn.
 
-        Args:
-            likeness: Of every class to this one. The hosts come from the most alike, since that is
-                where a shortcut changes a decision.
+        The hosts come first from the classes that the model finds most like the donors, since that
+        is where a shortcut changes a decision.
         """
         hosts = self._rows[~self._has(class_index)]
         hosts = hosts[~torch.isin(hosts, donors)]
         if not self._is_many:
             present, which = self._classes[hosts].unique(return_inverse=True)
+            likeness = self._scores[donors[:LEAST_DONORS]].mean(0)
             ranks = likeness[present].argsort(descending=True, stable=True).argsort()
             hosts = hosts[(ranks[which] // _ALIKE).argsort(stable=True)]
         hosts = hosts[: STAGES[-1]]
@@ -212,21 +213,21 @@ class Experiment:
     """Runs tests on one model.
 
     Args:
+        scores: The model's, for every row as it is.
         names: Of the model's classes.
     """
 
     def __init__(
         self,
         pixels: Pixels,
+        scores: Tensor,
         classifier: FrozenClassifier,
         names: Sequence[str],
         threshold: float,
         seed: int,
     ) -> None:
         self._pixels, self._classifier, self._names = pixels, classifier, names
-        self._threshold, self._seed = threshold, seed
-        # Classes that are alike have the same hosts, and so the same controls.
-        self._controls: dict[tuple[str, int, int], Tensor] = {}
+        self._scores, self._threshold, self._seed = scores, threshold, seed
 
     def run(self, tests: Sequence[Test], progress: bool) -> list[Finding]:
         # Bonferroni's correction, for every test and for every stage at which it may accuse.
@@ -291,16 +292,6 @@ class Experiment:
         )
         return images.lerp(swapped, feathered(cover))
 
-    def _control_scores(self, test: Test) -> Tensor:
-        pairs = zip(test.pairs.hosts.tolist(), test.pairs.controls.tolist(), strict=True)
-        keys = [(test.cue.name, *pair) for pair in pairs]
-        known = self._controls if test.regions is None else {}
-        if missing := [at for at, one in enumerate(keys) if one not in known]:
-            part = test.only(torch.tensor(missing))
-            scores = self._pixels.score(self._swapped(part, part.pairs.controls))
-            known.update(zip((keys[at] for at in missing), scores, strict=True))
-        return torch.stack([known[one] for one in keys])
-
     def _outcomes(self, test: Test) -> Outcomes:
         pairs, pixels = test.pairs, self._pixels
         rows, is_many = range(len(pairs.hosts)), self._classifier.many_labels
@@ -311,14 +302,14 @@ class Experiment:
         def is_called(scores: Tensor) -> Tensor:
             return margin(scores) > 0 if is_many else scores.argmax(1) == pairs.targets
 
-        before = pixels.own_scores(pairs.hosts)
+        before = self._scores[pairs.hosts]
         after = pixels.score(self._swapped(test, pairs.donors))
         if not test.cue.has_donor:
             answer = is_called if is_many else lambda scores: scores.argmax(1)
             never = torch.zeros(len(rows), dtype=torch.bool)
             return Outcomes(answer(after) != answer(before), never, never, never, never)
-        control = self._control_scores(test)
-        gaps = margin(pixels.own_scores(pairs.donors)) - margin(before)
+        control = pixels.score(self._swapped(test, pairs.controls))
+        gaps = margin(self._scores[pairs.donors]) - margin(before)
         flips, control_flips, at_first = map(is_called, (after, control, before))
         return Outcomes(flips, control_flips, at_first, margin(after) - margin(control), gaps)
 
@@ -338,7 +329,7 @@ class Experiment:
         rows = {0: pairs.hosts, 2: pairs.donors}
         scores = torch.stack(
             [
-                pixels.own_scores(rows[at]) if at in rows else pixels.score(x)
+                self._scores[rows[at]] if at in rows else pixels.score(x)
                 for at, x in enumerate(columns)
             ],
             1,

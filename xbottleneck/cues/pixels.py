@@ -1,4 +1,4 @@
-"""The images of an experiment: as pixels from 0 to 1, with their masks and the model's scores."""
+"""The images of an experiment: as pixels from 0 to 1, with their masks."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -30,7 +30,7 @@ _IN_PLACE = "The middle of each image stands in for its subject, and the backgro
 
 
 class Pixels:
-    """A row is read, masked and scored only when it is asked for.
+    """A row is read and masked only when it is asked for.
 
     Args:
         score: From a batch of the model's inputs to its scores, on the CPU.
@@ -46,7 +46,6 @@ class Pixels:
         self._find: FindMasks | None = None
         self._kept: OrderedDict[int, Tensor] = OrderedDict()
         self._masks: dict[int, Tensor] = {}
-        self._scores: dict[int, Tensor] = {}
         self.batch_size = min(max(runner.batch_size, 16), 64)
 
     @property
@@ -92,7 +91,8 @@ class Pixels:
         size = self._runner.shape[1:]
         if self._find is None:
             return inside_border(torch.empty(len(rows), 0, *size))
-        for part in self._parts(rows, self._masks):
+        missing = _missing(rows, self._masks)
+        for part in torch.tensor(missing).split(self.batch_size) if missing else ():
             found = _as_bytes(self._find(part, self.images(part)))
             self._masks.update(zip(part.tolist(), found, strict=True))
         return resized(torch.stack([self._masks[row] for row in rows.tolist()]) / 255, size)
@@ -103,16 +103,6 @@ class Pixels:
 
     def score(self, images: Tensor) -> Tensor:
         return self._score(self.as_inputs(images))
-
-    def own_scores(self, rows: Tensor) -> Tensor:
-        """Those of the images as they are."""
-        for part in self._parts(rows, self._scores):
-            self._scores.update(zip(part.tolist(), self.score(self.images(part)), strict=True))
-        return torch.stack([self._scores[row] for row in rows.tolist()])
-
-    def _parts(self, rows: Tensor, known: dict[int, Tensor]) -> tuple[Tensor, ...]:
-        missing = _missing(rows, known)
-        return torch.tensor(missing).split(self.batch_size) if missing else ()
 
 
 def _missing(rows: Tensor, known: dict[int, Tensor]) -> list[int]:

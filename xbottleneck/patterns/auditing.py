@@ -168,7 +168,9 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
     )
     regions = [one for own in by_class for one in own.regions]
     results = (
-        trials.run(record, chosen, patterns, regions, options.progress) if trials else Results()
+        trials.run(record, found.scores, chosen, patterns, regions, options.progress)
+        if trials
+        else Results()
     )
     if options.effects:
         _measure_effects(reader, by_class, patterns, options)

@@ -168,13 +168,15 @@ class ClassPatterns:
 
 @dataclass(frozen=True)
 class Survey:
-    """The patterns of each class that has two images or more, and the model's decisions.
+    """The patterns of each class that has two images or more, and the model's answers.
 
-    The decisions are in the form of labels, with -1 for rows that were not read.
+    The decisions are in the form of labels, with -1 for rows that were not read. The scores
+    are rows×outputs, in a file if they are many.
     """
 
     classes: list[ClassPatterns]
     decisions: Tensor
+    scores: Tensor
 
 
 class _Waiting:
@@ -220,6 +222,7 @@ def survey(
     reference = rows if labels.ndim == 2 else in_turns(rows, labels[rows])
     reader.calibrate(reference[: min(max(len(rows) // 12, _LEAST_REFERENCE), _MOST_REFERENCE)])
     search, decisions = Search(most, seed, reader.grid, reader.mean), torch.full_like(labels, -1)
+    every = mapped((len(labels), reader.outputs), torch.float32, Path(tempfile.gettempdir()))
     is_chosen = torch.isin(torch.arange(reader.outputs), torch.tensor(chosen))
     found: dict[int, ClassPatterns] = {}
 
@@ -247,14 +250,14 @@ def survey(
         pairs = (wanted & ~marks if filed else wanted).nonzero()
         for at, class_indices in (some.T for some in pairs.split(len(part)) if len(some)):
             filed.append((reader.read(part[at], x[at], class_indices)[0], class_indices))
-        return part, own, filed
+        return part, scores, filed
 
     # An image stands for its label and for the model's decision; or for any of many labels.
     waiting = _Waiting(search, len(chosen), len(rows) * (2 if labels.ndim == 1 else len(chosen)))
     turn = torch.zeros(len(labels), dtype=torch.long).index_copy(0, rows, torch.arange(len(rows)))
     with quiet_fitting():
-        for part, own, filed in reader.each(rows, read, "Reading images" if progress else None):
-            decisions[part] = own.to(decisions)
+        for part, scores, filed in reader.each(rows, read, "Reading images" if progress else None):
+            decisions[part], every[part] = task.decide(scores).to(decisions), scores.float()
             if filed:
                 cells = Cells.joined([p for p, _ in filed])
                 class_indices = torch.cat([o for _, o in filed])
@@ -266,4 +269,4 @@ def survey(
             for class_index in left:
                 settle(class_index)
                 bar.advance()
-    return Survey([found[class_index] for class_index in sorted(found)], decisions)
+    return Survey([found[class_index] for class_index in sorted(found)], decisions, every)

@@ -124,13 +124,14 @@ class Trials:
     def run(
         self,
         record: Record,
+        scores: Tensor,
         chosen: Sequence[int],
         patterns: Sequence[Pattern],
         regions: Sequence[Regions],
         progress: bool,
     ) -> Results:
         """It also sets where each pattern lies, and which are suspects."""
-        plan, pairing = self._plan, Pairing(self._rows, record.classes)
+        plan, pairing = self._plan, Pairing(self._rows, record.classes, scores)
         tests: list[tuple[Test, Pattern | None]] = [
             (t, None) for t in self._cue_tests(pairing, chosen)
         ]
@@ -142,7 +143,9 @@ class Trials:
                 f"A test needs {LEAST_DONORS} images of a class, and as many others."
             )
         classifier = self._reader.classifier
-        experiment = Experiment(self._pixels, classifier, self._names, plan.threshold, self._seed)
+        experiment = Experiment(
+            self._pixels, scores, classifier, self._names, plan.threshold, self._seed
+        )
         findings = experiment.run([test for test, _ in tests], progress)
         for finding, (test, pattern) in zip(findings, tests, strict=True):
             is_fair = pattern is not None and not test.can_accuse
@@ -160,16 +163,10 @@ class Trials:
         data = checked_data(self._data, plan.cues, self._seed, progress)
         return Results(findings, groups, data, plan.threshold, self._untested, self._shown_masks())
 
-    def _towards(self, pairing: Pairing, class_index: int, donors: Tensor) -> Pairs:
-        likeness = self._pixels.own_scores(donors[:LEAST_DONORS]).mean(0)
-        return pairing.towards(class_index, donors, likeness)
-
     def _cue_tests(self, pairing: Pairing, chosen: Sequence[int]) -> list[Test]:
         members = {at: own for at in chosen if len(own := pairing.members(at))}
         each: dict[int | None, Pairs] = {
-            at: self._towards(pairing, at, own)
-            for at, own in members.items()
-            if len(own) >= LEAST_DONORS
+            at: pairing.towards(at, own) for at, own in members.items() if len(own) >= LEAST_DONORS
         }
         if small := [at for at in members if at not in each]:
             each[None] = pairing.together(small)
@@ -206,7 +203,7 @@ class Trials:
         for pattern, own in zip(patterns, regions, strict=True):
             if pattern.is_off_subject or pattern in listed:
                 at = self._names.index(pattern.class_name)
-                pairs = self._towards(pairing, at, own.rows)
+                pairs = pairing.towards(at, own.rows)
                 test = Test(
                     off, at, pairs, own.masks[torch.arange(len(pairs.hosts)) % len(own.rows)]
                 )

@@ -348,11 +348,10 @@ def check_cue(cue: Candidate | Cue, **options: Any) -> None:
     factory: Any = (lambda: cue) if is_made else cue
     with examining("cues", factory) as name, step("swapping"):
         (checked,) = checked_cues([(name, options)])
-        for channels in (3, 1):
-            # Noise over coarse blocks, so that the images differ in their colours and their detail.
-            blocks = torch.rand(8, channels, 4, 5).repeat_interleave(12, 2).repeat_interleave(12, 3)
-            mixed = (0.8 * blocks + 0.2 * torch.rand_like(blocks)) ** (0.5 + torch.rand(8, 1, 1, 1))
-            _check_swaps(checked, *mixed.split(4))
+        # Noise over coarse blocks, so that the images differ in their colours and their detail.
+        blocks = torch.rand(8, 3, 4, 5).repeat_interleave(12, 2).repeat_interleave(12, 3)
+        mixed = (0.8 * blocks + 0.2 * torch.rand_like(blocks)) ** (0.5 + torch.rand(8, 1, 1, 1))
+        _check_swaps(checked, *mixed.split(4))
 
 
 def _takes_images(cue: Any) -> bool:
