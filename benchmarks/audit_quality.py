@@ -40,7 +40,12 @@ def run(bench: Bench, plan: dict[str, int], args: argparse.Namespace) -> None:
     biased = bench.measure(net.get_classifier(), plan)
     clean = bench.measure(bench.trained({}).get_classifier(), plan)
     audit = xb.audit(
-        bench.declared(net), data, names=args.names, named=None, effects=args.effects, progress=False
+        bench.declared(net),
+        data,
+        names=args.names,
+        named=None,
+        effects=args.effects,
+        progress=False,
     )
     audit.plot(args.out / f"{title}.png")
     print(
