@@ -126,8 +126,8 @@ def test_the_figures_are_those_computed_by_hand():
     for swap in strong.examples:
         assert swap.before.answer == swap.control.answer == data.classes[data.labels[swap.row]]
         assert swap.after.answer == swap.donor.answer == strong.class_name
-        corners = [one.image.getpixel((1, 1))[0] > 140 for one in swap.pictures]
-        assert corners == [one.answer == "light" for one in swap.pictures]
+        corners = [one.image.getpixel((1, 1))[0] > 140 for one in swap[1:]]
+        assert corners == [one.answer == "light" for one in swap[1:]]
 
 
 def test_damage_alone_is_no_shortcut():

@@ -62,3 +62,11 @@ def sample(rows: Tensor, most: int | None, seed: int | torch.Generator) -> Tenso
     """Up to ``most`` of some rows, in a random order that depends only on the seed."""
     generator = seed if isinstance(seed, torch.Generator) else torch.Generator().manual_seed(seed)
     return rows[torch.randperm(len(rows), generator=generator)[:most]]
+
+
+def in_turns(rows: Tensor, classes: Tensor) -> Tensor:
+    """The rows again, such that each class takes its turn. ``classes`` has one for each of them."""
+    own, order = classes.sort(stable=True)
+    turns = torch.empty_like(order)
+    turns[order] = torch.arange(len(rows)) - torch.searchsorted(own, own)
+    return rows[turns.argsort(stable=True)]

@@ -97,9 +97,12 @@ def quote_all(names: Iterable[object], most: int = 12) -> str:
     quoted = [quote(name) for name in names]
     if len(quoted) > most:
         return f"{', '.join(quoted[:most])} and {len(quoted) - most:,} more"
-    if len(quoted) < 2:
-        return quoted[0] if quoted else "none"
-    return f"{', '.join(quoted[:-1])} and {quoted[-1]}"
+    return joined(quoted) or "none"
+
+
+def joined(words: Sequence[str]) -> str:
+    """``a, b and c``."""
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 def suggest(wrong: object, known: Sequence[str]) -> str:
@@ -134,6 +137,11 @@ def table_text(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str
     sides = ["right" if at in right else "left" for at in range(len(rows[0]) if rows else 0)]
     as_given: dict[str, Any] = {"disable_numparse": True, "preserve_whitespace": True}
     return textwrap.indent(tabulate(rows, tablefmt="plain", colalign=sides, **as_given), "  ")
+
+
+def and_more(rest: int, noun: str = "") -> str:
+    """A last line for a table of which so many rows were left out, if any were."""
+    return f"\n  ... and {rest:,} more {noun}".rstrip() if rest > 0 else ""
 
 
 def percent(rate: float | None) -> str:

@@ -132,7 +132,7 @@ def audit(
     options.emit(text, record, as_json)
     if fail and is_bad:
         raise typer.Exit(3)
-    if fail and not any(one.control_flips is not None for one in result.findings):
+    if fail and not any(one.has_control for one in result.findings):
         raise UsageError("No cue could be tested, so --fail cannot pass this model.")
 
 
@@ -141,8 +141,7 @@ def _findings_of(baseline: str) -> list[Any]:
     from xbottleneck.api.storage import saved_config
     from xbottleneck.patterns.trials import saved_findings
 
-    folder = Path(baseline).expanduser()
-    return saved_findings(saved_config(folder / "audit" if (folder / "audit").is_dir() else folder))
+    return saved_findings(saved_config(Path(classifiers.audit_folder(baseline)).expanduser()))
 
 
 @options.shared

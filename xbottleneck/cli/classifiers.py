@@ -181,12 +181,16 @@ def features_of(model: str, setup: Setup, pretrained: bool = True) -> Any:
     return backbone_of(net, setup.input_size, setup.changes)
 
 
+def audit_folder(audit: str) -> str:
+    """A saved audit, from itself or from the folder that the command wrote it in."""
+    inner = str(Path(audit).expanduser() / "audit")
+    return audit if _config(audit) or not _config(inner) else inner
+
+
 def saved_audit(audit: str, backbone: str | None = None, transform: str | None = None) -> Any:
-    """From a saved audit, or from the folder that the command wrote it in."""
     from xbottleneck.patterns.model import require_audit
 
-    inner = str(Path(audit).expanduser() / "audit")
-    loaded = saved(audit if _config(audit) or not _config(inner) else inner, backbone, transform)
+    loaded = saved(audit_folder(audit), backbone, transform)
     return require_audit(loaded, audit)
 
 
@@ -260,10 +264,10 @@ def _resolved(match: re.Match[str], advice: str, is_maker: Callable[[Any], bool]
 
 def cue(text: str) -> Any:
     """A registered name with its options, or the user's own function or class."""
-    from xbottleneck.cli.options import choice
+    from xbottleneck.cli.options import seat
 
     if "=" in text or not (match := _FUNCTION.fullmatch(text)):
-        return choice(text) if "=" in text else text
+        return seat(text)
     return _resolved(match, "It must be a cue: a function of images and donors.", lambda _: False)
 
 

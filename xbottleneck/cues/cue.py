@@ -125,7 +125,7 @@ def _through_curve(image: np.ndarray, levels: np.ndarray, targets: np.ndarray) -
 
 
 class Grain(Cue):
-    """Faint fine detail: noise, sharpness, compression, a thin grid."""
+    """Faint fine detail: noise, sharpness, compression."""
 
     def swap(self, images: Tensor, donors: Tensor) -> Tensor:
         return (images - self._of(images) + self._of(donors)).clamp(0, 1)

@@ -1,5 +1,7 @@
 """`check_data`: what gives the class away, and which images are copies. It needs no model."""
 
+import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,21 +17,18 @@ from torch import Tensor
 
 from xbottleneck.base.errors import check_seed
 from xbottleneck.base.files import Output
-from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.quiet import quiet_fitting
-from xbottleneck.base.seeding import sample
-from xbottleneck.base.text import key, printable, quote, table_text
+from xbottleneck.base.seeding import in_turns, sample
+from xbottleneck.base.text import and_more, key, printable, quote, table_text
 from xbottleneck.cues.cue import CheckedCue, CueLike, checked_cues
-from xbottleneck.cues.experiment import in_turns
 from xbottleneck.cues.groups import as_numbers
-from xbottleneck.cues.pixels import as_image
 from xbottleneck.cues.subject import inside_border
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.duplicates import SIGNATURE_SIDE, near_duplicates, signature
 from xbottleneck.data.images import file_properties, open_image
-from xbottleneck.data.inputs import ImageFiles, Inputs
-from xbottleneck.data.runner import read_batches
+from xbottleneck.data.inputs import ImageFiles, Inputs, as_image
+from xbottleneck.data.runner import read_batches, run
 from xbottleneck.data.splits import joined_groups
 from xbottleneck.data.task import UNKNOWN_CLASS
 from xbottleneck.display.markdown import records_csv
@@ -200,9 +199,8 @@ class DataCheck:
                 [one.title, f"{one.accuracy:.0%}", one.accuracy.span, f"{one.chance:.0%}"]
                 for one in confounds[:_MOST_SHOWN]
             ]
-            rest = len(confounds) - _MOST_SHOWN
             blocks = [
-                table_text(rows, {1, 3}) + f"\n  ... and {rest:,} more" * (rest > 0),
+                table_text(rows, {1, 3}) + and_more(len(confounds) - _MOST_SHOWN),
                 "Unless it is fair evidence, a model may learn any of these in place of the "
                 "subject. An audit shows whether yours did.",
             ]
@@ -242,7 +240,7 @@ def checked_data(data: Data, cues: Sequence[CheckedCue], seed: int, progress: bo
     shape, copies = data.inputs.tensor_shape, getattr(data.inputs, "copies", None)
     reader = _SmallImages(data.inputs, progress) if shape is None or len(shape) == 3 else None
     if copies is None and reader:
-        images = reader.each(range(len(data)), "Looking for copies")
+        images = reader.each(data.rows("all"), "Looking for copies")
         copies = near_duplicates(list(map(signature, images)))
     elif copies is None:
         copies = np.unique([data.inputs.stamp(row) for row in range(len(data))], False, True)[1]
@@ -266,15 +264,15 @@ class _SmallImages:
             item: Any = open_image(inputs.paths[row], inputs.decoding, SIGNATURE_SIDE)
         elif isinstance(item := inputs[row], Tensor):
             pixels = (item.float() - self._low) / (self._high - self._low or 1)
-            item = as_image(pixels, max(item.shape))
+            item = as_image(pixels)
         return item.resize((_SIDE, _SIDE), reducing_gap=3).convert("RGB")
 
-    def each(self, rows: Sequence[int], title: str) -> Iterator[Image.Image]:
-        batches = [rows[at : at + _BATCH] for at in range(0, len(rows), _BATCH)]
-        with progress_bar(title, len(rows), self._progress) as bar:
-            for images in read_batches(self._read, lambda _, items: list(items), batches):
-                yield from images
-                bar.advance(len(images))
+    def each(self, rows: Tensor, title: str) -> Iterator[Image.Image]:
+        read = functools.partial(read_batches, self._read, lambda _, items: list(items))
+        batches = run(
+            lambda _, images: images, read, rows, _BATCH, title if self._progress else None
+        )
+        return itertools.chain.from_iterable(batches)
 
 
 def _copies(data: Data, copies: np.ndarray) -> list[Copies]:
@@ -330,7 +328,9 @@ def _measures(
         yield "file format", "file", pd.factorize(formats, sort=True)[0]
         yield "JPEG quality", "file", steps
     if reader and (measuring := [cue for cue in cues if cue.can_measure]):
-        pixels = np.stack([np.asarray(one) for one in reader.each(rows, "Checking the data")])
+        pixels = np.stack(
+            [np.asarray(one) for one in reader.each(torch.tensor(rows), "Checking the data")]
+        )
         images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
         for cue in measuring:
             yield cue.name, "pixels", cue.measure(images, inside_border(images)).numpy()

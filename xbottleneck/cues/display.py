@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.text import printable
+from xbottleneck.base.text import joined, printable
 from xbottleneck.cues.findings import (
     FRAGILE,
     RELIES,
@@ -28,17 +28,13 @@ OVERLAP = "Cues overlap: a border has its own tone and grain, so several may be 
 MOST_SHOWN = 12
 
 
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join([", ".join(names[:-1]), names[-1]] if names[1:] else names)
-
-
 def cue_names(findings: Sequence[Finding]) -> str:
-    return printable(_listed(list(dict.fromkeys(one.cue for one in findings))))
+    return printable(joined(list(dict.fromkeys(one.cue for one in findings))))
 
 
 def verdict(findings: Sequence[Finding]) -> list[str]:
     """The verdict in one sentence; and then its proof, or what was tested."""
-    tests = [one for one in findings if one.control_flips is not None and not one.allowed]
+    tests = [one for one in findings if one.has_control and not one.allowed]
     if shortcuts := strongest_first(one for one in tests if one.is_shortcut):
         lines = [
             f"Shortcut found: the model relies on {cue_names(shortcuts)}.",
@@ -78,7 +74,7 @@ def _is_on_subject(finding: Finding) -> bool:
 def worth_showing(findings: Sequence[Finding]) -> list[Finding]:
     """Shortcuts first. Patterns on the subject are listed with the other patterns."""
     own = strongest_first(one for one in findings if not _is_on_subject(one))
-    return sorted(own, key=lambda one: (not one.is_shortcut, one.verdict not in (RELIES, FRAGILE)))
+    return sorted(own, key=lambda one: (not one.is_shortcut, not one.is_shown))
 
 
 def one_of_each_first(findings: Sequence[Finding]) -> list[Finding]:

@@ -5,24 +5,24 @@ control, each is also given the cue of an image of its own class, which does the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from scipy import stats
 from torch import Tensor
-from torch.nn import functional
 
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base import parallel
 from xbottleneck.base.progress import progress_bar
-from xbottleneck.base.seeding import seeded
+from xbottleneck.base.seeding import in_turns, seeded
 from xbottleneck.cues.cue import CheckedCue
 from xbottleneck.cues.findings import FRAGILE, NO_SIGN, RELIES, UNCLEAR, Finding, Picture, Swap
-from xbottleneck.cues.pixels import Pixels, as_image
+from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import feathered
-from xbottleneck.data.inputs import encode_picture
+from xbottleneck.data.inputs import as_image, encode_picture, enlarged
+from xbottleneck.data.task import has_class
 from xbottleneck.evaluation.intervals import Estimate, mean, rate
 
 # A cue counts if it surely flips this share of images more than its control does.
@@ -61,14 +61,6 @@ class Pairs(NamedTuple):
         return Pairs(*(part[chosen] for part in self))
 
 
-def in_turns(rows: Tensor, classes: Tensor) -> Tensor:
-    """The rows again, such that each class takes its turn. ``classes`` has one for each of them."""
-    own, order = classes.sort(stable=True)
-    turns = torch.empty_like(order)
-    turns[order] = torch.arange(len(rows)) - torch.searchsorted(own, own)
-    return rows[turns.argsort(stable=True)]
-
-
 class Pairing:
     """Chooses hosts, donors and controls.
 
@@ -88,12 +80,8 @@ class Pairing:
             for members in rows[order].split(own.unique(return_counts=True)[1].tolist()):
                 self._next[members] = members.roll(-1)
 
-    def _has(self, class_index: int) -> Tensor:
-        own = self._classes[self._rows]
-        return own[:, class_index] == 1 if self._is_many else own == class_index
-
     def members(self, class_index: int) -> Tensor:
-        return self._rows[self._has(class_index)]
+        return self._rows[has_class(self._classes[self._rows], class_index)]
 
     def towards(self, class_index: int, donors: Tensor) -> Pairs:
         """The donors are taken in turn.
@@ -101,7 +89,7 @@ class Pairing:
         The hosts come first from the classes that the model finds most like the donors, since that
         is where a shortcut changes a decision.
         """
-        hosts = self._rows[~self._has(class_index)]
+        hosts = self._rows[~has_class(self._classes[self._rows], class_index)]
         hosts = hosts[~torch.isin(hosts, donors)]
         if not self._is_many:
             present, which = self._classes[hosts].unique(return_inverse=True)
@@ -119,15 +107,8 @@ class Pairing:
         order = in_turns(torch.arange(len(targets)), targets)[: min(STAGES[-1], len(self._rows))]
         donors, targets, hosts = torch.cat(each)[order], targets[order], self._rows.flip(0)
         pairs = self._pairs(hosts[: len(donors)], donors, targets)
-
-        def lack(rows: Tensor) -> Tensor:
-            return (
-                self._classes[rows, targets] != 1
-                if self._is_many
-                else self._classes[rows] != targets
-            )
-
-        return pairs.only(lack(pairs.hosts) & lack(pairs.controls))
+        has = [has_class(self._classes[rows], targets) for rows in (pairs.hosts, pairs.controls)]
+        return pairs.only(~has[0] & ~has[1])
 
     def _pairs(self, hosts: Tensor, donors: Tensor, targets: Tensor) -> Pairs:
         # Where a host has no classmate, another host stands in.
@@ -250,10 +231,10 @@ class Experiment:
                 done = len(outcomes.flips)
                 finding = self._judged(test, outcomes, level if test.can_accuse else ERROR_RATE)
                 is_small = finding.extra_flips.high < 2 * self._threshold
-                is_shown = finding.verdict in (RELIES, FRAGILE)
-                if done == count or (stage in STAGES[-_ACCUSING_STAGES:] if is_shown else is_small):
+                may_accuse = stage in STAGES[-_ACCUSING_STAGES:]
+                if done == count or (may_accuse if finding.is_shown else is_small):
                     break
-            finding.examples = self._examples(test, outcomes, finding.verdict)
+            finding.examples = self._examples(test, outcomes, finding.is_shown)
         return finding
 
     def _judged(self, test: Test, outcomes: Outcomes, level: float) -> Finding:
@@ -287,10 +268,7 @@ class Experiment:
         swapped = test.cue.swap(images, pixels.images(donors), *masks)
         if test.regions is None:
             return swapped
-        cover = functional.interpolate(
-            test.regions[:, None].float(), images.shape[2:], mode="nearest-exact"
-        )
-        return images.lerp(swapped, feathered(cover))
+        return images.lerp(swapped, feathered(enlarged(test.regions, images)))
 
     def _outcomes(self, test: Test) -> Outcomes:
         pairs, pixels = test.pairs, self._pixels
@@ -313,32 +291,28 @@ class Experiment:
         flips, control_flips, at_first = map(is_called, (after, control, before))
         return Outcomes(flips, control_flips, at_first, margin(after) - margin(control), gaps)
 
-    def _examples(self, test: Test, outcomes: Outcomes, verdict: str) -> list[Swap]:
+    def _examples(self, test: Test, outcomes: Outcomes, is_shown: bool) -> list[Swap]:
         """The first that agree with the verdict, and not the most striking."""
-        is_shown = verdict in (RELIES, FRAGILE)
         agrees = (outcomes.flips == is_shown) & ~outcomes.control_flips & ~outcomes.at_first
         chosen = test.only(
             agrees.argsort(descending=True, stable=True)[: _EXAMPLES if is_shown else 1]
         )
         pairs, pixels = chosen.pairs, self._pixels
-        columns = [pixels.images(pairs.hosts), self._swapped(chosen, pairs.donors)]
+
+        def pictures(images: Tensor, scores: Tensor) -> Iterator[Picture]:
+            return map(self._picture, images, scores, pairs.targets.tolist())
+
+        def as_it_is(rows: Tensor) -> Iterator[Picture]:
+            return pictures(pixels.images(rows), self._scores[rows])
+
+        def swapped(donors: Tensor) -> Iterator[Picture]:
+            images = self._swapped(chosen, donors)
+            return pictures(images, pixels.score(images))
+
+        columns = [as_it_is(pairs.hosts), swapped(pairs.donors)]
         if test.cue.has_donor:
-            columns += [pixels.images(pairs.donors), self._swapped(chosen, pairs.controls)]
-        images = torch.stack(columns, 1)
-        # The first and the third are as they were, and have their scores.
-        rows = {0: pairs.hosts, 2: pairs.donors}
-        scores = torch.stack(
-            [
-                self._scores[rows[at]] if at in rows else pixels.score(x)
-                for at, x in enumerate(columns)
-            ],
-            1,
-        )
-        each = zip(pairs.hosts.tolist(), pairs.targets.tolist(), images, scores, strict=True)
-        return [
-            Swap(row, *(self._picture(*one, target) for one in zip(own, theirs, strict=True)))
-            for row, target, own, theirs in each
-        ]
+            columns += [as_it_is(pairs.donors), swapped(pairs.controls)]
+        return [Swap(*parts) for parts in zip(pairs.hosts.tolist(), *columns, strict=True)]
 
     def _picture(self, image: Tensor, scores: Tensor, target: int) -> Picture:
         file = encode_picture(as_image(image, _PICTURE_SIDE), 85)

@@ -54,10 +54,6 @@ class Swap(NamedTuple):
     donor: Picture | None = None
     control: Picture | None = None
 
-    @property
-    def pictures(self) -> list[Picture]:
-        return [one for one in (self.before, self.after, self.donor, self.control) if one]
-
 
 @dataclass(eq=False, repr=False)
 class Finding:
@@ -95,6 +91,15 @@ class Finding:
     allowed: bool = False
     examples: list[Swap] = field(default_factory=list)
     pattern: Pattern | None = None
+
+    @property
+    def has_control(self) -> bool:
+        return self.control_flips is not None
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether the effect is surely over the threshold."""
+        return self.verdict in (RELIES, FRAGILE)
 
     @property
     def is_shortcut(self) -> bool:

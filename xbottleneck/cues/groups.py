@@ -15,8 +15,17 @@ from torch import Tensor
 
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.quiet import quiet_fitting
-from xbottleneck.base.text import as_number, key, printable, quote, quote_all, suggest, table_text
-from xbottleneck.cues.experiment import in_turns
+from xbottleneck.base.seeding import in_turns
+from xbottleneck.base.text import (
+    and_more,
+    as_number,
+    key,
+    printable,
+    quote,
+    quote_all,
+    suggest,
+    table_text,
+)
 from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import without_subject
 from xbottleneck.data.dataset import Data
@@ -120,13 +129,10 @@ class Groups(list[Group]):
         return [["by", "value", "class", "images", "right", "95% interval"], *rows]
 
     def __repr__(self) -> str:
-        rest = len(self) - _MOST_SHOWN
-        more = f"\n  ... and {rest:,} more groups" * (rest > 0)
-        return (
-            f"The worst group is {self.worst}.\n{table_text(self.table(), {3, 4})}{more}"
-            if self
-            else "No groups."
-        )
+        if not self:
+            return "No groups."
+        more = and_more(len(self) - _MOST_SHOWN, "groups")
+        return f"The worst group is {self.worst}.\n{table_text(self.table(), {3, 4})}{more}"
 
 
 def named_columns(by: ByLike, data: Data) -> dict[str, pd.Categorical]:

@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from xbottleneck.base.errors import UsageError
@@ -134,11 +133,3 @@ def _colour_scale(runner: Runner, rows: Tensor) -> tuple[Tensor, Tensor]:
     # They were normalised in some other way.
     low, spread = x.min(), (x.max() - x.min()).clamp(min=1e-12)
     return torch.eye(channels) / spread, (-low / spread).expand(channels, 1, 1)
-
-
-def as_image(pixels: Tensor, side: int) -> Image.Image:
-    """From C×H×W, with no side over ``side``."""
-    colours = pixels if len(pixels) == 3 else pixels.mean(0).expand(3, -1, -1)
-    image = Image.fromarray(_as_bytes(colours.clamp(0, 1)).permute(1, 2, 0).contiguous().numpy())
-    image.thumbnail((side, side))
-    return image

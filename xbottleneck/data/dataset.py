@@ -15,7 +15,7 @@ from xbottleneck.backbone import Backbone, Pipeline
 from xbottleneck.backbone.declaration import DECLARED
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.seeding import sample
-from xbottleneck.base.text import key, printable, quote, quote_all, table_text
+from xbottleneck.base.text import and_more, key, printable, quote, quote_all, table_text
 from xbottleneck.data.images import image_size, unturned
 from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, as_tensor, require_box
 from xbottleneck.data.schema import Concepts, SlotLayout
@@ -307,7 +307,7 @@ def image_shape(data: Data) -> tuple[int, ...] | None:
 def _table(rows: list[list[str]], right: Sequence[int] = ()) -> str:
     rest = len(rows) - 1 - _MOST_ROWS
     shown = [list(map(printable, row)) for row in rows[: _MOST_ROWS + 1]]
-    return table_text(shown, right) + (f"\n  ... and {rest:,} more" if rest > 0 else "")
+    return table_text(shown, right) + and_more(rest)
 
 
 def _cell(parts: Sequence[str]) -> str:

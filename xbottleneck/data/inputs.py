@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile
 from torch import Tensor
+from torch.nn import functional
 
 from xbottleneck.backbone import Backbone, Pipeline, Preprocessing
 from xbottleneck.backbone.preprocessing import DECODED, OPEN, Box, Decoding
@@ -322,9 +323,17 @@ def as_picture(backbone: Backbone, x: Tensor, from_pixels: bool) -> Image.Image 
     if pixels is None or not is_ours or pixels.min() < -0.01 or pixels.max() > 1.01:
         # Not normalised with our statistics, so show it at full contrast.
         pixels = (x.float().cpu() - float(x.min())) / max(float(x.max() - x.min()), 1e-12)
+    return as_image(pixels)
+
+
+def as_image(pixels: Tensor, side: int | None = None) -> Image.Image:
+    """From C×H×W values from 0 to 1, with no side over ``side``."""
     pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)
     array = np.rint(pixels.clamp(0, 1).permute(1, 2, 0).numpy() * 255).astype(np.uint8)
-    return Image.fromarray(np.ascontiguousarray(array))
+    image = Image.fromarray(np.ascontiguousarray(array))
+    if side is not None:
+        image.thumbnail((side, side))
+    return image
 
 
 def crop_box(
@@ -348,6 +357,11 @@ def smoothed(maps: Tensor, share: float) -> Tensor:
 def blurred(x: Tensor) -> Tensor:
     """Images with their colours left, and no detail."""
     return smoothed(x, 1 / 16)
+
+
+def enlarged(masks: Tensor, x: Tensor) -> Tensor:
+    """B×h×w masks of places, as B×1×H×W weights from 0 to 1 for a batch."""
+    return functional.interpolate(masks[:, None].to(x), x.shape[-2:], mode="nearest-exact")
 
 
 def filled(x: Tensor, holes: Tensor) -> Tensor:

@@ -146,6 +146,11 @@ def find_class(given: object, names: Sequence[str], noun: str = "class") -> int:
     return keys.index(key(given))
 
 
+def has_class(labels: Tensor, index: int | Tensor) -> Tensor:
+    """N: whether each label, or decision, holds the class: one for all, or one for each."""
+    return labels == index if labels.ndim == 1 else labels[torch.arange(len(labels)), index] == 1
+
+
 def columns(labels: Tensor) -> Tensor:
     """N×D from the labels of either task: the option taken in each decision, or -1."""
     return labels[:, None] if labels.ndim == 1 else labels

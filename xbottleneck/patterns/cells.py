@@ -12,7 +12,7 @@ from torch.nn import functional
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.base.errors import DataError
-from xbottleneck.data.inputs import Inputs, filled
+from xbottleneck.data.inputs import Inputs, enlarged, filled
 from xbottleneck.data.runner import Runner
 from xbottleneck.patterns.dictionary import directions
 from xbottleneck.saliency.evidence import Evidence, evidence
@@ -137,11 +137,6 @@ class CellReader(Runner):
             return self.read(part, x, torch.full_like(part, target), against)[0]
 
         return Cells.joined(list(self.each(rows, read)))
-
-
-def enlarged(masks: Tensor, x: Tensor) -> Tensor:
-    """B×h×w masks of places, as B×1×H×W weights from 0 to 1 for a batch."""
-    return functional.interpolate(masks[:, None].to(x), x.shape[-2:], mode="nearest-exact")
 
 
 def hidden(x: Tensor, masks: Tensor) -> Tensor:

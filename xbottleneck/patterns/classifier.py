@@ -89,11 +89,6 @@ def check_names(names: Sequence[str], labels: Tensor, decisions: Tensor) -> None
         )
 
 
-def has_class(labels: Tensor, index: int) -> Tensor:
-    """N: whether each label, or decision, holds the class."""
-    return labels == index if labels.ndim == 1 else labels[:, index] == 1
-
-
 def as_marks(labels: Tensor, count: int) -> Tensor:
     """`has_class` for every class: N×count."""
     return labels[:, None] == torch.arange(count) if labels.ndim == 1 else labels == 1

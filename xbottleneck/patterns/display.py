@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from matplotlib.figure import Figure
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.text import percent, printable, signed, table_text, without_paths
+from xbottleneck.base.text import and_more, percent, printable, signed, table_text, without_paths
 from xbottleneck.cues import display as cues
 from xbottleneck.cues.findings import Finding
 from xbottleneck.display.canvas import AGAINST, FAINT, short
@@ -123,11 +123,10 @@ def audit_text(audit: Audit) -> str:
         rest = len(findings) - cues.MOST_SHOWN
         table = table_text(cues.finding_rows(findings[: cues.MOST_SHOWN]), range(3, 8))
         overlap = f" {cues.OVERLAP}" * (len({one.cue for one in audit.shortcuts}) > 1)
-        blocks += [table + f"\n  ... and {rest:,} more tests" * (rest > 0), cues.KEY + overlap]
+        blocks += [table + and_more(rest, "tests"), cues.KEY + overlap]
     blocks += [str(audit.groups) if audit.groups else "", "\n".join(audit.data.summary())]
     shown = listed_patterns(audit.patterns)[:MOST_LISTED]
-    rest = len(audit.patterns) - len(shown)
-    more = f"\n  ... and {rest:,} more patterns" * (rest > 0)
+    more = and_more(len(audit.patterns) - len(shown), "patterns")
     blocks += [
         "What each class relies on most:",
         table_text(pattern_rows(audit, shown), range(2, 8)) + more,

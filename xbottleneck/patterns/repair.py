@@ -26,15 +26,15 @@ from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import percent, printable, quote, quote_all, table_text
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.inputs import enlarged
 from xbottleneck.data.splits import stratified
-from xbottleneck.data.task import UNKNOWN_CLASS, Task, task_of
+from xbottleneck.data.task import UNKNOWN_CLASS, Task, has_class, task_of
 from xbottleneck.evaluation.results import ImageHistory, describe_history, with_rows
-from xbottleneck.patterns.cells import CellReader, enlarged
+from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.classifier import (
     BareClassifier,
     as_marks,
     check_names,
-    has_class,
     match_labels,
 )
 from xbottleneck.patterns.dictionary import Dictionary, strong

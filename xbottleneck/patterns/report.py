@@ -62,7 +62,7 @@ class AuditSection(AccuracySection):
             "suspect_count": len(suspects),
             "audit_verdict": cues.verdict(audit.findings),
             "shortcut_cues": cues.cue_names(audit.shortcuts),
-            "is_tested": any(one.control_flips is not None for one in audit.findings),
+            "is_tested": any(one.has_control for one in audit.findings),
             "findings": [(one, _swaps(one)) for one in pictured[:_MOST_FINDINGS]],
             "finding_rows": cues.finding_rows(findings[:_MOST_IN_THE_TABLE]),
             "finding_key": f"{cues.KEY} {cues.OVERLAP}",

@@ -18,8 +18,7 @@ from torch.nn import functional
 
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.quiet import quiet_fitting
-from xbottleneck.base.seeding import sample
-from xbottleneck.cues.experiment import in_turns
+from xbottleneck.base.seeding import in_turns, sample
 from xbottleneck.data.task import Task
 from xbottleneck.features.cache import mapped
 from xbottleneck.patterns.cells import CellReader, Cells

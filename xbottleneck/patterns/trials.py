@@ -26,9 +26,10 @@ from xbottleneck.cues.experiment import (
 )
 from xbottleneck.cues.findings import RELIES, Allowed, Finding
 from xbottleneck.cues.groups import Groups, guessed_column
-from xbottleneck.cues.pixels import Pixels, as_image
+from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import MAYBE, SubjectLike, feathered
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.inputs import as_image
 from xbottleneck.patterns.cells import CellReader, pooled
 from xbottleneck.patterns.results import Pattern, Record, by_rank
 from xbottleneck.patterns.search import Regions

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.sources.timm import imagenet_synsets
-from xbottleneck.base.seeding import sample
+from xbottleneck.base.seeding import in_turns, sample
 from xbottleneck.base.text import key
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, are_unnamed
@@ -78,13 +78,11 @@ class Labels:
 
     def balanced_rows(self) -> list[int]:
         """The same, taking each class in turn."""
-        rows = np.array(self.rows(), dtype=int)
+        rows = torch.tensor(self.rows(), dtype=torch.long)
         if self.values.ndim == 2:
             return rows.tolist()
-        labels = self.values.numpy()[rows]
-        by_class = np.argsort(labels, kind="stable")
-        turns = np.arange(len(rows)) - np.searchsorted(labels[by_class], labels[by_class])
-        return rows[by_class[np.argsort(turns, kind="stable")]].tolist()
+        labels, by_class = self.values[rows].sort(stable=True)
+        return in_turns(rows[by_class], labels).tolist()
 
     def losses(self, logits: Tensor, rows: Sequence[int], order: Order) -> Tensor:
         """Each row's cross-entropy."""
