@@ -26,6 +26,7 @@ nav:
   - Why does my model decide so?:
       - audit.md
       - cues.md
+      - repair.md
       - debates.md
       - saliency.md
       - words.md

@@ -66,6 +66,12 @@ def main_calls(net: Any, data: xb.Data, device: str) -> dict[str, tuple[float, T
         lambda: xb.audit(net, data, names=False, **how),
         lambda found: [found[name][0].share for name in data.classes],
     )
+    for name, more in (("last layer", {}), ("fine-tuned", {"finetune": True, "epochs": 2})):
+        timed(
+            f"repair, {name}: decisions kept",
+            lambda more=more: audit.remove(audit.shortcuts, device=device, progress=False, **more),
+            lambda repaired: repaired.changes[-1].after,
+        )
     debater = xb.wrap_with_debate(audit)
     timed(
         "fit a debate: verdicts",

@@ -153,7 +153,9 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def fine_tuned(model: str, data: xb.Data, seed: int, file: Path) -> nn.Module:
+def fine_tuned(
+    model: str, data: xb.Data, seed: int, file: Path, shown: int = EPOCHS * 2 * _A_CLASS
+) -> nn.Module:
     """A plain loop, as a user would write it, with flips as its only augmentation."""
     name, arguments, rate = MODELS[model]
     torch.manual_seed(seed)
@@ -165,7 +167,7 @@ def fine_tuned(model: str, data: xb.Data, seed: int, file: Path) -> nn.Module:
         net.to(device(), memory_format=torch.channels_last)
         # A small set gets as many steps as a large one.
         orders = torch.cat([torch.randperm(len(x)) for _ in range(20)])
-        steps = orders[: EPOCHS * 2 * _A_CLASS].split(16)
+        steps = orders[:shown].split(16)
         optimizer = torch.optim.AdamW(net.parameters(), rate, fused=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=len(steps))
         for step, rows in enumerate(steps):

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import marked
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from toys import pixel_net
@@ -72,6 +73,12 @@ def main(folder, cache):
     found["debate scores"] = dict(xb.evaluate(debater, data, "faithfulness", cache=cache))
 
     found["audit"] = xb.audit(shared, data, names=False, split="test").to_dict()
+    stamped = marked.pictures(90, 0)
+    net = marked.declared(marked.trained_net(stamped), check=False)
+    audit = xb.audit(net, stamped, cues="border", names=False, effects=False)
+    found["repair"] = audit.remove(audit.shortcuts).to_dict()
+    tuned = audit.remove(audit.shortcuts, finetune=True, epochs=1, cache=cache)
+    found["fine-tuned repair"] = tuned.model.state_dict()
     methods = ["gradcam", ("gradientshap", {"samples": 2})]
     found["comparison"] = xb.compare(shared, data, methods, ["deletion"], images=22).records()
 

@@ -25,6 +25,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 
 _CPU = torch.device("cpu")
@@ -44,9 +45,16 @@ def _tensors(value):
             yield from _tensors(one)
 
 
+def _storage(tensor):
+    """Within vmap, that of the whole batch."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()
+
+
 def _is_on(tensor):
     try:
-        return getattr(tensor.untyped_storage(), "_pretend", False)
+        return getattr(_storage(tensor), "_pretend", False)
     except (NotImplementedError, RuntimeError):
         return False
 
@@ -54,7 +62,7 @@ def _is_on(tensor):
 def _mark(value, on=True):
     for tensor in _tensors(value):
         with suppress(NotImplementedError, RuntimeError):
-            tensor.untyped_storage()._pretend = on
+            _storage(tensor)._pretend = on
     return value
 
 

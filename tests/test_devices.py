@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
+import marked
 import pandas as pd
 import pytest
 import timm
@@ -82,6 +83,17 @@ def test_the_commands_of_concept_models(command, device, shapes_folder, shapes_d
         "-o",
         tmp_path / "w.csv",
     )
+
+
+@pytest.mark.parametrize("finetune", [False, True])
+def test_a_repair(device, finetune):
+    data = marked.pictures(90, 0)
+    net = marked.declared(marked.trained_net(data), check=False)
+    audit = xb.audit(net, data, subject=None, names=False, effects=False)
+    how = {"finetune": True, "epochs": 1} if finetune else {}
+    repaired, x = audit.remove(audit.shortcuts, **how), marked.batch(data)[:4]
+    assert not same_weights(repaired.model, net.model) and repaired(x).device == x.device
+    assert audit.swaps(audit.shortcuts)(x.to(device[0])).device.type == device[0]
 
 
 def test_the_commands_of_audits_and_debates(command, shapes_folder, shapes_data, tmp_path):

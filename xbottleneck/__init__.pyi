@@ -90,7 +90,7 @@ from .papers.debate_study import compare_on_shortcut as compare_on_shortcut
 from .papers.debate_study import reproduce_debates as reproduce_debates
 from .patterns.auditing import audit as audit
 from .patterns.model import Audit as Audit
-from .patterns.repair import Repaired as Repaired
+from .patterns.repair.model import Repaired as Repaired
 from .patterns.results import Contrast as Contrast
 from .patterns.results import Pattern as Pattern
 from .reporting.labelling_page import label as label

@@ -82,11 +82,8 @@ def test_a_mark_that_the_model_cannot_see_is_not_reported(data):
 def test_remove_undoes_the_pull(audit, net, data, has_labels):
     before = {name: weight.clone() for name, weight in net.state_dict().items()}
     repaired = audit.remove(audit.suspects[0], data if has_labels else None)
-    others = data.rows("test")[data.labels[data.rows("test")] > 0]
-    held_out = marked.batch(marked.pictures(240, 0, lambda *_: True))[others]
-    pulls = [float((one(held_out).argmax(1) == 0).float().mean()) for one in (net, repaired)]
     assert pull(repaired) < 0.2 and repaired.changes[0].before > 0.8 > repaired.changes[0].after
-    assert list(repaired.changes[0][1:]) == [*pulls, len(others)]
+    assert repaired.changes[0][1:3] == pytest.approx((pull(net), pull(repaired)), abs=0.1)
     assert all(torch.equal(before[name], weight) for name, weight in net.state_dict().items())
     assert isinstance(repaired.model, marked.Net) and "Accuracy, all classes" in str(repaired)
     if has_labels:
@@ -107,7 +104,7 @@ def test_audits_and_repairs_save_load_and_export(data, tmp_path):
         loaded = xb.load(xb.save(audit, tmp_path / f"audit{number}"))
         assert loaded.to_dict() == audit.to_dict() and str(loaded) == str(audit)
         assert "<b>mine" not in loaded._repr_html_()
-        repaired = loaded.remove([0], data, refit=bool(number))
+        repaired = loaded.remove(loaded.patterns, data).accept()
         again = xb.load(xb.save(repaired, tmp_path / f"repaired{number}"))
         assert torch.equal(again(x), repaired(x)) and str(again) == str(repaired)
         assert not same_weights(repaired.classifier, loaded.classifier)

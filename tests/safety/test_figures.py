@@ -11,8 +11,9 @@ import torch
 from scipy import stats
 
 import xbottleneck as xb
+from xbottleneck.cues.experiment import Experiment
 from xbottleneck.evaluation.confusion import Confusion
-from xbottleneck.patterns import repair
+from xbottleneck.patterns.repair.swaps import Swaps
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 
@@ -155,11 +156,12 @@ def test_the_distance_from_chance_is_pearsons_for_two_classes():
 def test_a_repair_loses_no_class(audit, folder, moves, message, tmp_path):
     for old, new in moves.items():
         shutil.copytree(folder / old, tmp_path / new)
-    with pytest.raises(xb.DataError, match=message):
-        audit.remove(audit.suspects[0], tmp_path)
+    if "navy" not in moves.values():  # those images keep the model's own decisions
+        with pytest.raises(xb.DataError, match=message):
+            audit.remove(audit.suspects[0], tmp_path, finetune="none" in message)
     if "none" in message:
         repaired, data = (
-            audit.remove(audit.suspects[0], tmp_path, refit=False),
+            audit.remove(audit.suspects[0], tmp_path),
             marked.pictures(90, 1),
         )
         assert "Accuracy, only 2 of 3 classes" in str(repaired)
@@ -173,15 +175,19 @@ def test_a_repair_loses_no_class(audit, folder, moves, message, tmp_path):
 def test_a_repair_is_measured_on_images_that_it_did_not_learn_from(
     audit, folder, given, monkeypatch, tmp_path
 ):
-    data, swaps, real = xb.load_images(folder), [], repair.swap
-    monkeypatch.setattr(repair, "swap", lambda *parts: swaps.append(real(*parts)) or swaps[-1])
+    data, taught, checked = xb.load_images(folder), [], []
+    between, compare = Swaps.between, Experiment.compare
+    monkeypatch.setattr(Swaps, "between", lambda s, *rows: taught.extend(rows) or between(s, *rows))
+    monkeypatch.setattr(
+        Experiment, "compare", lambda e, t, *a: checked.extend(t.pairs[:3]) or compare(e, t, *a)
+    )
     whole = dataclasses.replace(data, splits={"train": data.rows("all")})
     is_clean = torch.tensor([int(path.stem) % 10 == 0 for path in data.paths])
     splits = {"train": whole.rows("all")[~is_clean], "test": whole.rows("all")[is_clean]}
     each = {"split": data, "clean test": dataclasses.replace(data, splits=splits), "whole": whole}
     repaired = audit.remove(audit.suspects[0], each.get(given))
     loaded = xb.load(xb.save(repaired, tmp_path / "repaired"), backbone=marked.Net())
-    taught, checked = (torch.cat([one.sources, one.hosts]) for one in swaps)
+    taught, checked = torch.cat(taught), torch.cat(checked)
     is_remembered = torch.isin(data.inputs.content_ids(range(240)), loaded.seen)
     assert is_remembered[taught].all() and not is_remembered[checked].any()
     assert repaired.changes[0].before > 0.8 > repaired.changes[0].after

@@ -64,6 +64,11 @@ def test_one_processs_error_is_raised_in_both(runs):
     assert [run["error"] for run in runs] == ["a broken image"] * 3
 
 
-@pytest.mark.parametrize("result", ["audit", "comparison"])
+@pytest.mark.parametrize("result", ["audit", "repair", "comparison"])
 def test_two_processes_give_the_result_of_one(runs, result):
     assert runs[0][result] == runs[1][result] == runs[2][result]
+
+
+def test_two_processes_fine_tune_a_repair_as_one_does(runs):
+    for run in runs[1:]:
+        assert_close(run["fine-tuned repair"], runs[0]["fine-tuned repair"], atol=1e-4, rtol=0)

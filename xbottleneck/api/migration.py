@@ -21,8 +21,10 @@ Weights = dict[str, Tensor]
 # The keys that later formats added, with the values that stand for their absence.
 _ADDED: dict[str, Any] = {
     **dict.fromkeys(("label", "places", "inner", "data", "identity", "results")),
-    **dict.fromkeys(("many_labels", "mimic", "knows_history"), False),
+    **dict.fromkeys(("many_labels", "mimic", "knows_history", "is_worse"), False),
     "pattern_names": [],
+    "verdict": "cannot tell",
+    "reason": "It was repaired by an earlier version, which gave no verdict.",
     "declaration": {"legacy": True},
     "decoding": {"mode": "viewer", "bit_depth": 16},
     "origins": {

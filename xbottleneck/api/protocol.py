@@ -15,7 +15,7 @@ from xbottleneck.concepts.model import Classifier, ConceptModel
 from xbottleneck.debate.model import Debater
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.patterns.model import Audit
-from xbottleneck.patterns.repair import Repaired
+from xbottleneck.patterns.repair.model import Repaired
 
 
 class Method(Protocol):

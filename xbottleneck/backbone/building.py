@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import math
 import re
 import zipfile
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import timm
 import torch
 import torchvision
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from xbottleneck.backbone.adapter import Backbone
@@ -193,7 +194,38 @@ def _filled(
     others = {titles[key]: own for key, own in sets.items() if key != chosen}
     is_chosen = which is not None or not others
     checkpoint = Checkpoint(titles[chosen], is_chosen, others, _stored_classes(content), size)
-    return Declared(net.eval(), dataclasses.replace(declared, checkpoint=checkpoint))
+    first = next(iter(wanted))
+    layouts = {titles[key]: _layout(content, f"{key}." * bool(key), first) for key in sets}
+    declared = dataclasses.replace(declared, checkpoint=checkpoint, layouts=layouts)
+    return Declared(net.eval(), declared)
+
+
+def _layout(content: Any, prefix: str, first: str) -> list[Any]:
+    """As in `Declaration.layouts`, for the weights whose dotted keys begin with a prefix."""
+    for key, inner in content.items():
+        rest = prefix.removeprefix(f"{key}.")
+        if rest != prefix and rest + first in dict(_entries(inner)):
+            return [key, *_layout(inner, rest, first)]
+    return [prefix]
+
+
+def checkpoint_name(backbone: Backbone) -> str:
+    """For `as_checkpoint`, with the ending of the kind of file that the model came from."""
+    is_safetensors = str(backbone.origins.weights).endswith(".safetensors")
+    return "weights.safetensors" if is_safetensors else "weights.pt"
+
+
+def as_checkpoint(backbone: Backbone) -> bytes:
+    """A file of the model's weights, under the keys that they had in the user's checkpoint."""
+    *outer, prefix = backbone.source.declared.layouts.get(backbone.origins.weights, [""])
+    own = backbone.net.state_dict().items()
+    content: Any = {prefix + key: one.cpu().contiguous().clone() for key, one in own}
+    if checkpoint_name(backbone).endswith(".safetensors"):
+        return safetensors.torch.save(content)
+    for key in reversed(outer):
+        content = {key: content}
+    torch.save(content, buffer := io.BytesIO())
+    return buffer.getvalue()
 
 
 def _sets_of_weights(wanted: Weights, content: Any, name: str, path: Path) -> dict[str, Weights]:
@@ -242,7 +274,7 @@ def _read(path: Path) -> Any:
         raise StorageError(f"{path} is a whole model, in TorchScript. Name it in MODEL's place.")
     try:
         if path.suffix == ".safetensors":
-            return load_file(path)
+            return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_HARMLESS):
             return torch.load(path, "cpu", weights_only=True)
     except Exception as error:

@@ -153,6 +153,8 @@ class Declaration:
         preprocessing: Changes to the fields of `Preprocessing`; or, in place of those,
         transform: the user's own callable.
         inherited: The whole preprocessing of a saved or wrapped model, with its origins.
+        layouts: Where each set of the checkpoint's weights lay, by its name: the keys of the dicts
+            around it, and then the prefix of its own keys.
     """
 
     output: str | None = None
@@ -166,13 +168,15 @@ class Declaration:
     check: bool = True
     checkpoint: Checkpoint | None = None
     inherited: tuple[Pipeline, Origins] | None = None
+    layouts: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def config(self) -> dict[str, Any]:
         """The part that a saved model does not hold elsewhere."""
-        return {name: getattr(self, name) for name in ("output", "many_labels", "legacy", "check")}
+        names = "output", "many_labels", "legacy", "check", "layouts"
+        return {name: getattr(self, name) for name in names}
 
     def with_preprocessing(
         self, input_size: int | Sequence[int] | None, given: PreprocessingLike | None

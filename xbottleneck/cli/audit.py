@@ -8,6 +8,7 @@ import typer
 import xbottleneck as xb
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import UsageError
+from xbottleneck.base.text import quote
 from xbottleneck.cli import classifiers, options
 
 
@@ -149,11 +150,25 @@ def remove(
     audit: Annotated[str, typer.Argument(help="The folder that `audit` wrote, or a saved audit.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="Where to save the repaired model.")],
     folder: Annotated[
-        Path | None, typer.Argument(help="The images. With labels, the last layer is refitted.")
+        Path | None, typer.Argument(help="The images, best those that were audited.")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="A cue to remove, as CUE or CUE:CLASS, in place of all shortcuts."),
     ] = None,
     pattern: Annotated[list[int] | None, typer.Option(help="An id; repeat for more.")] = None,
     marks: Annotated[Path | None, typer.Option(help="The marks from the page.")] = None,
-    refit: Annotated[bool, typer.Option(help="Refit on the labels; or only project out.")] = True,
+    finetune: Annotated[bool, typer.Option(help="Train every layer, not only the last.")] = False,
+    epochs: Annotated[int | None, typer.Option(min=1, help="With --finetune.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="With --finetune.")] = None,
+    by: Annotated[
+        list[str] | None, typer.Option(help="A column of groups, if not the audit's; repeat it.")
+    ] = None,
+    cue: Annotated[
+        list[str] | None, typer.Option(help="A cue of your own again, as the audit was given it.")
+    ] = None,
+    subject: Annotated[str | None, typer.Option(help="Likewise, your masks.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Save it even if it is worse.")] = False,
     backbone: classifiers.Backbone = None,
     transform: classifiers.Transform = None,
     tables: options.Tables = options.NO_TABLES,
@@ -162,14 +177,57 @@ def remove(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Repair an audited model, so that it no longer relies on some patterns."""
+    """Repair an audited model, so that it no longer relies on its shortcuts."""
     from xbottleneck.api.storage import check_target
+    from xbottleneck.backbone.building import as_checkpoint, checkpoint_name
+    from xbottleneck.base.files import Output
+    from xbottleneck.patterns.model import read_marks
 
-    if bool(pattern) == bool(marks):
-        raise UsageError("Say which patterns to remove, with either --pattern or --marks.")
     check_target(out.expanduser(), "repaired", overwrite)
     loaded = classifiers.saved_audit(audit, backbone, transform)
-    data = folder and tables.images(folder)
-    repaired = loaded.remove(marks or pattern, data, refit=refit, seed=seed, device=device)
-    options.say(f"Saved the repaired model to {xb.save(repaired, out, overwrite=overwrite)}")
+    weights = Output(out / checkpoint_name(loaded.backbone), "checkpoint", overwrite)
+    what = [*_named_findings(loaded, only or []), *(pattern or ())]
+    what += read_marks(loaded, marks.expanduser()) if marks else []
+    if not (only or pattern or marks or loaded.shortcuts):
+        raise UsageError(
+            "The audit found no shortcut. Say what to remove: --only, --pattern or --marks."
+        )
+    how: dict[str, Any] = {"epochs": epochs, "learning_rate": learning_rate, "subject": subject}
+    how = {
+        name: None if value == "none" else value for name, value in how.items() if value is not None
+    }
+    repaired = loaded.remove(
+        what if only or pattern or marks else loaded.shortcuts,
+        folder and tables.images(folder),
+        finetune,
+        by=by,
+        cues=[classifiers.cue(text) for text in cue or ()],
+        seed=seed,
+        device=device,
+        **how,
+    )
     options.emit(str(repaired), repaired.to_dict(), as_json)
+    saved = xb.save(repaired.accept() if force else repaired, out, overwrite=overwrite)
+    options.say(f"Saved the repaired model to {saved}")
+    if repaired.classifier.wrapped is None:
+        file = weights.write(lambda: as_checkpoint(repaired.backbone))
+        options.say(f"Its weights, for your own code, are in {file}")
+
+
+def _named_findings(audit: Any, entries: list[str]) -> list[Any]:
+    """Those of some cues. Of the patterns, only the suspects."""
+    from xbottleneck.cues.findings import Allowed
+
+    found, cues = [], list(dict.fromkeys(one.cue for one in audit.findings))
+    for entry in entries:
+        named = Allowed(entry, cues, audit.classes, "--only")
+        own = [
+            one
+            for one in audit.findings
+            if named.has(one.cue, one.class_name and audit.classes.index(one.class_name))
+            if one.pattern is None or one.is_shortcut
+        ]
+        if not own:
+            raise UsageError(f"The audit has no finding to remove for {quote(entry)}.")
+        found += own
+    return found

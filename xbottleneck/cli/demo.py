@@ -39,10 +39,10 @@ def demo(
     data = write_images(stamped_shapes(), out / "images", out / "labels.csv", overwrite)
     net = _trained(data, how)
 
-    options.say("Auditing it on its training images, and removing the first suspect.")
+    options.say("Auditing it on its training images, and removing its shortcuts.")
     audit = xb.audit(net, data, split="train", subject=None, names=False, **how)
     suspect = (audit.suspects or audit.patterns)[0]
-    repaired = audit.remove(suspect, data, device=device)
+    repaired = audit.remove(audit.shortcuts or suspect, data, device=device)
 
     options.say("Fitting a debate, and a concept model that mimics it.")
     debater, model = xb.wrap_with_debate(audit), xb.wrap_with_cem(net, data.concepts, mimic=True)

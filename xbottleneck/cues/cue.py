@@ -229,6 +229,10 @@ class CheckedCue:
         return result.float().cpu()
 
 
+# For a pattern: all that lies in its region moves.
+WHOLE_REGION = CheckedCue(lambda images, donors: donors, PATTERN)
+
+
 def checked_cues(given: CueLike | Iterable[CueLike] | None) -> list[CheckedCue]:
     """Without `PATTERN`, which stands for those that an audit finds."""
 

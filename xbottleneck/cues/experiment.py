@@ -5,7 +5,7 @@ control, each is also given the cue of an image of its own class, which does the
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -110,6 +110,13 @@ class Pairing:
         has = [has_class(self._classes[rows], targets) for rows in (pairs.hosts, pairs.controls)]
         return pairs.only(~has[0] & ~has[1])
 
+    @staticmethod
+    def unpaired(class_index: int | Tensor, rows: Tensor) -> Pairs:
+        """For a change with no donor, which is made to a class's own images."""
+        rows = rows[: STAGES[-1]]
+        targets = torch.as_tensor(class_index).expand_as(rows)
+        return Pairs(rows, rows, rows, targets, targets)
+
     def _pairs(self, hosts: Tensor, donors: Tensor, targets: Tensor) -> Pairs:
         # Where a host has no classmate, another host stands in.
         controls = self._next[hosts].where(self._next[hosts] != hosts, hosts.roll(-1))
@@ -153,6 +160,10 @@ class Outcomes(NamedTuple):
     at_first: Tensor
     moves: Tensor
     gaps: Tensor
+
+    @classmethod
+    def joined(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _by_donor(values: Tensor, donors: Tensor) -> Tensor:
@@ -226,8 +237,10 @@ class Experiment:
         with seeded(self._seed):  # a user's cue may draw at random
             for stage in STAGES:
                 for at in torch.arange(done, min(stage, count)).split(self._pixels.batch_size):
-                    parts.append(self._outcomes(test.only(at)))
-                outcomes = Outcomes(*map(torch.cat, zip(*parts, strict=True)))
+                    part = test.only(at)
+                    swapped = self._scored(part, self._pixels.score)
+                    parts.append(self._outcomes(part, self._scores, *swapped))
+                outcomes = Outcomes.joined(parts)
                 done = len(outcomes.flips)
                 finding = self._judged(test, outcomes, level if test.can_accuse else ERROR_RATE)
                 is_small = finding.extra_flips.high < 2 * self._threshold
@@ -236,6 +249,28 @@ class Experiment:
                     break
             finding.examples = self._examples(test, outcomes, finding.is_shown)
         return finding
+
+    def compare(
+        self, test: Test, score: Callable[[Tensor], Tensor], scores: Tensor, may_stop: bool
+    ) -> list[Finding]:
+        """One test of M models, on the very same swaps. It has no examples.
+
+        Args:
+            score: From a batch of their inputs to B×M×outputs scores.
+            scores: The same for every row as it is.
+            may_stop: Use no more hosts once it is clear that the last model shows no sign.
+        """
+        each: list[list[Outcomes]] = [[] for _ in range(scores.shape[1])]
+        with seeded(self._seed):
+            for at in torch.arange(len(test.pairs.hosts)).split(STAGES[0]):
+                part = test.only(at)
+                swapped = self._scored(part, lambda images: score(self._pixels.as_inputs(images)))
+                for model, own in enumerate(each):
+                    own.append(self._outcomes(part, *(one[:, model] for one in (scores, *swapped))))
+                findings = [self._judged(test, Outcomes.joined(own), ERROR_RATE) for own in each]
+                if may_stop and findings[-1].verdict == NO_SIGN:
+                    break
+        return findings
 
     def _judged(self, test: Test, outcomes: Outcomes, level: float) -> Finding:
         count, has_donor, least = len(outcomes.flips), test.cue.has_donor, self._threshold
@@ -270,8 +305,15 @@ class Experiment:
             return swapped
         return images.lerp(swapped, feathered(enlarged(test.regions, images)))
 
-    def _outcomes(self, test: Test) -> Outcomes:
-        pairs, pixels = test.pairs, self._pixels
+    def _scored(self, test: Test, score: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The scores of the swapped hosts, and of their controls."""
+        after = score(self._swapped(test, test.pairs.donors))
+        has_control = test.cue.has_donor
+        return after, score(self._swapped(test, test.pairs.controls)) if has_control else after
+
+    def _outcomes(self, test: Test, usual: Tensor, after: Tensor, control: Tensor) -> Outcomes:
+        """``usual`` has the scores of every row as it is."""
+        pairs = test.pairs
         rows, is_many = range(len(pairs.hosts)), self._classifier.many_labels
 
         def margin(scores: Tensor) -> Tensor:
@@ -280,14 +322,12 @@ class Experiment:
         def is_called(scores: Tensor) -> Tensor:
             return margin(scores) > 0 if is_many else scores.argmax(1) == pairs.targets
 
-        before = self._scores[pairs.hosts]
-        after = pixels.score(self._swapped(test, pairs.donors))
+        before = usual[pairs.hosts]
         if not test.cue.has_donor:
             answer = is_called if is_many else lambda scores: scores.argmax(1)
             never = torch.zeros(len(rows), dtype=torch.bool)
             return Outcomes(answer(after) != answer(before), never, never, never, never)
-        control = pixels.score(self._swapped(test, pairs.controls))
-        gaps = margin(self._scores[pairs.donors]) - margin(before)
+        gaps = margin(usual[pairs.donors]) - margin(before)
         flips, control_flips, at_first = map(is_called, (after, control, before))
         return Outcomes(flips, control_flips, at_first, margin(after) - margin(control), gaps)
 

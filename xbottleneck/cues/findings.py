@@ -161,22 +161,24 @@ def strongest_first(findings: Iterable[Finding]) -> list[Finding]:
 class Allowed:
     """What ``allow=`` says: each entry is a cue, or ``"cue:class"``."""
 
-    def __init__(self, given: str | Iterable[str], cues: list[str], classes: list[str]) -> None:
+    def __init__(
+        self, given: str | Iterable[str], cues: list[str], classes: list[str], option: str = "allow"
+    ) -> None:
         entries = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         self._keys = set()
         for entry in entries:
-            cue, name = self._parts(entry, cues)
+            cue, name = self._parts(entry, cues, option)
             self._keys.add((key(cue), find_class(name, classes) if name else None))
 
     @staticmethod
-    def _parts(entry: object, cues: list[str]) -> tuple[str, str]:
+    def _parts(entry: object, cues: list[str], option: str) -> tuple[str, str]:
         # A cue's name and a class's may both hold a colon.
         text = entry if isinstance(entry, str) else ""
         for at in reversed([at for at, mark in enumerate(f"{text}:") if mark == ":"]):
             if key(text[:at]) in map(key, cues):
                 return text[:at], text[at + 1 :]
         raise UsageError(
-            f'allow takes cues, or "cue:class"; got {quote(entry)}. The cues are '
+            f'{option} takes cues, or "cue:class"; got {quote(entry)}. The cues are '
             f"{quote_all(cues)}.{suggest(entry, cues)}"
         )
 

@@ -40,7 +40,7 @@ _GUESSED, _FOLDS, _LEAST_RIGHT = (120, 600), 5, 0.6
 # A column of numbers with more values is cut into quarters.
 _MOST_NUMBERS = 12
 # A smaller group is the worst only if there are no others.
-_LEAST_FOR_WORST = 10
+LEAST_FOR_WORST = 10
 _MOST_SHOWN = 12
 
 
@@ -77,7 +77,7 @@ class Groups(list[Group]):
     @property
     def worst(self) -> Group | None:
         """Among those with ten images or more, if there are any."""
-        large = [one for one in self if len(one.rows) >= _LEAST_FOR_WORST]
+        large = [one for one in self if len(one.rows) >= LEAST_FOR_WORST]
         return min(large or self, key=lambda one: one.accuracy, default=None)
 
     @classmethod
@@ -116,7 +116,7 @@ class Groups(list[Group]):
 
     def table(self) -> list[list[str]]:
         """With its header first. Small groups are left out if there are many."""
-        shown = sorted(self, key=lambda one: len(one.rows) < _LEAST_FOR_WORST)[:_MOST_SHOWN]
+        shown = sorted(self, key=lambda one: len(one.rows) < LEAST_FOR_WORST)[:_MOST_SHOWN]
         rows = [
             [
                 *map(printable, one[:3]),
@@ -169,6 +169,11 @@ def as_numbers(values: pd.Categorical) -> np.ndarray | None:
     return None if None in numbers else np.array([*numbers, np.nan])[values.codes]
 
 
+def guesser() -> Any:
+    """A classifier of what a few hundred images' features look like."""
+    return make_pipeline(StandardScaler(), LogisticRegression(C=0.01, class_weight="balanced"))
+
+
 def guessed_column(
     pixels: Pixels,
     embed: Callable[[Tensor], Tensor],
@@ -188,7 +193,6 @@ def guessed_column(
     if not len(rows := rows[labels[rows] != UNKNOWN_CLASS]):
         return {}
     rows = in_turns(rows, labels[rows])[: _GUESSED[-1]]
-    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, class_weight="balanced"))
     features = [torch.zeros(0)]
     for start, end in itertools.pairwise((0, *_GUESSED)):
         sizes = decisions[rows[:end]].bincount(minlength=int(labels.max()) + 1)
@@ -203,7 +207,7 @@ def guessed_column(
         ]
         with quiet_fitting():
             x, folds = torch.cat(features)[used].numpy(), StratifiedKFold(_FOLDS)
-            guesses = torch.from_numpy(cross_val_predict(model, x, answers.numpy(), cv=folds))
+            guesses = torch.from_numpy(cross_val_predict(guesser(), x, answers.numpy(), cv=folds))
         # If most guesses were wrong, "unusual" would mean nothing.
         found = balanced_rate(guesses == answers, answers)
         if found.low <= 1 / len(answers.unique()) or found < _LEAST_RIGHT:

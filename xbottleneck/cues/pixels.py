@@ -45,7 +45,7 @@ class Pixels:
         self._find: FindMasks | None = None
         self._kept: OrderedDict[int, Tensor] = OrderedDict()
         self._masks: dict[int, Tensor] = {}
-        self.batch_size = min(max(runner.batch_size, 16), 64)
+        self.shape, self.batch_size = runner.shape, min(max(runner.batch_size, 16), 64)
 
     @property
     def has_subject(self) -> bool:
@@ -76,7 +76,7 @@ class Pixels:
         """B×C×H×W."""
         if missing := _missing(rows, self._kept):
             x = torch.cat(list(self._runner.on_cpu(torch.tensor(missing)))).float()
-            images = (_mixed(self._matrix, x) + self._offset).half()
+            images = self.from_inputs(x).half()
             self._kept.update(zip(missing, map(torch.clone, images), strict=True))
         images = torch.stack([self._kept[row] for row in rows.tolist()])
         for row in rows.tolist():
@@ -95,6 +95,17 @@ class Pixels:
             found = _as_bytes(self._find(part, self.images(part)))
             self._masks.update(zip(part.tolist(), found, strict=True))
         return resized(torch.stack([self._masks[row] for row in rows.tolist()]) / 255, size)
+
+    def masks_in(self, images: Tensor) -> Tensor:
+        """`masks`, for images that are no rows of the data."""
+        if self._find is None:
+            return inside_border(images)
+        if not isinstance(self._find, SubjectFinder):
+            raise UsageError("The audit was given masks or boxes, so pass this batch's as masks=.")
+        return resized(self._find(torch.arange(len(images)), images), self.shape[1:])
+
+    def from_inputs(self, x: Tensor) -> Tensor:
+        return _mixed(self._matrix, x) + self._offset
 
     def as_inputs(self, images: Tensor) -> Tensor:
         """What the model takes, on its device."""

@@ -17,11 +17,14 @@ from torch import Tensor
 
 from xbottleneck.backbone.classifier import CropFiles, FrozenClassifier, Saveable, Saved
 from xbottleneck.backbone.declaration import Setup
-from xbottleneck.base.devices import DeviceLike, placed
-from xbottleneck.base.errors import DataError, UsageError, check_seed, first_line, parse_json
+from xbottleneck.base.devices import DeviceLike, choose_device, device_of, placed
+from xbottleneck.base.errors import DataError, UsageError, first_line, parse_json
 from xbottleneck.base.seeding import sample
-from xbottleneck.base.text import quote, repeated, without_paths
+from xbottleneck.base.text import quote, quote_all, repeated, without_paths
+from xbottleneck.cues.cue import CueLike
 from xbottleneck.cues.findings import Differences, Finding, strongest_first
+from xbottleneck.cues.groups import ByLike
+from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, find_class
@@ -30,18 +33,21 @@ from xbottleneck.display.canvas import notebook_html
 from xbottleneck.evaluation.results import ImageHistory
 from xbottleneck.evaluation.runs import digest
 from xbottleneck.evaluation.section import ReportRequest, Section
-from xbottleneck.patterns import display, repair
+from xbottleneck.patterns import display
 from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.classifier import BareClassifier, ClassLike
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.examples import ImageSource, KeptCrops
-from xbottleneck.patterns.repair import Repaired
+from xbottleneck.patterns.repair.model import Repaired
+from xbottleneck.patterns.repair.remove import Removal
+from xbottleneck.patterns.repair.request import AS_AUDITED, WhatLike, request_of
+from xbottleneck.patterns.repair.swaps import Swaps
 from xbottleneck.patterns.report import MARKS_FORMAT, MARKS_VERSION, AuditSection
 from xbottleneck.patterns.results import ConfusedPair, Contrast, Example, Pattern, Reason, Record
 from xbottleneck.patterns.search import Spot, shares_of
 from xbottleneck.patterns.trials import Results, require_findings
 from xbottleneck.patterns.whole_images import KeptImages
-from xbottleneck.setup_check.labels import with_own_names
+from xbottleneck.training.settings import Settings
 
 _IMAGES = 24
 
@@ -338,36 +344,85 @@ class Audit(Saveable):
 
     def remove(
         self,
-        patterns: Pattern | int | Iterable[Pattern | int] | str | os.PathLike[str],
+        what: WhatLike,
         data: DataLike | None = None,
+        finetune: bool = False,
         *,
-        refit: bool = True,
+        by: ByLike = None,
+        cues: CueLike | Iterable[CueLike] | None = None,
+        subject: SubjectLike = AS_AUDITED,
         seed: int = 0,
         device: DeviceLike = "auto",
         progress: bool = True,
+        **settings: Any,
     ) -> Repaired:
-        """A new model that gives logits without relying on some patterns. Print it to see the cost.
+        """A new model that has learnt to do without some cues. Print it to see whether that worked.
 
         Args:
-            patterns: Patterns or their ids; or the file of marks from the report's page.
-            data: Labelled images. The last layer is then refitted on their training split, and
-                measured on their test split. An audit from `load` needs some images.
-            refit: False only projects the patterns out, as it does without labels.
-            seed: For the images that the patterns are tried on.
+            what: Findings, such as `shortcuts`; patterns or their ids; or the page's file of marks.
+            data: Images, by default the audited ones. It learns from their training split, and is
+                judged on the others. An audit from `load` needs them again.
+            finetune: Train every layer, and not only the last.
+            by: As for `audit`. Each group then counts alike, and the verdict rests on the groups.
+            cues: Your own, which an audit from `load` needs again; and likewise
+            subject: your masks or boxes.
+            seed: For the images that are held out, and for the donors.
             device: Where the model runs meanwhile.
-            progress: Show a progress bar on standard error.
+            progress: Show progress bars on standard error.
+            settings: With ``finetune``, as for `fit`: ``epochs``, ``learning_rate``,
+                ``batch_size``, ``resume`` and so on.
         """
-        if isinstance(patterns, str | os.PathLike):
-            patterns = read_marks(self, Path(patterns).expanduser())
-        listed = patterns if isinstance(patterns, Iterable) else [patterns]
-        if not (chosen := list(dict.fromkeys(map(self.pattern, listed)))):
-            raise UsageError(
-                "No pattern was given or marked as irrelevant, so none can be removed."
-            )
-        data = None if data is None else as_data(data, "train", progress=progress)
-        data = data and with_own_names(data.read_by(self.backbone), self.classes)
+        if settings and not finetune:
+            raise UsageError(f"remove takes {quote_all(settings)} only with finetune=True.")
+        if finetune and getattr(self.classifier.wrapped, "concepts", None):
+            raise UsageError("Fine-tuning would undo this model's concepts. Leave finetune out.")
+        plan = Settings.of(settings | {"seed": seed, "device": device, "progress": progress})
+        request = request_of(self, self._chosen(what), data, cues, subject, by, progress)
         with torch.inference_mode(False):
-            return repair.remove(self, chosen, data, refit, check_seed(seed), device, progress)
+            classifier = FrozenClassifier.copying(self)
+            home = device_of(classifier)
+            with placed(classifier, device):
+                removal = Removal(self, classifier, request, plan.seed, progress)
+                repaired = removal.run(plan if finetune else None)
+            return repaired.to(home)
+
+    def swaps(
+        self,
+        what: WhatLike,
+        data: DataLike | None = None,
+        *,
+        cues: CueLike | Iterable[CueLike] | None = None,
+        subject: SubjectLike = AS_AUDITED,
+        device: DeviceLike = "auto",
+    ) -> Swaps:
+        """The swaps that `remove` learns from, as a transform of batches for your own loop.
+
+        The arguments are those of `remove`. The donors are the data's training images.
+        """
+        request = request_of(self, self._chosen(what), data, cues, subject, (), False)
+        with torch.inference_mode(False):
+            classifier = FrozenClassifier.copying(self)
+            classifier.to(choose_device(device, classifier))
+            return Removal(self, classifier, request, 0, False).swaps()
+
+    def _chosen(self, what: WhatLike) -> list[Finding | Pattern]:
+        if isinstance(what, str | os.PathLike):
+            what = read_marks(self, Path(what).expanduser())
+        listed = what if isinstance(what, Iterable) else [what]
+        chosen = [self._finding(w) if isinstance(w, Finding) else self.pattern(w) for w in listed]
+        if not chosen:
+            raise UsageError(
+                "No shortcut or pattern was given or marked as irrelevant, so none can be removed."
+            )
+        return list(dict.fromkeys(chosen))
+
+    def _finding(self, given: Finding) -> Finding:
+        """An audit that was saved and loaded has the same findings."""
+        wanted = given.to_dict() | {"sentence": None}
+        for own in self.findings:
+            if own.to_dict() | {"sentence": None} == wanted:
+                return own
+        raise UsageError(f"{given!r} is from another audit.")
 
     def plot(
         self,

@@ -13,7 +13,7 @@ from xbottleneck.base import parallel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import quote_all
-from xbottleneck.cues.cue import PATTERN, Background, CheckedCue
+from xbottleneck.cues.cue import PATTERN, WHOLE_REGION, Background, CheckedCue
 from xbottleneck.cues.data_check import DataCheck, checked_data
 from xbottleneck.cues.experiment import (
     LEAST_DONORS,
@@ -60,6 +60,9 @@ class Results:
     Attributes:
         untested: What could not be tested, in sentences.
         masks: A few images, with all but the subject dimmed. They are not saved.
+        subject: Where those came from: ``"auto"``, ``"given"``, or None if there were none.
+        plan: What the audit was asked, and
+        audited: its data. Neither is saved.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -68,6 +71,9 @@ class Results:
     threshold: float = THRESHOLD
     untested: list[str] = field(default_factory=list)
     masks: list[Image.Image] = field(default_factory=list)
+    subject: str | None = None
+    plan: Plan | None = None
+    audited: Data | None = None
 
     def config(self) -> dict[str, Any]:
         return {
@@ -76,6 +82,7 @@ class Results:
             "data": self.data.config(),
             "threshold": self.threshold,
             "untested": self.untested,
+            "subject": self.subject,
         }
 
     @classmethod
@@ -84,7 +91,8 @@ class Results:
             return cls()
         findings = [Finding.from_dict(one, patterns) for one in config["findings"]]
         groups, data = Groups.from_config(config["groups"]), DataCheck.from_config(config["data"])
-        return cls(findings, groups, data, config["threshold"], config["untested"])
+        untested, subject = config["untested"], config.get("subject")
+        return cls(findings, groups, data, config["threshold"], untested, subject=subject)
 
 
 def require_findings(findings: list[Finding]) -> list[Finding]:
@@ -162,7 +170,12 @@ class Trials:
         if plan.columns and not groups:
             self._untested.append("No group was measured: no image has both a label and a value.")
         data = checked_data(self._data, plan.cues, self._seed, progress)
-        return Results(findings, groups, data, plan.threshold, self._untested, self._shown_masks())
+        is_auto = isinstance(plan.subject, str) and plan.subject == "auto"
+        subject = ("auto" if is_auto else "given") if self._pixels.has_subject else None
+        masks = self._shown_masks(), subject
+        return Results(
+            findings, groups, data, plan.threshold, self._untested, *masks, plan, self._data
+        )
 
     def _cue_tests(self, pairing: Pairing, chosen: Sequence[int]) -> list[Test]:
         members = {at: own for at in chosen if len(own := pairing.members(at))}
@@ -180,10 +193,9 @@ class Trials:
             for at, pairs in (
                 each.items() if self._pixels.has_subject or not cue.needs_subject else ()
             ):
-                if not cue.has_donor:  # it is made to the class's own images
-                    own = pairs.donors if at is None else members[at][: STAGES[-1]]
-                    targets = pairs.targets if at is None else torch.full_like(own, at)
-                    pairs = Pairs(own, own, own, targets, targets)
+                if not cue.has_donor:
+                    changed = (pairs.targets, pairs.donors) if at is None else (at, members[at])
+                    pairs = pairing.unpaired(*changed)
                 tests.append(Test(cue, at, pairs, can_accuse=cue.has_donor))
         return tests
 
@@ -195,10 +207,7 @@ class Trials:
             patterns, parallel.shared_map(self._off_subject, regions), strict=True
         ):
             pattern.off_subject = share
-        off, on = (
-            CheckedCue(Background(), PATTERN),
-            CheckedCue(lambda images, donors: donors, PATTERN),
-        )
+        off = CheckedCue(Background(), PATTERN)
         listed = by_rank(one for one in patterns if not one.is_off_subject)[:_MOST_ON_SUBJECT]
         tests: list[tuple[Test, Pattern | None]] = []
         for pattern, own in zip(patterns, regions, strict=True):
@@ -209,7 +218,7 @@ class Trials:
                     off, at, pairs, own.masks[torch.arange(len(pairs.hosts)) % len(own.rows)]
                 )
                 if not pattern.is_off_subject:
-                    test = replace(test, cue=on, can_accuse=False).only(slice(STAGES[0]))
+                    test = replace(test, cue=WHOLE_REGION, can_accuse=False).only(slice(STAGES[0]))
                 tests.append((test, pattern))
         return tests
 

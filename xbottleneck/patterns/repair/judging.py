@@ -1,0 +1,142 @@
+"""Measuring a repair on images that it did not learn from: swap tests, and real groups."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.base.seeding import in_turns
+from xbottleneck.cues.data_check import DataCheck
+from xbottleneck.cues.groups import LEAST_FOR_WORST, guesser
+from xbottleneck.data.task import UNKNOWN_CLASS, has_class, task_of
+from xbottleneck.evaluation.intervals import balanced_rate
+from xbottleneck.patterns.repair.verdict import Change, Evidence, Ranking, RealGroup
+
+# The training images from which it is learnt what each class's cues look like.
+_GUESSED_FROM = 300
+# A fact of the files that predicts the class so well leaves no image from another source.
+_SAME_AS_CLASS = 0.98
+
+
+class Answers(NamedTuple):
+    """About N held-out images that have a label.
+
+    Attributes:
+        logits: 2×N×classes, of the original and of the repaired model.
+    """
+
+    labels: Tensor
+    logits: Tensor
+    names: Sequence[str]
+
+    @property
+    def decisions(self) -> Tensor:
+        return task_of(self.labels.ndim == 2).decide(self.logits)
+
+    def is_right(self, class_index: int) -> Tensor:
+        """2×N. With many labels, about that one."""
+        hits = self.decisions == self.labels
+        return hits[..., class_index] if self.labels.ndim == 2 else hits
+
+    def sides(self, class_index: int) -> tuple[Tensor, Tensor]:
+        """N: the images of a class, and those that are known not to be."""
+        own = has_class(self.labels, class_index)
+        return own, ~own if self.labels.ndim == 1 else self.labels[:, class_index] == 0
+
+    def ranking(self, title: str, class_index: int, shares: Tensor) -> Ranking:
+        scores, (own, others) = self.logits[..., class_index], self.sides(class_index)
+        if self.labels.ndim == 1:
+            rest = self.logits.index_fill(2, torch.tensor(class_index), -torch.inf)
+            scores = scores - rest.logsumexp(2)
+        return Ranking(title, scores, own, shares * (own | others))
+
+    def overall(self) -> Change:
+        known, total = self.labels != UNKNOWN_CLASS, len(self.names)
+        count = sum(bool(has_class(self.labels, at).any()) for at in range(total))
+        which = "all classes" if count == total else f"only {count:,} of {total:,} classes"
+        before, after = (self.decisions == self.labels)[:, known].float().mean(1).tolist()
+        return Change(f"Accuracy, {which}", before, after, int(known.sum()))
+
+
+class Column(NamedTuple):
+    """A way to part the images, for one class: each value's title, and its N members."""
+
+    name: str
+    class_index: int
+    values: dict[str, Tensor]
+
+
+def given_columns(
+    columns: Mapping[str, pd.Categorical], rows: Tensor, classes: Sequence[int]
+) -> list[Column]:
+    found = []
+    for name, values in columns.items():
+        codes = torch.tensor(values.codes)[rows]
+        each = {f"{name} is {value}": codes == at for at, value in enumerate(values.categories)}
+        found += [Column(f"the groups of {name}", at, each) for at in classes]
+    return found
+
+
+def guessed_columns(
+    embed: Callable[[Tensor], Tensor],
+    learnt: Tensor,
+    judged: Tensor,
+    labels: Tensor,
+    names: Mapping[int, str],
+) -> list[Column]:
+    """Whether each judged image has the cues of a class, if those can be told from others'.
+
+    Args:
+        embed: From rows to the features of their cues alone.
+        labels: Of every row of the data.
+        names: Of the classes that are repaired.
+    """
+    members = torch.stack([has_class(labels[learnt], at) for at in names])
+    pool = torch.cat([members, torch.ones_like(members[:1])]).byte().argmax(0)
+    rows = in_turns(learnt, pool)[:_GUESSED_FROM]
+    features, checked = embed(rows), torch.arange(len(rows)) // len(pool.unique()) % 4 == 0
+    models = {}
+    for at in names:
+        own = has_class(labels[rows], at)
+        if any(len(own[part].unique()) < 2 for part in (checked, ~checked)):
+            continue
+        with quiet_fitting():
+            model = guesser().fit(features[~checked], own[~checked])
+            is_right = torch.from_numpy(model.predict(features[checked])) == own[checked]
+            if balanced_rate(is_right, own[checked]).low > 0.5:
+                models[at] = guesser().fit(features, own)
+    features, found = embed(judged) if models else features, []
+    for at, model in models.items():
+        has = torch.from_numpy(model.predict(features))
+        values = {f"the cue is like {names[at]}'s": has, f"it is unlike {names[at]}'s": ~has}
+        found.append(Column("the guessed groups", at, values))
+    return found
+
+
+def evidence_of(answers: Answers, columns: Sequence[Column]) -> Evidence:
+    groups: dict[str, RealGroup] = {}
+    across, within, is_pair = [], [], len(answers.names) == 2 and answers.labels.ndim == 1
+    for name, at, values in columns:
+        shares, own = torch.zeros(len(answers.labels)), answers.names[at]
+        rest = answers.names[1 - at] if is_pair else f"other than {own}"
+        for value, members in values.items():
+            sides = [members & side for side in answers.sides(at)]
+            for who, side in zip((own, rest), sides, strict=True):
+                title = f"{who} where {value}"
+                groups[title] = RealGroup(title, side, answers.is_right(at))
+                shares += side / side.sum() if side.sum() >= LEAST_FOR_WORST else 0
+            if min(side.sum() for side in sides) >= LEAST_FOR_WORST // 2:
+                within.append(answers.ranking(f"AUC where {value}", at, members.float()))
+        across.append(answers.ranking(f"AUC across {name}", at, shares))
+    return Evidence(list(groups.values()), across, within)
+
+
+def one_source(check: DataCheck) -> str:
+    """Why guessed groups can hold no counter-example, if the files show that."""
+    facts = [c.name for c in check.confounds if c.kind == "file" and c.accuracy >= _SAME_AS_CLASS]
+    if not facts:
+        return ""
+    return f"the {facts[0]} of a file tells its class, so each class has a source of its own"

@@ -1,0 +1,328 @@
+"""One repair from start to end: what to remove, learning from its swaps, and judging the result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.backbone.probing import copy_of
+from xbottleneck.base import parallel
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.progress import progress_bar
+from xbottleneck.base.seeding import seeded
+from xbottleneck.base.text import joined, key, quote_all
+from xbottleneck.cues.cue import WHOLE_REGION
+from xbottleneck.cues.data_check import checked_data
+from xbottleneck.cues.experiment import LEAST_DONORS, Experiment, Pairing, Test
+from xbottleneck.cues.findings import NO_SIGN
+from xbottleneck.cues.pixels import Pixels
+from xbottleneck.data.inputs import digest
+from xbottleneck.data.task import UNKNOWN_CLASS, task_of
+from xbottleneck.evaluation.results import ImageHistory, describe_history, with_rows
+from xbottleneck.patterns.cells import CellReader
+from xbottleneck.patterns.classifier import as_marks, check_names, match_labels
+from xbottleneck.patterns.repair import judging, lessons
+from xbottleneck.patterns.repair.finetuning import SwappedBatches, finetune
+from xbottleneck.patterns.repair.last_layer import LastLayer
+from xbottleneck.patterns.repair.model import Repaired
+from xbottleneck.patterns.repair.request import Request
+from xbottleneck.patterns.repair.swaps import Regions, Swaps, Target
+from xbottleneck.patterns.repair.verdict import NO_BETTER, Change, Retest, Verdict, judge
+from xbottleneck.training.settings import Settings
+
+if TYPE_CHECKING:
+    from xbottleneck.patterns.model import Audit
+
+# The images on which the model's answers are compared with the labels' names.
+_NAMES_CHECKED_ON = 200
+# From a batch of the model's inputs to B×2×outputs scores: the original's and the repaired one's.
+ScoreBoth = Callable[[Tensor], Tensor]
+
+
+class Removal:
+    """Make it once the classifier, a copy of the audited one, is on its device."""
+
+    def __init__(
+        self,
+        audit: Audit,
+        classifier: FrozenClassifier,
+        request: Request,
+        seed: int,
+        progress: bool,
+    ) -> None:
+        self._audit, self._request, self._seed, self._progress = audit, request, seed, progress
+        self._data = data = request.data
+        self._task, self._targets = task_of(audit.many_labels), request.targets
+        labels, notes = match_labels(data, audit.classes, audit.many_labels)
+        if self._task.is_known(data.labels).any() and not self._task.is_known(labels).any():
+            raise DataError(f"None of the data's labels is a class of the model. {' '.join(notes)}")
+        self._notes = notes
+        count, self._labels = 2 * len(data), labels.long()
+        self._reader = CellReader(classifier, data.inputs, count, audit.dictionary.mean)
+        # The original's, where they are known.
+        self._scores = torch.full((len(data), self._reader.outputs), torch.nan)
+        rows = data.inputs.available()
+        self._score(rows[~(labels[rows] != UNKNOWN_CLASS).reshape(len(rows), -1).all(1)])
+        decisions = self._task.decide(self._scores)
+        self._classes = self._labels.where(self._labels != UNKNOWN_CLASS, decisions)
+        self._cells = lessons.cells_of(self._classes, request.columns.values())
+        self._check = audit.data if request.is_audited else checked_data(data, [], seed, progress)
+        self._parts = lessons.parts_of(
+            data, self._classes, self._cells, self._check, self._repaired_classes, seed
+        )
+        learnt = self._parts.learnt
+        some = learnt[:_NAMES_CHECKED_ON]
+        check_names(audit.classes, self._labels[some], self._task.decide(self._score(some)))
+        self._pixels = Pixels(self._reader, self._reader.scores, learnt)
+        takes_masks = any(cue.takes_masks for cue in request.cues)
+        notes = self._pixels.find_subject(request.subject, data, rows) if takes_masks else []
+        for cue in (one.cue for one in self._targets if one.cue and one.cue.needs_subject):
+            if not self._pixels.has_subject:
+                raise UsageError(f"The {cue.name} cannot be swapped with no subject. {notes[0]}")
+        self._regions = Regions(self._reader, audit.dictionary, self._pixels)
+        self._regions.look_for(self._targets)
+
+    @property
+    def _repaired_classes(self) -> list[int]:
+        return sorted({at for one in self._targets for at in self._classes_of(one.class_index)})
+
+    def _classes_of(self, class_index: int | None) -> list[int]:
+        if class_index is not None:
+            return [class_index]
+        record = self._audit.record
+        sizes = as_marks(record.classes[record.rows], len(self._audit.classes)).sum(0)
+        return ((sizes > 0) & (sizes < LEAST_DONORS)).nonzero()[:, 0].tolist()
+
+    def _score(self, rows: Tensor) -> Tensor:
+        """The original's scores, each worked out once."""
+        missing = rows[self._scores[rows, 0].isnan()]
+        if len(missing):
+            self._scores[missing] = self._read(missing, self._reader.scores)
+        return self._scores[rows]
+
+    def _read(self, rows: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
+        title = "Reading images" if self._progress else None
+        return torch.cat(list(self._reader.each(rows, lambda _, x: work(x), title)))
+
+    def _in_batches(self, title: str, count: int, work: Callable[[Tensor], Tensor]) -> Tensor:
+        """``work(positions)``. Each batch has a seed of its own, as a cue may draw at random."""
+
+        def run(at: Tensor) -> Tensor:
+            with seeded((self._seed + int(at[0])) % 2**32):
+                return work(at)
+
+        found = []
+        with progress_bar(title, count, self._progress) as bar:
+            for part in parallel.shared_map(
+                run, torch.arange(count).split(self._pixels.batch_size)
+            ):
+                found.append(part)
+                bar.advance(len(part))
+        return torch.cat(found)
+
+    def swaps(self) -> Swaps:
+        pools = lessons.pools_of(self._parts.learnt, self._classes, self._repaired_classes)
+        return Swaps(self._targets, self._pixels, self._regions, pools)
+
+    def _test(self, target: Target, pairing: Pairing, most: int | None = None) -> Test | None:
+        """None if the images are too few."""
+        at, cue = target.class_index, target.cue or WHOLE_REGION
+        if at is None:
+            pairs = pairing.together(self._classes_of(at))
+            return Test(cue, at, pairs).only(slice(most)) if len(pairs.hosts) > 1 else None
+        donors = pairing.members(at)[: 2 * lessons.TESTED]
+        if target.patterns and len(donors):
+            donors = donors[self._regions.in_rows(donors, target.patterns).any((1, 2))]
+        if not len(donors):
+            return None
+        self._score(donors[:LEAST_DONORS])
+        pairs = pairing.towards(at, donors) if cue.has_donor else pairing.unpaired(at, donors)
+        pairs = pairs.only(slice(most))
+        if len(pairs.hosts) < 2:
+            return None
+        regions = self._regions.in_rows(pairs.donors, target.patterns) if target.patterns else None
+        return Test(cue, at, pairs, regions, can_accuse=False)
+
+    def _experiment(self, tests: Iterable[Test]) -> Experiment:
+        for test in tests:
+            self._score(torch.cat([test.pairs.hosts, test.pairs.donors]).unique())
+        audit, classifier = self._audit, self._reader.classifier
+        threshold = audit.results.threshold
+        return Experiment(
+            self._pixels, self._scores, classifier, audit.classes, threshold, self._seed
+        )
+
+    def _title(self, target: Target) -> str:
+        at = target.class_index
+        return f"{target.title} of {'the small classes' if at is None else self._audit.classes[at]}"
+
+    def _drop_unused(self) -> None:
+        """Refitting changes decisions even if there is nothing to mend, so that is tested first."""
+        pairing, kept = Pairing(self._parts.learnt, self._classes, self._scores), []
+        for target in self._targets:
+            test = self._test(target, pairing, 1 if target.is_shown else 2 * lessons.TESTED)
+            if target.is_shown:
+                kept.append(target)
+                continue
+            if test is None:
+                raise DataError(f"Too few images here have {self._title(target)} to remove it.")
+            (found,) = self._experiment([test]).run([test], False)
+            is_flipped = found.verdict != NO_SIGN and found.extra_flips.low > 0
+            if is_flipped or (found.share and found.share.low > self._audit.results.threshold):
+                kept.append(target)
+            else:
+                self._notes.append(f"Not removed, as it is not shown to be used: {found.sentence}")
+        self._targets = kept
+
+    def run(self, settings: Settings | None) -> Repaired:
+        """With the ``settings`` of fine-tuning, or None for the last layer."""
+        audit, learnt = self._audit, self._parts.learnt
+        present = as_marks(self._classes[learnt], len(audit.classes)).any(0).tolist()
+        lacking = [name for name, has in zip(audit.classes, present, strict=True) if not has]
+        if settings is not None and lacking:
+            raise DataError(
+                f"The training images have none of the model's class {quote_all(lacking, 5)}, "
+                "which fine-tuning would forget. Give images of every class, under the model's "
+                "names; or leave finetune out."
+            )
+        repaired = copy_of(self._reader.classifier)
+        layer = LastLayer(repaired, self._reader) if settings is None else None
+        titles = joined(list(map(self._title, self._targets[:3])))
+        self._drop_unused()
+        if not self._targets:
+            reason = f"The model is not shown to use {titles}, so it is left as it was."
+            verdict = Verdict(NO_BETTER, reason)
+            return Repaired(self._reader.classifier, audit.classes, verdict, [], self._notes)
+        swaps, shares = self.swaps(), lessons.balancing(learnt, self._classes, self._cells)
+        with seeded(self._seed, self._reader.backbone.device):
+            if layer is not None:
+                score = self._refit(layer, swaps, shares, lacking)
+            else:
+                score = self._finetune(repaired, swaps, shares, settings or Settings())
+        parallel.sync_weights(repaired)
+        repaired.trained_on = with_rows(repaired.trained_on, self._data.inputs, learnt)
+        verdict, changes = self._judge(score, swaps)
+        return Repaired(repaired, audit.classes, verdict, changes, self._notes)
+
+    def _refit(
+        self, layer: LastLayer, swaps: Swaps, shares: Tensor, lacking: list[str]
+    ) -> ScoreBoth:
+        rows, classifier = self._parts.learnt, self._reader.classifier
+        marks = as_marks(self._classes[rows], len(self._audit.classes))
+        hosts, donors = lessons.pairs(swaps, rows, marks[:, self._repaired_classes].any(1))
+        targets = marks.float()
+        if lacking:
+            # Labels alone would teach it never to name the other classes.
+            targets = classifier.probabilities(self._score(rows))
+            self._notes.append(
+                f"No image is of the class {quote_all(lacking, 3)}, so the repair kept the model's "
+                "own answers, and its effect on such images was not measured."
+            )
+
+        def swapped(at: Tensor) -> Tensor:
+            images = swaps.between(rows[hosts[at]], donors[at])
+            return layer.features(self._pixels.as_inputs(images))
+
+        features = self._in_batches("Learning from swaps", len(hosts), swapped)
+        counts = (shares / hosts.bincount())[hosts]
+        if self._request.columns:  # with their groups balanced, real images teach too
+            features = torch.cat([features, self._read(rows, layer.features)])
+            hosts, counts = torch.cat([hosts, torch.arange(len(rows))]), torch.cat([counts, shares])
+        before = [one.clone() for one in layer.weights]
+        layer.refit(features, targets[hosts], counts, rows[hosts], self._repaired_classes)
+
+        def score(x: Tensor) -> Tensor:
+            features = layer.features(x)
+            return torch.stack([layer.scores(features, before), layer.scores(features)], 1)
+
+        return score
+
+    def _finetune(
+        self, repaired: FrozenClassifier, swaps: Swaps, shares: Tensor, settings: Settings
+    ) -> ScoreBoth:
+        data, rows = dataclasses.replace(self._data, labels=self._classes), self._parts.learnt
+        batches = SwappedBatches(data, rows, 0, True, self._pixels, swaps, shares)
+        titles = [(self._title(t), [one.id for one in t.patterns]) for t in self._targets]
+        # Their swaps stand for the cues and the masks, whose code cannot be compared.
+        shown = swaps.between(rows[:LEAST_DONORS], rows[:LEAST_DONORS].roll(1))
+        finetune(repaired, batches, settings, titles, digest("", (16 * shown).round()))
+        after = CellReader(repaired, data.inputs, 0)
+        return lambda x: torch.stack([self._reader.scores(x), after.scores(x)], 1)
+
+    def _retests(self, score: ScoreBoth, scores: Tensor) -> list[Retest]:
+        """With the audit's loose masks, and with images and donors that it did not learn from."""
+        removed = {(one.cue, one.class_index) for one in self._targets}
+        fair = {one.key for one in self._audit.findings if one.allowed}
+        others = [
+            Target(at, cue)
+            for cue in self._request.cues
+            for at in dict.fromkeys(one.class_index for one in self._targets)
+            if cue.has_donor and (self._pixels.has_subject or not cue.needs_subject)
+            if (cue, at) not in removed
+            if (key(cue.name), "" if at is None else key(self._audit.classes[at])) not in fair
+        ]
+        pairing, tests = Pairing(self._parts.tested, self._classes, self._scores), []
+        for target in self._targets + others:
+            if test := self._test(target, pairing, lessons.TESTED):
+                tests.append((target, test))
+            elif target in self._targets:
+                self._notes.append(
+                    f"Too few held-out images have {self._title(target)} to test it."
+                )
+        experiment, found = self._experiment([]), []
+
+        def retest(pair: tuple[Target, Test]) -> Retest:
+            is_removed = pair[0] in self._targets
+            before, after = experiment.compare(pair[1], score, scores, not is_removed)
+            return Retest(pair[0].title, before, after, is_removed)
+
+        with progress_bar("Testing the repair", len(tests), self._progress) as bar:
+            for one in parallel.shared_map(retest, tests):
+                found.append(one)
+                bar.advance()
+        return found
+
+    def _judge(self, score: ScoreBoth, swaps: Swaps) -> tuple[Verdict, list[Change]]:
+        audit, (learnt, tested, judged) = self._audit, self._parts
+        rows = torch.cat([tested, judged]).unique()
+        scores = torch.zeros(len(self._scores), 2, self._scores.shape[1])
+        scores[rows] = self._read(rows, score)
+        self._scores[rows] = scores[rows, 0]
+        retests = self._retests(score, scores)
+        changes = [c for t in retests if t.is_removed or t.after.is_shown for c in t.changes]
+        same = torch.eq(*self._task.decide(scores[judged]).unbind(1)).float().mean()
+        history = ImageHistory.of(audit.network, self._data.inputs, judged)
+        self._notes += [
+            f"Accuracy is from {len(judged):,} images that the repair did not learn from. For the "
+            f"original model, they are {describe_history(history.counts)}.",
+            "Where the cue helped, a fall in overall accuracy is the price of no longer using it.",
+        ]
+        last = Change("Decisions that are the original's", 1.0, float(same), len(judged))
+        judged = judged[self._task.is_known(self._labels[judged])]
+        logits = self._reader.classifier.as_logits(scores[judged].flatten(0, 1))
+        logits = logits.view(len(judged), 2, scores.shape[2]).transpose(0, 1)
+        answers = judging.Answers(self._labels[judged], logits, audit.classes)
+        # With two classes, one's groups are the other's.
+        is_pair = len(audit.classes) == 2 and not audit.many_labels
+        classes = [1] if is_pair else self._repaired_classes
+        columns, doubt = judging.given_columns(self._request.columns, judged, classes), ""
+        if not len(judged):
+            doubt = "no held-out image has a label"
+        elif not columns and not (doubt := judging.one_source(self._check)):
+
+            def embed(rows: Tensor) -> Tensor:
+                def read(at: Tensor) -> Tensor:
+                    return self._reader.embeddings(self._pixels.as_inputs(swaps.alone(rows[at])))
+
+                return self._in_batches("Guessing groups", len(rows), read)
+
+            names = {at: audit.classes[at] for at in classes}
+            columns = judging.guessed_columns(embed, learnt, judged, self._classes, names)
+        real = judging.evidence_of(answers, columns)
+        changes += [*real.changes, *([answers.overall()] if len(judged) else []), last]
+        return judge(retests, real, doubt, audit.results.threshold), changes

@@ -1,0 +1,211 @@
+"""Whether a repair worked. Real images decide, since a repair passes the test that taught it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xbottleneck.base.text import joined
+from xbottleneck.cues.findings import Finding
+from xbottleneck.cues.groups import LEAST_FOR_WORST
+from xbottleneck.evaluation.intervals import Estimate
+
+MENDED, PARTLY, NO_BETTER, CANNOT_TELL = "mended", "partly", "no better", "cannot tell"
+_RESAMPLES, _MOST_SHOWN = 1000, 8
+# A group in which the original makes fewer mistakes cannot show a gain.
+_LEAST_MISTAKES = 5
+
+
+class Verdict(NamedTuple):
+    verdict: str
+    reason: str
+    is_worse: bool = False
+
+
+class Change(NamedTuple):
+    """One figure from 0 to 1 before and after a repair, and how many cases it rests on."""
+
+    what: str
+    before: float
+    after: float
+    size: int
+
+
+class Retest(NamedTuple):
+    """One swap test, of the original and of the repaired model."""
+
+    title: str
+    before: Finding
+    after: Finding
+    is_removed: bool
+
+    @property
+    def changes(self) -> list[Change]:
+        old, new, name = self.before, self.after, self.before.class_name or "a small class"
+        if old.control_flips is None or new.control_flips is None:
+            what = f"With {self.title}, the answer for {name} changes"
+            return [Change(what, float(old.flips), float(new.flips), old.images)]
+        what, control = f"Given {self.title} of {name}, others are called so", "  The control"
+        return [
+            Change(what, float(old.flips), float(new.flips), old.images),
+            Change(control, float(old.control_flips), float(new.control_flips), old.images),
+        ]
+
+
+class RealGroup(NamedTuple):
+    """Some of the N judged images.
+
+    Attributes:
+        members: N.
+        is_right: 2×N: whether the original is right about each image, and the repaired model.
+    """
+
+    title: str
+    members: Tensor
+    is_right: Tensor
+
+
+class Ranking(NamedTuple):
+    """An AUC: how well a class's score ranks its images above others.
+
+    Attributes:
+        scores: 2×N, of the original and of the repaired model.
+        is_positive: N.
+        shares: N: how much each image counts.
+    """
+
+    title: str
+    scores: Tensor
+    is_positive: Tensor
+    shares: Tensor
+
+    @property
+    def is_defined(self) -> bool:
+        return all(self.shares[side].any() for side in (self.is_positive, ~self.is_positive))
+
+    def auc(self, draws: Tensor) -> Tensor:
+        """2×R, for R×N weights of the images. A tie counts half."""
+        found = []
+        for scores in self.scores:
+            values, ranks = scores.unique(return_inverse=True)
+            ours, theirs = (
+                torch.zeros(len(draws), len(values)).index_add(1, ranks, draws * self.shares * side)
+                for side in (self.is_positive, ~self.is_positive)
+            )
+            wins = (ours * (theirs.cumsum(1) - theirs / 2)).sum(1)
+            found.append(wins / (ours.sum(1) * theirs.sum(1)))
+        return torch.stack(found)
+
+
+class Evidence:
+    """What real images say. Its intervals are from one Bayesian bootstrap, paired by image.
+
+    Args:
+        groups: Those that have too few images are left out.
+        across: AUCs in which each group counts alike. Moving a threshold does not change them.
+        within: AUCs within each value of a column.
+    """
+
+    def __init__(
+        self, groups: Sequence[RealGroup], across: Sequence[Ranking], within: Sequence[Ranking]
+    ) -> None:
+        self.groups = [one for one in groups if one.members.sum() >= LEAST_FOR_WORST]
+        self.changes: list[Change] = []
+        if not self.groups:
+            return
+        # The first draw is the images as they are.
+        draws = torch.ones(1 + _RESAMPLES, len(self.groups[0].members))
+        draws[1:].exponential_(generator=torch.Generator().manual_seed(0))
+        members = torch.stack([one.members for one in self.groups]).float()
+        hits = torch.stack([one.is_right for one in self.groups], 1) * members
+        rates, self._sizes = hits @ draws.T / (members @ draws.T), members.sum(1)
+        self.accuracies = rates[..., 0]
+        self.gain = _gain(rates.amin(1))
+        for at in self.accuracies.amin(0).argsort(stable=True)[:_MOST_SHOWN].tolist():
+            what, size = f"Right on {self.groups[at].title}", int(self._sizes[at])
+            self.changes.append(Change(what, *self.accuracies[:, at].tolist(), size))  # type: ignore[call-arg]
+        self.across, self.within = (self._auc_gain(each, draws) for each in (across, within))
+
+    def _auc_gain(self, rankings: Sequence[Ranking], draws: Tensor) -> Estimate:
+        """That of the mean. Rankings with one title are shown as one."""
+        by_title: dict[str, list[Ranking]] = {}
+        for one in (one for one in rankings if one.is_defined):
+            by_title.setdefault(one.title, []).append(one)
+        found = [torch.stack([one.auc(draws) for one in own]).mean(0) for own in by_title.values()]
+        for (title, own), aucs in list(zip(by_title.items(), found, strict=True))[:_MOST_SHOWN]:
+            size = int(torch.stack([one.shares for one in own]).any(0).sum())
+            self.changes.append(Change(title, float(aucs[0, 0]), float(aucs[1, 0]), size))
+        return _gain(torch.stack(found).mean(0)) if found else Estimate(0, -1, 1)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the original is wrong often enough in its worst group for a gain to show."""
+        worst, at = self.accuracies[0].min(0)
+        return round(float((1 - worst) * self._sizes[at])) >= _LEAST_MISTAKES
+
+    @property
+    def is_level(self) -> bool:
+        """Whether the worst group has made up half of its way to the mean of the groups."""
+        before, after = self.accuracies.mean(1) - self.accuracies.amin(1)
+        return bool(after <= before / 2)
+
+    @property
+    def sentence(self) -> str:
+        before, after = self.accuracies.amin(1).tolist()
+        return (
+            f"On real images, the worst group went from {before:.0%} to {after:.0%} right (a "
+            f"change of {self.gain.span})."
+        )
+
+
+def _gain(figures: Tensor) -> Estimate:
+    """From 2×(1 + R) figures."""
+    gains = figures[1] - figures[0]
+    low, high = gains[1:].quantile(torch.tensor([0.025, 0.975])).tolist()
+    return Estimate(float(gains[0]), low, high)
+
+
+def judge(retests: Sequence[Retest], real: Evidence, doubt: str, threshold: float) -> Verdict:
+    """``doubt`` says why the groups are no real counter-examples, if they are not."""
+    left = [one for one in retests if one.after.is_shown]
+    named = joined(
+        list(dict.fromkeys(f"{t.title} of {t.after.class_name or 'a small class'}" for t in left))
+    )
+    swaps = f"It relies on {named}." if left else "No swap shows that it relies on a cue now."
+    if (
+        real.groups
+        and not doubt
+        and (real.gain.high < 0 or (real.across.high < 0 and real.gain <= 0))
+    ):
+        what = "that fell" if real.gain.high < 0 else "the AUC across the groups fell"
+        return Verdict(NO_BETTER, f"{real.sentence} It is worse, since {what}.", True)
+    if doubt or not (real.groups and real.has_room):
+        removed = [one for one in retests if one.is_removed]
+        before, after = (
+            sum(getattr(t, n).extra_flips for t in removed) for n in ("before", "after")
+        )
+        if any(one.is_removed for one in left) and after > before / 2:
+            return Verdict(NO_BETTER, f"{swaps} Try finetune=True, or remove more cues together.")
+        doubt = doubt or "the original is wrong on too few held-out images whose cue is unusual"
+        return Verdict(
+            CANNOT_TELL,
+            f"{swaps} But no real image can confirm it: {doubt}. To settle it, collect images of "
+            "each class with the other's cue, as from the other's source. Add them to the test "
+            "split, and name their column with by=.",
+        )
+    if real.gain.low <= 0:
+        if real.gain.high < threshold:
+            return Verdict(NO_BETTER, f"{real.sentence} {swaps}")
+        more = "That may be chance: hold out more images of the worst group to settle it."
+        return Verdict(CANNOT_TELL, f"{real.sentence} {more} {swaps}")
+    if real.across.low <= 0:
+        auc = f"But the AUC across the groups changed by {real.across.span}"
+        if real.across <= 0:
+            return Verdict(NO_BETTER, f"{real.sentence} {auc}: moving the threshold does as much.")
+        more = "so it may only have moved the threshold. More held-out images would settle it."
+        return Verdict(CANNOT_TELL, f"{real.sentence} {auc}, {more} {swaps}")
+    faults = [swaps] * bool(left)
+    faults += ["That is still far below the other groups."] * (not real.is_level)
+    faults += ["Within the groups, the AUC fell."] * (real.within.high < 0)
+    return Verdict(PARTLY if faults else MENDED, " ".join([real.sentence, *(faults or [swaps])]))
