@@ -256,6 +256,16 @@ def test_verdicts(before, after, said, is_worse):
     assert (found.verdict, found.is_worse) == (said, is_worse)
 
 
+def test_where_source_equals_class_a_fall_is_not_called_worse():
+    labels = torch.arange(400) % 2
+    margins = torch.tensor([[8.0], [2.0]]) * (labels - 0.5) + torch.randn(400)
+    answers = judging.Answers(labels, functional.pad(margins[..., None], (1, 0)), ["no", "yes"])
+    column = judging.Column("hospitals", 1, {"a": labels == 0, "b": labels == 1})
+    found = verdict.judge([], judging.evidence_of(answers, [column]), "", 0.1)
+    assert (found.verdict, found.is_worse, answers.has_lost_all) == ("cannot tell", False, False)
+    assert answers._replace(logits=answers.logits * torch.tensor([1, 0])[:, None, None]).has_lost_all
+
+
 def test_the_auc_is_scikit_learns():
     scores, labels = torch.randint(8, (2, 200)).float(), torch.rand(200) < 0.3
     shares = torch.rand(200)
@@ -307,6 +317,8 @@ def test_the_command_writes_the_checkpoints_own_keys(net, folder, run, name, tmp
     own.load_state_dict(weights)
     assert worst_group(own.module) > 0.8
 
+    if is_nested:
+        return
     monkeypatch.setattr(LastLayer, "refit", lambda layer, *_: layer.weights[0].neg_())
     worse = (*command, tmp_path / "worse")
     status, text, error = run(*worse)

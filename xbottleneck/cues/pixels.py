@@ -51,8 +51,12 @@ class Pixels:
     def has_subject(self) -> bool:
         return self._find is not None
 
-    def find_subject(self, subject: SubjectLike, data: Data, rows: Tensor) -> list[str]:
-        """Settle where the masks come from. Returns what to tell the user."""
+    def find_subject(self, subject: SubjectLike, data: Data, rows: Tensor, is_distinct: bool = False) -> list[str]:
+        """Settle where the masks come from. Returns what to tell the user.
+
+        Args:
+            is_distinct: Whether it is already known that ``"auto"`` suits such images.
+        """
         backbone, sample = self._runner.backbone, self._sample
         if subject is None:
             return [f"No subject was given. {_IN_PLACE}"]
@@ -66,7 +70,7 @@ class Pixels:
             return [f"DINOv2, which finds the subject, could not be downloaded. {_IN_PLACE}"]
         masks = finder.fit(self.images(sample))
         sure, maybe = ((masks > level).sum((1, 2, 3)) for level in (SURE, MAYBE))
-        if (sure / maybe.clamp(min=1)).median() < _LEAST_SURE:
+        if not is_distinct and (sure / maybe.clamp(min=1)).median() < _LEAST_SURE:
             return [f"No distinct subject was found; give yours with subject=. {_IN_PLACE}"]
         self._find = finder
         self._masks = dict(zip(sample.tolist(), _as_bytes(masks), strict=True))

@@ -382,8 +382,8 @@ class Audit(Saveable):
             classifier = FrozenClassifier.copying(self)
             home = device_of(classifier)
             with placed(classifier, device):
-                removal = Removal(self, classifier, request, plan.seed, progress)
-                repaired = removal.run(plan if finetune else None)
+                how = plan.seed, progress, plan if finetune else None
+                repaired = Removal(self, classifier, request, *how).run()
             return repaired.to(home)
 
     def swaps(

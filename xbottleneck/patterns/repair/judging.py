@@ -53,6 +53,15 @@ class Answers(NamedTuple):
             scores = scores - rest.logsumexp(2)
         return Ranking(title, scores, own, shares * (own | others))
 
+    @property
+    def has_lost_all(self) -> bool:
+        """Whether the repaired model is surely less accurate, and may be only guessing."""
+        if self.labels.ndim == 2 or not len(self.labels):
+            return False
+        chance = 1 / len(self.labels.unique())
+        before, after = (balanced_rate(one == self.labels, self.labels) for one in self.decisions)
+        return after.low <= chance and after.high < before.low
+
     def overall(self) -> Change:
         known, total = self.labels != UNKNOWN_CLASS, len(self.names)
         count = sum(bool(has_class(self.labels, at).any()) for at in range(total))
@@ -76,7 +85,7 @@ def given_columns(
     for name, values in columns.items():
         codes = torch.tensor(values.codes)[rows]
         each = {f"{name} is {value}": codes == at for at, value in enumerate(values.categories)}
-        found += [Column(f"the groups of {name}", at, each) for at in classes]
+        found += [Column(f"the groups of {name}", at, each) for at in classes if each]
     return found
 
 
@@ -111,7 +120,7 @@ def guessed_columns(
     features, found = embed(judged) if models else features, []
     for at, model in models.items():
         has = torch.from_numpy(model.predict(features))
-        values = {f"the cue is like {names[at]}'s": has, f"it is unlike {names[at]}'s": ~has}
+        values = {f"the cue is like {names[at]}'s": has, f"the cue is unlike {names[at]}'s": ~has}
         found.append(Column("the guessed groups", at, values))
     return found
 
@@ -120,6 +129,9 @@ def evidence_of(answers: Answers, columns: Sequence[Column]) -> Evidence:
     groups: dict[str, RealGroup] = {}
     across, within, is_pair = [], [], len(answers.names) == 2 and answers.labels.ndim == 1
     for name, at, values in columns:
+        sizes = torch.tensor([[(m & s).sum() for s in answers.sides(at)] for m in values.values()])
+        if (sizes >= LEAST_FOR_WORST).sum(0).max() < 2:
+            continue  # it has no counter-examples, and the shortcut is right on all the rest
         shares, own = torch.zeros(len(answers.labels)), answers.names[at]
         rest = answers.names[1 - at] if is_pair else f"other than {own}"
         for value, members in values.items():
@@ -139,4 +151,4 @@ def one_source(check: DataCheck) -> str:
     facts = [c.name for c in check.confounds if c.kind == "file" and c.accuracy >= _SAME_AS_CLASS]
     if not facts:
         return ""
-    return f"the {facts[0]} of a file tells its class, so each class has a source of its own"
+    return f"the {facts[0]} alone tells the class, so each class has a source of its own"

@@ -22,7 +22,7 @@ from xbottleneck.patterns.repair.swaps import Swaps
 
 # The training images of each class that are kept for the swap tests, or a fifth if that is fewer.
 TESTED = 48
-_MOST_HOSTS, _HOSTS_A_CLASS, _MOST_JUDGED = 2000, 10, 600
+_MOST_JUDGED = 600
 # For the last layer: the swaps of the classes that are repaired, and as many of the others.
 _SWAPS, _MOST_TURNS = 1024, 16
 
@@ -59,7 +59,8 @@ def parts_of(
     cases = joined_groups(cases.tolist(), *[] if data.groups is None else [data.groups.numpy()])
     others = torch.cat([train[:0], *(data.rows(n) for n in ("val", "test") if n in data.splits)])
     others = others[torch.from_numpy(~np.isin(cases[others], cases[train]))]
-    fewest = min(int(has_class(labels[train], at).sum()) for at in classes)
+    sizes = [int(has_class(labels[train], at).sum()) for at in classes]
+    fewest = min(*sizes, len(train) - max(sizes))
     share = min(TESTED / max(fewest, 1), 0.2) if len(others) else 0.2
     names = stratified(labels[train].numpy(), seed, cases[train].tolist(), test=share)
     is_held = torch.from_numpy(names == "test")
@@ -67,10 +68,9 @@ def parts_of(
         raise DataError("remove needs enough images to hold some out, and measure the repair on.")
     learnt, tested = (sample(train[at], None, seed) for at in (~is_held, is_held))
     judged = sample(others, None, seed) if len(others) else tested
-    most = max(_MOST_HOSTS, _HOSTS_A_CLASS * len(labels.unique()))
     # In turns, so that a limit leaves small classes and groups whole.
     learnt, judged = (in_turns(rows, cells[rows]) for rows in (learnt, judged))
-    return Parts(learnt[:most], tested, judged[:_MOST_JUDGED])
+    return Parts(learnt, tested, judged[:_MOST_JUDGED])
 
 
 def pools_of(rows: Tensor, labels: Tensor, classes: Sequence[int]) -> list[Tensor]:

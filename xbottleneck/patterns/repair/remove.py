@@ -40,12 +40,21 @@ if TYPE_CHECKING:
 
 # The images on which the model's answers are compared with the labels' names.
 _NAMES_CHECKED_ON = 200
+# The images that the last layer learns from; more if there are many classes.
+_MOST_LEARNT, _A_CLASS = 2000, 10
+# Images as they are keep what a swap damages, but teach the cue again. So together they count as
+# only a few swaps, unless known groups balance them.
+_MOST_REAL, _REAL_WORTH = 512, 150
 # From a batch of the model's inputs to B×2×outputs scores: the original's and the repaired one's.
 ScoreBoth = Callable[[Tensor], Tensor]
 
 
 class Removal:
-    """Make it once the classifier, a copy of the audited one, is on its device."""
+    """Make it once the classifier, a copy of the audited one, is on its device.
+
+    Args:
+        settings: Those of fine-tuning, or None for the last layer.
+    """
 
     def __init__(
         self,
@@ -54,6 +63,7 @@ class Removal:
         request: Request,
         seed: int,
         progress: bool,
+        settings: Settings | None = None,
     ) -> None:
         self._audit, self._request, self._seed, self._progress = audit, request, seed, progress
         self._data = data = request.data
@@ -72,15 +82,18 @@ class Removal:
         self._classes = self._labels.where(self._labels != UNKNOWN_CLASS, decisions)
         self._cells = lessons.cells_of(self._classes, request.columns.values())
         self._check = audit.data if request.is_audited else checked_data(data, [], seed, progress)
-        self._parts = lessons.parts_of(
+        parts = lessons.parts_of(
             data, self._classes, self._cells, self._check, self._repaired_classes, seed
         )
-        learnt = self._parts.learnt
+        self._settings, most = settings, max(_MOST_LEARNT, _A_CLASS * len(audit.classes))
+        learnt = parts.learnt if settings else parts.learnt[:most]
+        self._parts = parts._replace(learnt=learnt)
         some = learnt[:_NAMES_CHECKED_ON]
         check_names(audit.classes, self._labels[some], self._task.decide(self._score(some)))
         self._pixels = Pixels(self._reader, self._reader.scores, learnt)
         takes_masks = any(cue.takes_masks for cue in request.cues)
-        notes = self._pixels.find_subject(request.subject, data, rows) if takes_masks else []
+        where = request.subject, data, rows, audit.results.subject == "auto"
+        notes = self._pixels.find_subject(*where) if takes_masks else []
         for cue in (one.cue for one in self._targets if one.cue and one.cue.needs_subject):
             if not self._pixels.has_subject:
                 raise UsageError(f"The {cue.name} cannot be swapped with no subject. {notes[0]}")
@@ -179,9 +192,8 @@ class Removal:
                 self._notes.append(f"Not removed, as it is not shown to be used: {found.sentence}")
         self._targets = kept
 
-    def run(self, settings: Settings | None) -> Repaired:
-        """With the ``settings`` of fine-tuning, or None for the last layer."""
-        audit, learnt = self._audit, self._parts.learnt
+    def run(self) -> Repaired:
+        audit, learnt, settings = self._audit, self._parts.learnt, self._settings
         present = as_marks(self._classes[learnt], len(audit.classes)).any(0).tolist()
         lacking = [name for name, has in zip(audit.classes, present, strict=True) if not has]
         if settings is not None and lacking:
@@ -230,9 +242,13 @@ class Removal:
 
         features = self._in_batches("Learning from swaps", len(hosts), swapped)
         counts = (shares / hosts.bincount())[hosts]
-        if self._request.columns:  # with their groups balanced, real images teach too
-            features = torch.cat([features, self._read(rows, layer.features)])
-            hosts, counts = torch.cat([hosts, torch.arange(len(rows))]), torch.cat([counts, shares])
+        real = torch.arange(len(rows))
+        if not self._request.columns:
+            real = real[:_MOST_REAL]
+        worth = len(hosts) if self._request.columns else _REAL_WORTH
+        real_counts = shares[real] / shares[real].sum() * counts.mean() * worth
+        features = torch.cat([features, self._read(rows[real], layer.features)])
+        hosts, counts = torch.cat([hosts, real]), torch.cat([counts, real_counts])
         before = [one.clone() for one in layer.weights]
         layer.refit(features, targets[hosts], counts, rows[hosts], self._repaired_classes)
 
@@ -325,4 +341,7 @@ class Removal:
             columns = judging.guessed_columns(embed, learnt, judged, self._classes, names)
         real = judging.evidence_of(answers, columns)
         changes += [*real.changes, *([answers.overall()] if len(judged) else []), last]
+        if answers.has_lost_all:
+            reason = "It is worse: on real images it no longer does better than guessing."
+            return Verdict(NO_BETTER, reason, True), changes
         return judge(retests, real, doubt, audit.results.threshold), changes
