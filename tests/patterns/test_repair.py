@@ -248,6 +248,7 @@ def judged(before, after, count=100):
         ([-2, 0.7, 2, 2.5], [-3, -0.3, 1, 1.5], "no better", False),  # only the threshold moved
         ([-3, 0, 0, 3], [-3, 0, 0, 3], "no better", False),
         ([-3, 0, 0, 3], [-3, 1, -1, 3], "no better", True),
+        ([-4, -4, 4, 4], [-1, -1, 1, 1], "cannot tell", False),  # as if it knew them by heart
         ([-3, -3, 3, 3], [-4, -4, 4, 4], "cannot tell", False),
     ],
 )

@@ -13,7 +13,8 @@ from xbottleneck.evaluation.intervals import Estimate
 
 MENDED, PARTLY, NO_BETTER, CANNOT_TELL = "mended", "partly", "no better", "cannot tell"
 _RESAMPLES, _MOST_SHOWN = 1000, 8
-# A group in which the original makes fewer mistakes cannot show a gain.
+# With fewer mistakes than this in its worst group, the original has met no counter-example, or
+# knows them all by heart. Any repair then looks worse.
 _LEAST_MISTAKES = 5
 
 
@@ -173,39 +174,40 @@ def judge(retests: Sequence[Retest], real: Evidence, doubt: str, threshold: floa
         list(dict.fromkeys(f"{t.title} of {t.after.class_name or 'a small class'}" for t in left))
     )
     swaps = f"It relies on {named}." if left else "No swap shows that it relies on a cue now."
-    if (
-        real.groups
-        and not doubt
-        and (real.gain.high < 0 or (real.across.high < 0 and real.gain <= 0))
-    ):
-        what = "that fell" if real.gain.high < 0 else "the AUC across the groups fell"
-        return Verdict(NO_BETTER, f"{real.sentence} It is worse, since {what}.", True)
     if doubt or not (real.groups and real.has_room):
-        removed = [one for one in retests if one.is_removed]
-        before, after = (
-            sum(getattr(t, n).extra_flips for t in removed) for n in ("before", "after")
-        )
-        if any(one.is_removed for one in left) and after > before / 2:
-            return Verdict(NO_BETTER, f"{swaps} Try finetune=True, or remove more cues together.")
-        doubt = doubt or "the original is wrong on too few held-out images whose cue is unusual"
-        return Verdict(
-            CANNOT_TELL,
-            f"{swaps} But no real image can confirm it: {doubt}. To settle it, collect images of "
-            "each class with the other's cue, as from the other's source. Add them to the test "
-            "split, and name their column with by=.",
-        )
+        return _unconfirmed(retests, swaps, doubt)
+    if real.gain.high < 0:
+        return Verdict(NO_BETTER, f"It is worse. {real.sentence}", True)
+    auc = f"The AUC across the groups changed by {real.across.span}"
+    if real.across <= 0:
+        is_worse = real.across.high < 0 and real.gain <= 0
+        so = "it is worse" if is_worse else "moving the threshold would do as well"
+        return Verdict(NO_BETTER, f"{real.sentence} {auc}, so {so}.", is_worse)
     if real.gain.low <= 0:
         if real.gain.high < threshold:
             return Verdict(NO_BETTER, f"{real.sentence} {swaps}")
         more = "That may be chance: hold out more images of the worst group to settle it."
         return Verdict(CANNOT_TELL, f"{real.sentence} {more} {swaps}")
     if real.across.low <= 0:
-        auc = f"But the AUC across the groups changed by {real.across.span}"
-        if real.across <= 0:
-            return Verdict(NO_BETTER, f"{real.sentence} {auc}: moving the threshold does as much.")
         more = "so it may only have moved the threshold. More held-out images would settle it."
         return Verdict(CANNOT_TELL, f"{real.sentence} {auc}, {more} {swaps}")
     faults = [swaps] * bool(left)
     faults += ["That is still far below the other groups."] * (not real.is_level)
     faults += ["Within the groups, the AUC fell."] * (real.within.high < 0)
     return Verdict(PARTLY if faults else MENDED, " ".join([real.sentence, *(faults or [swaps])]))
+
+
+def _unconfirmed(retests: Sequence[Retest], swaps: str, doubt: str) -> Verdict:
+    """Swaps alone can show that a repair failed, but not that it worked."""
+    removed = [one for one in retests if one.is_removed]
+    before = sum(one.before.extra_flips for one in removed)
+    after = sum(one.after.extra_flips for one in removed)
+    if any(one.after.is_shown for one in removed) and after > before / 2:
+        return Verdict(NO_BETTER, f"{swaps} Try finetune=True, or remove more cues together.")
+    doubt = doubt or "the original is wrong on too few held-out images whose cue is unusual"
+    return Verdict(
+        CANNOT_TELL,
+        f"{swaps} But no real image can confirm it: {doubt}. To settle it, collect new images of "
+        "each class with the other's cue, as from the other's source. Add them to the test split, "
+        "and name their column with by=.",
+    )
