@@ -38,8 +38,9 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     first = result["audit"]["patterns"][result["audit"]["suspects"][0]]
     assert first["class_name"] == "blue circle" and first["effect"] > 5 * first["random_effect"]
     assert result["audit"]["shortcuts"][0]["class_name"] == "blue circle"
-    pull = result["repaired"]["changes"][0]
-    assert pull["before"] > 0.2 and pull["after"] < pull["before"] / 3
+    flips, control = result["repaired"]["changes"][:2]
+    before, after = (flips[when] - control[when] for when in ("before", "after"))
+    assert before > 0.2 and after < before / 3 and result["repaired"]["verdict"] == "mended"
     # The stamp wins a debate about another class's image, and a correction mends that.
     lured, truth = result["debate"]["claim_names"]
     assert lured == "blue circle" and result["debate"]["arguments"][0]["code"] == first["id"]

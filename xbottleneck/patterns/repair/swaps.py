@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.text import shape_text
+from xbottleneck.base.text import joined, shape_text
 from xbottleneck.cues.cue import CheckedCue
 from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import SURE, feathered, resized
@@ -35,8 +35,9 @@ class Target:
     def title(self) -> str:
         if self.cue is not None:
             return f"the {self.cue.name}"
-        more = len(self.patterns) - 2
-        return ", ".join(one.title for one in self.patterns[:2]) + f" and {more} more" * (more > 0)
+        titles, more = [one.title for one in self.patterns[:2]], len(self.patterns) - 2
+        named = joined(titles + [f"{more} more"] * (more > 0))
+        return f"pattern{'s' * (more >= 0)} {named}"
 
 
 class Regions:
