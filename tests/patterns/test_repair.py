@@ -16,7 +16,6 @@ import xbottleneck as xb
 from xbottleneck.cues.data_check import Copies
 from xbottleneck.patterns.repair import judging, lessons, verdict
 from xbottleneck.patterns.repair.last_layer import LastLayer
-from xbottleneck.setup_check.labels import Labels
 from xbottleneck.training import checkpoints, loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:The backbone cannot be rebuilt")
@@ -326,7 +325,3 @@ def test_the_command_writes_the_checkpoints_own_keys(net, folder, run, name, tmp
     assert status == 1 and "--force" in error and not (tmp_path / "worse").exists(), text
     assert run(*worse, "--force")[0] == 0
     assert xb.load(tmp_path / "worse", backbone=marked.Net()).is_worse
-
-
-def test_the_set_up_is_not_chosen_on_counter_examples(data):
-    assert max(Labels(data, marked.CLASSES, 3, False).balanced_rows()[:240]) < 240

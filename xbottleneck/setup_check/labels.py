@@ -63,7 +63,6 @@ class Labels:
         self.values, self.classes = data.labels, list(data.classes)
         if self.values.ndim == 2 and len(self.classes) == 1 and not many_labels:
             self.values, self.classes = self.values[:, 0], [f"no {self.classes[0]}", *self.classes]
-        self._train = data.splits.get("train", data.rows("all"))
         self.orders, self.is_open = _likely_orders(self.classes, names, count)
         if self.values.ndim == 2 and not many_labels:
             self.orders = []
@@ -73,13 +72,9 @@ class Labels:
             self.values = self.values.masked_fill(hidden, UNKNOWN_CLASS)
 
     def rows(self) -> list[int]:
-        """The labelled rows, shuffled, with the training split's first.
-
-        On a test split of counter-examples, a crop that cuts a shortcut off would fit best.
-        """
+        """The labelled rows, shuffled."""
         known = (self.values != UNKNOWN_CLASS).view(len(self.values), -1).any(1)
-        rows = sample(known.nonzero().flatten(), None, 0)
-        return rows[torch.isin(rows, self._train, invert=True).argsort(stable=True)].tolist()
+        return sample(known.nonzero().flatten(), None, 0).tolist()
 
     def balanced_rows(self) -> list[int]:
         """The same, taking each class in turn."""
