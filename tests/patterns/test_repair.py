@@ -263,7 +263,9 @@ def test_where_source_equals_class_a_fall_is_not_called_worse():
     column = judging.Column("hospitals", 1, {"a": labels == 0, "b": labels == 1})
     found = verdict.judge([], judging.evidence_of(answers, [column]), "", 0.1)
     assert (found.verdict, found.is_worse, answers.has_lost_all) == ("cannot tell", False, False)
-    assert answers._replace(logits=answers.logits * torch.tensor([1, 0])[:, None, None]).has_lost_all
+    assert answers._replace(
+        logits=answers.logits * torch.tensor([1, 0])[:, None, None]
+    ).has_lost_all
 
 
 def test_the_auc_is_scikit_learns():

@@ -51,7 +51,9 @@ class Pixels:
     def has_subject(self) -> bool:
         return self._find is not None
 
-    def find_subject(self, subject: SubjectLike, data: Data, rows: Tensor, is_distinct: bool = False) -> list[str]:
+    def find_subject(
+        self, subject: SubjectLike, data: Data, rows: Tensor, is_distinct: bool = False
+    ) -> list[str]:
         """Settle where the masks come from. Returns what to tell the user.
 
         Args:
