@@ -189,9 +189,12 @@ def remove(
     what = [*_named_findings(loaded, only or []), *(pattern or ())]
     what += read_marks(loaded, marks.expanduser()) if marks else []
     if not (only or pattern or marks or loaded.shortcuts):
-        raise UsageError(
-            "The audit found no shortcut. Say what to remove: --only, --pattern or --marks."
+        reason = (
+            "The audit found no shortcut, so nothing was removed or written. To remove something "
+            "else, name it with --only, --pattern or --marks."
         )
+        options.emit(reason, {"verdict": "no better", "reason": reason}, as_json)
+        return
     how: dict[str, Any] = {"epochs": epochs, "learning_rate": learning_rate, "subject": subject}
     how = {
         name: None if value == "none" else value for name, value in how.items() if value is not None
