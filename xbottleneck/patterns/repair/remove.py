@@ -97,8 +97,7 @@ class Removal:
         for cue in (one.cue for one in self._targets if one.cue and one.cue.needs_subject):
             if not self._pixels.has_subject:
                 raise UsageError(f"The {cue.name} cannot be swapped with no subject. {notes[0]}")
-        self._regions = Regions(self._reader, audit.dictionary, self._pixels)
-        self._regions.look_for(self._targets)
+        self._regions = Regions(self._reader, audit.dictionary, self._pixels, self._targets)
 
     @property
     def _repaired_classes(self) -> list[int]:
@@ -178,10 +177,10 @@ class Removal:
         """Refitting changes decisions even if there is nothing to mend, so that is tested first."""
         pairing, kept = Pairing(self._parts.learnt, self._classes, self._scores), []
         for target in self._targets:
-            test = self._test(target, pairing, 1 if target.is_shown else 2 * lessons.TESTED)
             if target.is_shown:
                 kept.append(target)
                 continue
+            test = self._test(target, pairing, 2 * lessons.TESTED)
             if test is None:
                 raise DataError(f"Too few images here have {self._title(target)} to remove it.")
             (found,) = self._experiment([test]).run([test], False)

@@ -43,14 +43,12 @@ class Target:
 class Regions:
     """Where some patterns lie in an image, by the audited model's features."""
 
-    def __init__(self, reader: CellReader, dictionary: Dictionary, pixels: Pixels) -> None:
+    def __init__(
+        self, reader: CellReader, dictionary: Dictionary, pixels: Pixels, targets: Sequence[Target]
+    ) -> None:
         self._reader, self._dictionary, self._pixels = reader, dictionary, pixels
         self._nearest: dict[int, Tensor] = {}
-        self._classes: list[int] = []
-
-    def look_for(self, targets: Sequence[Target]) -> None:
         self._classes = [t.class_index or 0 for t in targets if t.patterns]
-        self._nearest.clear()
 
     def _read(self, images: Tensor) -> Tensor:
         """B×classes×places: the id of each class's pattern that is there, or -1."""
