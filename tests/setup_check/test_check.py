@@ -244,7 +244,7 @@ def test_setups_that_fit_alike_but_decide_differently_are_refused(tmp_path):
             values[:, 16:48] = middle
             save_plainly(values, tmp_path / name / f"{at}.png")
     declared = xb.declare(Brightness(), input_size=32, preprocessing={"mean": 0.5, "std": 0.5})
-    with pytest.raises(xb.SetupError, match="(?s)equally well.*--resize center.*--resize squash"):
+    with pytest.raises(xb.SetupError, match="(?s)ruled out.*--resize center.*--resize squash"):
         xb.evaluate(declared, tmp_path)
     assert accuracy(xb.declare(declared, preprocessing=PLAIN | {"mean": 0.5}), tmp_path) > 0.75
 

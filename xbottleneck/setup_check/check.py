@@ -344,8 +344,8 @@ class Check:
             )
         if found.rival is not None and found.is_tie:
             raise SetupError(
-                "The images do not show how the model was trained. These two fit them about "
-                f"equally well, yet differ in {found.disagreement:.0%} of their decisions:\n"
+                "The images do not show how the model was trained. Neither of these can be "
+                f"ruled out, yet they differ in {found.disagreement:.0%} of their decisions:\n"
                 f"  {self._text(found.best)}\n  {self._text(found.rival)}\n{_FLAGS} {_INSIST}"
             )
 

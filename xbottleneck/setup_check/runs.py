@@ -136,6 +136,14 @@ class Space:
         for one in self._next_sizes(start, 1, 1):
             yield from self.along("resize", one, False)
 
+    def wider(self, start: Candidate) -> list[Candidate]:
+        """The usual resizes that cut less off the sides."""
+        kept = {
+            one: cast(Preprocessing, one.pipeline).crop_pct
+            for one in self.along("resize", start, False)
+        }
+        return [one for one in kept if kept[one] > kept[start]]
+
     def random_crops(self, start: Candidate) -> Iterator[Candidate]:
         """Training on random crops leaves the statistics of a larger size than the model's own."""
         for one in self._next_sizes(start, 2, 0):

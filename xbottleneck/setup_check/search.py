@@ -195,7 +195,11 @@ class Search:
             if not any(one.random_crop for one in left):
                 return self._choose(first, left, has_memory)
             self._descend(min(self._usual([first, *self._tried]), key=self._loss), self._loss)
-        return self._choose(first, self._race(first, [*self._tried], by_batch_norm=False), False)
+        left = self._race(first, [*self._tried], by_batch_norm=False)
+        # A crop that cuts a shortcut off lowers the loss too, so the loss cannot vouch for a crop.
+        wider = self._space.wider((self._usual(left) or left)[0]) if self._space else []
+        left = self._runs.run(list(dict.fromkeys(left + wider)), self._rows[: SAMPLES[0]])
+        return self._choose(first, left, False)
 
     def _race(
         self, first: Candidate, left: list[Candidate], by_batch_norm: bool
