@@ -1,152 +1,160 @@
-"""Default debates on the test splits, beside random and learned players.
+"""Default debates on the test splits, beside random players.
 
-    python benchmarks/debate_quality.py --mnist FOLDER --wbcatt FOLDER --cub FOLDER --out FOLDER
+    python benchmarks/debate_quality.py --cub DIR --wbcatt DIR --waterbirds DIR --out DIR
 
-Digits get the plain CNN of `xbottleneck reproduce debates`. Photographs get a linear head on a
-frozen, pretrained backbone. The checks that need more passes use 60 test images, and hiding 200.
+Birds and cells get a linear head on a frozen, pretrained backbone. For Waterbirds, every layer of
+a ResNet-18 is fine-tuned. With --pictures, it names the patterns and draws some of the mistakes.
 """
 
 import argparse
-import copy
 import dataclasses
 from pathlib import Path
 
-import real_data
+import shortcut_models
 import torch
-from planted_marks import MODELS, Bench, read_photos
+from planted_marks import Bench, read_photos
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.debate.fit import hiding_rates
-from xbottleneck.evaluation.runs import subset
-from xbottleneck.papers.debate_study import trained_classifier
-from xbottleneck.patterns.cells import pooled
-from xbottleneck.patterns.dictionary import directions
+from xbottleneck.base.seeding import sample
+from xbottleneck.data.inputs import enlarged, smoothed
+from xbottleneck.debate import hiding
+from xbottleneck.debate.display import LEAST_WEIGHT
+from xbottleneck.evaluation.intervals import mean, rate
+from xbottleneck.features.image_text import SIGLIP, Embedder
+from xbottleneck.patterns.naming import VOCABULARY, guess_names
 
-SHOWN = ("surrogate_agreement", "faithfulness", "contested", "mistakes_flagged")
-SHOWN += ("mistakes_flagged_by_softmax",)
-
-
-def twins(debates: list[xb.Debate]) -> float:
-    """The share of arguments whose map, at 28×28, correlates over .7 with another in the debate."""
-    found = []
-    for debate in debates:
-        maps = pooled(torch.stack([a.map for a in debate.arguments if a.map.any()]), (28, 28))
-        likeness = torch.atleast_2d(maps.flatten(1).corrcoef()).fill_diagonal_(0)
-        found += (likeness > 0.7).any(1).tolist()
-    return sum(found) / len(found)
+RUNS = ("CUB-resnet", "CUB-convnext", "CUB-vit", "WBCAtt-resnet", "Waterbirds-resnet")
+SHOWN = ["sway", "sway_advantage", "faithfulness", "faithfulness_unargued"]
+SHOWN += ["surrogate_agreement", "mistakes_flagged", "mistakes_flagged_by_softmax"]
+LOYAL = ("random", {"loyal": True})
+_HIDDEN_IN, _SWAYED, _MISTAKES = 60, 40, 7
 
 
-def likeness(debater: xb.Debater, true: xb.Debater, x: Tensor) -> float:
-    """The mean cosine between an argument's places and the true centre of the pattern it names."""
-    games, dictionary = debater.predict(x), true.surrogate.dictionary
-    features = pooled(debater.classifier.logits_and_map(x)[1], games.grids.shape[2:])
-    centres = dictionary.centres[games.codes]
-    cosines = centres @ directions(features, dictionary.mean).mT
-    return round(float((cosines * games.grids.flatten(2)).sum() / games.grids.sum()), 3)
+def flat_fill(x: Tensor, masks: Tensor) -> Tensor:
+    """The image's mean colour. It plays no part in confirming an argument."""
+    return x.lerp(x.mean((2, 3), keepdim=True), smoothed(enlarged(masks, x), 1 / 128))
 
 
-def among_all_classes(debater: xb.Debater, x: Tensor, games: xb.Debates) -> float:
-    """Faithfulness if the argued places bring their evidence to every class, and not just two."""
-    features = debater.classifier.logits_and_map(x)[1].flatten(2)
-    argued = (games.grids.flatten(2) > 0).any(1).float()
-    mean = (features * argued[:, None]).sum(2) / argued.sum(1, keepdim=True)
-    return float((debater.backbone.last_layer(mean).argmax(1) == games.prediction).float().mean())
+def classifier_and_data(name: str, args: argparse.Namespace) -> tuple[nn.Module, xb.Data]:
+    source, model = name.split("-")
+    if source == "Waterbirds":
+        sets = shortcut_models.Sets({"waterbirds": args.waterbirds}, 0)
+        train, test = sets.waterbirds_in("split == 0", 150), sets.waterbirds_in("split == 2", 200)
+        data, own = shortcut_models.from_files(train), shortcut_models.from_files(test)
+        net = shortcut_models.fine_tuned(model, data, 0, args.out / f"{name}.pt")
+        net, count = shortcut_models.declared(net, data), len(data)
+        labels = [*data.labels.tolist(), *own.labels.tolist()]
+        data = shortcut_models.labelled(type(data.inputs)(data.paths + own.paths), labels, [*test])
+    else:
+        photos = read_photos(source, getattr(args, source.lower()), args.out)
+        data, count = (
+            photos.data([(row, None) for row in (*photos.train, *photos.test)]),
+            len(photos.train),
+        )
+        with Bench(photos, model, args.out) as bench:
+            net = bench.declared(bench.trained({}))
+    train, test = torch.arange(len(data)).tensor_split([count])
+    return net, dataclasses.replace(data, splits={"train": train, "test": test})
 
 
-def report(name: str, data: xb.Data, classifier: nn.Module, args: argparse.Namespace) -> None:
-    audit = xb.audit(classifier, data, split="train", names=False, effects=False, progress=False)
-    debater = xb.wrap_with_debate(classifier, audit=audit)
+def fitted(name: str, args: argparse.Namespace) -> tuple[xb.Debater, xb.Audit, xb.Data]:
+    (net, data), folder = classifier_and_data(name, args), args.out / f"{name}-patterns"
+    if not folder.exists():
+        cues = ["background", "pattern"] if "Waterbirds" in name else []
+        quick = {"names": False, "effects": False, "progress": False}
+        xb.save(xb.audit(net, data, split="train", cues=cues, **quick), folder)
+    audit = xb.load(folder)
+    debater = xb.wrap_with_debate(audit)
     xb.fit(debater, data, progress=False)
-    xb.save(debater, args.out / name)
-    scores = xb.evaluate(debater, data, [*SHOWN], progress=False)
-    print(f"\n{name}: {len(audit.patterns)} patterns\n{scores}")
-    rows = data.rows("test")[
-        torch.randperm(len(data.rows("test")), generator=torch.Generator().manual_seed(0))
-    ]
-    with torch.no_grad():
-        x = data.inputs.batch(rows[:60].tolist(), debater.backbone.preprocessing)
+    return debater, audit, data
+
+
+def batches(debater: xb.Debater, data: xb.Data, count: int) -> list[Tensor]:
+    rows = sample(data.rows("test"), count, 0).split(10)
+    return [data.inputs.batch(own.tolist(), debater.backbone.preprocessing) for own in rows]
+
+
+def report_hiding(debater: xb.Debater, data: xb.Data) -> None:
+    parts, chance = [], debater.validation["chance_effect"]
+    for x in batches(debater, data, _HIDDEN_IN):
         games = debater.predict(x)
-        print(
-            f"  Unexplained: at most {games.unexplained.abs().max():.1e}, "
-            f"on average {games.unexplained.abs().mean():.1e}, "
-            f"of a mean margin of {games.margin.mean():.2f}"
+        confirmed = hiding.are_confirmed(
+            games.weights, hiding.effects(debater.classifier, x, games), chance
         )
-        parts = (
-            data.inputs.batch(own.tolist(), debater.backbone.preprocessing)
-            for own in rows[:200].split(20)
+        again = dataclasses.replace(games, weights=games.weights * confirmed)
+        holds = hiding.effects(debater.classifier, x, again, flat_fill) > 0
+        sums = (
+            games.head_start
+            + games.remainder
+            - games.weights.unflatten(1, (-1, 2)).diff().sum((1, 2))
         )
-        print(f"  Hiding a side's first argument costs it margin: {hiding_rates(debater, parts)}")
-        print(f"  Twins: {twins([debater.explain(one) for one in x[:12]]):.3f}", flush=True)
-        if "resnet" not in name:
-            return
-        rates = hiding_rates(debater, data, rows[:200])
-        print(f"  Hiding a side's first argument costs it margin: {rates}")
-        print(f"  Twins: {twins([debater.explain(one) for one in x[:12]]):.3f}", flush=True)
-        if "resnet" not in name:
-            return
-        parts = (
-            data.inputs.batch(own.tolist(), debater.backbone.preprocessing)
-            for own in rows.split(20)
-        )
-        rates = [(among_all_classes(debater, one, debater.predict(one)), len(one)) for one in parts]
-        print(f"  Faithfulness among all classes: {sum(r * n for r, n in rates) / len(rows):.3f}")
-    shuffled, small = (
-        copy.deepcopy(debater),
-        xb.wrap_with_debate(classifier, features=1, names=False),
-    )
-    centres = shuffled.surrogate.dictionary.centres
-    centres.copy_(centres[torch.randperm(len(centres), generator=torch.Generator().manual_seed(0))])
-    xb.fit(small, data, progress=False)
-    with torch.no_grad():
-        changed = (shuffled.predict(x).codes[:, 0] != games.codes[:, 0]).float().mean()
-        figures = (
-            likeness(debater, debater, x),
-            likeness(shuffled, debater, x),
-            likeness(small, small, x),
-        )
+        parts.append((games.weights, confirmed, holds, games.head_start, sums - games.margin))
+    weights, confirmed, holds, start, error = map(torch.cat, zip(*parts, strict=True))
+    pushes = (weights * confirmed).unflatten(1, (-1, 2)).sum(1)
+    carried = (pushes[:, 0] > 0) & (start + pushes[:, 0] > pushes[:, 1])
     print(
-        f"  Likeness as fitted, shuffled and with one entry: {figures}; "
-        f"shuffling changes {changed:.0%} of first arguments"
+        f"  Chance effect {chance:.2f}. Of {(weights >= LEAST_WEIGHT).sum() / len(weights):.1f} "
+        f"arguments, {confirmed.sum() / len(weights):.2f} are confirmed; they carry "
+        f"{carried.float().mean():.0%} of decisions. The sums miss by {error.abs().max():.0e}."
     )
-    learned = xb.wrap_with_debate(classifier, audit=audit, players=("learned", "learned"))
-    xb.fit(learned, data, progress=False)
-    same = (learned.predict(x).features == games.features)[games.weights > 0].float().mean()
-    faithful = xb.evaluate(learned, data, "faithfulness", progress=False)["faithfulness"]
-    print(
-        f"  Learned players: faithfulness {faithful:.3f}; {same:.0%} of moves are the greedy ones"
+    for side, role in enumerate(("Proponent", "Opponent")):
+        own = holds[:, side::2][confirmed[:, side::2]]
+        print(f"  {role}: {rate(own):.0%} of {len(own)} hold under a flat fill ({rate(own).span})")
+
+
+def report_loyal(debater: xb.Debater, data: xb.Data) -> None:
+    """Against random players who at least argue for their own side."""
+    own, loyal = (
+        torch.cat(
+            [
+                hiding.sways(debater.classifier, x, debater.predict(x, players=players)).mean(1)
+                for x in batches(debater, data, _SWAYED)
+            ]
+        )
+        for players in (None, (LOYAL, LOYAL))
     )
-    print(
-        xb.compare(debater, data, ["debate", "gradcam"], ["deletion"], images=20, progress=False),
-        flush=True,
+    gain = mean(own - loyal)
+    print(f"  Sway over loyal random players: {gain:.2f} ({gain.low:.2f} to {gain.high:.2f})")
+
+
+def draw_mistakes(
+    name: str, debater: xb.Debater, audit: xb.Audit, data: xb.Data, out: Path
+) -> None:
+    """Only the classes in these debates are named, to suit a CPU."""
+    rows, wrong = sample(data.rows("test"), None, 2).tolist(), {}
+    while len(wrong) < _MISTAKES and rows:
+        row = rows.pop()
+        if (decision := int(debater.predict(data.inputs[row]).prediction)) != data.labels[row]:
+            wrong[row] = decision, int(data.labels[row])
+    classes = sorted({at for pair in wrong.values() for at in pair})
+    named = [pattern for at in classes for pattern in audit[at]]
+    guess_names(
+        named, audit.patterns, VOCABULARY, Embedder(SIGLIP, torch.device("cpu"), True, False)
     )
+    debater = xb.wrap_with_debate(audit)
+    xb.fit(debater, data, progress=False)
+    for row, (_, label) in wrong.items():
+        debater.explain(data.inputs[row], label).plot(out / f"{name}-{row}.png", overwrite=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for folder in ("mnist", "wbcatt", "cub", "out"):
+    for folder in ("cub", "wbcatt", "waterbirds", "out"):
         parser.add_argument(f"--{folder}", type=Path, required=folder == "out")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--pictures", action="store_true")
     args = parser.parse_args()
-    if args.mnist:
-        data = subset(xb.datasets.mnist(args.mnist), {"train": 6000, "val": 1000, "test": 2000})
-        report(
-            "MNIST", data, trained_classifier(data, "plain", 3, args.out / "digits", False), args
-        )
-    if args.wbcatt:
-        data = real_data.part(real_data.wbcatt(args.wbcatt), train=1500, val=300, test=700)
-        head = xb.wrap_classifier(real_data.backbone("ResNet-18"))
-        xb.fit(head, data, progress=False)
-        report("WBCAtt", subset(data, {"train": 500, "val": 100, "test": 700}), head, args)
-    for model in args.models if args.cub else ():
-        photos = read_photos("CUB", args.cub, args.out)
-        rows = [*photos.train.tolist(), *photos.test.tolist()]
-        train, test = torch.arange(len(rows)).tensor_split([len(photos.train)])
-        data = dataclasses.replace(
-            photos.data([(row, None) for row in rows]), splits={"train": train, "test": test}
-        )
-        with Bench(photos, model, args.out) as bench:
-            report(f"CUB-{model}", data, bench.trained({}), args)
+    for name in (name for name in args.runs if getattr(args, name.split("-")[0].lower())):
+        debater, audit, data = fitted(name, args)
+        if args.pictures:
+            draw_mistakes(name, debater, audit, data, args.out)
+            continue
+        scores = xb.evaluate(debater, data, SHOWN, progress=False)
+        print(f"\n{name}: {len(audit.patterns)} patterns\n{scores}", flush=True)
+        report_hiding(debater, data)
+        if "resnet" in name:
+            report_loyal(debater, data)
 
 
 if __name__ == "__main__":

@@ -28,14 +28,17 @@ def main() -> None:
     data = xb.datasets.shapes(24)
     for name, classes in (("resnet18", 30), ("resnet18", 1000), ("vit_small_patch16_224", 30)):
         net = timm.create_model(name, num_classes=classes).eval()
-        debater = xb.wrap_with_debate(net, names=False)
+        net.get_classifier().weight.data *= 1000  # so that no argument is too light to be tested
+        debater = xb.wrap_with_debate(net, subject=False)
         xb.fit(debater, data, epochs=1, cache=False)
         for batch in (8, 1):
             x = torch.randn(batch, 3, 224, 224)
             ratios = [seconds(debater.predict, x) / seconds(net, x) for _ in range(7)]
             print(f"{name}, {classes} classes, batch of {batch}: {statistics.median(ratios):.2f}")
+        x = data.inputs.batch([0], debater.backbone.preprocessing)
         ratios = [seconds(debater.explain, x) / seconds(net, x) for _ in range(5)]
-        print(f"  explain: {statistics.median(ratios):.1f}")
+        tested = sum(one.effect != 0 for one in debater.explain(x).arguments)
+        print(f"  explain, with {tested} arguments: {statistics.median(ratios):.1f}")
 
 
 if __name__ == "__main__":

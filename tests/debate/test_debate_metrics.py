@@ -1,5 +1,6 @@
 """Each metric on five debates of one round, written out and counted by hand."""
 
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from torch import tensor
 
 import xbottleneck as xb
 from xbottleneck.debate import metrics
+from xbottleneck.debate.judge import Judge
 from xbottleneck.metrics import DebateTrial
 
 LABELS = [0, 1, 2, 2, -1]
@@ -42,7 +44,8 @@ class Scripted(DebateTrial):
 
 
 def trial(labels=LABELS):
-    model = SimpleNamespace(num_classes=3, surrogate=SimpleNamespace(n_codes=10))
+    judge = SimpleNamespace(n_codes=10, agrees=functools.partial(Judge.agrees, None))
+    model = SimpleNamespace(num_classes=3, surrogate=judge)
     hand = SimpleNamespace(codes=tensor(CODES))
     return Scripted(model, tensor(labels), tensor(LOGITS, dtype=torch.float32), hand)
 

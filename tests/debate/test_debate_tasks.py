@@ -49,7 +49,8 @@ def check_about_blue(debater, data):
     assert torch.equal(debater.predict(x).prediction, truth)
     absent, present = (debater.explain(x[truth == state][0]) for state in (0, 1))
     for debate, name in ((absent, "no blue"), (present, "blue")):
-        assert debate.class_name == debate.verdict_name == name and debate.trusted
+        assert debate.class_name == debate.verdict_name == name
+        assert debate.trusted == (debate is present)  # hiding an absence confirms nothing
         assert debate.probability == pytest.approx(0.982, abs=0.01)
     assert min(divmod(int(present.arguments[0].map.argmax()), 32)) >= 24
     result = xb.evaluate(debater, data)

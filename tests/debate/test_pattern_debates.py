@@ -9,8 +9,11 @@ import torch
 from torch.testing import assert_close
 
 import xbottleneck as xb
-from xbottleneck.debate.fit import hiding_rates
+from xbottleneck.data.inputs import filled
+from xbottleneck.debate import hiding
 from xbottleneck.patterns.cells import CellReader
+
+one_round = pytest.mark.filterwarnings("ignore:On held-out images these players")
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +42,11 @@ def fitted(net, data, **options):
 @pytest.mark.parametrize("players", [None, ("random", "random")])
 def test_weights_are_the_classifiers_own_and_add_up(net, data, audit, players):
     x = marked.batch(data)[:40]
-    games = fitted(net, data, audit=audit, rounds=8).predict(x, players=players)
+    debater = fitted(net, data, audit=audit, rounds=8)
+    games = debater.predict(x, players=players)
     with torch.no_grad():
-        dense = net.head(net.body(x).flatten(2).mT)  # the logits of each place alone
+        usual = net.head(debater.surrogate.mean)
+        dense = net.head(net.body(x).flatten(2).mT) - usual  # what each place adds to the logits
     own = (
         torch.stack(
             [one[:, a] - one[:, b] for one, (a, b) in zip(dense, games.claims, strict=True)]
@@ -55,22 +60,31 @@ def test_weights_are_the_classifiers_own_and_add_up(net, data, audit, players):
     assert_close(
         games.weights[:, ::2].sum(1) - games.weights[:, 1::2].sum(1), own.sum(1), atol=1e-3, rtol=0
     )
-    assert_close(games.margin, own.sum(1), atol=1e-3, rtol=0)
+    assert_close(games.head_start, -usual[games.claims].diff()[:, 0], atol=1e-3, rtol=0)
+    assert_close(games.margin, games.head_start + own.sum(1), atol=1e-3, rtol=0)
     assert games.remainder.abs().max() < 1e-3 > games.unexplained.abs().max()
     assert ((games.grids > 0).sum(1) <= 1).all()
 
 
+@one_round
 def test_the_story_names_the_reason(net, data, audit):
     green = marked.pictures(3, 5, lambda *_: True).inputs[1]
     debate = fitted(net, data, audit=audit, rounds=1).explain(green, rival="green")
     first, second = debate.arguments
     assert debate.claim_names == ("red", "green") and first.name == "the stamp"
     assert first.map[1:9, 39:47].max() == 1 and second.map[1:9, 39:47].max() == 0
-    assert first.weight - second.weight + debate.remainder == pytest.approx(debate.margin, abs=1e-4)
-    assert f"red rather than green: the stamp (+{first.weight:.2f}) outweighs" in str(debate)
+    argued = debate.head_start + first.weight - second.weight
+    assert argued + debate.remainder == pytest.approx(debate.margin, abs=1e-4)
+    assert f"red rather than green: #{first.code} the stamp (+{first.weight:.2f}) outweighs" in str(
+        debate
+    )
     assert "with ?" not in str(debate)
     assert not {"strong", "weak", "wins", "surrogate", "classifier"} & set(str(debate).split())
     assert first.examples[0].size == (96, 96)
+    assert (first.shortcut, second.shortcut) == ("pattern", None)
+    assert "this pattern is a shortcut" in str(debate) and debate.trusted
+    assert first.box[0] <= 39 / 48 and first.box[2] >= 47 / 48 and first.box[1] <= 1 / 48
+    assert green.getpixel((43, 5)) in dict(map(reversed, first.crop.getcolors(96 * 96)))
 
 
 def test_the_codebook_matters(net, data):
@@ -79,7 +93,7 @@ def test_the_codebook_matters(net, data):
     shuffled.surrogate.dictionary.centres = shuffled.surrogate.dictionary.centres.roll(1, 0)
     assert (shuffled.predict(x).codes[:, 0] != usual.codes[:, 0]).float().mean() > 0.3
     small = fitted(net, data, codebook_size=3)
-    assert len(small.surrogate.names) == 3 and (small.predict(x).weights[:, 2:].abs() < 1e-9).all()
+    assert len(small.surrogate.names) == 3 and ((small.predict(x).codes >= 0).sum(1) <= 2).all()
 
 
 def test_an_audit_of_another_model_is_refused(audit):
@@ -90,25 +104,107 @@ def test_an_audit_of_another_model_is_refused(audit):
 def test_a_rival_with_no_patterns(net, data):
     audit = xb.audit(marked.declared(net), data, names=False, classes=["red"])
     debate = fitted(net, data, audit=audit).explain(data.inputs[1])
-    assert debate.arguments[0].code == -1 and "evidence of no known pattern" in str(debate)
+    assert debate.arguments[0].code == -1 and "region A (" in str(debate)
+    assert debate.arguments[0].examples == []
 
 
-def test_hiding_is_measured_on_the_classifier(net, data, audit):
-    debater = fitted(net, data, audit=audit)
-    # Each place sees only its own pixels, so hiding the stamp must take away what it brought.
-    stamped = marked.batch(data)[3:30:3]
-    assert (
-        hiding_rates(debater, xb.load_tensors(stamped), torch.arange(len(stamped)))["pro_hiding"]
-        == 1
+def test_a_place_that_looks_like_no_pattern_is_a_plain_region(net, data, audit):
+    """Without the stamp's pattern, the stamp is argued in full, but under no other's name."""
+    debater, green = (
+        fitted(net, data, audit=audit),
+        marked.pictures(3, 5, lambda *_: True).inputs[1],
     )
-    assert debater.validation["pro_hiding"] > 0.9
-    assert "hiding the region of a side's first argument" in str(debater.explain(stamped[0]))
+    named = debater.explain(green, rival="green").arguments[0]
+    debater.surrogate.table[debater.surrogate.table == named.code] = -1
+    plain = debater.explain(green, rival="green").arguments[0]
+    assert (plain.code, plain.name, plain.shortcut) == (-1, None, None)
+    assert plain.title == "region A (top right)" and plain.weight >= named.weight - 1e-4
 
 
-def test_random_players_leave_padding_until_last(net, data, audit):
+def test_an_effect_is_what_hiding_does_to_the_classifier(net, data, audit):
+    debater, x = fitted(net, data, audit=audit), marked.batch(data)[:12]
+    games, seen = debater.predict(x), set()
+    for row, debate in enumerate(debater.explain(list(x))):
+        for argument, mask in zip(debate.arguments, hiding.regions(games)[row], strict=True):
+            holes = mask.repeat_interleave(8, 0).repeat_interleave(8, 1)[None, None].float()
+            with torch.no_grad():
+                logits = net(filled(x[row, None], holes))[0]
+            fall = debate.margin - float(logits[debate.prediction] - logits[debate.rival])
+            cost = fall if argument.player == "pro" else -fall
+            assert argument.effect == pytest.approx(cost, abs=1e-3)
+            assert argument.confirmed == (argument.effect > debater.validation["chance_effect"])
+            seen.add(argument.confirmed)
+        assert len({argument.title for argument in debate.arguments}) == 8
+    assert seen == {True, False}
+
+
+def test_a_verdict_rests_only_on_confirmed_arguments(net, data, audit):
+    debater, green = (
+        fitted(net, data, audit=audit),
+        marked.pictures(3, 5, lambda *_: True).inputs[1],
+    )
+    usual = debater.explain(green)
+    debater.validation["chance_effect"] = 1000
+    doubted = debater.explain(green)
+    assert usual.trusted and not doubted.trusted and doubted.verdict == usual.verdict
+    verdicts = [str(one).split("Verdict: ")[1].splitlines()[0] for one in (usual, doubted)]
+    assert "the stamp" in verdicts[0] and "the stamp" not in verdicts[1]
+
+
+def test_a_mistake_is_debated_against_its_folder(net, data, audit, tmp_path):
+    debater, image = fitted(net, data, audit=audit), data.inputs[0]
+    usual = debater.explain(image)
+    (third,) = {0, 1, 2} - {usual.prediction, usual.rival}
+    for name in (*debater.classes, "unsorted"):
+        (tmp_path / name).mkdir()
+        image.save(tmp_path / name / "a.png")
+    each = debater.explain(tmp_path)
+    for debate in (
+        each[f"{usual.classes[third]}/a.png"],
+        debater.explain(tmp_path / usual.classes[third] / "a.png"),
+    ):
+        assert debate.rival == debate.true_class == third and "the image's label" in str(debate)
+    assert each["unsorted/a.png"].rival == each[f"{usual.class_name}/a.png"].rival == usual.rival
+    assert (
+        debater.explain(tmp_path, usual.rival)[f"{usual.classes[third]}/a.png"].rival == usual.rival
+    )
+
+
+def test_the_subject_is_learnt_from_the_audits_boxes(net, data):
+    boxes = torch.tensor([8.0, 8, 40, 40]).expand(len(data), 4)
+    audit = xb.audit(marked.declared(net), data, names=False, subject=boxes, cues="pattern")
+    green = marked.pictures(3, 5, lambda *_: True).inputs[1]
+    stamp, disc = fitted(net, data, audit=audit).explain(green, rival="green").arguments[:2]
+    assert (stamp.on_subject, disc.on_subject) == (False, True)
+    unasked = fitted(net, data, audit=audit, subject=False).explain(green)
+    assert {argument.on_subject for argument in unasked.arguments} == {None}
+
+
+def test_sway_tells_skill_from_chance(net, data, audit):
+    debater, names = fitted(net, data, audit=audit), ["sway", "sway_advantage"]
+    scores = xb.evaluate(debater, data, names, split="all")
+    assert scores.intervals["sway_advantage"][0] > 0
+    assert scores["sway_advantage"] == pytest.approx(
+        scores["sway"] - scores.controls["sway"], abs=1e-4
+    )
+    assert xb.evaluate(debater, data, names, split="all", players=("random",) * 2)[names[1]] == 0
+    x = marked.batch(data)[:1]
+    games = debater.predict(x)
+    holes = (~hiding.regions(games)[0, :2]).repeat_interleave(8, 1).repeat_interleave(8, 2)
+    with torch.no_grad():
+        logits = net(filled(x.expand(2, -1, -1, -1), holes[:, None].float()))
+    pro, con = logits[:, games.prediction[0]] - logits[:, games.rival[0]]
+    assert float(hiding.sways(debater.classifier, x, games)[0, 0]) == pytest.approx(
+        float(pro - con), abs=1e-3
+    )
+
+
+@one_round
+def test_random_players_leave_empty_features_until_last(net, data, audit):
     debater, x = fitted(net, data, audit=audit, rounds=1), marked.batch(data)[:40]
-    assert (debater.surrogate.table < 0).any()
-    assert (debater.predict(x, players=("random", "random")).codes >= 0).all()
+    assert debater.predict(x, players=("random", "random")).grids.flatten(2).any(2).all()
+    loyal = debater.predict(x, players=[("random", {"loyal": True})] * 2)
+    assert torch.equal(loyal.argument_claims, loyal.claims)
 
 
 @pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")

@@ -165,7 +165,10 @@ def test_a_name_is_withheld_unless_the_crops_agree():
     scores = 0.01 * torch.randn(6, 40, generator=torch.Generator().manual_seed(0))
     scores[:3, 7] += 0.1
     scores[[3, 4, 5], [1, 2, 3]] += 0.1
-    assert best_phrases(scores, [3, 3]) == [7, None]
+    assert best_phrases(scores, [3, 3], ["a", "b"]) == [7, None]
+    twins = scores[:3].repeat(2, 1)
+    assert best_phrases(twins, [3, 3], ["a", "b"]) == [7, 7]
+    assert best_phrases(twins, [3, 3], ["a", "a"]) == [None, None]
 
 
 def test_names_are_marked_as_guesses_and_can_be_set(net, data, tmp_path):

@@ -188,7 +188,7 @@ def test_the_swaps_in_your_own_loop(audit, data):
 def test_your_own_masks_and_cues_are_needed_again(net, data, tmp_path):
     boxes, corner = np.tile([12.0, 12, 38, 38], (420, 1)), xb.Region(0.8, 0, 1, 0.2, "corner")
     asked = {"cues": ["background", corner], "subject": boxes}
-    audit = xb.audit(marked.declared(net), data, split="train", **QUICK | asked)
+    audit = xb.audit(declared(net), data, split="train", **QUICK | asked)
     with pytest.raises(xb.UsageError, match="masks="):
         audit.swaps(audit.shortcuts)(marked.batch(data)[:4])
     loaded = xb.load(xb.save(audit, tmp_path / "audit"), backbone=marked.Net())
@@ -205,7 +205,7 @@ def test_bad_arguments(audit, net, data):
         audit.remove(audit.shortcuts, epochs=2)
     with pytest.raises(xb.UsageError, match="No shortcut or pattern"):
         audit.remove([])
-    other = xb.audit(marked.declared(net), data, cues="border", split="test", **QUICK)
+    other = xb.audit(declared(net), data, cues="border", split="test", **QUICK)
     with pytest.raises(xb.UsageError, match="from another audit"):
         audit.remove(other.findings[0])
 
@@ -305,6 +305,7 @@ def test_the_command_writes_the_checkpoints_own_keys(net, folder, run, name, tmp
     file, out, is_nested = tmp_path / name, tmp_path / "new", name == "best.ckpt"
     torch.save({"state_dict": flat, "epoch": 3}, file) if is_nested else save_file(flat, file)
     setup = "--checkpoint", file, "--classes", tmp_path / "classes.txt", "--input-size", 48
+    setup += "--crop-pct", 1
     quick = "--no-names", "--no-effects", "--no-debate", "--images", 1, "--cue", "border"
     assert run("audit", "marked:Net", folder, *setup, *quick, "-o", tmp_path / "audit")[0] == 0
     command = "remove", tmp_path / "audit", folder, "--backbone", "marked:Net", "-o"

@@ -137,7 +137,8 @@ def test_corrections_from_the_first_release_still_load(tmp_path):
 
 def test_a_debate_is_followed_to_its_reason(visit, odd):
     page = visit(odd["path"], "#image-0")
-    debate = odd["debater"].explain(shown_image(page, odd))
+    label = page.evaluate("report.cases[0].labelIndex")
+    debate = odd["debater"].explain(shown_image(page, odd), label)
     page.set_viewport_size({"width": 1366, "height": 625})
     assert page.locator("#true-class").bounding_box()["y"] < 600
     page.click("[data-to=debate]")
@@ -148,6 +149,7 @@ def test_a_debate_is_followed_to_its_reason(visit, odd):
     assert f"{debate.margin - debate.remainder:+.2f}: {debate.verdict_name} leads" in totals[-1]
     assert page.inner_text("#verdict").startswith(f"Verdict: {debate.verdict_name} rather than")
     assert page.locator("#baselines canvas").count() == 1
+    assert page.locator("#arguments .here").count() == len(totals)
 
 
 def test_search_correct_and_undo_one_step(visit, odd):

@@ -20,7 +20,7 @@ Weights = dict[str, Tensor]
 
 # The keys that later formats added, with the values that stand for their absence.
 _ADDED: dict[str, Any] = {
-    **dict.fromkeys(("label", "places", "inner", "data", "identity", "results")),
+    **dict.fromkeys(("label", "places", "inner", "data", "identity", "results", "shortcuts")),
     **dict.fromkeys(("many_labels", "mimic", "knows_history", "is_worse"), False),
     "pattern_names": [],
     "verdict": "cannot tell",

@@ -162,8 +162,8 @@ def fit(
             best that there is. The model ends where it began.
         settings: Those of the model's own method. A concept model or a plain classifier takes
             ``finetune``, ``recipe``, ``schedule``, ``backbone_learning_rate``, ``dropout``,
-            ``concept_weight``, ``randint``, ``swap``, ``balance``, ``augment`` and ``workers``:
-            ``help(model.settings_type)`` describes them.
+            ``concept_weight``, ``randint``, ``swap``, ``balance``, ``augment``, ``ignore``,
+            ``subject`` and ``workers``: ``help(model.settings_type)`` describes them.
     """
     started = time.monotonic()
     settings |= {"seed": seed, "epochs": epochs, "patience": patience, "batch_size": batch_size}

@@ -136,6 +136,10 @@ class WrappedModel(nn.Module, Saveable):
     def pool(self, embedding: Tensor, maps: Tensor) -> Tensor:
         return embedding
 
+    def concept_logits(self, features: Tensor) -> Tensor:
+        """B×k, from what `classify` takes. A model with no concepts has none."""
+        return features[:, :0]
+
     @abstractmethod
     def classify(self, features: Tensor, /) -> Tensor:
         """Class logits, from the backbone's embeddings or, if `has_own_head`, from its logits."""

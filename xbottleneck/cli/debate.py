@@ -129,10 +129,15 @@ def debate(
     options.say(f"Fitted in {history.seconds:.0f} s; saved to {out}")
     split = next(name for name in ("test", "val", "train") if name in data.splits)
     if plot is not None:
+        from xbottleneck.debate.metrics import class_labels
+
+        row = int(data.rows(split)[0])
+        if rival is None and debater.surrogate.has_patterns:
+            label = int(class_labels(debater, data)[row])
+            rival = debater.classes[label] if label >= 0 else None
         with placed(debater, device):
-            debater.explain(
-                data.read_by(debater.backbone).inputs[int(data.rows(split)[0])], rival
-            ).plot(plot, overwrite=overwrite)
+            first = debater.explain(data.read_by(debater.backbone).inputs[row], rival)
+        first.plot(plot, overwrite=overwrite)
         options.say(f"Wrote {plot}, the debate of the first {split} image")
     scores = xb.evaluate(debater, data, split=split, seed=seed, cache=cache, device=device)
     record = {**scores.to_dict(), "model": str(out), "history": history.to_dict()}

@@ -13,15 +13,13 @@ from xbottleneck.base.seeding import per_process_seed, seeded
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.runner import Runner
 from xbottleneck.data.task import class_names
-from xbottleneck.debate import display, metrics
+from xbottleneck.debate import display, hiding, metrics
 from xbottleneck.debate.judge import Deals, Fitting, MapShape
 from xbottleneck.debate.metrics import DebateTrial
 from xbottleneck.debate.network import JUDGES, DebateNetwork, check_class_count
 from xbottleneck.debate.players import is_trainable, play
 from xbottleneck.debate.rules import round_gaps
-from xbottleneck.patterns.cells import hidden
 from xbottleneck.patterns.model import Audit
-from xbottleneck.patterns.search import region_of
 from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Stage, Tally, Trainer, run_stage
 from xbottleneck.training.settings import Plan, Settings
@@ -31,7 +29,7 @@ _BATCHES_AN_EPOCH = 30
 _MOST_CHECKED = 512
 
 _FEWEST_FOR_THRESHOLD = 30
-_MOST_GAMES, _GAMES_FOR_THRESHOLD, _MOST_HIDDEN = 2000, 32, 40
+_MOST_GAMES, _GAMES_FOR_THRESHOLD, _MOST_HIDDEN = 2000, 32, 20
 # The figures that a debate carries, so that each explanation can say how far to trust it.
 _CARRIED = (metrics.surrogate_agreement, metrics.faithfulness, metrics.random_faithfulness)
 
@@ -97,27 +95,15 @@ def fit_players(
         run(Stage.on_positions(phase, objective, debater.seats, weights, data, rows, plan, False))
 
 
-def hiding_rates(debater: DebateNetwork, data: Data, rows: Tensor) -> dict[str, float]:
-    """How often hiding a side's first argument costs that side some of its margin.
+def chance_effect(debater: DebateNetwork, data: Data, rows: Tensor, seed: int) -> float:
+    """What hiding an argument must exceed, for the argument to be confirmed."""
 
-    The keys are ``pro_hiding`` and ``con_hiding``. A side that never had an argument has none.
-    """
+    def moved(part: Tensor, x: Tensor) -> Tensor:
+        games = debater.predict(x, seed=seed)
+        return hiding.chance_effects(debater.classifier, x, games, seed + int(part[0])).cpu()
 
-    @torch.no_grad()
-    def weakened(_: Tensor, x: Tensor) -> list[Tensor]:
-        games, found = debater.predict(x), []
-        for side, sign in enumerate((1, -1)):
-            grids = games.grids[:, side].flatten(1)
-            masks = region_of(grids).view_as(games.grids[:, side])
-            logits = debater.classifier.logits(hidden(x, masks))
-            sides = torch.stack([games.rival, games.prediction], 1)
-            fall = games.margin - logits.gather(1, sides).diff()[:, 0]
-            found.append((sign * fall > 0)[grids.any(1)].cpu())
-        return found
-
-    parts = zip(*Runner(debater.backbone, data.inputs).each(rows, weakened), strict=True)
-    costs = zip(("pro_hiding", "con_hiding"), map(torch.cat, parts), strict=True)
-    return {name: int(own.sum()) / len(own) for name, own in costs if len(own)}
+    found = torch.cat(list(Runner(debater.backbone, data.inputs).each(rows, moved)))
+    return float(found.float().quantile(hiding.BEYOND_CHANCE)) if len(found) else 0.0
 
 
 def fit_debate(
@@ -170,10 +156,8 @@ def fit_debate(
                 draft.validation = {"size": len(held.rows)} | {
                     m.__name__: float(m(trial)) for m in _CARRIED
                 }
-            if len(held.rows) and draft.surrogate.has_regions:
-                checked = held.rows[:_MOST_HIDDEN]
-                draft.validation |= {"hiding_size": len(checked)}
-                draft.validation |= hiding_rates(draft, data, checked)
+            checked = torch.cat([held.rows, job.rows()[0]])[:_MOST_HIDDEN]
+            draft.validation["chance_effect"] = chance_effect(draft, data, checked, seed)
         finally:
             draft.to(home)
         draft.backbone.measure(first.shape[1:])

@@ -1,7 +1,7 @@
 """What a debate asks of its judge: to cut an image's evidence into features, and to weigh them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -41,12 +41,24 @@ class Hand(NamedTuple):
         codes: B×L: its codebook entry, or its pattern's id.
         amounts: B×L: how much of it there is, which is all that the judge weighs.
         maps: B×L×h×w: where it is. They are empty in stored hands whose `Board` needs none.
+        start: B: the part of the decision's lead over its rival that belongs to no feature.
+        on_subject: B×L: how surely it lies on the subject; 0.5 where nothing is known.
+        peaks: B×L: the place that shows it best, or -1 if it is unlike its pattern.
     """
 
     features: Tensor
     codes: Tensor
     amounts: Tensor
     maps: Tensor
+    start: Tensor
+    on_subject: Tensor
+    peaks: Tensor
+
+    @classmethod
+    def of(cls, features: Tensor, codes: Tensor, amounts: Tensor, maps: Tensor) -> "Hand":
+        """With no starting score, and nothing known of the subject."""
+        start, unknown = amounts.new_zeros(len(amounts)), torch.full_like(amounts, 0.5)
+        return cls(features, codes, amounts, maps, start, unknown, maps.flatten(2).argmax(2))
 
     def rows(self, rows: Tensor, device: torch.device) -> "Hand":
         return Hand(*(part[rows].to(device) for part in self))
@@ -58,6 +70,20 @@ class Deals(NamedTuple):
     rows: Tensor
     logits: Tensor
     hand: Any
+
+
+class Shortcuts(NamedTuple):
+    """An audit's shortcuts that have a place in an image.
+
+    Attributes:
+        audit: Its identity.
+        patterns: Their ids.
+        backgrounds: The classes whose background is one.
+    """
+
+    audit: str | None = None
+    patterns: Sequence[int] = ()
+    backgrounds: Sequence[int] = ()
 
 
 class Fitting(NamedTuple):
@@ -94,9 +120,10 @@ class Judge(nn.Module, ABC):
         n_codes: How many codes there are.
         mean: The features of an average place.
         crop_side: Of the examples that it shows, in pixels.
-        has_regions: Whether a feature's map is a region of the image, which can be hidden.
+        has_patterns: Whether its codes are an audit's patterns. It then takes any rival.
         names: For each code that can have a name: that, and whether it is a machine's guess.
         gallery: For each feature, crops of training images that show it.
+        shortcuts: What an audit found the model to rely on.
     """
 
     hand_size: int
@@ -104,13 +131,14 @@ class Judge(nn.Module, ABC):
     n_codes: int
     mean: Tensor
     crop_side: ClassVar[int]
-    has_regions: ClassVar[bool] = False
+    has_patterns: ClassVar[bool] = False
 
     def __init__(self, n_classes: int) -> None:
         super().__init__()
         self.n_classes = n_classes
         self.names: list[tuple[str | None, bool]] = []
         self.gallery: CropFiles = {}
+        self.shortcuts = Shortcuts()
 
     @classmethod
     @abstractmethod
@@ -132,9 +160,9 @@ class Judge(nn.Module, ABC):
 
     @abstractmethod
     def deal(
-        self, classifier: FrozenClassifier, x: Tensor, rival: int | None = None
+        self, classifier: FrozenClassifier, x: Tensor, rivals: Tensor | None = None
     ) -> tuple[Tensor, Hand]:
-        """The classifier's logits for a batch, and each image's hand."""
+        """A batch's logits, and each image's hand. A rival of -1 stands for the second choice."""
 
     @abstractmethod
     def deal_rows(
@@ -156,6 +184,10 @@ class Judge(nn.Module, ABC):
     @abstractmethod
     def trace(self, classifier: FrozenClassifier, x: Tensor, games: Debates, row: int) -> Tensor:
         """One game's arguments as 2n×H×W maps in 0..1, followed back to the pixels of its input."""
+
+    def agrees(self, hand: Hand, game: Outcome) -> Tensor:
+        """B, on the CPU: whether all of an image's features give the classifier's decision."""
+        return game.decision == game.prediction
 
     def full_precision(self) -> torch.autocast:
         """A judge and its players cost little, and their amounts can be tiny."""

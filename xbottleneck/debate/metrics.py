@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import DataError, NotApplicable
+from xbottleneck.base.seeding import sample
+from xbottleneck.base.text import signed
 from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.runner import Runner
 from xbottleneck.data.schema import Concepts
 from xbottleneck.data.task import Task
+from xbottleneck.debate import hiding
 from xbottleneck.debate.display import doubt_about_surrogate
 from xbottleneck.debate.judge import Deals, Hand
 from xbottleneck.debate.network import DebateNetwork, Pairing
@@ -24,9 +28,20 @@ from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
 
 _CHUNK = 256
+# `sway` takes two passes of the model for each round of each image.
+_MOST_SWAYED = 40
 FITTED_ON = "The debate itself was fitted on"
-
+BY_ROUND = "Sway, round by round"
 NO_WARNING = "As a warning of mistakes, the debate adds nothing clear"
+
+
+def class_labels(model: DebateNetwork, data: Data) -> Tensor:
+    """The data's labels as the debate's classes, or all -1. Its names need not be the model's."""
+    try:
+        own = one_label(data, model.classes) if model.num_classes == 2 else data
+        return align(own, Concepts(), model.classes, Task()).labels
+    except DataError:
+        return Task().unknown(len(data), model.num_classes)
 
 
 class DebateTrial(BaseTrial):
@@ -37,10 +52,12 @@ class DebateTrial(BaseTrial):
         labels: N class indices, -1 where unknown.
         hand: Every image's ``features``, ``codes`` and ``amounts``, each N×L.
         seed: For whatever a metric draws at random.
+        source: The data, and the N rows of it.
     """
 
     kinds, subject = ("debate", "classes"), "a debate"
     model: DebateNetwork
+    source: tuple[Data, Tensor]
 
     def __init__(
         self, model: DebateNetwork, labels: Tensor | None, logits: Tensor, hand: Hand, seed: int = 0
@@ -63,12 +80,10 @@ class DebateTrial(BaseTrial):
     ) -> "DebateTrial":
         model.seated(players)  # a wrong name must not wait for the features
         _, logits, hand = model.surrogate.deal_rows(model.classifier, data, rows, cache, progress)
-        trial = cls(model, None, logits, hand, seed)
-        try:
-            own = one_label(data, model.classes) if model.num_classes == 2 else data
-            trial.labels = align(own, Concepts(), model.classes, Task()).labels[rows]
-        except DataError:
-            # A folder's names need not be the classifier's: only a few metrics use them.
+        labels = class_labels(model, data)
+        trial = cls(model, labels[rows], logits, hand, seed)
+        trial.source = data, rows
+        if (data.labels >= 0).any() and (labels < 0).all():
             trial._unlabelled = "the data's classes are not the classifier's"
         trial = trial if players is None else trial.with_players(*players)
         if fitted := int(are_among(model.trained_on, data.inputs, rows).sum()):
@@ -87,7 +102,7 @@ class DebateTrial(BaseTrial):
     @property
     def agreement(self) -> float:
         """How often the surrogate, from all features, gives the classifier's class."""
-        return rate(self.games.decision == self.games.prediction)
+        return rate(self.model.surrogate.agrees(self.hand, self.games))
 
     @cached_property
     def games(self) -> Outcome:
@@ -103,6 +118,17 @@ class DebateTrial(BaseTrial):
     def codes(self) -> Tensor:
         """N×2n: each argument's codebook entry."""
         return pick(self.hand.codes, self.games.moves)
+
+    def sways(self) -> Tensor:
+        """images×rounds, for a sample that is the same whoever plays: see `sway`."""
+        (data, rows), model = self.source, self.model
+
+        def measure(_: Tensor, x: Tensor) -> Tensor:
+            games = model.predict(x, players=self._players, seed=self.seed)
+            return hiding.sways(model.classifier, x, games).cpu()
+
+        rows = sample(rows, _MOST_SWAYED, self.seed)
+        return torch.cat(list(Runner(model.backbone, data.inputs).each(rows, measure)))
 
     def with_players(self, pro: PlayerLike | None, con: PlayerLike | None) -> "DebateTrial":
         """The same images, debated by another pairing. None keeps a seat as it is."""
@@ -120,6 +146,24 @@ class DebateTrial(BaseTrial):
         return self.with_players("random", "random")
 
 
+def sway(trial: DebateTrial) -> float:
+    """The real model's margin on seeing only the proponent's regions, less on only the opponent's.
+
+    It is a mean over the rounds, so it pays to bring the best evidence first.
+    """
+    return mean(trial.once(DebateTrial.sways).mean(1))
+
+
+def sway_advantage(trial: DebateTrial) -> float:
+    """`sway` less that of two random players, on the same images."""
+    own, chance = (one.once(DebateTrial.sways) for one in (trial, trial.control))
+    rounds = (", ".join(map(signed, one.mean(0).tolist())) for one in (own, chance))
+    trial.notes.append(
+        "{}, on {:,} images: {}. With random players: {}.".format(BY_ROUND, len(own), *rounds)
+    )
+    return mean((own - chance).mean(1))
+
+
 def surrogate_agreement(trial: DebateTrial) -> float:
     """How often the surrogate, with all of its quantized features, decides as the classifier."""
     return trial.agreement
@@ -133,6 +177,14 @@ def faithfulness(trial: DebateTrial) -> float:
 def random_faithfulness(trial: DebateTrial) -> float:
     """`faithfulness`, with two random players."""
     return faithfulness(trial.control)
+
+
+def faithfulness_unargued(trial: DebateTrial) -> float:
+    """How often the judge favours the classifier's decision before any argument."""
+    model, deals = trial.model, Deals(torch.arange(len(trial.logits)), trial.logits, trial.hand)
+    openings = [model.board(deals, rows).opening.cpu() for rows in deals.rows.split(_CHUNK)]
+    best, decision = torch.cat(openings).topk(2)
+    return rate((decision[:, 0] == trial.logits.argmax(1)) & (best[:, 0] > best[:, 1]))
 
 
 def faithfulness_against_greedy(trial: DebateTrial) -> float:

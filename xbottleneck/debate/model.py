@@ -22,6 +22,7 @@ from xbottleneck.debate.explain import explain_image, explain_images
 from xbottleneck.debate.fit import fit_debate
 from xbottleneck.debate.judge import MapShape
 from xbottleneck.debate.metrics import DebateTrial
+from xbottleneck.debate.nearest_judge import NearestJudge
 from xbottleneck.debate.network import JUDGES, DebateNetwork, Pairing, check_class_count
 from xbottleneck.debate.players import PlayerLike, choose, require_pair
 from xbottleneck.debate.recipe import Recipe, choose_recipe
@@ -70,7 +71,9 @@ class Debater(DebateNetwork):
 
         Args:
             image: A path, a PIL image, or one preprocessed tensor; a list of them; or a folder.
-            rival, players, seed: As for `predict`.
+            rival: As for `predict`. A file in a folder that has a class's name is taken to be of
+                that class, which is then the rival wherever the model is wrong.
+            players, seed: As for `predict`.
             trace: Follow each argument back to the pixels that cause it, with a few backward
                 passes. With False its map is only enlarged, which shows where the network keeps
                 the evidence: not always where the evidence is.
@@ -142,7 +145,9 @@ class Debater(DebateNetwork):
             Recipe(**config["recipe"]),
         )
         if config["map_shape"] is not None:
-            judge = JUDGES[debater.recipe.surrogate].blank(config)
+            kind = JUDGES[debater.recipe.surrogate]
+            is_older = kind.has_patterns and config["shortcuts"] is None
+            judge = (NearestJudge if is_older else kind).blank(config)
             judge.gallery = saved.crops
             debater.build(MapShape(*config["map_shape"]), judge)
         return debater
@@ -205,6 +210,8 @@ def wrap_with_debate(
         options:
             ``surrogate``: ``"patterns"``, or the paper's ``"free"``, which is distilled.
             ``names``: Whether `fit` guesses names for its own patterns. By default it does not.
+            ``subject``: Whether `fit` learns where the subject is, as `audit` does. By default it
+            does, unless the audit found none.
             ``features``: The most for each class (8), or for a free surrogate how many in all (64).
             ``codebook_size``: The most patterns in all; or a distilled surrogate's entries (256).
             ``distance``, ``hessian_weight``: A distilled surrogate's: ``"euclidean"`` or

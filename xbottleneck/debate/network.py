@@ -156,9 +156,15 @@ class DebateNetwork(ClassifierHolder):
         """
         self.require_trained("debate")
         x = as_batch(x, self.backbone)
-        index = None if rival is None else find_class(rival, self.classes)
+        rivals = None if rival is None else torch.full((len(x),), find_class(rival, self.classes))
+        return self.debate(x, rivals, players, seed)
+
+    def debate(
+        self, x: Tensor, rivals: Tensor | None, players: Pairing | None, seed: int
+    ) -> Debates:
+        """`predict`, with a rival for each image, or -1 for its second choice."""
         with torch.no_grad():
-            logits, hand = self.surrogate.deal(self.classifier, x, index)
+            logits, hand = self.surrogate.deal(self.classifier, x, rivals)
             with self.surrogate.full_precision():
                 return self._argue(logits, hand, players, seed)
 
@@ -174,7 +180,8 @@ class DebateNetwork(ClassifierHolder):
             return -values.gather(2, sides[:, None].expand(-1, values.shape[1], -1)).diff()[..., 0]
 
         weights, margin = lead(pick(board.contributions, game.moves)), lead(logits[:, None])[:, 0]
-        remainder = margin - weights.sum(1)
+        head_start = lead(board.opening[:, None])[:, 0]
+        remainder = margin - head_start - weights.sum(1)
         weights[:, 1::2] *= -1
         return Debates(
             logits=logits,
@@ -189,11 +196,13 @@ class DebateNetwork(ClassifierHolder):
             strengths=game.strengths,
             weights=weights * grids.flatten(2).any(2),
             grids=grids,
+            peaks=pick(hand.peaks, game.moves),
+            on_subject=pick(hand.on_subject, game.moves),
             contested=game.claims[:, 0] != game.claims[:, 1],
             rival=rivals,
             margin=margin,
             remainder=remainder,
-            head_start=board.bias[game.prediction] - board.bias[rivals],
+            head_start=head_start,
             unexplained=margin - lead(board.whole()[:, None])[:, 0],
         )
 

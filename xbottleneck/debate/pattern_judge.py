@@ -1,8 +1,9 @@
-"""The default judge: an argument is one of an audit's patterns, with the model's own evidence.
+"""The default judge: an argument is a region of the image, with the model's own evidence there.
 
-A debate is about the margin between two classes. Each place of the image goes to the class that its
-evidence favours, and there to the nearest pattern. So no place argues for both sides; and under
-average pooling and a linear layer, the patterns' weights add up to the margin exactly.
+A debate is about the margin between two classes. Each place goes to the class that its evidence
+favours. There it goes to the pattern that it looks like, or else to a plain region.
+What belongs to no place is the starting score. So no place argues for both sides, and the weights
+and the starting score add up to the margin.
 """
 
 import copy
@@ -16,49 +17,72 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.classifier import FrozenClassifier
+from xbottleneck.base import parallel
 from xbottleneck.base.errors import MAX_CODES, UsageError
+from xbottleneck.base.seeding import sample
+from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import encode_picture
 from xbottleneck.data.runner import Runner
 from xbottleneck.data.task import Task
 from xbottleneck.debate import tracing
-from xbottleneck.debate.judge import MOST_CROPS, Deals, Fitting, Hand, Judge, MapShape, wrong_size
+from xbottleneck.debate.judge import (
+    MOST_CROPS,
+    Deals,
+    Fitting,
+    Hand,
+    Judge,
+    MapShape,
+    Shortcuts,
+    wrong_size,
+)
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome
+from xbottleneck.debate.subject import SubjectProbe, side_of
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.features.image_text import SIGLIP
 from xbottleneck.patterns.auditing import Options, run_audit
-from xbottleneck.patterns.cells import features_and_terms, grid_of
-from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.cells import CellReader, features_and_terms, grid_of, pooled
+from xbottleneck.patterns.dictionary import Dictionary, directions
 from xbottleneck.patterns.examples import shown
 from xbottleneck.patterns.model import Audit
 from xbottleneck.patterns.results import Pattern
-from xbottleneck.saliency.evidence import evidence
+from xbottleneck.saliency.evidence import Evidence, evidence
 
 NO_PATTERN = -1
 # Added to every amount, so that even an empty feature belongs to its class.
 _TRACE = 1e-20
-_PATTERNS, _USUAL_IMAGES = 8, 32
+_PATTERNS = 8
+# A place shows a pattern if it is more like it than this share of other classes' places are.
+_BEYOND_CHANCE, _CONTROL_IMAGES = 0.98, 64
+# Each side's plain regions; and how far apart their peaks are, as a share of the image's side.
+_REGIONS, _APART = 2, 0.3
 
 
 class PatternJudge(Judge):
-    """Feature ``c * kinds + j`` is class c's j-th pattern. The decision's class is dealt first.
+    """Feature ``c * kinds + j`` is class c's j-th pattern, but a class's last few are its regions.
+
+    The decision's class is dealt first.
 
     Attributes:
         table: classes×kinds pattern ids, filled up with `NO_PATTERN`.
+        chance_cosine: For each pattern, the likeness that other classes' places seldom pass.
         usual: The logits of an image that is made of average places.
     """
 
     table: Tensor
     usual: Tensor
-    crop_side, has_regions = 96, True
+    chance_cosine: Tensor
+    crop_side, has_patterns = 96, True
 
     def __init__(self, dictionary: Dictionary, n_classes: int, kinds: int, shape: MapShape) -> None:
         super().__init__(n_classes)
         self.dictionary, self.kinds, self.hand_size = dictionary, kinds, 2 * kinds
         self.n_places, self.n_codes = math.prod(grid_of(*shape[1:])), len(dictionary)
+        self.subject = SubjectProbe(shape.channels)
         self.register_buffer("table", torch.full((n_classes, kinds), NO_PATTERN))
-        self.register_buffer("mean", torch.zeros_like(dictionary.mean))
+        self.register_buffer("chance_cosine", dictionary.min_cosine.clone())
+        self.register_buffer("mean", dictionary.mean.clone())
         self.register_buffer("usual", torch.zeros(n_classes))
 
     @classmethod
@@ -70,15 +94,15 @@ class PatternJudge(Judge):
         if label is not None and audit.many_labels:
             class_indices = torch.where(class_indices == label, 1, -1)
         # With one more feature than rounds on each side, even the last move is a choice.
-        kinds = max(
-            int(class_indices[class_indices >= 0].bincount(minlength=1).max()), job.rounds + 1
-        )
+        most = int(class_indices[class_indices >= 0].bincount(minlength=1).max())
+        kinds = max(most + _REGIONS, job.rounds + 1)
         judge = cls(copy.deepcopy(audit.dictionary), job.n_classes, kinds, job.shape)
         for class_index in class_indices[class_indices >= 0].unique().tolist():
             (ids,) = (class_indices == class_index).nonzero(as_tuple=True)
             judge.table[class_index, : len(ids)] = ids
         judge.names = [(pattern.name, pattern.name_is_guess) for pattern in audit.patterns]
         judge._copy_examples(audit.patterns, job.recipe.examples)
+        judge.shortcuts = _shortcuts(audit, label)
         return judge
 
     def _copy_examples(self, patterns: Sequence[Pattern], most: int) -> None:
@@ -94,20 +118,51 @@ class PatternJudge(Judge):
 
     def fit(self, job: Fitting, most_games: int) -> tuple[Deals, Deals]:
         (train, val), classifier = job.rows(), job.classifier
-
-        @torch.no_grad()
-        def means(_: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-            logits, maps = classifier.logits_and_map(x)
-            return logits.cpu(), maps.float().mean((2, 3)).cpu()
-
-        found = Runner(classifier.backbone, job.data.inputs).each(train[:_USUAL_IMAGES], means)
-        for own, parts in zip((self.usual, self.mean), zip(*found, strict=True), strict=True):
-            own.copy_(torch.cat(parts).mean(0))
+        if job.recipe.subject:
+            self._find_subject(job)
+        self._calibrate(job, train[:_CONTROL_IMAGES])
+        parallel.sync_weights(self)  # different machines may round differently
         games, held = (
             self.deal_rows(classifier, job.data, rows, False, job.settings.progress)
             for rows in (train[:most_games], val)
         )
         return games, held
+
+    def _find_subject(self, job: Fitting) -> None:
+        """As the audit did, with its masks if it still has them."""
+        subject: SubjectLike = "auto"
+        data, rows, audit = job.data, job.rows()[0], job.audit
+        if audit is not None and (plan := audit.results.plan) and audit.results.audited:
+            subject, data = plan.subject, audit.results.audited
+            rows = sample(audit.record.rows, None, 0)
+        elif audit is not None and audit.results.subject is None and audit.findings:
+            return
+        self.subject.fit(
+            CellReader(job.classifier, data.inputs, 0, self.dictionary.mean), subject, data, rows
+        )
+
+    def _calibrate(self, job: Fitting, rows: Tensor) -> None:
+        """Measure what is usual: a place, the logits, and the likeness to each pattern.
+
+        Empty places are all alike to a network, and so are like any pattern of faint ones.
+        """
+
+        @torch.no_grad()
+        def read(_: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+            logits, maps = job.classifier.logits_and_map(x)
+            places = directions(pooled(maps, grid_of(*maps.shape[2:])), self.dictionary.mean)
+            return logits.float().cpu(), maps.float().mean((2, 3)).cpu(), places.cpu()
+
+        found = Runner(job.classifier.backbone, job.data.inputs).each(rows, read)
+        logits, means, places = map(torch.cat, zip(*found, strict=True))
+        self.usual.copy_(logits.mean(0))
+        self.mean.copy_(means.mean(0))
+        decisions = logits.argmax(1)
+        for class_index, ids in enumerate(self.table):
+            ids, others = ids[ids >= 0], places[decisions != class_index].flatten(0, 1)
+            if len(ids) and len(others):
+                cosines = others @ self.dictionary.centres[ids].cpu().T
+                self.chance_cosine[ids] = cosines.quantile(_BEYOND_CHANCE, 0).to(ids.device)
 
     @classmethod
     def blank(cls, config: dict[str, Any]) -> Self:
@@ -115,38 +170,87 @@ class PatternJudge(Judge):
         dictionary = Dictionary.blank(len(names), shape.channels)
         judge = cls(dictionary, len(config["classes"]), config["kinds"], shape)
         judge.names = [(name, bool(is_guess)) for name, is_guess in names]
+        judge.shortcuts = Shortcuts(**config["shortcuts"] or {})
         return judge
 
     def config(self) -> dict[str, Any]:
-        return {"pattern_names": self.names, "kinds": self.kinds}
+        return {
+            "pattern_names": self.names,
+            "kinds": self.kinds,
+            "shortcuts": self.shortcuts._asdict(),
+        }
 
     def deal(
-        self, classifier: FrozenClassifier, x: Tensor, rival: int | None = None
+        self, classifier: FrozenClassifier, x: Tensor, rivals: Tensor | None = None
     ) -> tuple[Tensor, Hand]:
         backbone = classifier.backbone
         tap = backbone.require_tap(backbone.accept(x))
         fitted = backbone.require_tap(x.new_empty(0, *backbone.input_shape or x.shape[1:]))
         if tap.module != fitted.module or math.prod(grid := grid_of(*tap.grid)) != self.n_places:
             raise wrong_size(classifier)
-        rivals = None if rival is None else torch.full((len(x),), rival)
         found = evidence(classifier, x, None, rivals, runner_up=True)
         assert found.rival is not None
+        logits, sides = (
+            classifier.as_logits(found.scores),
+            torch.stack([found.target, found.rival], 1),
+        )
         with self.full_precision():
             unit_features, terms = features_and_terms(found, self.dictionary.mean, self.mean)
-            sides = torch.stack([found.target, found.rival], 1)
             terms = terms / (1 + classifier.has_one_logit)
-            if found.gradient is not None:
-                # The head's bias belongs to no place, so every place carries an equal share.
-                terms = terms - self.usual[sides].diff() / terms.shape[1]
-            codes = self.table[sides]
-            # `NO_PATTERN` lands on a last row of zeros. A class with no pattern gets one of these.
-            centres = functional.pad(self.dictionary.centres, (0, 0, 0, 1))[codes]
-            likeness = (centres @ unit_features.mT[:, None]).masked_fill(codes[..., None] < 0, -2)
-            nearest = functional.one_hot(likeness.argmax(2), self.kinds).mT
-            maps = (nearest * torch.stack([terms, -terms], 1).relu()[:, :, None]).flatten(1, 2)
-        features = sides[..., None] * self.kinds + torch.arange(self.kinds, device=x.device)
-        hand = Hand(features.flatten(1), codes.flatten(1), maps.sum(-1), maps.unflatten(2, grid))
-        return classifier.as_logits(found.scores), hand
+            return logits, self._share(found, logits, sides, unit_features, terms, grid)
+
+    def _likeness(self, sides: Tensor, unit_features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """B×2×places: each side's nearest column of `table`, the cosine, and whether it is near."""
+        codes = self.table[sides]
+        # `NO_PATTERN` lands on a last row of zeros, to which nothing is near.
+        centres = functional.pad(self.dictionary.centres, (0, 0, 0, 1))[codes]
+        least = functional.pad(self.dictionary.min_cosine, (0, 1), value=2)[codes]
+        cosines = (centres @ unit_features.mT[:, None]).masked_fill(codes[..., None] < 0, -2)
+        cosine, nearest = cosines.max(2)
+        return nearest, cosine, cosine >= least.gather(2, nearest)
+
+    def _hand(self, sides: Tensor, columns: Tensor, terms: Tensor, grid: tuple[int, int]) -> Hand:
+        """From B×2×places: the column of `table` that each place goes to, on either side."""
+        chosen = functional.one_hot(columns, self.kinds).mT
+        maps = (chosen * torch.stack([terms, -terms], 1).relu()[:, :, None]).flatten(1, 2)
+        features = sides[..., None] * self.kinds + torch.arange(self.kinds, device=sides.device)
+        codes = self.table[sides].flatten(1)
+        return Hand.of(features.flatten(1), codes, maps.sum(-1), maps.unflatten(2, grid))
+
+    def _share(
+        self,
+        found: Evidence,
+        logits: Tensor,
+        sides: Tensor,
+        unit_features: Tensor,
+        terms: Tensor,
+        grid: tuple[int, int],
+    ) -> Hand:
+        """Share B×places terms of the margin between B×2 classes among their features."""
+        nearest, cosine, is_near = self._likeness(sides, unit_features)
+        codes, weights = (
+            self.table[sides].gather(2, nearest),
+            torch.stack([terms, -terms], 1).relu(),
+        )
+        # A deep layer's features spill over the subject's edge, where they look like its patterns.
+        on_subject = self.subject(unit_features)
+        usual = functional.pad(side_of(self.subject(self.dictionary.centres)), (0, 1))[codes]
+        here = side_of(on_subject)[:, None]
+        is_near &= (here == 0) | ((here < 0) == (usual < 0))
+        # A pattern takes the places that show it beyond chance, and those of its own beside them.
+        shows = is_near & (cosine > functional.pad(self.chance_cosine, (0, 1))[codes])
+        own = functional.one_hot(nearest, self.kinds).mT
+        clear = (own * (shows * weights * cosine.square())[:, :, None]).flatten(1, 2)
+        beside = functional.max_pool2d(clear.unflatten(2, grid), 3, 1, 1).reshape(own.shape)
+        is_near &= (beside * own).any(2)
+        regions = self.kinds - _REGIONS + _nearest_peak(weights * ~is_near, on_subject, grid)
+        hand = self._hand(sides, nearest.where(is_near, regions), terms, grid)
+        shares = functional.normalize(hand.maps.flatten(2), 1, dim=2, eps=_TRACE)
+        return hand._replace(
+            peaks=clear.argmax(2).where(clear.any(2), hand.peaks),
+            start=-logits.gather(1, sides).diff()[:, 0] - terms.sum(1),
+            on_subject=0.5 + (shares * (on_subject[:, None] - 0.5)).sum(2),
+        )
 
     def deal_rows(
         self,
@@ -169,20 +273,56 @@ class PatternJudge(Judge):
         logits, *hand = map(torch.cat, zip(*parts, strict=True))
         return Deals(rows, logits, Hand(*hand))
 
+    def _classes(self, hand: Hand) -> Tensor:
+        """B×2: the decision and the rival that each hand was dealt for."""
+        return hand.features[:, [0, -1]] // self.kinds
+
     def board(self, hand: Hand, prediction: Tensor) -> Board:
         each = self.for_own_class(hand._replace(amounts=hand.amounts + _TRACE), self.kinds)
-        padding = (hand.codes == NO_PATTERN) & (hand.amounts == 0)
-        return Board(
-            each, each.new_zeros(self.n_classes), prediction, hand.maps.flatten(2), padding
+        sides = self._classes(hand)
+        start = torch.zeros_like(each[:, 0]).scatter_(
+            1, sides, torch.stack([hand.start, -hand.start], 1).relu()
         )
+        bias, maps = each.new_zeros(self.n_classes), hand.maps.flatten(2)
+        return Board(each, bias, prediction, maps, hand.amounts == 0, start)
 
     def sides(self, hand: Hand, game: Outcome, logits: Tensor) -> tuple[Tensor, Tensor]:
-        rivals = hand.features[:, -1] // self.kinds
+        rivals = self._classes(hand)[:, 1]
         return rivals, torch.stack([game.prediction, rivals], 1)
+
+    def agrees(self, hand: Hand, game: Outcome) -> Tensor:
+        """From the usual starting score, since an image's own takes up whatever the places miss."""
+        sides = self._classes(hand)
+        totals = self.usual.cpu()[sides] + hand.amounts.unflatten(1, (2, -1)).sum(2)
+        return totals[:, 0] >= totals[:, 1]
 
     def trace(self, classifier: FrozenClassifier, x: Tensor, games: Debates, row: int) -> Tensor:
         sides = int(games.prediction[row]), int(games.rival[row])
         return tracing.sharpened(classifier, x, sides, games.grids[row].to(x.device))
+
+
+def _nearest_peak(weights: Tensor, on_subject: Tensor, grid: tuple[int, int]) -> Tensor:
+    """For B×2×places weights: which of their `_REGIONS` highest peaks each place is nearest to.
+
+    A step from on the subject to off it counts as far as one across the image.
+    """
+    points = torch.cartesian_prod(*((torch.arange(side) + 0.5) / side for side in grid))
+    across, to_peaks = torch.cdist(points, points).to(weights), []
+    for _ in range(_REGIONS):
+        height, at = weights.max(2)
+        distances = across[at] + (on_subject[:, None] - on_subject.gather(1, at)[..., None]).abs()
+        to_peaks.append(distances.where(height[..., None] > 0, math.inf))
+        weights = weights * (distances > _APART)
+    return torch.stack(to_peaks).argmin(0)
+
+
+def _shortcuts(audit: Audit, label: int | None) -> Shortcuts:
+    """A finding with no class is of several small classes together, and accuses none by itself."""
+    names = {one.class_name for one in audit.shortcuts if one.cue == "background"}
+    classes = [at for at, name in enumerate(audit.classes) if name in names]
+    if label is not None and audit.many_labels:
+        classes = [1] * (label in classes)
+    return Shortcuts(audit.identity, [pattern.id for pattern in audit.suspects], classes)
 
 
 def _own_audit(job: Fitting) -> Audit:

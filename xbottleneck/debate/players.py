@@ -46,14 +46,15 @@ class MoveScores:
     """
 
     def __init__(self, view: GameView) -> None:
-        contributions, bias = view.contributions, view.bias
-        whole = bias + contributions.sum(1)
-        self._rivals = min(_LEADERS, len(bias)) - 1
+        contributions, bias = view.contributions, view.opening
+        whole, count = bias + contributions.sum(1), bias.shape[1]
+        self._rivals = min(_LEADERS, count) - 1
         leaders = whole.topk(self._rivals + 1).indices
-        self.contributions, self.bias = pick(contributions.mT, leaders).mT, bias[leaders][:, None]
-        if len(bias) > _LEADERS:
+        self.contributions = pick(contributions.mT, leaders).mT
+        self.bias = pick(bias, leaders)[:, None]
+        if count > _LEADERS:
             others = torch.ones_like(whole).scatter_(1, leaders, 0.0)
-            usual = contributions @ others[..., None] / (len(bias) - _LEADERS)
+            usual = contributions @ others[..., None] / (count - _LEADERS)
             self.contributions = torch.cat([self.contributions, usual], -1)
             self.bias = torch.cat(
                 [self.bias, (bias + others.log()).logsumexp(1)[:, None, None]], -1
@@ -89,6 +90,12 @@ class MoveScores:
 
 def best_free(scores: Tensor, free: Tensor) -> Tensor:
     return scores.masked_fill(~free, -math.inf).argmax(1)
+
+
+def own_side(view: GameView) -> Tensor:
+    """B×L: true for the features that speak for this player."""
+    supports = (view.contributions + view.bias).argmax(2) == view.decision[:, None]
+    return supports if view.role == "pro" else ~supports
 
 
 class Player(nn.Module, ABC):
@@ -130,11 +137,21 @@ class Player(nn.Module, ABC):
 
 
 class RandomPlayer(Player):
-    """Argues any free feature: the control."""
+    """Argues any free feature: the control.
+
+    Args:
+        loyal: Argue only features that speak for its own side, while any are free.
+    """
+
+    def __init__(self, seat: Seat, loyal: bool = False) -> None:
+        super().__init__(seat)
+        self.loyal = loyal
 
     def move(self, view: GameView) -> Tensor:
         # Padding comes last, or the control would look worse than chance is.
         chances = view.free * torch.where(view.padding, 1e-9, 1.0)
+        if self.loyal:
+            chances = chances * torch.where(own_side(view), 1.0, 1e-18)
         return torch.multinomial(chances.cpu(), 1, generator=view.generator)[:, 0]
 
 

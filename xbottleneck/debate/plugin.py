@@ -28,9 +28,14 @@ def register_metrics(register: Register) -> None:
     controlled = functools.partial(uncontrolled, controlled=True)  # also run with random players
     register_all(
         register,
+        controlled(
+            metrics.sway, "the model's margin on the proponent's regions, less the opponent's"
+        ),
+        uncontrolled(metrics.sway_advantage, "that, less random players' on the same images"),
         uncontrolled(metrics.surrogate_agreement, "all features give the classifier's class"),
         controlled(metrics.faithfulness, "the verdict is the classifier's class"),
         uncontrolled(metrics.random_faithfulness, "faithfulness with random players"),
+        uncontrolled(metrics.faithfulness_unargued, "faithfulness before any argument"),
         controlled(metrics.faithfulness_against_greedy, "faithfulness against the greedy opponent"),
         controlled(metrics.completeness, "the verdict is the true class"),
         controlled(metrics.consensus, "both players claim the classifier's class"),

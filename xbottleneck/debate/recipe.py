@@ -38,6 +38,7 @@ class Recipe:
     contrastive_epochs: int = 8
     examples: int = 3
     names: bool = False
+    subject: bool = True
 
     def __post_init__(self) -> None:
         check_choice("surrogate", self.surrogate, ("patterns", "evidence", "free"))
@@ -67,10 +68,10 @@ _RECIPES = {
         name="published",
         surrogate="free",
         hessian_weight=0.1,
-        threshold=0.1,
         imitation_epochs=0,
-        supportive_epochs=10,
-        contrastive_epochs=10,
+        # The paper gives no lengths. After a long supportive phase, the opponent goes on helping.
+        supportive_epochs=2,
+        contrastive_epochs=30,
     ),
 }
 

@@ -33,6 +33,8 @@ class Debates:
         strengths: B×2n: +1 or −1.
         weights: B×2n: what it adds to the margin, in its player's favour.
         grids: B×2n×h×w: its feature's map, on the classifier's own grid.
+        on_subject: B×2n: how surely that lies on the subject; 0.5 where nothing is known.
+        peaks: B×2n: the place of that grid that shows it best, or -1 if it is unlike its pattern.
         contested, rival, margin, remainder, head_start, unexplained: B each, as in `Debate`.
     """
 
@@ -48,6 +50,8 @@ class Debates:
     strengths: Tensor
     weights: Tensor
     grids: Tensor
+    on_subject: Tensor
+    peaks: Tensor
     contested: Tensor
     rival: Tensor
     margin: Tensor
@@ -61,6 +65,7 @@ class Debates:
 
 @deferring("map")
 @deferring("examples")
+@deferring("crop")
 @dataclass(frozen=True, eq=False)
 class Argument:
     """One feature, put forward by one player.
@@ -69,15 +74,22 @@ class Argument:
         player: ``"pro"`` or ``"con"``.
         round: From 1.
         feature: The feature's number, which means the same in every image.
-        code: Its codebook entry: the id of its pattern, or -1 if it has none.
+        code: Its codebook entry: the id of its pattern, or -1 for a region that looks like none.
         claim: The class that the feature gives by itself.
         claim_name: That class's name.
         strength: The paper's: +1 or −1.
         weight: What it adds to the margin, in its player's favour. It is 0, and the map is blank,
             if the player had no evidence left.
-        map: Where it comes from: H×W in 0..1, over the model's input.
-        examples: The training crops that fire the same feature most.
+        effect: What hiding its region costs its player, in the real model's margin.
+        confirmed: Whether that is the way of its weight, and more than hiding does by chance.
+        title: What it is called. No other argument of the debate is called the same.
         name: Its pattern's name, if it has one, and `name_is_guess`: whether a machine gave that.
+        on_subject: Whether it lies on the subject; None if that is not clear.
+        shortcut: The cue, ``"pattern"`` or ``"background"``, if it is one of the audit's shortcuts.
+        map: Where it comes from: H×W in 0..1, over the model's input.
+        crop: A close-up of this image, where it shows best, and
+        box: its left, top, right and bottom, as shares of the model's input.
+        examples: Crops of training images that show the same pattern or feature.
     """
 
     player: str
@@ -88,10 +100,17 @@ class Argument:
     claim_name: str
     strength: int
     weight: float
+    effect: float
+    confirmed: bool
+    title: str
+    name: str | None
+    name_is_guess: bool
+    on_subject: bool | None
+    shortcut: str | None
     map: Tensor = field(repr=False)
+    crop: Image.Image = field(repr=False)
+    box: tuple[float, float, float, float] = field(repr=False)
     examples: list[Image.Image] = field(repr=False)
-    name: str | None = None
-    name_is_guess: bool = False
 
 
 @deferring("image")
@@ -99,17 +118,18 @@ class Argument:
 class Debate:
     """One decision, argued for and against. Classes are indices into `classes`.
 
-    The proponent's weights, less the opponent's, plus `remainder`, are `margin`.
+    `head_start`, plus the proponent's weights, less the opponent's, plus `remainder`, is `margin`.
 
     Attributes:
         prediction: The classifier's decision, which the proponent claims.
         rival: The class that the opponent argues for.
         margin: The classifier's logit for the one, less that for the other.
         remainder: The part of that which nobody argued.
-        unexplained: The part of the remainder that no feature accounts for. For patterns under
-            average pooling and a linear layer it is zero.
-        head_start: The judge's bias between the two classes. For patterns it is zero.
-        verdict: The judge's decision from the argued features alone.
+        unexplained: The part of the remainder that no feature accounts for: a distilled judge's
+            error.
+        head_start: The starting score: the part of the margin that belongs to no place.
+        true_class: The image's label, if it is known.
+        verdict: The judge's decision from the starting score and the argued features.
         surrogate_prediction: Its decision from all features.
         contested: Whether the opponent came close enough not to concede.
         claims: The proponent's and the opponent's. With a distilled surrogate, a concession repeats
@@ -120,7 +140,8 @@ class Debate:
         classes: The class names.
         logits: The classifier's own.
         validation: The debate's figures on held-out images, from its last `fit`.
-        trusted: False if the judge disagrees with the classifier here, or too often elsewhere.
+        trusted: False unless the confirmed arguments carry the classifier's decision; and if the
+            judge disagrees with the classifier here, or too often elsewhere.
         image: The model's input, as a picture.
         crop_box: Left, top, right and bottom of that input on the original, upright image.
         notes: What to know before believing this.
@@ -146,6 +167,7 @@ class Debate:
     remainder: float
     head_start: float
     unexplained: float
+    true_class: int | None
     setup: Setup
 
     @property
@@ -172,11 +194,11 @@ class Debate:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the pictures and the maps, ready for JSON."""
         own = ("prediction", "class_name", "probability", "verdict", "verdict_name", "contested")
-        trust = ("surrogate_prediction", "trusted", "validation", "notes")
+        trust = ("surrogate_prediction", "trusted", "true_class", "validation", "notes")
         pairs = ("players", "claims", "claim_names", "utilities")
         each = ("player", "round", "feature", "code", "claim", "claim_name", "strength", "weight")
         sums = ("rival", "rival_name", "margin", "remainder", "head_start", "unexplained")
-        named = ("name", "name_is_guess")
+        named = ("effect", "confirmed", "title", "name", "name_is_guess", "on_subject", "shortcut")
         return {
             **{name: getattr(self, name) for name in own + trust + sums},
             **{name: list(getattr(self, name)) for name in pairs},

@@ -14,14 +14,15 @@ ROLES = ("pro", "con")
 
 @dataclass(frozen=True, eq=False)
 class Board:
-    """What a batch of debates is about. The judge's logits are the bias plus contributions.
+    """What a batch of debates is about. The judge adds contributions to its `opening` logits.
 
     Attributes:
         contributions: B×L×classes: what each feature adds to each class's logit.
-        bias: The judge's logits with no feature at all.
+        bias: What the judge adds to each class's logit, in every image.
         prediction: B: the classifier's own decision.
         maps: B×L×P: each feature's quantized map, flattened.
         padding: B×L: true for features that only fill the hand up, if there are any.
+        start: B×classes: the starting score, which belongs to no feature, if there is one.
     """
 
     contributions: Tensor
@@ -29,14 +30,21 @@ class Board:
     prediction: Tensor
     maps: Tensor
     padding: Tensor | None = None
+    start: Tensor | None = None
+
+    @property
+    def opening(self) -> Tensor:
+        """B×classes: the judge's logits before any argument."""
+        bias = self.bias.expand(len(self.prediction), -1)
+        return bias if self.start is None else bias + self.start
 
     def whole(self) -> Tensor:
         """B×classes: the judge's logits with every feature."""
-        return self.bias + self.contributions.sum(1)
+        return self.opening + self.contributions.sum(1)
 
     def judge(self, moves: Tensor) -> Tensor:
         """B×classes: the judge's logits with every feature but these zeroed."""
-        return self.bias + pick(self.contributions, moves).sum(1)
+        return self.opening + pick(self.contributions, moves).sum(1)
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ def argument_claims(board: Board, moves: Tensor) -> Tensor:
 
 def round_gaps(board: Board, moves: Tensor) -> Tensor:
     """B×n: how far each round's two features miss the judge's confidence in the prediction."""
-    pairs = board.bias + pick(board.contributions, moves).unflatten(1, (-1, 2)).sum(2)
+    pairs = board.opening[:, None] + pick(board.contributions, moves).unflatten(1, (-1, 2)).sum(2)
     # Summing the other classes keeps the gaps apart where both probabilities would round to 1.
     others = free_features(board.prediction[:, None], len(board.bias))[:, None]
     difference = board.whole()[:, None].softmax(-1) - pairs.softmax(-1)
@@ -208,8 +216,13 @@ class GameView:
 
     @property
     def bias(self) -> Tensor:
-        """The judge's logits with no feature at all."""
+        """What the judge adds to each class's logit, in every image."""
         return self._board.bias.clone()
+
+    @property
+    def opening(self) -> Tensor:
+        """B×classes: the judge's logits before any argument: the bias and the starting score."""
+        return self._board.opening.clone()
 
     @property
     def maps(self) -> Tensor:
@@ -238,7 +251,7 @@ class GameView:
 
     @property
     def padding(self) -> Tensor:
-        """B×L: true for features that only fill the hand up, where a class has few patterns."""
+        """B×L: true for features that only fill the hand up, and have no evidence here."""
         padding = self._board.padding
         return torch.zeros_like(self.free) if padding is None else padding.clone()
 

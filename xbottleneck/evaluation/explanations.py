@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
@@ -20,7 +21,7 @@ from xbottleneck.base.errors import DataError, UsageError, check_count, itemize
 from xbottleneck.base.files import Output
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.registry import ChoiceLike
-from xbottleneck.base.text import percent, printable, quote, suggest, table_text
+from xbottleneck.base.text import key, percent, printable, quote, suggest, table_text
 from xbottleneck.data.finder import relative_names
 from xbottleneck.data.images import SUFFIXES, check_images, list_images
 from xbottleneck.data.inputs import as_batch, as_item, as_picture, as_tensor, crop_box, one_input
@@ -104,6 +105,20 @@ class Input:
     def picture(self, x: Tensor | None = None) -> Image.Image | None:
         x = self.reopen() if x is None else x
         return as_picture(self.backbone, x[0], from_pixels=not isinstance(self.source, Tensor))
+
+    def close_up(self, box: Box) -> Image.Image:
+        """A box, in shares of the model's input; from the original image, which may be sharper."""
+        whole = None if isinstance(self.source, Tensor) else self.crop_box
+        picture = as_item(self.source, self.backbone) if whole else self.picture()
+        assert isinstance(picture, Image.Image)
+        seen = np.reshape(whole or (0, 0, *picture.size), (2, 2))
+        corners = np.sort(seen[0] + np.reshape(box, (2, 2)) * (seen[1] - seen[0]), axis=0)
+        return picture.crop((*np.floor(corners[0]), *np.ceil(corners[1]))).convert("RGB")
+
+    def class_among(self, classes: Sequence[str]) -> int | None:
+        """That of its folder's name, for a file."""
+        folder = key(Path(self.source).absolute().parent.name) if _is_path(self.source) else None
+        return next((at for at, name in enumerate(classes) if key(name) == folder), None)
 
 
 def require_unchanged(now: Tensor, before: Tensor) -> None:

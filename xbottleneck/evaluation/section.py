@@ -71,6 +71,7 @@ class ReportRequest:
         model: That whose answers the page shows, and
         classifier: a frozen copy of it.
         evaluate: `evaluate`, with the report's seed, cache and progress.
+        follows: The concepts that the page's audit shows to follow a cue, with those cues.
     """
 
     model: WrappedModel
@@ -81,6 +82,7 @@ class ReportRequest:
     cache: CacheLike
     progress: bool
     evaluate: Callable[..., Evaluation]
+    follows: dict[str, list[str]]
 
 
 class Section(ABC):

@@ -64,6 +64,7 @@ _PUBLISHED = {
     "mnist": ((0.38, 0.49, 0.83), (0.45, 0.51, 0.85), (0.41, 0.55, 0.86)),
     "afhq": ((0.89, 0.91, 0.94), (0.81, 0.90, 0.97), (0.54, 0.60, 0.62)),
 }
+_ADVANTAGES = ("pro_advantage", "con_advantage", "sway_advantage")
 _CLASSIFIER_EPOCHS = {"mnist": 3, "shapes": 6}
 
 _SIZE, _LEAST_ACCURACY = 64, 0.9
@@ -102,11 +103,13 @@ def trained_classifier(
     else:
         is_grey = isinstance(data.inputs, ImageArrays) and first.mode == "L"
         channels, size = 1 if is_grey else 3, 32 if max(first.size) <= 64 else 128
+    # At 32 px a ResNet ends in one place. A judge would have to read an early stage instead.
+    stride: dict[str, Any] = {"output_stride": 8} if size <= 32 and "resnet" in backbone else {}
     with seeded(0):
         net = (
             plain_cnn(channels)
             if backbone == "plain"
-            else create(backbone, pretrained=False, size=size, in_chans=channels)
+            else create(backbone, pretrained=False, size=size, in_chans=channels, **stride)
         )
     if folder.exists():
         return load(folder, backbone=net)
@@ -214,19 +217,21 @@ def _run(
     folder = run_folder.folder / "classifiers" / digest([run["data_digest"], *subject])
     classifier = trained_classifier(data, *subject, folder, progress)
     options = {name: run[name] for name in ("rounds", "recipe", *_USUAL)}
-    debater = wrap_with_debate(classifier, examples=0, **options)
+    debater = wrap_with_debate(classifier, examples=0, subject=False, **options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", XBottleneckWarning)  # the tables show what it would say
         history = fit(
             debater, data, seed=run["seed"], epochs=run["epochs"], cache=cache, progress=progress
         )
     result = evaluate(debater, data, seed=run["seed"], cache=cache, progress=progress)
-    return {**result, "seconds": history.seconds}
+    lows = {f"{name}_low": result.intervals[name][0] for name in _ADVANTAGES}
+    return {**result, **lows, "seconds": history.seconds}
 
 
 def _main_table(runs: list[Record], recipes: Sequence[str]) -> Table:
     header = ["data", "backbone", "accuracy", "rounds", "paper"]
-    rows = [header + [name for recipe in recipes for name in (recipe, "random", "agreement")]]
+    beside = ("random", "agreement", *_ADVANTAGES)
+    rows = [header + [name for recipe in recipes for name in (recipe, *beside)]]
     for game in distinct(runs, "data", "backbone", "rounds"):
         own = where(runs, **game)
         row = [game["data"], game["backbone"], cell(own, "accuracy", 3), str(game["rounds"])]
@@ -234,6 +239,7 @@ def _main_table(runs: list[Record], recipes: Sequence[str]) -> Table:
         for seeds in (where(own, recipe=recipe) for recipe in recipes):
             row.append(cell(seeds, "faithfulness", 3, interval=True))
             row += [cell(seeds, "random_faithfulness"), cell(seeds, "surrogate_agreement", 3)]
+            row += [cell(seeds, name, interval=True) for name in _ADVANTAGES]
         rows.append(row)
     return Table("Faithfulness by recipe, beside random players' and the surrogate's own", rows)
 

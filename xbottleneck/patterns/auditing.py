@@ -179,7 +179,7 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
         embedder = _embedder(classifier, options, notes)
     if embedder is not None and (shown := listed_patterns(patterns)[: options.named]):
         phrases = VOCABULARY if isinstance(options.names, bool) else options.names
-        guess_names(shown, list(phrases), embedder)
+        guess_names(shown, patterns, list(phrases), embedder)
     sizes = {names[one.class_index]: len(one.rows) for one in by_class}
     if few := [name for name, size in sizes.items() if size < _FEW_IMAGES]:
         notes.append(

@@ -102,13 +102,19 @@ class CellReader(Runner):
     def mean(self) -> Tensor:
         return torch.zeros(self._probed[1].shape[1]) if self._mean is None else self._mean
 
-    def scores(self, x: Tensor) -> Tensor:
-        """Without gradients. Small data is scored exactly."""
-        is_quick = self.is_large and not self.classifier.reads_map
-        outputs = self.quickly if is_quick else self.classifier.outputs
+    def scores(self, x: Tensor, with_concepts: bool = False) -> Tensor:
+        """Without gradients. Small data is scored exactly. Any concepts' logits come last."""
+        classifier, is_quick = self.classifier, self.is_large and not self.classifier.reads_map
+
+        def score(part: Tensor) -> Tensor:
+            outputs = self.quickly(part) if is_quick else classifier.outputs(part)
+            own = classifier.scores(outputs)
+            if not (with_concepts and classifier.wrapped):
+                return own
+            return torch.cat([own, classifier.wrapped.concept_logits(outputs)], 1)
+
         with torch.no_grad():
-            parts = [self.classifier.scores(outputs(part)) for part in x.split(self.batch_size)]
-        return torch.cat(parts).float().cpu()
+            return torch.cat([*map(score, x.split(self.batch_size))]).float().cpu()
 
     def embeddings(self, x: Tensor) -> Tensor:
         """B×C: the mean of each feature map."""
@@ -144,6 +150,14 @@ def hidden(x: Tensor, masks: Tensor) -> Tensor:
     return filled(x, enlarged(masks, x))
 
 
+def moved_at_random(masks: Tensor, seed: int) -> Tensor:
+    """Each of B×h×w regions, somewhere else: the control for hiding it."""
+    (height, width), generator = masks.shape[1:], torch.Generator().manual_seed(seed)
+    shifts = torch.randint(1, height * width, (len(masks),), generator=generator).tolist()
+    moved = [mask.roll(divmod(by, width), (0, 1)) for mask, by in zip(masks, shifts, strict=True)]
+    return torch.stack(moved)
+
+
 def drops(
     reader: CellReader, class_index: int, rows: Tensor, masks: Tensor, seed: int
 ) -> tuple[Tensor, Tensor]:
@@ -153,12 +167,9 @@ def drops(
         masks: An h×w region for each of the rows.
     """
     rows, positions = rows.unique(return_inverse=True)
-    x, generator = reader.load(rows), torch.Generator().manual_seed(seed)
-    height, width = masks.shape[1:]
-    shifts = torch.randint(1, height * width, (len(masks),), generator=generator).tolist()
-    moved = [mask.roll(divmod(by, width), (0, 1)) for mask, by in zip(masks, shifts, strict=True)]
+    x = reader.load(rows)
     whole, found = reader.scores(x)[positions, class_index], []
-    for each in (masks, torch.stack(moved)):
+    for each in (masks, moved_at_random(masks, seed)):
         scores = [
             reader.scores(hidden(x[positions[at]], each[at]))
             for at in torch.arange(len(each)).split(reader.batch_size)

@@ -9,9 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from matplotlib.figure import Figure
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.text import and_more, percent, printable, signed, table_text, without_paths
+from xbottleneck.base.text import (
+    and_more,
+    joined,
+    percent,
+    printable,
+    signed,
+    table_text,
+    without_paths,
+)
 from xbottleneck.cues import display as cues
-from xbottleneck.cues.findings import Finding
+from xbottleneck.cues.findings import UNCLEAR, Finding, strongest_first
 from xbottleneck.display.canvas import AGAINST, FAINT, short
 from xbottleneck.evaluation.results import describe_history
 from xbottleneck.patterns.classifier import ClassLike
@@ -56,6 +64,27 @@ def weak_group(audit: Audit) -> list[str]:
     worst = audit.groups.worst
     is_weak = worst and worst.accuracy.high < (audit.accuracy or 0) - audit.results.threshold
     return [f"It is weak on {worst}."] if is_weak else []
+
+
+def unsound_concepts(audit: Audit) -> list[str]:
+    """For a concept model, its concepts' verdict and the strongest proof."""
+    if not (findings := audit.concept_findings):
+        return []
+    if not (follows := audit.follows):
+        tested, unclear = (
+            {one.concept for one in findings},
+            sum(f.verdict == UNCLEAR for f in findings),
+        )
+        names = cues.cue_names(findings)
+        doubt = f" Of the {len(findings):,} tests, {unclear:,} are unclear." * bool(unclear)
+        return [f"None of {len(tested):,} concepts was shown to follow {names}.{doubt}"]
+    listed = [f"{name} ({joined(own)})" for name, own in follows.items()]
+    more = f", and {len(listed) - MOST_LISTED} more" * (len(listed) > MOST_LISTED)
+    proof = strongest_first(one for one in findings if one.is_shortcut)[0].sentence
+    return [
+        printable(f"Concepts that follow a cue: {', '.join(listed[:MOST_LISTED])}{more}."),
+        proof,
+    ]
 
 
 def facts(pattern: Pattern) -> list[str]:
@@ -117,7 +146,7 @@ def remarks(audit: Audit) -> list[str]:
 
 def audit_text(audit: Audit) -> str:
     untested = map(printable, audit.results.untested)
-    first = [*cues.verdict(audit.findings), *weak_group(audit), *untested]
+    first = [*cues.verdict(audit.findings), *unsound_concepts(audit), *weak_group(audit), *untested]
     blocks = ["\n".join(first), str(audit.setup)]
     if findings := cues.worth_showing(audit.findings):
         rest = len(findings) - cues.MOST_SHOWN

@@ -15,7 +15,7 @@ from xbottleneck.patterns.search import Spot
 Box = tuple[int, int, int, int]
 
 # A crop's side, as a share of the shorter side of the model's input; and its picture's, in pixels.
-_CROP = 0.36
+CROP = 0.36
 _LEAST_SHOWN, _MOST_SHOWN = 96, 256
 
 
@@ -63,7 +63,7 @@ class ImageSource:
         seen = self._input_box(spot.row)
         width, height = self.inputs.size(spot.row) if seen else self._picture(spot.row).size
         left, top, right, bottom = seen or (0, 0, width, height)
-        side = _CROP * min(abs(right - left), abs(bottom - top))
+        side = CROP * min(abs(right - left), abs(bottom - top))
 
         def span(first: float, last: float, share: float, limit: int) -> tuple[int, int]:
             low, high = max(min(first, last), 0), min(max(first, last), limit)

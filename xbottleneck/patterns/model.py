@@ -131,6 +131,7 @@ class Audit(Saveable):
 
     Attributes:
         findings: A `Finding` for every test.
+        concept_findings: For a concept model, one for each concept and cue.
         results: Those, with the `threshold`, what was ``untested``, and a few ``masks`` to look at.
         groups: The accuracy of each class within each group of images, and the ``worst``.
         data: What `check_data` gives for its data.
@@ -162,6 +163,7 @@ class Audit(Saveable):
         self.dictionary, self.record, self.image_source = dictionary, record, image_source
         self.patterns, self.notes, self.source = patterns, notes, source
         self.results, self.findings = results, results.findings
+        self.concept_findings = results.concepts
         self.groups, self.data = results.groups, results.data
         self.identity = identity or digest(
             [(p.class_name, p.examples[0].row, round(p.share, 3)) for p in patterns]
@@ -207,6 +209,14 @@ class Audit(Saveable):
     def shortcuts(self) -> list[Finding]:
         """The findings that the model relies on and that are not allowed, the strongest first."""
         return strongest_first(one for one in self.findings if one.is_shortcut)
+
+    @property
+    def follows(self) -> dict[str, list[str]]:
+        """The concepts that are shown to follow a cue that is not allowed, each with those cues."""
+        found: dict[str, list[str]] = {}
+        for one in strongest_first(one for one in self.concept_findings if one.is_shortcut):
+            found.setdefault(str(one.concept), []).append(one.cue)
+        return found
 
     @property
     def suspects(self) -> list[Pattern]:
@@ -301,6 +311,8 @@ class Audit(Saveable):
             "verdict": display.headline(self),
             "shortcuts": [one.to_dict() for one in self.shortcuts],
             "findings": [one.to_dict() for one in self.findings],
+            "follows": self.follows,
+            "concept_findings": [one.to_dict() for one in self.concept_findings],
             "threshold": self.results.threshold,
             "untested": self.results.untested,
             "groups": [one.to_dict() for one in self.groups],

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
@@ -54,6 +55,12 @@ _STANDS_OUT, _AGREES = 2.35, 1.2
 _USUAL = 0.7
 # With fewer patterns than this, their mean is no fair measure of a phrase's usual score.
 _ENOUGH = 12
+# In the same units: by how much a name must suit its pattern better than any other of its class.
+_TELLS_APART = 0.5
+# The share of a crop's side that is read. The rest shows a person the surroundings.
+_MIDDLE = 0.6
+# A name must also be among so many best phrases for whole crops.
+_IN_CONTEXT = 5
 
 
 def _listed(text: str) -> list[str]:
@@ -74,27 +81,49 @@ VOCABULARY = [
 ]
 
 
-def guess_names(patterns: Sequence[Pattern], phrases: Sequence[str], embedder: Embedder) -> None:
-    """Set each pattern's ``guess``, or leave it None."""
-    examples = [example for pattern in patterns for example in pattern.examples]
-    stamps = [hashlib.sha256(example.image.tobytes()).digest() for example in examples]
-    crops = embedder.images(lambda at: examples[at].image, stamps)
-    scores = crops @ embedder.texts([f"a photo of {phrase}" for phrase in phrases]).T
-    counts = [len(pattern.examples) for pattern in patterns]
-    for pattern, best in zip(patterns, best_phrases(scores, counts), strict=True):
-        pattern.guess = None if best is None else phrases[best]
+def guess_names(
+    named: Sequence[Pattern], every: Sequence[Pattern], phrases: Sequence[str], embedder: Embedder
+) -> None:
+    """Set the ``guess`` of some of an audit's patterns, or leave it None.
+
+    A name must tell a pattern from the others of its class, so a crop of each of those is read too.
+    """
+    classes = {pattern.class_name for pattern in named}
+    others = [one for one in every if one.class_name in classes and one not in named]
+    each = [one.examples for one in named] + [one.examples[:1] for one in others]
+    texts = embedder.texts([f"a photo of {phrase}" for phrase in phrases])
+
+    def scores(crops: list[Image.Image]) -> Tensor:
+        stamps = [hashlib.sha256(crop.tobytes()).digest() for crop in crops]
+        return embedder.images(crops.__getitem__, stamps) @ texts.T
+
+    close = scores([_middle(example.image) for own in each for example in own])
+    found = best_phrases(close, [*map(len, each)], [one.class_name for one in (*named, *others)])
+    for pattern, best in zip(named, found, strict=False):
+        pattern.guess = None
+        if best is not None:
+            # From close by, a stained cell passes for feathers.
+            wider = scores([example.image for example in pattern.examples[:2]]).mean(0)
+            pattern.guess = phrases[best] if (wider > wider[best]).sum() < _IN_CONTEXT else None
 
 
-def best_phrases(scores: Tensor, counts: list[int]) -> list[int | None]:
-    """From crops×phrases scores, and how many of the crops each pattern has."""
+def _middle(crop: Image.Image) -> Image.Image:
+    return ImageOps.crop(crop, round(min(crop.size) * (1 - _MIDDLE) / 2))
+
+
+def best_phrases(scores: Tensor, counts: list[int], classes: list[str]) -> list[int | None]:
+    """From crops×phrases scores, and each pattern's number of crops and its class."""
     lead = scores - _USUAL * scores.mean(0) * min(len(counts) / _ENOUGH, 1)
     lead = functional.layer_norm(lead, lead.shape[1:], eps=1e-12)
     # Among a few phrases, none can be many deviations above the rest.
     room = min((scores.shape[1] - 1) ** 0.5 / 4, 1) if scores.shape[1] > 1 else torch.inf
     found: list[int | None] = []
-    for own in lead.split(counts):
-        mean, best = own.mean(0).max(0)
+    means = torch.stack([own.mean(0) for own in lead.split(counts)])
+    for at, own in enumerate(lead.split(counts)):
+        mean, best = means[at].max(0)
+        siblings = [i for i, name in enumerate(classes) if name == classes[at] and i != at]
+        is_its_own = bool((means[siblings, best] <= mean - _TELLS_APART * room).all())
         agreeing = int((own[:, best] >= _AGREES * room).sum())
         is_sure = mean >= _STANDS_OUT * room and agreeing >= max(len(own) - 1, 2)
-        found.append(int(best) if is_sure else None)
+        found.append(int(best) if is_sure and is_its_own else None)
     return found

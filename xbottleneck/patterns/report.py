@@ -46,6 +46,8 @@ class AuditSection(AccuracySection):
         self.pointers += [
             (f"{p.title} is suspect: {p.suspect}.", f"#pattern-{p.id}") for p in suspects[:1]
         ]
+        concepts = display.unsound_concepts(audit)
+        self.pointers += [(concepts[0], "#findings")] if audit.follows else []
         self.pointers += [(line, "#findings") for line in display.weak_group(audit)]
         self.pointers += [(display.confusion(pair), "#confusions") for pair in confusions[:1]]
         self.warnings += audit.results.untested + audit.data.summary()
@@ -61,6 +63,7 @@ class AuditSection(AccuracySection):
             "audit_remarks": display.remarks(audit),
             "suspect_count": len(suspects),
             "audit_verdict": cues.verdict(audit.findings),
+            "concept_verdict": concepts,
             "shortcut_cues": cues.cue_names(audit.shortcuts),
             "is_tested": any(one.has_control for one in audit.findings),
             "findings": [(one, _swaps(one)) for one in pictured[:_MOST_FINDINGS]],

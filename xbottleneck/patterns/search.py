@@ -84,8 +84,12 @@ def region_of(weights: Tensor) -> Tensor:
 
 
 def best_cells(cells: Cells, weights: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-    """The images that show a pattern best, as positions in ``cells``, and the place in each."""
-    score, at = (weights * (cells.unit_features @ centre).square()).max(1)
+    """The images that show a pattern best, as positions in ``cells``, and the place in each.
+
+    They go by likeness alone. The places with most evidence lie beside the subject, whatever the
+    pattern is.
+    """
+    score, at = ((weights > 0) * (cells.unit_features @ centre).square()).max(1)
     images = score.topk(min(EXAMPLES, int((score > 0).sum()))).indices
     return images, at[images]
 
@@ -93,16 +97,21 @@ def best_cells(cells: Cells, weights: Tensor, centre: Tensor) -> tuple[Tensor, T
 def spots_of(cells: Cells, weights: Tensor, centre: Tensor, grid: tuple[int, int]) -> list[Spot]:
     """`best_cells`, each moved to the centre of the evidence around it."""
     images, at = best_cells(cells, weights, centre)
-    peaks = functional.one_hot(at, weights.shape[1]).float().unflatten(1, grid)
-    spots = []
-    for image, peak in zip(images, peaks, strict=True):
-        near = functional.max_pool2d(peak[None], 3, 1, 1)[0] * weights[image].view(grid).square()
-        x, y = (
-            float(profile @ (torch.arange(len(profile)) + 0.5) / profile.sum() / len(profile))
-            for profile in (near.sum(0), near.sum(1))
-        )
-        spots.append(Spot(int(cells.rows[image]), x, y))
-    return spots
+    return [
+        Spot(int(cells.rows[image]), *centre_near(weights[image].view(grid), peak))
+        for image, peak in zip(images, at.tolist(), strict=True)
+    ]
+
+
+def centre_near(weights: Tensor, place: int) -> tuple[float, float]:
+    """The centre of h×w weights around one place, as shares from the left and from the top."""
+    peak = functional.one_hot(torch.tensor(place), weights.numel()).view(1, *weights.shape)
+    near = functional.max_pool2d(peak.float(), 3, 1, 1)[0] * weights.square()
+    x, y = (
+        float(profile @ (torch.arange(len(profile)) + 0.5) / profile.sum() / len(profile))
+        for profile in (near.sum(0), near.sum(1))
+    )
+    return x, y
 
 
 class ClassPatterns:

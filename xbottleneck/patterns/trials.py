@@ -1,5 +1,6 @@
 """An audit's experiments: which tests it runs, on the cues and on its patterns."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -13,6 +14,7 @@ from xbottleneck.base import parallel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import quote_all
+from xbottleneck.cues.concept_tests import concept_findings
 from xbottleneck.cues.cue import PATTERN, WHOLE_REGION, Background, CheckedCue
 from xbottleneck.cues.data_check import DataCheck, checked_data
 from xbottleneck.cues.experiment import (
@@ -28,6 +30,7 @@ from xbottleneck.cues.findings import RELIES, Allowed, Finding
 from xbottleneck.cues.groups import Groups, guessed_column
 from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import MAYBE, SubjectLike, feathered
+from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_image
 from xbottleneck.patterns.cells import CellReader, pooled
@@ -58,6 +61,7 @@ class Results:
     """What the experiments gave.
 
     Attributes:
+        concepts: For a concept model, a finding for each concept and cue.
         untested: What could not be tested, in sentences.
         masks: A few images, with all but the subject dimmed. They are not saved.
         subject: Where those came from: ``"auto"``, ``"given"``, or None if there were none.
@@ -74,10 +78,12 @@ class Results:
     subject: str | None = None
     plan: Plan | None = None
     audited: Data | None = None
+    concepts: list[Finding] = field(default_factory=list)
 
     def config(self) -> dict[str, Any]:
         return {
             "findings": [one.to_dict() | {"sentence": None} for one in self.findings],
+            "concepts": [one.to_dict() | {"sentence": None} for one in self.concepts],
             "groups": [one.to_dict() for one in self.groups],
             "data": self.data.config(),
             "threshold": self.threshold,
@@ -92,7 +98,9 @@ class Results:
         findings = [Finding.from_dict(one, patterns) for one in config["findings"]]
         groups, data = Groups.from_config(config["groups"]), DataCheck.from_config(config["data"])
         untested, subject = config["untested"], config.get("subject")
-        return cls(findings, groups, data, config["threshold"], untested, subject=subject)
+        concepts = [Finding.from_dict(one, ()) for one in config.get("concepts", ())]
+        more: dict[str, Any] = {"subject": subject, "concepts": concepts}
+        return cls(findings, groups, data, config["threshold"], untested, **more)
 
 
 def require_findings(findings: list[Finding]) -> list[Finding]:
@@ -126,7 +134,8 @@ class Trials:
         self._reader = (
             reader if reader.is_large else CellReader(reader.classifier, data.inputs, swaps)
         )
-        self._pixels = Pixels(self._reader, self._reader.scores, self._rows)
+        self._score = functools.partial(self._reader.scores, with_concepts=True)
+        self._pixels = Pixels(self._reader, self._score, self._rows)
         needs_masks = plan.tests_patterns or any(cue.takes_masks for cue in plan.cues)
         self._untested = self._pixels.find_subject(plan.subject, data, rows) if needs_masks else []
 
@@ -166,6 +175,7 @@ class Trials:
                     f"it lies off the subject, and {finding.flips:.0%} of other images are given "
                     f"this class once they have it, against {finding.control_flips:.0%} of controls"
                 )
+        concepts = self._concept_findings(experiment, scores.shape[1])
         groups = parallel.from_first(lambda: self._groups(record))
         if plan.columns and not groups:
             self._untested.append("No group was measured: no image has both a label and a value.")
@@ -174,8 +184,40 @@ class Trials:
         subject = ("auto" if is_auto else "given") if self._pixels.has_subject else None
         masks = self._shown_masks(), subject
         return Results(
-            findings, groups, data, plan.threshold, self._untested, *masks, plan, self._data
+            findings,
+            groups,
+            data,
+            plan.threshold,
+            self._untested,
+            *masks,
+            plan,
+            self._data,
+            concepts,
         )
+
+    def _concept_findings(self, experiment: Experiment, outputs: int) -> list[Finding]:
+        concepts = getattr(self._reader.classifier.wrapped, "concepts", None)
+        cues = [
+            cue
+            for cue in self._plan.cues
+            if cue.has_donor and (self._pixels.has_subject or not cue.needs_subject)
+        ]
+        if not (concepts and cues):
+            return []
+
+        def read(rows: Tensor) -> Tensor:
+            return torch.cat(
+                list(self._reader.each(rows, lambda _, x: self._score(x)[:, outputs:]))
+            )
+
+        labelled = align_concepts(self._data, concepts, self._data.person_values)
+        findings = concept_findings(experiment, cues, self._rows, concepts, labelled, read)
+        for finding in findings:
+            finding.allowed = self._allowed.has(finding.cue, None)
+        tested = {one.concept for one in findings}
+        if rare := [name for name in concepts.names if name not in tested]:
+            self._untested.append(f"Too few images differ in {quote_all(rare, 3)} to test that.")
+        return findings
 
     def _cue_tests(self, pairing: Pairing, chosen: Sequence[int]) -> list[Test]:
         members = {at: own for at in chosen if len(own := pairing.members(at))}

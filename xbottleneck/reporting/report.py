@@ -214,7 +214,8 @@ def report(
     own = [] if shown is network else [shown]
     given = [one for one in dict.fromkeys((*own, model, audit, debate)) if one is not None]
     measure = functools.partial(evaluate, seed=seed, cache=cache, progress=progress)
-    request = ReportRequest(shown, classifier, data, split, seed, cache, progress, measure)
+    follows = next((one.follows for one in given if isinstance(one, Audit)), {})
+    request = ReportRequest(shown, classifier, data, split, seed, cache, progress, measure, follows)
 
     def page() -> bytes:
         with ExitStack() as stack, torch.inference_mode(False), _noting_warnings() as notes:

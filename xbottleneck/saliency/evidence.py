@@ -98,7 +98,7 @@ def evidence(
     Args:
         x: A preprocessed batch, small enough for a backward pass.
         target: By default, the highest score.
-        runner_up: Where a rival is None or is the target itself, take the best other score.
+        runner_up: Where a rival is None, -1 or the target itself, take the best other score.
     """
     with torch.inference_mode(False), torch.enable_grad():
         outputs, features, layers, tap, attended = balanced_pass(
@@ -111,7 +111,9 @@ def evidence(
         rival = None if rival is None else rival.to(scores.device).clone()
         if runner_up:
             second = scores.detach().scatter(1, target[:, None], -torch.inf).argmax(1)
-            rival = second if rival is None else rival.where(rival != target, second)
+            rival = (
+                second if rival is None else rival.where((rival != target) & (rival >= 0), second)
+            )
         if rival is not None:
             chosen = chosen - scores.gather(1, rival[:, None])
         gradient = None

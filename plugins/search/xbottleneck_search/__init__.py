@@ -36,9 +36,9 @@ class Search(xb.Player):
 
 class _Tree:
     def __init__(self, view: xb.GameView, width: int) -> None:
-        self.parts, self.bias, self.rules = view.contributions, view.bias, view.rules
+        self.parts, self.bias, self.rules = view.contributions, view.opening[:, None], view.rules
         self.width, self.rows = width, torch.arange(len(self.parts), device=self.bias.device)
-        classes = torch.arange(len(self.bias), device=self.bias.device)
+        classes = torch.arange(self.parts.shape[2], device=self.bias.device)
         self.others = (classes != view.decision[:, None])[:, None]
         self.doubt = self._doubt(self.bias + self.parts.sum(1, keepdim=True))
 

@@ -101,7 +101,7 @@ class EvidenceSurrogate(Surrogate):
         features = (classes[..., None] * self.kinds + kinds).flatten(1)
         amounts = (amounts[..., None] * shares).flatten(1)
         maps = (shapes * amounts[..., None]).unflatten(2, self.shape[1:])
-        return Hand(features, self.codebook.nearest(shapes), amounts, maps)
+        return Hand.of(features, self.codebook.nearest(shapes), amounts, maps)
 
     def board(self, hand: Hand, prediction: Tensor) -> Board:
         each = self.for_own_class(hand, self.kinds)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.base.errors import check_choice, check_count, check_number
-from xbottleneck.debate.players import MoveScores, Player, best_free, log_odds
+from xbottleneck.debate.players import MoveScores, Player, best_free, log_odds, own_side
 from xbottleneck.debate.rules import ROLES, GameView, Outcome, Seat, pick
 
 _TRAITS, _SITUATION = 9, 5
@@ -162,7 +162,7 @@ class LearnedPlayer(Player):
         policy: ``"shared"`` scores every feature with one network, from what arguing it would do.
             ``"separate"`` has an output for each feature.
         claims: ``"evidence"`` for the claim that its arguments support, or ``"head"`` for a
-            network's, which tends to drift into noise.
+            network's, which learns the classifier's decision, and then follows the reward.
         width: Of the GRU.
         anchor: The weight that imitating the greedy player keeps during REINFORCE.
         loyal: Argue only features that speak for its own side, while any are free. Without this an
@@ -207,10 +207,7 @@ class LearnedPlayer(Player):
     def begin(self, view: GameView) -> None:
         self._scores = MoveScores(view)
         self.reader.begin(view, self._scores)
-        self._own_side: Tensor | None = None
-        if self.loyal:
-            supports = (view.contributions + view.bias).argmax(2) == view.decision[:, None]
-            self._own_side = supports if view.role == "pro" else ~supports
+        self._own_side = own_side(view) if self.loyal else None
         self._hidden: Tensor | None = None
         self._turns: list[_Turn] = []
         self._maps = functional.normalize(view.maps, dim=-1) if self.training else None
@@ -255,8 +252,11 @@ class LearnedPlayer(Player):
         greedy = torch.stack([turn.greedy for turn in turns if turn.greedy is not None], dim=1)
         imitated = policy.gather(2, greedy[..., None])
         imitation = -(imitated * (imitated > _NEVER / 2)).mean()
-        if self.claimer is not None and side == 0 and phase != "contrastive":
+        if self.claimer is not None and phase != "contrastive":
             loss = loss + functional.nll_loss(turns[-1].log_probs, outcome.prediction)
+            # While both seats have the proponent's utility, it would reward the opponent for
+            # claiming anything but the verdict. So it trains only the moves.
+            turns, values = turns[:rounds], values[:, :rounds]
         if phase == "imitation":
             return loss + imitation
 

@@ -105,9 +105,9 @@ class Surrogate(Judge):
     def read(self, places: Tensor) -> Hand: ...
 
     def deal(
-        self, classifier: FrozenClassifier, x: Tensor, rival: int | None = None
+        self, classifier: FrozenClassifier, x: Tensor, rivals: Tensor | None = None
     ) -> tuple[Tensor, Hand]:
-        if rival is not None:
+        if rivals is not None:
             raise UsageError(
                 "rival= needs a debate over patterns, but this one has a distilled surrogate. "
                 "Wrap the classifier with the default recipe, and fit again."
@@ -194,7 +194,7 @@ class FreeSurrogate(Surrogate):
         codes = self.codebook.nearest(self.modulator(places).mT)
         maps = self.codebook.entries[codes]
         features = torch.arange(self.hand_size, device=codes.device).expand_as(codes)
-        return Hand(features, codes, maps.mean(-1), maps.unflatten(2, self.shape[1:]))
+        return Hand.of(features, codes, maps.mean(-1), maps.unflatten(2, self.shape[1:]))
 
     def board(self, hand: Hand, prediction: Tensor) -> Board:
         contributions = hand.amounts[..., None] * self.judge.weight.detach().T

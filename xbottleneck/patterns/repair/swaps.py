@@ -82,17 +82,23 @@ class Swaps:
     generator, and needs no labels.
 
     Args:
+        regions: Only if a target has patterns.
         pools: The rows that donors come from. Each pool is as likely as any other.
     """
 
     def __init__(
-        self, targets: Sequence[Target], pixels: Pixels, regions: Regions, pools: Sequence[Tensor]
+        self,
+        targets: Sequence[Target],
+        pixels: Pixels,
+        regions: Regions | None,
+        pools: Sequence[Tensor],
     ) -> None:
         cues = {one.cue.name: one.cue for one in targets if one.cue is not None}
         # The background goes last, so that the tone is still judged on an image's own.
         self._cues = sorted(cues.values(), key=lambda cue: cue.needs_subject)
         self._patterns = [pattern for one in targets for pattern in one.patterns]
-        self._pixels, self._regions, self.pools = pixels, regions, pools
+        self._pixels, self.pools = pixels, pools
+        self._regions = regions if self._patterns else None
         self._takes_masks = any(cue.takes_masks for cue in self._cues)
 
     def donors(self, turns: Tensor) -> Tensor:
@@ -109,7 +115,7 @@ class Swaps:
         """B×C×H×W pixels, from rows."""
         images = self._pixels.images(hosts)
         masks = self._pixels.masks(hosts) if self._takes_masks else images
-        own = self._regions.in_rows(hosts, self._patterns) if self._patterns else None
+        own = self._regions.in_rows(hosts, self._patterns) if self._regions else None
         return self._swapped(images, masks, own, donors)
 
     def alone(self, rows: Tensor) -> Tensor:
@@ -139,7 +145,7 @@ class Swaps:
             masks = resized(masks.reshape(len(x), 1, *masks.shape[-2:]).float().cpu(), shape[1:])
         elif self._takes_masks:
             masks = self._pixels.masks_in(images)
-        own = self._regions.in_images(images, self._patterns) if self._patterns else None
+        own = self._regions.in_images(images, self._patterns) if self._regions else None
         donors = self.random_donors(len(x))
         swapped = self._swapped(images, images if masks is None else masks, own, donors)
         return self._pixels.as_inputs(swapped).to(x)
@@ -152,7 +158,7 @@ class Swaps:
         masks = masks.where(is_sure | ~is_sure.any((1, 2, 3), keepdim=True), 0)
         for cue in self._cues:
             images = cue.swap(images, given, masks, donor_masks)
-        if not self._patterns:
+        if self._regions is None:
             return images
         regions = self._regions.in_rows(donors, self._patterns)
         return images.lerp(

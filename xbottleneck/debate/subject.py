@@ -1,0 +1,60 @@
+"""Telling the subject's places from the others, by the classifier's own features.
+
+Masks of a few images teach it. After that it needs no other model, and costs one product.
+"""
+
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from torch import Tensor, nn
+
+from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.cues.pixels import Pixels
+from xbottleneck.cues.subject import SubjectLike
+from xbottleneck.data.dataset import Data
+from xbottleneck.patterns.cells import CellReader, pooled
+
+# A place is said to be on the subject, or off it, only if that is at least this likely.
+SURE = 0.75
+_IMAGES, _FEWEST_PLACES = 48, 10
+# A place is on the subject if it is this full of it, as a share of the image's fullest place.
+_COVERED = 0.3
+
+
+class SubjectProbe(nn.Module):
+    """From …×C `directions`, the chance that each place is on the subject. Unfitted, it is 0.5."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(width))
+        self.register_buffer("bias", torch.zeros(()))
+
+    def forward(self, unit_features: Tensor) -> Tensor:
+        return (unit_features @ self.weight + self.bias).sigmoid()
+
+    def fit(self, reader: CellReader, subject: SubjectLike, data: Data, rows: Tensor) -> None:
+        """From the first of some shuffled rows. It stays unfitted if they have no subject."""
+        rows = rows[:_IMAGES]
+        pixels = Pixels(reader, reader.scores, rows)
+        pixels.find_subject(subject, data, rows)
+        if not pixels.has_subject:
+            return
+        cover = pooled(pixels.masks(rows)[:, 0], reader.grid).flatten(1)
+        is_on = (cover > _COVERED * cover.amax(1, keepdim=True)).flatten()
+        if min(is_on.sum(), (~is_on).sum()) < _FEWEST_PLACES:
+            return
+        places = reader.read_all(rows, 0).unit_features.flatten(0, 1)
+        with quiet_fitting():
+            strengths = {"C": [1, 10, 100, 1000]}
+            search = GridSearchCV(LogisticRegression(), strengths, scoring="neg_log_loss", cv=3)
+            fitted = search.fit(places.numpy(), is_on.numpy()).best_estimator_
+        self.weight.copy_(torch.from_numpy(fitted.coef_[0]))
+        self.bias.fill_(float(fitted.intercept_[0]))
+
+
+def side_of(chance: Tensor) -> Tensor:
+    """+1 for surely on the subject, -1 for surely off it, and else 0."""
+    return (chance >= SURE).int() - (chance <= 1 - SURE).int()
