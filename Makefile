@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CLEAN := $(VENV)/clean
-PLUGINS := posthoc quantus rise search
-PLUGIN_PATH := plugins/posthoc:plugins/quantus:plugins/rise:plugins/search
+PLUGINS := intcem posthoc quantus rise search
+PLUGIN_PATH := plugins/intcem:plugins/posthoc:plugins/quantus:plugins/rise:plugins/search
 SOURCES := pyproject.toml $(shell find xbottleneck plugins -type f -not -path '*/__pycache__/*')
 
 .PHONY: demo install test test-library test-plugins lint docs

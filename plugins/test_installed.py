@@ -47,6 +47,7 @@ def test_each_is_listed_with_its_package(work):
     assert Path(xb.__file__).is_relative_to(sys.prefix), "run this by `make test-plugins`"
     found = run(work, "plugins")
     assert found["bottlenecks"]["posthoc"] == "xbottleneck-posthoc"
+    assert found["bottlenecks"]["intcem"] == found["policies"]["intcem"] == "xbottleneck-intcem"
     assert found["players"]["search"] == found["metrics"]["exploitability"] == "xbottleneck-search"
     assert found["explainers"]["rise"] == "xbottleneck-rise"
     assert found["metrics"]["quantus_sparseness"] == "xbottleneck-quantus"

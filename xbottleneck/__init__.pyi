@@ -38,6 +38,7 @@ from .concepts.analyses.information import information_plane as information_plan
 from .concepts.analyses.probes import Probes as Probes
 from .concepts.analyses.probes import probe_concepts as probe_concepts
 from .concepts.heads import Bottleneck as Bottleneck
+from .concepts.heads import ConceptEmbedding as ConceptEmbedding
 from .concepts.heads import Encoding as Encoding
 from .concepts.inquiry import Inquiry as Inquiry
 from .concepts.inquiry import Policy as Policy

@@ -86,6 +86,24 @@ def test_cub_from_percentages(birds):
     assert data.rows("test").tolist() == [3, 7] and data.boxes[0].tolist() == [1, 2, 11, 7]
 
 
+def test_waterbirds_has_cubs_species_and_its_own_split(birds):
+    cub, folder = xb.datasets.cub(birds), birds / "images"
+    names = [path.relative_to(folder).as_posix() for path in cub.paths]
+    lines = ["img_id,img_filename,y,split,place,place_filename"]
+    lines += [f"{at + 1},{names[at]},{at // 4},{at % 3},{at % 2},/o/a.jpg" for at in (7, 0, 2, 5)]
+    (folder / "metadata.csv").write_text("\n".join(lines))
+    data, rows = xb.datasets.waterbirds(folder, birds), [7, 0, 2, 5]
+    for name in ("labels", "concept_values", "boxes"):
+        assert torch.equal(getattr(data, name), getattr(cub, name)[rows])
+    assert [data.rows(name).tolist() for name in ("train", "val", "test")] == [[1], [0], [2, 3]]
+    (folder / "metadata.csv").write_text("\n".join([*lines, f"2,{names[1]},0,0,1,/o/a.jpg"]))
+    background = xb.datasets.waterbirds(folder, birds).columns["background"]
+    assert list(background) == ["usual"] * 4 + ["unusual"]
+    (folder / "metadata.csv").write_text("\n".join([*lines, "2,dodo/a.jpg,0,0,1,/o/a.jpg"]))
+    with pytest.raises(xb.DataError, match="line 6: its species is not in"):
+        xb.datasets.waterbirds(folder, birds)
+
+
 def test_cub_by_majority_and_by_image(birds):
     # Present and certainty, for attribute 2. Certainty 1 is "not visible".
     votes = ["1 4", "0 1", "0 1", "0 4", "0 3", "0 4", "1 4 0", "1 4"]

@@ -47,6 +47,13 @@ def fit(
         str | None, typer.Option(help="Concept weighting: none, values or ratio.")
     ] = None,
     recipe: Annotated[str, typer.Option(help="default, or the paper's: published.")] = "default",
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(help="A cue to do without, such as background; repeat for more."),
+    ] = None,
+    subject: Annotated[
+        str, typer.Option(help="For --ignore: auto, boxes, or a folder of masks.")
+    ] = "auto",
     seed: options.Seed = 0,
     cache: options.Cache = True,
     resume: options.Resume = True,
@@ -101,6 +108,8 @@ def fit(
         learning_rate=learning_rate,
         balance=balance,
         recipe=recipe,
+        ignore=options.choices(ignore),
+        subject=subject,
         cache=cache,
         resume=resume and cache,
         log_dir=log_dir,
@@ -140,6 +149,9 @@ def explain(
         Path | None, typer.Option("--out", "-o", help="Write the whole table to this CSV file.")
     ] = None,
     rival: options.Rival = None,
+    audit: Annotated[
+        str | None, typer.Option(help="A saved audit of a concept model, to mark unsound concepts.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Images that are run at once.")] = 32,
     backbone: classifiers.Backbone = None,
     transform: classifiers.Transform = None,
@@ -167,6 +179,12 @@ def explain(
     options.check_plot(plot if is_one else None, overwrite)
     given = image[0] if len(image) == 1 and not (is_one and out) else image
     chosen, loaded = options.choice(policy), classifiers.saved(model, backbone, transform)
+    if audit is not None:
+        if not isinstance(loaded, xb.ConceptModel):
+            raise UsageError(
+                "--audit is for a concept model. A debate takes one when it is fitted."
+            )
+        loaded.mark(classifiers.saved_audit(audit, backbone, transform))
     asked = ExplainOptions(
         intervene or [], chosen, plot is not None, about, rival, batch_size, device
     )

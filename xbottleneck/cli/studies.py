@@ -10,7 +10,7 @@ import xbottleneck as xb
 from xbottleneck.base.errors import UsageError, check_choice
 from xbottleneck.base.text import distinct, quote
 from xbottleneck.cli import classifiers, options
-from xbottleneck.papers.defaults import BACKBONES, HEADS, ROUNDS, SWEEPS
+from xbottleneck.papers.defaults import BACKBONES, HEADS, ROUNDS, SHARES, SWEEPS
 
 Out = Annotated[Path, typer.Option("--out", "-o", help="The study's folder. Reuse it to resume.")]
 Seeds = Annotated[int, typer.Option(min=1, help="Runs of each setting.")]
@@ -85,6 +85,9 @@ def concepts(
         typer.Option(help="xor, trig or dot; repeat for more. By default all, if no other data."),
     ] = None,
     cub: Annotated[Path | None, typer.Option(help="The folder of CUB-200-2011.")] = None,
+    waterbirds: Annotated[
+        Path | None, typer.Option(help="Use these photos of CUB's birds. It needs --cub.")
+    ] = None,
     celeba: Annotated[Path | None, typer.Option(help="The folder of CelebA.")] = None,
     awa2: Annotated[Path | None, typer.Option(help="The folder of AwA2.")] = None,
     folder: Annotated[Path | None, typer.Option(help="Your own images, with a table.")] = None,
@@ -92,6 +95,9 @@ def concepts(
     head: Annotated[list[str], typer.Option(help="Repeat for more.")] = [*HEADS],
     sweep: Annotated[list[str], typer.Option(help="Repeat for more.")] = [*SWEEPS],
     sweeps: Annotated[bool, typer.Option(help="Run those sweeps.")] = True,
+    share: Annotated[
+        list[float], typer.Option(help="Of the concepts' groups, for that sweep; repeat for more.")
+    ] = [*SHARES],
     seeds: Seeds = 5,
     recipe: Annotated[str, typer.Option(help="published or default.")] = "published",
     backbone: Annotated[str, typer.Option(help="For images: a timm name.")] = "resnet34",
@@ -101,6 +107,7 @@ def concepts(
         int | None, typer.Option(min=1, help="The input's side in pixels.")
     ] = None,
     mode: Annotated[str, typer.Option(help="Of CAS: reference, paper or default.")] = "reference",
+    alignment_size: Annotated[int, typer.Option(min=3, help="The most inputs for CAS.")] = 6000,
     epochs: Epochs = None,
     cache: options.Cache = True,
     device: options.Device = "auto",
@@ -116,6 +123,10 @@ def concepts(
         check_choice("--toy", name, toys) for name in toy or (() if known or folder else toys)
     ]
     datasets = {name: getattr(xb.datasets, name)() for name in chosen}
+    if waterbirds is not None:
+        if cub is None:
+            raise UsageError("--waterbirds needs --cub too, for the species' attributes.")
+        datasets["waterbirds"] = xb.datasets.waterbirds(waterbirds, known.pop("cub"))
     datasets |= {name: getattr(xb.datasets, name)(path) for name, path in known.items()}
     if folder is not None:
         datasets[_name(folder, datasets)] = tables.load(folder)
@@ -131,6 +142,8 @@ def concepts(
         finetune=finetune,
         input_size=input_size,
         mode=mode,
+        shares=share,
+        alignment_size=alignment_size,
         epochs=epochs,
         overwrite=overwrite,
         cache=cache,

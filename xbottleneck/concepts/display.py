@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from torch import Tensor
 
-from xbottleneck.base.text import percent, printable, signed, table_text
+from xbottleneck.base.text import joined, percent, printable, signed, table_text
 from xbottleneck.data.task import task_of
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, short
@@ -110,10 +110,15 @@ def reliability(
     return f"{accuracy:.0%} of {size:,} (guessing {majority:.0%})"
 
 
+def following(cues: Sequence[str]) -> str:
+    return printable(f"follows the {joined(list(cues))}") if cues else ""
+
+
 def reliability_of(one: ConceptReading) -> str:
-    return reliability(
+    own = reliability(
         one.check, one.validation_accuracy, one.validation_size, one.validation_majority
     )
+    return "; ".join(filter(None, [own, following(one.follows)]))
 
 
 def suggestions(explanation: Explanation) -> list[str]:

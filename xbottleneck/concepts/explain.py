@@ -286,6 +286,7 @@ def _analyse(
                 pushing_value=[*concept.choices, None][pushing[row]],
                 validation_size=counts.get(concept.name, [None])[0],
                 validation_majority=counts.get(concept.name, [None])[-1],
+                follows=list(model.validation.get("follows", {}).get(concept.name, ())),
                 place=places.get(concept.name, (None, True))[0],
                 seen=places.get(concept.name, (None, True))[1],
                 check=checks.get(concept.name),

@@ -16,6 +16,7 @@ from xbottleneck.base.seeding import seeded
 from xbottleneck.base.text import quote
 from xbottleneck.concepts import preparation
 from xbottleneck.concepts.heads import Bottleneck
+from xbottleneck.concepts.ignoring import HalfSwapped, Ignoring
 from xbottleneck.concepts.loss import SCHEDULES, ConceptLoss, ConceptObjective
 from xbottleneck.concepts.metrics.meaning import agreement, steered_share, unexplained
 from xbottleneck.concepts.metrics.scores import MOST_TRAINING_ROWS, concept_accuracy, concept_counts
@@ -48,6 +49,8 @@ class Run:
         """By split: the rows, any features that are known, and the logits to mimic, if any."""
         self.model, self.data, self.loss, self.settings = model, data, loss, settings
         self.rows, self._features, self._original = rows, features, original
+        self.ignoring = Ignoring(model, data, rows["train"], settings) if settings.ignore else None
+        self._swapped: dict[str, tuple[Tensor, Tensor]] = {}
 
     def features(self, split: str) -> Tensor:
         """Asked for only once the backbone has stopped changing."""
@@ -57,8 +60,21 @@ class Run:
         return self._features[split]
 
     def _batches(self, split: str, size: int) -> FeatureBatches:
-        columns = [self.features(split), *([self._original[split]] if self._original else [])]
-        return FeatureBatches(self.data, self.rows[split], size, split == "train", columns)
+        rows, features = self.rows[split], self.features(split)
+        if self.ignoring is not None:
+            if split not in self._swapped:
+                self._swapped[split] = self.ignoring.features(rows)
+            rows, features = map(
+                torch.cat, zip((rows, features), self._swapped[split], strict=True)
+            )
+        columns = [features, *([self._original[split]] if self._original else [])]
+        return FeatureBatches(self.data, rows, size, split == "train", columns)
+
+    def _inputs(self, split: str, size: int, augment: Augment | None) -> InputBatches:
+        how = size, split == "train", self.model.backbone, augment, self.settings.workers
+        if self.ignoring is None:
+            return InputBatches(self.data, self.rows[split], *how)
+        return HalfSwapped(self.data, self.rows[split], *how, self.ignoring)
 
     def on_features(self, name: str) -> Stage:
         head, (train, val) = self.model.head, self.rows.values()
@@ -81,7 +97,6 @@ class Run:
     def on_inputs(self, name: str, augment: Augment | None) -> Stage:
         backbone, (train, val) = self.model.backbone, self.rows.values()
         plan = self.settings.for_finetuning(len(train), backbone)
-        size, workers = plan.batch_size, self.settings.workers
         return Stage(
             name,
             ConceptObjective(self.loss, name, False, plan.dropout, self.data),
@@ -92,10 +107,8 @@ class Run:
                     backbone.parameters(), plan.backbone_learning_rate, plan.weight_decay
                 ),
             ],
-            InputBatches(self.data, train, size, True, backbone, augment, workers),
-            InputBatches(self.data, val, size, False, backbone, None, workers)
-            if len(val)
-            else None,
+            self._inputs("train", plan.batch_size, augment),
+            self._inputs("val", plan.batch_size, None) if len(val) else None,
             plan,
         )
 
@@ -192,6 +205,7 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
         if model.places and fresh:
             preparation.fit_places(model, aligned, torch.cat([train, val]), settings)
         aligned, features, original = preparation.taught(model, aligned, rows, settings)
+        settings = settings.for_incomplete(aligned, train, model)
         on_images, concept_weight = takes_images(model.backbone), settings.concept_weight
         if published and concept_weight is None and not on_images:
             concept_weight = min(model.head.default_concept_weight, 1.0)
@@ -223,6 +237,7 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
         history, train_on = trainer.history, functools.partial(run_stage, trainer=trainer)
         carried = {"untaught": untaught, "model_labelled": _model_labelled(model, aligned, train)}
         carried |= {"absent_classes": absent} if absent else {}
+        carried |= {"ignored": run.ignoring.names} if run.ignoring else {}
         try:
             if fresh and not finetune:
                 model.scaler.fit(run.features("train"))

@@ -16,6 +16,7 @@ from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import UsageError, check_count, check_head_size, first_line
 from xbottleneck.base.text import shape_text
 from xbottleneck.data.schema import Concepts, SlotLayout
+from xbottleneck.data.task import Task
 
 _SURE = math.log(0.95 / 0.05)
 
@@ -118,6 +119,18 @@ class Bottleneck(nn.Module, ABC):
     def class_parameters(self) -> Iterator[nn.Parameter]:
         """What the second stage of a sequential or independent schedule trains."""
         return self.predictor.parameters()
+
+    def loss(
+        self, encoding: Encoding, labels: Tensor, concepts: Tensor, task: Task
+    ) -> Tensor | None:
+        """A term of its own, summed over the batch. It is added wherever classes are trained.
+
+        Args:
+            labels: B classes, or B×C labels; -1 where unknown.
+            concepts: B×k, NaN where unknown.
+            task: Its ``loss(logits, labels)`` is the summed class loss, for either kind of labels.
+        """
+        return None
 
     def calibrate(self, logits: Tensor) -> None:
         """Take note of the N×k training logits, once the concepts are trained."""

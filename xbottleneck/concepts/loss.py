@@ -12,11 +12,11 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.base.errors import DataError, UsageError, check_choice, check_number
+from xbottleneck.base.errors import DataError, UsageError, blaming, check_choice, check_number
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import per_process_seed
-from xbottleneck.base.text import shape_text
-from xbottleneck.concepts.heads import Encoding
+from xbottleneck.base.text import quote, shape_text
+from xbottleneck.concepts.heads import Bottleneck, Encoding
 from xbottleneck.concepts.network import ConceptNetwork, require_network
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import SlotLayout
@@ -187,6 +187,7 @@ class ConceptLoss(nn.Module):
         if self.swap and self._learns_from_batches:
             self._allowed.learn(concepts, labels)
         loss = loss + self.class_term(encoding, labels, self.draw_corrections(concepts))
+        loss = loss + self.head_term(encoding, labels, concepts)
         return loss + self.swap_term(encoding, labels, concepts)
 
     def draw_corrections(self, concepts: Tensor) -> Tensor | None:
@@ -216,6 +217,15 @@ class ConceptLoss(nn.Module):
         return self.swap * (
             (losses * (~given.isnan()).float().mean(1).square()).sum() / len(labels)
         )
+
+    def head_term(
+        self, encoding: Encoding, labels: Tensor, concepts: Tensor, own: slice = _ALL
+    ) -> Tensor | float:
+        if type(self.model.head).loss is Bottleneck.loss:
+            return 0.0  # and without drawing a seed
+        with per_process_seed(), blaming(f"The bottleneck {quote(self.model.kind)}"):
+            total = self.model.head.loss(encoding, labels[own], concepts[own], self.model.task)
+        return 0.0 if total is None else total / len(labels)
 
     def class_term(
         self, encoding: Encoding, labels: Tensor, corrections: Tensor | None, own: slice = _ALL
@@ -328,6 +338,8 @@ class ConceptObjective(nn.Module):
             corrections = concepts if self.given_truth else loss.draw_corrections(concepts)
             total = total + loss.class_term(encoding, labels, corrections, own)
             total = total + loss.swap_term(encoding, labels, concepts, own)
+            if self.training:
+                total = total + loss.head_term(encoding, labels, concepts, own)
             if model.mimic and not self.given_truth:
                 total = total + distillation(model, model.head.classify(encoding), original) / len(
                     labels

@@ -33,6 +33,7 @@ from xbottleneck.data.task import ClassesLike, class_names, find_label, task_of
 from xbottleneck.evaluation.explanations import ExplainOptions, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.labelling.checks import Checks
+from xbottleneck.patterns.model import Audit, require_audit
 from xbottleneck.setup_check.check import check_setup
 from xbottleneck.training.settings import History
 
@@ -68,6 +69,15 @@ class ConceptModel(ConceptNetwork):
     def checks(self) -> Checks:
         """After `annotate`: each concept against a person's held-out labels."""
         return checks_of(self)
+
+    def mark(self, audit: Audit) -> None:
+        """Have explanations say which concepts an audit of this model showed to follow a cue.
+
+        The marks are saved with the model, and lapse when it is trained again.
+        """
+        if not require_audit(audit).classifier.has_weights_of(self):
+            raise UsageError("This audit is of another model. Audit this one.")
+        self.validation = self.validation | {"follows": audit.follows}
 
     def explain(
         self,

@@ -213,6 +213,9 @@ class ConceptNetwork(WrappedModel):
         encoding = self.encode(features)
         return self.head.classify(encoding)
 
+    def concept_logits(self, features: Tensor) -> Tensor:
+        return self.encode(features).logits
+
     def predict(self, x: Any, intervene: Intervention | None = None) -> Prediction:
         """Class logits, concept probabilities and embeddings, with any corrections in force.
 

@@ -11,7 +11,7 @@ from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.base.text import percent, plain, quote_all
 from xbottleneck.concepts.analyses.common import trial_on
 from xbottleneck.concepts.analyses.curves import accuracy_curve
-from xbottleneck.concepts.display import reliability
+from xbottleneck.concepts.display import following, reliability
 from xbottleneck.concepts.explain import ExplainSettings, checks_of, explain_image
 from xbottleneck.concepts.inquiry import policy_named, term_table
 from xbottleneck.concepts.network import ConceptNetwork
@@ -58,12 +58,14 @@ class ConceptSection(Section):
         counts, accuracy = (
             model.validation.get(n, {}) for n in ("concept_counts", "concept_accuracy")
         )
+        follows = model.validation.get("follows", {}) | request.follows
         self.payload = {
             "concepts": [
                 describe(c)
                 | {
                     "place": places.get(c.name),
                     "f1": f1.get(c.name),
+                    "follows": following(follows.get(c.name, ())),
                     "isModelLabelled": c.name in checks,
                 }
                 | {

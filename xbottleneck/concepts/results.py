@@ -58,6 +58,7 @@ class ConceptReading:
             harder, and is None if no value does.
         validation_size: On how many images the accuracy was measured, and
         validation_majority: how often the commonest value would be right on them.
+        follows: The cues that an audit showed it to follow. See `ConceptModel.mark`.
         place: Where it is read, if anywhere in particular, and
         seen: whether that place was found. If not, its value is a guess.
         check: For a model-labelled concept, how it fared against a person's labels.
@@ -75,6 +76,7 @@ class ConceptReading:
     pushing_value: str | None = None
     validation_size: int | None = None
     validation_majority: float | None = None
+    follows: list[str] = field(default_factory=list)
     place: str | None = None
     seen: bool = True
     check: Check | None = None
@@ -246,7 +248,7 @@ class Explanation:
         original = ("original_name", "agrees")
         each = ("name", "value", "probability", "probabilities", "contribution", "corrected")
         each_context = ("predicted_value", "pushing_value", "unsure", "place", "seen")
-        trust = ("validation_accuracy", "validation_size", "validation_majority")
+        trust = ("validation_accuracy", "validation_size", "validation_majority", "follows")
         many = ("many_labels", "labels", "present", "validation_f1") if self.many_labels else ()
         return {
             **{

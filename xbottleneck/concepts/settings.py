@@ -1,22 +1,33 @@
 """What `fit` takes for a concept model, and the defaults that follow from the data and backbone."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+from torch import Tensor
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.base.errors import UsageError, check_choice, check_count
 from xbottleneck.concepts.loss import RECIPES, SCHEDULES, Rate
+from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.cues.cue import CueLike, listed_cues
+from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment
-from xbottleneck.training.batches import flip_and_shift
+from xbottleneck.training.batches import flip_and_crop, flip_and_shift
 from xbottleneck.training.settings import Plan, Settings
 
 # "Concept Embedding Models": for its generated tasks, and for CUB.
 _PUBLISHED_ON_VECTORS = Plan(500, 15, 256, 0.01, 0.01, 4e-5, 0.0, optimizer="adam", cut=(0.1, 10))
 _PUBLISHED_ON_IMAGES = replace(_PUBLISHED_ON_VECTORS, epochs=300, batch_size=128, optimizer="sgd")
+
+# Chosen on 200 species with a tenth of their attributes.
+_FOR_INCOMPLETE: dict[str, Any] = {"concept_weight": 1.0, "weight_decay": 8.0, "dropout": 0.3}
+_COMPLETE_ENOUGH, _WIDE = 0.75, 256
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,11 @@ class ConceptSettings(Settings):
         concept_weight, randint, swap, balance: See `ConceptLoss`.
         augment: When fine-tuning, a function from one input (a PIL image, or a tensor for
             `load_tensors`) to a PIL image or a preprocessed tensor; False for none. By default
-            images are flipped and shifted, and tensors are left alone.
+            images are flipped and shifted, or by the published recipe flipped and cropped; tensors
+            are left alone.
+        ignore: Cues that the model must do without, such as ``["background"]``: registered names,
+            or your own. It then also trains on images that have those cues from other images.
+        subject: For those, where the subject is, as for `audit`.
         workers: When fine-tuning, the processes that decode and augment; 0 for none. By default as
             many as pay. Outside Linux they are threads. The result is the same.
     """
@@ -50,10 +65,13 @@ class ConceptSettings(Settings):
     swap: float | None = None
     balance: str | None = None
     augment: Augment | bool | None = field(default=None, repr=False)
+    ignore: CueLike | Iterable[CueLike] = ()
+    subject: SubjectLike = "auto"
     workers: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "ignore", listed_cues(self.ignore))
         check_choice("schedule", self.schedule, SCHEDULES)
         check_count("workers", self.workers or 0, 0)
         check_choice("recipe", self.recipe, RECIPES)
@@ -62,9 +80,24 @@ class ConceptSettings(Settings):
         if not (self.augment is None or isinstance(self.augment, bool) or callable(self.augment)):
             raise UsageError(f"augment must be a function, or False; got {self.augment!r}.")
 
+    def for_incomplete(self, data: Data, rows: Tensor, model: ConceptNetwork) -> Self:
+        """Other defaults for a CEM on frozen features, whose concepts often leave the class open.
+
+        Its embeddings must then carry the class, and overfit unless they are held back more.
+        """
+        is_usual = self.recipe == "default" and not (self.finetune or model.mimic)
+        is_wide = takes_images(model.backbone) and (model.backbone.width or 0) >= _WIDE
+        if not (is_usual and is_wide and model.head.default_swap):
+            return self
+        if completeness(data, rows) >= _COMPLETE_ENOUGH:
+            return self
+        unset = {n: value for n, value in _FOR_INCOMPLETE.items() if getattr(self, n) is None}
+        return replace(self, **unset)
+
     def augmentation(self, data: Data) -> Augment | None:
         if self.augment is None or self.augment is True:
-            return None if data.inputs.tensor_shape else flip_and_shift
+            usual = flip_and_crop if self.recipe == "published" else flip_and_shift
+            return None if data.inputs.tensor_shape else usual
         return self.augment or None
 
     def for_features(
@@ -101,6 +134,16 @@ class ConceptSettings(Settings):
             one_cycle=True,
         )
         return self.over(plan)
+
+
+def completeness(data: Data, rows: Tensor) -> float:
+    """How often a row's class is the commonest among those with its concepts. 1 if none can say."""
+    labels, values = data.labels[rows], data.concept_values[rows]
+    known = data.task.is_known(labels) & ~values.isnan().any(1)
+    if labels.ndim > 1 or not known.any():
+        return 1.0
+    kinds = values[known].unique(dim=0, return_inverse=True)[1]
+    return float(pd.crosstab(kinds.numpy(), labels[known].numpy()).max(axis=1).sum() / len(kinds))
 
 
 def takes_images(backbone: Backbone) -> bool:

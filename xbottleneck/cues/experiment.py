@@ -153,6 +153,7 @@ class Outcomes(NamedTuple):
         at_first: whether it was before any change.
         moves: The swapped host's margin for that class, less its control's.
         gaps: The donor's margin, less the host's.
+        others: N×2×k: any further outputs, for the swapped host and for its control.
     """
 
     flips: Tensor
@@ -160,6 +161,7 @@ class Outcomes(NamedTuple):
     at_first: Tensor
     moves: Tensor
     gaps: Tensor
+    others: Tensor
 
     @classmethod
     def joined(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
@@ -206,7 +208,10 @@ class Experiment:
 
     Args:
         scores: The model's, for every row as it is.
-        names: Of the model's classes.
+        names: Of the model's classes. Any outputs beyond those are only kept, in `seen`.
+
+    Attributes:
+        seen: Each test that `run` made, as far as it went, with its `Outcomes.others`.
     """
 
     def __init__(
@@ -220,18 +225,28 @@ class Experiment:
     ) -> None:
         self._pixels, self._classifier, self._names = pixels, classifier, names
         self._scores, self._threshold, self._seed = scores, threshold, seed
+        self.seen: list[tuple[Test, Tensor]] = []
 
     def run(self, tests: Sequence[Test], progress: bool) -> list[Finding]:
         # Bonferroni's correction, for every test and for every stage at which it may accuse.
         chances = max(sum(one.can_accuse for one in tests), 1) * _ACCUSING_STAGES
         findings = []
         with progress_bar("Testing cues", len(tests), progress) as bar:
-            for one in parallel.shared_map(lambda t: self._finding(t, ERROR_RATE / chances), tests):
+            found = parallel.shared_map(lambda t: self._finding(t, ERROR_RATE / chances), tests)
+            for test, (one, others) in zip(tests, found, strict=True):
                 findings.append(one)
+                self.seen.append((test.only(slice(len(others))), others))
                 bar.advance()
         return findings
 
-    def _finding(self, test: Test, level: float) -> Finding:
+    def others(self, test: Test) -> Tensor:
+        """`Outcomes.others`, for swaps that test no class."""
+        parts = torch.arange(len(test.pairs.hosts)).split(self._pixels.batch_size)
+        with seeded(self._seed):
+            each = [torch.stack(self._scored(test.only(at), self._pixels.score), 1) for at in parts]
+        return torch.cat(each)[..., self._scores.shape[1] :]
+
+    def _finding(self, test: Test, level: float) -> tuple[Finding, Tensor]:
         count, done = len(test.pairs.hosts), 0
         parts: list[Outcomes] = []
         with seeded(self._seed):  # a user's cue may draw at random
@@ -242,13 +257,13 @@ class Experiment:
                     parts.append(self._outcomes(part, self._scores, *swapped))
                 outcomes = Outcomes.joined(parts)
                 done = len(outcomes.flips)
-                finding = self._judged(test, outcomes, level if test.can_accuse else ERROR_RATE)
+                finding = self.judged(test, outcomes, level if test.can_accuse else ERROR_RATE)
                 is_small = finding.extra_flips.high < 2 * self._threshold
                 may_accuse = stage in STAGES[-_ACCUSING_STAGES:]
                 if done == count or (may_accuse if finding.is_shown else is_small):
                     break
             finding.examples = self._examples(test, outcomes, finding.is_shown)
-        return finding
+        return finding, outcomes.others
 
     def compare(
         self, test: Test, score: Callable[[Tensor], Tensor], scores: Tensor, may_stop: bool
@@ -267,12 +282,12 @@ class Experiment:
                 swapped = self._scored(part, lambda images: score(self._pixels.as_inputs(images)))
                 for model, own in enumerate(each):
                     own.append(self._outcomes(part, *(one[:, model] for one in (scores, *swapped))))
-                findings = [self._judged(test, Outcomes.joined(own), ERROR_RATE) for own in each]
+                findings = [self.judged(test, Outcomes.joined(own), ERROR_RATE) for own in each]
                 if may_stop and findings[-1].verdict == NO_SIGN:
                     break
         return findings
 
-    def _judged(self, test: Test, outcomes: Outcomes, level: float) -> Finding:
+    def judged(self, test: Test, outcomes: Outcomes, level: float) -> Finding:
         count, has_donor, least = len(outcomes.flips), test.cue.has_donor, self._threshold
         donors = test.pairs.donors[:count]
         value, centre, error = _extra_flips(outcomes, donors)
@@ -313,7 +328,9 @@ class Experiment:
 
     def _outcomes(self, test: Test, usual: Tensor, after: Tensor, control: Tensor) -> Outcomes:
         """``usual`` has the scores of every row as it is."""
-        pairs = test.pairs
+        pairs, count = test.pairs, usual.shape[1]
+        others = torch.stack([after, control], 1)[..., count:]
+        after, control = after[:, :count], control[:, :count]
         rows, is_many = range(len(pairs.hosts)), self._classifier.many_labels
 
         def margin(scores: Tensor) -> Tensor:
@@ -326,10 +343,12 @@ class Experiment:
         if not test.cue.has_donor:
             answer = is_called if is_many else lambda scores: scores.argmax(1)
             never = torch.zeros(len(rows), dtype=torch.bool)
-            return Outcomes(answer(after) != answer(before), never, never, never, never)
+            return Outcomes(answer(after) != answer(before), never, never, never, never, others)
         gaps = margin(usual[pairs.donors]) - margin(before)
         flips, control_flips, at_first = map(is_called, (after, control, before))
-        return Outcomes(flips, control_flips, at_first, margin(after) - margin(control), gaps)
+        return Outcomes(
+            flips, control_flips, at_first, margin(after) - margin(control), gaps, others
+        )
 
     def _examples(self, test: Test, outcomes: Outcomes, is_shown: bool) -> list[Swap]:
         """The first that agree with the verdict, and not the most striking."""
@@ -347,7 +366,7 @@ class Experiment:
 
         def swapped(donors: Tensor) -> Iterator[Picture]:
             images = self._swapped(chosen, donors)
-            return pictures(images, pixels.score(images))
+            return pictures(images, pixels.score(images)[:, : self._scores.shape[1]])
 
         columns = [as_it_is(pairs.hosts), swapped(pairs.donors)]
         if test.cue.has_donor:

@@ -77,6 +77,8 @@ class Finding:
         allowed: Whether it is fair evidence: a cue in ``allow=``, or a pattern on the subject.
         examples: A few of the swaps. Their pictures are whole images, so they are not saved.
         pattern: The `Pattern`, if the cue is one.
+        concept: For a test of a concept and not of a class, its name. A flip is then an image
+            that is read as having the donor's value, and the control's donor has the image's own.
     """
 
     cue: str
@@ -91,6 +93,7 @@ class Finding:
     allowed: bool = False
     examples: list[Swap] = field(default_factory=list)
     pattern: Pattern | None = None
+    concept: str | None = None
 
     @property
     def has_control(self) -> bool:
@@ -125,6 +128,12 @@ class Finding:
         if self.control_flips is None:
             whose = f"{name} images" if name else "images"
             return printable(f"With {self.title}, the answer changes for {count} {whose}.")
+        if self.concept is not None:
+            return printable(
+                f"Given the {self.title} of an image with another value of {self.concept}, {count} "
+                f"images are read as having that value; given that of one with their own, "
+                f"{self.control_flips:.0%} are."
+            )
         donor = f"an image of {name}" if name else "an image of a small class"
         what, control = f"the {self.title} of {donor}", "that of their own class"
         if self.pattern is not None:
@@ -144,7 +153,7 @@ class Finding:
 
     @classmethod
     def from_dict(cls, given: dict[str, Any], patterns: Sequence[Pattern]) -> Self:
-        own = {one.name: given[one.name] for one in fields(cls) if one.name != "examples"}
+        own = {one.name: given[one.name] for one in fields(cls) if one.name in given}
         for name, (low, high) in given["intervals"].items():
             own[name] = Estimate(own[name], low, high, own["images"])
         own["pattern"] = None if own["pattern"] is None else patterns[own["pattern"]]

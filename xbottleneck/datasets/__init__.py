@@ -1,7 +1,7 @@
 """Known data sets, as the same kind of object that `load_images` returns."""
 
 from xbottleneck.datasets.generated import dot, planted, shapes, trig, xor
-from xbottleneck.datasets.published import awa2, celeba, cub, cub_places, mnist
+from xbottleneck.datasets.published import awa2, celeba, cub, cub_places, mnist, waterbirds
 
 __all__ = [
     "awa2",
@@ -13,5 +13,6 @@ __all__ = [
     "planted",
     "shapes",
     "trig",
+    "waterbirds",
     "xor",
 ]

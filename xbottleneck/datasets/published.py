@@ -1,4 +1,4 @@
-"""CUB-200-2011, Animals with Attributes 2, CelebA and MNIST, in their official layouts."""
+"""CUB-200-2011, Waterbirds, Animals with Attributes 2, CelebA and MNIST, as published."""
 
 import dataclasses
 import gzip
@@ -9,6 +9,7 @@ import statistics
 import zlib
 
 import numpy as np
+import pandas as pd
 import torch
 
 from xbottleneck.base.errors import (
@@ -31,6 +32,7 @@ _CUB_SOURCE = (
     "CUB-200-2011 is at https://www.vision.caltech.edu/datasets/cub_200_2011/. Unpack all of "
     "CUB_200_2011.tgz: attributes.txt lies beside the CUB_200_2011 folder."
 )
+_CUB_PLACES = (".", "CUB_200_2011", "CUB_200_2011/CUB_200_2011", "..")
 _PER_IMAGE = "attributes/image_attribute_labels.txt"
 _PER_CLASS = "attributes/class_attribute_labels_continuous.txt"
 _ALL = 312
@@ -43,6 +45,11 @@ _USUAL = (
     "159 164 165 169 173 179 180 182 184 188 189 194 195 197 199 203 204 209 210 212 213 214 219 "
     "221 222 226 236 237 239 240 241 243 244 245 250 254 255 260 261 263 269 275 278 284 290 293 "
     "294 295 299 300 305 306 309 310 311 312"
+)
+
+_WATERBIRDS_SOURCE = (
+    "Waterbirds is at https://github.com/kohpangwei/group_DRO: unpack "
+    "waterbird_complete95_forest2water2."
 )
 
 _AWA_SOURCE = "Animals with Attributes 2 is at https://cvml.ista.ac.at/AwA2/: unpack AwA2-data.zip."
@@ -83,7 +90,7 @@ def cub(
     if attributes not in (112, _ALL):
         raise UsageError(f"attributes must be 112 or 312; got {attributes!r}.")
     check_choice("per", per, ("class", "image"))
-    files = Download(folder, (".", "CUB_200_2011", "CUB_200_2011/CUB_200_2011", ".."), _CUB_SOURCE)
+    files = Download(folder, _CUB_PLACES, _CUB_SOURCE)
     listed, species = files.lines("images.txt"), files.lines("classes.txt").words(1)
     ids = [words[0] for _, words in listed.rows]
 
@@ -99,18 +106,67 @@ def cub(
         values = _majority(_per_image(files, ids)[is_train], labels[is_train], len(species))[labels]
     else:
         values = _from_percentages(files, len(species))[labels]
-    kept = _USUAL.split() if attributes == 112 else [str(id) for id in range(1, _ALL + 1)]
-    names = files.lines("attributes.txt", "attributes/attributes.txt").by_key(kept).words(1)
-    boxes = None
-    if files.look("bounding_boxes.txt"):
-        boxes = files.lines("bounding_boxes.txt").by_key(ids).numbers(1, 5)
-        boxes[:, 2:] += boxes[:, :2]
+    concepts, columns = _attributes(files, attributes)
     images = files.find("images")
     inputs = files.images([images / name for name in listed.words(1)], verify, progress)
     splits = with_validation(labels, is_train, check_seed(seed))
-    concepts, columns = [name.removeprefix("has_") for name in names], [int(id) - 1 for id in kept]
-    data = assemble(inputs, labels, species, splits, concepts, values[:, columns], boxes)
+    data = assemble(
+        inputs, labels, species, splits, concepts, values[:, columns], _boxes(files, ids)
+    )
     return dataclasses.replace(data, points=_points(files, ids))
+
+
+def _attributes(files: Download, count: int) -> tuple[list[str], list[int]]:
+    """Their names, and their columns among all."""
+    kept = _USUAL.split() if count == 112 else [str(id) for id in range(1, _ALL + 1)]
+    names = files.lines("attributes.txt", "attributes/attributes.txt").by_key(kept).words(1)
+    return [name.removeprefix("has_") for name in names], [int(id) - 1 for id in kept]
+
+
+def _boxes(files: Download, ids: list[str]) -> np.ndarray | None:
+    if not files.look("bounding_boxes.txt"):
+        return None
+    boxes = files.lines("bounding_boxes.txt").by_key(ids).numbers(1, 5)
+    boxes[:, 2:] += boxes[:, :2]
+    return boxes
+
+
+def waterbirds(
+    folder: str | os.PathLike[str],
+    cub: str | os.PathLike[str],
+    *,
+    verify: bool = True,
+    progress: bool = True,
+) -> Data:
+    """CUB's 200 species and 112 attributes, on the backgrounds of Sagawa et al. (2020).
+
+    The split is Waterbirds' own. The column ``background`` says whether a bird's is ``"usual"`` for
+    its kind, as in 95% of the training images and half of the others, or ``"unusual"``.
+
+    Args:
+        folder: Holds Waterbirds' ``metadata.csv``.
+        cub: CUB's folder, for its species' attributes: those listed at 50% or more.
+        verify: Decode every image now.
+        progress: Show a progress bar on standard error.
+    """
+    files = Download(folder, (".", "waterbird_complete95_forest2water2"), _WATERBIRDS_SOURCE)
+    birds, table = Download(cub, _CUB_PLACES, _CUB_SOURCE), files.lines("metadata.csv")
+    if table.rows[0][1][:5] != ["img_id", "img_filename", "y", "split", "place"]:
+        raise table.problem(0, "these are not the columns of Waterbirds")
+    table, species = Lines(table.path, table.rows[1:]), birds.lines("classes.txt").words(1)
+    kind, split, place = table.within(table.numbers(2, 5), range(3), "0, 1 or 2").astype(int).T
+    ids, names = ([words[at] for _, words in table.rows] for at in (0, 1))
+    position = {name: at for at, name in enumerate(species)}
+    labels = np.array([position.get(name.split("/")[0], -1) for name in names])
+    if (labels < 0).any():
+        raise table.problem(int(labels.argmin()), "its species is not in CUB's classes.txt")
+    concepts, columns = _attributes(birds, 112)
+    values = _from_percentages(birds, len(species))[labels][:, columns]
+    inputs = files.images([table.path.parent / name for name in names], verify, progress)
+    splits = np.array(SPLITS)[split]
+    data = assemble(inputs, labels, species, splits, concepts, values, _boxes(birds, ids))
+    background = pd.Categorical(np.where(kind == place, "usual", "unusual"))
+    return dataclasses.replace(data, columns={"background": background})
 
 
 def cub_places(concepts: Concepts) -> dict[str, list[str]]:

@@ -96,24 +96,25 @@ def _stream(
     cache: CacheLike,
     progress: bool,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    backbone, shape, store = runner.backbone, runner.shape, None
-    # Vectors go through a small network faster than they could be looked up.
-    if len(shape) > 1 and (root := cache_root(cache)):
-        identity = f"{VERSION} {backbone.fingerprint()} {backbone.preprocessing} {shape}"
-        identity += " bfloat16" * runner.uses_bfloat16
-        store = FeatureCache(
-            root, kind, identity, backbone.probe(shape), tolerance(backbone.device)
-        )
-
     def computed(positions: Tensor) -> Generator[Tensor, None, None]:
         title = "Computing features" if progress else None
-        with evaluating(backbone):
+        with evaluating(runner.backbone):
             yield from runner.each(rows[positions], torch.no_grad()(compute), title, in_lanes=True)
 
     def stamp(at: int) -> bytes:
         return runner.inputs.stamp(int(rows[at]))
 
-    return through_cache(store, stamp, len(rows), computed, shard_rows)
+    return through_cache(store_for(runner, kind, cache), stamp, len(rows), computed, shard_rows)
+
+
+def store_for(runner: Runner, kind: str, cache: CacheLike) -> FeatureCache | None:
+    """Vectors get none: they go through a small network faster than they could be looked up."""
+    backbone, shape = runner.backbone, runner.shape
+    if len(shape) == 1 or not (root := cache_root(cache)):
+        return None
+    identity = f"{VERSION} {backbone.fingerprint()} {backbone.preprocessing} {shape}"
+    identity += " bfloat16" * runner.uses_bfloat16
+    return FeatureCache(root, kind, identity, backbone.probe(shape), tolerance(backbone.device))
 
 
 def _checked(features: Tensor, rows: Tensor, data: Data) -> Tensor:

@@ -22,17 +22,18 @@ from xbottleneck.base.errors import (
     XBottleneckWarning,
     check_choice,
     check_count,
+    check_number,
 )
 from xbottleneck.base.seeding import seeded
 from xbottleneck.base.text import key, quote
-from xbottleneck.concepts.analyses.alignment import MODES, model_alignment
+from xbottleneck.concepts.analyses.alignment import MODES, MOST_SAMPLES, model_alignment
 from xbottleneck.concepts.analyses.common import trial_on
 from xbottleneck.concepts.analyses.curves import accuracy_curve, answer_sheets
 from xbottleneck.concepts.inquiry import policy_named
 from xbottleneck.concepts.loss import RECIPES
 from xbottleneck.concepts.metrics.meaning import steered_share
 from xbottleneck.concepts.metrics.scores import concept_accuracy, intervened_accuracy
-from xbottleneck.concepts.model import wrap_with_bottleneck
+from xbottleneck.concepts.model import wrap_classifier, wrap_with_bottleneck
 from xbottleneck.data.dataset import Data, require_data
 from xbottleneck.data.schema import Concept
 from xbottleneck.display import canvas
@@ -42,12 +43,11 @@ from xbottleneck.evaluation.intervals import Estimate, mean
 from xbottleneck.evaluation.runs import Record, RunFolder, Study, cell, distinct, identity, where
 from xbottleneck.evaluation.trial import accuracy
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.papers.defaults import HEADS, SWEEPS
+from xbottleneck.papers.defaults import HEADS, SHARES, SWEEPS
 
 _SWEPT: dict[str, Sequence[Any]] = {
     "randint": (0.0, 0.1, 0.25, 0.5, 0.75),
     "embedding_size": (2, 4, 16, 64, 128),
-    "share": (0.25, 0.5, 0.75, 1.0),
     "backbone": ("resnet18", "resnet34"),
 }
 # What the paper sets for a data set, beyond what fit(recipe="published") does: CUB's are those.
@@ -70,6 +70,8 @@ _PUBLISHED = {
     "cub": ((73.41, 67.11, 72.98, 70.70, 77.11), (82.12, 81.18, 80.79, 83.19, 86.14)),
     "celeba": ((26.80, 24.23, 25.07, 30.24, 30.63), (71.66, 74.48, 75.56, 77.48, 79.47)),
 }
+# Beside the heads: a linear layer on the same network.
+_PLAIN = "plain"
 _OTHERS = ("cas_floor", "concept_accuracy", "intervened_accuracy", "steerability")
 _percent = functools.partial(cell, digits=1, scale=100, interval=True)
 
@@ -81,6 +83,7 @@ def reproduce_concepts(
     *,
     heads: Sequence[str] = HEADS,
     sweeps: Sequence[str] = SWEEPS,
+    shares: Sequence[float] = SHARES,
     seeds: int = 5,
     recipe: str = "published",
     backbone: str = "resnet34",
@@ -88,6 +91,7 @@ def reproduce_concepts(
     finetune: bool = True,
     input_size: int | None = None,
     mode: str = "reference",
+    alignment_size: int = MOST_SAMPLES,
     epochs: int | None = None,
     cache: CacheLike = True,
     overwrite: bool = False,
@@ -102,6 +106,7 @@ def reproduce_concepts(
             figures, and the last two get its settings. Vectors get its 128-128 network.
         heads: Names from ``xb.available("bottlenecks")``.
         sweeps: Which settings to vary, one at a time. RandInt is varied for the last head alone.
+        shares: Of the concepts' groups, for the sweep "share".
         seeds: Runs of each setting.
         recipe: For `fit`.
         backbone: For images, a timm name.
@@ -109,6 +114,7 @@ def reproduce_concepts(
         finetune: Train it too, as the paper does. That needs a GPU for CUB.
         input_size: In place of the paper's, or else the backbone's own.
         mode: Of the concept alignment score.
+        alignment_size: The most test inputs that it is measured on. Its time grows as the square.
         epochs: The most, in place of the recipe's.
         cache: As for `fit`.
         overwrite: Replace whatever is there, and not only an unedited output of this kind.
@@ -122,6 +128,8 @@ def reproduce_concepts(
     sweeps = [check_choice("sweeps", name, SWEEPS) for name in sweeps]
     shared = {"recipe": check_choice("recipe", recipe, RECIPES), "epochs": epochs, "share": 1.0}
     shared |= {"mode": check_choice("mode", mode, MODES), "randint": None}
+    shared |= {"alignment_size": check_count("alignment_size", alignment_size, 3)}
+    swept_values = _SWEPT | {"share": [check_number("shares", one, 0, 1) for one in shares]}
     usual: list[Record] = []
     for name, data in datasets.items():
         if not (require_data(data).concepts and data.is_labelled("test")):
@@ -136,19 +144,25 @@ def reproduce_concepts(
         usual += [about | {"head": head} | network | shared for head in heads]
     for setting in (setting for setting in usual if not _has_embeddings(setting["head"])):
         setting["embedding_size"] = None
-    varied = {name: list(_varied(usual, name, heads[-1], datasets)) for name in sweeps}
+    varied = {
+        name: list(_varied(usual, name, swept_values[name], heads[-1], datasets)) for name in sweeps
+    }
 
     seed_range = range(check_count("seeds", seeds))
+    plain = [one | {"head": _PLAIN, "embedding_size": None} for one in where(usual, head=heads[0])]
     groups = [
-        [one | {"seed": s} for s in seed_range for one in g] for g in (usual, *varied.values())
+        [one | {"seed": s} for s in seed_range for one in g]
+        for g in (plain, usual, *varied.values())
     ]
     run_folder = RunFolder(out, ["concepts.md", "concepts.csv"], overwrite)
     compute = functools.partial(_run, datasets, cache, progress)
     runs = run_folder.results([run for group in groups for run in group], compute, progress)
-    main, *swept = (run_folder.results(group, compute, False) for group in groups)
+    plain, main, *swept = (run_folder.results(group, compute, False) for group in groups)
     by_sweep = {name: found for name, found in zip(varied, swept, strict=True) if found}
     drawn = pictures(run_folder.folder, main, by_sweep, overwrite)
-    return run_folder.finish("concepts", runs, tables(main, by_sweep), drawn)
+    return run_folder.finish(
+        "concepts", [r for r in runs if r["head"] != _PLAIN], tables(main, by_sweep, plain), drawn
+    )
 
 
 def _has_embeddings(head: str) -> bool:
@@ -157,7 +171,11 @@ def _has_embeddings(head: str) -> bool:
 
 
 def _varied(
-    usual: list[Record], name: str, last_head: str, datasets: Mapping[str, Data]
+    usual: list[Record],
+    name: str,
+    given: Sequence[Any],
+    last_head: str,
+    datasets: Mapping[str, Data],
 ) -> Iterator[Record]:
     for setting in usual:
         applies = {
@@ -166,7 +184,7 @@ def _varied(
             "share": True,
             "backbone": setting["backbone"] != "mlp",
         }
-        values = _SWEPT[name]
+        values = given
         if name == "share":  # with few groups, several shares come to the same count
             count = len(datasets[setting["data"]].concepts.groups)
             values = sorted({round(max(1, round(share * count)) / count, 4) for share in values})
@@ -193,7 +211,12 @@ def _run(datasets: Mapping[str, Data], cache: CacheLike, progress: bool, run: Re
             net = small_network(len(first))
         else:
             net = create(run["backbone"], pretrained=run["pretrained"], size=run["input_size"])
-    model = wrap_with_bottleneck(net, some_groups(data, run["share"], seed), run["head"], **options)
+    concepts, is_plain = some_groups(data, run["share"], seed), run["head"] == _PLAIN
+    model = (
+        wrap_classifier(net, **options)
+        if is_plain
+        else wrap_with_bottleneck(net, concepts, run["head"], **options)
+    )
     settings = dict(
         _PUBLISHED_FIT.get(key(run["data"]), {}) if run["recipe"] == "published" else {}
     )
@@ -207,7 +230,9 @@ def _run(datasets: Mapping[str, Data], cache: CacheLike, progress: bool, run: Re
         warnings.simplefilter("ignore", XBottleneckWarning)  # it would be said for every run
         history = fit(model, data, seed=seed, cache=cache, progress=progress, **settings)
         trial = trial_on(model, data, data.rows("test"), cache, progress)
-        alignment = model_alignment(trial, run["mode"])
+        if is_plain:
+            return {"accuracy": accuracy(trial)}
+        alignment = model_alignment(trial, run["mode"], run["alignment_size"])
     sheets = answer_sheets(data, data.rows("test"), model.concepts, ("true", "wrong"), 0, seed)
     curves = {
         name: accuracy_curve(trial, answers, policy_named("random"), "group", seed).tolist()
@@ -232,7 +257,9 @@ def _published(data: str, head: str, which: int) -> str:
     return f"{_PUBLISHED[key(data)][which][HEADS.index(head)]:.2f}" if is_known else ""
 
 
-def tables(main: list[Record], sweeps: Mapping[str, list[Record]]) -> list[Table]:
+def tables(
+    main: list[Record], sweeps: Mapping[str, list[Record]], plain: list[Record]
+) -> list[Table]:
     rows = [["data", "head", "accuracy", "paper", "cas", "paper", *_OTHERS]]
     for setting in distinct(main, "data", "head"):
         seeds, row = where(main, **setting), list(setting.values())
@@ -247,7 +274,10 @@ def tables(main: list[Record], sweeps: Mapping[str, list[Record]]) -> list[Table
             figures = (_percent(where(runs, **setting), n) for n in shown)
             rows.append([*map(str, setting.values()), *figures])
         found.append(Table(f"Varying {name}", rows))
-    return found
+    rows = [
+        [one["data"], _percent(where(plain, **one), "accuracy")] for one in distinct(plain, "data")
+    ]
+    return [*found, Table("A plain linear head on the same network", [["data", "accuracy"], *rows])]
 
 
 def _means(columns: Sequence[Sequence[float]]) -> tuple[list[float], list[float]]:

@@ -300,10 +300,15 @@ def _value(metric: Any, trial: Any) -> Tensor:
     return values
 
 
-def check_policy(policy: Candidate, **options: Any) -> None:
-    """A score for each input and question at every step, determinism, and an untouched model."""
+def check_policy(policy: Candidate, *, bottleneck: str | None = None, **options: Any) -> None:
+    """A score for each input and question at every step, determinism, and an untouched model.
+
+    Args:
+        bottleneck: The installed head that the policy needs, if it needs its own.
+    """
     with examining("policies", policy) as name, step("asking"):
-        model, choose = examples.usual("concepts"), policy_named((name, options))
+        model = examples.concept_model(bottleneck) if bottleneck else examples.usual("concepts")
+        choose = policy_named((name, options))
 
         def checked(inquiry: Inquiry) -> Tensor:
             shared = {"inquiry.open": inquiry.open, "inquiry.corrections": inquiry.corrections}

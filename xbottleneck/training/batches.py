@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision import transforms
 
 from xbottleneck.backbone import Backbone
 from xbottleneck.base import parallel
@@ -37,6 +38,12 @@ def flip_and_shift(image: Image.Image) -> Image.Image:
     shifted = image.copy()
     shifted.paste(image, (x, y))
     return shifted
+
+
+def flip_and_crop(image: Image.Image) -> Image.Image:
+    """As in "Concept Embedding Models": a random part of 8% or more, made square, and mirrored."""
+    square = transforms.RandomResizedCrop(min(image.size))
+    return transforms.RandomHorizontalFlip()(square(image))
 
 
 @dataclass(frozen=True, eq=False)

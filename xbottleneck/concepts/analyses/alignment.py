@@ -119,7 +119,7 @@ def concept_alignment(
     return _align(lambda j: points[:, j], truth, names, mode, clusterer, max_samples, n_jobs, seed)
 
 
-def model_alignment(trial: Trial, mode: str = "default") -> Alignment:
+def model_alignment(trial: Trial, mode: str = "default", most: int = MOST_SAMPLES) -> Alignment:
     """Of a model's own representations, for each slot."""
     require_concepts(trial)
     names, truth = trial.model.concepts.slots, trial.concept_values.numpy()
@@ -128,7 +128,7 @@ def model_alignment(trial: Trial, mode: str = "default") -> Alignment:
         return trial.representation(slice(slot, slot + 1)).numpy()
 
     points(0)  # the features are computed once, before any thread asks for them
-    return _align(points, truth, names, mode, None, MOST_SAMPLES, None, trial.seed)
+    return _align(points, truth, names, mode, None, most, None, trial.seed)
 
 
 def cas(trial: Trial) -> dict[str, float]:

@@ -6,9 +6,9 @@ const isUnsure = (item, at) => Math.max(...item.chances[at]) < SURE;
 const isUnlikeLabel = (item, at) => item.truth[at] >= 0 && item.truth[at] !== argmax(item.chances[at]);
 // The class or label whose logit the bars add to.
 
-function aboutConcept({ place, reliability, isModelLabelled }) {
+function aboutConcept({ place, reliability, follows, isModelLabelled }) {
   const trust = isModelLabelled ? `It is ${reliability}.` : reliability && `Read rightly in ${reliability}.`;
-  return [place && `Read at the ${place}.`, trust].filter(Boolean).join(" ");
+  return [place && `Read at the ${place}.`, trust, follows && `Beware: it ${follows}.`].filter(Boolean).join(" ");
 }
 
 // The value that pushes, in words.

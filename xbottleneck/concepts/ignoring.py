@@ -1,0 +1,115 @@
+"""``fit(ignore=...)``: training on images that have other images' cues too, as a repair does."""
+
+import hashlib
+import math
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xbottleneck.backbone.probing import evaluating
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.progress import progress_bar
+from xbottleneck.base.registry import is_choice
+from xbottleneck.base.seeding import sample, seeded
+from xbottleneck.base.text import quote
+from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.settings import ConceptSettings
+from xbottleneck.cues.cue import DEFAULT_CUES, PATTERN, checked_cues, listed_cues
+from xbottleneck.cues.pixels import Pixels
+from xbottleneck.data.dataset import Data, image_shape
+from xbottleneck.data.runner import Runner
+from xbottleneck.features.cache import through_cache
+from xbottleneck.features.extraction import store_for
+from xbottleneck.patterns.repair.swaps import Swaps, Target
+from xbottleneck.training.batches import InputBatches
+
+# On frozen features, each image is swapped often enough to give so many, within a limit.
+_SWAPS, _MOST_TURNS, _SHARD_ROWS = 2048, 8, 256
+
+
+class Ignoring:
+    """The swaps of one call of `fit`. Any training image may be the donor, whatever its class.
+
+    Attributes:
+        names: Of the cues.
+    """
+
+    def __init__(
+        self, model: ConceptNetwork, data: Data, train: Tensor, settings: ConceptSettings
+    ) -> None:
+        listed = listed_cues(settings.ignore)
+        if model.mimic:
+            raise UsageError("A mimic must follow its classifier, so it can ignore nothing.")
+        if PATTERN in listed or (PATTERN, {}) in listed:
+            raise UsageError("ignore= takes cues. For patterns, audit the model and use remove.")
+        image_shape(data)
+        cues, self._model, self._settings = checked_cues(listed), model, settings
+        self.names = [cue.name for cue in cues]
+        self._runner = Runner(model.backbone, data.inputs, len(data), reduced=True)
+        self._turns = min(math.ceil(_SWAPS / len(train)), _MOST_TURNS)
+        self.pixels = Pixels(self._runner, model, sample(train, None, 0))
+        if any(cue.takes_masks for cue in cues):
+            notes = self.pixels.find_subject(settings.subject, data, data.rows("all"))
+            for cue in (cue for cue in cues if cue.needs_subject and not self.pixels.has_subject):
+                why = notes[0].partition(". ")[0]
+                raise UsageError(f"To ignore {quote(cue.name)}, fit must know the subject. {why}.")
+        self.swaps = Swaps([Target(None, cue) for cue in cues], self.pixels, None, [train])
+        # A change to the user's own cue, masks or places could not be seen.
+        is_auto = isinstance(settings.subject, str) and settings.subject == "auto"
+        is_known = is_auto and not model.places and all(map(is_choice, listed))
+        is_known &= set(self.names) <= set(DEFAULT_CUES)
+        self._cache = settings.cache if is_known and not settings.finetune else False
+
+    def features(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows, each repeated for its swaps; and the features of those.
+
+        Every seed gets the same donors, so that the features are computed once.
+        """
+        model, inputs, hosts = self._model, self._runner.inputs, rows.repeat_interleave(self._turns)
+        with seeded(0):
+            donors = self.swaps.random_donors(len(hosts))
+
+        def stamp(at: int) -> bytes:
+            pair = b"".join(inputs.stamp(int(one[at])) for one in (hosts, donors))
+            return hashlib.sha256(
+                pair + repr((self.names, self.pixels.has_subject)).encode()
+            ).digest()
+
+        def computed(positions: Tensor) -> Generator[Tensor, None, None]:
+            embed = model.embed if model.places or self._settings.finetune else self._runner.quickly
+            with progress_bar("Swapping cues", len(positions), self._settings.progress) as bar:
+                for at in positions.split(self._runner.batch_size) if len(positions) else ():
+                    x = self.swapped(hosts[at], donors[at], int(at[0]))
+                    with torch.no_grad(), evaluating(model):
+                        found = embed(x).float().cpu()
+                    yield found
+                    bar.advance(len(at))
+
+        store = store_for(self._runner, "swaps", self._cache)
+        shards = through_cache(store, stamp, len(hosts), computed, _SHARD_ROWS)
+        positions, features = map(torch.cat, zip(*shards, strict=True))
+        return hosts, features[positions.argsort()]
+
+    def swapped(self, hosts: Tensor, donors: Tensor | None, seed: int) -> Tensor:
+        """The model's inputs. Without donors, it draws them."""
+        with seeded(seed):  # a user's cue may draw at random too
+            donors = self.swaps.random_donors(len(hosts)) if donors is None else donors
+            return self.pixels.as_inputs(self.swaps.between(hosts, donors))
+
+
+@dataclass(eq=False)
+class HalfSwapped(InputBatches):
+    """Every other image of a batch has a new donor's cues, in place of its augmentation."""
+
+    ignoring: Ignoring
+
+    def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
+        start = int(torch.randint(2**31, ())) if self.shuffle else 0
+        for at, x in zip(parts, super().inputs(parts), strict=True):
+            swapped = self.ignoring.swapped(self.rows[at[::2]], None, start + int(at[0]))
+            if swapped.shape[1:] != x.shape[1:]:
+                raise UsageError("With ignore=, augment must keep the size of the model's input.")
+            x[::2] = swapped.to(x)
+            yield x
