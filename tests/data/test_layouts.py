@@ -16,7 +16,7 @@ from users import quick_audit
 
 import xbottleneck as xb
 from xbottleneck.cli.options import lines
-from xbottleneck.patterns.report import MARKS_FORMAT
+from xbottleneck.cues.marks import FORMAT
 
 
 def write(folder, *names):
@@ -213,7 +213,7 @@ def test_a_stray_full_stop_in_a_place(tmp_path):
 def test_a_mark_that_is_text(tmp_path):
     data = pictures(30, 0)
     audit = quick_audit(declared(trained_net(data), check=False), data)
-    head = {"format": MARKS_FORMAT, "version": 1, "audit": audit.identity}
+    head = {"format": FORMAT, "version": 1, "audit": audit.identity}
     content = head | {"patterns": [{"id": 0, "name": None, "irrelevant": "false"}]}
     (tmp_path / "patterns.json").write_text(json.dumps(content))
     with pytest.raises(xb.DataError, match='pattern "0" has "irrelevant": "false"'):

@@ -17,7 +17,7 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a report. No test may cause a console error, a dialog or a request."""
-    context, trouble = browser.new_context(), []
+    context, trouble = browser.new_context(has_touch=True), []
 
     def visit(path, fragment=""):
         page = context.new_page()

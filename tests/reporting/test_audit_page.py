@@ -1,6 +1,7 @@
 """From the audit's command to a repaired model, through its page."""
 
 import json
+import shlex
 
 import marked
 import pytest
@@ -25,40 +26,139 @@ def folder(tmp_path):
     return tmp_path / "images"
 
 
-def test_mark_a_pattern_download_and_remove_it(run, visit, download, folder, tmp_path):
-    own, out = f"{__file__}:model", tmp_path / "audit"
-    status, text, error = run("audit", own, folder, "--no-names", "--images", 12, "-o", out)
-    assert status == 0 and text.startswith("Shortcut found"), error
-    page = visit(out / "report.html")
-    assert page.inner_text("#trust strong").startswith("Not yet")
-    page.locator("#trust a").first.click()
-    page.wait_for_selector(".finding img")
-    proof = page.locator(".finding").first
-    assert text.splitlines()[1] in proof.inner_text() and proof.locator("img").count() == 8
-    page.go_back()
-    page.locator("#trust a", has_text="is suspect").click()
-    card = page.locator("#suspects .pattern").first
-    card.get_by_label("Your name for it").fill(NAME)
-    card.get_by_label("Irrelevant").check()
-    page.reload()
-    assert "<b>stamp</b>" in card.locator("h4").inner_text() and not page.locator("main b").count()
-    marks = download(page, "#download-marks")
-    card.get_by_role("link").click()
-    page.wait_for_selector("#tiles a")
-    assert all("red" in tile for tile in page.locator("#tiles li").all_inner_texts())
-    page.locator("#tiles a").first.click()
-    assert "red rather than" in page.inner_text("#verdict") and "stamp" in page.inner_text(
-        "#has-patterns"
-    )
+def mark(within, words):
+    within.get_by_role("button", name=f"This is {words}").first.click()
 
-    command = "remove", out, folder, "--marks", marks, "--backbone", own, "-o", tmp_path / "new"
-    status, text, error = run(*command)
-    assert status == 0 and "\\u202estamp" in text, error
+
+def test_mark_findings_and_run_the_commands_on_the_page(
+    run, visit, download, folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "it's mine").mkdir()
+    (tmp_path / "it's mine" / "own_net.py").write_text(
+        f"import runpy\nmodel = runpy.run_path({__file__!r})['model']\n"
+    )
+    command = "audit", "it's mine/own_net.py:model", folder, "--subject", "none", "--no-names"
+    status, text, error = run(*command, "--images", 12, "--json")
+    assert status == 0, error
+    shortcuts = json.loads(text)["shortcuts"]
+    assert {"border", "pattern"} <= {one["cue"] for one in shortcuts}
+
+    page = visit(tmp_path / "audit" / "report.html")
+    page.set_viewport_size({"width": 1366, "height": 625})
+    assert page.inner_text("#ruling").startswith("No, do not ship")
+    before, after, control, _ = page.locator("#trust figcaption strong").all_inner_texts()
+    assert before == control != after == "red"
+    assert page.locator("#trust .bar strong").all_inner_texts() == [
+        f"{shortcuts[0][name]:.0%}" for name in ("flips", "control_flips")
+    ]
+    box = page.locator("#trust .proof").bounding_box()
+    assert box["y"] + box["height"] < 625 and "logit" not in page.inner_text("#overview-page")
+    assert page.locator("#statistics table").is_hidden()
+
+    page.click("nav >> text=Shortcuts")
+    mark(page.locator(".finding", has_text="border of red"), "fine")
+    mark(page.locator(".finding", has_text="pattern #"), "a shortcut")
+    page.reload()
+    assert download(page, "#download-marks").name == "marks.json"
+    page.click("nav >> text=Overview")
+    page.wait_for_selector("#next-steps code:visible")
+    repair, gate = (
+        shlex.split(c)[1:] for c in page.locator(".command code:visible").all_inner_texts()
+    )
+    assert str(tmp_path) not in page.content() and gate[-2:] == ["--allow", "marks.json"]
+
+    status, text, error = run(*repair)
+    assert status == 0 and "Given pattern #" in text and "Given border" not in text, error
     x = marked.batch(marked.pictures(30, 1, lambda *_: True))
-    repaired = xb.load(tmp_path / "new", backbone=marked.Net())
+    repaired = xb.load("repaired", backbone=marked.Net())
     assert (repaired(x).argmax(1) == torch.arange(30) % 3).float().mean() > 0.8
-    marks.write_text(json.dumps(json.loads(marks.read_text()) | {"audit": "another"}))
-    assert "about another audit" in run(*command)[2]
+    shown = visit(tmp_path / "repaired.html")
+    assert shown.locator("#trust .after strong").first.inner_text() == "red"
+    assert shown.locator(".change .bar strong").all_inner_texts() == [
+        f"{rate:.0%}" for one in repaired.changes for rate in (one.before, one.after)
+    ]
+
+    status, text, error = run(*gate, "--json")
+    left = {one["cue"] for one in json.loads(text)["shortcuts"]}
+    assert status == 3 and left == {one["cue"] for one in shortcuts} - {"border"}, error
+    page.click("nav >> text=Shortcuts")
+    for choice in page.locator("tr", has_text="relies").get_by_text("This is fine").all():
+        if choice.get_attribute("aria-pressed") == "false":
+            choice.click()
+    download(page, "#download-marks")
+    assert run(*gate)[0] == 0 and "marked as fine" in run(*repair)[1]
+
+
+def test_names_marks_and_filters_on_a_phone_and_in_two_tabs(visit, download, folder, tmp_path):
+    data = xb.load_images(folder)
+    data.labels[data.rows("all")[:6]] = data.classes.index("green")
+    corner = xb.Region(0.75, 0, 1, 0.25, name="<b>'\"corner")
+    by = {"<b>site</b>": ["<b>a", "<b>b"] * 75}
+    audit = xb.audit(model(), data, cues=[corner, "pattern"], by=by, subject=None, names=False)
+    debater = xb.wrap_with_debate(audit, subject=False)
+    xb.fit(debater, data)
+    path = xb.report(audit, data, tmp_path / "a.html", debate=debater, baselines=[], images=12)
+    page, other = visit(path, "#patterns"), visit(path, "#gallery?mistakes=1")
+    page.set_viewport_size({"width": 390, "height": 700})
+    card, suspect = page.locator("#suspects .pattern").first, audit.suspects[0]
+    choice = card.get_by_role("button", name="This is a shortcut")
+    card.get_by_label("Your name for it").focus()
+    box = choice.bounding_box()
+    page.keyboard.type(name := f"{NAME} in the top right corner of the picture")
+    assert choice.bounding_box() == box
+    page.touchscreen.tap(box["x"] + 10, box["y"] + 10)
+    other.wait_for_selector("#download-marks:enabled")
+    other.evaluate("location.hash = '#findings'")
+    mark(other.locator(".finding", has_text="corner of red"), "fine")
+    page.wait_for_selector("text=Download marks (2)")
+    file = download(page, "#download-marks")
+    content = json.loads(file.read_text(encoding="utf-8"))
+    assert content["patterns"] == [{"id": suspect.id, "name": name, "mark": "shortcut"}]
+    assert content["findings"] == [{"cue": corner.name, "class": "red", "mark": "fine"}]
+    assert other.locator(".finding h3", has_text="stamp").count() == 1
+
+    assert "blue" in page.inner_text("#confusions") and "green" in page.inner_text("#confusions")
+    assert page.locator("#confusions .sides img[alt='A mistake']").count() >= 4
+    page.evaluate("location.hash = '#gallery?mistakes=1'")
+    page.click("nav >> text=Patterns")
+    card.get_by_role("link").click()
+    tiles = page.locator("#tiles li")
+    page.wait_for_selector("#tiles a")
+    assert not page.is_checked("#filter-mistakes") and 0 < tiles.count() < 12
+    assert all("suspect pattern" in tile for tile in tiles.all_inner_texts())
+    assert "stamp" in page.inner_text("#filter-pattern option:checked")
+    page.locator("#tiles a").first.click()
+    page.wait_for_selector("#arguments li")
+    assert "stamp" in page.inner_text("#has-patterns") and "stamp" in page.inner_text("#debate")
+    page.go_back()
+    page.click("#clear-filters")
+    page.wait_for_selector("text=12 of 12 images")
+    for fragment in ("overview", "findings", "patterns"):
+        page.evaluate(f"location.hash = '#{fragment}'")
+        page.wait_for_selector(f"#{fragment}-page")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert "<b>site</b>" in page.content().replace("&lt;", "<").replace("&gt;", ">")
+    assert not page.locator("main b").count()
+
+    file.write_text(json.dumps(content | {"audit": "another"}))
+    with pytest.raises(xb.DataError, match="about another audit"):
+        audit.remove(file)
+
+
+def test_a_clean_model_passes_and_leads_with_its_test_split(visit, tmp_path):
+    data = marked.pictures(300, 0, lambda *_: False)
+    for row, label in enumerate(data.labels):
+        own = tmp_path / "images" / ("train" if row < 240 else "test") / data.classes[label]
+        own.mkdir(parents=True, exist_ok=True)
+        data.inputs[row].save(own / f"{row}.png")
+    net, files = marked.declared(marked.trained_net(data)), xb.load_images(tmp_path / "images")
+    audit = xb.audit(net, files, cues=["border"], subject=None, names=False)
+    page = visit(xb.report(audit, files, tmp_path / "a.html", split="all", baselines=[], images=2))
+    assert page.inner_text("#ruling") == "Yes, as far as these tests go: no shortcut was found."
+    assert len(set(page.locator("#trust figure:not(.donor) strong").all_inner_texts())) == 1
+    right = xb.evaluate(net, files, "accuracy")["accuracy"]
+    assert f"{right:.1%} of images get the right class. On the 60" in page.inner_text("#trust")
 
 
 def test_no_labels_a_debate_alone_and_names_that_stay_text(visit, folder, tmp_path):

@@ -23,16 +23,28 @@ def test_label_reload_download_and_train(run, visit, download, shapes_folder, tm
     assert run("label", *data, *asked)[0] == 0
 
     page, names = visit(page_file), []
-    for number in range(5):
-        names.append(page.inner_text("#image-name").split(": ")[1])
-        assert page.locator(".suggested").count() == (2 if number < 3 else 0)
-        for key in ("2", "y", "u", "ArrowDown", "n"):
+    page.set_viewport_size({"width": 390, "height": 700})
+
+    def press(*keys):
+        for key in keys:
             page.keyboard.press(key)
-        box = page.locator("#large").bounding_box()
-        page.click("#large", position={"x": box["width"] / 4, "y": box["height"] / 2})
-        page.keyboard.press("ArrowRight")
-        page.reload()
-    page.click("#not-seen")
+
+    for number in range(5):
+        assert page.inner_text("#image-name").startswith(f"{number + 1} of 5")
+        names.append(page.inner_text("#image-name").split(": ")[1])
+        press("ArrowDown", "Enter", "Enter", "Enter", "a")
+        assert page.locator(".suggested").count() == (2 if number < 3 else 0)
+        press("y", "Backspace")
+        assert not page.locator("[aria-pressed=true]").count()
+        press(
+            "y", "u", *(["Enter", *["ArrowLeft"] * 5, "Enter"] if number < 4 else ["n"]), "2", "n"
+        )
+        picture, row = (page.locator(one).bounding_box() for one in ("#large", "li:focus"))
+        assert (
+            0 <= picture["y"] < picture["y"] + picture["height"] <= row["y"] < 700 - row["height"]
+        )
+        page = visit(page_file) if number < 4 else page
+        page.set_viewport_size({"width": 390, "height": 700})
     assert "5 of 5 images" in page.inner_text("#progress") and not page.locator("main i").count()
     file = download(page)
 
@@ -65,3 +77,17 @@ def test_label_reload_download_and_train(run, visit, download, shapes_folder, tm
     assert str(xb.load(tmp_path / "m").checks["colour"]) == "too few to tell (2 images)"
     assert run("label", *data, "--corrections", file, *asked)[0] == 0
     assert not any(name in page_file.read_text() for name in names)
+
+
+def test_clicks_start_at_the_first_place_and_reach_another_tab(visit, shapes_folder, tmp_path):
+    data = xb.load_images(shapes_folder)
+    path = xb.label(data, tmp_path / "a.html", places=["<i>beak", "tail"], images=2)
+    page, other = visit(path), visit(path)
+    page.dblclick("#large")
+    page.click("#places >> text=tail")
+    page.click("#large")
+    other.wait_for_selector("#large >> text=tail")
+    assert other.locator(".dot").all_inner_texts() == ["<i>beak", "tail"]
+    page.click("#next")
+    page.click("#large")
+    assert page.locator(".dot").all_inner_texts() == ["<i>beak"]

@@ -2,12 +2,14 @@
 
 import copy
 import csv
+import dataclasses
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from torch.nn.functional import adaptive_avg_pool2d
 from toys import pixel_net, vector_model
 
 import xbottleneck as xb
@@ -21,6 +23,7 @@ CONCEPTS = {
     "label": ["'=x", "<!--"],
     "+big": ["no", "yes"],
 }
+ALPHA = "c => [...c.getContext('2d').getImageData(0, 0, 96, 96).data].filter((_, i) => i % 4 == 3)"
 FILES = ["=cmd {}.png", "<i>'a\" &amp; {}.png", "细胞, {}.png"]
 
 
@@ -170,6 +173,40 @@ def test_search_correct_and_undo_one_step(visit, odd):
     assert page.locator("li.concept:visible label").all_inner_texts() == ["label"]
     page.locator(".thumbnail:visible").click()
     assert page.locator("li.concept figure").count() == 1
+
+
+def test_a_reason_opens_the_map_of_the_value_that_it_names(visit, odd):
+    page, model, unlikely = visit(odd["path"]), odd["model"], 0
+    for index in range(page.evaluate("report.cases.length")):
+        page.evaluate(f"location.hash = '#image-{index}'")
+        page.wait_for_function(f"openImage === {index}")
+        own = model.explain(image := shown_image(page, odd))
+        rows = page.locator("li.concept option:first-child").all_inner_texts()
+        assert all(f"model: {c.value} (" in row for c, row in zip(own.concepts, rows, strict=True))
+        for reading in (one for one in own.concepts if one.pushing_value):
+            unlikely += reading.pushing_value != reading.value
+            page.locator("#reasons").get_by_text(reading.name.replace("_", " ")).click()
+            figure = page.locator("li.concept:has(select:focus) figure")
+            assert f": {reading.pushing_value}. Yellow" in figure.inner_text()
+            alpha = figure.locator("canvas").evaluate(ALPHA)
+            wanted = model.explain(image, {reading.name: reading.pushing_value})[reading.name].map
+            shown = torch.tensor(alpha).view(1, 1, 96, 96).float().square()
+            pair = [adaptive_avg_pool2d(one, 8).flatten() for one in (shown, wanted[None, None])]
+            assert torch.stack(pair).corrcoef()[0, 1] > 0.9
+    set_concept(page, "+big", "yes")
+    assert unlikely and page.locator("li.concept option:first-child").all_inner_texts() == rows
+
+
+def test_the_weak_concepts_are_counted_and_can_be_listed(visit, odd, tmp_path):
+    page, data = visit(odd["path"]), odd["load"]()
+    f1 = xb.evaluate(odd["model"], data, "concept_f1").per_concept["concept_f1"]
+    weak = [name.replace("_", " ") for name in CONCEPTS if f1[name] < 0.7]
+    page.click(f"text=reads {len(weak)} of its 3 concepts badly")
+    page.wait_for_selector("#all-concepts")
+    assert page.locator("#all-concepts li:visible strong").all_inner_texts() == weak
+    bare = dataclasses.replace(data, concept_values=data.concept_values * torch.nan)
+    page = visit(xb.report(odd["model"], bare, tmp_path / "a.html", images=1), "#concepts")
+    assert page.locator("#all-concepts .tag", has_text="unscored").count() == 3
 
 
 def test_corrections_are_carried_into_a_rebuilt_report(visit, odd, download, tmp_path):

@@ -14,6 +14,7 @@ from xbottleneck.cli import classifiers, options
 
 @options.shared
 def audit(
+    context: typer.Context,
     model: classifiers.Model,
     folder: options.Folder,
     out: Annotated[
@@ -35,7 +36,8 @@ def audit(
         str, typer.Option(help="Where it is: auto, a folder of masks, boxes (CUB's), or none.")
     ] = "auto",
     allow: Annotated[
-        list[str] | None, typer.Option(help="Fair evidence, as CUE or CUE:CLASS; repeat for more.")
+        list[str] | None,
+        typer.Option(help="Fair evidence: CUE, CUE:CLASS or the page's marks.json; repeat it."),
     ] = None,
     by: Annotated[
         list[str] | None, typer.Option(help="A column to measure accuracy within; repeat for more.")
@@ -71,6 +73,7 @@ def audit(
 ) -> None:
     """Test a classifier for shortcuts, find what each class relies on, and write a page."""
     from xbottleneck.api.storage import check_target, discard
+    from xbottleneck.cli.next_steps import next_steps
     from xbottleneck.cues.findings import Differences
     from xbottleneck.patterns.display import MOST_LISTED, listed_patterns
     from xbottleneck.reporting.rendering import page_output
@@ -122,7 +125,11 @@ def audit(
         xb.fit(debater, data, **how)
         xb.save(debater, out / "debate", **saving)
     shown: dict[str, Any] = {"images": images, "split": "all", "title": "What the model relies on"}
-    shown |= {"file_names": file_names, "overwrite": overwrite}
+    shown |= {
+        "file_names": file_names,
+        "overwrite": overwrite,
+        "commands": next_steps(context, out),
+    }
     xb.report(result, data, page, debate=debater, baselines=[], **shown, **how)
     text = f"{result}\n\nThe audit is saved in {out / 'audit'}. Open its page in a browser: {page}"
     record, is_bad = {**result.to_dict(), "report": str(page)}, bool(result.shortcuts)
@@ -174,6 +181,7 @@ def remove(
     tables: options.Tables = options.NO_TABLES,
     seed: options.Seed = 0,
     device: options.Device = "auto",
+    file_names: options.FileNames = True,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
@@ -181,17 +189,25 @@ def remove(
     from xbottleneck.api.storage import check_target
     from xbottleneck.backbone.building import as_checkpoint, checkpoint_name
     from xbottleneck.base.files import Output
-    from xbottleneck.patterns.model import read_marks
+    from xbottleneck.patterns.repair.request import chosen_by
+    from xbottleneck.reporting.rendering import page_output
 
     check_target(out.expanduser(), "repaired", overwrite)
+    # Not within the model's folder, which is shared without its owner's images.
+    page = Path(f"{out.expanduser().resolve()}.html")
+    page_output(page, "report", overwrite)
     loaded = classifiers.saved_audit(audit, backbone, transform)
     weights = Output(out / checkpoint_name(loaded.backbone), "checkpoint", overwrite)
-    what = [*_named_findings(loaded, only or []), *(pattern or ())]
-    what += read_marks(loaded, marks.expanduser()) if marks else []
-    if not (only or pattern or marks or loaded.shortcuts):
+    what = [*_named_findings(loaded, only or []), *(pattern or ()), *([marks] if marks else [])]
+    if not chosen_by(loaded, what := what or loaded.shortcuts)[0]:
+        found = (
+            "Every shortcut is marked as fine"
+            if loaded.shortcuts
+            else "The audit found no shortcut"
+        )
         reason = (
-            "The audit found no shortcut, so nothing was removed or written. To remove something "
-            "else, name it with --only, --pattern or --marks."
+            f"{found}, so nothing was removed or written. To remove something else, name it with "
+            "--only, --pattern or --marks."
         )
         options.emit(reason, {"verdict": "no better", "reason": reason}, as_json)
         return
@@ -199,9 +215,10 @@ def remove(
     how = {
         name: None if value == "none" else value for name, value in how.items() if value is not None
     }
+    data = None if folder is None else tables.images(folder)
     repaired = loaded.remove(
-        what if only or pattern or marks else loaded.shortcuts,
-        folder and tables.images(folder),
+        what,
+        data,
         finetune,
         by=by,
         cues=[classifiers.cue(text) for text in cue or ()],
@@ -210,16 +227,23 @@ def remove(
         **how,
     )
     options.emit(str(repaired), repaired.to_dict(), as_json)
-    saved = xb.save(repaired.accept() if force else repaired, out, overwrite=overwrite)
-    options.say(f"Saved the repaired model to {saved}")
-    if repaired.classifier.wrapped is None:
-        file = weights.write(lambda: as_checkpoint(repaired.backbone))
-        options.say(f"Its weights, for your own code, are in {file}")
+    try:
+        saved = xb.save(repaired.accept() if force else repaired, out, overwrite=overwrite)
+        options.say(f"Saved the repaired model to {saved}")
+        if repaired.classifier.wrapped is None:
+            file = weights.write(lambda: as_checkpoint(repaired.backbone))
+            options.say(f"Its weights, for your own code, are in {file}")
+    finally:  # a model that is refused as worse has its page too
+        if data is not None:
+            shown: dict[str, Any] = {"split": "test" if "test" in data.splits else "all"}
+            shown |= {"title": "The repaired model", "baselines": [], "file_names": file_names}
+            xb.report(repaired, data, page, seed=seed, device=device, overwrite=overwrite, **shown)
+            options.say(f"Before and after, in a browser: {page}")
 
 
 def _named_findings(audit: Any, entries: list[str]) -> list[Any]:
     """Those of some cues. Of the patterns, only the suspects."""
-    from xbottleneck.cues.findings import Allowed
+    from xbottleneck.cues.marks import Allowed
 
     found, cues = [], list(dict.fromkeys(one.cue for one in audit.findings))
     for entry in entries:

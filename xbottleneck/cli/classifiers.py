@@ -131,6 +131,10 @@ def saved(model: str, backbone: str | None = None, transform: str | None = None)
     return load(model, backbone=net, preprocessing=_transform(transform))
 
 
+def is_function(model: str) -> bool:
+    return _FUNCTION.fullmatch(model) is not None
+
+
 def is_saved(model: str) -> bool:
     """Whether this names one of our saved models, rather than a library's or the user's."""
     from xbottleneck.api.saved_format import FORMAT

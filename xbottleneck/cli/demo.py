@@ -21,8 +21,10 @@ def demo(
     """Audit a model with a hidden shortcut, repair it, debate it and correct it. No download."""
     from xbottleneck.api.storage import check_target
     from xbottleneck.data.inputs import encode_picture
-    from xbottleneck.datasets.generated import stamped_shapes, write_images
+    from xbottleneck.datasets.generated import shapes, stamped_shapes, write_images
+    from xbottleneck.debate.display import reason
     from xbottleneck.display.canvas import picture_output
+    from xbottleneck.patterns.display import headline
     from xbottleneck.reporting.rendering import page_output
 
     out, how = out.expanduser(), dict[str, Any](cache=False, device=device)
@@ -34,7 +36,9 @@ def demo(
     for name, kind in zip(saved, ("concepts", *saved[1:]), strict=True):
         check_target(files[name], kind, overwrite)
     pictures = {n: picture_output(path, overwrite) for n, path in files.items() if n not in saved}
-    page_output(out / "report.html", "report", overwrite)
+    pages = {name: out / f"{name}.html" for name in ("report", "repaired", "concepts")}
+    for page in pages.values():
+        page_output(page, "report", overwrite)
     options.say("Training a tiny ResNet on shapes. Most pictures of one class carry a stamp.")
     data = write_images(stamped_shapes(), out / "images", out / "labels.csv", overwrite)
     net = _trained(data, how)
@@ -43,6 +47,11 @@ def demo(
     audit = xb.audit(net, data, split="train", subject=None, names=False, **how)
     suspect = (audit.suspects or audit.patterns)[0]
     repaired = audit.remove(audit.shortcuts or suspect, data, device=device)
+    unstamped = shapes(450, seed=1)
+    before, after = (
+        xb.evaluate(one, unstamped, "accuracy", split="all", **how)["accuracy"]
+        for one in (audit.network, repaired)
+    )
 
     options.say("Fitting a debate, and a concept model that mimics it.")
     debater, model = xb.wrap_with_debate(audit), xb.wrap_with_cem(net, data.concepts, mimic=True)
@@ -59,7 +68,7 @@ def demo(
     given = dict(zip(("colour", "shape"), truth.split(), strict=True))
     corrected, evaluation = model.explain(image, given, maps=False), xb.evaluate(model, data, **how)
 
-    options.say("Writing the report.")
+    options.say("Writing the pages.")
     made: list[Any] = [model, audit, repaired, debater]
     for name, one in zip(saved, made, strict=True):
         xb.save(one, files[name], overwrite=overwrite)
@@ -67,31 +76,28 @@ def demo(
     pictures["image.png"].write(lambda: encode_picture(image, None))
     for name, drawn in (("findings", audit), ("debate", debate), ("explanation", explanation)):
         drawn.plot(files[f"{name}.png"], overwrite=overwrite)
-    title = "Why the model names these shapes"
-    page = xb.report(
-        model,
-        data,
-        out / "report.html",
-        debate=debater,
-        audit=audit,
-        title=title,
-        overwrite=overwrite,
-        **how,
-    )
+    shown = {"images": 24, "overwrite": overwrite, **how}
+    xb.report(audit, data, pages["report"], debate=debater, title="The demo's model", **shown)
+    shown["baselines"] = []
+    xb.report(repaired, data, pages["repaired"], title="The repaired model", **shown)
+    xb.report(model, data, pages["concepts"], title="The concept model", **shown)
 
     text = (
-        f"1. The audit\n\n{audit}\n\n2. The repair\n\n{repaired}\n\n"
-        f"3. A debate about a {truth} that the model got wrong\n\n{debate}\n\n"
-        f"4. The same image in concepts, with its colour and shape corrected\n\n{corrected}\n\n"
-        f"The models, the pictures and the data are in {out}\n"
-        f"Open the report in a browser: {page.resolve()}"
-    )
+        f"1. The audit\n\n{headline(audit)}\n\n"
+        f"2. The repair\n\n{repaired.verdict.capitalize()}. {repaired.reason} On "
+        f"{len(unstamped)} new images with no stamp, the model was right on {before:.0%}, and the "
+        f"repaired one is on {after:.0%}.\n\n"
+        f"3. A debate about a {truth} that the model got wrong\n\n{reason(debate)}\n\n"
+        f"4. The same image in concepts\n\nThe concept model says {explanation.class_name}. With "
+        f"its colour and shape corrected, it says {corrected.class_name}.\n\n"
+        f"Open these in a browser. The models, pictures and data are beside them.\n"
+    ) + "\n".join(f"  {page.resolve()}" for page in pages.values())
     results = {"audit": audit, "repaired": repaired, "debate": debate, "evaluation": evaluation}
     results |= {"explanation": explanation, "corrected": corrected}
     record = {name: result.to_dict() for name, result in results.items()}
-    options.emit(
-        text, record | {"report": str(page), "files": list(map(str, files.values()))}, as_json
-    )
+    record["unstamped"] = {"before": before, "after": after}
+    written = {"report": str(pages["report"]), "files": list(map(str, files.values()))}
+    options.emit(text, record | written, as_json)
 
 
 def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:

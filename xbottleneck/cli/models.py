@@ -248,6 +248,7 @@ def export(
 
 @options.shared
 def report(
+    context: typer.Context,
     model: classifiers.Model,
     folder: options.Folder,
     out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")] = Path(
@@ -274,6 +275,7 @@ def report(
     """Write one HTML file, in which a person can see why a model decides, and correct it."""
     from xbottleneck.api.running import checked_model
     from xbottleneck.backbone.classifier import as_model
+    from xbottleneck.cli.next_steps import next_steps
     from xbottleneck.debate.model import check_beside
     from xbottleneck.reporting.rendering import page_output
 
@@ -302,6 +304,7 @@ def report(
         device=device,
         audit=audited,
         file_names=file_names,
+        commands=next_steps(context, audit or model),
         overwrite=overwrite,
     )
     options.say(str(loaded.setup))

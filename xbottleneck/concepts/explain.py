@@ -369,7 +369,7 @@ def _notes(model: ConceptNetwork, lacks_maps: bool) -> list[str]:
         notes.append(
             f"This model mimics your classifier, and agrees with it on {agreement:.0%} "
             f"of the validation split. Its concepts' values leave {left:.0%} "
-            "of the variance in your classifier's logits unexplained."
+            "of the variance in your classifier's scores unexplained."
         )
     if untaught := model.validation.get("untaught"):
         names = "any concept" if len(untaught) == len(model.concepts) else ", ".join(untaught)
@@ -382,7 +382,9 @@ def _notes(model: ConceptNetwork, lacks_maps: bool) -> list[str]:
         )
         notes.append(f"Corrections may not decide: told {outcome} the validation split.")
     if type(model.head.predictor) is not nn.Linear:
-        notes.append("The class predictor is not linear, so the logit has no exact contributions.")
+        notes.append(
+            "The class predictor is not linear, so the class's score has no exact contributions."
+        )
     if lacks_maps:
         notes.append("The model has no spatial features at this input size, so there are no maps.")
     return notes

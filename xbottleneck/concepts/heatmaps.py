@@ -7,39 +7,47 @@ from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.saliency.evidence import balanced_pass, batched_gradients, evidence_along
 
 
-def concept_scores(model: ConceptNetwork, features: Tensor, corrections: Tensor | None) -> Tensor:
-    """For each concept, the logit of the value shown, less the mean logit of its other values."""
-    layout, logits = model.head.layout, model.encode(features).logits
-    shown = layout.grid(layout.harden(layout.correct(logits, corrections)))[0].detach()
-    others = layout.real * (1 - shown)
-    return ((shown - others / others.sum(1, keepdim=True)) * layout.log_grid(logits)[0]).sum(1)
+def value_scores(model: ConceptNetwork, features: Tensor) -> Tensor:
+    """n×v: for each concept, the logit of each value less the mean logit of its other values."""
+    real, logs = (
+        model.head.layout.real,
+        model.head.layout.log_grid(model.encode(features).logits)[0],
+    )
+    logs = logs.where(real, 0)
+    return logs - (logs.sum(1, keepdim=True) - logs) / (real.sum(1, keepdim=True) - 1)
 
 
 def concept_grids(
-    model: ConceptNetwork, x: Tensor, corrections: Tensor | None = None
+    model: ConceptNetwork, x: Tensor, corrections: Tensor | None = None, every_value: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """One input's features, and an h×w map in 0..1 for each concept; None if there is no map.
+
+    A concept's map is of its likeliest or corrected value. With ``every_value``, each value of each
+    concept has one, in order.
 
     A placed concept's map is where it is read. For any other, a cell's evidence is how far the
     score would fall, by the balanced gradient, if the features there were replaced by the image's
     average. Under average pooling and a linear score, that is the class activation map less its
     mean.
     """
-    finder = model.finder
+    finder, layout = model.finder, model.head.layout
+    owners = layout.real.nonzero()[:, 0] if every_value else torch.arange(len(layout.real))
     if model.backbone.tap(x) is None:
         return model.embed(x), None
     if finder is not None and all(finder.of_concept):
         embedding, maps = model.backbone.outputs_and_map(x)
-        grids = maps.new_zeros(len(model.concepts), *maps.shape[2:], dtype=torch.float32)
+        grids = maps.new_zeros(len(owners), *maps.shape[2:], dtype=torch.float32)
     else:
         with torch.enable_grad():
             found = balanced_pass(model.backbone, x)
             embedding, maps = found.outputs.detach().requires_grad_(), found.features.detach()
-            scores = concept_scores(model, model.pool(embedding, maps), corrections)
+            scores = value_scores(model, features := model.pool(embedding, maps))
+            values = layout.grid(layout.correct(model.encode(features).logits, corrections))[0]
+            scores = scores[layout.real] if every_value else scores[owners, values.argmax(1)]
         directions = batched_gradients(scores, [embedding], None, lambda parts: parts[0][:, 0])
         grids = evidence_along(found, directions).float().clamp(min=0)
     if finder is not None:
-        places = torch.tensor(finder.of_concept, device=grids.device)
+        places = torch.tensor(finder.of_concept, device=grids.device)[owners]
         grids = grids.where(
             places[:, None, None] == 0, finder.attention(maps)[0, places - 1].float()
         )

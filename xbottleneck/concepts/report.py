@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.probing import evaluating
@@ -13,6 +14,7 @@ from xbottleneck.concepts.analyses.common import trial_on
 from xbottleneck.concepts.analyses.curves import accuracy_curve
 from xbottleneck.concepts.display import following, reliability
 from xbottleneck.concepts.explain import ExplainSettings, checks_of, explain_image
+from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.inquiry import policy_named, term_table
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.alignment import align_concepts
@@ -21,15 +23,18 @@ from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.schema import SlotLayout
 from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.evaluation.section import (
+    Advice,
     Headline,
+    Level,
     ReportRequest,
     Section,
     beside,
     describe,
     packed,
 )
+from xbottleneck.labelling.checks import PASSED
 
-_WEAKEST, _MOST_FOR_CURVE, _MOST_QUESTIONS, _MAP_SIDE = 5, 300, 10, 12
+_MOST_FOR_CURVE, _MOST_QUESTIONS, _MAP_SIDE = 300, 10, 12
 _LEAST_FOR_CURVE, _TERMS_FOR_CURVE = 100, 5_000_000
 _WEAK_F1 = 0.7
 _ORDERS = {"expected_change": "in the suggested order", "random": "in random order"}
@@ -48,35 +53,44 @@ class ConceptSection(Section):
             return
         self.package = __package__
         f1, checks = scores.per_concept.get("concept_f1", {}), checks_of(model)
-        weakest = sorted(f1, key=lambda name: f1[name])[:_WEAKEST]
-        self.overview |= {"concepts": concepts, "is_mimic": model.mimic, "curve": self._curve()}
-        self.overview["weakest"] = [(plain(name), percent(f1[name])) for name in weakest]
-        if weak := checks.failed + [name for name in weakest if f1[name] < _WEAK_F1]:
-            listed = quote_all(map(plain, dict.fromkeys(weak)), 3)
-            self.pointers.append((f"Concepts that it reads badly: {listed}.", "#concepts"))
+        passed = checks.named(PASSED)
         places = {name: place for place, names in model.places.items() for name in names}
         counts, accuracy = (
             model.validation.get(n, {}) for n in ("concept_counts", "concept_accuracy")
         )
         follows = model.validation.get("follows", {}) | request.follows
-        self.payload = {
-            "concepts": [
-                describe(c)
-                | {
-                    "place": places.get(c.name),
-                    "f1": f1.get(c.name),
-                    "follows": following(follows.get(c.name, ())),
-                    "isModelLabelled": c.name in checks,
-                }
-                | {
-                    "reliability": reliability(
-                        checks.get(c.name), accuracy.get(c.name), *counts.get(c.name, ())
-                    )
-                }
-                for c in concepts
-            ],
-            "isLive": True,
-        }
+
+        def is_weak(name: str) -> bool:
+            """With no labels in this split, the figures are those of the fit's held-out images."""
+            if name in f1 or name in checks.failed:
+                return name in checks.failed or f1[name] < _WEAK_F1
+            return name in accuracy and name in counts and accuracy[name] <= counts[name][1]
+
+        weak = sorted(filter(is_weak, concepts.names), key=lambda name: f1.get(name, 0))
+        unscored = [n for n in concepts.names if n not in f1 and n not in weak and n not in passed]
+        total = f"of its {len(concepts):,} concepts"
+        if weak:
+            reason = f"it reads {len(weak):,} {total} badly: {quote_all(map(plain, weak), 3)}"
+            self.advice.append(Advice(Level.CARE, reason, "#concepts?weak"))
+        if unscored:
+            reason = f"{len(unscored):,} {total} are unscored, for want of a person's labels here"
+            self.advice.append(Advice(Level.CARE, reason, "#concepts?unscored"))
+        self.overview |= {"concepts": concepts, "is_mimic": model.mimic, "curve": self._curve()}
+        self.overview["weak"] = [(plain(name), percent(f1.get(name))) for name in weak]
+
+        def about(name: str) -> dict[str, Any]:
+            trust = reliability(checks.get(name), accuracy.get(name), *counts.get(name, ()))
+            return {
+                "place": places.get(name),
+                "f1": f1.get(name),
+                "weak": name in weak,
+                "unscored": name in unscored,
+                "follows": following(follows.get(name, ())),
+                "isModelLabelled": name in checks,
+                "reliability": trust,
+            }
+
+        self.payload = {"concepts": [describe(c) | about(c.name) for c in concepts], "isLive": True}
 
     def _curve(self) -> dict[str, Any] | None:
         """About single concepts, as the page's own suggestion is. Coordinates run from 0 to 100."""
@@ -109,12 +123,16 @@ class ConceptSection(Section):
         return list(map(self._case, items, truth.tolist()))
 
     def _case(self, item: Any, truth: list[int]) -> dict[str, Any]:
-        terms = self._terms(item)
+        model = self._model
+        with torch.no_grad(), evaluating(model):
+            features, grids = concept_grids(
+                model, as_batch([item], model.backbone), every_value=True
+            )
+            terms = self._terms(features)
         policy = "expected_change" if terms is None else None
-        explanation = explain_image(
-            self._model, item, None, ExplainSettings(True, policy, "concept")
-        )
+        explanation = explain_image(model, item, None, ExplainSettings(False, policy, "concept"))
         self.warnings += explanation.notes
+        self.warnings = list(dict.fromkeys(map(self._plainly, self.warnings)))
         return {
             "logits": explanation.logits.tolist(),
             "terms": terms,
@@ -123,17 +141,20 @@ class ConceptSection(Section):
             "chances": [[round(p, 4) for p in one.probabilities.values()] for one in explanation],
             "truth": truth,
             "unseen": [at for at, reading in enumerate(explanation) if not reading.seen],
-            "maps": _maps([reading.grid for reading in explanation]),
+            "maps": None if grids is None else _maps(grids),
         }
 
-    def _terms(self, item: Any) -> dict[str, Any] | None:
+    def _plainly(self, warning: str) -> str:
+        for name in self._model.concepts.names:
+            warning = warning.replace(name, plain(name))
+        return warning
+
+    def _terms(self, features: Tensor) -> dict[str, Any] | None:
         """The `term_table`, as 16-bit steps; None if the page cannot follow a correction."""
         model = self._model
         if self.payload["isLive"]:
             try:
-                with torch.no_grad(), evaluating(model):
-                    encoding = model.encode(model.embed(as_batch([item], model.backbone)))
-                    table = term_table(model.head, encoding)
+                table = term_table(model.head, model.encode(features))
                 step = float(table.abs().max()) / 32767 or 1.0
                 return {
                     "step": step,
@@ -144,14 +165,10 @@ class ConceptSection(Section):
         return None
 
 
-def _maps(grids: list[Any]) -> dict[str, Any] | None:
-    """Every concept's map, as bytes: a picture's header would be larger than its map."""
-    if grids[0] is None:
-        return None
-    size = [min(side, _MAP_SIDE) for side in grids[0].shape]
-    maps = functional.interpolate(torch.stack(grids)[None], size, mode="bilinear", antialias=True)[
-        0
-    ]
+def _maps(grids: Tensor) -> dict[str, Any]:
+    """Every value's map, as bytes: a picture's header would be larger than its map."""
+    size = [min(side, _MAP_SIDE) for side in grids.shape[1:]]
+    maps = functional.interpolate(grids[None], size, mode="bilinear", antialias=True)[0]
     maps = 255 * maps / maps.amax((1, 2), keepdim=True).clamp(min=1e-12)
     return {"size": size, "bytes": packed(maps.round().byte().numpy().tobytes())}
 
@@ -160,7 +177,7 @@ def _headlines(scores: Evaluation, many_labels: bool) -> list[Headline]:
     figures = []
     if "agreement" in scores:
         remark = beside(
-            scores, "unexplained", "Its concepts leave {} of that one's logits unexplained."
+            scores, "unexplained", "Its concepts leave {} of that one's scores unexplained."
         )
         figures.append(
             Headline(

@@ -76,5 +76,6 @@ def _outcomes(pairs: Pairs, readings: Tensor) -> Outcomes:
     swapped, control, host, donor = (
         readings[:, rows, pairs.targets] - readings[:, rows, pairs.origins]
     )
-    flips, control_flips, at_first, _ = readings.argmax(2) == pairs.targets
-    return Outcomes(flips, control_flips, at_first, swapped - control, donor - host, rows)
+    flips, control_flips = readings[:2].argmax(2) == pairs.targets
+    is_steady = (readings[1:3].argmax(2) == pairs.origins).all(0)
+    return Outcomes(flips, control_flips, is_steady, swapped - control, donor - host, rows)

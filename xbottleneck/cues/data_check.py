@@ -185,11 +185,14 @@ class DataCheck:
         )
         if self.copies:
             count = sum(len(one.rows) for one in self.copies)
-            lines.append(
-                f"{count:,} images are near-duplicates. Groups: {len(self.copies):,} in all, "
-                f"{len(self.leaks):,} across splits, which flatters the scores, and "
-                f"{len(self.conflicts):,} with different labels."
-            )
+            line = f"{count:,} images are near-duplicates."
+            if self.leaks:
+                line += (
+                    f" Pictures in several splits, which flatter the scores: {len(self.leaks):,}."
+                )
+            if self.conflicts:
+                line += f" Pictures with different labels: {len(self.conflicts):,}."
+            lines.append(line)
         return lines
 
     def __repr__(self) -> str:

@@ -26,6 +26,13 @@ KEY = (
 PICTURE_KEY = "Under each picture is the model's answer. The control has its own class's cue."
 OVERLAP = "Cues overlap: a border has its own tone and grain, so several may be one shortcut."
 MOST_SHOWN = 12
+MEANINGS = {
+    "background": "everything but the subject",
+    "border": "the picture's outer edge",
+    "tone": "brightness, contrast and colour cast",
+    "grain": "faint noise and sharpness",
+    "pattern": "a patch away from the subject",
+}
 
 
 def cue_names(findings: Sequence[Finding]) -> str:

@@ -7,6 +7,7 @@ control, each is also given the cue of an image of its own class, which does the
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ STAGES, _ACCUSING_STAGES = (16, 32, 64, 128, 256), 3
 LEAST_DONORS = 8
 # So many classes give their images as hosts in turn, before any that are less alike.
 _ALIKE = 3
-_EXAMPLES, _PICTURE_SIDE = 3, 160
+_EXAMPLES, _PICTURE_SIDE = 3, 224
 _Z, _Z_POWER = stats.norm.ppf(0.975), stats.norm.ppf(0.8)
 
 
@@ -150,7 +151,7 @@ class Outcomes(NamedTuple):
     Attributes:
         flips: Whether the swapped host is given to the target class,
         control_flips: whether its control is, and
-        at_first: whether it was before any change.
+        is_steady: whether the host has its own class both as it is and in the control.
         moves: The swapped host's margin for that class, less its control's.
         gaps: The donor's margin, less the host's.
         others: N×2×k: any further outputs, for the swapped host and for its control.
@@ -158,7 +159,7 @@ class Outcomes(NamedTuple):
 
     flips: Tensor
     control_flips: Tensor
-    at_first: Tensor
+    is_steady: Tensor
     moves: Tensor
     gaps: Tensor
     others: Tensor
@@ -166,6 +167,18 @@ class Outcomes(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
         return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _telling(each: Sequence[Outcomes], are_shown: Sequence[bool]) -> Tensor:
+    """The pairs in order, with those that agree with each model's verdict first.
+
+    So an example is a usual one, and not the most striking.
+    """
+    pairs = zip(each, are_shown, strict=True)
+    agreement = torch.stack(
+        [2 * (one.flips == is_shown) + one.is_steady for one, is_shown in pairs]
+    )
+    return agreement.sum(0).argsort(descending=True, stable=True)
 
 
 def _by_donor(values: Tensor, donors: Tensor) -> Tensor:
@@ -262,29 +275,45 @@ class Experiment:
                 may_accuse = stage in STAGES[-_ACCUSING_STAGES:]
                 if done == count or (may_accuse if finding.is_shown else is_small):
                     break
-            finding.examples = self._examples(test, outcomes, finding.is_shown)
+            chosen = _telling([outcomes], [finding.is_shown])[
+                : _EXAMPLES if finding.is_shown else 1
+            ]
+            finding.examples = self._examples(test.only(chosen), self._pixels.score, self._scores)
         return finding, outcomes.others
 
     def compare(
         self, test: Test, score: Callable[[Tensor], Tensor], scores: Tensor, may_stop: bool
     ) -> list[Finding]:
-        """One test of M models, on the very same swaps. It has no examples.
+        """One test of M models, on the very same swaps. They share one example.
 
         Args:
             score: From a batch of their inputs to B×M×outputs scores.
             scores: The same for every row as it is.
             may_stop: Use no more hosts once it is clear that the last model shows no sign.
+                It then has no example.
         """
+
+        def score_all(images: Tensor) -> Tensor:
+            return score(self._pixels.as_inputs(images))
+
+        def score_one(model: int, images: Tensor) -> Tensor:
+            return score_all(images)[:, model]
+
         each: list[list[Outcomes]] = [[] for _ in range(scores.shape[1])]
         with seeded(self._seed):
             for at in torch.arange(len(test.pairs.hosts)).split(STAGES[0]):
                 part = test.only(at)
-                swapped = self._scored(part, lambda images: score(self._pixels.as_inputs(images)))
+                swapped = self._scored(part, score_all)
                 for model, own in enumerate(each):
                     own.append(self._outcomes(part, *(one[:, model] for one in (scores, *swapped))))
                 findings = [self.judged(test, Outcomes.joined(own), ERROR_RATE) for own in each]
                 if may_stop and findings[-1].verdict == NO_SIGN:
                     break
+        are_shown = [True, *(one.is_shown for one in findings[1:])]
+        chosen = test.only(_telling(list(map(Outcomes.joined, each)), are_shown)[:1])
+        for model, one in enumerate([] if may_stop else findings):
+            with seeded(self._seed):
+                one.examples = self._examples(chosen, partial(score_one, model), scores[:, model])
         return findings
 
     def judged(self, test: Test, outcomes: Outcomes, level: float) -> Finding:
@@ -345,31 +374,29 @@ class Experiment:
             never = torch.zeros(len(rows), dtype=torch.bool)
             return Outcomes(answer(after) != answer(before), never, never, never, never, others)
         gaps = margin(usual[pairs.donors]) - margin(before)
-        flips, control_flips, at_first = map(is_called, (after, control, before))
-        return Outcomes(
-            flips, control_flips, at_first, margin(after) - margin(control), gaps, others
-        )
+        is_steady = torch.stack(
+            [~is_called(s) if is_many else s.argmax(1) == pairs.origins for s in (before, control)]
+        ).all(0)
+        moves = margin(after) - margin(control)
+        return Outcomes(is_called(after), is_called(control), is_steady, moves, gaps, others)
 
-    def _examples(self, test: Test, outcomes: Outcomes, is_shown: bool) -> list[Swap]:
-        """The first that agree with the verdict, and not the most striking."""
-        agrees = (outcomes.flips == is_shown) & ~outcomes.control_flips & ~outcomes.at_first
-        chosen = test.only(
-            agrees.argsort(descending=True, stable=True)[: _EXAMPLES if is_shown else 1]
-        )
+    def _examples(
+        self, chosen: Test, score: Callable[[Tensor], Tensor], usual: Tensor
+    ) -> list[Swap]:
         pairs, pixels = chosen.pairs, self._pixels
 
         def pictures(images: Tensor, scores: Tensor) -> Iterator[Picture]:
             return map(self._picture, images, scores, pairs.targets.tolist())
 
         def as_it_is(rows: Tensor) -> Iterator[Picture]:
-            return pictures(pixels.images(rows), self._scores[rows])
+            return pictures(pixels.images(rows), usual[rows])
 
         def swapped(donors: Tensor) -> Iterator[Picture]:
             images = self._swapped(chosen, donors)
-            return pictures(images, pixels.score(images)[:, : self._scores.shape[1]])
+            return pictures(images, score(images)[:, : usual.shape[1]])
 
         columns = [as_it_is(pairs.hosts), swapped(pairs.donors)]
-        if test.cue.has_donor:
+        if chosen.cue.has_donor:
             columns += [as_it_is(pairs.donors), swapped(pairs.controls)]
         return [Swap(*parts) for parts in zip(pairs.hosts.tolist(), *columns, strict=True)]
 

@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from PIL import Image
 
-from xbottleneck.base.errors import UsageError
-from xbottleneck.base.text import key, printable, quote, quote_all, suggest
+from xbottleneck.base.text import key, printable
 from xbottleneck.data.inputs import decode_picture
-from xbottleneck.data.task import find_class
 from xbottleneck.evaluation.intervals import Estimate
 
 if TYPE_CHECKING:
@@ -165,34 +163,6 @@ class Finding:
 
 def strongest_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda one: -one.extra_flips.low)
-
-
-class Allowed:
-    """What ``allow=`` says: each entry is a cue, or ``"cue:class"``."""
-
-    def __init__(
-        self, given: str | Iterable[str], cues: list[str], classes: list[str], option: str = "allow"
-    ) -> None:
-        entries = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        self._keys = set()
-        for entry in entries:
-            cue, name = self._parts(entry, cues, option)
-            self._keys.add((key(cue), find_class(name, classes) if name else None))
-
-    @staticmethod
-    def _parts(entry: object, cues: list[str], option: str) -> tuple[str, str]:
-        # A cue's name and a class's may both hold a colon.
-        text = entry if isinstance(entry, str) else ""
-        for at in reversed([at for at, mark in enumerate(f"{text}:") if mark == ":"]):
-            if key(text[:at]) in map(key, cues):
-                return text[:at], text[at + 1 :]
-        raise UsageError(
-            f'{option} takes cues, or "cue:class"; got {quote(entry)}. The cues are '
-            f"{quote_all(cues)}.{suggest(entry, cues)}"
-        )
-
-    def has(self, cue: str, class_index: int | None) -> bool:
-        return not self._keys.isdisjoint([(key(cue), None), (key(cue), class_index)])
 
 
 @dataclass(frozen=True, repr=False)

@@ -138,6 +138,7 @@ class Data:
         roles: What each column of the table was taken for.
         columns: The table's other columns, such as the hospital, as pandas categoricals.
         left_out: The files and rows that were passed over, in sentences.
+        has_own_splits: Whether its folders or its table gave the splits.
     """
 
     inputs: Inputs
@@ -157,6 +158,7 @@ class Data:
     roles: Mapping[str, str] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()
     columns: Mapping[str, pd.Categorical] = field(default_factory=dict)
+    has_own_splits: bool = False
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -181,6 +181,7 @@ def load_images(
         roles=listing.roles,
         columns=listing.columns,
         left_out=tuple(listing.left_out),
+        has_own_splits=listing.splits is not None,
     )
     notes = report_leaks(paths, identities, splits) + review(data, listing, splits, is_ours)
     return dataclasses.replace(data, notes=notes)

@@ -2,8 +2,9 @@
 
 import base64
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,33 @@ class Headline(NamedTuple):
     images: str = ""
 
 
+class Level(IntEnum):
+    """How much a piece of advice weighs against shipping. The highest is the page's verdict."""
+
+    NOTE, PASS, CARE, UNKNOWN, STOP = range(5)
+
+
+class Advice(NamedTuple):
+    """``reason`` is a clause, such as "it takes a shortcut". ``address`` is where to see more."""
+
+    level: Level
+    reason: str
+    address: str = ""
+
+
+_NO_SKILL = Advice(Level.STOP, "on these images it is no better than guessing")
+_TOO_FEW = Advice(
+    Level.UNKNOWN, "these images are too few, or too alike in class, to tell it from guessing"
+)
+
+
+class Command(NamedTuple):
+    """Something to copy and run: as it is, and once the reader has made marks."""
+
+    plain: str
+    marked: str
+
+
 def map_uri(heat: Tensor | np.ndarray, side: int = _MAP_SIDE) -> str:
     """An H×W map in 0..1, as a grey picture."""
     return picture_uri(Image.fromarray(np.rint(255 * np.asarray(heat)).astype(np.uint8)), side)
@@ -72,6 +100,7 @@ class ReportRequest:
         classifier: a frozen copy of it.
         evaluate: `evaluate`, with the report's seed, cache and progress.
         follows: The concepts that the page's audit shows to follow a cue, with those cues.
+        commands: How to ``"repair"`` the audited model, and how to ``"gate"`` the next.
     """
 
     model: WrappedModel
@@ -83,6 +112,7 @@ class ReportRequest:
     progress: bool
     evaluate: Callable[..., Evaluation]
     follows: dict[str, list[str]]
+    commands: Mapping[str, Command]
 
 
 class Section(ABC):
@@ -90,24 +120,25 @@ class Section(ABC):
 
     Attributes:
         package: Whose ``templates/`` has its ``section.html``, with a block for each slot of the
-            page that it fills, and its ``section.js``. None if it has nothing of its own to show.
-        priority: Higher comes first, on the page and among the pointers.
+            page that it fills, and any ``section.js``. None if it has nothing of its own to show.
+        priority: Higher comes first, on the page and among the advice.
         overview: Variables for the page's templates.
         payload: Data for the page's scripts.
         warnings: What the reader must know. `cases` may add to any of the three.
-        pointers: What to look at first: a sentence, and the address within the page.
+        advice: What bears on the verdict.
+        is_test: Whether it has tested the model for shortcuts.
         wanted: Lists of rows that are worth showing, each with the best first.
     """
 
     package: str | None = None
-    priority = 0
+    priority, is_test = 0, False
 
     def __init__(self, request: ReportRequest) -> None:
         self.request = request
         self.overview: dict[str, Any] = {}
         self.payload: dict[str, Any] = {}
         self.warnings: list[str] = []
-        self.pointers: list[tuple[str, str]] = []
+        self.advice: list[Advice] = []
         self.wanted: list[list[int]] = []
 
     def measure(self, model: Any, most: int | None = None) -> Evaluation:
@@ -132,11 +163,11 @@ class Section(ABC):
         }
         if scores.confusion is not None:
             own, best = (scores.confusion.beyond_chance(perfect) for perfect in (False, True))
-            self.overview["skill"] = (
-                "shown" if own >= _BEYOND_CHANCE else "none" if best >= _ENOUGH else "untested"
-            )
+            if own < _BEYOND_CHANCE:
+                self.advice.append(_NO_SKILL if best >= _ENOUGH else _TOO_FEW)
         if scores.get("accuracy", 1) < scores.get("majority_accuracy", 0):
-            self.warnings.append("Always giving the commonest answer would be right more often.")
+            reason = "always giving the commonest answer would be right more often"
+            self.advice.append(Advice(Level.CARE, reason))
 
     @abstractmethod
     def cases(self, rows: list[int], items: list[Any]) -> Iterable[dict[str, Any]]:

@@ -23,6 +23,7 @@ from xbottleneck.base.text import quote_all, without_paths
 from xbottleneck.cues.cue import PATTERN, CueLike, checked_cues, listed_cues
 from xbottleneck.cues.experiment import THRESHOLD
 from xbottleneck.cues.groups import ByLike, named_columns
+from xbottleneck.cues.marks import AllowLike
 from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data, image_shape
@@ -70,7 +71,7 @@ def audit(
     *,
     cues: CueLike | Iterable[CueLike] | None = None,
     subject: SubjectLike = "auto",
-    allow: str | Iterable[str] = (),
+    allow: AllowLike = (),
     by: ByLike = None,
     threshold: float = THRESHOLD,
     classes: ClassLike | Iterable[ClassLike] | None = None,
@@ -95,7 +96,8 @@ def audit(
             ``"background"``, ``"border"``, ``"tone"``, ``"grain"`` and ``"pattern"``.
         subject: Where it is. ``"auto"`` finds it with DINOv2. Or give a folder of masks named as
             the images, N×4 boxes, ``"boxes"`` for the data's own, or None to take the middle.
-        allow: Cues that are fair evidence in this task, as ``"tone"`` or ``"tone:CLASS"``.
+        allow: Cues that are fair evidence in this task, as ``"tone"`` or ``"tone:CLASS"``; or the
+            page's file of marks, for the findings that it marks as fine.
         by: Columns of the table, such as the hospital, within which to measure accuracy; or a dict
             with a value for every row. By default, groups are guessed from the background.
         threshold: A cue is relied on if it surely flips this share of images more than its control.

@@ -36,7 +36,7 @@ CAUTION = (
 )
 KEY = (
     "Share is of the class's evidence. Flips are other images that are given to the class when the "
-    "pattern is pasted on them, with the control's in brackets. Effect is the fall in its logit "
+    "pattern is pasted on them, with the control's in brackets. Effect is the fall in its score "
     "when the pattern is hidden, and random that for the same area elsewhere. "
     "A name with ? is a machine's guess."
 )
@@ -95,7 +95,9 @@ def facts(pattern: Pattern) -> list[str]:
         lines.append(f"{pattern.off_subject:.0%} of that lies off the subject")
     if pattern.effect is not None and pattern.random_effect is not None:
         effects = (signed(-effect) for effect in (pattern.effect, pattern.random_effect))
-        lines.append("Hiding it moves the logit by {}; hiding elsewhere, by {}".format(*effects))
+        lines.append(
+            "Hiding it moves the class's score by {}; hiding elsewhere, by {}".format(*effects)
+        )
     return lines
 
 

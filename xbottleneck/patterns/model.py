@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from numbers import Integral
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,9 +16,8 @@ from torch import Tensor
 from xbottleneck.backbone.classifier import CropFiles, FrozenClassifier, Saveable, Saved
 from xbottleneck.backbone.declaration import Setup
 from xbottleneck.base.devices import DeviceLike, choose_device, device_of, placed
-from xbottleneck.base.errors import DataError, UsageError, first_line, parse_json
-from xbottleneck.base.seeding import sample
-from xbottleneck.base.text import quote, quote_all, repeated, without_paths
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.text import quote, quote_all, without_paths
 from xbottleneck.cues.cue import CueLike
 from xbottleneck.cues.findings import Differences, Finding, strongest_first
 from xbottleneck.cues.groups import ByLike
@@ -34,82 +31,20 @@ from xbottleneck.evaluation.results import ImageHistory
 from xbottleneck.evaluation.runs import digest
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.patterns import display
-from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.classifier import BareClassifier, ClassLike
+from xbottleneck.patterns.confusions import confusions, contrast
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.examples import ImageSource, KeptCrops
 from xbottleneck.patterns.repair.model import Repaired
 from xbottleneck.patterns.repair.remove import Removal
 from xbottleneck.patterns.repair.request import AS_AUDITED, WhatLike, request_of
 from xbottleneck.patterns.repair.swaps import Swaps
-from xbottleneck.patterns.report import MARKS_FORMAT, MARKS_VERSION, AuditSection
-from xbottleneck.patterns.results import ConfusedPair, Contrast, Example, Pattern, Reason, Record
-from xbottleneck.patterns.search import Spot, shares_of
+from xbottleneck.patterns.report import AuditSection
+from xbottleneck.patterns.results import ConfusedPair, Contrast, Example, Pattern, Record
+from xbottleneck.patterns.search import Spot
 from xbottleneck.patterns.trials import Results, require_findings
 from xbottleneck.patterns.whole_images import KeptImages
 from xbottleneck.training.settings import Settings
-
-_IMAGES = 24
-
-
-_MOST_CONFUSIONS = 5
-
-
-def contrast(audit: Audit, image_source: ImageSource, first: int, second: int) -> Contrast:
-    names, record = (audit.classes[first], audit.classes[second]), audit.record
-    if audit.many_labels or first == second:
-        raise UsageError("A contrast needs two different classes that exclude each other.")
-    if not (audit[first] or audit[second]):
-        raise UsageError(f"Neither {quote(names[0])} nor {quote(names[1])} was audited.")
-    reader = CellReader(audit.classifier, image_source.inputs, _IMAGES, audit.dictionary.mean)
-
-    def reasons(rows: Tensor, target: int, rival: int) -> list[Reason]:
-        rows = sample(rows[torch.isin(rows, image_source.inputs.available())], _IMAGES, 0)
-        if not len(rows):
-            return []
-        ids, weights = shares_of(reader.read_all(rows, target, rival), audit.dictionary, target)
-        means = weights.sum(1).mean(0) / (1 + audit.classifier.has_one_logit)
-        found = [Reason(audit.patterns[at], float(w)) for at, w in zip(ids, means, strict=True)]
-        return sorted((one for one in found if one.weight > 0), key=lambda one: -one.weight)
-
-    result = Contrast(names, {}, {}, {})
-    for name, own, other in ((names[0], first, second), (names[1], second, first)):
-        rows = record.rows[record.classes[record.rows] == own]
-        wrong = rows[record.decisions[rows] == other]
-        result.telling[name] = reasons(rows[record.decisions[rows] == own], own, other)
-        result.mistakes[name], result.behind[name] = wrong.tolist(), reasons(wrong, other, own)
-    return result
-
-
-def read_marks(audit: Audit, path: Path) -> list[Pattern]:
-    """Give the audit the file's names. Returns the patterns that it marks as irrelevant."""
-    try:
-        content = parse_json(path.read_bytes())
-        is_ours = content["format"] == MARKS_FORMAT and content["version"] <= MARKS_VERSION
-        marks = [(one["id"], one["name"], one["irrelevant"]) for one in content["patterns"]]
-        is_same = content["audit"] == audit.identity
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DataError(
-            f"{path} is not a file of patterns from a report: {first_line(error)}."
-        ) from error
-    if not is_ours:
-        raise DataError(f"{path} is not in a format that this version reads. Upgrade xbottleneck.")
-    if not is_same:
-        raise DataError(f"{path} is about another audit. Load the one that its report came from.")
-    for index, name, is_irrelevant in marks:
-        if not isinstance(is_irrelevant, bool):
-            raise DataError(
-                f'{path}: pattern {quote(index)} has "irrelevant": {json.dumps(is_irrelevant)}. '
-                "Write true or false, with no quotation marks."
-            )
-        if not isinstance(name, str | None):
-            raise DataError(f'{path}: the "name" of pattern {quote(index)} must be text.')
-    if twice := repeated(str(index) for index, _, _ in marks):
-        raise DataError(f"{path} has pattern {quote(twice)} twice. Keep one.")
-    for index, name, _ in marks:
-        if name:
-            audit.pattern(index).name = name
-    return [audit.pattern(index) for index, _, is_irrelevant in marks if is_irrelevant]
 
 
 class AuditedData(NamedTuple):
@@ -279,31 +214,7 @@ class Audit(Saveable):
     @cached_property
     def confusions(self) -> list[ConfusedPair]:
         """The pairs with most mistakes. It is empty without labels, and for many labels."""
-        record, rows = self.record, self.record.mistakes()
-        if not len(rows):
-            return []
-        found: list[ConfusedPair] = []
-        pairs = torch.stack([record.labels[rows], record.decisions[rows]], 1)
-        distinct, counts = pairs.unique(dim=0, return_counts=True)
-        for pair in distinct[counts.argsort(descending=True, stable=True)]:
-            (true, given), own = pair.tolist(), rows[(pairs == pair).all(1)]
-            if len(found) == _MOST_CONFUSIONS:
-                break
-            if self[true] or self[given]:
-                names = self.classes[true], self.classes[given]
-                rate = len(own) / int((record.labels[record.rows] == true).sum())
-                found.append(
-                    ConfusedPair(*names, len(own), rate, own.tolist(), self._behind(given, own))
-                )
-        return found
-
-    def _behind(self, class_index: int, rows: Tensor) -> Pattern | None:
-        def amount(pattern: Pattern) -> float:
-            rows_with_pattern, amounts = self.record.with_pattern(pattern.id)
-            return float(amounts[torch.isin(rows_with_pattern, rows)].sum())
-
-        best = max(self[class_index], key=amount, default=None)
-        return best if best and amount(best) else None
+        return confusions(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the pictures, ready for JSON."""
@@ -348,11 +259,9 @@ class Audit(Saveable):
             raise DataError(
                 "These are not the images that were audited. Give those, or audit these."
             )
-        image_source = (
-            self.require_images() if given is None else ImageSource(given.inputs, self.backbone)
-        )
+        inputs = (self.require_images() if given is None else given).inputs
         with torch.inference_mode(False), placed(self.classifier, device):
-            return contrast(self, image_source, first, second)
+            return contrast(self, inputs, first, second)
 
     def remove(
         self,
@@ -371,7 +280,8 @@ class Audit(Saveable):
         """A new model that has learnt to do without some cues. Print it to see whether that worked.
 
         Args:
-            what: Findings, such as `shortcuts`; patterns or their ids; or the page's file of marks.
+            what: Findings, such as `shortcuts`; patterns or their ids; or the page's file of marks,
+                for all that it marks as a shortcut and the `shortcuts` that it leaves unmarked.
             data: Images, by default the audited ones. It learns from their training split, and is
                 judged on the others. An audit from `load` needs them again.
             finetune: Train every layer, and not only the last.
@@ -389,7 +299,7 @@ class Audit(Saveable):
         if finetune and getattr(self.classifier.wrapped, "concepts", None):
             raise UsageError("Fine-tuning would undo this model's concepts. Leave finetune out.")
         plan = Settings.of(settings | {"seed": seed, "device": device, "progress": progress})
-        request = request_of(self, self._chosen(what), data, cues, subject, by, progress)
+        request = request_of(self, what, data, cues, subject, by, progress)
         with torch.inference_mode(False):
             classifier = FrozenClassifier.copying(self)
             home = device_of(classifier)
@@ -411,30 +321,11 @@ class Audit(Saveable):
 
         The arguments are those of `remove`. The donors are the data's training images.
         """
-        request = request_of(self, self._chosen(what), data, cues, subject, (), False)
+        request = request_of(self, what, data, cues, subject, (), False)
         with torch.inference_mode(False):
             classifier = FrozenClassifier.copying(self)
             classifier.to(choose_device(device, classifier))
             return Removal(self, classifier, request, 0, False).swaps()
-
-    def _chosen(self, what: WhatLike) -> list[Finding | Pattern]:
-        if isinstance(what, str | os.PathLike):
-            what = read_marks(self, Path(what).expanduser())
-        listed = what if isinstance(what, Iterable) else [what]
-        chosen = [self._finding(w) if isinstance(w, Finding) else self.pattern(w) for w in listed]
-        if not chosen:
-            raise UsageError(
-                "No shortcut or pattern was given or marked as irrelevant, so none can be removed."
-            )
-        return list(dict.fromkeys(chosen))
-
-    def _finding(self, given: Finding) -> Finding:
-        """An audit that was saved and loaded has the same findings."""
-        wanted = given.to_dict() | {"sentence": None}
-        for own in self.findings:
-            if own.to_dict() | {"sentence": None} == wanted:
-                return own
-        raise UsageError(f"{given!r} is from another audit.")
 
     def plot(
         self,

@@ -4,26 +4,38 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
 import torch
 
+from xbottleneck.base.text import joined, percent, printable
 from xbottleneck.cues import display as cues
-from xbottleneck.cues.findings import NO_SIGN, Finding
+from xbottleneck.cues import marks
+from xbottleneck.cues.findings import NO_SIGN, UNCLEAR, Finding
+from xbottleneck.cues.groups import Groups
 from xbottleneck.data.inputs import as_batch, picture_of
-from xbottleneck.evaluation.section import AccuracySection, ReportRequest, picture_uri
+from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.evaluation.intervals import rate
+from xbottleneck.evaluation.section import (
+    AccuracySection,
+    Advice,
+    Headline,
+    Level,
+    ReportRequest,
+    picture_uri,
+)
 from xbottleneck.patterns import display
 from xbottleneck.patterns.cells import CellReader
+from xbottleneck.patterns.confusions import contrast
 from xbottleneck.patterns.results import Pattern, by_rank
 from xbottleneck.patterns.search import shares_of
 
 if TYPE_CHECKING:
     from xbottleneck.patterns.model import Audit
 
-# The file of marks that the page writes, and `Audit` reads.
-MARKS_FORMAT, MARKS_VERSION = "xbottleneck-patterns", 1
 # These keep the page small. A suspect is always shown, with all of its crops.
-_MOST_PATTERNS, _CROPS, _CROP_SIDE = 400, 4, 104
-_POINTED_OUT, _MOST_MEASURED = 3, 2000
-_MOST_FINDINGS, _MOST_IN_THE_TABLE, _MOST_MISTAKES = 8, 200, 8
+_MOST_PATTERNS, _CROPS, _CROP_SIDE, _PHOTO_SIDE = 400, 4, 104, 160
+_MOST_MEASURED, _MOST_FINDINGS, _MOST_IN_THE_TABLE = 2000, 12, 200
+_MOST_PHOTOS, _MOST_COPIES, _TELLING = 8, 4, 2
 
 
 class AuditSection(AccuracySection):
@@ -31,59 +43,118 @@ class AuditSection(AccuracySection):
 
     def __init__(self, request: ReportRequest, audit: Audit) -> None:
         super().__init__(request, audit.network, _MOST_MEASURED)
-        self._audit = audit
-        self.warnings += audit.notes
+        self._audit, self._has_images = audit, audit.is_of(request.data)
         self._reader = CellReader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
-        suspects, confusions = audit.suspects, audit.confusions
-        largest = by_rank(audit.patterns)
-        behind = [pair.behind for pair in confusions if pair.behind]
-        shown = list(dict.fromkeys(suspects + behind + largest))[:_MOST_PATTERNS]
-        findings, worst = cues.worth_showing(audit.findings), audit.groups.worst
-        firsts = cues.one_of_each_first([f for f in audit.shortcuts if not f.pattern])[
-            :_POINTED_OUT
-        ]
-        self.pointers = [(one.sentence, "#findings") for one in firsts]
-        self.pointers += [
-            (f"{p.title} is suspect: {p.suspect}.", f"#pattern-{p.id}") for p in suspects[:1]
-        ]
-        concepts = display.unsound_concepts(audit)
-        self.pointers += [(concepts[0], "#findings")] if audit.follows else []
-        self.pointers += [(line, "#findings") for line in display.weak_group(audit)]
-        self.pointers += [(display.confusion(pair), "#confusions") for pair in confusions[:1]]
-        self.warnings += audit.results.untested + audit.data.summary()
-        mistakes = []
-        if audit.is_of(request.data):
+        self.is_test = any(one.has_control for one in audit.findings)
+        self.advice += _advice(audit)
+        self.warnings += audit.notes + audit.results.untested
+        suspects, findings = audit.suspects, cues.worth_showing(audit.findings)
+        if self._has_images:
             each = [audit.images_with(pattern)[:4] for pattern in suspects]
             self.wanted = [[row for rows in zip(*each, strict=False) for row in rows]]
-            self.wanted.append([row for pair in confusions for row in pair.rows[:3]])
-            rows, inputs = worst.mistakes[:_MOST_MISTAKES] if worst else [], request.data.inputs
-            mistakes = [picture_uri(picture_of(audit.backbone, inputs[row]), 160) for row in rows]
+            self.wanted.append([row for pair in audit.confusions for row in pair.rows[:3]])
+            self._lead_with_held_out()
+        pairs = self._confused_pairs()
+        telling = [one for pair in pairs for side in pair for one in side["patterns"]]
+        shown = list(dict.fromkeys(suspects + telling + by_rank(audit.patterns)))[:_MOST_PATTERNS]
         pictured = cues.one_of_each_first([one for one in findings if one.verdict != NO_SIGN])
+        tests = [one for one in findings if one.has_control and not one.allowed]
+        # Every shortcut can be marked, however many there are.
+        listed = findings[: max(_MOST_IN_THE_TABLE, len(audit.shortcuts))]
         self.overview |= {
+            "audit": audit,
             "audit_remarks": display.remarks(audit),
-            "suspect_count": len(suspects),
             "audit_verdict": cues.verdict(audit.findings),
-            "concept_verdict": concepts,
-            "shortcut_cues": cues.cue_names(audit.shortcuts),
-            "is_tested": any(one.has_control for one in audit.findings),
-            "findings": [(one, _swaps(one)) for one in pictured[:_MOST_FINDINGS]],
-            "finding_rows": cues.finding_rows(findings[:_MOST_IN_THE_TABLE]),
+            "concept_verdict": display.unsound_concepts(audit),
+            "proof": next(iter(audit.shortcuts or sorted(tests, key=_doubt)), None),
+            "findings": pictured[:_MOST_FINDINGS],
+            "listed": listed,
+            "finding_rows": cues.finding_rows(listed),
             "finding_key": f"{cues.KEY} {cues.OVERLAP}",
-            "picture_key": cues.PICTURE_KEY,
-            "untested": audit.results.untested,
-            "subject_masks": list(map(picture_uri, audit.results.masks)),
-            "worst_group": worst,
-            "group_rows": audit.groups.table(),
-            "group_mistakes": mistakes,
-            "data_summary": audit.data.summary(),
-            "confusions": [(display.confusion(pair), pair.behind) for pair in confusions],
+            "meanings": cues.MEANINGS,
+            "copies": self._copies(),
+            "worst": self._worst(),
+            "confused_pairs": pairs,
+            "commands": request.commands,
             "patterns_left_out": len(audit.patterns) - len(shown),
         }
         self.payload = {
-            "audit": {"format": MARKS_FORMAT, "version": MARKS_VERSION, "audit": audit.identity},
+            "audit": {"format": marks.FORMAT, "version": marks.VERSION, "audit": audit.identity},
             "patterns": list(map(_pattern, sorted(shown, key=lambda pattern: -pattern.share))),
             "suspects": [pattern.id for pattern in suspects],
+            "shortcuts": [
+                one.pattern.id if one.pattern else [one.cue, one.class_name]
+                for one in audit.shortcuts
+            ],
         }
+
+    def _lead_with_held_out(self) -> None:
+        """An audit takes in the user's training split, on which the accuracy means little."""
+        data, record = self.request.data, self._audit.record
+        name = next((name for name in ("test", "val") if name in data.splits), None)
+        if name and data.has_own_splits and self.request.split == "all":
+            rows = data.rows(name)[torch.isin(data.rows(name), record.rows)]
+            is_known = record.labels[rows] != UNKNOWN_CLASS
+            if is_known.any() and "figures" in self.overview and not len(record.trained):
+                right = rate(record.decisions[rows] == record.labels[rows], is_known)
+                remark = f"From {right.span}, with 95% confidence."
+                images = f"On the {len(rows):,} images of its {name} split."
+                self.overview["figures"][:0] = [
+                    Headline(percent(right), one.title, remark, images)
+                    for one in self.overview["figures"][:1]
+                ]
+
+    def _photos(self, rows: list[int]) -> list[str]:
+        inputs, backbone = self.request.data.inputs, self._audit.backbone
+        shown = rows[:_MOST_PHOTOS] if self._has_images else []
+        return [picture_uri(picture_of(backbone, inputs[row]), _PHOTO_SIDE) for row in shown]
+
+    def _copies(self) -> list[list[tuple[str, str, str | None]]]:
+        """Some pictures that are in two splits or have two labels, with each split and label."""
+        faulty = [one for one in self._audit.data.copies if one.is_leak or one.is_conflict]
+        groups = []
+        for one in faulty[:_MOST_COPIES] if self._has_images else []:
+            kinds = dict(zip(zip(one.splits, one.labels, strict=True), one.rows, strict=True))
+            photos = self._photos(list(kinds.values())[:2])
+            groups.append([(uri, *kind) for uri, kind in zip(photos, kinds, strict=False)])
+        return groups
+
+    def _worst(self) -> dict[str, Any] | None:
+        """The worst group; or with no groups, the worst class."""
+        audit, record = self._audit, self._audit.record
+        if (group := audit.groups.worst) is None:
+            whole = {"": pd.Categorical([""] * len(record.labels))}
+            answers = record.labels, record.decisions
+            group = Groups.of(whole, record.rows, *answers, audit.classes).worst
+        if group is None or not group.mistakes:
+            return None
+        photos = [
+            (
+                uri,
+                "missed" if audit.many_labels else f"called {audit.classes[record.decisions[row]]}",
+            )
+            for uri, row in zip(self._photos(group.mistakes), group.mistakes, strict=False)
+        ]
+        return {"group": group, "photos": photos}
+
+    def _confused_pairs(self) -> list[list[dict[str, Any]]]:
+        """For both classes of each pair: its telling patterns, and its mistaken images."""
+        audit, pairs = self._audit, {}
+        for pair in audit.confusions if self._has_images else []:
+            if frozenset(pair[:2]) not in pairs:
+                first, second = map(audit.classes.index, pair[:2])
+                found = contrast(audit, self.request.data.inputs, first, second, _MOST_PHOTOS)
+                pairs[frozenset(pair[:2])] = [
+                    {
+                        "name": name,
+                        "other": other,
+                        "patterns": [one.pattern for one in found.telling[name][:_TELLING]],
+                        "mistakes": len(found.mistakes[name]),
+                        "photos": self._photos(found.mistakes[name][:_CROPS]),
+                    }
+                    for name, other in (found.classes, found.classes[::-1])
+                ]
+        return list(pairs.values())
 
     def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
         """The patterns of each image's own answer that it has."""
@@ -97,15 +168,41 @@ class AuditSection(AccuracySection):
         return cases
 
 
-def _swaps(finding: Finding) -> list[list[tuple[str, str, str]]]:
-    """For each picture of each swap: its caption, its address, and the model's answer."""
-    return [
-        [
-            (caption, picture_uri(one.image), repr(one))
-            for caption, one in cues.captioned(finding, swap)
-        ]
-        for swap in finding.examples[:2]
-    ]
+def _doubt(finding: Finding) -> tuple[bool, bool, float]:
+    """The unclear tests first, and those of whole cues before those of patterns."""
+    return finding.verdict != UNCLEAR, finding.pattern is not None, -finding.extra_flips
+
+
+def _advice(audit: Audit) -> list[Advice]:
+    tests = [one for one in audit.findings if one.has_control and not one.allowed]
+    unclear = [one for one in tests if one.verdict == UNCLEAR]
+    level, reason = Level.PASS, "no shortcut was found"
+    if audit.shortcuts:
+        each = (cues.MEANINGS[f.cue] if f.pattern else f"the {f.cue}" for f in audit.shortcuts)
+        named = joined(list(dict.fromkeys(each)))
+        level, reason = Level.STOP, f"it takes a shortcut, and goes by {named}"
+    elif audit.suspects and not audit.findings:
+        level, reason = Level.STOP, "some of the patterns that it relies on may be shortcuts"
+    elif not tests:
+        level, reason = Level.UNKNOWN, "no cue that could be a shortcut was tested"
+    elif unclear:
+        doubt = f"{len(unclear):,} of {len(tests):,} tests {'are' if unclear[1:] else 'is'} unclear"
+        level, reason = Level.CARE, f"{reason}, but {doubt}"
+    advice = [Advice(level, reason, "#findings")]
+    if display.weak_group(audit):
+        advice.append(Advice(Level.CARE, f"it is weak on {audit.groups.worst}", "#worst"))
+    if audit.follows:
+        named = printable(joined(list(audit.follows)[:3])) + " and more" * (len(audit.follows) > 3)
+        advice.append(Advice(Level.CARE, f"it reads {named} from a cue", "#findings"))
+    if leaks := sum(len(one.rows) for one in audit.data.copies if one.is_leak):
+        # A few copies cannot move a score by a point.
+        level = Level.CARE if leaks > 0.01 * len(audit.record.labels) else Level.NOTE
+        reason = f"{leaks:,} images have a copy in another split, which flatters its scores"
+        advice.append(Advice(level, reason, "#data"))
+    for pair in audit.confusions[:1]:
+        reason = f"it most often takes {pair.true_class} for {pair.predicted_class}"
+        advice.append(Advice(Level.NOTE, reason, "#confusions"))
+    return advice
 
 
 def _pattern(pattern: Pattern) -> dict[str, Any]:

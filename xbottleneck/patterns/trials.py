@@ -1,7 +1,7 @@
 """An audit's experiments: which tests it runs, on the cues and on its patterns."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -26,8 +26,9 @@ from xbottleneck.cues.experiment import (
     Pairs,
     Test,
 )
-from xbottleneck.cues.findings import RELIES, Allowed, Finding
+from xbottleneck.cues.findings import RELIES, Finding
 from xbottleneck.cues.groups import Groups, guessed_column
+from xbottleneck.cues.marks import Allowed, AllowLike
 from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import MAYBE, SubjectLike, feathered
 from xbottleneck.data.alignment import align_concepts
@@ -51,7 +52,7 @@ class Plan:
     cues: list[CheckedCue]
     tests_patterns: bool
     subject: SubjectLike
-    allow: str | Iterable[str]
+    allow: AllowLike
     columns: dict[str, pd.Categorical]
     threshold: float
 
@@ -213,7 +214,7 @@ class Trials:
         labelled = align_concepts(self._data, concepts, self._data.person_values)
         findings = concept_findings(experiment, cues, self._rows, concepts, labelled, read)
         for finding in findings:
-            finding.allowed = self._allowed.has(finding.cue, None)
+            finding.allowed = self._allowed.has_whole(finding.cue)
         tested = {one.concept for one in findings}
         if rare := [name for name in concepts.names if name not in tested]:
             self._untested.append(f"Too few images differ in {quote_all(rare, 3)} to test that.")

@@ -17,6 +17,7 @@ from xbottleneck.base.files import Output
 from xbottleneck.base.text import printable
 from xbottleneck.base.version import __version__
 from xbottleneck.data.dataset import Data
+from xbottleneck.evaluation.section import picture_uri
 
 
 def page_output(path: str | os.PathLike[str], kind: str, overwrite: bool) -> Output:
@@ -49,10 +50,12 @@ def render(
     """
 
     def text(package: Any, name: str) -> str:
-        return (resources.files(package) / "templates" / name).read_text("utf-8")
+        file = resources.files(package) / "templates" / name
+        return file.read_text("utf-8") if file.is_file() or name != "section.js" else ""
 
     loader = jinja2.PackageLoader(__package__)
     pages = jinja2.Environment(loader=loader, autoescape=True, finalize=_as_text)
+    pages.filters |= {"uri": picture_uri, "sentence": lambda text: f"{text[:1].upper()}{text[1:]}."}
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     parts: dict[str, markupsafe.Markup] = defaultdict(markupsafe.Markup)
     for section in (pages.from_string(text(one, "section.html")) for one in packages):

@@ -5,7 +5,7 @@ import itertools
 import os
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,14 @@ from xbottleneck.data.schema import Concepts
 from xbottleneck.data.tables.corrections import corrections_layout
 from xbottleneck.data.task import UNKNOWN_CLASS, are_unnamed, task_of
 from xbottleneck.debate.model import Debater, check_beside
-from xbottleneck.evaluation.section import ReportRequest, Section, picture_uri
+from xbottleneck.evaluation.section import (
+    Advice,
+    Command,
+    Level,
+    ReportRequest,
+    Section,
+    picture_uri,
+)
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.patterns.model import Audit, require_audit
 from xbottleneck.reporting.rendering import page_output, render, storage_id
@@ -55,7 +62,21 @@ from xbottleneck.saliency.libragrad import default_explainer
 from xbottleneck.saliency.report import MapSection
 
 _SCRIPTS = "parts pictures arithmetic corrections groups labels gallery image main"
-_CHUNK, _MOST_POINTERS = 10, 5
+_CHUNK = 10
+_VERDICTS = {
+    Level.PASS: "Yes, as far as these tests go",
+    Level.CARE: "Only with care",
+    Level.UNKNOWN: "This report cannot say",
+    Level.STOP: "No, do not ship it yet",
+}
+_IN_PYTHON = {
+    "repair": Command(
+        *map("repaired = audit.remove({}, data)".format, ("audit.shortcuts", '"marks.json"'))
+    ),
+    "gate": Command(
+        *map("assert not xb.audit(net, data{}).shortcuts".format, ("", ', allow="marks.json"'))
+    ),
+}
 
 
 def make_cases(
@@ -110,6 +131,17 @@ def truths(given: Data, classes: list[str], many_labels: bool) -> Callable[[int]
     return truth
 
 
+def _advice(sections: Sequence[Section], is_measured: bool) -> list[Advice]:
+    """The verdict first."""
+    advice = [one for section in sections for one in section.advice]
+    if not is_measured:
+        reason = "without labels of its classes, its accuracy was not measured"
+        advice.append(Advice(Level.UNKNOWN, reason))
+    if not any(one.is_test for one in sections):
+        advice.append(Advice(Level.CARE, "it was not tested for shortcuts"))
+    return sorted(dict.fromkeys(advice), key=lambda one: -one.level)
+
+
 def report_page(
     request: ReportRequest,
     sections: Sequence[Section],
@@ -137,13 +169,15 @@ def report_page(
     }
     ranked = sorted(sections, key=lambda one: -one.priority)
     warnings = notes + [warning for one in sections for warning in one.warnings]
+    verdict, *advice = _advice(ranked, bool(overview.get("figures")))
     variables = {
         "title": title,
         "setup": str(setup),
         "split": request.split,
         "has_files": request.data.paths is not None,
         "warnings": list(dict.fromkeys(map(without_paths, warnings))),
-        "pointers": [pointer for one in ranked for pointer in one.pointers][:_MOST_POINTERS],
+        "verdict": (verdict.level.name.lower(), _VERDICTS[verdict.level], verdict.reason),
+        "advice": advice,
         "count": len(cases),
         "many_labels": many_labels,
         "has_labels": any(
@@ -167,6 +201,7 @@ def report(
     split: str = "test",
     title: str = "Why the model decided",
     file_names: bool = True,
+    commands: Mapping[str, Command] | None = None,
     overwrite: bool = False,
     seed: int = 0,
     cache: CacheLike = True,
@@ -176,8 +211,8 @@ def report(
     """Write one HTML file, in which a person can see why a model decides, and correct it.
 
     Args:
-        model: An audit, a concept model, a debate, or any classifier. An audit or a debate of a
-            concept model shows both.
+        model: An audit, a repair, a concept model, a debate, or any classifier. An audit or a
+            debate of a concept model shows both.
         data: The overview is measured on its ``split``.
         path: The file to write.
         debate: A debate of ``model``, or of the classifier that it mimics, to show beside it.
@@ -189,6 +224,8 @@ def report(
         title: The page's heading.
         file_names: False calls each image by a checksum, in case its file's name is private.
             `load_images` finds the images of a download by those too.
+        commands: What an audit's page offers to copy, in place of Python code. The command line
+            passes its own.
         overwrite: Replace whatever is there, and not only an unedited output of this kind.
         seed: For the choice of images, and whatever else is random.
         cache: As for `fit`.
@@ -215,7 +252,8 @@ def report(
     given = [one for one in dict.fromkeys((*own, model, audit, debate)) if one is not None]
     measure = functools.partial(evaluate, seed=seed, cache=cache, progress=progress)
     follows = next((one.follows for one in given if isinstance(one, Audit)), {})
-    request = ReportRequest(shown, classifier, data, split, seed, cache, progress, measure, follows)
+    how = split, seed, cache, progress, measure, follows, commands or _IN_PYTHON
+    request = ReportRequest(shown, classifier, data, *how)
 
     def page() -> bytes:
         with ExitStack() as stack, torch.inference_mode(False), _noting_warnings() as notes:

@@ -4,59 +4,68 @@ let narrowConcepts = null;
 
 const isUnsure = (item, at) => Math.max(...item.chances[at]) < SURE;
 const isUnlikeLabel = (item, at) => item.truth[at] >= 0 && item.truth[at] !== argmax(item.chances[at]);
-// The class or label whose logit the bars add to.
 
 function aboutConcept({ place, reliability, follows, isModelLabelled }) {
   const trust = isModelLabelled ? `It is ${reliability}.` : reliability && `Read rightly in ${reliability}.`;
   return [place && `Read at the ${place}.`, trust, follows && `Beware: it ${follows}.`].filter(Boolean).join(" ");
 }
 
-// The value that pushes, in words.
-function shownValue(item, at, given, best) {
+// A value, in words.
+function shownValue(item, at, value) {
   const [{ values, place }, chances] = [report.concepts[at], item.chances[at]];
-  if (at in given) return `${plain(values[given[at]])} (you)`;
-  const value = pushingValue(item, at, best);
   if (value < 0) return "no one value";
+  if (value !== argmax(chances)) return `the ${percent(chances[value], 0)} chance of ${plain(values[value])}`;
   const doubt = item.unseen.includes(at) ? `, ${place} not seen` : isUnsure(item, at) ? ", unsure" : "";
-  return `${value === argmax(chances) ? "" : "maybe "}${plain(values[value])} (${percent(chances[value], 0)}${doubt})`;
+  return `${plain(values[value])} (${percent(chances[value], 0)}${doubt})`;
 }
 
-// A small map, which grows in its own row.
-function thumbnail(item, at) {
-  if (!item.maps || item.unseen.includes(at)) return element("span");
+const hasMap = (item, at) => item.maps && !item.unseen.includes(at);
+
+function mapOf(item, at, value) {
   const { name, place, values } = report.concepts[at];
-  const about = place ? `Where it finds the ${place}` : `The model's own evidence for ${plain(name)}: ${plain(values[argmax(item.chances[at])])}`;
-  const small = element("button", { type: "button", className: "thumbnail", ariaExpanded: "false" }, picture(item, conceptMap(item, at), about));
-  small.onclick = () => {
-    const large = small.parentNode.querySelector("figure");
-    small.ariaExpanded = String(!large);
-    if (large) large.remove();
-    else small.parentNode.append(element("figure", {}, picture(item, conceptMap(item, at), about), faint(`${about}. Yellow counts most.`, "figcaption")));
-  };
+  const about = place ? `Where it finds the ${place}` : `The model's own evidence for ${plain(name)}: ${plain(values[value])}`;
+  return [picture(item, conceptMap(item, at, value), about), faint(`${about}. Yellow counts most.`, "figcaption")];
+}
+
+// Shows the large map of a value in its concept's row, or with -1 none.
+function enlarge(item, at, value) {
+  const row = byId(`concept-${at}`).parentNode;
+  row.querySelector("figure")?.remove();
+  if (!hasMap(item, at)) return;
+  row.firstChild.ariaExpanded = String(value >= 0);
+  if (value >= 0) row.append(element("figure", {}, ...mapOf(item, at, value)));
+}
+
+function thumbnail(item, at) {
+  if (!hasMap(item, at)) return element("span");
+  const value = argmax(item.chances[at]);
+  const small = element("button", { type: "button", className: "thumbnail", ariaExpanded: "false" }, mapOf(item, at, value)[0]);
+  small.onclick = () => enlarge(item, at, small.ariaExpanded === "true" ? -1 : value);
   return small;
 }
 
 function conceptRow(index, at, name) {
   const [item, concept] = [report.cases[index], report.concepts[at]];
-  const select = element("select", { id: `concept-${at}` }, option("", ""), ...concept.values.map((value, own) => option(plain(value), own)));
+  const select = element("select", { id: `concept-${at}` }, option(`model: ${shownValue(item, at, argmax(item.chances[at]))}`, ""), ...concept.values.map((value, own) => option(plain(value), own)));
   select.onchange = () => {
     change(index, ({ values }) => (select.value === "" ? delete values[at] : (values[at] = +select.value)));
     showAnswer(index);
   };
   const labelled = isUnlikeLabel(item, at) ? ` Labelled ${plain(concept.values[item.truth[at]])}.` : "";
-  const about = element("div", {}, element("label", { htmlFor: select.id }, name), faint(aboutConcept(concept) + labelled, "span"));
+  const about = element("div", {}, element("label", { htmlFor: select.id }, name), concept.weak && tag("weak", "wrong"), faint(aboutConcept(concept) + labelled, "span"));
   return element("li", { className: "concept" }, thumbnail(item, at), about, select, element("div"));
 }
 
 function showConcepts(index) {
   const [item, filter, search] = [report.cases[index], byId("concept-filter"), byId("concept-search")];
   const narrow = groupConcepts(byId("concept-groups"), search, (at, name) => conceptRow(index, at, name));
-  const tests = { unsure: (at) => isUnsure(item, at), wrong: (at) => isUnlikeLabel(item, at), corrected: (at) => at in changesOf(index).values };
+  const tests = { weak: (at) => report.concepts[at].weak, unsure: (at) => isUnsure(item, at), wrong: (at) => isUnlikeLabel(item, at), corrected: (at) => at in changesOf(index).values };
   narrowConcepts = search.oninput = filter.onchange = () => narrow(tests[filter.value] ?? null);
   narrowConcepts();
 }
 
-function conceptLink(at) {
+// It goes to the concept's row, and opens the map of a value if one is given.
+function conceptLink(at, item = null, value = -1) {
   const go = () => {
     const select = byId(`concept-${at}`);
     if (select.parentNode.hidden) {
@@ -64,7 +73,8 @@ function conceptLink(at) {
       narrowConcepts();
     }
     select.closest("details")?.setAttribute("open", "");
-    select.scrollIntoView({ block: "center" });
+    if (item) enlarge(item, at, value);
+    select.parentNode.scrollIntoView({ block: "center" });
     select.focus();
   };
   return button(plain(report.concepts[at].name), go, "link");
@@ -76,7 +86,6 @@ function updateConcepts(index, best) {
   const reach = Math.max(...pushes.map(Math.abs));
   pushes.forEach((push, at) => {
     const select = byId(`concept-${at}`);
-    fill(select.firstChild, `model: ${shownValue(item, at, {}, best)}`);
     select.value = given[at] ?? "";
     select.parentNode.classList.toggle("corrected", at in given);
     if (report.isLive) select.nextSibling.replaceWith(pushBar(push, reach));
@@ -87,7 +96,11 @@ function updateConcepts(index, best) {
     fill(group.querySelector("summary span"), present.map((at) => shortName(report.concepts[at])).join(", "));
   }
   const strongest = [...pushes.keys()].sort((a, b) => Math.abs(pushes[b]) - Math.abs(pushes[a])).slice(0, REASONS_SHOWN);
-  const reason = (at) => element("li", {}, element("span", {}, conceptLink(at), ` ${shownValue(item, at, given, best)}`), pushBar(pushes[at], reach));
+  const reason = (at) => {
+    const value = given[at] ?? pushingValue(item, at, best);
+    const words = at in given ? `${plain(report.concepts[at].values[value])} (you)` : shownValue(item, at, value);
+    return element("li", {}, element("span", {}, conceptLink(at, item, value), ` ${words}`), pushBar(pushes[at], reach));
+  };
   fill(byId("reasons"), ...strongest.map(reason));
   const made = Object.entries(given).flatMap(([at, value]) => ["; ", conceptLink(at), ` is ${plain(report.concepts[at].values[value])}`]);
   fill(byId("changes"), made.length && "Your changes: ", ...made.slice(1));
@@ -98,11 +111,18 @@ function updateConcepts(index, best) {
 function setUpConcepts() {
   const row = (at, name) => {
     const concept = report.concepts[at];
-    const score = concept.f1 !== null && tag(`balanced score ${percent(concept.f1, 0)}`, concept.f1 < SURE ? "wrong" : "");
-    return element("li", {}, element("strong", {}, name), " ", faint(`${aboutConcept(concept) || "Not measured."} `, "span"), score);
+    const score = concept.f1 === null ? tag("unscored") : tag(`balanced score ${percent(concept.f1, 0)}`);
+    return element("li", {}, element("strong", {}, name), " ", faint(`${aboutConcept(concept)} `, "span"), score, concept.weak && tag("weak", "wrong"));
   };
   const narrow = groupConcepts(byId("all-concepts"), byId("overview-search"), row, true);
-  byId("overview-search").oninput = () => narrow();
+  const show = () => {
+    const kind = /^#concepts\?(weak|unscored)$/.exec(location.hash)?.[1];
+    for (const link of every("#concepts-page .links a")) link.ariaCurrent = link.hash === location.hash ? "true" : null;
+    narrow(kind ? (at) => report.concepts[at][kind] : null);
+  };
+  byId("overview-search").oninput = show;
+  addEventListener("hashchange", () => show((byId("overview-search").value = "")));
+  show();
 }
 
 sections.push({

@@ -29,6 +29,7 @@ function showDebate(item) {
   fill(byId("arguments"), ...debate.arguments.map((argument) => argumentRow(item, argument, reach)));
   fill(byId("verdict"), `Verdict: ${debate.reason}`);
   fill(byId("balance"), debate.balance);
+  if (report.audit?.audit === report.debateAudit) byId("debate").dataset.names = debate.arguments.map(({ code }) => code).join(" ");
 }
 
-sections.push({ showImage: showDebate });
+sections.push({ showImage: showDebate, tags: (item) => item.debate.isContested && tag("close debate") });

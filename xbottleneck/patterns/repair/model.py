@@ -11,8 +11,10 @@ from xbottleneck.backbone.onnx_export import to_onnx
 from xbottleneck.backbone.probing import probe_input
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import percent, printable, table_text
+from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.patterns.classifier import BareClassifier
-from xbottleneck.patterns.repair.verdict import Change, Verdict
+from xbottleneck.patterns.repair.report import RepairSection
+from xbottleneck.patterns.repair.verdict import Change, Retest, Verdict
 
 
 class _Graph(nn.Module):
@@ -34,6 +36,7 @@ class Repaired(BareClassifier):
         is_worse: Whether it is surely worse. It is then saved only after `accept`.
         changes: A `Change` for each thing that the repair mended or cost.
         notes: What to know before believing them.
+        retests: The swap tests, with their pictures. They are not saved.
     """
 
     saved_as = "repaired"
@@ -45,10 +48,12 @@ class Repaired(BareClassifier):
         verdict: Verdict,
         changes: list[Change],
         notes: list[str],
+        retests: Sequence[Retest] = (),
     ) -> None:
         super().__init__(classifier, classes)
         self.verdict, self.reason, self.is_worse = verdict
         self.changes, self.notes, self._is_accepted = changes, notes, False
+        self.retests = retests
         self.eval()
 
     @property
@@ -83,6 +88,9 @@ class Repaired(BareClassifier):
         table = [table_text([["", "before", "after", "of"], *rows], {1, 2, 3}), ""] * bool(rows)
         first = printable(f"{self.verdict.capitalize()}. {self.reason}")
         return "\n".join([first, "", *table, *map(printable, self.notes), str(self.setup)])
+
+    def section(self, request: ReportRequest) -> Section:
+        return RepairSection(request, self)
 
     def to_onnx(self, corrections: bool) -> bytes:
         self._require_accepted()

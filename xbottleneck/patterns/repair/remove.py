@@ -217,8 +217,8 @@ class Removal:
                 score = self._finetune(repaired, swaps, shares, settings or Settings())
         parallel.sync_weights(repaired)
         repaired.trained_on = with_rows(repaired.trained_on, self._data.inputs, learnt)
-        verdict, changes = self._judge(score, swaps)
-        return Repaired(repaired, audit.classes, verdict, changes, self._notes)
+        verdict, changes, retests = self._judge(score, swaps)
+        return Repaired(repaired, audit.classes, verdict, changes, self._notes, retests)
 
     def _refit(
         self, layer: LastLayer, swaps: Swaps, shares: Tensor, lacking: list[str]
@@ -272,7 +272,7 @@ class Removal:
     def _retests(self, score: ScoreBoth, scores: Tensor) -> list[Retest]:
         """With the audit's loose masks, and with images and donors that it did not learn from."""
         removed = {(one.cue, one.class_index) for one in self._targets}
-        fair = {one.key for one in self._audit.findings if one.allowed}
+        fair = self._request.fair
         others = [
             Target(at, cue)
             for cue in self._request.cues
@@ -302,7 +302,7 @@ class Removal:
                 bar.advance()
         return found
 
-    def _judge(self, score: ScoreBoth, swaps: Swaps) -> tuple[Verdict, list[Change]]:
+    def _judge(self, score: ScoreBoth, swaps: Swaps) -> tuple[Verdict, list[Change], list[Retest]]:
         audit, (learnt, tested, judged) = self._audit, self._parts
         rows = torch.cat([tested, judged]).unique()
         scores = torch.zeros(len(self._scores), 2, self._scores.shape[1])
@@ -342,5 +342,5 @@ class Removal:
         changes += [*real.changes, *([answers.overall()] if len(judged) else []), last]
         if answers.has_lost_all:
             reason = "It is worse: on real images it no longer does better than guessing."
-            return Verdict(NO_BETTER, reason, True), changes
-        return judge(retests, real, doubt, audit.results.threshold), changes
+            return Verdict(NO_BETTER, reason, True), changes, retests
+        return judge(retests, real, doubt, audit.results.threshold), changes, retests

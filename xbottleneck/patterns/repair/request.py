@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import pandas as pd
 import torch
 
-from xbottleneck.base.errors import UsageError
+from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.registry import available
 from xbottleneck.base.text import key, quote
 from xbottleneck.cues.cue import DEFAULT_CUES, CheckedCue, CueLike, checked_cues
 from xbottleneck.cues.findings import Finding
 from xbottleneck.cues.groups import ByLike, named_columns
+from xbottleneck.cues.marks import FINE, SHORTCUT, Marks
 from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
@@ -28,9 +29,8 @@ from xbottleneck.setup_check.labels import with_own_names
 if TYPE_CHECKING:
     from xbottleneck.patterns.model import Audit
 
-WhatLike: TypeAlias = (
-    Finding | Pattern | int | Iterable[Finding | Pattern | int] | str | os.PathLike[str]
-)
+_One: TypeAlias = Finding | Pattern | int | str | os.PathLike[str]
+WhatLike: TypeAlias = _One | Iterable[_One]
 AS_AUDITED = "as audited"
 
 
@@ -39,7 +39,8 @@ class Request(NamedTuple):
 
     Attributes:
         is_audited: Whether the data is that of the audit.
-        cues: All that are tested again.
+        cues: All that are tested again, but for
+        fair: the `Finding.key` of each that is allowed, or is marked as fine.
     """
 
     targets: list[Target]
@@ -48,18 +49,69 @@ class Request(NamedTuple):
     cues: list[CheckedCue]
     subject: SubjectLike
     columns: dict[str, pd.Categorical]
+    fair: set[tuple[str, str]]
+
+
+def chosen_by(audit: Audit, what: WhatLike) -> tuple[list[Finding | Pattern], list[Finding]]:
+    """The audit's own findings and patterns to remove; and its findings that are marked as fine."""
+    chosen: list[Finding | Pattern] = []
+    fine: list[Finding] = []
+    for one in what if isinstance(what, Iterable) and not isinstance(what, str) else [what]:
+        if isinstance(one, str | os.PathLike):
+            marked = _marked(audit, one)
+            chosen, fine = chosen + marked[0], fine + marked[1]
+        else:
+            chosen.append(
+                _own_finding(audit, one) if isinstance(one, Finding) else audit.pattern(one)
+            )
+    return list(dict.fromkeys(chosen)), fine
+
+
+def _own_finding(audit: Audit, given: Finding) -> Finding:
+    """An audit that was saved and loaded has the same findings."""
+    wanted = given.to_dict() | {"sentence": None}
+    for own in audit.findings:
+        if own.to_dict() | {"sentence": None} == wanted:
+            return own
+    raise UsageError(f"{given!r} is from another audit.")
+
+
+def _marked(
+    audit: Audit, path: str | os.PathLike[str]
+) -> tuple[list[Finding | Pattern], list[Finding]]:
+    """As `chosen_by`. It also gives the audit the file's names."""
+    marks = Marks.read(path)
+    if marks.audit != audit.identity:
+        raise DataError(f"{path} is about another audit. Load the one that its report came from.")
+    by_key = {(key(cue), key(name or "")): mark for (cue, name), mark in marks.findings.items()}
+    tested = {one.key for one in audit.findings}
+    for cue, name in (test for test, mark in by_key.items() if mark == SHORTCUT):
+        if (cue, name) not in tested:
+            raise DataError(f"{path} marks {quote(cue)} for {quote(name)}, which was not tested.")
+    patterns = [audit.pattern(at) for at, mark in marks.patterns.items() if mark == SHORTCUT]
+    for index, name in marks.names.items():
+        audit.pattern(index).name = name
+
+    def mark_of(one: Finding) -> str | None:
+        given = marks.patterns.get(one.pattern.id) if one.pattern else by_key.get(one.key)
+        return given or (SHORTCUT if one.is_shortcut and marks.has_findings else None)
+
+    shortcuts = [one for one in audit.findings if mark_of(one) == SHORTCUT]
+    return [*shortcuts, *patterns], [one for one in audit.findings if mark_of(one) == FINE]
 
 
 def request_of(
     audit: Audit,
-    what: list[Finding | Pattern],
+    what: WhatLike,
     data: DataLike | None,
     cues: CueLike | Iterable[CueLike] | None,
     subject: SubjectLike,
     by: ByLike,
     progress: bool,
 ) -> Request:
-    plan = audit.results.plan
+    plan, (chosen, fine) = audit.results.plan, chosen_by(audit, what)
+    if not chosen:
+        raise UsageError("No shortcut or pattern was given or marked, so none can be removed.")
     if data is None:
         given = _audited_data(audit)
     else:
@@ -77,8 +129,9 @@ def request_of(
     else:
         by = [n for n in given.columns if n in {g.by for g in audit.groups}] if by is None else by
         columns = named_columns(by, given)
-    targets = _targets(audit, what, known)
-    return Request(targets, given, is_audited, list(known.values()), subject, columns)
+    targets = _targets(audit, chosen, known)
+    fair = {one.key for one in audit.findings if one.allowed or one in fine}
+    return Request(targets, given, is_audited, list(known.values()), subject, columns, fair)
 
 
 def _audited_data(audit: Audit) -> Data:

@@ -1,73 +1,120 @@
-// An audit's patterns, which the reader can rename or mark as irrelevant, for `remove` to read.
+// An audit's findings and patterns. The reader's marks and names are for `remove` and `allow`.
+// A pattern is known by its id, and a finding by its cue and its class.
 const patterns = new Map(report.patterns.map((pattern) => [pattern.id, pattern]));
-const marksKey = `marks-${report.audit?.audit}`;
+const marksKey = `marks-${report.audit.audit}`;
+const MARKS = { shortcut: "This is a shortcut", fine: "This is fine" };
 let marks = recalled(marksKey, {});
 
-const titleOf = (id) => (marks[id]?.name ? `#${id} ${marks[id].name}` : patterns.get(id).title);
-const patternLink = (id) => element("a", { href: `#pattern-${id}` }, titleOf(id));
+const entryOf = (what) => marks[JSON.stringify(what)] ?? {};
+// A page of version 0.2 left "irrelevant" in the browser.
+const markOf = (what) => entryOf(what).mark ?? (entryOf(what).irrelevant ? "shortcut" : null);
+const titleOf = (id) => (entryOf(id).name?.trim() ? `#${id} ${entryOf(id).name.trim()}` : patterns.get(id).title);
+const naming = (ids, node) => (node.setAttribute("data-names", ids.join(" ")), node);
+const patternLink = (id) => naming([id], element("a", { href: `#pattern-${id}` }, patterns.get(id).title));
+const cropsOf = (id) => patterns.get(id).crops.map((src) => element("img", { src, alt: "A crop of the pattern" }));
 
-function mark(id, changed) {
-  marks = recalled(marksKey, marks);
-  marks[id] = { name: "", irrelevant: false, ...marks[id], ...changed };
-  if (!marks[id].name && !marks[id].irrelevant) delete marks[id];
+function mark(what, changed) {
+  if (byId("unsaved").hidden) marks = recalled(marksKey, {}); // another tab may have added some
+  const entry = { name: entryOf(what).name ?? "", mark: markOf(what), ...changed };
+  if (entry.name || entry.mark) marks[JSON.stringify(what)] = entry;
+  else delete marks[JSON.stringify(what)];
   remember(marksKey, marks);
   showMarks();
 }
 
-// A suspect has two cards, which must stay alike.
-function showMarks() {
-  for (const card of document.querySelectorAll(".pattern")) {
-    const id = +card.dataset.id;
-    const [name, irrelevant] = card.querySelectorAll("input");
-    fill(card.querySelector("h4"), `${patterns.get(id).className}: ${titleOf(id)}`);
-    name.value = marks[id]?.name ?? "";
-    card.classList.toggle("corrected", (irrelevant.checked = marks[id]?.irrelevant ?? false));
+// Puts the reader's names into every text that has a pattern's title.
+function showNames() {
+  for (const node of every("[data-names]")) {
+    const ids = node.dataset.names.split(" ").map(Number);
+    for (const texts = document.createTreeWalker(node, NodeFilter.SHOW_TEXT); texts.nextNode(); ) {
+      const text = texts.currentNode;
+      text.written ??= text.data;
+      const titles = ids.filter((id) => patterns.has(id)).map((id) => patterns.get(id).title.replace(/[^\w\s]/g, "\\$&"));
+      if (titles.length) text.data = asText(text.written.replace(new RegExp(`(${titles.join("|")})(?!\\d)`, "g"), (title) => titleOf(parseInt(title.slice(1)))));
+    }
   }
-  const count = Object.keys(marks).length;
-  Object.assign(byId("download-marks"), { disabled: !count, textContent: count ? `Download marks (${count})` : "Download marks" });
 }
 
-function patternCard({ id, facts, suspect, crops }) {
+function showMarks() {
+  for (const holder of every("[data-mark]")) {
+    for (const one of holder.children) one.ariaPressed = String(one.value === markOf(JSON.parse(holder.dataset.mark)));
+  }
+  for (const input of every(".pattern input")) input.value = entryOf(+input.closest(".pattern").dataset.id).name ?? "";
+  const count = Object.keys(marks).length;
+  const [shortcuts, fine] = Object.keys(MARKS).map((kind) => report.shortcuts.filter((one) => markOf(one) === kind).length);
+  for (const tally of every(".tally")) fill(tally, `Marked so far: ${shortcuts} as a shortcut, ${fine} as fine.`);
+  for (const one of every("[data-if-marked], [data-if-unmarked]")) one.hidden = "ifMarked" in one.dataset === !count;
+  Object.assign(byId("download-marks"), { disabled: !count, textContent: count ? `Download marks (${count})` : "Download marks" });
+  showNames();
+}
+
+// Another audit has other patterns, so they are allowed there by class: if all of its suspects are fine.
+function marksFile() {
+  const marked = Object.keys(marks).map((text) => JSON.parse(text));
+  const findings = marked.filter(Array.isArray).map((what) => ({ cue: what[0], class: what[1], mark: markOf(what) }));
+  for (const [name, ids] of grouped(report.suspects, (id) => patterns.get(id).className)) {
+    if (ids.every((id) => markOf(id) === "fine")) findings.push({ cue: "pattern", class: name, mark: "fine" });
+  }
+  const own = marked.filter(Number.isInteger).map((id) => ({ id, name: entryOf(id).name ?? "", mark: markOf(id) }));
+  return JSON.stringify({ ...report.audit, findings, patterns: own }, null, 1);
+}
+
+function patternCard({ id, className, title, facts, suspect }) {
   const count = report.cases.filter((item) => item.patterns.includes(id)).length;
-  const name = element("input", { type: "text", placeholder: "Your name for it", ariaLabel: "Your name for it", onchange: () => mark(id, { name: name.value.trim() }) });
-  const irrelevant = element("input", { type: "checkbox", onchange: () => mark(id, { irrelevant: irrelevant.checked }) });
-  const images = count && element("a", { href: "#gallery", onclick: () => setFilters({ pattern: id }) }, `${count} of this report's images`);
+  const name = element("input", { type: "text", placeholder: "Your name for it", ariaLabel: "Your name for it", oninput: () => mark(id, { name: name.value }) });
+  const choice = element("span", { className: "marks" });
   const about = element(
     "div",
     {},
-    element("h4"),
+    element("h4", {}, `${className}: `, naming([id], element("span", {}, title))),
     ...facts.map((fact) => faint(fact)),
     suspect && element("p", { className: "against" }, `Suspect: ${suspect}.`),
-    element("p", { className: "links" }, name, element("label", {}, irrelevant, " Irrelevant"), images),
+    element("p", { className: "links" }, choice, name, count && element("a", { href: `#gallery?pattern=${id}` }, `${count} of this report's images`)),
   );
-  const card = element("div", { className: "card pattern", tabIndex: -1 }, about, element("div", { className: "crops" }, ...crops.map((src) => element("img", { src, alt: "A crop of the pattern", loading: "lazy" }))));
-  card.dataset.id = id;
+  const card = element("div", { className: "card pattern", tabIndex: -1 }, about, element("div", { className: "crops" }, ...cropsOf(id)));
+  card.dataset.id = choice.dataset.mark = id;
   return card;
 }
 
 function setUpPatterns() {
   fill(byId("suspects"), ...report.suspects.map((id) => patternCard(patterns.get(id))));
-  const names = [...new Set(report.patterns.map(({ className }) => className))].sort();
-  const classes = names.map((name) => {
-    const own = report.patterns.filter(({ className }) => className === name);
-    const heading = element("summary", {}, name, " ", faint(own.map(({ title }) => title).join(", "), "span"));
-    return element("details", { open: names.length <= 3 }, heading, ...own.map(patternCard));
+  const byClass = [...grouped(report.patterns, ({ className }) => className)].sort(([a], [b]) => a.localeCompare(b));
+  const classes = byClass.map(([name, own]) => {
+    const titles = naming(own.map(({ id }) => id), faint(own.map(({ title }) => title).join(", "), "span"));
+    return element("details", { open: byClass.length <= 3 }, element("summary", {}, name, " ", titles), ...own.map(patternCard));
   });
   fill(byId("by-class"), ...classes);
   byId("pattern-search").oninput = ({ target }) => {
-    for (const one of classes) one.open = !(one.hidden = !matches(one.textContent, target)) && target.value !== "";
+    for (const one of classes) one.open = !(one.hidden = !matches(one.firstChild.textContent, target)) && target.value !== "";
   };
-  byId("download-marks").onclick = () => {
-    const listed = Object.entries(marks).map(([id, own]) => ({ id: +id, ...own }));
-    saveFile("patterns.json", JSON.stringify({ ...report.audit, patterns: listed }, null, 1), "application/json");
-  };
+  const seen = report.patterns.filter(({ id }) => report.cases.some((item) => item.patterns.includes(id)));
+  byId("filter-pattern").append(...seen.map(({ id, className, title }) => naming([id], option(`${className}: ${title}`, id))));
+  for (const holder of every("[data-crops]")) fill(holder, ...cropsOf(+holder.dataset.crops).slice(0, 4));
+  for (const holder of every("[data-mark]")) {
+    const what = JSON.parse(holder.dataset.mark);
+    const choice = ([value, words]) => Object.assign(button(words, () => mark(what, { mark: markOf(what) === value ? null : value })), { value });
+    fill(holder, ...Object.entries(MARKS).map(choice));
+  }
+  for (const copy of every(".command button")) {
+    copy.onclick = () => {
+      getSelection().selectAllChildren(copy.parentNode.querySelector("code:not([hidden])"));
+      document.execCommand("copy"); // the newer clipboard is not open to a page that is served over http
+    };
+  }
+  byId("download-marks").onclick = () => saveFile("marks.json", marksFile(), "application/json");
   showMarks();
 }
 
 sections.push({
   setUp: setUpPatterns,
+  recall() {
+    marks = recalled(marksKey, {});
+    showMarks();
+  },
+  tags: (item) => item.patterns.some((id) => markOf(id) === "shortcut" || (report.suspects.includes(id) && !markOf(id))) && tag("suspect pattern", "wrong"),
   showImage(item) {
     const has = item.patterns.filter((id) => patterns.has(id)).flatMap((id) => [", ", patternLink(id)]);
     fill(byId("has-patterns"), has.length && "Its patterns: ", ...has.slice(1));
   },
+  showAnswer: showNames,
 });

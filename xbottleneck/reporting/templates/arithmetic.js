@@ -49,9 +49,9 @@ function nextQuestion(item, given) {
 // The value that a concept's push comes from, or -1. Confirming it never reverses the push.
 function pushingValue(item, concept, best) {
   const [chances, push] = [item.chances[concept], report.isLive ? term(item, concept)[best] : 0];
-  if (Math.abs(push) < 0.005) return argmax(chances);
+  if (!push) return argmax(chances);
   const pushes = chances.map((_, value) => Math.sign(push) * term(item, concept, value)[best]);
-  if (pushes[argmax(chances)] >= Math.abs(push) / 4) return argmax(chances);
+  if (pushes[argmax(chances)] >= (Math.abs(push) < 0.005 ? 0 : Math.abs(push) / 4)) return argmax(chances);
   const most = argmax(pushes.map((one, value) => one * Math.max(chances[value], 1e-9)));
   return pushes[most] > 0 ? most : -1;
 }

@@ -1,5 +1,5 @@
 // The grid of images, and its filters.
-// Each method's script adds itself, with any of setUp, showImage and showAnswer.
+// Each method's script adds itself, with any of setUp, recall, tags, showImage and showAnswer.
 const sections = [];
 const isUncertain = (item) => (report.manyLabels ? probabilitiesOf(item.logits).some((chance) => Math.max(chance, 1 - chance) < SURE) : Math.max(...softmax(item.logits)) < SURE);
 const labelled = (item) => (report.manyLabels ? [...item.labels.keys()].filter((at) => item.labels[at] === 1) : [item.labelIndex]);
@@ -36,8 +36,7 @@ function tile(index) {
     "p",
     {},
     ...few(mistakes(item), (text) => tag(text, "wrong")),
-    item.patterns.some((id) => report.suspects.includes(id)) && tag("suspect pattern", "wrong"),
-    item.debate?.isContested && tag("close debate"),
+    ...sections.map((section) => section.tags?.(item)),
     isChanged(index) && tag("corrected", "yours"),
   );
   const answers = few(answersOf(item.logits), (at) => element("p", {}, element("bdi", {}, ...wrapping(report.classes[at])), " ", faint(percent(chances[at], 0), "span")));
@@ -48,29 +47,28 @@ function tile(index) {
 function showGallery() {
   const indices = filtered();
   byId("tiles").replaceChildren(...indices.map(tile));
+  byId("clear-filters").hidden = !location.hash.includes("?");
   byId("shown").textContent = `${indices.length} of ${report.cases.length} images, each with the model's own answer.`;
 }
 
 function setUpGallery() {
   const present = new Set(report.cases.flatMap(classesOf));
   byId("filter-class").append(...report.classes.flatMap((name, at) => (present.has(at) ? [option(name, at)] : [])));
-  const seen = report.patterns.filter(({ id }) => report.cases.some((item) => item.patterns.includes(id)));
-  byId("filter-pattern")?.append(...seen.map(({ id, className }) => option(`${className}: ${titleOf(id)}`, id)));
-  setFilters(recalled(`filters-${report.id}`, {}));
   byId("filters").onchange = () => {
-    setFilters(Object.fromEntries(filterControls().map((one) => [one.id.slice(7), one.type === "checkbox" ? one.checked : one.value])));
+    const chosen = filterControls().map((one) => [one.id.slice(7), one.type === "checkbox" ? +one.checked || "" : one.value]);
+    const query = new URLSearchParams(chosen.filter(([, value]) => value !== ""));
+    history.replaceState(null, "", `#gallery?${query}`.replace(/\?$/, ""));
     showGallery();
   };
 }
 
 const filterControls = () => [...byId("filters").elements];
 
-// Those that are not named are cleared. They outlast a reload.
-function setFilters(chosen) {
+// The address holds the filters, so that each link has its own view.
+function setFilters(query) {
   for (const control of filterControls()) {
-    const value = chosen[control.id.slice(7)];
+    const value = new URLSearchParams(query).get(control.id.slice(7));
     if (control.type === "checkbox") control.checked = Boolean(value);
-    else control.value = [...control.options].some((one) => one.value === String(value)) ? value : "";
+    else control.value = [...control.options].some((one) => one.value === value) ? value : "";
   }
-  remember(`filters-${report.id}`, chosen);
 }

@@ -8,8 +8,7 @@ const matches = (text, search) => spelling(search.value).split(/\s+/).every((wor
 
 // `row(at, name)` makes a concept's element. It gives a function that shows those which pass a test.
 function groupConcepts(parent, search, row, isOpen = report.concepts.length <= OPEN_UP_TO) {
-  const groups = new Map();
-  report.concepts.forEach(({ group }, at) => groups.set(group, [...(groups.get(group) ?? []), at]));
+  const groups = grouped([...report.concepts.keys()], (at) => report.concepts[at].group);
   const rows = [];
   const sections = [...groups].map(([group, members]) => {
     const named = members.length > 1 ? shortName : ({ name }) => plain(name);

@@ -1,6 +1,8 @@
 // The labelling page: one image at a time, by mouse or by keyboard.
-let [current, place] = [0, 0];
-const rowsShown = () => [...document.querySelectorAll("#concept-groups li:not([hidden])")];
+// `cross` is where the keyboard is aiming, as shares of the picture; null if it is not.
+let [current, place, cross] = [0, 0, null];
+const rowsShown = () => every("#questions li:not([hidden])");
+const pointsOf = (at) => changesOf(current).points?.[at];
 
 function edit(how) {
   change(current, how);
@@ -9,6 +11,8 @@ function edit(how) {
 
 const answer = (at, value) => edit(({ values }) => (value === null ? delete values[at] : (values[at] = value)));
 const setPoints = (points) => edit((own) => (own.points = JSON.parse(JSON.stringify({ ...own.points, [place]: points }))));
+const addPoint = (shares) => setPoints([...(pointsOf(place) ?? []), shares.map((share, axis) => Math.round(10 * report.cases[current].size[axis] * within(share)) / 10)]);
+const within = (share) => Math.max(0, Math.min(share, 1));
 const confirmAll = () => edit(({ values }) => report.cases[current].suggested.forEach((value, at) => value >= 0 && (values[at] ??= value)));
 
 function labelRow(at, name) {
@@ -17,6 +21,12 @@ function labelRow(at, name) {
   const row = element("li", { id: `concept-${at}`, tabIndex: 0, className: "choices" }, element("span", {}, name), element("span", {}, ...choices));
   row.dataset.at = at;
   return row;
+}
+
+function placeRow(name, at) {
+  const action = (words, points) => Object.assign(button(words, () => setPoints(points, choosePlace(at))), { tabIndex: -1 });
+  const words = element("span", {}, name, " ", faint("", "span"));
+  return element("li", { tabIndex: 0, className: "choices", onfocus: () => choosePlace(at) }, words, element("span", {}, action("Not seen", []), action("Clear", undefined)));
 }
 
 function dots(item, points) {
@@ -37,11 +47,13 @@ function update() {
       choice.classList.toggle("suggested", !(at in values) && item.suggested[at] === value);
     }),
   );
-  byId("places")?.querySelectorAll("button").forEach((choice, at) => {
-    choice.ariaPressed = String(at === place);
-    fill(choice, report.places[at], at in points && ` (${points[at].length || "not seen"})`);
+  every("#places li").forEach((row, at) => {
+    row.ariaCurrent = at === place ? "true" : null;
+    fill(row.querySelector(".faint"), at in points && `(${points[at].length || "not seen"})`);
   });
-  fill(byId("large"), element("img", { src: item.picture, alt: item.name, draggable: false }), ...dots(item, points));
+  const aim = cross && element("span", { className: "cross", style: `left: ${percent(cross[0])}; top: ${percent(cross[1])}` });
+  for (const old of every("#large > span")) old.remove();
+  byId("large").append(...[...dots(item, points), aim].filter(Boolean));
   const done = report.cases.filter((_, index) => isChanged(index)).length;
   fill(byId("progress"), `${done} of ${report.cases.length} images have answers`);
 }
@@ -49,45 +61,55 @@ function update() {
 function show(index) {
   current = Math.max(0, Math.min(index, report.cases.length - 1));
   history.replaceState(null, "", `#${current + 1}`);
+  [place, cross] = [0, null];
   const item = report.cases[current];
+  fill(byId("large"), element("img", { src: item.picture, alt: item.name, draggable: false }));
+  byId("large").style.setProperty("--shape", item.size[0] / item.size[1]);
   fill(byId("image-name"), `${current + 1} of ${report.cases.length}: `, ...wrapping(item.name));
   fill(byId("purpose"), item.isCheck ? "This one was drawn at random, to check the concepts with. It has no suggestions, which would sway you." : "This one is typical of many training images, and will teach the model.");
   if (byId("confirm")) byId("confirm").disabled = item.suggested.every((value) => value < 0);
   update();
-  rowsShown()[0]?.focus();
+  scrollTo(0, 0);
+  rowsShown()[0]?.focus({ preventScroll: true });
 }
 
 function choosePlace(at) {
-  place = at % report.places.length;
+  [place, cross] = [at, null];
   update();
+}
+
+function aimingKeys(step, next) {
+  const aim = (...by) => () => update((cross = cross.map((share, axis) => within(share + step * by[axis]))));
+  const put = () => {
+    addPoint(cross);
+    choosePlace(place);
+    next();
+  };
+  return { ArrowLeft: aim(-1, 0), ArrowRight: aim(1, 0), ArrowUp: aim(0, -1), ArrowDown: aim(0, 1), Enter: put, Escape: () => choosePlace(place) };
+}
+
+function conceptKeys(at, next) {
+  const [{ values, yes }, suggested] = [report.concepts[at], report.cases[current].suggested[at]];
+  const give = (value) => () => next(answer(at, value));
+  // Enter only moves on, so that a second press confirms nothing.
+  const keys = { Enter: next, Backspace: () => answer(at, null), ...Object.fromEntries(values.map((_, value) => [value + 1, give(value)])) };
+  return { ...keys, ...(yes !== null && { y: give(yes), n: give(1 - yes) }), ...(suggested >= 0 && { s: give(suggested) }) };
 }
 
 function onKey(event) {
   if (event.target.type === "search" || event.ctrlKey || event.metaKey || event.altKey) return;
-  const [row, rows] = [event.target.closest("#concept-groups li"), rowsShown()];
-  const [at, concept] = [row?.dataset.at, report.concepts[row?.dataset.at]];
+  const [row, rows] = [event.target.closest("#questions li"), rowsShown()];
   const move = (by) => rows[row ? rows.indexOf(row) + by : 0]?.focus();
-  const give = (value) => () => {
-    if (value !== null && value in concept.values) answer(at, value);
-    move(1);
-  };
-  const keys = {
-    ArrowLeft: () => show(current - 1),
-    ArrowRight: () => show(current + 1),
-    ArrowUp: () => move(-1),
-    ArrowDown: () => move(1),
-    a: confirmAll,
-    u: () => show(undo() ?? current),
-    p: () => report.places.length && choosePlace(place + 1),
-  };
-  if (row) {
-    concept.values.forEach((_, value) => (keys[value + 1] = give(value)));
-    if (concept.yes !== null) Object.assign(keys, { y: give(concept.yes), n: give(1 - concept.yes) });
-    keys.Enter = give(changesOf(current).values[at] ?? report.cases[current].suggested[at]);
-  }
+  const next = () => move(1);
+  let keys = { ArrowLeft: () => show(current - 1), ArrowRight: () => show(current + 1), ArrowUp: () => move(-1), ArrowDown: next, u: () => show(undo() ?? current) };
+  if (event.shiftKey) keys.A = confirmAll;
+  if (cross) keys = aimingKeys(event.shiftKey ? 0.01 : 0.05, next);
+  else if (row?.closest("#places")) Object.assign(keys, { Enter: () => update((cross = [0.5, 0.5])), n: () => next(setPoints([])), Backspace: () => setPoints(undefined) });
+  else if (row) Object.assign(keys, conceptKeys(row.dataset.at, next));
   if (!Object.hasOwn(keys, event.key)) return;
   event.preventDefault();
-  keys[event.key]();
+  // A key that is held down may move, but answers only once.
+  if (!event.repeat || event.key.startsWith("Arrow")) keys[event.key]();
 }
 
 if (report.concepts.length) {
@@ -96,20 +118,18 @@ if (report.concepts.length) {
   byId("confirm").onclick = confirmAll;
 }
 if (report.places.length) {
-  fill(byId("places"), ...report.places.map((name, at) => button(name, () => choosePlace(at))));
-  byId("not-seen").onclick = () => setPoints([]);
-  byId("clear").onclick = () => setPoints(undefined);
+  fill(byId("places"), ...report.places.map(placeRow));
   byId("large").classList.add("clickable");
-  byId("large").onclick = ({ clientX, clientY }) => {
-    const [box, size] = [byId("large").getBoundingClientRect(), report.cases[current].size];
-    const shares = [(clientX - box.left) / box.width, (clientY - box.top) / box.height];
-    const point = shares.map((share, axis) => Math.round(10 * size[axis] * Math.max(0, Math.min(share, 1))) / 10);
-    setPoints([...(changesOf(current).points?.[place] ?? []), point]);
+  byId("large").onclick = ({ clientX, clientY, detail }) => {
+    const box = byId("large").getBoundingClientRect();
+    cross = null;
+    if (detail < 2) addPoint([(clientX - box.left) / box.width, (clientY - box.top) / box.height]); // a double click is one point
   };
 }
 byId("previous").onclick = () => show(current - 1);
 byId("next").onclick = () => show(current + 1);
 byId("undo").onclick = () => show(undo() ?? current);
 addEventListener("keydown", onKey);
+addEventListener("storage", () => update(recall()));
 recall();
-show((+location.hash.slice(1) || 1) - 1);
+show(+location.hash.slice(1) ? location.hash.slice(1) - 1 : report.cases.findIndex((_, index) => !isChanged(index)));

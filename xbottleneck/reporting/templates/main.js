@@ -2,15 +2,18 @@
 let openImage = null;
 
 function route(event) {
-  const [, name, number] = /^#([a-z]+)-?(\d*)$/.exec(location.hash) ?? [];
+  const [, name, number, query] = /^#([a-z]+(?:-[a-z]+)?)-?(\d*)(?:\?(.*))?$/.exec(location.hash) ?? [];
   const index = name === "image" && number in report.cases ? +number : null;
-  const wanted = { pattern: "patterns", confusions: "patterns", image: index === null ? "gallery" : "image" }[name] ?? name;
+  const target = name === "pattern" ? document.querySelector(`.pattern[data-id="${number}"]`) : byId(name);
+  const wanted = target?.closest("section")?.id.replace("-page", "") ?? (name === "image" && index === null ? "gallery" : name);
   const page = byId(`${wanted}-page`) ? wanted : "overview";
   for (const section of document.querySelectorAll("main > section")) section.hidden = section.id !== `${page}-page`;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${page === "image" ? "gallery" : page}` ? "page" : null;
-  if (page === "gallery") showGallery();
+  if (page === "gallery") {
+    setFilters(query);
+    showGallery();
+  }
   if (page === "image") showImage(index);
-  const target = name === "pattern" ? document.querySelector(`.pattern[data-id="${number}"]`) : name === "confusions" && byId(name);
   if (target) {
     Object.assign(target.closest("details") ?? {}, { open: true, hidden: false });
     target.scrollIntoView();
@@ -36,6 +39,8 @@ byId("undo")?.addEventListener("click", () => {
 addEventListener("hashchange", route);
 addEventListener("storage", () => {
   recall();
+  for (const section of sections) section.recall?.();
   if (openImage !== null) showAnswer(openImage);
+  if (!byId("gallery-page").hidden) showGallery();
 });
 route();

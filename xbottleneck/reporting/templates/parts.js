@@ -1,5 +1,6 @@
 // The data, and small pieces of the page. Names are only ever set as text, never as markup.
 const byId = (id) => document.getElementById(id);
+const every = (selector) => [...document.querySelectorAll(selector)];
 const report = JSON.parse(byId("payload").textContent);
 const percent = (rate, digits = 1) => `${(100 * rate).toFixed(digits)}%`;
 const signed = (value) => `${value <= -0.005 ? "−" : "+"}${Math.abs(value).toFixed(2)}`;
@@ -20,6 +21,7 @@ const faint = (text, tag = "p") => element(tag, { className: "faint" }, text);
 const tag = (text, kind = "") => element("span", { className: `tag ${kind}` }, text);
 const button = (text, onclick, className = "") => element("button", { type: "button", onclick, className }, text);
 const option = (text, value) => element("option", { value }, text);
+const grouped = (items, keyOf) => items.reduce((groups, item) => groups.set(keyOf(item), [...(groups.get(keyOf(item)) ?? []), item]), new Map());
 const MOST_LISTED = 4;
 const few = (items, show) => [...items.slice(0, MOST_LISTED).map(show), ...(items.length > MOST_LISTED ? [tag(`${items.length - MOST_LISTED} more`)] : [])];
 

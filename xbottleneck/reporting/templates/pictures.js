@@ -12,8 +12,9 @@ function track(from, to) {
 const pushBar = (push, reach) => element("div", { className: "push" }, signed(push), track(0.5, 0.5 + push / (2 * reach || 1)));
 const bytesOf = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
 
-// One concept's map, as a small grey canvas.
-function conceptMap(item, at) {
+// The map of one value of a concept, as a small grey canvas.
+function conceptMap(item, concept, value) {
+  const at = report.concepts.slice(0, concept).reduce((sum, { values }) => sum + values.length, value);
   const [height, width] = item.maps.size;
   item.maps.values ??= bytesOf(item.maps.bytes);
   const heat = item.maps.values.subarray(at * height * width, (at + 1) * height * width);

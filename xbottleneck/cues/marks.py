@@ -1,0 +1,124 @@
+"""What a user says of the cues: ``allow=``, and the file of marks that an audit's page writes."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from xbottleneck.base.errors import DataError, UsageError, first_line, parse_json
+from xbottleneck.base.text import key, quote, quote_all, repeated, suggest
+from xbottleneck.data.task import find_class
+
+FORMAT, VERSION = "xbottleneck-patterns", 2
+SHORTCUT, FINE = "shortcut", "fine"
+
+AllowLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+class Marks(NamedTuple):
+    """A reader's marks. Each is `SHORTCUT` or `FINE`.
+
+    Attributes:
+        audit: The `Audit.identity`, which the patterns' ids belong to.
+        names: By pattern's id, and
+        patterns: their marks.
+        findings: By cue and class, which is None for the small classes' joint test.
+        has_findings: False for version 1, whose page could not mark them.
+    """
+
+    audit: str
+    names: dict[int, str]
+    patterns: dict[int, str]
+    findings: dict[tuple[str, str | None], str]
+    has_findings: bool
+
+    @classmethod
+    def read(cls, given: str | os.PathLike[str]) -> Self:
+        path = Path(given).expanduser()
+        try:
+            content = parse_json(path.read_bytes())
+            if content["format"] != FORMAT or content["version"] > VERSION:
+                raise UsageError("this version does not read its format; upgrade xbottleneck")
+            return cls._of(content)
+        except (OSError, ValueError, KeyError, TypeError, UsageError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            raise DataError(f"{path} is not a file of marks from a report: {cause}.") from error
+
+    @classmethod
+    def _of(cls, content: dict[str, Any]) -> Self:
+        is_first, patterns = content["version"] == 1, content["patterns"]
+        findings = [] if is_first else content["findings"]
+        names = {one["id"]: _checked(one, "name", str | None, "text") for one in patterns}
+        if is_first:
+            marked = (p for p in patterns if _checked(p, "irrelevant", bool, "true or false"))
+            marks = {one["id"]: SHORTCUT for one in marked}
+        else:
+            marks = {one["id"]: _mark(one) for one in patterns if one["mark"] is not None}
+        if twice := repeated(map(_title, patterns + findings)):
+            raise ValueError(f"it has {twice} twice")
+        tests = {
+            (_checked(one, "cue", str, "text"), _checked(one, "class", str | None, "text")): _mark(
+                one
+            )
+            for one in findings
+        }
+        given = {index: name for index, name in names.items() if name}
+        return cls(content["audit"], given, marks, tests, not is_first)
+
+
+def _title(entry: dict[str, Any]) -> str:
+    if "id" in entry:
+        return f"pattern {quote(entry['id'])}"
+    return f"{quote(entry['cue'])} for {quote(entry['class'])}"
+
+
+def _checked(entry: dict[str, Any], name: str, kind: Any, wanted: str) -> Any:
+    if not isinstance(entry[name], kind):
+        raise ValueError(f'{_title(entry)} has "{name}": {json.dumps(entry[name])}, not {wanted}')
+    return entry[name]
+
+
+def _mark(entry: dict[str, Any]) -> str:
+    if (mark := entry["mark"]) not in (SHORTCUT, FINE):
+        raise ValueError(
+            f'{_title(entry)} has "mark": {json.dumps(mark)}, not "shortcut" or "fine"'
+        )
+    return mark
+
+
+class Allowed:
+    """What ``allow=`` says: each entry is a cue, ``"cue:class"``, or a file of marks."""
+
+    def __init__(
+        self, given: AllowLike, cues: list[str], classes: list[str], option: str = "allow"
+    ) -> None:
+        entries = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        self._whole: set[str] = set()
+        self._tests: set[tuple[str, int | None]] = set()
+        for entry in entries:
+            for cue, name in self._parts(entry, cues, option):
+                if name == "":
+                    self._whole.add(key(cue))
+                else:
+                    self._tests.add((key(cue), None if name is None else find_class(name, classes)))
+
+    @staticmethod
+    def _parts(entry: Any, cues: list[str], option: str) -> list[tuple[str, str | None]]:
+        # A cue's name and a class's may both hold a colon.
+        text = entry if isinstance(entry, str) else ""
+        for at in reversed([at for at, mark in enumerate(f"{text}:") if mark == ":"]):
+            if key(text[:at]) in map(key, cues):
+                return [(text[:at], text[at + 1 :])]
+        if option == "allow" and (isinstance(entry, os.PathLike) or key(text).endswith(".json")):
+            return [test for test, mark in Marks.read(entry).findings.items() if mark == FINE]
+        raise UsageError(
+            f'{option} takes cues, or "cue:class"; got {quote(entry)}. The cues are '
+            f"{quote_all(cues)}.{suggest(entry, cues)}"
+        )
+
+    def has_whole(self, cue: str) -> bool:
+        return key(cue) in self._whole
+
+    def has(self, cue: str, class_index: int | None) -> bool:
+        return self.has_whole(cue) or (key(cue), class_index) in self._tests

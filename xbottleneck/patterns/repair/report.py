@@ -1,0 +1,31 @@
+"""A repair's part of a report."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from xbottleneck.evaluation.section import AccuracySection, Advice, Level, ReportRequest
+from xbottleneck.patterns.repair.verdict import CANNOT_TELL, MENDED, NO_BETTER, PARTLY
+
+if TYPE_CHECKING:
+    from xbottleneck.patterns.repair.model import Repaired
+
+_MOST_MEASURED, _MOST_PICTURED = 600, 4
+_ADVICE = {
+    MENDED: Advice(Level.PASS, "the repair worked"),
+    PARTLY: Advice(Level.CARE, "the repair worked only in part"),
+    CANNOT_TELL: Advice(Level.UNKNOWN, "real images do not confirm that the repair worked"),
+    NO_BETTER: Advice(Level.STOP, "the repair did not help"),
+}
+
+
+class RepairSection(AccuracySection):
+    package, priority, is_test = __package__, 4, True
+
+    def __init__(self, request: ReportRequest, repaired: Repaired) -> None:
+        super().__init__(request, repaired, _MOST_MEASURED)
+        unchanged = Advice(Level.UNKNOWN, "the repair had nothing to remove")
+        self.advice.append(_ADVICE[repaired.verdict] if repaired.changes else unchanged)
+        pictured = [one for one in repaired.retests if one.before.examples]
+        pictured.sort(key=lambda one: -one.before.extra_flips)
+        self.overview |= {"repaired": repaired, "retests": pictured[:_MOST_PICTURED]}
