@@ -49,6 +49,7 @@ $(VENV)/oracle/.installed: | $(BIN)/pip
 	touch $@
 
 # Only the built wheel, the plugins and what they declare. It builds from a copy, to leave no litter.
+# The headless OpenCV comes last, to overwrite the one that Quantus asks for, which needs libGL.
 $(CLEAN)/.installed: $(SOURCES) | $(BIN)/pip
 	test -d $(CLEAN) || $(PYTHON) -m venv $(CLEAN)
 	rm -rf $(CLEAN)/source && mkdir $(CLEAN)/source
@@ -58,4 +59,5 @@ $(CLEAN)/.installed: $(SOURCES) | $(BIN)/pip
 	$(CLEAN)/bin/pip install --quiet $(CLEAN)/source/dist/*.whl
 	$(CLEAN)/bin/pip install --quiet $(PLUGINS:%=$(CLEAN)/source/plugins/%)
 	$(CLEAN)/bin/pip install --quiet pytest pytest-xdist "setuptools>=71"
+	$(CLEAN)/bin/pip install --quiet opencv-python-headless
 	touch $@
