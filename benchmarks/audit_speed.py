@@ -1,6 +1,6 @@
-"""The audit command's CPU time and memory: on 350 birds, in another version, and on 3,500.
+"""The audit command's CPU time and memory: on 350 birds, and on 3,500.
 
-    python benchmarks/audit_speed.py CUB_FOLDER --out FOLDER --older CHECKOUT
+    python benchmarks/audit_speed.py CUB_FOLDER --out FOLDER
 
 The model is a ResNet-18 at 224 px, fine-tuned throughout on six species. Every cache is empty.
 """
@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 _SPECIES, _MODEL = 6, "resnet18.a1_in1k"
-# timm's own set-up. An older version takes it for granted, and this one would search for it.
+# timm's own set-up. Without it, the command would search for it.
 _SETUP = ["--input-size", "224", "--resize", "center", "--crop-pct", "0.95"]
 _SETUP += [
     "--interpolation",
@@ -59,7 +59,7 @@ def prepare(cub: Path, out: Path) -> float:
     return (time.process_time() - started) / count
 
 
-def command(title: str, out: Path, folder: str, *options: str, source: Path | None = None) -> float:
+def command(title: str, out: Path, folder: str) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         words = (
             "audit",
@@ -71,9 +71,8 @@ def command(title: str, out: Path, folder: str, *options: str, source: Path | No
             f"{scratch}/a",
         )
         given = os.environ | {"XBOTTLENECK_CACHE": scratch}
-        given |= {"PYTHONPATH": str(source)} if source else {}
         with (out / f"{title}.txt").open("w") as log:
-            line = [sys.executable, "-m", "xbottleneck", *words, *options, *_SETUP * (not source)]
+            line = [sys.executable, "-m", "xbottleneck", *words, *_SETUP]
             process = subprocess.Popen(line, env=given, cwd=scratch, stdout=log, stderr=log)
             _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -87,16 +86,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cub", type=Path)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--older", type=Path, help="A checkout of the version to compare with.")
     args = parser.parse_args()
     out = args.out.resolve()
     one_pass, count = prepare(args.cub, out), len(list(out.glob("birds/*/*")))
     ours = command(f"{count} birds", out, "birds")
-    print(
-        f"  Naming is {1 - command('Without names', out, 'birds', '--no-names') / ours:.0%} of it"
-    )
-    if args.older:
-        print(f"  Ours is {ours / command('Older', out, 'birds', source=args.older):.2f} of that")
+    print(f"  That is {ours / count / one_pass:.1f} plain forward passes for each image")
     added = command("Ten times the images", out, "more") - ours
     print(f"  Each further image adds {added / (9 * count) / one_pass:.2f} plain forward passes")
 

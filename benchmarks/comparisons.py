@@ -1,7 +1,6 @@
 """Every explainer on a frozen ResNet-18's classifier, and the cheap ones on its CEM.
 
-    python benchmarks/comparisons.py OUT --cub FOLDER --images 200
-    python benchmarks/comparisons.py OUT --wbcatt FOLDER --images 50
+    python benchmarks/comparisons.py OUT --cub FOLDER
 
 The models and the finished work are kept in OUT, so the same command resumes.
 """
@@ -10,12 +9,11 @@ import argparse
 from pathlib import Path
 
 import timm
-from real_data import wbcatt
 
 import xbottleneck as xb
 
 FOR_CLASSIFIER = ["gradcam", "debate", "random", "centre", "deeplift", "deepshap"]
-FOR_CLASSIFIER += [("integrated_gradients", {"steps": 32}), "gradientshap", "lime"]
+FOR_CLASSIFIER += ["integrated_gradients", "gradientshap", "lime"]
 FOR_CEM = ["gradcam", "concepts", "random", "centre"]
 
 
@@ -37,12 +35,10 @@ def models(data: xb.Data, out: Path) -> tuple[xb.Debater, xb.ConceptModel]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--cub", type=Path)
-    source.add_argument("--wbcatt", type=Path)
-    parser.add_argument("--images", type=int, default=200)
+    parser.add_argument("--cub", type=Path, required=True)
+    parser.add_argument("--images", type=int, default=40)
     args = parser.parse_args()
-    data = xb.datasets.cub(args.cub) if args.cub else wbcatt(args.wbcatt)
+    data = xb.datasets.cub(args.cub)
     debater, cem = models(data, args.out)
     for name, model, explainers in (("classifier", debater, FOR_CLASSIFIER), ("cem", cem, FOR_CEM)):
         result = xb.compare(

@@ -1,7 +1,7 @@
 """Each plugin beside the built-ins, on the models that comparisons.py keeps in OUT.
 
-pip install plugins/posthoc plugins/search plugins/rise plugins/quantus
-python benchmarks/plugin_results.py OUT --cub FOLDER [--only heads players]
+pip install plugins/posthoc plugins/rise plugins/quantus
+python benchmarks/plugin_results.py OUT --cub FOLDER [--only heads]
 """
 
 import argparse
@@ -9,7 +9,6 @@ from pathlib import Path
 
 import timm
 from comparisons import models
-from real_data import wbcatt
 
 import xbottleneck as xb
 
@@ -28,24 +27,6 @@ def heads(data: xb.Data, out: Path) -> None:
         print(kind, options, shown, f"zero weights {(weights == 0).float().mean():.2f}", flush=True)
 
 
-def players(data: xb.Data, out: Path) -> None:
-    debater = xb.wrap_with_debate(
-        models(data, out)[0].classifier.wrapped, players=("learned", "learned")
-    )
-    xb.fit(debater, data)
-    for pair in (
-        ("learned",) * 2,
-        ("greedy",) * 2,
-        ("random",) * 2,
-        ("learned", "search"),
-        ("search",) * 2,
-    ):
-        scores = xb.evaluate(debater, data, ["faithfulness", "exploitability"], players=pair)
-        low, high = scores.intervals["exploitability"]
-        shown = " ".join(f"{name} {value:.3f}" for name, value in scores.items())
-        print(*pair, shown, f"± {(high - low) / 2:.2f}", flush=True)
-
-
 def maps(data: xb.Data, out: Path) -> None:
     debater = models(data, out)[0]
     explainers = ["gradcam", "deeplift", ("rise", {"masks": 1000}), "random"]
@@ -55,15 +36,13 @@ def maps(data: xb.Data, out: Path) -> None:
 
 
 def main() -> None:
-    parts = {"heads": heads, "players": players, "maps": maps}
+    parts = {"heads": heads, "maps": maps}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--cub", type=Path)
-    source.add_argument("--wbcatt", type=Path)
+    parser.add_argument("--cub", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()
-    data = xb.datasets.cub(args.cub) if args.cub else wbcatt(args.wbcatt)
+    data = xb.datasets.cub(args.cub)
     for name in args.only:
         parts[name](data, args.out)
 
