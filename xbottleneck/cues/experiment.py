@@ -151,7 +151,7 @@ class Outcomes(NamedTuple):
     Attributes:
         flips: Whether the swapped host is given to the target class,
         control_flips: whether its control is, and
-        is_steady: whether the host has its own class both as it is and in the control.
+        is_steady: whether the host, its control and the donor are each given their own class.
         moves: The swapped host's margin for that class, less its control's.
         gaps: The donor's margin, less the host's.
         others: N×2×k: any further outputs, for the swapped host and for its control.
@@ -376,7 +376,7 @@ class Experiment:
         gaps = margin(usual[pairs.donors]) - margin(before)
         is_steady = torch.stack(
             [~is_called(s) if is_many else s.argmax(1) == pairs.origins for s in (before, control)]
-        ).all(0)
+        ).all(0) & is_called(usual[pairs.donors])
         moves = margin(after) - margin(control)
         return Outcomes(is_called(after), is_called(control), is_steady, moves, gaps, others)
 

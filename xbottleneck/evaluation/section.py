@@ -126,12 +126,14 @@ class Section(ABC):
         payload: Data for the page's scripts.
         warnings: What the reader must know. `cases` may add to any of the three.
         advice: What bears on the verdict.
-        is_test: Whether it has tested the model for shortcuts.
+        is_test: Whether it has tested the model for shortcuts, and
+        unaudited: the advice if no section has.
         wanted: Lists of rows that are worth showing, each with the best first.
     """
 
     package: str | None = None
     priority, is_test = 0, False
+    unaudited = "it was not tested for shortcuts"
 
     def __init__(self, request: ReportRequest) -> None:
         self.request = request

@@ -47,7 +47,7 @@ class AuditSection(AccuracySection):
         self._reader = CellReader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
         self.is_test = any(one.has_control for one in audit.findings)
         self.advice += _advice(audit)
-        self.warnings += audit.notes + audit.results.untested
+        self.warnings += audit.notes
         suspects, findings = audit.suspects, cues.worth_showing(audit.findings)
         if self._has_images:
             each = [audit.images_with(pattern)[:4] for pattern in suspects]

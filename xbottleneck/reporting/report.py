@@ -138,7 +138,7 @@ def _advice(sections: Sequence[Section], is_measured: bool) -> list[Advice]:
         reason = "without labels of its classes, its accuracy was not measured"
         advice.append(Advice(Level.UNKNOWN, reason))
     if not any(one.is_test for one in sections):
-        advice.append(Advice(Level.CARE, "it was not tested for shortcuts"))
+        advice.append(Advice(Level.CARE, sections[0].unaudited))
     return sorted(dict.fromkeys(advice), key=lambda one: -one.level)
 
 

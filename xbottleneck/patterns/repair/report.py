@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 _MOST_MEASURED, _MOST_PICTURED = 600, 4
 _ADVICE = {
-    MENDED: Advice(Level.PASS, "the repair worked"),
     PARTLY: Advice(Level.CARE, "the repair worked only in part"),
     CANNOT_TELL: Advice(Level.UNKNOWN, "real images do not confirm that the repair worked"),
     NO_BETTER: Advice(Level.STOP, "the repair did not help"),
@@ -20,12 +19,18 @@ _ADVICE = {
 
 
 class RepairSection(AccuracySection):
-    package, priority, is_test = __package__, 4, True
+    package, priority = __package__, 4
+    # A repair tests only the classes that it changed.
+    unaudited = "the new model still needs an audit of its own"
 
     def __init__(self, request: ReportRequest, repaired: Repaired) -> None:
         super().__init__(request, repaired, _MOST_MEASURED)
-        unchanged = Advice(Level.UNKNOWN, "the repair had nothing to remove")
-        self.advice.append(_ADVICE[repaired.verdict] if repaired.changes else unchanged)
+        if repaired.verdict == MENDED:
+            self.unaudited = f"the repair worked, but {self.unaudited}"
+        elif repaired.changes:
+            self.advice.append(_ADVICE[repaired.verdict])
+        else:
+            self.advice.append(Advice(Level.UNKNOWN, "the repair had nothing to remove"))
         pictured = [one for one in repaired.retests if one.before.examples]
         pictured.sort(key=lambda one: -one.before.extra_flips)
         self.overview |= {"repaired": repaired, "retests": pictured[:_MOST_PICTURED]}
