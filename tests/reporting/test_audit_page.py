@@ -173,3 +173,17 @@ def test_no_labels_a_debate_alone_and_names_that_stay_text(visit, folder, tmp_pa
         page.goto(f"{page.url}#image-0")
         page.wait_for_selector("#large img")
         assert "<b>" in page.inner_text("#arguments" if shown is debater else "#has-patterns")
+
+
+def test_classes_from_different_sources_never_get_a_plain_yes(tmp_path):
+    data = marked.pictures(240, 0, lambda *_: False)
+    for row, label in enumerate(data.labels.tolist()):
+        (tmp_path / "a" / data.classes[label]).mkdir(parents=True, exist_ok=True)
+        name = f"{row}.{('png', 'bmp', 'tif')[label]}"
+        data.inputs[row].save(tmp_path / "a" / data.classes[label] / name)
+    net, files = marked.declared(marked.trained_net(data)), xb.load_images(tmp_path / "a")
+    audit = xb.audit(net, files, cues=["border"], subject=None, names=False, effects=False)
+    page = xb.report(audit, files, tmp_path / "a.html", baselines=[], images=1).read_text("utf-8")
+    assert (
+        not audit.shortcuts and 'Only with care:</strong> <a href="#data">the file format' in page
+    )

@@ -73,7 +73,9 @@ class ConceptSection(Section):
             reason = f"it reads {len(weak):,} {total} badly: {quote_all(map(plain, weak), 3)}"
             self.advice.append(Advice(Level.CARE, reason, "#concepts?weak"))
         if unscored:
-            reason = f"{len(unscored):,} {total} are unscored, for want of a person's labels here"
+            reason = (
+                f"{len(unscored):,} {total} are unscored: these images' labels cannot test them"
+            )
             self.advice.append(Advice(Level.CARE, reason, "#concepts?unscored"))
         self.overview |= {"concepts": concepts, "is_mimic": model.mimic, "curve": self._curve()}
         self.overview["weak"] = [(plain(name), percent(f1.get(name))) for name in weak]

@@ -25,7 +25,10 @@ _FITTED_ON = 48
 # Masks are used only if, in most images, most of what may be the subject surely is. That holds for
 # a bird or a digit, and not for a film or a micrograph, where they are scattered patches.
 _LEAST_SURE = 0.5
-_IN_PLACE = "The middle of each image stands in for its subject, and the background was not tested."
+_IN_PLACE = (
+    "So the middle of each image stands in for it, and the background was not tested, but for the "
+    "part that is the border."
+)
 
 
 class Pixels:
@@ -73,7 +76,7 @@ class Pixels:
         masks = finder.fit(self.images(sample))
         sure, maybe = ((masks > level).sum((1, 2, 3)) for level in (SURE, MAYBE))
         if not is_distinct and (sure / maybe.clamp(min=1)).median() < _LEAST_SURE:
-            return [f"No distinct subject was found; give yours with subject=. {_IN_PLACE}"]
+            return [f"No distinct subject was found, and no masks were given. {_IN_PLACE}"]
         self._find = finder
         self._masks = dict(zip(sample.tolist(), _as_bytes(masks), strict=True))
         return []

@@ -26,6 +26,7 @@ from xbottleneck.evaluation.section import (
 from xbottleneck.patterns import display
 from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.confusions import contrast
+from xbottleneck.patterns.repair.judging import one_source
 from xbottleneck.patterns.results import Pattern, by_rank
 from xbottleneck.patterns.search import shares_of
 
@@ -178,7 +179,8 @@ def _advice(audit: Audit) -> list[Advice]:
     unclear = [one for one in tests if one.verdict == UNCLEAR]
     level, reason = Level.PASS, "no shortcut was found"
     if audit.shortcuts:
-        each = (cues.MEANINGS[f.cue] if f.pattern else f"the {f.cue}" for f in audit.shortcuts)
+        each = [f"the {one.cue}" for one in audit.shortcuts if not one.pattern]
+        each += [cues.MEANINGS[one.cue] for one in audit.shortcuts if one.pattern]
         named = joined(list(dict.fromkeys(each)))
         level, reason = Level.STOP, f"it takes a shortcut, and goes by {named}"
     elif audit.suspects and not audit.findings:
@@ -191,6 +193,8 @@ def _advice(audit: Audit) -> list[Advice]:
     advice = [Advice(level, reason, "#findings")]
     if display.weak_group(audit):
         advice.append(Advice(Level.CARE, f"it is weak on {audit.groups.worst}", "#worst"))
+    if reason := one_source(audit.data):
+        advice.append(Advice(Level.CARE, reason, "#data"))
     if audit.follows:
         named = printable(joined(list(audit.follows)[:3])) + " and more" * (len(audit.follows) > 3)
         advice.append(Advice(Level.CARE, f"it reads {named} from a cue", "#findings"))
