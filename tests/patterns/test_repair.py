@@ -256,6 +256,19 @@ def test_verdicts(before, after, said, is_worse):
     assert (found.verdict, found.is_worse) == (said, is_worse)
 
 
+def test_a_large_effect_on_few_images_is_not_called_gone():
+    def finding(said, flips):
+        rates = [xb.metrics.Estimate(one, 0, 1) for one in (flips, 0.17, flips - 0.17)]
+        return xb.Finding("border", "a", said, *rates, None, 18, 1.0)
+
+    def reason(flips):
+        test = verdict.Retest("the border", finding("relies", 1), finding("unclear", flips), True)
+        return verdict.judge([test], verdict.Evidence([], [], []), "", 0.1).reason
+
+    assert reason(0.5).startswith("It may still rely on the border of a, which flips up to 33%")
+    assert reason(0.2).startswith("No swap shows")
+
+
 def test_where_source_equals_class_a_fall_is_not_called_worse():
     labels = torch.arange(400) % 2
     margins = torch.tensor([[8.0], [2.0]]) * (labels - 0.5) + torch.randn(400)

@@ -57,7 +57,7 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     assert page.locator("#statistics table").is_hidden()
 
     page.click("nav >> text=Shortcuts")
-    mark(page.locator(".finding", has_text="border of red"), "fine")
+    mark(page.locator(".finding", has_text="border, for red"), "fine")
     mark(page.locator(".finding", has_text="pattern #"), "a shortcut")
     page.reload()
     assert download(page, "#download-marks").name == "marks.json"
@@ -74,6 +74,8 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     repaired = xb.load("repaired", backbone=marked.Net())
     assert (repaired(x).argmax(1) == torch.arange(30) % 3).float().mean() > 0.8
     shown = visit(tmp_path / "repaired.html")
+    assert run(*shlex.split(shown.inner_text(".command code"))[1:], "--images", 1)[0] == 0
+    assert "repaired (" in shown.inner_text("#setup") and "Before the repair" in str(repaired.setup)
     assert shown.locator("#trust .after strong").first.inner_text() == "red"
     assert shown.locator(".change .bar strong").all_inner_texts() == [
         f"{rate:.0%}" for one in repaired.changes for rate in (one.before, one.after)
@@ -110,7 +112,7 @@ def test_names_marks_and_filters_on_a_phone_and_in_two_tabs(visit, download, fol
     page.touchscreen.tap(box["x"] + 10, box["y"] + 10)
     other.wait_for_selector("#download-marks:enabled")
     other.evaluate("location.hash = '#findings'")
-    mark(other.locator(".finding", has_text="corner of red"), "fine")
+    mark(other.locator(".finding", has_text="corner, for red"), "fine")
     page.wait_for_selector("text=Download marks (2)")
     file = download(page, "#download-marks")
     content = json.loads(file.read_text(encoding="utf-8"))

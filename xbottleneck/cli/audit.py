@@ -74,7 +74,7 @@ def audit(
     """Test a classifier for shortcuts, find what each class relies on, and write a page."""
     from xbottleneck.api.storage import check_target, discard
     from xbottleneck.cli.next_steps import next_steps
-    from xbottleneck.cues.findings import Differences
+    from xbottleneck.cues.findings import UNCLEAR, Differences
     from xbottleneck.patterns.display import MOST_LISTED, listed_patterns
     from xbottleneck.reporting.rendering import page_output
 
@@ -142,6 +142,8 @@ def audit(
         raise typer.Exit(3)
     if fail and not any(one.has_control for one in result.findings):
         raise UsageError("No cue could be tested, so --fail cannot pass this model.")
+    if fail and any(one.verdict == UNCLEAR and not one.allowed for one in result.findings):
+        options.say("It passes, but some tests are unclear. Look at them on the page.")
 
 
 def _findings_of(baseline: str) -> list[Any]:
@@ -154,6 +156,7 @@ def _findings_of(baseline: str) -> list[Any]:
 
 @options.shared
 def remove(
+    context: typer.Context,
     audit: Annotated[str, typer.Argument(help="The folder that `audit` wrote, or a saved audit.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="Where to save the repaired model.")],
     folder: Annotated[
@@ -189,6 +192,7 @@ def remove(
     from xbottleneck.api.storage import check_target
     from xbottleneck.backbone.building import as_checkpoint, checkpoint_name
     from xbottleneck.base.files import Output
+    from xbottleneck.cli.next_steps import after_repair
     from xbottleneck.patterns.repair.request import chosen_by
     from xbottleneck.reporting.rendering import page_output
 
@@ -237,6 +241,7 @@ def remove(
         if data is not None:
             shown: dict[str, Any] = {"split": "test" if "test" in data.splits else "all"}
             shown |= {"title": "The repaired model", "baselines": [], "file_names": file_names}
+            shown["commands"] = after_repair(context, out)
             xb.report(repaired, data, page, seed=seed, device=device, overwrite=overwrite, **shown)
             options.say(f"Before and after, in a browser: {page}")
 

@@ -1,4 +1,4 @@
-"""The commands that an audit's page offers to copy, made from the one that the user typed."""
+"""The commands that a page offers to copy, made from the one that the user typed."""
 
 import os
 import shlex
@@ -11,6 +11,7 @@ from xbottleneck.base.text import without_paths
 from xbottleneck.cli import classifiers
 from xbottleneck.evaluation.section import Command
 
+_GATE = {"fail": True, "names": False, "debate": False, "effects": False, "phrases": None}
 _PATHS = {"folder", "audit", "checkpoint", "classes", "table", "train", "val", "test", "subject"}
 
 
@@ -20,13 +21,18 @@ def next_steps(context: typer.Context, audit: object) -> dict[str, Command]:
     is_audit = context.command.name == "audit"
     backbone = context.params["backbone"] or (classifiers.is_function(model) and model) or None
     repair = _command(context, "remove", audit=audit, out="repaired", only=None, backbone=backbone)
-    quick: dict[str, Any] = {"names": False, "debate": False, "effects": False, "phrases": None}
     own = {} if is_audit else {"model": "MODEL", "baseline": None}
-    gate = _command(context, "audit", out="gate", fail=True, **quick, **own)
+    gate = _command(context, "audit", out="gate", **_GATE, **own)
     return {
         "repair": Command(repair, f"{repair} --marks marks.json"),
         "gate": Command(gate, f"{gate} --allow marks.json"),
     }
+
+
+def after_repair(context: typer.Context, repaired: Path) -> dict[str, Command]:
+    marks = context.params["marks"]
+    audit = _command(context, "audit", model=repaired, out="gate", only=None, allow=marks, **_GATE)
+    return {"recheck": Command(audit)}
 
 
 def _command(context: Any, name: str, **changes: Any) -> str:

@@ -66,6 +66,7 @@ class Confound(NamedTuple):
     @property
     def title(self) -> str:
         what = self.name if self.kind in ("file", "pixels") else f"{self.kind} {quote(self.name)}"
+        what += " with its colour mode" * (self.name == "file format" and self.kind == "file")
         return printable(f"{what}, for {self.label}" if self.label else what)
 
     def to_dict(self) -> dict[str, Any]:

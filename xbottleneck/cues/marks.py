@@ -38,10 +38,13 @@ class Marks(NamedTuple):
         path = Path(given).expanduser()
         try:
             content = parse_json(path.read_bytes())
-            if content["format"] != FORMAT or content["version"] > VERSION:
-                raise UsageError("this version does not read its format; upgrade xbottleneck")
+            if content["format"] != FORMAT or content["version"] not in range(1, VERSION + 1):
+                found = json.dumps([content["format"], content["version"]])
+                raise ValueError(
+                    f"its format and version, {found}, are unknown; upgrade xbottleneck"
+                )
             return cls._of(content)
-        except (OSError, ValueError, KeyError, TypeError, UsageError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
             raise DataError(f"{path} is not a file of marks from a report: {cause}.") from error
 

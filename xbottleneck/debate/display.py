@@ -101,7 +101,7 @@ class Step(NamedTuple):
     def test(self) -> str:
         """What hiding it did."""
         change = signed(-_for_decision(self.argument, self.argument.effect))
-        return f"margin {change}, {'not ' * (not self.argument.confirmed)}confirmed"
+        return f"the margin moves {change}, {'not ' * (not self.argument.confirmed)}confirmed"
 
     @property
     def remark(self) -> str:

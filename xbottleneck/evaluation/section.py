@@ -64,7 +64,7 @@ class Command(NamedTuple):
     """Something to copy and run: as it is, and once the reader has made marks."""
 
     plain: str
-    marked: str
+    marked: str = ""
 
 
 def map_uri(heat: Tensor | np.ndarray, side: int = _MAP_SIDE) -> str:
@@ -100,7 +100,8 @@ class ReportRequest:
         classifier: a frozen copy of it.
         evaluate: `evaluate`, with the report's seed, cache and progress.
         follows: The concepts that the page's audit shows to follow a cue, with those cues.
-        commands: How to ``"repair"`` the audited model, and how to ``"gate"`` the next.
+        commands: How to ``"repair"`` the audited model, ``"gate"`` the next, and ``"recheck"`` a
+            repaired one.
     """
 
     model: WrappedModel

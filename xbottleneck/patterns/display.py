@@ -36,9 +36,11 @@ CAUTION = (
 )
 KEY = (
     "Share is of the class's evidence. Flips are other images that are given to the class when the "
-    "pattern is pasted on them, with the control's in brackets. Effect is the fall in its score "
-    "when the pattern is hidden, and random that for the same area elsewhere. "
-    "A name with ? is a machine's guess."
+    "pattern is pasted on them, with the control's in brackets. A name with ? is a machine's guess."
+)
+_EFFECT_KEY = (
+    " Effect is the fall in the class's score when the pattern is hidden, and random that for the "
+    "same area elsewhere."
 )
 MOST_LISTED, _ROW = 12, 1.3
 _MOST_DRAWN = 4
@@ -161,7 +163,7 @@ def audit_text(audit: Audit) -> str:
     blocks += [
         "What each class relies on most:",
         table_text(pattern_rows(audit, shown), range(2, 8)) + more,
-        KEY,
+        KEY + _EFFECT_KEY * any(one.effect is not None for one in shown),
     ]
     if suspects := audit.suspects[:MOST_LISTED]:
         blocks.append("\n".join(printable(f"{p.title} is suspect: {p.suspect}.") for p in suspects))

@@ -70,12 +70,12 @@ _VERDICTS = {
     Level.STOP: "No, do not ship it yet",
 }
 _IN_PYTHON = {
-    "repair": Command(
-        *map("repaired = audit.remove({}, data)".format, ("audit.shortcuts", '"marks.json"'))
-    ),
+    "repair": Command("audit.remove(audit.shortcuts, data)", 'audit.remove("marks.json", data)'),
     "gate": Command(
-        *map("assert not xb.audit(net, data{}).shortcuts".format, ("", ', allow="marks.json"'))
+        "assert not xb.audit(net, data).shortcuts",
+        'assert not xb.audit(net, data, allow="marks.json").shortcuts',
     ),
+    "recheck": Command("print(xb.audit(repaired, data))"),
 }
 
 
@@ -253,7 +253,7 @@ def report(
     given = [one for one in dict.fromkeys((*own, model, audit, debate)) if one is not None]
     measure = functools.partial(evaluate, seed=seed, cache=cache, progress=progress)
     follows = next((one.follows for one in given if isinstance(one, Audit)), {})
-    how = split, seed, cache, progress, measure, follows, commands or _IN_PYTHON
+    how = split, seed, cache, progress, measure, follows, {**_IN_PYTHON, **(commands or {})}
     request = ReportRequest(shown, classifier, data, *how)
 
     def page() -> bytes:

@@ -52,7 +52,7 @@ function conceptRow(index, at, name) {
     showAnswer(index);
   };
   const labelled = isUnlikeLabel(item, at) ? ` Labelled ${plain(concept.values[item.truth[at]])}.` : "";
-  const about = element("div", {}, element("label", { htmlFor: select.id }, name), concept.weak && tag("weak", "wrong"), faint(aboutConcept(concept) + labelled, "span"));
+  const about = element("div", {}, element("label", { htmlFor: select.id }, name), concept.weak && tag(concept.f1 === null ? "weak" : `weak: balanced score ${percent(concept.f1, 0)}`, "wrong"), faint(aboutConcept(concept) + labelled, "span"));
   return element("li", { className: "concept" }, thumbnail(item, at), about, select, element("div"));
 }
 

@@ -148,7 +148,7 @@ def evidence_of(answers: Answers, columns: Sequence[Column]) -> Evidence:
 
 def one_source(check: DataCheck) -> str:
     """Why guessed groups can hold no counter-example, if the files show that."""
-    facts = [c.name for c in check.confounds if c.kind == "file" and c.accuracy >= _SAME_AS_CLASS]
+    facts = [c.title for c in check.confounds if c.kind == "file" and c.accuracy >= _SAME_AS_CLASS]
     if not facts:
         return ""
     return f"the {facts[0]} alone tells the class, so each class has a source of its own"

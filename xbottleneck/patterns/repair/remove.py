@@ -217,6 +217,10 @@ class Removal:
                 score = self._finetune(repaired, swaps, shares, settings or Settings())
         parallel.sync_weights(repaired)
         repaired.trained_on = with_rows(repaired.trained_on, self._data.inputs, learnt)
+        origins = repaired.backbone.origins
+        repaired.backbone.origins = origins.updated(
+            weights=f"{origins.weights}, repaired", check=f"Before the repair: {origins.check}"
+        )
         verdict, changes, retests = self._judge(score, swaps)
         return Repaired(repaired, audit.classes, verdict, changes, self._notes, retests)
 
@@ -315,7 +319,7 @@ class Removal:
         self._notes += [
             f"Accuracy is from {len(judged):,} images that the repair did not learn from. For the "
             f"original model, they are {describe_history(history.counts)}.",
-            "Where the cue helped, a fall in overall accuracy is the price of no longer using it.",
+            "Where the cue helped, a fall in overall accuracy is the price of using it less.",
         ]
         last = Change("Decisions that are the original's", 1.0, float(same), len(judged))
         judged = judged[self._task.is_known(self._labels[judged])]

@@ -34,3 +34,4 @@ class RepairSection(AccuracySection):
         pictured = [one for one in repaired.retests if one.before.examples]
         pictured.sort(key=lambda one: -one.before.extra_flips)
         self.overview |= {"repaired": repaired, "retests": pictured[:_MOST_PICTURED]}
+        self.overview["recheck"] = request.commands["recheck"].plain

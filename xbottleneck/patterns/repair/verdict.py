@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.text import joined
-from xbottleneck.cues.findings import Finding
+from xbottleneck.cues.findings import UNCLEAR, Finding
 from xbottleneck.cues.groups import LEAST_FOR_WORST
 from xbottleneck.evaluation.intervals import Estimate
 
@@ -167,13 +167,28 @@ def _gain(figures: Tensor) -> Estimate:
     return Estimate(float(gains[0]), low, high)
 
 
+def _what_swaps_show(retests: Sequence[Retest], threshold: float) -> str:
+    def named(own: list[Retest]) -> str:
+        each = (f"{one.title} of {one.after.class_name or 'a small class'}" for one in own)
+        return joined(list(dict.fromkeys(each)))
+
+    if left := [one for one in retests if one.after.is_shown]:
+        return f"It relies on {named(left)}."
+    large = [t for t in retests if t.after.verdict == UNCLEAR and t.after.extra_flips > threshold]
+    if large := [one for one in large if one.is_removed]:
+        most = max(one.after.extra_flips for one in large)
+        return (
+            f"It may still rely on {named(large)}, which flips up to {most:.0%} more images than "
+            "the control, though too few were tested to be sure. Fine-tuning, with finetune=True "
+            "or --finetune, may do more."
+        )
+    return "No swap shows that it relies on a cue now."
+
+
 def judge(retests: Sequence[Retest], real: Evidence, doubt: str, threshold: float) -> Verdict:
     """``doubt`` says why the groups are no real counter-examples, if they are not."""
     left = [one for one in retests if one.after.is_shown]
-    named = joined(
-        list(dict.fromkeys(f"{t.title} of {t.after.class_name or 'a small class'}" for t in left))
-    )
-    swaps = f"It relies on {named}." if left else "No swap shows that it relies on a cue now."
+    swaps = _what_swaps_show(retests, threshold)
     if doubt or not (real.groups and real.has_room):
         return _unconfirmed(retests, swaps, doubt)
     if real.gain.high < 0:
@@ -209,5 +224,5 @@ def _unconfirmed(retests: Sequence[Retest], swaps: str, doubt: str) -> Verdict:
         CANNOT_TELL,
         f"{swaps} But no real image can confirm it: {doubt}. To settle it, collect new images of "
         "each class with the other's cue, as from the other's source. Add them to the test split, "
-        "and name their column with by=.",
+        "and name their column with by= or --by.",
     )

@@ -95,12 +95,6 @@ function setUpPatterns() {
     const choice = ([value, words]) => Object.assign(button(words, () => mark(what, { mark: markOf(what) === value ? null : value })), { value });
     fill(holder, ...Object.entries(MARKS).map(choice));
   }
-  for (const copy of every(".command button")) {
-    copy.onclick = () => {
-      getSelection().selectAllChildren(copy.parentNode.querySelector("code:not([hidden])"));
-      document.execCommand("copy"); // the newer clipboard is not open to a page that is served over http
-    };
-  }
   byId("download-marks").onclick = () => saveFile("marks.json", marksFile(), "application/json");
   showMarks();
 }

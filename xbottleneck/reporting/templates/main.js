@@ -31,6 +31,12 @@ setUpGallery();
 for (const section of sections) section.setUp?.();
 for (const id of ["true-class", "about"]) byId(id)?.append(...report.classes.map(option));
 for (const link of document.querySelectorAll("[data-to]")) link.onclick = () => byId(link.dataset.to).scrollIntoView();
+for (const copy of every(".command button")) {
+  copy.onclick = () => {
+    getSelection().selectAllChildren(copy.parentNode.querySelector("code:not([hidden])"));
+    document.execCommand("copy"); // the newer clipboard is not open to a page that is served over http
+  };
+}
 byId("undo")?.addEventListener("click", () => {
   const index = undo() ?? openImage;
   if (index === openImage) showAnswer(index);
