@@ -75,7 +75,7 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     assert (repaired(x).argmax(1) == torch.arange(30) % 3).float().mean() > 0.8
     shown = visit(tmp_path / "repaired.html")
     assert run(*shlex.split(shown.inner_text(".command code"))[1:], "--images", 1)[0] == 0
-    assert "repaired (" in shown.inner_text("#setup") and "Before the repair" in str(repaired.setup)
+    assert "Before the repair" in shown.inner_text("#setup")
     assert shown.locator("#trust .after strong").first.inner_text() == "red"
     assert shown.locator(".change .bar strong").all_inner_texts() == [
         f"{rate:.0%}" for one in repaired.changes for rate in (one.before, one.after)

@@ -129,7 +129,7 @@ def test_an_audit_beside_other_data_is_measured_afresh(audit, tmp_path):
 def test_a_model_at_chance_is_called_that(net, folder, tmp_path):
     untrained = marked.declared(marked.Net(), check=False)
     assert "no better than guessing" in overview(untrained, folder, tmp_path)
-    assert "As far as these checks go, yes" in overview(net, folder, tmp_path)
+    assert "Only with care: it was not tested for shortcuts" in overview(net, folder, tmp_path)
     few = xb.load_images(write(marked.pictures(3, 0), tmp_path / "few"))
     few = dataclasses.replace(few, splits={"test": torch.arange(2)})
     assert "too few" in overview(net, few, tmp_path)

@@ -218,9 +218,7 @@ class Removal:
         parallel.sync_weights(repaired)
         repaired.trained_on = with_rows(repaired.trained_on, self._data.inputs, learnt)
         origins = repaired.backbone.origins
-        repaired.backbone.origins = origins.updated(
-            weights=f"{origins.weights}, repaired", check=f"Before the repair: {origins.check}"
-        )
+        repaired.backbone.origins = origins.updated(check=f"Before the repair: {origins.check}")
         verdict, changes, retests = self._judge(score, swaps)
         return Repaired(repaired, audit.classes, verdict, changes, self._notes, retests)
 
