@@ -19,6 +19,7 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
+  - tutorial.md
   - What you bring:
       - models.md
       - setup.md

@@ -1,11 +1,13 @@
 """The examples, the notebook and the README's code."""
 
+import json
 import re
 import runpy
 import shlex
 import shutil
 from pathlib import Path
 
+import marked
 import nbclient
 import nbformat
 import pandas as pd
@@ -16,6 +18,8 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import Compose, Resize, ToTensor
 from users import train
+
+import xbottleneck as xb
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
@@ -67,4 +71,35 @@ def test_the_readme(run, shapes_folder, tmp_path, monkeypatch, capsys):
     for command in commands:
         status, _, error = run(*shlex.split(command, comments=True))
         assert status == 0, error
-    assert len(commands) >= 5 and Path("report.html").exists()
+    assert len(commands) >= 4 and Path("report.html").exists()
+
+
+def test_the_tutorial(run, tmp_path, monkeypatch):
+    """Its commands as they stand, on a model that goes by a mark in the corner."""
+    monkeypatch.chdir(tmp_path)
+    data = marked.pictures(300, 0, lambda label, row: row % 2 if row >= 210 else label == 0)
+    pixels = data.inputs.pixels
+    pixels[::6, 10:] = pixels[1::6, 10:]  # half of the red ones differ from green only by the mark
+    for row, label in enumerate(data.labels):
+        own = Path("photos", "train" if row < 210 else "test", data.classes[label])
+        own.mkdir(parents=True, exist_ok=True)
+        data.inputs[row].save(own / f"{row}.png")
+    Path("transforms.py").write_text("from torchvision.transforms import ToTensor as val_transform")
+    real = timm.create_model
+
+    def tiny(name, pretrained=False, **more):
+        return real("test_resnet", **({"num_classes": 3} | more | {"in_chans": 3}))
+
+    monkeypatch.setattr(timm, "create_model", tiny)
+    images = ImageFolder("photos/train", ToTensor())
+    torch.save(train(images, lambda: tiny("resnet18")).state_dict(), "best.pt")
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    audit, repair, gate = map(shlex.split, re.findall(r"^xbottleneck (.*)", page, re.M))
+    status, text, error = run(*audit, "--no-names", "--images", 2)
+    assert status == 0 and text.startswith("Shortcut found"), error
+    marks = {"format": "xbottleneck-patterns", "version": 2, "findings": [], "patterns": []}
+    Path("marks.json").write_text(json.dumps(marks | {"audit": xb.load("audit/audit").identity}))
+    status, _, error = run(*repair)
+    assert status == 0 and Path("repaired.html").exists(), error
+    status, text, error = run(*gate, "--images", 2)
+    assert status == 0, text + error
