@@ -41,7 +41,7 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     flips, control = result["repaired"]["changes"][:2]
     before, after = (flips[when] - control[when] for when in ("before", "after"))
     assert before > 0.2 and after < before / 3 and result["repaired"]["verdict"] == "mended"
-    assert result["unstamped"]["after"] > max(0.8, result["unstamped"]["before"] - 0.03)
+    assert result["unstamped"]["after"] > result["unstamped"]["before"] + 0.3
     assert "the repair worked" in (work / "xbottleneck-demo" / "repaired.html").read_text("utf-8")
     # The stamp wins a debate about another class's image, and a correction mends that.
     lured, truth = result["debate"]["claim_names"]

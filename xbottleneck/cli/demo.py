@@ -1,5 +1,6 @@
 """``demo``."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,9 +48,11 @@ def demo(
     audit = xb.audit(net, data, split="train", subject=None, names=False, **how)
     suspect = (audit.suspects or audit.patterns)[0]
     repaired = audit.remove(audit.shortcuts or suspect, data, device=device)
-    unstamped = shapes(450, seed=1)
+    fresh = shapes(900, seed=1)
+    stamped_class = {"test": (fresh.labels == 0).nonzero()[:, 0]}
+    unstamped = dataclasses.replace(fresh, splits=stamped_class)
     before, after = (
-        xb.evaluate(one, unstamped, "accuracy", split="all", **how)["accuracy"]
+        xb.evaluate(one, unstamped, "accuracy", **how)["accuracy"]
         for one in (audit.network, repaired)
     )
 
@@ -85,8 +88,8 @@ def demo(
     text = (
         f"1. The audit\n\n{headline(audit)}\n\n"
         f"2. The repair\n\n{repaired.verdict.capitalize()}. {repaired.reason} On "
-        f"{len(unstamped)} new images with no stamp, the model was right on {before:.0%}, and the "
-        f"repaired one is on {after:.0%}.\n\n"
+        f"{len(unstamped.rows('test'))} new {fresh.classes[0]}s with no stamp, the model was right "
+        f"on {before:.0%}, and the repaired one is on {after:.0%}.\n\n"
         f"3. A debate about a {truth} that the model got wrong\n\n{reason(debate)}\n\n"
         f"4. The same image in concepts\n\nThe concept model says {explanation.class_name}. With "
         f"its colour and shape corrected, it says {corrected.class_name}.\n\n"

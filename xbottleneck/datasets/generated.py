@@ -118,11 +118,11 @@ def planted(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
 
 
 def stamped_shapes(count: int = 2000) -> Data:
-    """A chequered stamp is on nine in ten of the first class, and a few other test images."""
+    """A stamp is on nine in ten of the first class, but on half of each class in the test split."""
     data, random = shapes(count), np.random.default_rng(0)
     assert isinstance(data.inputs, ImageArrays)
     pixels, chances = data.inputs.pixels.copy(), np.where(data.labels == 0, 0.9, 0.0)
-    chances[data.rows("test")] = np.maximum(chances[data.rows("test")], 0.15)
+    chances[data.rows("test")] = 0.5
     squares = np.arange(_SIDE) // 3
     stamp = 255 * ((squares[:, None] + squares) % 2)[..., None]
     for row in np.flatnonzero(random.random(len(data)) < chances):
