@@ -10,6 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 import xbottleneck as xb
+from xbottleneck.datasets.generated import shapes
 
 ROOT = Path(__file__).parent.parent
 
@@ -42,6 +43,12 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     before, after = (flips[when] - control[when] for when in ("before", "after"))
     assert before > 0.2 and after < before / 3 and result["repaired"]["verdict"] == "mended"
     assert result["unstamped"]["after"] > result["unstamped"]["before"] + 0.3
+    audit, repaired = (xb.load(work / folder) for folder in result["files"][1:3])
+    before, after = (
+        xb.evaluate(one, shapes(450, seed=1), "accuracy", split="all", cache=False)["accuracy"]
+        for one in (audit.network, repaired)
+    )
+    assert after > max(0.8, before - 0.03)
     assert "the repair worked" in (work / "xbottleneck-demo" / "repaired.html").read_text("utf-8")
     # The stamp wins a debate about another class's image, and a correction mends that.
     lured, truth = result["debate"]["claim_names"]
