@@ -13,6 +13,7 @@ from toys import same_weights
 
 import xbottleneck as xb
 from xbottleneck.patterns import auditing
+from xbottleneck.patterns.cells import moved_apart
 from xbottleneck.patterns.naming import best_phrases
 
 
@@ -39,6 +40,16 @@ def pull(model):
 
 def is_on_mark(pattern):
     return all(e.box[0] < 43 < e.box[2] and e.box[1] < 5 < e.box[3] for e in pattern.examples)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_control_hides_as_much_and_none_of_the_pattern(seed):
+    masks = torch.zeros(3, 6, 8, dtype=torch.bool)
+    masks[0, 2, 3] = masks[1, 1:4, 2:7] = masks[2, :, :5] = True
+    moved = moved_apart(masks, seed)
+    assert moved.sum((1, 2)).tolist() == [1, 15, 30]
+    # Five columns of eight must share two.
+    assert (moved & masks).sum((1, 2)).tolist() == [0, 0, 12]
 
 
 def test_the_mark_is_the_first_suspect(audit, net, data):

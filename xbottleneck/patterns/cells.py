@@ -151,10 +151,20 @@ def hidden(x: Tensor, masks: Tensor) -> Tensor:
 
 
 def moved_at_random(masks: Tensor, seed: int) -> Tensor:
-    """Each of B×h×w regions, somewhere else: the control for hiding it."""
+    """Each of B×h×w regions, shifted at random. It may overlap where it was."""
     (height, width), generator = masks.shape[1:], torch.Generator().manual_seed(seed)
     shifts = torch.randint(1, height * width, (len(masks),), generator=generator).tolist()
     moved = [mask.roll(divmod(by, width), (0, 1)) for mask, by in zip(masks, shifts, strict=True)]
+    return torch.stack(moved)
+
+
+def moved_apart(masks: Tensor, seed: int) -> Tensor:
+    """Each of B×h×w regions, at a random one of the places where it overlaps itself least."""
+    generator, moved = torch.Generator().manual_seed(seed), []
+    for mask in masks:
+        shifts = torch.randperm(mask.numel(), generator=generator).tolist()
+        places = torch.stack([mask.roll(divmod(by, mask.shape[1]), (0, 1)) for by in shifts])
+        moved.append(places[(places & mask).sum((1, 2)).argmin()])
     return torch.stack(moved)
 
 
@@ -169,7 +179,7 @@ def drops(
     rows, positions = rows.unique(return_inverse=True)
     x = reader.load(rows)
     whole, found = reader.scores(x)[positions, class_index], []
-    for each in (masks, moved_at_random(masks, seed)):
+    for each in (masks, moved_apart(masks, seed)):
         scores = [
             reader.scores(hidden(x[positions[at]], each[at]))
             for at in torch.arange(len(each)).split(reader.batch_size)
