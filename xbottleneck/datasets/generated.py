@@ -118,16 +118,22 @@ def planted(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
 
 
 def stamped_shapes(count: int = 2000) -> Data:
-    """A stamp is on nine in ten of the first class, but on half of each class in the test split."""
+    """A chequered stamp is on nine in ten of the first class, and a few other test images.
+
+    Half of that class's test images are left without it, so that a repair can be judged on them.
+    """
     data, random = shapes(count), np.random.default_rng(0)
     assert isinstance(data.inputs, ImageArrays)
     pixels, chances = data.inputs.pixels.copy(), np.where(data.labels == 0, 0.9, 0.0)
-    chances[data.rows("test")] = 0.5
+    test = data.rows("test")
+    chances[test] = np.maximum(chances[test], 0.15)
     squares = np.arange(_SIDE) // 3
     stamp = 255 * ((squares[:, None] + squares) % 2)[..., None]
     for row in np.flatnonzero(random.random(len(data)) < chances):
         top, left = random.choice([2, pixels.shape[1] - _SIDE - 2], 2)
         pixels[row, top : top + _SIDE, left : left + _SIDE] = stamp
+    spared = test[data.labels[test] == 0][::2].numpy()
+    pixels[spared] = data.inputs.pixels[spared]
     return dataclasses.replace(data, inputs=ImageArrays(pixels))
 
 
