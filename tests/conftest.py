@@ -31,6 +31,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Shared fixtures are made before `isolated`, and must not depend on what ran earlier."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XBOTTLENECK_CACHE", str(tmp_path / "cache"))

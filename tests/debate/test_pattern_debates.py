@@ -170,12 +170,15 @@ def test_a_mistake_is_debated_against_its_folder(net, data, audit, tmp_path):
     )
 
 
-def test_the_subject_is_learnt_from_the_audits_boxes(net, data):
-    boxes = torch.tensor([8.0, 8, 40, 40]).expand(len(data), 4)
+@pytest.mark.parametrize(
+    ("box", "holds_stamp"), [([0.0, 0, 40, 48], False), ([40.0, 0, 48, 8], True)]
+)
+def test_the_subject_is_learnt_from_the_audits_boxes(net, data, box, holds_stamp):
+    boxes = torch.tensor(box).expand(len(data), 4)
     audit = xb.audit(marked.declared(net), data, names=False, subject=boxes, cues="pattern")
     green = marked.pictures(3, 5, lambda *_: True).inputs[1]
     stamp, disc = fitted(net, data, audit=audit).explain(green, rival="green").arguments[:2]
-    assert (stamp.on_subject, disc.on_subject) == (False, True)
+    assert (stamp.on_subject, disc.on_subject) == (holds_stamp, not holds_stamp)
     unasked = fitted(net, data, audit=audit, subject=False).explain(green)
     assert {argument.on_subject for argument in unasked.arguments} == {None}
 

@@ -61,8 +61,16 @@ def test_no_examples_keeps_no_picture(work, tmp_path):
         assert not list(pictures_in((folder / "model.safetensors").read_bytes()))
     loaded = xb.load(tmp_path / "audit")
     assert str(loaded) == str(full) and loaded.identity == full.identity
-    assert loaded.plot().axes and loaded.remove(0, work.folder / "images").changes
+    assert loaded.plot().axes
     assert xb.report(loaded, work.folder / "images", tmp_path / "a.html", images=1, baselines=[])
+
+
+def test_an_audit_that_kept_no_picture_can_still_repair(tmp_path):
+    data = marked.pictures(240, 0)
+    audit = xb.audit(marked.declared(marked.trained_net(data)), data, names=False, examples=0)
+    loaded = xb.load(xb.save(audit, tmp_path / "audit"), backbone=marked.Net())
+    changes = loaded.remove(loaded.suspects[0], data).changes
+    assert changes and changes == audit.remove(audit.suspects[0], data).changes
 
 
 def test_an_old_audit_loses_its_private_parts_when_it_is_saved_again(tmp_path):
