@@ -1,0 +1,52 @@
+"""Saved models of format 5, and the `state_dict` of a wrapper of that release."""
+
+import json
+from pathlib import Path
+
+import homemade
+import pytest
+from safetensors.torch import load_file
+
+import xbottleneck as xb
+
+FOLDER = Path(__file__).parents[1] / "fixtures" / "format-5-90f5c98"
+IMAGE = FOLDER.parent / "format-1" / "image.png"
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+NETS = {"timm": homemade.small_convnext, "homemade": homemade.cnn}
+pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.base.errors.IncompleteSaveWarning")
+
+
+def check_answers(model, name):
+    prediction = model.predict(IMAGE, {"colour": "red"})
+    assert prediction.logits[0].tolist() == pytest.approx(EXPECTED[name]["logits"], abs=1e-4)
+    assert prediction.concepts[0].tolist() == pytest.approx(EXPECTED[name]["concepts"], abs=1e-4)
+    assert "mean nothing" not in str(model.explain(IMAGE, maps=False))
+
+
+def wrapped(name):
+    data = xb.datasets.shapes(20)
+    options = {"classes": data.classes, "input_size": 32, "embedding_size": 4}
+    return xb.wrap_with_cem(NETS[name](), data.concepts, **options)
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_a_saved_concept_model_gives_the_same_answers(name, tmp_path):
+    model = xb.load(FOLDER / name, backbone=NETS[name]())
+    check_answers(model, name)
+    check_answers(xb.load(xb.save(model, tmp_path / "again"), backbone=NETS[name]()), name)
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_a_state_dict_gives_the_same_answers(name):
+    model, again = wrapped(name), wrapped(name)
+    model.load_state_dict(load_file(FOLDER / f"{name}.safetensors"))
+    check_answers(model, name)
+    again.load_state_dict(model.state_dict())
+    check_answers(again, name)
+
+
+def test_a_debate_on_one_of_two_branches_opens_as_it_was():
+    debate = xb.load(FOLDER / "debate", backbone=homemade.TwoBranches()).explain(IMAGE)
+    assert debate.logits.tolist() == pytest.approx(EXPECTED["debate"]["logits"], abs=1e-4)
+    weights = [argument.weight for argument in debate.arguments]
+    assert weights == pytest.approx(EXPECTED["debate"]["weights"], abs=1e-4)
