@@ -60,6 +60,38 @@ def test_a_transform_is_kept_and_changes_the_stamps(pets):
         data.inputs[0]
 
 
+class Photos(td.Dataset):
+    """A home-made data set, which may do more to a picture than its ``steps`` do."""
+
+    def __init__(self, steps, before=None, after=lambda x: x):
+        self.before, self.steps, self.after = before, steps, after
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, row):
+        image = picture(row) if self.before is None else self.before(picture(row))
+        return {"image": self.after(self.steps(image)), "label": row % 2}
+
+
+def test_the_transform_is_known_only_where_it_gives_the_items_tensors(pets):
+    train, val = (ImageFolder(pets / split, NORMALISED) for split in ("train", "val"))
+    joined = td.DataLoader(td.Subset(td.ConcatDataset([train, val]), [0, 7]))
+    for given in (train, {"train": train, "val": val}, joined, Photos(NORMALISED)):
+        assert as_data(given).inputs.transform is NORMALISED
+    assert train.transform is NORMALISED
+    other = ImageFolder(pets / "val", lambda image: 2 * NORMALISED(image))
+    for given in (
+        {"train": train, "val": other},
+        Photos(NORMALISED, after=torch.neg),
+        Photos(NORMALISED, before=transforms.CenterCrop(4)),
+        td.DataLoader(train, collate_fn=lambda items: [-td.default_collate(items)[0]]),
+        td.TensorDataset(X, Y),
+        ImageFolder(pets / "train"),
+    ):
+        assert as_data(given).inputs.transform is None
+
+
 def test_remapped_labels_do_not_keep_the_folders_names(pets):
     data = as_data(ImageFolder(pets / "train", target_transform=lambda y: int(y == 0)))
     assert names(data) == list("110000")

@@ -39,9 +39,13 @@ class Inputs(ABC):
 
     Attributes:
         tensor_shape: That of each input, if they are tensors. None for images.
+        transform: What made those tensors from PIL images, if a user's data set was seen to use it.
+        workers: 0 if only this process may read them. None allows as many workers as pay off.
     """
 
     tensor_shape: tuple[int, ...] | None = None
+    transform: Callable[..., Any] | None = None
+    workers: int | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...

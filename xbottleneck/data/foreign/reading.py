@@ -31,6 +31,7 @@ from xbottleneck.data.foreign.rows import (
     plain,
     require_keys,
 )
+from xbottleneck.data.foreign.transforms import find_transform
 from xbottleneck.data.images import open_image
 from xbottleneck.data.inputs import ImageFiles, Inputs, Item, digest
 from xbottleneck.data.runner import read_batches
@@ -207,6 +208,8 @@ def read_parts(
                 read.count += 1
                 bar.advance(1)
     inputs = collector.inputs(Rereader(parts, [read.keys for read in reads]))
+    if inputs.tensor_shape and not copies:
+        inputs.transform = find_transform([(read.part, read.keys.input) for read in reads])
     return inputs, reads, (RANDOM_NOTE,) if is_random else ()
 
 
