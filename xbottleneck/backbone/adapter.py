@@ -53,6 +53,9 @@ def first_guess(source: Source) -> tuple[Pipeline, Origins]:
         return pipeline, origins
     facts = {"weights": DECLARED if file.is_chosen else ASSUMED}
     facts |= {"input_size": STORED} if file.input_size else {}
+    if file.transform_input:
+        value, facts["transform_input"] = file.transform_input
+        origins = origins.updated(transform_input=value)
     return pipeline, origins.updated(facts, weights=file.name)
 
 

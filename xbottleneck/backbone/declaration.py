@@ -13,7 +13,7 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import plain, printable, quote_all, shape_text
 
 DECLARED, STORED, FOUND, ASSUMED = "declared", "stored", "found", "assumed"
-PREPROCESSING = ("input_size", "crop_mode", "crop_pct", "interpolation", "mean", "std")
+PREPROCESSING = tuple(one.name for one in dataclasses.fields(Preprocessing))
 # What weights are called that came from no checkpoint file.
 OWN_WEIGHTS = "the model's own"
 UNCHECKED = "Unchecked: it was not run on labelled images."
@@ -31,12 +31,15 @@ class Origins:
         weights: What the weights are called.
         check: A sentence on what the check showed.
         is_settled: Whether the set-up is fixed, so that no later check may change it.
+        transform_input: That argument of a torchvision model that was built for a checkpoint, which
+            does not record it. It is None for any other model.
     """
 
     of: Mapping[str, str] = field(default_factory=dict)
     weights: str = OWN_WEIGHTS
     check: str = UNCHECKED
     is_settled: bool = False
+    transform_input: bool | None = None
 
     def __getitem__(self, part: str) -> str:
         return self.of.get(part, ASSUMED)
@@ -51,7 +54,8 @@ class Setup:
 
     Attributes:
         values: ``weights``, ``size``, ``resize``, ``statistics`` and ``classes``; and where they
-            apply, ``crop``, ``interpolation``, ``decoding`` and ``bit_depth``.
+            apply, ``transform_input``, ``crop``, ``interpolation``, ``channel_order``, ``decoding``
+            and ``bit_depth``.
         origins: For each, ``"declared"``, ``"stored"``, ``"found"`` or ``"assumed"``.
         check: What the check showed, or why there was none.
     """
@@ -70,7 +74,10 @@ class Setup:
         classes: Sequence[str],
     ) -> Self:
         """``pipeline`` is None if the inputs were tensors."""
-        values: dict[str, Any] = {"weights": origins.weights, **_values(pipeline, shape)}
+        values: dict[str, Any] = {"weights": origins.weights}
+        if origins.transform_input is not None:
+            values["transform_input"] = origins.transform_input
+        values |= _values(pipeline, shape) | _channel_order(pipeline, origins)
         reading = {"decoding": decoding.mode or "viewer", "bit_depth": decoding.bit_depth}
         values |= {
             name: value for name, value in reading.items() if pipeline and name in origins.of
@@ -106,6 +113,15 @@ def _values(pipeline: Pipeline | None, shape: Sequence[int]) -> dict[str, Any]:
     return {"size": size, "resize": own, "statistics": measured or own}
 
 
+def _channel_order(pipeline: Pipeline | None, origins: Origins) -> dict[str, str]:
+    """RGB goes without saying, unless the user said it."""
+    if isinstance(pipeline, Preprocessing):
+        order, is_said = pipeline.channel_order, origins["channel_order"] == DECLARED
+        return {"channel_order": order} if is_said or order != "rgb" else {}
+    order = pipeline.colours.channel_order if pipeline and pipeline.colours else "rgb"
+    return {} if order == "rgb" else {"channel_order": order}
+
+
 def numbers_text(values: Sequence[float]) -> str:
     """As ``--mean`` takes them."""
     texts = [f"{value:.4g}" for value in values]
@@ -132,6 +148,8 @@ class Checkpoint:
         others: The other sets of weights, by such a name.
         classes: The class names that it stores.
         input_size: The side that its position embedding was made for.
+        transform_input: The value that a torchvision model was built with, and its origin, if the
+            architecture has that argument.
     """
 
     name: str
@@ -139,6 +157,7 @@ class Checkpoint:
     others: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
     classes: Sequence[str] | None = None
     input_size: int | None = None
+    transform_input: tuple[bool, str] | None = None
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -30,6 +30,7 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _INTERPOLATIONS = [method.name.lower() for method in Image.Resampling]
 _MODES = {1: "L", 3: "RGB"}
+CHANNEL_ORDERS = ("rgb", "bgr")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Preprocessing:
         crop_mode: ``"center"`` fits the short side, ``"border"`` fits the long side and pads, and
             ``"squash"`` fits both.
         interpolation: A Pillow resampling filter's name.
+        channel_order: ``"rgb"``, or ``"bgr"`` as OpenCV reads files. ``mean`` and ``std`` are
+            listed in this order.
     """
 
     input_size: tuple[int, int, int]
@@ -81,6 +84,7 @@ class Preprocessing:
     crop_pct: float = 1.0
     crop_mode: str = "center"
     interpolation: str = "bicubic"
+    channel_order: str = "rgb"
 
     def __post_init__(self) -> None:
         channels, height, width = (check_count("input_size", n) for n in self.input_size)
@@ -92,6 +96,13 @@ class Preprocessing:
         object.__setattr__(self, "crop_pct", check_number("crop_pct", self.crop_pct, 0.05, 4))
         check_choice("crop_mode", self.crop_mode, ("center", "border", "squash"))
         check_choice("interpolation", self.interpolation, _INTERPOLATIONS)
+        if check_choice("channel_order", self.channel_order, CHANNEL_ORDERS) == "bgr" and (
+            channels != 3
+        ):
+            raise UsageError(
+                f"The channel order 'bgr' needs a model of 3 channels, but this one takes "
+                f"{channels}. Leave it out."
+            )
 
     def updated(self, changes: Mapping[str, Any]) -> "Preprocessing":
         for name in changes:
@@ -140,6 +151,8 @@ class Preprocessing:
         is_deep = image.mode == "F" and DECODED in image.info
         is_grey = is_deep or (image.mode == "L" and self.crop_mode != "border")
         image = image if is_grey else image.convert(_MODES[channels])
+        if self.channel_order == "bgr" and not is_grey:
+            image = Image.merge("RGB", image.split()[::-1])
         resample = Image.Resampling[self.interpolation.upper()]
         fit_width, fit_height, left, top = self._geometry(image.size)
         if fit_width * fit_height > 64 * height * width and min(left, top) >= 0:
@@ -159,11 +172,12 @@ class Preprocessing:
         return pixels.reshape(height, width, channels)
 
     def restore(self, x: Tensor) -> Tensor | None:
-        """A preprocessed C×H×W tensor back on the scale of 0 to 1, if it has as many channels."""
+        """A preprocessed C×H×W tensor back as RGB from 0 to 1, if it has as many channels."""
         if len(x) != len(self.mean):
             return None
         mean, std = (torch.tensor(values)[:, None, None] for values in (self.mean, self.std))
-        return x.float().cpu() * std + mean
+        pixels = x.float().cpu() * std + mean
+        return pixels.flip(0) if self.channel_order == "bgr" else pixels
 
 
 def crop_share(crop: int, resized: int) -> float:

@@ -33,6 +33,10 @@ class Colours(NamedTuple):
     std: tuple[float, ...]
     sources: list[int]
 
+    @property
+    def channel_order(self) -> str:
+        return "bgr" if self.sources == [2, 1, 0] else "rgb"
+
 
 def is_processor(given: object) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in type(given).__mro__)
@@ -178,8 +182,9 @@ class Transform:
         # A size is a whole number of pixels, and the box is only measured.
         sizes = itertools.product(zip((width, height), shares, strict=True), (-1, 0, 1))
         crops = {crop_share(side, max(round(side / share) + by, 1)) for (side, share), by in sizes}
+        statistics, order = (colours.mean, colours.std), colours.channel_order
         candidates = [
-            Preprocessing(self.input_size, colours.mean, colours.std, crop, mode, interpolation)
+            Preprocessing(self.input_size, *statistics, crop, mode, interpolation, order)
             for crop in sorted(crop for crop in crops if 0.05 <= crop <= 4)
             for mode in ("squash", "center", "border")
             for interpolation in ("bilinear", "bicubic", "nearest", "lanczos")
