@@ -18,9 +18,10 @@ import torchvision
 from torch import Tensor, nn
 
 from xbottleneck.backbone.adapter import Backbone
-from xbottleneck.backbone.declaration import Checkpoint, Declared
+from xbottleneck.backbone.declaration import ASSUMED, DECLARED, Checkpoint, Declared
 from xbottleneck.backbone.probing import copy_of, evaluating, probe_input, same_output
 from xbottleneck.backbone.sources import LIBRARIES, unwrap
+from xbottleneck.backbone.sources.torchvision import AUXILIARY_LAYERS, auxiliary_outputs, inception
 from xbottleneck.base.devices import CPU
 from xbottleneck.base.errors import StorageError, UsageError, first_line
 from xbottleneck.base.text import quote, quote_all, suggest
@@ -34,18 +35,22 @@ _OWN_MODEL = (
 )
 # What training scripts save beside a model, and which never runs in it.
 _FOR_TRAINING = re.compile(r"\b(\w*_)?(loss|criterion|metrics?|ema|teacher)(_\w*)?\.")
-_TORCHVISION_HEAD = re.compile(r"\b(fc|head|classifier(\.\d+)?)\.weight$")
+_TORCHVISION_HEAD = re.compile(r"(?<!AuxLogits\.)\b(fc|head|classifier(\.\d+)?)\.weight$")
 _NOT_A_MODEL = re.compile(r"optim|sched|scaler|callbacks|loops|rng")
 _CLASS_KEYS = re.compile(
     r"(class(es)?|labels?)_?names|classes|labels|names"
     r"|(class|label)(_to_|2)(id|idx|index)|(id|idx|index)(_to_|2)(class|label)"
 )
 # Plain values that scripts put beside the weights: their arguments, and a best score from numpy.
+# A file names the maker of a scalar as the numpy that wrote it does, and numpy 2 moved it.
 _HARMLESS: list[Any] = [
     argparse.Namespace,
     np.dtype,
-    np.float64(0).__reduce__()[0],
-    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int64", "str")),
+    *(
+        (np.float64(0).__reduce__()[0], f"numpy.{core}.multiarray.scalar")
+        for core in ("core", "_core")
+    ),
+    *{type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + np.typecodes["Float"]},
 ]
 
 
@@ -132,10 +137,24 @@ def describe(backbone: Backbone) -> dict[str, Any] | None:
     return None
 
 
+def has_transform_input(name: str) -> bool:
+    """Whether the architecture takes that argument, which its weights do not record."""
+    match = TORCHVISION.fullmatch(name)
+    return match is not None and match["name"] in AUXILIARY_LAYERS
+
+
 def from_checkpoint(
-    name: str, path: Path, size: int | None = None, which: str | None = None
+    name: str,
+    path: Path,
+    size: int | None = None,
+    which: str | None = None,
+    transform_input: bool | None = None,
 ) -> nn.Module:
-    """The architecture with the file's weights, and with the file's classes and input channels."""
+    """The architecture with the file's weights, and with the file's classes and input channels.
+
+    Args:
+        transform_input: As torchvision takes it. None leaves it to the check of the set-up.
+    """
     content = _read(path)
     weights = _weights(content, path)
     config, arguments = timm.get_pretrained_cfg(name) if timm.is_model(name) else None, {}
@@ -153,6 +172,12 @@ def from_checkpoint(
     if TORCHVISION.fullmatch(name):
         heads = [key for key in weights if _TORCHVISION_HEAD.search(key)]
         arguments = {"num_classes": len(weights[heads[-1]])} if heads else {}
+    if has_transform_input(name):
+        family, value = name.partition(":")[2], bool(transform_input)
+        auxiliary = auxiliary_outputs(family, weights)
+        net = inception(family, arguments.get("num_classes", 1000), auxiliary, value)
+        origin = ASSUMED if transform_input is None else DECLARED
+        return _filled(net, content, name, path, which, transform_input=(value, origin))
     stored, positions, patches = None, named("pos_embed"), named("patch_embed.proj.weight")
     if size is None and positions is not None and patches is not None and positions.ndim == 3:
         # Rounding down leaves out the class token and any registers.
@@ -180,6 +205,7 @@ def _filled(
     path: Path,
     which: str | None,
     size: int | None = None,
+    transform_input: tuple[bool, str] | None = None,
 ) -> nn.Module:
     net, declared = unwrap(given)
     wanted = net.state_dict()
@@ -193,7 +219,8 @@ def _filled(
     titles = {key: f"{quote(key)} in {path.name}" if len(sets) > 1 else path.name for key in sets}
     others = {titles[key]: own for key, own in sets.items() if key != chosen}
     is_chosen = which is not None or not others
-    checkpoint = Checkpoint(titles[chosen], is_chosen, others, _stored_classes(content), size)
+    classes = _stored_classes(content)
+    checkpoint = Checkpoint(titles[chosen], is_chosen, others, classes, size, transform_input)
     first = next(iter(wanted))
     layouts = {titles[key]: _layout(content, f"{key}." * bool(key), first) for key in sets}
     declared = dataclasses.replace(declared, checkpoint=checkpoint, layouts=layouts)

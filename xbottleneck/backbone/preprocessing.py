@@ -30,7 +30,6 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _INTERPOLATIONS = [method.name.lower() for method in Image.Resampling]
 _MODES = {1: "L", 3: "RGB"}
-CHANNEL_ORDERS = ("rgb", "bgr")
 
 
 @dataclass(frozen=True)
@@ -96,11 +95,10 @@ class Preprocessing:
         object.__setattr__(self, "crop_pct", check_number("crop_pct", self.crop_pct, 0.05, 4))
         check_choice("crop_mode", self.crop_mode, ("center", "border", "squash"))
         check_choice("interpolation", self.interpolation, _INTERPOLATIONS)
-        if check_choice("channel_order", self.channel_order, CHANNEL_ORDERS) == "bgr" and (
-            channels != 3
-        ):
+        check_choice("channel_order", self.channel_order, ("rgb", "bgr"))
+        if self.channel_order == "bgr" and channels != 3:
             raise UsageError(
-                f"The channel order 'bgr' needs a model of 3 channels, but this one takes "
+                "The channel order 'bgr' needs a model of 3 channels, but this one takes "
                 f"{channels}. Leave it out."
             )
 
@@ -108,6 +106,10 @@ class Preprocessing:
         for name in changes:
             check_choice("A key of preprocessing", name, dataclasses.asdict(self))
         return dataclasses.replace(self, **changes)
+
+    def swapped(self) -> "Preprocessing":
+        """The same in the other channel order."""
+        return self.updated({"channel_order": "bgr" if self.channel_order == "rgb" else "rgb"})
 
     def _geometry(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
         """The resized image's width and height, and the crop's left and top within it."""
@@ -152,7 +154,7 @@ class Preprocessing:
         is_grey = is_deep or (image.mode == "L" and self.crop_mode != "border")
         image = image if is_grey else image.convert(_MODES[channels])
         if self.channel_order == "bgr" and not is_grey:
-            image = Image.merge("RGB", image.split()[::-1])
+            image = swap_red_and_blue(image)
         resample = Image.Resampling[self.interpolation.upper()]
         fit_width, fit_height, left, top = self._geometry(image.size)
         if fit_width * fit_height > 64 * height * width and min(left, top) >= 0:
@@ -178,6 +180,10 @@ class Preprocessing:
         mean, std = (torch.tensor(values)[:, None, None] for values in (self.mean, self.std))
         pixels = x.float().cpu() * std + mean
         return pixels.flip(0) if self.channel_order == "bgr" else pixels
+
+
+def swap_red_and_blue(image: Image.Image) -> Image.Image:
+    return Image.merge("RGB", image.split()[::-1])
 
 
 def crop_share(crop: int, resized: int) -> float:

@@ -11,7 +11,13 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from xbottleneck.backbone.preprocessing import DECODED, Box, Preprocessing, crop_share
+from xbottleneck.backbone.preprocessing import (
+    DECODED,
+    Box,
+    Preprocessing,
+    crop_share,
+    swap_red_and_blue,
+)
 from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
 from xbottleneck.base.seeding import random_state, seeded
 from xbottleneck.base.text import shape_text
@@ -161,6 +167,10 @@ class Transform:
         means, stds = (tuple(round(value, 6) + 0.0 for value in n.tolist()) for n in (mean, std))
         return Colours(means, stds, (effects - dark).argmax(0).tolist())
 
+    @property
+    def channel_order(self) -> str:
+        return self.colours.channel_order if self.colours else "rgb"
+
     def restore(self, x: Tensor) -> Tensor | None:
         """A preprocessed C×H×W tensor back on the scale of 0 to 1, if that can be done."""
         if self.colours is None or len(x) != len(self.colours.mean):
@@ -182,7 +192,7 @@ class Transform:
         # A size is a whole number of pixels, and the box is only measured.
         sizes = itertools.product(zip((width, height), shares, strict=True), (-1, 0, 1))
         crops = {crop_share(side, max(round(side / share) + by, 1)) for (side, share), by in sizes}
-        statistics, order = (colours.mean, colours.std), colours.channel_order
+        statistics, order = (colours.mean, colours.std), self.channel_order
         candidates = [
             Preprocessing(self.input_size, *statistics, crop, mode, interpolation, order)
             for crop in sorted(crop for crop in crops if 0.05 <= crop <= 4)
@@ -195,6 +205,12 @@ class Transform:
 
         best = min(candidates, key=error, default=None)
         return best if best and error(best) < _NEAR else None
+
+    def swapped(self) -> "Preprocessing | Transform":
+        """The same with red and blue exchanged, as plain values if any do that."""
+        if self.nearest is not None and self.input_size[0] == 3:
+            return self.nearest.swapped()
+        return Transform(lambda image: self(swap_red_and_blue(image)), "RGB", self.side)
 
     def updated(self, changes: Mapping[str, Any]) -> "Preprocessing | Transform":
         """A processor cannot be changed from outside, so plain values take its place."""

@@ -47,7 +47,7 @@ Backbone = Annotated[
 _FUNCTION = re.compile(
     r"(?!(hf[-_]hub|local-dir|torchvision(\.models)?):)(?P<module>.+):(?P<name>[^\W\d][\w.]*)"
 )
-_PIXELS = ("input_size", "resize", "crop_pct", "interpolation", "mean", "std")
+_PIXELS = ("input_size", "resize", "crop_pct", "interpolation", "mean", "std", "channel_order")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +75,17 @@ class Setup:
         str | None, typer.Option(help="Subtracted, on a scale of 0 to 1: one number, or R,G,B.")
     ] = None
     std: Annotated[str | None, typer.Option(help="Divided by, likewise.")] = None
+    channel_order: Annotated[
+        str | None,
+        typer.Option(help="rgb, or bgr as OpenCV reads files. --mean and --std follow it."),
+    ] = None
+    transform_input: Annotated[
+        bool | None,
+        typer.Option(
+            "--transform-input/--no-transform-input",
+            help="For a checkpoint of torchvision's Inception or GoogLeNet: how it was built.",
+        ),
+    ] = None
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Run the model so, whatever the labels say.")
     ] = False
@@ -89,9 +100,8 @@ class Setup:
 
     @property
     def given(self) -> list[str]:
-        return [
-            name for name, value in vars(self).items() if value is not None and value is not False
-        ]
+        fields = dataclasses.fields(self)
+        return [one.name for one in fields if getattr(self, one.name) is not one.default]
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -100,7 +110,7 @@ class Setup:
             check_choice("--resize", self.resize, ("squash", "center", "border"))
         is_whole = self.crop_pct is None and self.resize in ("squash", "border")
         fields = {"crop_mode": self.resize, "crop_pct": 1.0 if is_whole else self.crop_pct}
-        fields |= {"interpolation": self.interpolation}
+        fields |= {"interpolation": self.interpolation, "channel_order": self.channel_order}
         statistics = {"mean": _numbers("--mean", self.mean), "std": _numbers("--std", self.std)}
         return {name: value for name, value in (fields | statistics).items() if value is not None}
 
@@ -205,12 +215,18 @@ def _network(model: str, setup: Setup, pretrained: bool, needed: str) -> Any:
     from xbottleneck.backbone.building import (
         create,
         from_checkpoint,
+        has_transform_input,
         is_torchscript,
         with_checkpoint,
     )
     from xbottleneck.backbone.sources.transformers import from_pretrained
 
     file = setup.checkpoint and setup.checkpoint.expanduser()
+    if setup.transform_input is not None and not (file and has_transform_input(model)):
+        raise UsageError(
+            "--transform-input and --no-transform-input are only for a --checkpoint of "
+            "torchvision:inception_v3 or torchvision:googlenet. Leave the option out."
+        )
     if match := _FUNCTION.fullmatch(model):
         net = _model_from(match)
     elif is_torchscript(Path(model).expanduser()):
@@ -223,7 +239,7 @@ def _network(model: str, setup: Setup, pretrained: bool, needed: str) -> Any:
             "--checkpoint FILE, for instance. For your own code, name a function: FILE.py:FUNCTION."
         )
     elif file:
-        return from_checkpoint(model, file, _side(setup), setup.weights)
+        return from_checkpoint(model, file, _side(setup), setup.weights, setup.transform_input)
     else:
         return create(model, pretrained=pretrained, size=_side(setup))
     return with_checkpoint(net, model, file, setup.weights) if file else net

@@ -2,11 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple, NoReturn
-
-import torch
-from scipy import stats
 
 from xbottleneck.backbone import Backbone, Preprocessing
 from xbottleneck.backbone.classifier import ClassifierHolder, FrozenClassifier
@@ -19,37 +15,38 @@ from xbottleneck.backbone.declaration import (
     Origins,
 )
 from xbottleneck.backbone.preprocessing import Decoding
-from xbottleneck.backbone.probing import evaluating, probe_input
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import DeviceLike, placed
-from xbottleneck.base.errors import DataError, SetupError
+from xbottleneck.base.errors import SetupError, UsageError
 from xbottleneck.base.progress import Bar, progress_bar
 from xbottleneck.base.text import quote_all
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.data.task import are_unnamed
-from xbottleneck.setup_check.labels import Labels, Order, Skill, with_own_names
-from xbottleneck.setup_check.runs import Candidate, Runs, Space, decodings
-from xbottleneck.setup_check.search import SAMPLES, Found, Search, errors_above
+from xbottleneck.setup_check.contest import (
+    FAR_BETTER,
+    LEAST_RIGHT,
+    SAID,
+    SIGNIFICANCE,
+    Contest,
+    Result,
+    is_better,
+)
+from xbottleneck.setup_check.labels import Labels, with_own_names
+from xbottleneck.setup_check.runs import Candidate, change_model
+from xbottleneck.setup_check.search import SAMPLES, Found
 
 _USUAL_PASSES = 2500
-
-# The chance of a false alarm that each test allows.
-SIGNIFICANCE = 0.01
-# By how much accuracy must be higher for one set-up to be far better than another.
-FAR_BETTER = 0.15
-# The accuracy that shows two classes to be swapped, or a head that is to be replaced to be trained.
-LEAST_RIGHT = 0.75
-_FEWEST_ROWS, _MOST_ROWS, _ROWS_FOR_A_CLASS = 64, 4000, 4
-# A decoding is searched for with the rest if it changes this share of the files; else afterwards.
-_COMMON = 0.25
-# The origins of the values that the first search leaves alone.
-_SAID = (DECLARED, STORED)
 _FLAGS = (
     "Say how it was trained, with --transform FILE.py:NAME; or with --input-size, --resize, "
-    "--mean, --std, --classes and --weights. In Python, use xb.declare."
+    "--mean, --std, --channel-order, --classes and --weights. In Python, use xb.declare."
 )
 _INSIST = "To go on regardless, pass --no-check, or check=False to xb.declare."
+_ASK_FOR_TRANSFORM_INPUT = (
+    "A checkpoint does not record whether the model was built with transform_input, and {}. Pass "
+    "--transform-input if it began from torchvision's pretrained weights, which turn that on, or "
+    "--no-transform-input if it was built without them."
+)
 
 
 def check_setup(
@@ -77,8 +74,7 @@ def check_setup(
             settled = parallel.from_first(
                 lambda: Check(backbone, names, data, passes).settle(keeps_head)
             )
-        if settled.weights is not None and (file := backbone.source.declared.checkpoint):
-            backbone.net.load_state_dict(file.others[settled.weights], strict=False)
+        change_model(backbone, settled.weights, settled.origins.transform_input)
         if settled.pipeline is not None:
             backbone.adopt(settled.pipeline)
         backbone.origins = settled.origins.updated(is_settled=True)
@@ -103,7 +99,18 @@ def check_classifier(
 
 def take_setup(classifier: FrozenClassifier, result: ClassifierHolder) -> None:
     """Run as a result of the same weights does, and take its class names if there are none."""
-    classifier.backbone.take_setup(result.backbone)
+    backbone, ours = classifier.backbone, classifier.backbone.origins
+    backbone.take_setup(result.backbone)
+    own, theirs = (
+        getattr(one.source.core, "transform_input", None) for one in (backbone, result.backbone)
+    )
+    if own != theirs:
+        if ours.of.get("transform_input") != ASSUMED:
+            raise UsageError(
+                f"audit= was made with transform_input={theirs}, but this model has {own}. "
+                "Build it the same way, or leave audit= out."
+            )
+        change_model(backbone, None, theirs)
     if are_unnamed(classifier.names):
         classifier.names = result.classes
 
@@ -138,56 +145,40 @@ class Settled(NamedTuple):
     names: list[str] | None = None
 
 
-class _Result(NamedTuple):
-    found: Found
-    order: Order
-    skill: Skill
-
-    @property
-    def beats_guessing(self) -> bool:
-        return self.skill.p_value() < SIGNIFICANCE
-
-
 class Check:
-    """It leaves the backbone as it was."""
+    """Decides whether a contest's result may be used. It leaves the backbone as it was."""
 
     def __init__(self, backbone: Backbone, names: Sequence[str], data: Data, bar: Bar) -> None:
-        self.backbone, self.origins, self.names = backbone, backbone.origins, list(names)
+        self.backbone, self.origins = backbone, backbone.origins
         self.declared, self.data = backbone.source.declared, data.read_by(backbone)
-        inputs = self.data.inputs
-        decoding = inputs.decoding if isinstance(inputs, ImageFiles) else backbone.decoding
-        self.first = Candidate(backbone.preprocessing, decoding)
-        self.runs = Runs(backbone, inputs, bar)
+        self.contest = Contest(backbone, names, self.data, bar)
+        self.first = self.contest.first
 
-    @cached_property
+    @property
     def labels(self) -> Labels:
-        backbone = self.backbone
-        x = probe_input(self.data.inputs.shape(backbone.preprocessing)).to(backbone.device)
-        with torch.no_grad(), evaluating(backbone):
-            count = max(backbone.logits(x).shape[1], 2)
-        data = with_own_names(self.data, self.names)
-        return Labels(data, self.names, count, backbone.many_labels)
+        return self.contest.labels
 
-    @cached_property
+    @property
     def rows(self) -> list[int]:
-        """Those that accuracy is measured on. An open order needs every class among them."""
-        wanted = _ROWS_FOR_A_CLASS * len(self.labels.classes) * self.labels.is_open
-        return self.labels.balanced_rows()[: min(max(wanted, _FEWEST_ROWS), _MOST_ROWS)]
+        return self.contest.rows
 
     def settle(self, keeps_head: bool) -> Settled:
         if reason := self._why_unchecked(keeps_head):
             return self._unchecked(reason, keeps_head)
         if not keeps_head:
             return self._for_new_head()
-        result = self._result(self.first, _SAID)
-        if not (result.beats_guessing and result.skill.accuracy > 1 - FAR_BETTER):
-            result = self._beside_others(result)
+        result = self.contest.best(self.first, SAID)
+        self._refuse_if_swapped(result)
+        if not result.is_good and (other := self._beside_others(result)) is not result:
+            self._refuse_if_swapped(result := other)
         if not result.beats_guessing:
             # A weak model needs more images to show what it can do.
-            self.rows = self.labels.balanced_rows()[: max(len(self.rows), SAMPLES[-1])]
-            result = self._scored(result.found)
+            self.contest.rows = self.labels.balanced_rows()[: max(len(self.rows), SAMPLES[-1])]
+            _, order, skill, _ = self.contest.scored(result.found)
+            result = result._replace(order=order, skill=skill)
         self._refuse_if_wrong(result)
-        return self._settled(result, self._rare_decoding(result))
+        self._require_transform_input(result)
+        return self._settled(result, self.contest.rare_decoding(result))
 
     def _why_unchecked(self, keeps_head: bool) -> str | None:
         if not self.declared.check:
@@ -202,131 +193,105 @@ class Check:
         return None if is_enough else "too few images or classes have labels"
 
     def _unchecked(self, reason: str, takes_names: bool = False) -> Settled:
+        if self.contest.is_transform_input_open:
+            raise SetupError(_ASK_FOR_TRANSFORM_INPUT.format(f"it cannot be found, since {reason}"))
         origins, names = self.origins.updated(check=f"Unchecked: {reason}."), None
         if takes_names and self.data.classes and self.labels.is_open:
             order = self.labels.orders[0]
             if self.declared.check and self.rows:
-                logits = self.runs.answers(self.first, self.rows).logits
+                logits = self.contest.logits(self.first)
                 order = self.labels.best_order(logits, self.rows, self.labels.orders)
             names = self.labels.names_in(order)
         return Settled(origins, self.backbone.decoding, names=names)
 
     def _for_new_head(self) -> Settled:
-        search = self._search(self.first, _SAID, None)
-        hopeful = self._scored(Found(search.lowest_loss(self.first)))
-        if not hopeful.beats_guessing or hopeful.skill.accuracy < LEAST_RIGHT:
+        def knows_classes(start: Candidate) -> bool:
+            best = self.contest.search(start, SAID, None).lowest_loss(start)
+            hopeful = self.contest.scored(Found(best))
+            return hopeful.beats_guessing and hopeful.skill.accuracy >= LEAST_RIGHT
+
+        if not any(map(knows_classes, self.contest.as_built(self.first))):
             return self._unchecked("the model's own head has not learnt these classes")
-        result = self._result(self.first, _SAID)
-        settled = self._settled(result, self._rare_decoding(result))
+        result = self.contest.best(self.first, SAID)
+        self._require_transform_input(result)
+        settled = self._settled(result, self.contest.rare_decoding(result))
         return settled._replace(names=None)
 
-    def _search(self, first: Candidate, fixed: Sequence[str], order: Order | None) -> Search:
-        """``fixed`` are the origins of the values that must stay."""
-        inputs, space = self.data.inputs, None
-        kept = [name for name in PREPROCESSING if self.origins[name] in fixed]
-        if inputs.tensor_shape is None and isinstance(first.pipeline, Preprocessing):
-            space = Space(first.pipeline, kept, [self.runs.item(first, r) for r in self.rows[:16]])
-        return Search(self.runs, self.labels, space, self._search_decodings, order)
-
-    @property
-    def _search_decodings(self) -> list[Decoding]:
-        files = len(getattr(self.data.inputs, "facts", ()))
-        return self._decodings if len(self._ambiguous_rows) >= _COMMON * files else []
-
-    @cached_property
-    def _decodings(self) -> list[Decoding]:
-        return decodings(self.data.inputs, self.first.decoding, self.declared.decoding)
-
-    @cached_property
-    def _ambiguous_rows(self) -> list[int]:
-        facts = getattr(self.data.inputs, "facts", {})
-        return [row for row in self.labels.rows() if row in facts and facts[row].is_ambiguous]
-
-    def _result(self, first: Candidate, fixed: Sequence[str]) -> _Result:
-        """A rough preprocessing shows the class order, and with that the search is made again."""
-        rough = self._scored(Found(self._search(first, fixed, None).explore(first)[0]))
-        return self._scored(self._search(first, fixed, rough.order).find(first))
-
-    def _scored(self, found: Found) -> _Result:
-        """In the likely order that fits best; or in any other, if that fits clearly better."""
-        labels, rows = self.labels, self.rows
-        logits = self.runs.answers(found.best, rows).logits
-        order = labels.best_order(logits, rows, labels.orders)
-        other = labels.any_order(logits, rows) or order
-        skill = labels.skill(logits, rows, other)
-        # Of so many orders, one is sure to fit a little.
-        if other != order and skill.accuracy - skill.chance > FAR_BETTER:
-            many = self._many_rows
-            more = self.runs.answers(found.best, many).logits
-            order = labels.best_order(more, many, labels.orders)
-            other = labels.any_order(more, many) or order
-            is_better = _is_better(
-                labels.skill(more, many, other), labels.skill(more, many, order), 0
-            )
-            order = other if is_better else order
-        return _Result(found, order, labels.skill(logits, rows, order))
-
-    @cached_property
-    def _many_rows(self) -> list[int]:
-        """Enough to tell two swapped classes from two that are confused."""
-        count = 6 * _ROWS_FOR_A_CLASS * len(self.labels.classes)
-        return self.labels.balanced_rows()[: min(max(count, _FEWEST_ROWS), _MOST_ROWS)]
-
-    def _is_sure_of_order(self, result: _Result) -> bool:
-        """Whether each half of the images gives it, by itself."""
-        labels, rows = self.labels, self._many_rows
-        if len(labels.classes) == 2 and result.skill.accuracy < LEAST_RIGHT:
-            return False
-        halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-        answers = (self.runs.answers(result.found.best, half).logits for half in halves)
-        return set(map(labels.any_order, answers, halves)) == {result.order}
-
-    def _beside_others(self, result: _Result) -> _Result:
+    def _beside_others(self, result: Result) -> Result:
         """Try the checkpoint's other weights, and the usual values for stored and declared ones."""
         file, first = self.declared.checkpoint, self.first
         for name in file.others if file else ():
             start = replace(first, weights=name)
-            if other := self._far_better(start, _SAID, result):
+            if other := self.contest.far_better(start, SAID, result):
                 if self.origins["weights"] == DECLARED:
                     self._refuse_declared(result, other, f"the weights {name}")
-                result = self._result(start, _SAID)
+                result = self.contest.best(start, SAID)
         if self.data.inputs.tensor_shape is not None:
             return result
-        start = replace(first, pipeline=self._plain(), weights=result.found.best.weights)
+        start = replace(result.found.best, pipeline=self._plain(result), decoding=first.decoding)
         origins = {self.origins[name] for name in PREPROCESSING}
-        if STORED in origins and self._far_better(start, [DECLARED], result):
-            result = self._result(start, [DECLARED])
-        if DECLARED in origins and (other := self._far_better(start, [], result)):
+        if STORED in origins and self.contest.far_better(start, [DECLARED], result):
+            result = self.contest.best(start, [DECLARED])
+        if DECLARED in origins and (other := self.contest.far_better(start, [], result)):
             self._refuse_declared(result, other, self._text(other.found.best))
         return result
 
-    def _far_better(self, start: Candidate, fixed: Sequence[str], than: _Result) -> _Result | None:
-        try:
-            other = self._scored(Found(self._search(start, fixed, None).lowest_loss(start)))
-        except DataError:  # the model takes only what its own transform makes
-            return None
-        return (
-            other
-            if other.beats_guessing and _is_better(other.skill, than.skill, FAR_BETTER)
-            else None
-        )
-
-    def _plain(self) -> Preprocessing:
+    def _plain(self, result: Result) -> Preprocessing:
+        """The first preprocessing as plain values, in the channel order that was found."""
         own = self.first.pipeline
-        if isinstance(own, Preprocessing):
-            return own
-        channels, height, width = self.data.inputs.shape(own)
-        return own.nearest or Preprocessing((channels, height, width))
+        if not isinstance(own, Preprocessing):
+            channels, height, width = self.data.inputs.shape(own)
+            own = own.nearest or Preprocessing((channels, height, width), crop_mode="squash")
+        return own.updated({"channel_order": result.found.best.channel_order or "rgb"})
 
-    def _refuse_declared(self, result: _Result, other: _Result, change: str) -> NoReturn:
+    def _refuse_declared(self, result: Result, other: Result, change: str) -> NoReturn:
         raise SetupError(
             f"As declared, the model is right on {result.skill.accuracy:.0%} of {len(self.rows)} "
             f"labelled images. It is right on {other.skill.accuracy:.0%} with {change}. Check what "
             f"you declared. {_INSIST}"
         )
 
-    def _refuse_if_wrong(self, result: _Result) -> None:
-        found, order, skill = result
+    def _refuse_if_swapped(self, result: Result) -> None:
+        """If the channel order is in doubt, or the declared one seems to be wrong."""
+        own, rival = result.found[:2]
+        if rival is not None and rival.channel_order != own.channel_order:
+            self._ask_for_channel_order(result, self.contest.scored(Found(rival)))
+        is_usual = result.order in self.labels.orders
+        is_said = self.origins["channel_order"] == DECLARED and not self.data.inputs.tensor_shape
+        if not (is_said and own.channel_order) or (result.is_good and is_usual):
+            return
+        if (found := self.contest.weighed(result, swapped := own.swapped(), 0)) == Found(own):
+            return
+        other = self.contest.scored(Found(swapped))
+        if found.best != own and is_better(other.skill, result.skill, FAR_BETTER):
+            change = f"red and blue swapped, as by --channel-order {swapped.channel_order}"
+            self._refuse_declared(result, other, change)
+        # A transform is given RGB, though its author may have read the files with OpenCV.
+        if self.declared.transform and not is_usual and other.order in self.labels.orders:
+            self._ask_for_channel_order(result, other)
+
+    def _ask_for_channel_order(self, *results: Result) -> NoReturn:
+        lines = ""
+        for found, order, skill, _ in results:
+            lines += f"  In {found.best.channel_order} order, its accuracy is {skill.accuracy:.0%}"
+            if results[0].order != results[1].order:
+                lines += f", with its outputs named {quote_all(self.labels.names_in(order), 6)}"
+            lines += ".\n"
+        raise SetupError(
+            "The model may have been trained on BGR images, as OpenCV reads them. The labels "
+            "alone cannot show that, since swapping red and blue can also rename classes or hide "
+            f"a shortcut.\n{lines}"
+            "Say which with --channel-order rgb or bgr, or with xb.declare(model, preprocessing="
+            '{"channel_order": ...}). With a transform of your own, swap the channels in it, or '
+            f"name the outputs with --classes FILE. {_INSIST}"
+        )
+
+    def _require_transform_input(self, result: Result) -> None:
+        if result.doubts_transform_input:
+            raise SetupError(_ASK_FOR_TRANSFORM_INPUT.format("the images fit both ways"))
+
+    def _refuse_if_wrong(self, result: Result) -> None:
+        found, order, skill, _ = result
         score = f"right on {skill.accuracy:.0%} of {len(self.rows)} labelled images"
         if not result.beats_guessing:
             raise SetupError(
@@ -335,7 +300,7 @@ class Check:
                 f"weights and its kind of images. {_FLAGS} {_INSIST}"
             )
         is_likely = order in self.labels.orders
-        if not (is_likely or (self.labels.is_open and self._is_sure_of_order(result))):
+        if not (is_likely or (self.labels.is_open and self.contest.is_sure_of_order(result))):
             own = "any usual one" if self.labels.is_open else "their names say"
             raise SetupError(
                 f"The model's outputs seem to be in another order than {own}. As "
@@ -352,27 +317,19 @@ class Check:
     def _text(self, candidate: Candidate) -> str:
         mode, depth = candidate.decoding.mode or "viewer", candidate.decoding.bit_depth
         decoding = f" --decoding {mode}" + f" --bit-depth {depth}" * bool(depth)
-        return candidate.flags + decoding * (len(self._search_decodings) > 1)
+        return candidate.flags + decoding * (len(self.contest.search_decodings) > 1)
 
-    def _rare_decoding(self, result: _Result) -> Candidate:
-        """On just the files that loaders read differently, which a sample may have missed."""
-        best, rows = result.found.best, self._ambiguous_rows[:_FEWEST_ROWS]
-        if not rows:
-            return best
-        others = self.runs.run([best, *(replace(best, decoding=d) for d in self._decodings)], rows)
-        logits = {one: self.runs.answers(one, rows).logits for one in others}
-        losses = {one: self.labels.losses(own, rows, result.order) for one, own in logits.items()}
-        lowest = min(others, key=lambda one: float(losses[one].mean()))
-        return lowest if errors_above(losses[best], losses[lowest]) > 2 else best
-
-    def _settled(self, result: _Result, best: Candidate) -> Settled:
+    def _settled(self, result: Result, best: Candidate) -> Settled:
         first, (_, rival, disagreement, _), labels = self.first, result.found, self.labels
         origins = {}
-        for name in PREPROCESSING:
+        # Tensors were preprocessed elsewhere, so they bear nothing out.
+        for name in PREPROCESSING if self.data.inputs.tensor_shape is None else ():
             own, other = (getattr(one.pipeline, name, None) for one in (first, best))
             is_borne_out = rival is None or getattr(rival.pipeline, name, None) == other
             if own != other or (self.origins[name] == ASSUMED and is_borne_out):
                 origins[name] = FOUND
+        if self.contest.is_transform_input_open:
+            origins["transform_input"] = FOUND
         if best.weights:
             origins["weights"] = FOUND
         if best.decoding.mode != first.decoding.mode:
@@ -393,16 +350,11 @@ class Check:
         changed = best.pipeline if best.pipeline != first.pipeline else None
         assert changed is None or isinstance(changed, Preprocessing)
         return Settled(
-            self.origins.updated(origins, weights=weights, check=check),
+            self.origins.updated(
+                origins, weights=weights, check=check, transform_input=best.transform_input
+            ),
             best.decoding if best.decoding != first.decoding else self.backbone.decoding,
             changed,
             best.weights,
             names,
         )
-
-
-def _is_better(first: Skill, second: Skill, least: float) -> bool:
-    """Whether the first is right on more of the same labels than luck explains, and by so much."""
-    gained, lost = (int((a.right & ~b.right).sum()) for a, b in ((first, second), (second, first)))
-    is_real = stats.binom.sf(gained - 1, gained + lost, 0.5) < SIGNIFICANCE
-    return bool(is_real) and first.accuracy - second.accuracy >= least

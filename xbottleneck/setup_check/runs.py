@@ -24,12 +24,18 @@ from xbottleneck.base.seeding import seeded
 from xbottleneck.data.inputs import ImageFiles, Inputs, as_tensor, stacked
 
 AXES = ("statistics", "size", "resize")
+RESIZE = ("crop_mode", "crop_pct", "interpolation")
 _SIDES = (32, 64, 96, 128, 160, 192, 224, 256, 299, 320, 384, 448, 512)
 _RARE_SIDES = (28, 48, 80, 100, 112, 144, 150, 176, 200, 240, 288, 352, 416)
 _RESIZES = (("squash", 1.0), ("center", 0.875))
 # The least share of the area that torchvision's random crop keeps, and a milder one.
 _RANDOM_CROPS = (0.08, 0.5)
 _STATISTICS = ((IMAGENET_MEAN, IMAGENET_STD), (0.5, 0.5), (0.0, 1.0))
+# ImageNet's statistics with their channels swapped too, and Caffe's form of them.
+_BGR_STATISTICS = ((IMAGENET_MEAN[::-1], IMAGENET_STD[::-1]), ((0.4076, 0.458, 0.485), 1 / 255))
+
+# A candidate's weights and transform_input.
+_Model = tuple[str | None, bool | None]
 
 _CHUNK = 16
 # Of each batch norm's channels, so many are watched.
@@ -44,15 +50,26 @@ class Candidate:
     Attributes:
         weights: The name of another set in the checkpoint, or None for those in the model.
         random_crop: For a control that mimics training on random crops, their least area.
+        transform_input: As in `Origins`.
     """
 
     pipeline: Pipeline
     decoding: Decoding
     weights: str | None = None
     random_crop: float | None = None
+    transform_input: bool | None = None
 
     def changed(self, **fields: Any) -> Self:
         return dataclasses.replace(self, pipeline=self.pipeline.updated(fields))
+
+    @property
+    def channel_order(self) -> str | None:
+        """None unless the model takes colour."""
+        return self.pipeline.channel_order if self.pipeline.input_size[0] == 3 else None
+
+    def swapped(self) -> Self:
+        """With red and blue the other way round."""
+        return dataclasses.replace(self, pipeline=self.pipeline.swapped())
 
     @property
     def flags(self) -> str:
@@ -68,6 +85,7 @@ class Candidate:
         )
         flags |= {"interpolation": plain.interpolation}
         flags |= {"mean": numbers_text(plain.mean), "std": numbers_text(plain.std)}
+        flags |= {"channel-order": "bgr"} if plain.channel_order == "bgr" else {}
         return " ".join(f"--{name} {value}" for name, value in flags.items())
 
 
@@ -77,12 +95,17 @@ class Space:
     Args:
         fixed: The fields of `Preprocessing` that may not change.
         images: A few of the data's, for their own size and statistics.
+        may_crop: False leaves out the resizes that cut off anything which ``first`` may show.
     """
 
     def __init__(
-        self, first: Preprocessing, fixed: Collection[str], images: Sequence[Image.Image]
+        self,
+        first: Preprocessing,
+        fixed: Collection[str],
+        images: Sequence[Image.Image],
+        may_crop: bool = True,
     ) -> None:
-        self._first, self._fixed = first, set(fixed)
+        self._first, self._fixed, self._may_crop = first, set(fixed), may_crop
         self._own_resize = _resize_of(first)
         channels, self._shapes = first.input_size[0], {first.input_size}
         self._shapes |= {(channels, side, side) for side in _SIDES}
@@ -90,9 +113,11 @@ class Space:
             self._shapes.add((channels, images[0].height, images[0].width))
         self._rare_shapes = {(channels, side, side) for side in _RARE_SIDES}
         plain = Preprocessing((channels, 64, 64), (0.0,), (1.0,), crop_mode="squash")
+        plain = plain.updated({"channel_order": first.channel_order})
         pixels = np.stack([plain.as_array(image) for image in images])
         own = pixels.mean((0, 1, 2)).round(3), pixels.std((0, 1, 2)).round(3).clip(0.001)
-        self._rare_statistics = (own, (0.0, 1 / 255))
+        self._rare_statistics = [own, (0.0, 1 / 255)]
+        self._rare_statistics += _BGR_STATISTICS if first.channel_order == "bgr" else ()
 
     def _values(self, axis: str, with_rare: bool) -> list[dict[str, Any]]:
         first = self._first
@@ -105,8 +130,9 @@ class Space:
             if with_rare:
                 resizes += [(*one, "bicubic") for one in _RESIZES]
                 resizes += [(mode, 1.0, "bilinear") for mode in ("center", "border")]
-            names = "crop_mode", "crop_pct", "interpolation"
-            return [dict(zip(names, one, strict=True)) for one in resizes]
+            if not self._may_crop:
+                resizes = [one for one in resizes if one[0] != "center" or one == self._own_resize]
+            return [dict(zip(RESIZE, one, strict=True)) for one in resizes]
         pairs = [(first.mean, first.std), *_STATISTICS, *self._rare_statistics * with_rare]
         return [{"mean": mean, "std": std} for mean, std in pairs]
 
@@ -154,7 +180,7 @@ class Space:
         """Whoever sets other statistics than the library's has left its way of resizing too."""
         own, first = cast(Preprocessing, candidate.pipeline), self._first
         is_common = _resize_of(own) in [(*one, "bilinear") for one in _RESIZES]
-        is_free = self._fixed.isdisjoint({"crop_mode", "crop_pct", "interpolation"})
+        is_free = self._fixed.isdisjoint(RESIZE)
         if is_free and not is_common and (own.mean, own.std) != (first.mean, first.std):
             return False
         return all(
@@ -197,11 +223,14 @@ class Runs:
     """``passes`` counts the inputs that went through the model."""
 
     def __init__(self, backbone: Backbone, inputs: Inputs, bar: Bar) -> None:
-        self._backbones: dict[str | None, Backbone] = {None: backbone}
+        self._own = backbone
+        self._backbones: dict[_Model, Backbone] = {
+            (None, backbone.origins.transform_input): backbone
+        }
         self.inputs, self._bar, self.passes = inputs, bar, 0
         self._answers: dict[tuple[Candidate, int], Answer] = {}
         # Many candidates make the same pixels: a square image is cropped to just what it was.
-        self._by_content: dict[tuple[str | None, bytes], Answer] = {}
+        self._by_content: dict[tuple[_Model, bytes], Answer] = {}
         self._failed: set[Candidate] = set()
         self._items: dict[tuple[Decoding, int], Image.Image] = {}
         self._room = _PIXELS_KEPT
@@ -240,28 +269,35 @@ class Runs:
         each = [self._answers[candidate, row] for row in rows]
         return Answer(*map(torch.stack, zip(*each, strict=True)))
 
-    def backbone(self, weights: str | None) -> Backbone:
-        if weights not in self._backbones:
-            other = self._backbones[weights] = copy_of(self._backbones[None])
-            file = other.source.declared.checkpoint
-            assert file is not None and weights is not None
-            other.net.load_state_dict(file.others[weights], strict=False)
-        return self._backbones[weights]
+    def _backbone(self, model: _Model) -> Backbone:
+        if model not in self._backbones:
+            self._backbones[model] = copy_of(self._own)
+            change_model(self._backbones[model], *model)
+        return self._backbones[model]
 
     def _run(self, candidate: Candidate, rows: list[int], items: list[Any]) -> None:
         if area := candidate.random_crop:
             items = [_randomly_cropped(*pair, area) for pair in zip(items, rows, strict=True)]
         x = stacked([as_tensor(item, candidate.pipeline) for item in items])
-        keys = [(candidate.weights, _digest(one)) for one in x]
+        model = candidate.weights, candidate.transform_input
+        keys = [(model, _digest(one)) for one in x]
         new = [at for at, key in enumerate(keys) if key not in self._by_content]
-        size = batch_size(x.shape[1:], self.backbone(None).device)
+        size = batch_size(x.shape[1:], self._own.device)
         for part in (new[start : start + size] for start in range(0, len(new), size)):
-            found = _answers(self.backbone(candidate.weights), x[part])
+            found = _answers(self._backbone(model), x[part])
             self._by_content |= {keys[at]: one for at, one in zip(part, found, strict=True)}
             self.passes += len(part)
             self._bar.advance(len(part))
         for row, key in zip(rows, keys, strict=True):
             self._answers[candidate, row] = self._by_content[key]
+
+
+def change_model(backbone: Backbone, weights: str | None, transform_input: bool | None) -> None:
+    """Apply those fields of a `Candidate`, in place."""
+    if weights is not None and (file := backbone.source.declared.checkpoint):
+        backbone.net.load_state_dict(file.others[weights], strict=False)
+    if transform_input is not None:
+        backbone.source.core.transform_input = transform_input
 
 
 def _randomly_cropped(image: Image.Image, seed: int, least_area: float) -> Image.Image:

@@ -23,6 +23,8 @@ SAMPLES = (32, 96, 256)
 # How much higher a loss must be to rule a candidate out: in standard errors, as a ratio, and in
 # nats. On new images, the true set-up's loss can be a fifth above the lowest.
 CLEARLY, _LOSS_RATIO, _LEAST_GAP = 3.0, 1.5, 0.02
+# So many standard errors show which of just two candidates has the lower loss.
+LIKELY = 2.0
 # The share of decisions in which set-ups may differ, and still count as the same.
 MOST_DISAGREEMENT = 0.01
 # Up to this share, the library's own set-up stands beside a rival, as a usual one does beside a
@@ -137,6 +139,23 @@ class Search:
         """A quick look, at the usual values alone."""
         return self._descend(first, self._loss, tries_rare=False)
 
+    def challenger(self, first: Candidate, own: Candidate) -> Candidate:
+        """The same, to set against ``own``.
+
+        A smaller input can blur a shortcut away, so it is passed over if it lies clearly further
+        from batch norm's statistics than ``own`` does.
+        """
+
+        def is_smaller(one: Candidate) -> bool:
+            return math.prod(one.pipeline.input_size) < math.prod(own.pipeline.input_size)
+
+        best = self.lowest_loss(first)
+        if not (is_smaller(best) and self._moments(own).shape[1]):
+            return best
+        if best in self._by_batch_norm([own, best], SAMPLES[1]):
+            return best
+        return min((one for one in self._tried if not is_smaller(one)), key=self._loss, default=own)
+
     def explore(self, first: Candidate) -> tuple[Candidate, bool]:
         """The best on a small sample, and whether batch norm is what says so."""
         self._try([first])
@@ -183,6 +202,38 @@ class Search:
 
         return [best, *(one for one in others if not is_worse(one))]
 
+    def remembered(self, pair: list[Candidate], count: int = SAMPLES[-1]) -> Candidate | None:
+        """The one of two that batch norm shows the model to have been trained with, if it does."""
+        if not self._moments(pair[0], count).shape[1]:
+            return None
+        best, *others = self._by_batch_norm(pair, count)
+        is_shown = not others and _is_remembered(self._moments(best, count))
+        return best if is_shown and best in self._by_loss(pair, count) else None
+
+    def with_best_statistics(self, start: Candidate) -> Candidate:
+        """Of the usual ones, by their loss."""
+        assert self._space is not None
+        return min(self._try(self._space.along("statistics", start, False)), key=self._loss)
+
+    def weigh(self, own: Candidate, other: Candidate) -> Found:
+        """``own`` stays unless batch norm vouches for the other. A lower loss only raises a doubt.
+
+        Swapping the channels can undo a shortcut by colour, which lowers the loss too.
+        """
+        for count in SAMPLES:
+            if best := self.remembered([own, other], count):
+                return Found(best)
+            lead = errors_above(self._losses(own, count), self._losses(other, count))
+            gap = self.disagreement(own, other, count)
+            if lead < -LIKELY or (count > SAMPLES[0] and gap <= MOST_DISAGREEMENT):
+                return Found(own)
+        return Found(own, other, gap, is_tie=True) if lead > LIKELY else Found(own)
+
+    def disagreement(self, one: Candidate, other: Candidate, count: int = SAMPLES[-1]) -> float:
+        """The share of the decisions in which two differ."""
+        answers = (self._runs.answers(each, self._rows[:count]).logits for each in (one, other))
+        return float(torch.ne(*map(self._labels.decisions, answers)).float().mean())
+
     def find(self, first: Candidate) -> Found:
         best, has_memory = self.explore(first)
         if len(self._tried) == 1:  # all was declared
@@ -228,20 +279,14 @@ class Search:
         best = likely[0]
         if len(left) == 1:
             return Found(best)
-        answers = {one: self._runs.answers(one, self._rows[:count]).logits for one in left}
-        decisions = {one: self._labels.decisions(logits) for one, logits in answers.items()}
-
-        def gap(one: Candidate, other: Candidate) -> float:
-            return float((decisions[one] != decisions[other]).float().mean())
-
         # With the same decisions, a lower loss is only more confidence, as from zooming in.
         if first in likely and (
             has_memory
-            or gap(first, best) <= MOST_DISAGREEMENT
+            or self.disagreement(first, best) <= MOST_DISAGREEMENT
             or errors_above(self._losses(first, count), self._losses(best, count)) < 1
         ):
             best = first
-        gaps = {one: gap(one, best) for one in left}
+        gaps = {one: self.disagreement(one, best) for one in left}
         for rivals in (likely, left):
             if gaps[rival := max(rivals, key=gaps.__getitem__)] > MOST_DISAGREEMENT:
                 is_bearable = gaps[rival] <= MOST_DOUBT and (best == first or rivals is not likely)

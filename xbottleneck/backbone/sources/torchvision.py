@@ -1,7 +1,7 @@
 """torchvision's classifiers. They keep no record of their name, so it is found by their layers."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 from typing import Any
 
@@ -17,6 +17,8 @@ from xbottleneck.base.text import quote
 _HEADS = ("fc", "heads", "head", "classifier")
 _IMAGENET_CLASSES = 1000
 _NEAREST = 4
+# The architectures that can rescale their own input, with each auxiliary head's last layer.
+AUXILIARY_LAYERS = {"googlenet": ("aux1.fc2", "aux2.fc2"), "inception_v3": ("AuxLogits.fc",)}
 
 
 class TorchvisionSource(Source):
@@ -33,7 +35,12 @@ class TorchvisionSource(Source):
     def build(architecture: str, arguments: dict[str, Any]) -> nn.Module:
         if architecture not in models.list_models(models):
             raise ValueError(f"torchvision has no classifier {quote(architecture)}")
-        return models.get_model(architecture, weights=None, num_classes=arguments["num_classes"])
+        count = arguments["num_classes"]
+        if "auxiliary" in arguments:
+            return inception(
+                architecture, count, arguments["auxiliary"], arguments["transform_input"]
+            )
+        return models.get_model(architecture, weights=None, num_classes=count)
 
     def _head(self) -> nn.Module:
         return next(self.core._modules[name] for name in _HEADS if name in self.core._modules)
@@ -76,7 +83,41 @@ class TorchvisionSource(Source):
         )
 
     def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        yield self._architecture, {"num_classes": self.core_class_count()}
+        name = self._architecture
+        arguments: dict[str, Any] = {"num_classes": self.core_class_count()}
+        if name in AUXILIARY_LAYERS:
+            arguments["auxiliary"] = auxiliary_outputs(name, self.core.state_dict())
+            arguments["transform_input"] = bool(self.core.transform_input)
+        yield name, arguments
+
+
+def auxiliary_outputs(name: str, weights: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    """For each auxiliary head that these weights hold, its last layer's number of outputs."""
+    return {
+        layer: len(weight)
+        for layer in AUXILIARY_LAYERS[name]
+        for key, weight in weights.items()
+        if f".{key}".endswith(f".{layer}.weight")
+    }
+
+
+def inception(
+    name: str, num_classes: int, auxiliary: Mapping[str, int], transform_input: bool
+) -> nn.Module:
+    """Inception v3 or GoogLeNet, with just the heads that `auxiliary_outputs` gave.
+
+    Fine-tuning often replaces only the main head, so theirs may have other numbers of outputs.
+    """
+    options = {"aux_logits": bool(auxiliary), "transform_input": bool(transform_input)}
+    net = models.get_model(name, num_classes=num_classes, init_weights=False, **options)
+    for layer in AUXILIARY_LAYERS[name]:
+        head, last = layer.split(".")
+        if layer in auxiliary:
+            width = net.get_submodule(layer).in_features
+            setattr(net.get_submodule(head), last, nn.Linear(width, auxiliary[layer]))
+        else:
+            setattr(net, head, None)
+    return net
 
 
 def _body_shapes(net: nn.Module) -> list[tuple[int, ...]]:
