@@ -177,7 +177,7 @@ class Transform:
             return None
         mean, std = (torch.tensor(values)[:, None, None] for values in self.colours[:2])
         return (x.float().cpu() * std + mean)[
-            np.argsort(self.colours.sources, stable=True).tolist()
+            np.argsort(self.colours.sources, kind="stable").tolist()
         ]
 
     @cached_property

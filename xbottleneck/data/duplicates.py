@@ -31,7 +31,7 @@ def near_duplicates(signatures: Sequence[bytes]) -> np.ndarray:
     table, which = np.unique(every, axis=0, return_inverse=True)
     # Copies are equally bright, so in that order each is compared only with its neighbours.
     means = table[:, _HASH_BYTES:].mean(1)
-    order = means.argsort(stable=True)
+    order = means.argsort(kind="stable")
     table, means, links = table[order], means[order], []
 
     def signs(start: int, end: int) -> np.ndarray:
