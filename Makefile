@@ -4,19 +4,23 @@ BIN := $(VENV)/bin
 CLEAN := $(VENV)/clean
 PLUGINS := intcem posthoc quantus rise search
 PLUGIN_PATH := plugins/intcem:plugins/posthoc:plugins/quantus:plugins/rise:plugins/search
+SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 SOURCES := pyproject.toml $(shell find xbottleneck plugins -type f -not -path '*/__pycache__/*')
 
-.PHONY: demo install test test-library test-plugins lint docs
+.PHONY: demo install test test-library test-numpy-1 test-plugins lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/xbottleneck demo
 
 install: $(VENV)/.installed-dev $(VENV)/oracle/.installed $(CLEAN)/.installed
 
-test: install lint docs test-library test-plugins
+test: install lint docs test-library test-numpy-1 test-plugins
 
 test-library: $(VENV)/.installed-dev $(VENV)/oracle/.installed
 	XBOTTLENECK_ORACLE=$(VENV)/oracle/bin/python OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+test-numpy-1: $(VENV)/oracle/.installed
+	OMP_NUM_THREADS=1 $(VENV)/oracle/bin/python -m pytest tests/under_numpy_1.py
 
 test-plugins: $(CLEAN)/.installed
 	OMP_NUM_THREADS=1 $(CLEAN)/bin/pytest -n 2 --dist loadfile plugins
@@ -43,9 +47,11 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	touch $@ $(VENV)/.installed
 
 # The tests' peer for k-medoids cannot be imported beside numpy 2, so it has an environment of its own.
-$(VENV)/oracle/.installed: | $(BIN)/pip
-	$(PYTHON) -m venv $(VENV)/oracle
-	$(VENV)/oracle/bin/pip install "numpy<2" "scikit-learn==1.5.*" "scikit-learn-extra==0.3.0" setuptools
+# That falls back on the main one's packages, so pip adds only what numpy 1 needs, and not torch.
+$(VENV)/oracle/.installed: $(VENV)/.installed-dev Makefile
+	$(PYTHON) -m venv --clear $(VENV)/oracle
+	$(BIN)/python -c "$(SITE)" > "$$($(VENV)/oracle/bin/python -c "$(SITE)")/main.pth"
+	$(VENV)/oracle/bin/pip install --quiet --no-warn-conflicts -e ".[kmedoids]"
 	touch $@
 
 # Only the built wheel, the plugins and what they declare. It builds from a copy, to leave no litter.
