@@ -3,7 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from torch import nn
 from torch.testing import assert_close
+from torchvision import transforms
 
 import xbottleneck as xb
 from xbottleneck.data.alignment import align
@@ -60,3 +63,30 @@ def test_alignment_is_by_name_not_position():
     assert aligned.labels.tolist() == [2, 1, -1]
     expected = [[0.25, 0.75, 0, 0, 1, NAN], [NAN, NAN, 1, 0, 0, NAN], [1, 0, 1, 0, 0, NAN]]
     assert_close(aligned.concept_values, torch.tensor(expected), equal_nan=True)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_bytes_get_the_models_own_transform(axes):
+    images = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)
+    steps = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2))
+    model = xb.wrap_classifier(net, input_size=8, preprocessing=steps)
+    data = xb.load_tensors(images.transpose(axes), np.arange(12, dtype=np.uint8)[:, None] % 2)
+    ours = torch.stack([x for x, _, _ in data.dataset(model, "all")])
+    assert_close(ours, torch.stack([steps(Image.fromarray(image)) for image in images]))
+
+
+def test_grey_bytes_are_pictures_and_unclear_ones_are_refused():
+    grey = np.arange(3 * 8 * 6, dtype=np.uint8).reshape(3, 8, 6)
+    for given in (grey, grey[:, None], grey[..., None]):
+        assert np.array_equal(xb.load_tensors(given).inputs[1], grey[1])
+    for shape in ((2, 3, 8, 3), (2, 8, 8, 5)):
+        with pytest.raises(xb.DataError, match="which axis has the channels"):
+            xb.load_tensors(np.zeros(shape, np.uint8))
+
+
+def test_a_slip_in_a_label_is_no_class():
+    inputs, labels = np.zeros((11, 2)), ["circle", "square"] * 5 + ["cirlce"]
+    with pytest.raises(xb.DataError, match='row 10: it is "cirlce". Did you mean "circle"'):
+        xb.load_tensors(inputs, labels)
+    assert xb.load_tensors(inputs, labels, classes=["circle", "square", "cirlce"]).labels[10] == 2

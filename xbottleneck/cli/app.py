@@ -1,6 +1,7 @@
 """The command's entry point, which turns a user's mistake into one message; and its upkeep."""
 
 import io
+import re
 import sys
 import warnings
 from dataclasses import asdict
@@ -27,6 +28,11 @@ _FLAGS = {
     "concepts=.": "--concept NAME",
     "concepts={": "--concept NAME=VALUE,VALUE",
     "classes=": "--classes FILE",
+    "classes=[": "--class-list FILE",
+    "attribute=": "--attribute",
+    "value=": "--value",
+    "zeros=": "--zeros",
+    "mask_values=": "--mask-values",
     "input_size=": "--input-size",
     "points=": "--points FILE",
     "bit_depth=": "--bit-depth",
@@ -130,7 +136,9 @@ def _root(
 
 def _with_flags(message: object) -> str:
     """The library's messages name Python keywords; say which options those are here."""
-    flags = [flag for keyword, flag in _FLAGS.items() if f" {keyword}" in str(message)]
+    longest_first = "|".join(map(re.escape, sorted(_FLAGS, key=len, reverse=True)))
+    named = re.findall(f" ({longest_first})", str(message))
+    flags = [flag for keyword, flag in _FLAGS.items() if keyword in named]
     return f"{message} (As an option: {' or '.join(flags)}.)" if flags else str(message)
 
 

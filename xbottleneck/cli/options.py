@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -98,6 +99,15 @@ class Tables:
         bool | None,
         typer.Option("--many-labels/--one-label", help="An image can have several labels."),
     ] = None
+    class_list: Annotated[
+        Path | None, typer.Option(help="A file with the data's classes, one on each line.")
+    ] = None
+    attribute: Annotated[
+        str | None, typer.Option(help="In a long table, the column that names each concept.")
+    ] = None
+    value: Annotated[
+        str | None, typer.Option(help='In a long table, the column of answers; "" for none.')
+    ] = None
     group: Annotated[
         str | None,
         typer.Option(help='A column, such as the patient, to keep in one split; "" for none.'),
@@ -110,9 +120,16 @@ class Tables:
         list[str] | None,
         typer.Option(help="What -1 means: no, yes, unknown or value. Or COLUMN=MEANING."),
     ] = None
+    zeros: Annotated[
+        str | None,
+        typer.Option(help="The class of a row with 0 in every class's column, or unknown."),
+    ] = None
     unknown: Annotated[
         list[str] | None,
         typer.Option(help="A word that means unknown, in place of NA, ? and the like; repeat it."),
+    ] = None
+    mask_values: Annotated[
+        str | None, typer.Option(help="The values that mark the object in a mask, as 1,3 or 1-20.")
     ] = None
     decoding: Annotated[
         str | None,
@@ -141,10 +158,15 @@ class Tables:
             "image": self.image,
             "label": label,
             "many_labels": self.many_labels,
+            "classes": lines(self.class_list),
+            "attribute": self.attribute,
+            "value": self.value,
+            "zeros": self.zeros,
             "group": self.group,
             "blank": _meanings("--blank", self.blank),
             "minus_one": _meanings("--minus-one", self.minus_one),
             "unknown": self.unknown or None,
+            "mask_values": _mask_values(self.mask_values),
             "decoding": self.decoding,
             "bit_depth": self.bit_depth,
         }
@@ -170,6 +192,15 @@ def _meanings(flag: str, texts: list[str] | None) -> str | dict[str, str] | None
     if not all("=" in text for text in texts):
         raise UsageError(f"Give {flag} once for all columns, or as COLUMN=MEANING for each.")
     return dict(text.rpartition("=")[::2] for text in texts)
+
+
+def _mask_values(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    ranges = [re.fullmatch(r" *(\d{1,5})(?:-(\d{1,5}))? *", part) for part in text.split(",")]
+    if not all(ranges):
+        raise UsageError(f"--mask-values takes whole numbers, as 1,3 or 1-20; got {quote(text)}.")
+    return [n for one in ranges if one for n in range(int(one[1]), int(one[2] or one[1]) + 1)]
 
 
 def concept_columns(texts: list[str] | None) -> list[Any] | None:

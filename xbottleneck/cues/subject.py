@@ -21,7 +21,7 @@ from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import filled, smoothed
-from xbottleneck.data.masks import mask_files, object_mask
+from xbottleneck.data.masks import MaskFiles, mask_files, object_mask
 
 SubjectLike: TypeAlias = str | os.PathLike[str] | Tensor | np.ndarray | list[Any] | None
 # From some rows and their B×C×H×W images to B×1×h×w masks.
@@ -122,7 +122,7 @@ def given_masks(
     It also gives how many of the rows have none. For those, and for an empty one, the middle
     stands in: a swap would otherwise replace the whole image.
     """
-    files: dict[int, Path] = {}
+    files: dict[int, MaskFiles] = {}
     if isinstance(subject, str) and subject == "boxes":
         if data.boxes is None:
             raise UsageError('subject is "boxes", but the data has none. Pass the boxes instead.')

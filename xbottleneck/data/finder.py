@@ -16,7 +16,9 @@ from xbottleneck.data.splits import split_named
 _IMAGE_FOLDER = re.compile(r"images?|imgs?|scans?")
 _MASK_FOLDER = re.compile(r"(.+ )?(masks?|segmentations?|segs?|ground ?truths?|gt)|labels")
 _ALIAS = re.compile(r"image [0-9a-f]{12}")
-MASK_ENDING = re.compile(r"[ _-](mask|seg|segmentation)([ _-]\d+)?$", re.IGNORECASE)
+MASK_ENDING = re.compile(
+    r"[ _-](?P<word>mask|seg|segmentation)(?P<number>[ _-]?(\d+|\(\d+\)))?$", re.IGNORECASE
+)
 
 
 def _parts(text: str) -> tuple[str, ...]:

@@ -104,7 +104,7 @@ def list_images(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     """An open image; whatever goes wrong with it becomes a `DataError` that names it."""
     try:
         with Image.open(path) as image:
@@ -131,7 +131,7 @@ def open_image(
         least_side: A JPEG may be decoded at a reduced size, with no side below this.
     """
     if not isinstance(source, Image.Image):
-        with _opened(Path(source).expanduser()) as image:
+        with opened(Path(source).expanduser()) as image:
             if least_side is not None:
                 image.draft(None, (least_side, least_side))
             return _decoded(image, decoding)
@@ -212,14 +212,14 @@ def _orientation(image: Image.Image) -> int:
 
 def image_size(path: Path, decoding: Decoding = OPEN) -> tuple[int, int]:
     """The size of what `open_image` gives, without decoding it."""
-    with _opened(path) as image:
+    with opened(path) as image:
         is_turned = decoding.mode != "pillow" and _orientation(image) > 4
         return (image.height, image.width) if is_turned else image.size
 
 
 def unturned(path: Path, x: float, y: float) -> tuple[float, float]:
     """Where a point of the upright image lies in the pixels as they are stored."""
-    with _opened(path) as image:
+    with opened(path) as image:
         orientation, (width, height) = _orientation(image), image.size
     x, y = (y, x) if orientation > 4 else (x, y)
     x = width - x if orientation in (2, 3, 7, 8) else x
@@ -248,13 +248,13 @@ def _facts(image: Image.Image) -> FileFacts:
 
 
 def file_facts(path: Path) -> FileFacts:
-    with _opened(path) as image:
+    with opened(path) as image:
         return _facts(image)
 
 
 def file_properties(path: Path) -> tuple[int, int, str, float]:
     """Its width and height; its format and colour mode; and a JPEG's mean quantization step."""
-    with _opened(path) as image:
+    with opened(path) as image:
         steps = getattr(image, "quantization", {}).get(0, [0])
         return image.width, image.height, f"{image.format} {image.mode}", float(np.mean(steps))
 
@@ -278,7 +278,7 @@ class Checked(NamedTuple):
 
 def _inspect(path: Path) -> tuple[bytes, FileFacts, bytes] | DataError:
     try:
-        with _opened(path) as image:
+        with opened(path) as image:
             # A reduced decode still reads all of a JPEG, several times faster.
             image.draft(None, (SIGNATURE_SIDE, SIGNATURE_SIDE))
             facts, decoded = _facts(image), _decoded(image, OPEN)

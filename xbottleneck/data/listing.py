@@ -1,7 +1,7 @@
 """Which image has which labels, from folders or from a table, before any image is opened."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from xbottleneck.base.errors import DataError, warn
-from xbottleneck.base.text import key, quote, quote_all, suggest
+from xbottleneck.base.text import key, natural_order, quote, quote_all, suggest
 from xbottleneck.data.dataset import Clicks
 from xbottleneck.data.finder import ImageFinder, has_image_suffix
 from xbottleneck.data.images import SUFFIXES, describe_unread
 from xbottleneck.data.schema import Concepts, ConceptsLike
-from xbottleneck.data.tables import values
+from xbottleneck.data.tables import long, values
+from xbottleneck.data.tables.labels import Labels, holds_vectors, read_classes, read_label_columns
 from xbottleneck.data.tables.roles import (
     Roles,
     assign_roles,
@@ -22,8 +23,9 @@ from xbottleneck.data.tables.roles import (
     names_the_class,
     read_splits,
 )
-from xbottleneck.data.tables.table import Column, Table
-from xbottleneck.data.tables.values import Labels, Meanings, read_classes, read_label_columns
+from xbottleneck.data.tables.table import Column, Table, holds_lists
+from xbottleneck.data.tables.values import Meanings
+from xbottleneck.data.task import UNKNOWN_CLASS
 
 
 @dataclass
@@ -89,6 +91,8 @@ class Columns:
     """What the user said of a table, in the arguments of `load_images`.
 
     Attributes:
+        classes: The class names, if they are known.
+        value: A long table's column of answers; "" if it has none.
         is_sparse: Few cells may be filled, as in corrections, so one value alone is no bad sign.
     """
 
@@ -98,7 +102,26 @@ class Columns:
     concepts: ConceptsLike | None = None
     group: str | None = None
     meanings: Meanings = field(default_factory=Meanings)
+    classes: Sequence[str] = ()
+    attribute: str | None = None
+    value: str | None = None
     is_sparse: bool = False
+
+
+def widened(finder: ImageFinder, table: Table, said: Columns) -> tuple[Table, Columns]:
+    """A long table with a column for each attribute or label, and the roles of those columns."""
+    if not (said.attribute or said.value):
+        return long.pivoted(table) if said.value is None else table, said
+    named = [table.column(name) for name in (said.attribute, said.value) if name]
+    taken = [c for c in named if not isinstance(said.label, str) or c is not table.find(said.label)]
+    roles = assign_roles(table, finder, said.image, said.label, taken)
+    if not roles.images:
+        raise DataError(f"{table.name} needs a column of images. Name it with image=.")
+    label = roles.labels[0] if len(roles.labels) == 1 else None
+    table, labels = long.pivoted_as_told(table, roles.images[0], label, said.attribute, said.value)
+    if labels is None:
+        return table, said
+    return table, dataclasses.replace(said, label=sorted(labels, key=natural_order))
 
 
 def from_table(finder: ImageFinder, table: Table, said: Columns) -> Listing:
@@ -114,6 +137,9 @@ def from_table(finder: ImageFinder, table: Table, said: Columns) -> Listing:
     reasons = dict.fromkeys(roles.free, "it was not asked for")
     if wanted is None:
         wanted, reasons = values.likely_columns(roles.free, said.meanings, not roles.images)
+    if roles.images and said.value is None:
+        _ask_if_long(table, roles, said, wanted)
+    if said.concepts is None:
         _report_left_out(table, reasons)
     read = values.read_concepts(table, wanted, said.meanings, not said.is_sparse)
     if roles.images:
@@ -136,6 +162,14 @@ def from_table(finder: ImageFinder, table: Table, said: Columns) -> Listing:
     described |= dict.fromkeys(roles.twins, "the class again")
     listing.roles = {column.name: described.get(column, "split") for column in table.columns}
     return listing
+
+
+def _ask_if_long(table: Table, roles: Roles, said: Columns, concepts: Collection[Column]) -> None:
+    image, label = roles.images[0], roles.labels[0] if len(roles.labels) == 1 else None
+    if said.many_labels and label and not (label.is_yes_no or holds_lists(label)):
+        long.ask_about_presence(table, image, label, roles.free)
+    if said.concepts is None:
+        long.ask_about_attributes(table, image, concepts, roles.free)
 
 
 def _report_left_out(table: Table, reasons: dict[Column, str]) -> None:
@@ -174,13 +208,14 @@ def _origins(table: Table, columns: list[tuple[str, Column]]) -> dict[tuple[str,
 def _labels(finder: ImageFinder, table: Table, roles: Roles, said: Columns) -> Labels:
     if said.many_labels and not roles.labels:
         raise DataError(f"{table.name} needs one or more columns of labels. Name them with label=.")
-    if said.many_labels or len(roles.labels) > 1:
-        many, ask = bool(said.many_labels), not said.is_sparse
-        return read_label_columns(table, roles.labels, said.meanings, many, ask)
     if not roles.labels:
         return Labels([None] * len(table))
-    folders = {key(name) for name in finder.classes_of(finder.files) if name}
-    return read_classes(table, roles, said.meanings, said.many_labels, folders)
+    real = {key(name) for name in (*finder.classes_of(finder.files), *said.classes) if name}
+    is_one_hot = said.many_labels is False and holds_vectors(roles.labels[0])
+    if said.many_labels or len(roles.labels) > 1 or is_one_hot:
+        many, ask = bool(said.many_labels), not said.is_sparse
+        return read_label_columns(table, roles.labels, said.meanings, many, ask, said.classes, real)
+    return read_classes(table, roles, said.meanings, said.many_labels, real)
 
 
 def _per_image(
@@ -258,6 +293,27 @@ def _per_class(
     index = [-1 if name is None else rows[key(name)] for name in listing.labels]
     listing.values, listing.is_per_class = np.vstack([slots, unknown])[index], True
     return listing
+
+
+def with_classes(listing: Listing, classes: Sequence[str]) -> Listing:
+    """The same labels, among the classes that the user listed and in their order."""
+    names = {key(name): name for name in classes}
+    matrix, own = listing.label_matrix, listing.label_names
+    for name in own if matrix is not None else dict.fromkeys(filter(None, listing.labels)):
+        if key(name) not in names:
+            raise DataError(
+                f"{listing.origins.get(('', key(name)), 'The data')} has the class {quote(name)}, "
+                f"which is not among {quote_all(classes)}.{suggest(name, classes)} Correct it, or "
+                "list it in classes=[...]."
+            )
+    if matrix is not None:
+        position = {key(name): at for at, name in enumerate(own)}
+        padded = np.pad(matrix, ((0, 0), (0, 1)), constant_values=UNKNOWN_CLASS)
+        matrix = padded[:, [position.get(name, -1) for name in names]]
+    labels = [label and names[key(label)] for label in listing.labels]
+    return dataclasses.replace(
+        listing, labels=labels, label_names=list(classes), label_matrix=matrix
+    )
 
 
 def merge_repeats(listing: Listing, table: Table) -> Listing:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,26 @@ from xbottleneck.data.dataset import Data, Points, lay_under, rows_by_split
 from xbottleneck.data.duplicates import near_duplicates
 from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.images import check_images
-from xbottleneck.data.inputs import ImageFiles
-from xbottleneck.data.listing import Columns, Listing, from_folders, from_table, merge_repeats
+from xbottleneck.data.listing import (
+    Columns,
+    Listing,
+    from_folders,
+    from_table,
+    merge_repeats,
+    widened,
+    with_classes,
+)
+from xbottleneck.data.masks import FolderImages, checked_values
 from xbottleneck.data.relabelling import corrected, from_own_table
 from xbottleneck.data.schema import ConceptsLike, SlotLayout
 from xbottleneck.data.splits import joined_groups, kept_together, split_named, stratified
 from xbottleneck.data.tables.corrections import read_corrections, read_points
 from xbottleneck.data.tables.formats import read_text
-from xbottleneck.data.tables.reading import TableLike, pivoted, read_tables
+from xbottleneck.data.tables.reading import TableLike, read_tables
 from xbottleneck.data.tables.roles import LABEL_NAMES, OTHER_LABEL_NAMES, names_a_case, one_to_one
 from xbottleneck.data.tables.table import Table
 from xbottleneck.data.tables.values import Meaning, Meanings
-from xbottleneck.data.task import index_labels, task_of
+from xbottleneck.data.task import ClassesLike, class_names, index_labels, task_of
 
 _ROBOFLOW = "_classes.csv"
 # Each file, and the column of images by which it is known.
@@ -74,7 +82,10 @@ def _with_label_columns(table: Table, said: Columns) -> Columns:
     rows = zip(*(column.cells for column in columns), strict=True)
     is_many = any(sum(as_truth(cell) == 1 for cell in row) > 1 for row in rows)
     many_labels = is_many if said.many_labels is None else said.many_labels
-    return dataclasses.replace(said, label=[c.name for c in columns], many_labels=many_labels)
+    # It writes a row of zeros for an image that has not been labelled.
+    meanings = dataclasses.replace(said.meanings, zeros=said.meanings.zeros or "unknown")
+    names = [column.name for column in columns]
+    return dataclasses.replace(said, label=names, many_labels=many_labels, meanings=meanings)
 
 
 def load_images(
@@ -84,13 +95,18 @@ def load_images(
     image: str | None = None,
     label: str | Sequence[str] | None = None,
     many_labels: bool | None = None,
+    classes: ClassesLike | None = None,
     concepts: ConceptsLike | None = None,
+    attribute: str | None = None,
+    value: str | None = None,
     group: str | None = None,
     blank: Meaning = None,
     minus_one: Meaning = None,
+    zeros: str | None = None,
     unknown: Collection[str] | None = None,
     points: TableLike | None = None,
     corrections: TableLike | Sequence[TableLike] | None = None,
+    mask_values: int | Iterable[int] | None = None,
     decoding: str | None = None,
     bit_depth: int | None = None,
     seed: int = 0,
@@ -109,17 +125,25 @@ def load_images(
         label: The column of classes, likewise; or a list of 0/1 columns, one for each class.
         many_labels: An image can have several labels. ``label`` is then a list of 0/1 columns, or
             one column with cells such as ``Mass|Nodule``.
+        classes: The class names, in the order that they are to have. No other is then allowed.
         concepts: The concept columns, as a list of names, a dict of name to allowed values (None
             for binary), or ``model.concepts``. By default, every column that looks like one.
+        attribute: In a long table, the column that names each row's concept.
+        value: In a long table, the column of answers: the concept's value, or whether the row's
+            label is present. ``""`` if there is none.
         group: A column, such as the patient. Rows with one value of it stay in one split. By
             default, columns named like a patient's or a lesion's id; ``""`` for none.
         blank: What an empty cell of a yes/no column means: ``"no"`` or ``"unknown"``; or a dict of
             those by column.
         minus_one: What -1 means: ``"no"``, ``"yes"``, ``"unknown"`` or ``"value"``; or such a dict.
+        zeros: With a 0/1 column for each class, the class of a row that has only zeros; or
+            ``"unknown"``.
         unknown: The words that mean unknown, in place of NA, ? and the like.
         points: A table of ``image``, ``place``, ``x`` and ``y``, in the original image's pixels.
         corrections: A table from the report or the labelling page, or a list of them, to lay over
             these labels.
+        mask_values: Which values mark the object in these images' masks, where a call is given a
+            folder of masks. It is needed for masks that have more than an object and a background.
         decoding: ``"viewer"`` turns images by their EXIF tag and lays transparency on white;
             ``"pillow"`` ignores both, as ``ImageFolder`` does. By default, as the model needs.
         bit_depth: How many bits of 16-bit files are in use, such as 12. By default the model's, or
@@ -135,7 +159,9 @@ def load_images(
     if not root.is_dir():
         state = "is a file" if root.exists() else "does not exist"
         raise DataError(f"{folder} {state}. Give the folder that holds the images.")
-    said = Columns(image, label, many_labels, concepts, group, Meanings(blank, minus_one))
+    listed = [] if classes is None else class_names(classes)
+    meanings = Meanings(blank, minus_one, zeros)
+    said = Columns(image, label, many_labels, concepts, group, meanings, listed, attribute, value)
     stated = Decoding(decoding, bit_depth)
     listing, is_ours = _listing(root, table, said, unknown)
     paths = listing.paths
@@ -146,6 +172,7 @@ def load_images(
             f"{count} missing or broken. Mend or remove each file or row:"
             f"{itemize(listing.missing)}{itemize(broken)}"
         )
+    listing = with_classes(listing, listed) if listed else listing
     identities: Sequence[Hashable] = digests or paths
     groups, copies = (
         _groups(listing, identities, group),
@@ -161,17 +188,19 @@ def load_images(
         # After the split, so that a corrected class moves no test image into training.
         tables: Any = corrections if isinstance(corrections, list | tuple) else [corrections]
         listing = corrected(listing, root, tables)
-    classes, labels = _indexed(listing)
+    names, labels = _indexed(listing)
     values, model_labels = torch.from_numpy(listing.values), None
     if listing.model_values is not None and listing.control_values is not None:
         guesses = map(torch.from_numpy, (listing.model_values, listing.control_values))
         values, model_labels = lay_under(values, *guesses)
+    inputs = FolderImages(paths, digests, facts, stated, root, copies)
+    inputs.mask_values = checked_values(mask_values)
     data = Data(
-        inputs=ImageFiles(paths, digests, facts, stated, root, copies),
+        inputs=inputs,
         labels=labels,
         concept_values=values,
         concepts=listing.concepts,
-        classes=classes,
+        classes=names,
         splits=rows_by_split(splits),
         origins=listing.origins,
         task=task_of(listing.label_matrix is not None),
@@ -197,12 +226,12 @@ def _listing(
         finder = ImageFinder(root, read.folders)
     elif exported := read_exported(finder, said, unknown):
         read, said = exported
-    elif dataclasses.replace(said, many_labels=said.many_labels or None) != Columns():
+    elif dataclasses.replace(said, many_labels=said.many_labels or None, classes=()) != Columns():
         raise UsageError("image=, label=, concepts= and the like describe a table. Give one.")
     else:
         return from_folders(finder), False
     own = read_corrections(read)
-    read = own.table if own else pivoted(read)
+    read, said = (own.table, said) if own else widened(finder, read, said)
     listing = from_own_table(finder, own, said) if own else from_table(finder, read, said)
     return (listing if listing.missing else merge_repeats(listing, read)), own is not None
 

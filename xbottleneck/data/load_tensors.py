@@ -1,5 +1,6 @@
 """Data sets over tensors in memory."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch import Tensor
 from xbottleneck.base.errors import DataError, check_seed, first_line
 from xbottleneck.base.text import key, quote, quote_all, shape_text, suggest
 from xbottleneck.data.dataset import Data, rows_by_split
-from xbottleneck.data.inputs import Tensors
+from xbottleneck.data.inputs import ImageArrays, Inputs, Tensors
 from xbottleneck.data.interventions import find_impossible
 from xbottleneck.data.schema import Concepts, ConceptsLike
 from xbottleneck.data.splits import require_split, stratified
+from xbottleneck.data.tables.table import find_slip
 from xbottleneck.data.task import (
     UNKNOWN_CLASS,
     ClassesLike,
@@ -39,7 +41,8 @@ def load_tensors(
     """A data set over tensors or arrays in memory.
 
     Args:
-        inputs: N inputs, already preprocessed.
+        inputs: N inputs, already preprocessed. Or N images of type uint8, which get the model's
+            preprocessing: N×H×W, or with 1 or 3 channels, first or last.
         labels: N class indices (-1 or NaN for unknown), or N class names (None for unknown).
             Or N×C with a column for each label: 1 if present, 0 if not, -1 or NaN if unknown.
         concepts: N×k values from 0 to 1, with NaN for unknown.
@@ -67,7 +70,23 @@ def load_tensors(
     else:
         splits = _given_splits(split, len(x))
     task = ManyLabels() if indices.ndim == 2 else Task()
-    return Data(Tensors(x), indices, values, schema, names, rows_by_split(splits), task=task)
+    return Data(_inputs(x), indices, values, schema, names, rows_by_split(splits), task=task)
+
+
+def _inputs(x: Tensor) -> Inputs:
+    """Bytes in the shape of images are pictures, as they are in a data set."""
+    if x.dtype != torch.uint8 or x.ndim not in (3, 4):
+        return Tensors(x)
+    if x.ndim == 3:
+        return ImageArrays(x.cpu().numpy())
+    layouts = [one for one in (x, x.permute(0, 2, 3, 1)) if one.shape[3] in (1, 3)]
+    if len(layouts) != 1:
+        raise DataError(
+            f"inputs holds uint8 of {shape_text(x.shape)}, and it is not clear which axis has the "
+            "channels: an image has 1 or 3, first or last. Select those; or preprocess the inputs "
+            "yourself, and pass floating-point tensors of N×C×H×W."
+        )
+    return ImageArrays(layouts[0].squeeze(3).cpu().numpy())
 
 
 def _tensor(name: str, given: Any) -> Tensor:
@@ -166,6 +185,12 @@ def _label_columns(
 
 def _named_labels(labels: list[str | None], names: list[str] | None) -> tuple[list[str], Tensor]:
     if names is None:
+        if slip := find_slip(Counter(filter(None, labels))):
+            raise DataError(
+                f"labels, row {labels.index(slip[0])}: it is {quote(slip[0])}. Did you mean "
+                f"{quote(slip[1])}? Correct it; or, if both are real, list the classes with "
+                "classes=[...]."
+            )
         return index_labels(labels)
     position = {key(name): index for index, name in enumerate(names)}
     for row, label in enumerate(labels):

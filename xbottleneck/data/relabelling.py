@@ -55,7 +55,7 @@ def corrected(listing: Listing, root: Path, tables: Sequence[TableLike]) -> List
     matrix = None if listing.label_matrix is None else listing.label_matrix.copy()
     for row, path in enumerate(listing.paths):
         rows[path].append(row)
-    classes = {key(name) for name in labels if name is not None}
+    classes = {key(name) for name in (*labels, *listing.label_names) if name is not None}
     for given in read:
         table, found = _read(listing, root, given)
         clicks |= found.clicks
@@ -117,7 +117,8 @@ def _read(listing: Listing, root: Path, table: Table) -> tuple[Table, Listing]:
     elif (label := next((n for n in table.names if key(n) in LABEL_NAMES), None)) is None:
         raise DataError(f'{table.name} needs a column "label", with the class of each image.')
     finder = ImageFinder(root, table.folders)
-    said = Columns(None, label, many, listing.concepts, is_sparse=True)
+    classes = [name for name in dict.fromkeys(listing.labels) if name]
+    said = Columns(None, label, many, listing.concepts, classes=classes, is_sparse=True)
     found = from_own_table(finder, own, said) if own else from_table(finder, table, said)
     if found.label_matrix is not None:
         position = {key(name): at for at, name in enumerate(names)}

@@ -63,7 +63,17 @@ class Labels:
         self.values, self.classes = data.labels, list(data.classes)
         if self.values.ndim == 2 and len(self.classes) == 1 and not many_labels:
             self.values, self.classes = self.values[:, 0], [f"no {self.classes[0]}", *self.classes]
+        # A table with a 0/1 column for each class may have some that no image has.
+        columns = [name for name, role in data.roles.items() if role == "class"]
+        unused = [name for name in columns if name not in self.classes] * (len(columns) > 1)
+        is_for_all = are_unnamed(names) and len(self.classes) + len(unused) == count
+        self.classes += unused * is_for_all
         self.orders, self.is_open = _likely_orders(self.classes, names, count)
+        if self.is_open and len(columns) > 1 and set(columns) <= set(self.classes):
+            in_table = list(dict.fromkeys([*columns, *self.classes]))
+            by_column = tuple(map(in_table.index, self.classes))
+            orders = [by_column, *self.orders] if unused else [*self.orders, by_column]
+            self.orders = list(dict.fromkeys(orders))
         if self.values.ndim == 2 and not many_labels:
             self.orders = []
         if self.orders:

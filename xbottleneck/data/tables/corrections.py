@@ -180,7 +180,7 @@ def _require_one_spelling(table: Table, place: Column) -> None:
         usual = first.setdefault(key(text).strip(".,;:!?*'\" "), text)
         if key(usual) != key(text):
             raise DataError(f"{table.cell(place, text)}. Did you mean {quote(usual)}?")
-    if slip := find_slip(place):
+    if slip := find_slip(place.known):
         raise DataError(f"{table.cell(place, slip[0])}. Did you mean {quote(slip[1])}?")
 
 

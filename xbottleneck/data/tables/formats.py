@@ -51,6 +51,12 @@ def read_file(path: Path) -> list[Row] | pd.DataFrame:
     content = _content(path)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise DataError(f"{path} is an old .xls or a locked workbook. Save it as .xlsx or CSV.")
+    if re.match(rb"\x80[\x02-\x05]", content) or path.suffix in (".pkl", ".pickle"):
+        raise DataError(
+            f"{path} is a pickle, which is never opened here, since opening one can run any code. "
+            "If you trust it, pass pandas.DataFrame(pandas.read_pickle(path)) as the table, or "
+            "save that as CSV."
+        )
     is_parquet = content.startswith(b"PAR1") and b"\0" in content
     if not (is_parquet or content.startswith(b"PK\x03\x04")):
         text = _decode(content, path)

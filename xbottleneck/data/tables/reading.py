@@ -14,8 +14,8 @@ import pandas as pd
 from xbottleneck.base.errors import DataError, UsageError, warn
 from xbottleneck.base.text import key, quote, quote_all, repeated, tidy
 from xbottleneck.data.splits import SPLITS, require_split
-from xbottleneck.data.tables import roles
 from xbottleneck.data.tables.formats import Row, check_cells, read_file
+from xbottleneck.data.tables.nested import flattened, texts_of
 from xbottleneck.data.tables.roles import is_usual_heading
 from xbottleneck.data.tables.table import ABSENT, Column, Table
 
@@ -32,6 +32,7 @@ def read_tables(
     table = (
         _joined(given, folder) if isinstance(given, Mapping) else _read(given, "the table", folder)
     )
+    table = flattened(table)
     if unknown is None:
         return table
     words = frozenset(map(str, [unknown] if isinstance(unknown, str) else unknown))
@@ -91,15 +92,9 @@ def _from_frame(frame: pd.DataFrame, name: str) -> tuple[list[str], list[Row]]:
         if title not in header and (title or not pd.api.types.is_integer_dtype(index)):
             header.append(str(title or ""))
             series.append(index.to_series())
-    columns = [map(_text, one.astype(object).where(one.notna(), "").tolist()) for one in series]
+    columns = map(texts_of, series)
     rows = enumerate(map(list, zip(*columns, strict=True)), start=1)
     return header, [row for row in rows if _filled(row[1])]
-
-
-def _text(cell: object) -> str:
-    """A list is written as it would be in a CSV file; a bar alone is an empty one."""
-    is_list = isinstance(cell, list | tuple | set | np.ndarray)
-    return ("|".join(map(str, cell)) or "|") if is_list else str(cell)  # type: ignore[call-overload]
 
 
 def _filled(cells: Sequence[str]) -> bool:
@@ -170,42 +165,3 @@ def _table(header: list[str], body: list[Row], name: str) -> Table:
             'rows, join them into one, as in "wing::red"; if there is none, add it.'
         )
     return Table(columns, [(name, number) for number, _ in body])
-
-
-def pivoted(table: Table) -> Table:
-    """Any other table is returned as it is. A pair that has no row becomes an empty cell."""
-    name, value = (
-        next((column for column in table.columns if pattern.fullmatch(column.words)), None)
-        for pattern in (roles.ATTRIBUTE, roles.VALUE)
-    )
-    rest = [column for column in table.columns if column not in (name, value)]
-    keys = [c for c in rest if c.named and not roles.ABOUT_ANSWER.fullmatch(c.words)] or rest
-    if name is None or value is None or not keys:
-        return table
-    frame = pd.DataFrame({c.name: c.codes for c in keys}).assign(**{"": table.splits})
-    owner = frame.groupby(list(frame), sort=False, dropna=False).ngroup()
-    if owner.is_unique:
-        return table
-    if (name.ids < 0).any():
-        raise DataError(f"{table.cell(name, name.cells[name.ids.argmin()])}; name the attribute.")
-    # A second answer to one question gets a second row, as another annotator's would.
-    turn = owner.groupby([owner, name.ids]).cumcount()
-    rows = owner.groupby([owner, turn], sort=False).ngroup().to_numpy()
-    firsts = np.unique(rows, return_index=True)[1]
-    check_cells(table.name, len(firsts), name.ids.max() + 1)
-    columns = [
-        replace(Column.of(c.name, np.array(c.cells, object)[firsts]), unknown=c.unknown)
-        for c in keys
-    ]
-    answers, unanswered = np.array(value.cells, object), np.where(turn[firsts], ABSENT, "")
-    for own in pd.Series(rows).groupby(name.ids).indices.values():
-        cells = unanswered.astype(object)
-        cells[rows[own]] = answers[own]
-        places = {
-            t: table.where(row)
-            for t, row in dict(zip(answers[own][::-1], own[::-1], strict=True)).items()
-        }
-        column = Column.of(tidy(name.cells[own[0]]), cells)
-        columns.append(replace(column, unknown=value.unknown, places=places))
-    splits = None if table.splits is None else table.splits[firsts]
-    return Table(columns, [table.places[row] for row in firsts], splits, table.folders)

@@ -10,7 +10,8 @@ from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.text import key, quote, quote_all
 from xbottleneck.data.finder import ImageFinder, has_image_suffix
 from xbottleneck.data.splits import SPLITS, require_split, split_named
-from xbottleneck.data.tables.table import Column, Table
+from xbottleneck.data.tables.nested import Numbers
+from xbottleneck.data.tables.table import Column, Table, holds_lists
 
 IMAGE_WORDS = frozenset(
     {"image", "img", "file", "filename", "path", "filepath", "photo", "picture"}
@@ -23,6 +24,8 @@ CLASS_WORDS = frozenset({"label", "class", "target", "category", "species", "dia
 # The two columns of a long table, and those that are about one of its answers.
 ATTRIBUTE = re.compile(r"(attribute|attr|concept|variable|feature|property|question)( name| id)?")
 VALUE = re.compile(r"(attribute |concept )?value|answer|(is )?present")
+# What else a long table's answers are called. Such a column can have other meanings too.
+SCORE = re.compile(rf"{VALUE.pattern}|conf(idence)?|score|rating|prob(ability)?")
 ABOUT_ANSWER = re.compile(r"(certainty|confidence|time|timestamp|row)( id)?|id|index")
 ANNOTATOR = re.compile(r"(annotator|rater|reader|labell?er|worker|observer|expert)( ?id| name)?")
 
@@ -37,6 +40,7 @@ _GEOMETRY = re.compile(
     r"|(.+ )?(w|h|width|height)"
     r"|(.+ )?(b?box|(pixel)?spacing|resolution|mpp|thickness)( .+)?"
 )
+_BOX = re.compile(r"(.+ )?([xy] ?(min|center|centre|1)|min ?[xy]|cx|x|left)|(.+ )?b?box( .+)?")
 
 _SAMPLE = 200
 
@@ -65,6 +69,11 @@ def names_subjects(column: Column) -> bool:
 def names_a_case(name: str) -> bool:
     """Whether a column of ids is that of a patient, a lesion or the like."""
     return bool(re.search(_SUBJECT, key(name)))
+
+
+def is_box(column: Column) -> bool:
+    """Whether its name is that of a box, or of one of its sides or corners."""
+    return bool(_BOX.fullmatch(column.words))
 
 
 def why_bookkeeping(column: Column) -> str | None:
@@ -207,6 +216,11 @@ def _is_twin(column: Column, label: Column, per_image: bool) -> bool:
     """As a concept, the class under another name would hand the model its answer."""
     count = label.ids.max() + 1
     if column.ids.max() + 1 != count or not count or not one_to_one(label.ids, column.ids):
+        return False
+    # Each class has its own attributes, whatever their column is called.
+    if (numbers := Numbers.of(column)) is not None:
+        return numbers.is_one_hot and names_the_class(column, label)
+    if holds_lists(column) and not holds_lists(label) and "," not in "".join(column.known):
         return False
     if names_the_class(column, label):
         return True

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -140,17 +140,23 @@ class Table:
         return f"{place}: column {quote(column.name)} has {quote(text)}"
 
 
-def find_slip(column: Column) -> tuple[str, str] | None:
-    """A rare text that is one keystroke from a common one, and the common one."""
+def find_slip(texts: Mapping[str, int], real: Collection[str] = ()) -> tuple[str, str] | None:
+    """A rare text that is one keystroke from a common one, and the common one.
+
+    Args:
+        texts: How often each stands.
+        real: The keys of those that are known to be meant.
+    """
     counts: Counter[str] = Counter()
-    for text, count in column.known.items():
+    for text, count in texts.items():
         counts[key(text)] += count
-    rare = [word for word, count in counts.items() if count <= max(2, counts.total() / 500)]
+    most = max(2, counts.total() / 500)
+    rare = [word for word, count in counts.items() if count <= most and word not in real]
     common = counts.most_common(50)
     for word in rare[:1000]:
         for usual, count in common:
             if count >= 4 * counts[word] and _is_slip(word, usual):
-                written = {key(text): text for text in column.known}
+                written = {key(text): text for text in texts}
                 return written[word], written[usual]
     return None
 
@@ -196,6 +202,14 @@ def holds_lists(column: Column) -> bool:
 
 def item_names(column: Column) -> list[str]:
     return list(spellings(Counter(x for items in _items(column).values() for x in items)).values())
+
+
+def item_counts(column: Column) -> Counter[str]:
+    """In how many rows each thing is listed."""
+    counts: Counter[str] = Counter()
+    for text, items in _items(column).items():
+        counts.update(dict.fromkeys(items, column.known[text]))
+    return counts
 
 
 def are_numbers(names: list[str]) -> bool:

@@ -1,17 +1,18 @@
-"""What a column's cells say: concepts and labels, and what an empty cell and -1 mean."""
+"""What a column's cells say: concepts, and what an empty cell and -1 mean."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from xbottleneck.base.errors import DataError, UsageError, check_choice, warn
-from xbottleneck.base.text import as_number, as_truth, key, natural_order, quote, quote_all, tidy
+from xbottleneck.base.text import as_number, as_truth, key, quote, quote_all
 from xbottleneck.data.schema import NO_YES, Concept, Concepts, ConceptsLike, check_slot_count
 from xbottleneck.data.tables import table
-from xbottleneck.data.tables.roles import Roles, why_bookkeeping
+from xbottleneck.data.tables.nested import Numbers, holds_objects, refuse_objects
+from xbottleneck.data.tables.roles import why_bookkeeping
 from xbottleneck.data.tables.table import (
     ABSENT,
     Column,
@@ -22,7 +23,7 @@ from xbottleneck.data.tables.table import (
     item_names,
     one_slip_apart,
 )
-from xbottleneck.data.task import UNKNOWN_CLASS, class_names, spellings
+from xbottleneck.data.task import spellings
 
 Meaning: TypeAlias = str | Mapping[str, str] | None
 
@@ -31,6 +32,7 @@ _CHOICES = {"blank": ("no", "unknown"), "minus_one": ("no", "yes", "unknown", "v
 
 _MOST_GUESSED_VALUES = 50
 _MOST_GRADES = 12
+_MOST_FRACTIONAL_GRADES = 6
 _MOST_NAMED_VALUES = 1000
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{2,4}")
 _SPREADSHEET_ERROR = re.compile(r"#(div/0!|ref!|value!|name\?|num!|null!)")
@@ -41,10 +43,16 @@ Wanted = dict[Column, list[Concept]]
 
 @dataclass(frozen=True)
 class Meanings:
-    """Each is one meaning for all columns, a dict of them by column, or None if nothing is said."""
+    """What the user said that some cells mean. None stands where nothing is said.
+
+    Attributes:
+        blank, minus_one: One meaning for all columns, or a dict of them by column.
+        zeros: The class of a row that has 0 in the column of every class, or "unknown".
+    """
 
     blank: Meaning = None
     minus_one: Meaning = None
+    zeros: str | None = None
 
     def check(self, table: Table) -> None:
         for name, choices in _CHOICES.items():
@@ -191,7 +199,12 @@ def likely_columns(
     reasons: dict[Column, str] = {}
     for column in free:
         is_marked = meanings.is_ticks(column) or _lists_words(column, _MOST_GUESSED_VALUES)
-        if column.named and is_marked:
+        if holds_objects(column):
+            reason: str | None = "it holds JSON that is not one object in each cell"
+        elif column.named and (numbers := Numbers.of(column)) is not None:
+            other = None if numbers.is_binary else "it holds lists of numbers other than 0 and 1"
+            reason = why_bookkeeping(column) or other
+        elif column.named and is_marked:
             reason = why_bookkeeping(column)
         else:
             reason = _why_not_concept(column, per_class)
@@ -294,9 +307,15 @@ def _has_minus_one(concept: Concept) -> bool:
 def _unlisted(
     table: Table, column: Column, given: list[Concept], meanings: Meanings
 ) -> list[tuple[Column, Concept | None]]:
-    """The column itself; or, if its cells are lists, a yes/no column for each thing in them."""
+    """The column itself; or, if its cells are lists, a column for each of their items."""
     if given and key(given[0].name) == key(column.name):
         return [(column, concept) for concept in given]
+    refuse_objects(table, column)
+    if (numbers := Numbers.of(column)) is not None:
+        parts = replace(table, columns=numbers.columns(table))
+        if given:
+            return [(parts.column(concept.name), concept) for concept in given]
+        return [(one, Concept(one.name)) for one in parts.columns]
     if given:
         items = [concept.name.rpartition("::")[2] for concept in given]
         return list(zip(item_columns(column, items), given, strict=True))
@@ -323,7 +342,15 @@ def _guess(table: Table, column: Column, as_values: bool) -> Concept:
             f"concept needs from 2 to {_MOST_NAMED_VALUES:,}. Leave it out, or list its values: "
             f"concepts={{{quote(column.name)}: [...]}}."
         )
-    if slip := find_slip(column):
+    if holds_measurements(column):
+        raise DataError(
+            f"{table.name}: column {quote(column.name)} holds continuous measurements, or means of "
+            f"grades: it has {len(values):,} different numbers outside 0 to 1. Round or bin them, "
+            "or scale them to a soft label from 0 to 1. Or list the grades, as in "
+            f"concepts={{{quote(column.name)}: [1, 2, 3, 4, 5]}}; a mean is then shared between "
+            "the two grades next to it."
+        )
+    if slip := find_slip(column.known):
         raise DataError(
             f"{table.cell(column, slip[0])}. Did you mean {quote(slip[1])}? If both are real, "
             f"list the values: concepts={{{quote(column.name)}: [...], ...}} in xb.load_images."
@@ -337,11 +364,35 @@ def _guess(table: Table, column: Column, as_values: bool) -> Concept:
     return Concept(column.name, tuple(values.values()))
 
 
+def holds_measurements(column: Column) -> bool:
+    """Whether its numbers lie on a scale. A few, such as 0, 0.5, 1 and 2, are grades."""
+    numbers = {as_number(text) or 0.0 for text in column.known} if column.is_numeric else set()
+    seldom_repeats = len(numbers) > column.known.total() / 2
+    if all(number.is_integer() for number in numbers):
+        return seldom_repeats and len(numbers) > _MOST_GRADES
+    return seldom_repeats or len(numbers) > _MOST_FRACTIONAL_GRADES
+
+
+def _between_grades(column: Column, concept: Concept) -> dict[str, list[float]]:
+    """Each mean of grades as a soft label: 2.25 is three quarters 2 and one quarter 3."""
+    grades = [as_number(value) for value in concept.values or ()]
+    if not grades or None in grades or not column.is_numeric:
+        return {}
+    scale = np.array(grades, dtype=float)
+    means = {text: as_number(text) or 0.0 for text in column.known}
+    weights = {text: (1 - abs(scale - mean)).clip(0) for text, mean in means.items() if mean % 1}
+    # A stray fraction among whole grades is more likely a mistake than a mean.
+    is_usual = sum(column.known[text] for text in weights) > column.known.total() / 10
+    if not is_usual or (scale % 1).any():
+        return {}
+    return {text: own.tolist() for text, own in weights.items() if np.isclose(own.sum(), 1)}
+
+
 def _encode(table: Table, column: Column, concept: Concept) -> np.ndarray:
     """The column as rows of slot values, NaN where unknown."""
-    encoded = []
+    encoded, means = [], _between_grades(column, concept)
     for text in column.texts:
-        slots = concept.encode(text)
+        slots = concept.encode(text) or means.get(text)
         if slots is None and text in column.known:
             choices = concept.explain_choices(text)
             if concept.is_yes_no and (usual := _usual_words(column)):
@@ -355,84 +406,3 @@ def _usual_words(column: Column) -> tuple[str, ...] | None:
     """How this column spells no and yes, if it has both."""
     words = {as_truth(text): text for text, _ in reversed(column.known.most_common())}
     return (words[0], words[1]) if 0 in words and 1 in words else None
-
-
-@dataclass
-class Labels:
-    """As in `Listing`."""
-
-    cells: list[str | None]
-    names: list[str] = field(default_factory=list)
-    matrix: np.ndarray | None = None
-
-
-def read_classes(
-    table: Table, roles: Roles, meanings: Meanings, many: bool | None, folders: Collection[str]
-) -> Labels:
-    """From one column of classes. A word that names a folder is a class, even "Na" or "-1"."""
-    column = roles.labels[0]
-    are_folders = all(key(text) in folders for text in column.known)
-    if many is None and not are_folders and holds_lists(column):
-        example = max(column.known, key=len)
-        raise DataError(
-            f"{table.cell(column, example)}, which could be several labels, or one class's name. "
-            "Say which with many_labels=True or many_labels=False."
-        )
-    if not are_folders:
-        meanings.ask_about_minus_one(table, [column])
-    # An image that has no class yet must not become a "no" because the concepts' blanks do.
-    is_named = isinstance(meanings.blank, Mapping) and meanings.of_blank(column) == "no"
-    column = meanings.applied(column, yes_no=is_named)
-    if slip := find_slip(column):
-        warn(f"{table.cell(column, slip[0])}, which is a class of its own. Is it {quote(slip[1])}?")
-    texts = [tidy(t) if t in column.known or key(t) in folders else None for t in column.texts]
-    labels = Labels([texts[code] for code in column.codes])
-    words = next((c for c in roles.twins if not (c.is_numeric or c.is_yes_no)), None)
-    if words is None or not column.is_numeric:
-        return labels
-    # The numbers keep their order, which a model trained on them has too.
-    both = np.flatnonzero((column.ids >= 0) & (words.ids >= 0))
-    firsts = both[np.unique(column.ids[both], return_index=True)[1]]
-    named = {key(column.cells[row]): tidy(words.cells[row]) for row in firsts}
-    if len(named) <= column.ids.max():
-        return labels
-    renamed = [text and named.get(key(text), text) for text in texts]
-    order = [named[number] for number in sorted(named, key=natural_order)]
-    return Labels([renamed[code] for code in column.codes], order)
-
-
-def read_label_columns(
-    table: Table, columns: list[Column], meanings: Meanings, many: bool, ask: bool
-) -> Labels:
-    """From a 0/1 column for each label, or from one column that lists them."""
-    names = [column.name for column in columns]
-    if len(columns) == 1 and not (columns[0].is_yes_no or meanings.is_ticks(columns[0])):
-        names = item_names(columns[0])
-        columns = item_columns(columns[0], class_names(names))
-    elif many:
-        meanings.ask_about_blanks(table, columns if ask else [])
-        meanings.ask_about_minus_one(table, columns)
-    blocks = [_presence(table, meanings.applied(column)) for column in columns]
-    if not blocks:
-        raise DataError(f"{table.name} lists no label for any image.")
-    matrix = np.stack(blocks, axis=1)
-    if many:
-        return Labels([None] * len(table), class_names(names), matrix)
-    counts = (matrix == 1).sum(1)
-    if len(several := np.flatnonzero(counts > 1)):
-        both = [name for name, cell in zip(names, matrix[several[0]], strict=True) if cell == 1]
-        raise DataError(
-            f"{table.where(int(several[0]))} has the classes {quote_all(both)}. Keep one; or, if "
-            "an image can have several labels, pass many_labels=True."
-        )
-    return Labels(
-        [names[at] if n else None for at, n in zip(matrix.argmax(1), counts, strict=True)]
-    )
-
-
-def _presence(table: Table, column: Column) -> np.ndarray:
-    for text in column.known:
-        if as_truth(text) not in (0, 1):
-            raise DataError(f"{table.cell(column, text)}; a column for one label takes 0 or 1.")
-    truths = [as_truth(text) if text in column.known else UNKNOWN_CLASS for text in column.texts]
-    return np.array(truths, dtype=np.int64)[column.codes]

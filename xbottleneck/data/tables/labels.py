@@ -1,0 +1,176 @@
+"""Classes and labels, from one column or from a column for each."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from xbottleneck.base.errors import DataError
+from xbottleneck.base.text import as_truth, key, natural_order, quote, quote_all, tidy
+from xbottleneck.data.tables.nested import Numbers, refuse_objects
+from xbottleneck.data.tables.roles import Roles
+from xbottleneck.data.tables.table import (
+    Column,
+    Table,
+    find_slip,
+    holds_lists,
+    item_columns,
+    item_counts,
+    item_names,
+)
+from xbottleneck.data.tables.values import Meanings, holds_measurements
+from xbottleneck.data.task import UNKNOWN_CLASS, class_names
+
+_LIST_THEM = "list the classes with classes=[...]"
+
+
+@dataclass
+class Labels:
+    """As in `Listing`."""
+
+    cells: list[str | None]
+    names: list[str] = field(default_factory=list)
+    matrix: np.ndarray | None = None
+
+
+def read_classes(
+    table: Table, roles: Roles, meanings: Meanings, many: bool | None, real: Collection[str]
+) -> Labels:
+    """From one column of classes.
+
+    Args:
+        real: The keys of the class folders and of the listed classes. Each is a class, even "Na",
+            "-1" or a rare one that looks like a slip.
+    """
+    column = roles.labels[0]
+    refuse_objects(table, column)
+    are_real = all(key(text) in real for text in column.known)
+    if many is None and not are_real and (holds_lists(column) or Numbers.of(column)):
+        example = max(column.known, key=len)
+        raise DataError(
+            f"{table.cell(column, example)}, which could be several labels, or one class's name. "
+            "Say which with many_labels=True or many_labels=False."
+        )
+    if not are_real:
+        meanings.ask_about_minus_one(table, [column])
+        _refuse_measurements(table, column)
+    # An image that has no class yet must not become a "no" because the concepts' blanks do.
+    is_named = isinstance(meanings.blank, Mapping) and meanings.of_blank(column) == "no"
+    column = meanings.applied(column, yes_no=is_named)
+    if slip := find_slip(column.known, real):
+        raise DataError(
+            f"{table.cell(column, slip[0])}. Did you mean {quote(slip[1])}? Correct it; or, if "
+            f"both are real, {_LIST_THEM}."
+        )
+    texts = [tidy(t) if t in column.known or key(t) in real else None for t in column.texts]
+    labels = Labels([texts[code] for code in column.codes])
+    words = next(
+        (c for c in roles.twins if not (c.is_numeric or c.is_yes_no or Numbers.of(c))), None
+    )
+    if words is None or not column.is_numeric:
+        return labels
+    # The numbers keep their order, which a model trained on them has too.
+    both = np.flatnonzero((column.ids >= 0) & (words.ids >= 0))
+    firsts = both[np.unique(column.ids[both], return_index=True)[1]]
+    named = {key(column.cells[row]): tidy(words.cells[row]) for row in firsts}
+    if len(named) <= column.ids.max():
+        return labels
+    renamed = [text and named.get(key(text), text) for text in texts]
+    order = [named[number] for number in sorted(named, key=natural_order)]
+    return Labels([renamed[code] for code in column.codes], order)
+
+
+def _refuse_measurements(table: Table, column: Column) -> None:
+    # Whole numbers may well be the ids of classes that have few images each.
+    fractions = [text for text in column.known if not key(text).lstrip("+-").isdigit()]
+    if fractions and holds_measurements(column):
+        raise DataError(
+            f"{table.cell(column, fractions[0])}, so it seems to hold continuous measurements, or "
+            "means of grades. Round or bin them into classes; or, if each is a class, "
+            f"{_LIST_THEM}."
+        )
+
+
+def holds_vectors(column: Column) -> bool:
+    """Whether each cell has a position for each class."""
+    return (numbers := Numbers.of(column)) is not None and numbers.is_vector
+
+
+def _column_for_each(
+    table: Table, column: Column, listed: Sequence[str], real: Collection[str]
+) -> tuple[list[str], list[Column]]:
+    """The labels that a column's cells list, or the positions of its vectors."""
+    refuse_objects(table, column)
+    numbers = Numbers.of(column)
+    if numbers is not None and (numbers.is_vector or not numbers.are_ids):
+        columns = numbers.columns(table)
+        if listed and len(listed) != len(columns):
+            raise DataError(
+                f"{table.name}: column {quote(column.name)} holds vectors of {len(columns):,} "
+                f"numbers, but classes=[...] names {len(listed):,}."
+            )
+        return list(listed) or class_names(len(columns)), columns
+    if slip := find_slip(item_counts(column), real):
+        cell = next(text for text in column.known if slip[0] in text)
+        raise DataError(
+            f"{table.cell(column, cell)}. Did you mean {quote(slip[1])} for {quote(slip[0])}? "
+            f"Correct it; or, if both are real, {_LIST_THEM}."
+        )
+    names = class_names(item_names(column))
+    return names, item_columns(column, names)
+
+
+def read_label_columns(
+    table: Table,
+    columns: list[Column],
+    meanings: Meanings,
+    many: bool,
+    ask: bool,
+    listed: Sequence[str],
+    real: Collection[str],
+) -> Labels:
+    """From a 0/1 column for each label, or from one column of lists or vectors.
+
+    Args:
+        listed: The classes, if the user listed them.
+        real: As for `read_classes`.
+    """
+    names, is_listing = [column.name for column in columns], False
+    if len(columns) == 1 and not (columns[0].is_yes_no or meanings.is_ticks(columns[0])):
+        is_listing = not holds_vectors(columns[0])
+        names, columns = _column_for_each(table, columns[0], listed, real)
+    if many and not is_listing:
+        meanings.ask_about_blanks(table, columns if ask else [])
+        meanings.ask_about_minus_one(table, columns)
+    blocks = [_presence(table, meanings.applied(column)) for column in columns]
+    if not blocks:
+        raise DataError(f"{table.name} lists no label for any image.")
+    matrix = np.stack(blocks, axis=1)
+    if many:
+        return Labels([None] * len(table), class_names(names), matrix)
+    counts = (matrix == 1).sum(1)
+    if len(several := np.flatnonzero(counts > 1)):
+        both = [name for name, cell in zip(names, matrix[several[0]], strict=True) if cell == 1]
+        raise DataError(
+            f"{table.where(int(several[0]))} has the classes {quote_all(both)}. Keep one; or, if "
+            "an image can have several labels, pass many_labels=True."
+        )
+    cells = [names[at] if n else None for at, n in zip(matrix.argmax(1), counts, strict=True)]
+    zeros = np.flatnonzero((matrix == 0).all(1))
+    if len(zeros) and meanings.zeros is None:
+        raise DataError(
+            f"{table.where(int(zeros[0]))} is one of {len(zeros):,} rows with no 1 in "
+            f"{quote_all(names)}. They could be of a further class, or have no label. Name that "
+            'class, as in zeros="other"; or pass zeros="unknown".'
+        )
+    for row in zeros if meanings.zeros != "unknown" else ():
+        cells[row] = meanings.zeros
+    return Labels(cells)
+
+
+def _presence(table: Table, column: Column) -> np.ndarray:
+    for text in column.known:
+        if as_truth(text) not in (0, 1):
+            raise DataError(f"{table.cell(column, text)}; a column for one label takes 0 or 1.")
+    truths = [as_truth(text) if text in column.known else UNKNOWN_CLASS for text in column.texts]
+    return np.array(truths, dtype=np.int64)[column.codes]
