@@ -105,13 +105,65 @@ def test_remapped_labels_do_not_keep_the_folders_names(pets):
         lambda image: image.rotate(OWN_GENERATOR.uniform(0, 360)),
     ],
 )
-def test_a_random_transform_is_drawn_once(pets, step):
+def test_a_random_transform_is_refused(pets, step):
     folder = ImageFolder(pets / "train", transforms.Compose([step, NORMALISED]))
     before = torch.get_rng_state()
-    with pytest.warns(xb.XBottleneckWarning, match="transform is random"):
-        data = as_data(folder)
-    assert torch.equal(stacked(data), stacked(data)) and "random" in data.notes[0]
+    with pytest.raises(xb.DataError, match="transform is random.*finetune=True, augment="):
+        as_data(folder)
     assert torch.equal(before, torch.get_rng_state())
+    drawn = list(folder)
+    assert torch.equal(stacked(as_data(drawn)), torch.stack([x for x, _ in drawn]))
+
+
+def test_a_transform_may_draw_numbers_that_change_nothing(pets):
+    """As Albumentations does for each step, even one that is always taken."""
+    always = transforms.RandomApply([NORMALISED], p=1)
+    data = as_data(ImageFolder(pets / "train", always))
+    assert torch.equal(data.inputs[0], NORMALISED(picture(0)))
+
+
+def test_a_stream_may_be_shuffled_but_not_distorted():
+    class Stream(td.IterableDataset):
+        def __init__(self, noise):
+            self.noise = noise
+
+        def __iter__(self):
+            return ((X[at] + self.noise * torch.rand(3), Y[at]) for at in torch.randperm(20))
+
+    assert len(as_data(Stream(0))) == 20
+    with pytest.raises(xb.DataError, match="transform is random"):
+        as_data(Stream(1))
+
+
+CONCEPTS = torch.stack([X[:, 0] > 0, Y == 1, X[:, 0] > 9], 1).long()
+
+
+@pytest.mark.parametrize("labels", [Y, Y[:, None], torch.stack([Y, X[:, 0] > -9], 1)])
+def test_concepts_before_the_label_are_asked_about(labels):
+    items = td.TensorDataset(X, CONCEPTS, labels)
+    with pytest.raises(xb.DataError, match=r'order=\["input", "concepts", "label"\]'):
+        as_data(items)
+    data = as_data(items, order=["input", "concepts", "label"])
+    assert torch.equal(data.labels, labels.squeeze(-1))
+    assert torch.equal(data.concept_values, CONCEPTS.float())
+
+
+def test_a_tuple_with_one_reading_needs_no_order():
+    for third in (torch.arange(20), torch.rand(20, 2)):  # a row's number, and soft concepts
+        assert torch.equal(as_data(td.TensorDataset(X, CONCEPTS, third)).labels, CONCEPTS)
+    data = as_data(td.TensorDataset(X, Y[:, None], CONCEPTS))
+    assert torch.equal(data.labels, Y) and torch.equal(data.concept_values, CONCEPTS.float())
+
+
+def test_an_order_can_leave_parts_out():
+    with pytest.raises(xb.DataError, match=r'order=\["input", "concepts"\]'):
+        as_data(td.TensorDataset(X, CONCEPTS), concepts=["a", "b", "c"])
+    data = as_data(td.TensorDataset(Y, CONCEPTS, X, Y), order=["label", None, "input", "concepts"])
+    assert torch.equal(stacked(data), X) and torch.equal(data.labels, Y)
+    assert torch.equal(data.concept_values, Y[:, None].float())
+    for order in (["input", "label"], ["input", "label", "label"], ["image", "label", None]):
+        with pytest.raises(xb.XBottleneckError, match="order names"):
+            as_data(td.TensorDataset(X, Y, Y), order=order)
 
 
 def test_tensors_that_are_not_normalised(pets):

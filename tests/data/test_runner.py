@@ -1,11 +1,14 @@
 """The one loop that runs a model over rows."""
 
 import os
+import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import xbottleneck as xb
 from xbottleneck.data import runner
@@ -77,10 +80,57 @@ def test_workers_read_a_dataset_though_it_has_one_open_file(workers, tmp_path):
     values = torch.randint(256, (200, 4), dtype=torch.uint8)
     (tmp_path / "archive").write_bytes(values.numpy().tobytes())
     with (tmp_path / "archive").open("rb", buffering=0) as file:
-        data = xb.as_data(Archive(file), "test")
+        data = xb.as_data(DataLoader(Archive(file), num_workers=1), "test")
         assert data.labels.sum() == 200 - 16  # all but the first batch, which is timed
         # Each is checked against what the workers read.
         assert torch.stack([data.inputs[row] for row in range(200)]).equal(values.float())
+
+
+class Remote(torch.utils.data.Dataset):
+    """It connects on first use to a thread that answers each row's number with the same byte."""
+
+    connection = None
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, row):
+        if self.connection is None:
+            self.connection, server = socket.socketpair()
+            self.owner = os.getpid()
+            threading.Thread(target=echo, args=[server], daemon=True).start()
+        self.connection.send(bytes([row]))
+        os.sched_yield()
+        return torch.full((2,), float(self.connection.recv(1)[0])), int(self.owner != os.getpid())
+
+    def __del__(self):
+        if self.connection is not None:
+            self.connection.close()
+
+
+def echo(server):
+    with server:
+        while request := server.recv(1):
+            server.send(request)
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:.*fork:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(("count", "is_used"), [(None, True), (0, True), (1, False)])
+def test_a_connection_is_never_shared_between_processes(workers, count, is_used):
+    """A label of 1 marks a row that was read through another process's connection."""
+    remote = Remote()
+    if is_used:
+        remote[0]
+    data = xb.as_data(remote if count is None else DataLoader(remote, num_workers=count), "test")
+    assert not data.labels.any()
+    backbone = xb.wrap_classifier(torch.nn.Linear(2, 2), classes=2).backbone
+    reader = runner.Runner(backbone, data.inputs)
+    reader.batch_size = 16
+    assert torch.cat(list(reader.on_cpu(torch.arange(200))))[:, 0].tolist() == list(range(200))
+    # The user's own workers would otherwise share what was opened here.
+    assert is_used or remote.connection is None
 
 
 SCRIPT = """

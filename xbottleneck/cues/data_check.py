@@ -272,7 +272,9 @@ class _SmallImages:
         return item.resize((_SIDE, _SIDE), reducing_gap=3).convert("RGB")
 
     def each(self, rows: Tensor, title: str) -> Iterator[Image.Image]:
-        read = functools.partial(read_batches, self._read, lambda _, items: list(items))
+        read = functools.partial(
+            read_batches, self._read, lambda _, items: list(items), workers=self._inputs.workers
+        )
         batches = run(
             lambda _, images: images, read, rows, _BATCH, title if self._progress else None
         )

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 from xbottleneck.base.errors import DataError, UsageError, check_seed, warn
 from xbottleneck.base.seeding import seeded
 from xbottleneck.base.text import quote
-from xbottleneck.data.dataset import Data, rows_by_split
+from xbottleneck.data.dataset import Data, Rows, rows_by_split
+from xbottleneck.data.foreign.order import Order, is_vector, require_usual_order
 from xbottleneck.data.foreign.reading import Read, read_parts
 from xbottleneck.data.foreign.rows import Part, label_names, parts_of
 from xbottleneck.data.load_images import load_images, report_leaks
@@ -93,18 +94,24 @@ def _renumbered(column: Sequence[Any], theirs: list[str], names: list[str]) -> l
     return torch.tensor([*map(position.get, theirs), UNKNOWN_CLASS])[own].tolist()
 
 
-def concept_vectors(reads: Sequence[Read], names: ConceptsLike | None) -> tuple[Concepts, Tensor]:
-    """From each item's third part, or its field "concepts"."""
+def concept_vectors(
+    reads: Sequence[Read], names: ConceptsLike | None, is_stated: bool
+) -> tuple[Concepts, Tensor]:
+    """From a part of each item, or its field "concepts".
+
+    Args:
+        is_stated: Whether the user said which part that is.
+    """
     count = sum(read.count for read in reads)
     given = [None if r.keys.concepts is None else r.values[r.keys.concepts] for r in reads]
     if (some := next((rows for rows in given if rows), None)) is None:
         return read_concept_values(None, names, count)
-    unknown = [np.nan] * len(some[0])
+    unknown = np.full(np.shape(some[0]), np.nan).tolist()
     rows = [x for read, xs in zip(reads, given, strict=True) for x in xs or [unknown] * read.count]
     try:
-        return read_concept_values(rows, names, count)
+        return read_concept_values(rows if is_vector(unknown) else np.c_[rows], names, count)
     except DataError as error:
-        if names is not None:
+        if names is not None or is_stated:
             raise
         warn(f"Each item has a third part, which is left out as it is not concepts. {error}")
         return read_concept_values(None, None, count)
@@ -130,6 +137,7 @@ def as_data(
     many_labels: bool | None = None,
     classes: ClassesLike | None = None,
     concepts: ConceptsLike | None = None,
+    order: Order | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Data:
@@ -149,38 +157,60 @@ def as_data(
         many_labels: Whether an input can have several labels, if no row shows it.
         classes: The class names in the order of the labels, in place of the data set's own.
         concepts: The fields that are concepts; or the names of the numbers in an item's concepts.
-        seed: Seeds the split, and a random transform.
+        order: For items that are tuples, what each part is: ``"input"``, ``"label"``,
+            ``"concepts"``, or None to leave it out.
+        seed: Seeds the split.
         progress: Show a progress bar on standard error.
     """
     if isinstance(data, Data | str | os.PathLike):
-        if any(given is not None for given in (image, label, many_labels, classes, concepts)):
+        if any(
+            given is not None for given in (image, label, many_labels, classes, concepts, order)
+        ):
             raise UsageError(
-                "image=, label=, many_labels=, classes= and concepts= describe a torch or Hugging "
-                "Face data set. For a folder and its table, use xb.load_images."
+                "image=, label=, many_labels=, classes=, concepts= and order= describe a torch or "
+                "Hugging Face data set. For a folder and its table, use xb.load_images."
             )
         return data if isinstance(data, Data) else load_images(data, seed=seed, progress=progress)
     columns = _names_of(concepts)
     with seeded(check_seed(seed)):
         owners, parts = _parts_by_split(data, split)
-        inputs, reads, notes = read_parts(parts, image, label, columns, progress)
+        inputs, reads = read_parts(parts, image, label, columns, order, progress)
+    if order is None:
+        _require_usual_order(reads, classes, concepts, many_labels)
     names, labels = joined_labels(reads, classes, many_labels)
     if columns and all(columns[0] in one.values for one in reads):
         table = read_tables(concept_frame(reads, columns), Path())
         read = read_concepts(table, named_columns(table, concepts or ()), Meanings(), ask=False)
         schema, values = read.concepts, torch.from_numpy(read.values)
     else:
-        schema, values = concept_vectors(reads, concepts)
+        schema, values = concept_vectors(reads, concepts, order is not None)
     paths = getattr(inputs, "paths", None)
     identities = paths or [inputs.stamp(row) for row in range(len(inputs))]
+    notes: tuple[str, ...] = ()
     if owners[0] is None:
         splits = stratified(labels.numpy(), seed, identities)
     else:
         splits = np.repeat(np.array(owners), [one.count for one in reads])
-        notes += report_leaks(paths or [f"Row {n}" for n in range(len(inputs))], identities, splits)
+        notes = report_leaks(paths or [f"Row {n}" for n in range(len(inputs))], identities, splits)
     task = ManyLabels() if labels.ndim == 2 else Task()
     return Data(
         inputs, labels, values, schema, names, rows_by_split(splits), notes=notes, task=task
     )
+
+
+def _require_usual_order(
+    reads: Sequence[Read],
+    classes: ClassesLike | None,
+    concepts: ConceptsLike | None,
+    many_labels: bool | None,
+) -> None:
+    for read in reads:
+        if read.keys.labels != [1] or isinstance(read.part.dataset, Rows):
+            continue
+        names = read.part.classes if classes is None else class_names(classes)
+        counts = len(names or ()), len(Concepts(concepts or ()).slots)
+        seconds, thirds = read.values[1], read.values.get(2)
+        require_usual_order(seconds, thirds, read.part.indices, *counts, many_labels)
 
 
 def _names_of(concepts: ConceptsLike | None) -> list[str]:

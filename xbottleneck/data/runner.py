@@ -276,7 +276,9 @@ class Runner:
             return as_tensor(item, pipeline)
 
         on_cpu = self.backbone.device == CPU
-        return read_batches(read, lambda _, x: stacked(list(x)), batches, shares_cores=on_cpu)
+        return read_batches(
+            read, lambda _, x: stacked(list(x)), batches, inputs.workers, shares_cores=on_cpu
+        )
 
     def placed(self, x: Tensor) -> Tensor:
         return self.backbone.accept(self.backbone.arrange(pinned(x, self.backbone.device)))

@@ -139,9 +139,11 @@ class Embedder:
             precision = "bfloat16" if may_use_bfloat16(device) else "float32"
             self._store = FeatureCache(root, "features", f"{model} {precision}", probe, _TOLERANCE)
 
-    def images(self, read: Callable[[int], Any], stamps: Sequence[bytes]) -> Tensor:
+    def images(
+        self, read: Callable[[int], Any], stamps: Sequence[bytes], workers: int | None = None
+    ) -> Tensor:
         """``read(i)`` gives a PIL image, and ``stamps[i]`` changes whenever that does."""
-        return self._cached("Embedding images", stamps, read, self._model.embed_images)
+        return self._cached("Embedding images", stamps, read, self._model.embed_images, workers)
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         stamps = [b"text " + text.encode(errors="backslashreplace") for text in texts]
@@ -153,6 +155,7 @@ class Embedder:
         stamps: Sequence[bytes],
         read: Callable[[int], Any],
         embed: Callable[[Any], Tensor],
+        workers: int | None = None,
     ) -> Tensor:
         if not stamps:
             return torch.zeros(0, 0)
@@ -161,7 +164,9 @@ class Embedder:
             return torch.as_tensor(embed(items)).detach().float().cpu()
 
         def compute(rows: Tensor) -> Generator[Tensor, None, None]:
-            load = functools.partial(read_batches, read, lambda _, items: list(items), fork=False)
+            load = functools.partial(
+                read_batches, read, lambda _, items: list(items), workers=workers, fork=False
+            )
             return run(work, load, rows, self._batch_size, title if self._progress else None)
 
         shards = through_cache(self._store, stamps.__getitem__, len(stamps), compute, _SHARD_ROWS)

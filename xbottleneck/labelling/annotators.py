@@ -63,7 +63,8 @@ class ImageTextAnnotator:
         if self._loaded is None or self._loaded[0] is not query.images:
             embedder = Embedder(self._given, query.device, query.cache, query.progress)
             stamps = [query.images.stamp(row) for row in range(len(query.images))]
-            self._loaded = query.images, embedder, embedder.images(query.images.__getitem__, stamps)
+            embedded = embedder.images(query.images.__getitem__, stamps, query.images.workers)
+            self._loaded = query.images, embedder, embedded
         _, embedder, images = self._loaded
         texts = [*query.texts, query.neutral]
         each = embedder.texts([text for own in texts for text in own])

@@ -33,6 +33,7 @@ from xbottleneck.setup_check.contest import (
     is_better,
 )
 from xbottleneck.setup_check.labels import Labels, with_own_names
+from xbottleneck.setup_check.normalisation import require_normalised
 from xbottleneck.setup_check.runs import Candidate, change_model
 from xbottleneck.setup_check.search import SAMPLES, Found
 
@@ -88,6 +89,7 @@ def check_classifier(
     classifier: FrozenClassifier, data: Data, device: DeviceLike, progress: bool
 ) -> Data:
     """`check_setup`, if the user's own head decides. The classifier must be a private copy."""
+    require_normalised(classifier, data, device)
     backbone, is_one_label = classifier.backbone, classifier.label is not None
     if not classifier.has_own_head:
         backbone.origins = backbone.origins.updated(is_settled=True)

@@ -131,7 +131,8 @@ class InputBatches(Batches):
             return torch.stack(tensors)
 
         batches = [self.rows[positions].tolist() for positions in parts]
-        for x in read_batches(self._read, collate, batches, self.workers):
+        workers = self.data.inputs.workers if self.workers is None else self.workers
+        for x in read_batches(self._read, collate, batches, workers):
             yield self.backbone.arrange(pinned(x, self.backbone.device))
 
     def _read(self, row: int) -> Item:

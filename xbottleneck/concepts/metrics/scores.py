@@ -238,7 +238,7 @@ SHIFTS: dict[str, Callable[[Image.Image, int], Image.Image]] = {
 
 class _Shifted(Inputs):
     def __init__(self, inputs: Inputs, shift: str) -> None:
-        self._inputs, self._shift = inputs, shift
+        self._inputs, self._shift, self.workers = inputs, shift, inputs.workers
 
     def __len__(self) -> int:
         return len(self._inputs)

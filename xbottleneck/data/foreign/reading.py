@@ -8,7 +8,7 @@ import random
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -21,6 +21,7 @@ from xbottleneck.backbone.preprocessing import IMAGE_FOLDER, OPEN, Decoding
 from xbottleneck.base.errors import DataError, first_line, warn
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.text import shape_text
+from xbottleneck.data.foreign.order import Order, is_single
 from xbottleneck.data.foreign.rows import (
     Keys,
     Part,
@@ -40,7 +41,15 @@ from xbottleneck.data.runner import read_batches
 ONE_READER = threading.RLock()
 
 _ROWS_READ_TWICE = _ROWS_IN_A_BATCH = 16
-RANDOM_NOTE = "The data set's transform is random, so one draw of each input is used throughout."
+# A step that is taken for one image in a hundred shows itself in so many reads.
+_MOST_READS = 512
+_RANDOM = """\
+The data set's transform is random, so a row does not give the same input twice, and scores and \
+explanations would be of distorted images. Pass the same data set with your validation transform, \
+such as Resize, CenterCrop, ToTensor and Normalize; or with none, and the model's own \
+preprocessing is used. To augment while training, give the random steps to fit: \
+xb.fit(model, dataset_with_no_transform, finetune=True, augment=your_training_transform). \
+To use one random draw on purpose, pass list(dataset)."""
 
 
 def opened(given: Item | Path) -> Item:
@@ -116,7 +125,7 @@ class Copies:
             raise DataError(
                 f"A copy of the inputs does not fit in {tempfile.gettempdir()}: "
                 f"{first_line(error)}. Set TMPDIR to a larger disk, or pass a data set that has "
-                "a length and no random transform."
+                "a length."
             ) from error
 
     def __call__(self, row: int) -> Item:
@@ -164,7 +173,9 @@ def _in_workers(read: Read) -> Iterator[tuple[_Summary | Path, list[Any]]]:
 
     rows = range(len(read.part.indices or ()))
     batches = [rows[start : start + _ROWS_IN_A_BATCH] for start in rows[::_ROWS_IN_A_BATCH]]
-    return itertools.chain.from_iterable(read_batches(summarise, lambda _, r: list(r), batches))
+    workers = None if read.part.bears_workers else 0
+    summaries = read_batches(summarise, lambda _, each: list(each), batches, workers)
+    return itertools.chain.from_iterable(summaries)
 
 
 def read_parts(
@@ -172,30 +183,29 @@ def read_parts(
     image: str | None,
     label: str | Sequence[str] | None,
     columns: Sequence[str],
+    order: Order | None,
     progress: bool,
-) -> tuple[Inputs, list[Read], tuple[str, ...]]:
-    """The inputs, each part's other fields, and notes for the reader of scores."""
+) -> tuple[Inputs, list[Read]]:
+    """The inputs, and each part's other fields."""
     reads: list[Read] = []
     streams: list[Iterator[Any]] = []
     for part in parts:
         items = iter(part)
         if (first := next(items, None)) is None:
             raise DataError(f"The {type(part.dataset).__name__} has no rows.")
-        keys = find_keys(first, part.features, image, label)
+        keys = find_keys(first, part.features, image, label, order)
         named = columns if isinstance(first, Mapping) and keys.concepts is None else []
         require_keys(first, named)
         wanted = [*keys.labels, *named, *([] if keys.concepts is None else [keys.concepts])]
+        if order is None and not isinstance(first, Mapping) and is_single(fields(first).get(2)):
+            wanted.append(2)  # it may turn out to be the label
         reads.append(Read(part, keys, values={name: [] for name in wanted}))
         streams.append(itertools.chain([first], items))
-    is_random = any(_is_random(read) for read in reads)
-    if is_random:
-        warn(
-            f"{RANDOM_NOTE} Take the random steps out to measure or explain the whole images; "
-            "to augment while fine-tuning, pass augment= to fit."
-        )
+    if any(map(_is_random, reads)):
+        raise DataError(_RANDOM)
     has_stream = any(part.indices is None for part in parts)
     is_image_folder = all(isinstance(part.dataset, Samples) for part in parts)
-    copies = Copies() if is_random or has_stream else None
+    copies = Copies() if has_stream else None
     collector = _Collector(copies, IMAGE_FOLDER if is_image_folder else OPEN)
     total = sum(len(part.indices or ()) for part in parts)
     with progress_bar("Reading the data set", total, progress and not has_stream) as bar:
@@ -208,9 +218,15 @@ def read_parts(
                 read.count += 1
                 bar.advance(1)
     inputs = collector.inputs(Rereader(parts, [read.keys for read in reads]))
-    if inputs.tensor_shape and not copies:
+    if copies is not None:
+        if any(_has_new_inputs(read, inputs) for read in reads if read.part.indices is None):
+            raise DataError(_RANDOM)
+        return inputs, reads
+    if isinstance(inputs, DatasetInputs) and not all(part.bears_workers for part in parts):
+        inputs.workers = 0
+    if inputs.tensor_shape:
         inputs.transform = find_transform([(read.part, read.keys.input) for read in reads])
-    return inputs, reads, (RANDOM_NOTE,) if is_random else ()
+    return inputs, reads
 
 
 def _generators() -> tuple[object, ...]:
@@ -218,15 +234,34 @@ def _generators() -> tuple[object, ...]:
     return torch.get_rng_state().tolist(), random.getstate(), np.asarray(keys).tolist(), rest
 
 
+def _stamps(read: Read, items: Iterable[Any]) -> list[object]:
+    inputs = (as_input(fields(item)[read.keys.input]) for item in items)
+    return [x if isinstance(x, Path) else stamp_of(x) for x in inputs]
+
+
 def _is_random(read: Read) -> bool:
-    """A step that is seldom taken still draws a number; one with its own generator shows itself."""
-    rows, before = range(min(len(read.part.indices or ()), _ROWS_READ_TWICE)), _generators()
+    """A step that is seldom taken still draws a number, and then the rows are read more often.
 
-    def stamps() -> list[object]:
-        inputs = (as_input(fields(read.part[at])[read.keys.input]) for at in rows)
-        return [x if isinstance(x, Path) else stamp_of(x) for x in inputs]
+    A draw alone proves nothing: Albumentations makes one even for a step that is always taken.
+    """
+    rows = range(min(len(read.part.indices or ()), _ROWS_READ_TWICE))
+    first = _stamps(read, map(read.part.__getitem__, rows))
+    for _ in range(_MOST_READS // len(rows) if rows else 0):
+        before = _generators()
+        if _stamps(read, map(read.part.__getitem__, rows)) != first:
+            return True
+        if _generators() == before:
+            break
+    return False
 
-    return stamps() != stamps() or _generators() != before
+
+def _has_new_inputs(read: Read, inputs: Inputs) -> bool:
+    """Whether a stream, when it is started again, gives an input that it did not give before."""
+    if not isinstance(inputs, DatasetInputs) or isinstance(read.part.dataset, Iterator):
+        return False
+    again = _stamps(read, itertools.islice(read.part, _ROWS_READ_TWICE))
+    seen = set(map(inputs.stamp, range(len(inputs))))
+    return any(stamp not in seen for stamp in again if not isinstance(stamp, Path))
 
 
 class _Collector:

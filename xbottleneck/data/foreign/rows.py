@@ -21,11 +21,15 @@ from torchvision.datasets import folder as vision
 from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
 from xbottleneck.base.text import distinct, quote, quote_all, suggest
+from xbottleneck.data.dataset import Rows
+from xbottleneck.data.foreign.order import Order, is_vector, positions
+from xbottleneck.data.foreign.stand_ins import stand_in
 from xbottleneck.data.images import open_image
 from xbottleneck.data.inputs import Item
 
 _INPUT_KEYS = ("pixel_values", "image", "img", "images", "input", "inputs", "x")
 _LABEL_KEYS = ("label", "labels", "target", "targets", "class", "y")
+_STOCK = ("builtins", "torch", "torchvision", "datasets", "xbottleneck")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +39,18 @@ class Part:
     Attributes:
         indices: Which rows; None for a stream, which can only be read in order.
         collate: A loader's own ``collate_fn``, which may be where the inputs are preprocessed.
+        has_workers: Whether the user's own loader reads it in worker processes.
     """
 
     dataset: Any
     indices: Sequence[int] | None
     collate: Callable[[list[Any]], Any] | None = None
+    has_workers: bool = False
 
     def __getitem__(self, at: int) -> Any:
         assert self.indices is not None
         try:
-            return self._collated(self.dataset[self.indices[at]])
+            return self._collated(self._reader[self.indices[at]])
         except XBottleneckError:
             raise
         except Exception as error:
@@ -57,6 +63,21 @@ class Part:
         if self.indices is None:
             return map(self._collated, self.dataset)
         return (self[at] for at in range(len(self.indices)))
+
+    @property
+    def bears_workers(self) -> bool:
+        """The user's own code may hold a connection, which forked workers would share."""
+        return self.has_workers or _is_stock(self.dataset)
+
+    @property
+    def _reader(self) -> Any:
+        """Only workers read the original, so each opens for itself what it opens on first use."""
+        is_worker = torch_data.get_worker_info() is not None
+        return self.dataset if is_worker or _is_stock(self.dataset) else self._stand_in
+
+    @cached_property
+    def _stand_in(self) -> Any:
+        return stand_in(self.dataset)
 
     def _collated(self, item: Any) -> Any:
         return item if self.collate is None else _first(self.collate([item]))
@@ -139,13 +160,23 @@ def _reads_like(source: object, kind: type[Any]) -> bool:
     return isinstance(source, kind) and type(source).__getitem__ is kind.__getitem__
 
 
+def _is_stock(source: Any) -> bool:
+    """Whether it is read by the code of torch, torchvision or Hugging Face, or by ours."""
+    if isinstance(source, Rows):
+        return source.data.inputs.workers != 0
+    module = getattr(type(source).__getitem__, "__module__", "builtins").partition(".")[0]
+    is_loaded_as_usual = getattr(source, "loader", None) in (None, vision.default_loader)
+    return module in _STOCK and is_loaded_as_usual and not hasattr(source, "dataset")
+
+
 def parts_of(source: Any) -> list[Part]:
     if not isinstance(source, torch_data.DataLoader):
         return [part.as_files() for part in _unwrapped(source, None)]
     usual = (torch_data.default_collate, torch_data.default_convert)
     collate = None if source.collate_fn in usual else source.collate_fn
     parts = _unwrapped(source.dataset, None if _is_stream(source.dataset) else _sampled(source))
-    return [replace(part, collate=collate).as_files() for part in parts]
+    has_workers = source.num_workers > 0
+    return [replace(part, collate=collate, has_workers=has_workers).as_files() for part in parts]
 
 
 def _is_stream(source: object) -> bool:
@@ -210,13 +241,20 @@ def fields(item: Any) -> Mapping[Any, Any]:
 
 
 def find_keys(
-    item: Any, features: Mapping[str, Any], image: str | None, label: str | Sequence[str] | None
+    item: Any,
+    features: Mapping[str, Any],
+    image: str | None,
+    label: str | Sequence[str] | None,
+    order: Order | None,
 ) -> Keys:
     found = fields(item)
     chosen = [label] if isinstance(label, str) else list(label or ())
     require_keys(item, [*chosen, *([] if image is None else [image])])
+    if order is not None:
+        at = positions(order, item)
+        return Keys(at["input"], [at["label"]] if "label" in at else [], at.get("concepts"))
     if not isinstance(item, Mapping):
-        return Keys(0, [1] if 1 in found else [], 2 if _is_concept_vector(found.get(2)) else None)
+        return Keys(0, [1] if 1 in found else [], 2 if is_vector(found.get(2)) else None)
     pictures = [name for name, value in found.items() if isinstance(value, Image.Image)]
     inputs = [image] if image else [name for name in _INPUT_KEYS if name in found][:1] or pictures
     if len(inputs) != 1:
@@ -242,10 +280,6 @@ def require_keys(item: Any, names: Collection[str]) -> None:
                 f"The data set's items have no field {quote(name)}.{suggest(name, known)} "
                 f"Their named fields are: {quote_all(known)}."
             )
-
-
-def _is_concept_vector(value: object) -> bool:
-    return isinstance(value, Tensor | np.ndarray | list) and np.ndim(value) == 1
 
 
 def label_names(feature: Any) -> list[str] | None:
