@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.api.saved_format import EXTRA, FORMAT_VERSION, TRAINED_ON, crop_tensors
+from xbottleneck.api.saved_format import EXTRA, TRAINED_ON, crop_tensors
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.classifier import CropFiles
 from xbottleneck.backbone.declaration import PREPROCESSING, STORED
@@ -43,6 +43,7 @@ _RENAMED_IN_5 = {
 def migrate(config: dict[str, Any]) -> dict[str, Any]:
     """A config with every key that today's has, and likewise those of the models within it."""
     config = _ADDED | config
+    config["declaration"] = {"unprobed": True} | config["declaration"]
     if config["declaration"].get("legacy"):
         config["declaration"] = {**config["declaration"], "output": "logits"}
     if config.get("backbone"):
@@ -52,7 +53,7 @@ def migrate(config: dict[str, Any]) -> dict[str, Any]:
 
 def migrate_weights(config: dict[str, Any], weights: Weights) -> Weights:
     """The same for the tensors, under today's names."""
-    if config["format_version"] == FORMAT_VERSION:
+    if config["format_version"] >= 5:
         return weights
     renamed = {}
     for name, tensor in weights.items():

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from xbottleneck.api.protocol import Method, require_model
-from xbottleneck.backbone.classifier import FrozenClassifier, WrappedModel, as_model
+from xbottleneck.backbone.classifier import FrozenClassifier, WrappedModel, as_model, unwrapped
 from xbottleneck.backbone.declaration import Declared, PreprocessingLike
 from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.backbone.probing import probe_input
@@ -59,9 +59,12 @@ def declare(
 ) -> nn.Module:
     """Your model with some facts about it, to pass wherever a model is taken. It is not copied.
 
+    A wrapped model that was trained on your own tensors takes its ``preprocessing`` in this way
+    too. It is changed in place.
+
     Args:
         output: ``"logits"`` or ``"probabilities"``. By default they are probabilities if the model
-            ends in a sigmoid or a softmax.
+            ends in a sigmoid or a softmax. ``"features"`` puts a new head on the output as it is.
         many_labels: Whether each output is a label that is present or absent, whatever the others
             are. By default that is so if the model ends in a sigmoid, or its config says so.
         classes: The names of its outputs, in order. A single output takes the name of what it
@@ -77,9 +80,18 @@ def declare(
     """
     net, earlier = unwrap(model)
     if isinstance(net, WrappedModel):
-        raise UsageError("This model is from xbottleneck, which knows all this about it already.")
+        is_about_pixels = all(one is None for one in (output, many_labels, classes, check))
+        if net.backbone.origins.reads_images or not is_about_pixels:
+            raise UsageError(
+                "This model is from xbottleneck, which knows all this about it already."
+            )
+        if preprocessing is None:
+            net.backbone.require_images()
+        else:
+            net.backbone.declare(input_size, preprocessing, Decoding(decoding, bit_depth))
+        return model
     if output is not None:
-        check_choice("output", output, ("logits", "probabilities"))
+        check_choice("output", output, ("logits", "probabilities", "features"))
     declaration = dataclasses.replace(
         earlier.with_preprocessing(input_size, preprocessing),
         output=output or earlier.output,
@@ -165,12 +177,12 @@ def fit(
             ``concept_weight``, ``randint``, ``swap``, ``balance``, ``augment``, ``ignore``,
             ``subject`` and ``workers``: ``help(model.settings_type)`` describes them.
     """
-    started = time.monotonic()
+    model, started = unwrapped(model), time.monotonic()
     settings |= {"seed": seed, "epochs": epochs, "patience": patience, "batch_size": batch_size}
     settings |= {"learning_rate": learning_rate, "weight_decay": weight_decay}
     settings |= {"optimizer": optimizer, "on_epoch": on_epoch, "cache": cache, "resume": resume}
     settings |= {"log_dir": log_dir, "progress": progress, "device": device}
-    chosen = require_model(model, "train_on").settings_type.of(settings)
+    chosen = require_model(model, "train_on").settings_type.of(model.fit_defaults | settings)
     data = as_data(data, "train", progress=progress)
 
     def remember() -> None:
@@ -216,7 +228,7 @@ def evaluate(
         progress: Show progress bars on standard error.
         device: As for `fit`.
     """
-    if isinstance(model, WrappedModel):
+    if isinstance(model := unwrapped(model), WrappedModel):
         model.require_trained("evaluate")
     data = as_data(data, split, progress=progress)
     rows = data.rows(split)
@@ -261,5 +273,5 @@ def export(
         corrections: False leaves that input out, for a runtime that has no optional inputs.
         overwrite: Replace whatever is there, and not only an unedited output of this kind.
     """
-    export_to = require_model(model, "to_onnx").to_onnx
+    export_to = require_model(unwrapped(model), "to_onnx").to_onnx
     return Output(path, "ONNX model", overwrite).write(lambda: export_to(corrections))

@@ -14,7 +14,7 @@ from xbottleneck.backbone.classifier import CropFiles
 from xbottleneck.base.errors import parse_json
 
 FORMAT = "xbottleneck"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 # Stored beside the weights: the backbone's embedding of a fixed input.

@@ -42,10 +42,10 @@ from xbottleneck.api.saved_format import (
     take_crops,
 )
 from xbottleneck.backbone import Backbone, building, saved_transforms
-from xbottleneck.backbone.classifier import CropFiles, Saved, WrappedModel
+from xbottleneck.backbone.classifier import CropFiles, Saved, WrappedModel, unwrapped
 from xbottleneck.backbone.declaration import Declaration, Declared, Origins
 from xbottleneck.backbone.preprocessing import Decoding
-from xbottleneck.backbone.probing import same_output
+from xbottleneck.backbone.probing import same_output, weights_of
 from xbottleneck.backbone.sources import unwrap
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import (
@@ -122,6 +122,7 @@ def save(
             default, all that it shows.
         overwrite: Replace a model of another kind too, or one that has names typed by a person.
     """
+    model = unwrapped(model)
     shape = require_model(model).network.backbone.input_shape
     if shape is None:
         raise StorageError("This model has not seen an input yet, so it has no head. Fit it first.")
@@ -140,7 +141,7 @@ def _write(
     config["crops"] = sum(map(len, crops.values()))
     network = model.network
     # Copies, because safetensors refuses weights that share memory.
-    weights = {name: one.cpu().contiguous().clone() for name, one in network.state_dict().items()}
+    weights = {name: one.cpu().contiguous().clone() for name, one in weights_of(network).items()}
     weights[PROBE] = network.backbone.probe(shape).contiguous()
     weights[TRAINED_ON] = network.trained_on
     weights |= crop_tensors(crops) if config["crops"] else {}
@@ -326,7 +327,7 @@ def load(
             The saved weights go into a copy of it.
         predictor: The module or function that was given as ``predictor=``, if one was.
         preprocessing: Your transform, if `save` said that it would be needed. It is checked
-            against the one that was saved.
+            against the one that was saved, unless the model has only ever seen tensors.
     """
     is_shared = str(path).startswith(PREFIX)
     path = download(str(path), [CONFIG, WEIGHTS]) if is_shared else path
@@ -423,14 +424,16 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Back
     net, said = unwrap(building.build(config["backbone"]) if given.net is None else given.net)
     is_absent = saved_transforms.needs_code(config["preprocessing"])
     transform = given.transform or (said.transform if is_absent else None)
-    pipeline = saved_transforms.build(config["preprocessing"], transform)
+    origins = Origins(**config["origins"])
+    checked = transform if origins.reads_images else None
+    pipeline = saved_transforms.build(config["preprocessing"], checked)
     shape = config["input_shape"]
     if math.prod(shape) > MAX_PROBE_VALUES:
         raise ValueError(f"its input_shape is over the limit of {MAX_PROBE_VALUES:,} values")
     declared = Declaration(
         **config["declaration"],
         decoding=Decoding(**config["decoding"]),
-        inherited=(pipeline, Origins(**config["origins"])),
+        inherited=(pipeline, origins),
     )
 
     def built(declared: Declaration) -> Backbone:
@@ -441,12 +444,14 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Back
     backbone = built(declared)
     if took_logs_for_logits(config, backbone):
         return built(replace(declared, output="logits"))
+    if not origins.reads_images and (transform := transform or said.transform):
+        backbone.declare(None, transform)
     return backbone
 
 
 def _fill(model: WrappedModel, folder: Path, weights: dict[str, Tensor]) -> None:
     probe, model.trained_on = weights.pop(PROBE), weights.pop(TRAINED_ON)
-    wanted = {name: value.shape for name, value in model.state_dict().items()}
+    wanted = {name: value.shape for name, value in weights_of(model).items()}
     saved = {name: value.shape for name, value in weights.items()}
     if odd := [name for name in wanted | saved if wanted.get(name) != saved.get(name)]:
         shapes = [tuple(side[odd[0]]) if odd[0] in side else "absent" for side in (saved, wanted)]

@@ -1,6 +1,5 @@
-"""One interface over the user's model, and its set-up before any image is seen."""
+"""One interface over the user's model."""
 
-import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,113 +12,33 @@ from torch import Tensor, nn
 
 from xbottleneck.backbone import spatial, wiring
 from xbottleneck.backbone.declaration import (
-    ASSUMED,
     DECLARED,
     PREPROCESSING,
     STORED,
-    UNCHECKED,
     Declaration,
+    Declared,
     Origins,
     PreprocessingLike,
     Setup,
 )
-from xbottleneck.backbone.preprocessing import Decoding, Preprocessing
-from xbottleneck.backbone.probing import copy_of, evaluating, probe_input, same_output
+from xbottleneck.backbone.first_guess import (
+    first_guess,
+    likely_inputs,
+    said_origins,
+    usual_decoding,
+)
+from xbottleneck.backbone.graph import leaves
+from xbottleneck.backbone.preprocessing import OPEN, Decoding, Preprocessing
+from xbottleneck.backbone.probing import copy_of, evaluating, probe_input, same_output, weights_of
 from xbottleneck.backbone.sources import source_of, unwrap
-from xbottleneck.backbone.sources.plain import LIKELY_SIDES, Source
 from xbottleneck.backbone.spatial import find_tap
-from xbottleneck.backbone.transform import Pipeline, Transform, does_as, is_processor
+from xbottleneck.backbone.transform import Pipeline, does_as
 from xbottleneck.base.devices import fastest_layout, moved
-from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, check_count, first_line
+from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
 from xbottleneck.base.text import shape_text
-
-# An input's shape; and what gives the preprocessing for it, if that is not just a change of size.
-Try = tuple[tuple[int, ...], Callable[[], Pipeline] | None]
 
 # What torch and timm raise when an input has the wrong size.
 _SHAPE_ERRORS = (AssertionError, IndexError, RuntimeError, ValueError)
-
-
-def first_guess(source: Source) -> tuple[Pipeline, Origins]:
-    declared = source.declared
-    if declared.inherited:
-        pipeline, origins = declared.inherited
-        is_changed = declared.preprocessing or _says_size(declared)
-        return pipeline, origins.updated(check=UNCHECKED) if is_changed else origins
-    pipeline = Transform(declared.transform) if declared.transform else source.preprocessing()
-    origin = STORED if source.stores_preprocessing(pipeline) else ASSUMED
-    origins = Origins(dict.fromkeys(PREPROCESSING, origin) | {"weights": DECLARED})
-    if (file := declared.checkpoint) is None:
-        return pipeline, origins
-    facts = {"weights": DECLARED if file.is_chosen else ASSUMED}
-    facts |= {"input_size": STORED} if file.input_size else {}
-    if file.transform_input:
-        value, facts["transform_input"] = file.transform_input
-        origins = origins.updated(transform_input=value)
-    return pipeline, origins.updated(facts, weights=file.name)
-
-
-def said_origins(source: Source, earlier: Origins) -> dict[str, str]:
-    """The origins of what the user declared, and of the class names."""
-    declared = source.declared
-    said = [*(PREPROCESSING if declared.transform else declared.preprocessing)]
-    said += ["input_size"] * _says_size(declared)
-    if not declared.inherited:
-        said += ["decoding"] * bool(declared.decoding.mode)
-        said += ["bit_depth"] * bool(declared.decoding.bit_depth)
-    said += ["classes"] * (declared.classes is not None and "classes" not in earlier.of)
-    is_stored = "classes" not in earlier.of and declared.classes is None and source.class_names()
-    return ({"classes": STORED} if is_stored else {}) | dict.fromkeys(said, DECLARED)
-
-
-def _says_size(declared: Declaration) -> bool:
-    """A size with its channels is only that of some tensors."""
-    size = declared.input_size
-    return size is not None and not (isinstance(size, Sequence) and len(size) == 3)
-
-
-def likely_inputs(source: Source, own: Pipeline, size: int | Sequence[int] | None) -> Iterator[Try]:
-    """What to try the model on, the likeliest first."""
-    sides = () if size is None else tuple(size) if isinstance(size, Sequence) else (size, size)
-    if size is not None and len(sides) not in (2, 3):
-        raise UsageError(f"input_size must be a side, or height and width; got {size!r}.")
-    sides = tuple(check_count("input_size", side) for side in sides)
-    if source.declared.transform:
-        yield from _of_transform(source.declared.transform, sides)
-    elif len(sides) == 3:
-        yield Preprocessing((sides[0], sides[1], sides[2])).input_size, None
-    else:
-        height, width = sides or own.input_size[1:]
-        full = Preprocessing((own.input_size[0], height, width)).input_size
-        for shape in source.likely_shapes(full) if source.is_known or not sides else [full]:
-            resized = functools.partial(own.updated, {"input_size": shape})
-            yield shape, resized if len(shape) == 3 else None
-
-
-def _of_transform(function: Callable[..., Any], sides: tuple[int, ...]) -> Iterator[Try]:
-    """Its result may follow the image's own size, and its number of channels."""
-    found: dict[tuple[int, ...], Transform] = {}
-    errors = []
-    for mode in ("RGB", "L"):
-        for side in sides[-1:] or LIKELY_SIDES:
-            transform = Transform(function, mode, side)
-            try:
-                found.setdefault(transform.input_size, transform)
-            except XBottleneckError as error:
-                errors.append(error)
-    if not found:
-        raise errors[0]
-    first = next(iter(found.values()))
-    first.require_repeatable()
-    if len(sides) == 2 and first.has_one_size and first.input_size[1:] != sides:
-        raise UsageError(
-            f"input_size is {shape_text(sides)}, but the transform gives "
-            f"{shape_text(first.input_size[1:])}. Leave input_size out."
-        )
-    if len(sides) == 3:
-        found = {sides: next((one for n, one in found.items() if n[0] == sides[0]), first)}
-    for shape, transform in found.items():
-        yield shape, lambda transform=transform: transform  # type: ignore[misc]
 
 
 class Backbone(nn.Module):
@@ -139,11 +58,13 @@ class Backbone(nn.Module):
         source: What its library says about it.
         preprocessing: How images become inputs, and
         decoding: how files become images.
-        origins: Where each part of that came from.
-        input_shape: One input's shape, and
-        width: D. Both are None for a plain module of unknown input, until it has seen a batch.
+        width: D. It is None for a plain module of unknown input, until it has seen a batch.
+        recorded_origins: `origins`, whatever the user's own loop has been trained on since.
+        makes_tensors: Whether the user's own loop gets its tensors from `preprocessing`.
     """
 
+    not_weights = ("foreign_tensors",)
+    foreign_tensors: Tensor
     _anchor: Tensor
 
     def __init__(
@@ -159,18 +80,20 @@ class Backbone(nn.Module):
         sample = next((w for w in weights if w.is_floating_point()), torch.empty(0))
         # Follows .to(), so that device and dtype are known even for a module with no weights.
         self.register_buffer("_anchor", sample.new_empty(0), persistent=False)
+        # Above zero once it is trained on tensors whose preprocessing is not known. It is a buffer
+        # of floating point so that a moving average of the model takes it over.
+        self.register_buffer("foreign_tensors", sample.new_zeros(()))
+        self.makes_tensors = False
         declared = declared.with_preprocessing(input_size, preprocessing)
         self.source = source_of(self.net, declared)
-        self.preprocessing, self.origins = first_guess(self.source)
-        # The user's own training most likely read its files with Pillow alone.
-        is_own = declared.checkpoint or (
-            declared.transform and not is_processor(declared.transform)
-        )
-        self.decoding = declared.decoding.over(Decoding("pillow" if is_own else None))
-        self.input_shape: tuple[int, ...] | None = None
+        self.preprocessing, self.recorded_origins = first_guess(self.source)
+        self.decoding = declared.decoding.over(usual_decoding(declared))
+        self._input_shape: tuple[int, ...] | None = None
+        self._foreign_shape: tuple[int, ...] | None = None
         self.width: int | None = None
         # For each shape of input, where its map is, or why it has none.
         self._taps: dict[tuple[int, ...], spatial.Tap | str] = {}
+        self._colour_scales: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
         self._may_reorder = self.source.is_stock
         self._find_shape(declared.input_size)
         if self.input_shape is not None and len(self.input_shape) == 3:
@@ -198,6 +121,71 @@ class Backbone(nn.Module):
             with torch.no_grad(), suppress(RuntimeError):
                 self.net(torch.cat([x, x]).contiguous(memory_format=torch.channels_last))
                 self._may_reorder = True
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        """That of one input. It is None whenever `width` is."""
+        return self._foreign_shape or self._input_shape
+
+    @property
+    def origins(self) -> Origins:
+        """Where each part of the set-up came from."""
+        if self.foreign_tensors > 0:
+            return self.recorded_origins.updated(reads_images=False)
+        return self.recorded_origins
+
+    @origins.setter
+    def origins(self, origins: Origins) -> None:
+        self.recorded_origins = origins
+
+    def note_training(self, shape: Sequence[int]) -> None:
+        """Record that it is trained on tensors of this shape, which the user made."""
+        said = {name for name in PREPROCESSING if self.recorded_origins[name] == DECLARED}
+        # A declared size may differ on purpose, as when training is on smaller crops.
+        is_of_size = "input_size" in said or tuple(shape) == self._input_shape
+        is_known = self.makes_tensors or bool(said - {"input_size"})
+        if len(shape) == 3 and not (is_known and is_of_size):
+            self.foreign_tensors.fill_(1)
+            self._foreign_shape = tuple(map(int, shape))
+
+    def require_images(self) -> None:
+        if not self.origins.reads_images:
+            raise UsageError(
+                "This model was trained on tensors, and does not know how they were made from "
+                "images, so it cannot read images itself. Give it the transform that you evaluate "
+                "with: xb.declare(model, preprocessing=transform). The wrap_ functions and xb.load "
+                "take preprocessing= too, and a command takes --transform."
+            )
+
+    def declare(
+        self, size: int | Sequence[int] | None, given: PreprocessingLike, decoding: Decoding = OPEN
+    ) -> None:
+        """Read images as the user says from now on. The size is by default that of its tensors."""
+        said = Declaration().with_preprocessing(size, given)
+        if said.transform is None and said.input_size is None:
+            said = replace(said, input_size=(self.input_shape or ())[1:] or None)
+        # A backbone of its own tries the declaration out, so that a wrong one changes nothing here.
+        facts = {name: getattr(self.source.declared, name) for name in ("legacy", "unprobed")}
+        said = replace(said, output=self.source.declared.output, decoding=decoding, **facts)
+        other = Backbone(Declared(self.net, said))
+        if self.width not in (None, other.width):
+            raise UsageError(
+                f"On inputs of {shape_text(other.input_shape or ())} the model has {other.width} "
+                f"features, but it was trained with {self.width}. Give the size of its tensors."
+            )
+        pixels = {name: other.origins[name] for name in PREPROCESSING}
+        self.adopt(other.preprocessing, other.input_shape)
+        self.decoding = other.decoding.over(self.decoding)
+        self.origins = self.recorded_origins.updated(pixels, reads_images=True)
+        self.foreign_tensors.zero_()
+
+    def take_tensors(self, shape: Sequence[int], transform: Callable[..., Any] | None) -> None:
+        """Before it is fitted on a data set of tensors. The transform is what made them."""
+        if transform is not None and self.source.declared.transform is None:
+            # A transform that fails on other images than the data set's is of no use for files.
+            with suppress(XBottleneckError):
+                self.declare(tuple(shape), transform)
+        self.note_training(shape)
 
     @property
     def many_labels(self) -> bool:
@@ -232,12 +220,32 @@ class Backbone(nn.Module):
         self.net.train(mode and not self.frozen)
         return self
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Weights that the embedding does not use, such as the old head's, stay frozen.
+
+        DistributedDataParallel would wait for their gradients.
+        """
+        weights = [one for one in self.net.parameters() if one.is_floating_point()]
+        for weight in weights:
+            weight.requires_grad_(requires_grad)
+        if requires_grad and self.input_shape is not None:
+            with torch.inference_mode(False), torch.enable_grad(), evaluating(self):
+                used = leaves(self(probe_input(self.input_shape).to(self.device)))
+            for weight in weights:
+                weight.requires_grad_(weight in used)
+        return self.train(self.training)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state.setdefault(f"{prefix}foreign_tensors", self.foreign_tensors)
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def setup(
         self, classes: Sequence[str], on_tensors: bool = False, own_head: bool = True
     ) -> Setup:
         """``own_head`` is False if the classes are those of a head that we fitted."""
         shape = self.input_shape or ()
-        pipeline = self.preprocessing if len(shape) == 3 and not on_tensors else None
+        is_on_images = len(shape) == 3 and not on_tensors and self.origins.reads_images
+        pipeline = self.preprocessing if is_on_images else None
         origins = self.origins if own_head else self.origins.updated({"classes": STORED})
         return Setup.of(pipeline, shape, self.decoding, origins, classes)
 
@@ -265,15 +273,15 @@ class Backbone(nn.Module):
         if not self.source.is_stock:
             self.width = None  # it may depend on the shape
         self.width = self.probe(shape).shape[1]
-        self.input_shape = tuple(shape)
+        self._input_shape, self._foreign_shape = tuple(shape), None
         if len(shape) == 3 and isinstance(self.preprocessing, Preprocessing):
             self.preprocessing = self.preprocessing.updated({"input_size": tuple(shape)})
 
     def adopt(self, pipeline: Pipeline, shape: Sequence[int] | None = None) -> None:
         """Take another preprocessing, and the shape of its inputs unless one is given."""
-        if (shape := tuple(shape or pipeline.input_size)) != self.input_shape:
+        if (shape := tuple(shape or pipeline.input_size)) != self._input_shape:
             self.measure(shape)
-        self.preprocessing = pipeline
+        self.preprocessing, self._foreign_shape = pipeline, None
 
     def take_setup(self, other: "Backbone") -> None:
         """Read images as another copy of the same model does, unless that defies a declaration."""
@@ -297,6 +305,7 @@ class Backbone(nn.Module):
             input_size=None,
             preprocessing={},
             transform=None,
+            unprobed=False,
             decoding=self.decoding,
             inherited=(self.preprocessing, self.origins),
         )
@@ -309,7 +318,7 @@ class Backbone(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.accept(x)
         with self._explaining_shape(x):
-            embedding = self.source.run(x, own_logits=False)
+            embedding = self.source.of(self.net).run(x, own_logits=False)
         if self.width is not None and embedding.shape[1] != self.width:
             raise self._wrong_shape(x, f"its embedding has {embedding.shape[1]} features")
         return embedding
@@ -350,6 +359,21 @@ class Backbone(nn.Module):
             with torch.inference_mode(False), evaluating(self), self._explaining_shape(x):
                 self._taps[shape] = find_tap(self.source, probe_input(shape).to(self._anchor))
         return self._taps.get(shape, "they are not images")
+
+    def colour_scale(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean colour and the spread of colours, each C×1×1, in the units of a batch.
+
+        They are 0 and 1, unless the model normalises within its own ``forward``.
+        """
+        source, shape = self.source, tuple(x.shape[1:])
+        if shape not in self._colour_scales:
+            like, found = x[:1].detach(), None
+            with torch.inference_mode(False), evaluating(self):
+                if not (source.is_stock or wiring.is_passed_on(self.net, source.core, like)):
+                    found = wiring.inner_statistics(self.net, like)
+                self._colour_scales[shape] = found or (torch.zeros(shape[0]), torch.ones(shape[0]))
+        mean, spread = (one.to(x)[:, None, None] for one in self._colour_scales[shape])
+        return mean, spread
 
     def arrange(self, x: Tensor) -> Tensor:
         """A batch on the model's device, in the memory order that it runs fastest with."""
@@ -401,7 +425,7 @@ class Backbone(nn.Module):
         """A digest of the architecture and of every weight."""
         layers = [(name, type(part).__qualname__) for name, part in self.net.named_modules()]
         digest = hashlib.sha256(repr(layers).encode())
-        for name, weight in self.net.state_dict().items():
+        for name, weight in weights_of(self.net).items():
             if isinstance(weight, Tensor):
                 digest.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
                 digest.update(weight.cpu().reshape(-1).view(torch.uint8).numpy().data)

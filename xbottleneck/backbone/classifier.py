@@ -1,8 +1,8 @@
 """The classifier that is being explained: the user's own model, or one of our wrapped ones."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
@@ -12,9 +12,11 @@ from torch.nn import functional
 
 from xbottleneck.backbone import spatial
 from xbottleneck.backbone.adapter import Backbone
-from xbottleneck.backbone.declaration import Declared, PreprocessingLike, Setup
+from xbottleneck.backbone.declaration import STORED, Declared, PreprocessingLike, Setup
 from xbottleneck.backbone.fused import FusedCopy
-from xbottleneck.backbone.probing import copy_of
+from xbottleneck.backbone.preprocessing import Preprocessing
+from xbottleneck.backbone.probing import copy_of, weights_of
+from xbottleneck.backbone.sources import inside
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import quote
 
@@ -47,8 +49,15 @@ class Saveable(ABC):
         return {}
 
 
+def unwrapped(given: Any) -> Any:
+    """One of ours out of a compiled, parallel or averaged wrapper, and anything else as it is."""
+    inner = inside(given) if isinstance(given, nn.Module) else given
+    return inner if isinstance(inner, Saveable) else given
+
+
 def as_model(given: Any) -> Any:
     """The `network` of one of ours, and anything else as it is."""
+    given = unwrapped(given)
     return given.network if isinstance(given, Saveable) else given
 
 
@@ -66,11 +75,13 @@ class WrappedModel(nn.Module, Saveable):
     Attributes:
         classes: The class names.
         trained_on: A hash of each file that `fit` or a repair has trained it on.
+        fit_defaults: The settings of `fit` that were chosen when it was wrapped.
     """
 
     backbone: Backbone
     classes: list[str]
     trained_on: Tensor = torch.zeros(0, dtype=torch.long)
+    fit_defaults: Mapping[str, Any] = {}
 
     @property
     def network(self) -> "WrappedModel":
@@ -87,6 +98,19 @@ class WrappedModel(nn.Module, Saveable):
 
     def setup_for(self, on_tensors: bool) -> Setup:
         return self.backbone.setup(self.classes, on_tensors, self.has_own_head)
+
+    @property
+    def pretrained_cfg(self) -> dict[str, Any]:
+        """timm's config of the user's model, with the preprocessing that this one uses."""
+        own = self.backbone.preprocessing
+        plain = own if isinstance(own, Preprocessing) else own.nearest
+        config = dict(getattr(self.backbone.source.core, "pretrained_cfg", None) or {})
+        if plain is None:
+            return config
+        # Larger inputs for testing were chosen for the original size.
+        if tuple(config.get("input_size", ())) != plain.input_size:
+            config = {n: value for n, value in config.items() if not n.startswith("test_")}
+        return config | asdict(plain)
 
     @property
     def title(self) -> str:
@@ -263,7 +287,7 @@ class FrozenClassifier(nn.Module):
         self.model.trained_on = ids
 
     def has_weights_of(self, other: nn.Module) -> bool:
-        ours, theirs = (list(one.state_dict().values()) for one in (self, other))
+        ours, theirs = (list(weights_of(one).values()) for one in (self, other))
         pairs = zip(ours, theirs, strict=False)
         return len(ours) == len(theirs) and all(torch.equal(a.cpu(), b.cpu()) for a, b in pairs)
 
@@ -272,6 +296,15 @@ class FrozenClassifier(nn.Module):
 
     def setup(self, on_tensors: bool) -> Setup:
         return self.backbone.setup(self.names, on_tensors, self.has_own_head)
+
+    def take_tensors(self, shape: Sequence[int] | None, transform: Any) -> None:
+        """Before a result that can read images later is fitted on tensors of this shape, if any."""
+        backbone = self.backbone
+        if shape is None or not self.has_own_head or backbone.origins.is_settled:
+            return
+        is_stored = backbone.origins["mean"] == backbone.origins["input_size"] == STORED
+        if transform or not (is_stored and shape == backbone.source.preprocessing().input_size):
+            backbone.take_tensors(shape, transform)
 
     def select_concept(self, name: str) -> None:
         """Score one concept's values from now on, in place of the classes."""

@@ -31,6 +31,8 @@ class Origins:
         weights: What the weights are called.
         check: A sentence on what the check showed.
         is_settled: Whether the set-up is fixed, so that no later check may change it.
+        reads_images: False if the model was trained on tensors, and nothing says how those were
+            made from images.
         transform_input: That argument of a torchvision model that was built for a checkpoint, which
             does not record it. It is None for any other model.
     """
@@ -39,6 +41,7 @@ class Origins:
     weights: str = OWN_WEIGHTS
     check: str = UNCHECKED
     is_settled: bool = False
+    reads_images: bool = True
     transform_input: bool | None = None
 
     def __getitem__(self, part: str) -> str:
@@ -169,6 +172,9 @@ class Declaration:
 
     Attributes:
         legacy: Read the model as saved formats 1 and 2 did. See `sources.legacy`.
+        unprobed: Read it as formats up to 5 did, since saved weights were fitted to that. The
+            output of a module from no known library is its embedding, and a map may lie in one
+            branch.
         preprocessing: Changes to the fields of `Preprocessing`; or, in place of those,
         transform: the user's own callable.
         inherited: The whole preprocessing of a saved or wrapped model, with its origins.
@@ -179,6 +185,7 @@ class Declaration:
     output: str | None = None
     many_labels: bool | None = None
     legacy: bool = False
+    unprobed: bool = False
     classes: Sequence[str] | None = None
     input_size: int | Sequence[int] | None = None
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
@@ -194,7 +201,7 @@ class Declaration:
 
     def config(self) -> dict[str, Any]:
         """The part that a saved model does not hold elsewhere."""
-        names = "output", "many_labels", "legacy", "check", "layouts"
+        names = "output", "many_labels", "legacy", "unprobed", "check", "layouts"
         return {name: getattr(self, name) for name in names}
 
     def with_preprocessing(

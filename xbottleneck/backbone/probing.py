@@ -89,3 +89,16 @@ def copy_of(module: _Module) -> _Module:
     # With gradients on, a copy of TorchScript's weights stays tied to the originals.
     with _changing, torch.no_grad():
         return copy.deepcopy(module)
+
+
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    """Its ``state_dict``, less the entries that its parts list as ``not_weights``.
+
+    Those are what one of our models records about itself, which a saved model keeps in its config.
+    """
+    left_out = {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, part in module.named_modules(remove_duplicate=False)
+        for name in getattr(type(part), "not_weights", ())
+    }
+    return {name: value for name, value in module.state_dict().items() if name not in left_out}

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 import timm.data.transforms
@@ -13,6 +13,7 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
 
+from xbottleneck.backbone.adapter import Backbone
 from xbottleneck.backbone.preprocessing import Preprocessing
 from xbottleneck.backbone.transform import Pipeline, Transform, does_as, is_processor
 from xbottleneck.base.errors import StorageError, UsageError
@@ -57,6 +58,12 @@ class AbsentTransform(Transform):
         )
 
 
+def for_export(backbone: Backbone) -> dict[str, Any] | None:
+    """None if the model does not know how its tensors are made."""
+    return describe(backbone.preprocessing) if backbone.origins.reads_images else None
+
+
+@lru_cache(maxsize=16)  # a moving average asks for the state_dict at every step
 def describe(pipeline: Pipeline) -> dict[str, Any]:
     """For a transform, ``steps`` builds it again, or is None if only its code can."""
     if isinstance(pipeline, Preprocessing):

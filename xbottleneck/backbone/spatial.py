@@ -1,10 +1,11 @@
 """Finding the last map in a model whose places follow the image's, and reading it as it runs."""
 
+import functools
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from xbottleneck.backbone.graph import Node, Paths
 from xbottleneck.backbone.probing import hooked, probe_input
 from xbottleneck.backbone.sources.plain import Source
 from xbottleneck.backbone.wiring import hookable, keeps_places
@@ -27,6 +29,10 @@ NO_GRADIENT = (
     'detach(); remove that, or use a method that needs no gradient, such as "lime"'
 )
 _PIXEL_METHODS = 'Methods that map the pixels, such as "integrated_gradients", still apply'
+_SEVERAL = (
+    "it runs several image models or branches, or one several times, so no one map holds its "
+    f"evidence. {_PIXEL_METHODS}"
+)
 
 
 @dataclass(frozen=True)
@@ -85,11 +91,16 @@ def run_tapped(
 
 
 class _Output(NamedTuple):
-    """Of the module with this name, or of timm's ``forward_features`` for None."""
+    """Of the module with this name, or of timm's ``forward_features`` for None.
+
+    Attributes:
+        node: The step that made it, since a later one may change the tensor in place.
+    """
 
     name: str | None
     call: int
     tensor: Tensor
+    node: Node = None
 
 
 def find_tap(source: Source, x: Tensor) -> Tap | str:
@@ -106,10 +117,7 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
             f"it was scripted from. {_PIXEL_METHODS}"
         )
     if source.is_known and not (source.is_stock or source.is_alone(wiring)):
-        return (
-            "it runs several image models, or one several times, so no one map holds its "
-            f"evidence. {_PIXEL_METHODS}"
-        )
+        return _SEVERAL
     is_checked = not (source.knows_its_maps or is_trusting)
     batch = 2 if is_checked and source.needs_two_inputs() else 1
     final: list[Any] = []
@@ -121,7 +129,7 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.cat([x[:1].detach()] * batch).requires_grad_()
         grid = _last_grid(source, x) if source.knows_its_maps else None
-        with _recording(source, batch) as outputs:
+        with _recording(source, batch) as outputs, _finding_branches(source, x) as is_bypassed:
             embedding = source.run(x, False, keep)
         if not embedding.requires_grad:
             return NO_GRADIENT
@@ -132,22 +140,28 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
             )
         # A plain sum would be constant after a LayerNorm, and have no gradient.
         score = (embedding * probe_input(embedding.shape[1:]).to(embedding)).sum()
+        made_by = {id(one.tensor): one.node for one in outputs if one.node}
         if is_checked:
             candidates = _guesses(source, outputs, x)
         else:
             candidates = _named_by_library(source, final[0] if final else None, outputs, grid)
-        refused = None
+        refused, has_branches = None, False
         for tap, output in sorted(candidates, key=lambda c: math.prod(c[0].grid) < _USABLE_PLACES):
             if not output.requires_grad or math.prod(tap.grid) == 1:
                 continue
             (gradient,) = torch.autograd.grad(score, output, retain_graph=True, allow_unused=True)
             matters = gradient is not None and tap.as_map(gradient).any()
+            if matters and is_bypassed(made_by.get(id(output), output.grad_fn)):
+                refused, has_branches = None, True
+                continue
             is_trusted = is_trusting or (not is_checked and _is_named_as_map(source, tap))
             if matters and (is_trusted or _follows_image(tap.as_map(output), x)):
                 # An activation keeps every value in its place, so the map after it is one too.
                 is_next = refused and (refused.layout, refused.grid) == (tap.layout, tap.grid)
                 return refused if refused and is_next else tap
             refused = tap if matters and _is_activation(source, tap.module) else None
+    if has_branches:
+        return _SEVERAL
     return "none of its layers gives features whose places follow the image's"
 
 
@@ -161,11 +175,35 @@ def _recording(source: Source, batch: int) -> Iterator[list[_Output]]:
 
     def note(module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.ndim in (3, 4) and len(output) == batch:
-            outputs.append(_Output(names[module], calls[module], output))
+            outputs.append(_Output(names[module], calls[module], output, output.grad_fn))
         calls[module] += 1
 
     with hooked(names, note):
         yield outputs
+
+
+@contextmanager
+def _finding_branches(source: Source, x: Tensor) -> Iterator[Callable[[Node], bool]]:
+    """Once the model has run: whether some of its evidence goes round a step, in another branch.
+
+    That is so if a layer with weights reaches the output, and lies neither before nor after the
+    step. The layers within a known library's model are left to that library.
+    """
+    theirs = set(source.core.modules()) if source.is_known else set()
+    parts = [] if source.declared.unprobed or source.trusts_any_map else hookable(source.net)
+    own = [part for _, part in parts if part not in theirs and list(part.parameters(False))]
+    steps: set[Node] = set()
+    outputs: list[Any] = []
+
+    @functools.cache
+    def paths() -> Paths:
+        return Paths(x, source.vectors(outputs[-1], len(x)))
+
+    with (
+        hooked(own, lambda _, __, output: steps.add(getattr(output, "grad_fn", None))),
+        hooked([source.net] if own else [], lambda _, __, output: outputs.append(output)),
+    ):
+        yield lambda step: bool(outputs and paths().beside(step) & steps)
 
 
 def _last_grid(source: Source, x: Tensor) -> tuple[int, int] | None:

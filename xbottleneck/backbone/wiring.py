@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from xbottleneck.backbone.declaration import Declaration
 from xbottleneck.backbone.probing import hooked, same_output
@@ -71,7 +72,7 @@ class Activation:
     @classmethod
     def of(cls, output: Tensor, seen: LastActivation, declared: Declaration) -> "Activation":
         """From the B×n output of one pass, and what was seen during it."""
-        if declared.output == "logits":
+        if declared.output in ("logits", "features"):
             return cls()
         if seen.call and output.max() <= 0 and seen.call[2].numel() == output.numel():
             name, result = seen.call[0], seen.call[2].reshape(output.shape)
@@ -162,6 +163,39 @@ def pixel_range(net: nn.Module, like: Tensor) -> float | None:
     return None
 
 
+class _FirstConvolution(TorchDispatchMode):
+    """Keeps what the first convolution is given. Unlike a hook, it sees inside TorchScript."""
+
+    given: Tensor | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.given is None and "convolution" in func.__name__:
+            self.given = args[0].clone()
+        return func(*args, **(kwargs or {}))
+
+
+def inner_statistics(net: nn.Module, like: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The mean and the deviation by which a model normalises each channel of its input itself.
+
+    They are found from what its first convolution makes of a few flat colours. It gives None unless
+    the model scales and shifts all of them in the same way.
+    """
+    channels, (low, high) = like.shape[1], _LEVELS
+    steps = torch.cat([torch.zeros(1, channels), torch.eye(channels), torch.ones(1, channels) / 2])
+    x = (low + (high - low) * steps).to(like)[..., None, None].repeat(1, 1, *like.shape[2:])
+    with torch.no_grad(), _FirstConvolution() as first:
+        net(x)
+    if (given := first.given) is None or given.ndim != 4 or len(given) != len(x):
+        return None
+    seen = given[:, :, given.shape[2] // 2, given.shape[3] // 2].cpu().double()
+    changes, halfway = seen[1:-1] - seen[0], seen[-1] - seen[0]
+    if not (changes.abs().amax(1) > 0).all() or not same_output(halfway, changes.sum(0) / 2, 0.05):
+        return None
+    slopes = changes.T / (high - low)
+    offset = seen[0] - low * slopes.sum(1)
+    return -(slopes.pinverse() @ offset).float(), 1 / slopes.abs().amax(0).float()
+
+
 def _within(values: Tensor, least: float, most: float) -> bool:
     return bool(((values >= least) & (values <= most)).all())
 
@@ -189,29 +223,38 @@ def _centre(mass: Tensor) -> Sequence[float]:
     return [float(one @ at / one.sum()) for one, at in zip(totals, places, strict=True)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Wiring:
     """The core is the model from a known library that the user's model holds, or is.
 
     Attributes:
-        output_count: The length of the output.
+        output: What the pass gave, B×n.
         activation: What turned the logits into it.
         last_layer: The name of the layer that makes the logits from a vector, if one does.
-        core_layer: Likewise for the core's own output, if the core is called.
+        features: The name of the last layer with weights, if the logits are its output, perhaps
+            pooled or scaled, and they are fewer than the features that it is given.
+        has_last_layer: Whether there is such a layer, however many features it is given.
+        core_layer: The name of the layer that makes the core's own output, if the core is called.
         calls_core: Whether it is called as a whole.
         equals_core: Whether the output, or the logits behind it, is the core's output.
         follows_core: Whether that is so, give or take a scale and a shift.
         core_passes: How many times each image enters the core.
     """
 
-    output_count: int
+    output: Tensor
     activation: Activation
     last_layer: str | None
+    features: str | None
+    has_last_layer: bool
     core_layer: str | None
     calls_core: bool
     equals_core: bool
     follows_core: bool
     core_passes: float
+
+    @property
+    def output_count(self) -> int:
+        return self.output.shape[1]
 
 
 def trace_wiring(
@@ -225,6 +268,7 @@ def trace_wiring(
     names = {module: name for name, module in hookable(net)}
     convolutions = {module for module in core.modules() if isinstance(module, nn.Conv2d)}
     layers: list[tuple[str, Tensor]] = []
+    weighted: list[tuple[str, Tensor, Tensor]] = []
     rows: dict[nn.Module, int] = {}
     of_core: list[Any] = []
 
@@ -236,6 +280,8 @@ def trace_wiring(
         is_vector = inputs and isinstance(inputs[0], Tensor) and inputs[0].ndim == 2
         if is_vector and isinstance(output, Tensor) and _has_linear(module):
             layers.append((names[module], output.clone()))
+        if inputs and isinstance(module, nn.Linear | nn.Conv2d):
+            weighted.append((names[module], pooled(inputs[0]), pooled(output).clone()))
 
     with hooked(names, note), LastActivation() as seen:
         output = run()
@@ -249,10 +295,15 @@ def trace_wiring(
         found = (name for name, made in layers if result is not None and torch.equal(made, result))
         return next(found, None)
 
+    # A model that is one layer has no features before it.
+    last, given, made = weighted[-1] if len(weighted) > 1 else (None, output, output)
+    has_last_layer = last is not None and made.ndim == 2 and _is_rescaled(logits, made)
     return Wiring(
-        output_count=output.shape[1],
+        output=output,
         activation=activation,
         last_layer=maker(logits),
+        features=last if has_last_layer and given.shape[1] > made.shape[1] else None,
+        has_last_layer=has_last_layer,
         core_layer=maker(own),
         calls_core=own is not None,
         equals_core=own is not None and (torch.equal(logits, own) or torch.equal(output, own)),
@@ -270,6 +321,17 @@ def hookable(net: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
 def _has_linear(module: nn.Module) -> bool:
     """A linear layer, or one that adds to it, as LoRA's does."""
     return any(isinstance(part, nn.Linear) for part in module.modules())
+
+
+def pooled(features: Tensor) -> Tensor:
+    """A B×C×H×W map as B×C. Anything else is left as it is."""
+    return features.mean((2, 3)) if features.ndim == 4 else features
+
+
+def _is_rescaled(ours: Tensor, theirs: Tensor) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    return bool((torch.cosine_similarity(ours.float(), theirs.float()) > 0.9999).all())
 
 
 def _follows(ours: Tensor, theirs: Tensor) -> bool:

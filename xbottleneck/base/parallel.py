@@ -118,8 +118,9 @@ def sync_weights(module: "nn.Module") -> None:
     if count() > 1:
         from accelerate.utils import broadcast
 
-        for value in module.state_dict().values():
-            value.copy_(broadcast(value.to(state().device).contiguous()))
+        for name, value in module.state_dict().items():
+            if not name.endswith("_extra_state"):  # that is only a copy, and of any length
+                value.copy_(broadcast(value.to(state().device).contiguous()))
 
 
 def share(size: int) -> tuple[slice, float]:

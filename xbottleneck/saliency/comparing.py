@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.backbone.classifier import FrozenClassifier, WrappedModel
+from xbottleneck.backbone.probing import weights_of
 from xbottleneck.base import parallel, registry
 from xbottleneck.base.devices import DeviceLike, choose_device
 from xbottleneck.base.errors import (
@@ -39,7 +40,7 @@ from xbottleneck.evaluation.results import choose_metrics
 from xbottleneck.evaluation.runs import Record, RunFolder
 from xbottleneck.saliency.attribution import as_baselines, run_explainer
 from xbottleneck.saliency.comparison import Comparison, Row
-from xbottleneck.saliency.metrics import MapTrial
+from xbottleneck.saliency.metrics import MapTrial, is_like_regression
 from xbottleneck.saliency.request import MOST_ERROR
 from xbottleneck.saliency.results import Maps, visible
 from xbottleneck.setup_check.check import check_classifier
@@ -108,12 +109,12 @@ def compare(
     with torch.inference_mode(False), progress_bar("Explaining", total, progress) as bar:
         for model, score in classifiers.items():
             parallel.sync_weights(score.to(choose_device(device, score)))
-            job = _Job(score, own_data[model], files, measures, seed, run_folder)
+            job = _Job(score, own_data[model], rows, files, measures, seed, run_folder)
             for choice in choices:
                 (name, options), label = choice, without_paths(choice.label)
                 bar.advance(0, f"{label} on {model}")
                 try:
-                    found.append(job.row(model, label, name, options, rows, bar.advance))
+                    found.append(job.row(model, label, name, options, bar.advance))
                 except Exception as error:
                     if explainers is not None or not isinstance(error, NotApplicable):
                         found.append(
@@ -140,6 +141,7 @@ class _Job:
 
     score: FrozenClassifier
     data: Data
+    rows: list[int]
     files: Mapping[int, Path]
     measures: Mapping[str, Any]
     seed: int
@@ -148,7 +150,18 @@ class _Job:
     @functools.cached_property
     def identity(self) -> str:
         probe = self.score.backbone.probe(self.data.inputs.shape(self.score.backbone.preprocessing))
-        return _digest(probe.bfloat16(), *self.score.state_dict().values())
+        return _digest(probe.bfloat16(), *weights_of(self.score).values())
+
+    @functools.cached_property
+    def is_like_regression(self) -> bool:
+        starts = range(0, len(self.rows), _CHUNK)
+        batches = (self._batch(self.rows[start : start + _CHUNK]) for start in starts)
+        return is_like_regression(self.score, batches)
+
+    def _batch(self, rows: list[int]) -> Tensor:
+        backbone = self.score.backbone
+        x = self.data.inputs.batch(rows, backbone.preprocessing)
+        return backbone.accept(x.to(backbone.device))
 
     def row(
         self,
@@ -156,10 +169,9 @@ class _Job:
         label: str,
         name: str,
         options: dict[str, Any],
-        rows: list[int],
         advance: Callable[[int], None],
     ) -> Row:
-        backbone, options = self.score.backbone, dict(options)
+        backbone, rows, options = self.score.backbone, self.rows, dict(options)
         baseline, chunks, pictures = options.pop("baseline", None), [], []
         explainer = make("explainers", Choice(name, options))
 
@@ -169,9 +181,7 @@ class _Job:
 
         def chunk(start: int) -> tuple[Record, list[Any]]:
             own, shown = rows[start : start + _CHUNK], []
-            x = backbone.accept(
-                self.data.inputs.batch(own, backbone.preprocessing).to(backbone.device)
-            )
+            x = self._batch(own)
             masks = torch.stack(
                 [object_mask(self.data, r, self.files.get(r), backbone, x) for r in own]
             )
@@ -183,9 +193,17 @@ class _Job:
                 "options": runs.digest(repr(options)),
             }
             settings |= {"metrics": repr(list(self.measures)), "content": content}
+            settings |= {"output": "regression"} if self.is_like_regression else {}
             settings |= {"part": f"{start} with seed {self.seed}"}
             trial = functools.partial(
-                MapTrial, explain, self.score, x, masks.to(x.device), self.seed, not start
+                MapTrial,
+                explain,
+                self.score,
+                x,
+                masks.to(x.device),
+                self.seed,
+                not start,
+                self.is_like_regression,
             )
             compute = functools.partial(self._measure, trial)
             folder = self.run_folder

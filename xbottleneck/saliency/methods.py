@@ -45,9 +45,9 @@ def at_once(x: Tensor) -> int:
 
 
 def one_baseline(request: Request) -> Tensor:
-    """B×C×H×W. By default zero, which after normalisation is the mean colour."""
+    """B×C×H×W. By default the mean colour."""
     if request.baselines is None:
-        return torch.zeros_like(request.x)
+        return request.mean_colour
     if request.baselines.shape[1] != 1:
         raise UsageError(
             f"This method takes one baseline for each input, not {request.baselines.shape[1]}. "
@@ -62,7 +62,8 @@ def many_baselines(request: Request) -> Tensor:
         return request.baselines
     x, generator = request.x, torch.Generator().manual_seed(0)
     colours = torch.randn(_FLAT_COLOURS, x.shape[1], 1, 1, generator=generator).to(x)
-    return colours.expand(len(x), -1, *x.shape[1:])
+    mean, spread = request.score.backbone.colour_scale(x)
+    return (mean + spread * colours).expand(len(x), -1, *x.shape[1:])
 
 
 def _change(request: Request, baselines: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -14,13 +14,15 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.base.errors import NotApplicable
+from xbottleneck.base.errors import NotApplicable, UsageError
 from xbottleneck.data.inputs import blurred
 from xbottleneck.saliency.methods import at_once
 from xbottleneck.saliency.results import Maps
 
 # Closer at first, where good and bad maps differ most.
 SHARES = (0.0, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
+# A probability that leaves no room to tell two maps apart.
+_SATURATED = 0.99
 
 
 class MapTrial:
@@ -46,9 +48,10 @@ class MapTrial:
         masks: Tensor,
         seed: int,
         is_first: bool,
+        is_like_regression: bool = False,
     ) -> None:
         self.score, self.x, self.seed, self.is_first = score, x, seed, is_first
-        self._explain, self._masks = explain, masks
+        self._explain, self._masks, self._is_like_regression = explain, masks, is_like_regression
         self.target = self.logits(x).argmax(1)
         started = time.perf_counter()
         found = explain(score, x, self.target)
@@ -64,6 +67,12 @@ class MapTrial:
 
     def probability(self, x: Tensor) -> Tensor:
         """B: of each target, for B altered inputs."""
+        if self._is_like_regression:
+            raise UsageError(
+                "it needs class probabilities, but the model seems to be a regression model: it "
+                "never changes its answer, even for a blank image. If its outputs are logits, pass "
+                'xb.declare(model, output="logits")'
+            )
         with torch.no_grad():
             logits = torch.cat([self.score.quickly(part) for part in x.split(2 * at_once(x))])
         return self.score.probabilities(logits).gather(1, self.target[:, None])[:, 0]
@@ -103,6 +112,27 @@ class MapTrial:
         return scrambled
 
 
+def is_like_regression(score: FrozenClassifier, batches: Iterable[Tensor]) -> bool:
+    """Whether nothing says that the outputs are logits, and they never behave as logits do.
+
+    An age, taken for a logit, means "yes" for every image, so no map can change its probability.
+    """
+    source = score.backbone.source
+    has_activation = source.wiring is not None and source.wiring.activation.name is not None
+    if score.names or has_activation or source.declared.output:
+        return False
+    answers = set()
+    with torch.no_grad():
+        for x in batches:
+            blank = score.backbone.colour_scale(x)[0].expand_as(x[:1])
+            scores = score(torch.cat([x, blank, blurred(x[:1])]))
+            chances, classes = score.probabilities(scores).max(1)
+            answers |= set(classes.tolist())
+            if len(answers) > 1 or not (score.has_one_logit or chances.min() > _SATURATED):
+                return False
+    return True
+
+
 def _area(trial: MapTrial, start: Tensor, end: Tensor) -> Tensor:
     steps = (torch.where(trial.ranks[:, None] < share, end, start) for share in SHARES)
     curve = torch.stack([trial.probability(x) for x in steps], dim=1)
@@ -111,7 +141,7 @@ def _area(trial: MapTrial, start: Tensor, end: Tensor) -> Tensor:
 
 def deletion(trial: MapTrial) -> Tensor:
     """The class's mean probability, as pixels turn to the mean colour from the most important."""
-    return _area(trial, trial.x, torch.zeros_like(trial.x))
+    return _area(trial, trial.x, trial.score.backbone.colour_scale(trial.x)[0])
 
 
 def insertion(trial: MapTrial) -> Tensor:

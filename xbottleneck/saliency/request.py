@@ -42,6 +42,11 @@ class Request:
         """A copy of the wrapped model, or None for a plain one."""
         return self.score.wrapped
 
+    @property
+    def mean_colour(self) -> Tensor:
+        """B×C×H×W: the usual baseline. It is zero, unless the model normalises its input itself."""
+        return self.score.backbone.colour_scale(self.x)[0].expand_as(self.x).clone()
+
 
 class Shares(NamedTuple):
     """An explainer's answer, if it has a value for each input element.

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from xbottleneck.backbone.probing import weights_of
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import first_line, warn
 from xbottleneck.base.files import replacing_file
@@ -30,7 +31,7 @@ def run_name(model: nn.Module, data: Data, *settings: object) -> str:
     """A digest of all that decides how a run goes."""
     about = __version__, torch.__version__, parallel.count(), data.concepts.slots, data.classes
     state = hashlib.sha256(repr((about, settings, model)).encode(errors="backslashreplace"))
-    parts = [*model.state_dict().values(), data.labels, data.concept_values, *data.splits.values()]
+    parts = [*weights_of(model).values(), data.labels, data.concept_values, *data.splits.values()]
     if isinstance(data.inputs, Tensors):
         parts += data.inputs.tensor.split(1024)
     else:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from xbottleneck.backbone import Backbone
+from xbottleneck.backbone.probing import weights_of
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import choose_device, may_use_bfloat16
 from xbottleneck.base.errors import StorageError, TrainingError, UsageError, first_line
@@ -154,9 +155,7 @@ class Stage:
 
 
 def snapshot(module: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: value.detach().to("cpu", copy=True) for name, value in module.state_dict().items()
-    }
+    return {name: value.to("cpu", copy=True) for name, value in weights_of(module).items()}
 
 
 @dataclass

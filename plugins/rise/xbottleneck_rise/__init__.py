@@ -36,7 +36,9 @@ class Rise:
 
     def _map(self, request: xb.Request, row: int) -> Tensor:
         x, generator = request.x[row], torch.Generator().manual_seed(request.seeds[row])
-        ground = torch.zeros_like(x) if request.baselines is None else request.baselines[row, 0]
+        ground = (request.mean_colour if request.baselines is None else request.baselines[:, 0])[
+            row
+        ]
         weighted, coverage = torch.zeros(2, *x.shape[1:], device=x.device)
         total = 0.0
         size = max(1, min(256, _PIXELS_AT_ONCE * (1 if x.is_cpu else 16) // x[0].numel()))

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from xbottleneck.backbone.declaration import Declaration, Declared
 from xbottleneck.backbone.sources.legacy import legacy_source
@@ -15,7 +16,7 @@ from xbottleneck.backbone.sources.transformers import TransformersSource
 from xbottleneck.backbone.wiring import entering
 from xbottleneck.base.errors import UsageError
 
-__all__ = ["LIBRARIES", "Source", "source_of", "unwrap"]
+__all__ = ["LIBRARIES", "Source", "inside", "source_of", "unwrap"]
 
 LIBRARIES: dict[str, type[Source]] = {
     kind.library: kind for kind in (TimmSource, TorchvisionSource, TransformersSource)
@@ -40,7 +41,7 @@ def _cores(module: nn.Module, name: str) -> Iterator[tuple[str, type[Source]]]:
         return
     for own, child in module.named_children():
         # Hooks do not reach inside compiled or parallel code, so that runs as it was written.
-        if (inner := _inside(child)) is not child:
+        if (inner := inside(child)) is not child:
             setattr(module, own, inner)
         yield from _cores(inner, f"{name}.{own}" if name else own)
 
@@ -48,16 +49,17 @@ def _cores(module: nn.Module, name: str) -> Iterator[tuple[str, type[Source]]]:
 def _is_run(net: nn.Module, name: str, kind: type[Source]) -> bool:
     core = net.get_submodule(name)
     x = next(core.parameters()).new_zeros(1, *kind(core, Declaration()).preprocessing().input_size)
-    with torch.no_grad(), suppress(AssertionError, RuntimeError, ValueError):
+    with torch.no_grad(), suppress(AssertionError, RuntimeError, TypeError, ValueError):
         return entering(net, core, x) is not None
     return True
 
 
-def _inside(net: nn.Module) -> nn.Module:
-    if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _inside(net.module)
+def inside(net: nn.Module) -> nn.Module:
+    """The model within torch's compiled, parallel and averaged wrappers."""
+    if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel | AveragedModel):
+        return inside(net.module)
     inner = dict(net.named_children()).get("_orig_mod")
-    return net if inner is None else _inside(inner)
+    return net if inner is None else inside(inner)
 
 
 def unwrap(net: object) -> tuple[nn.Module, Declaration]:
@@ -65,7 +67,7 @@ def unwrap(net: object) -> tuple[nn.Module, Declaration]:
     if not isinstance(net, nn.Module):
         make = f" Make one with timm.create_model({net!r})." if isinstance(net, str) else ""
         raise UsageError(f"The model must be an nn.Module; got {type(net).__name__}.{make}")
-    net = _inside(net)
+    net = inside(net)
     if isinstance(net, Declared):
         return unwrap(net.model)[0], net.declaration
     if hasattr(net, "feature_info") and not hasattr(net, "forward_head"):

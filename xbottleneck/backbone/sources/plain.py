@@ -1,17 +1,18 @@
 """What the library needs to know about a model, and the answers for a module of unknown make."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from xbottleneck.backbone.declaration import Declaration
 from xbottleneck.backbone.preprocessing import Preprocessing
-from xbottleneck.backbone.probing import evaluating, has_batch_norm, hooked
+from xbottleneck.backbone.probing import evaluating, has_batch_norm, hooked, same_output
 from xbottleneck.backbone.transform import Pipeline
-from xbottleneck.backbone.wiring import SIGMOIDS, Wiring, as_vectors, trace_wiring
-from xbottleneck.base.errors import UsageError
+from xbottleneck.backbone.wiring import SIGMOIDS, Wiring, as_vectors, pooled, trace_wiring
+from xbottleneck.base.errors import UsageError, first_line
 from xbottleneck.base.text import distinct, shape_text
 
 LIKELY_SIDES = (224, 64, 32, 28, 128, 96, 256, 299)
@@ -71,11 +72,36 @@ class Source:
         return False
 
     def study(self, x: Tensor) -> Wiring:
-        """Learn the wiring from one pass, the first time."""
-        if self.wiring is None:
+        """The first time, check that the model can be explained, and learn its wiring."""
+        if self.wiring is not None:
+            return self.wiring
+        try:
             with torch.no_grad(), evaluating(self.net):
-                self.wiring = self._trace(x[:1].detach().clone())
-        return self.wiring
+                first = self.output(x[:1].detach().clone())
+                wiring = self._trace(x[:1].detach().clone())
+        except TypeError as error:
+            raise UsageError(
+                f"The model cannot be called with one batch alone: {first_line(error)}. If it has "
+                "a second input, bind that to one value, in a module of your own whose "
+                "forward(self, x) returns self.net(x, self.value.expand(len(x), -1))."
+            ) from error
+        is_random = first.isfinite().all() and not same_output(wiring.output, first)
+        if is_random and not self.declared.unprobed:
+            raise UsageError(
+                "The model is random even in evaluation mode: it gave two answers for one input, "
+                "so no explanation of it could be repeated. The usual cause is F.dropout without "
+                "training=self.training. Make its forward deterministic after eval()."
+            )
+        self.wiring = wiring
+        return wiring
+
+    def of(self, net: nn.Module) -> Self:
+        """For the model itself, or for one of the replicas that DataParallel makes of it."""
+        if net is self.net:
+            return self
+        other = copy.copy(self)
+        other.net, other.core = net, net.get_submodule(self.core_name)
+        return other
 
     def _trace(self, x: Tensor) -> Wiring:
         return trace_wiring(
@@ -97,22 +123,41 @@ class Source:
         )
 
     def run(self, x: Tensor, own_logits: bool, on_features: OnFeatures | None = None) -> Tensor:
-        """The model's own logits, or else its embedding. A plain module's is its output."""
+        """The model's own logits, or else its embedding."""
         if own_logits:
             return self.study(x).activation.undo(lambda: self.output(x))
-        layer = self.embedding_layer(self.study(x)) if self.is_known else None
-        if layer is None:
+        if (layer := self.embedding_layer(self.study(x))) is None:
             return self.output(x)
         seen: list[Tensor] = []
         with hooked([self.net.get_submodule(layer)], lambda _, given: seen.append(given[0]), True):
             self.net(x)
-        return seen[-1]
+        return pooled(seen[-1])
 
     def embedding_layer(self, wiring: Wiring) -> str | None:
-        """The layer that is given the embedding: the core's classifier, or else the user's."""
+        """The layer that is given the embedding; None if the output is taken for the embedding.
+
+        That is the core's classifier, or else the user's own last layer. In a model of unknown
+        make, a last layer that does not narrow its features loses nothing, and so is kept.
+        """
+        if self.declared.output == "features":
+            return None
+        is_unprobed = self.declared.unprobed or self.declared.legacy
+        features = None if is_unprobed else wiring.features
+        if not self.is_known:
+            return features
         if self.is_alone(wiring) and self.core_class_count() and wiring.core_layer is not None:
             return wiring.core_layer
-        return None if wiring.equals_core and not self.core_class_count() else wiring.last_layer
+        if wiring.equals_core and not self.core_class_count():
+            return None
+        return wiring.last_layer or features
+
+    def may_embed_logits(self) -> bool:
+        """Whether its output is taken for the embedding only because no last layer was found."""
+        wiring, declared = self.wiring, self.declared
+        if wiring is None or declared.unprobed or declared.legacy or declared.output == "features":
+            return False
+        is_found = wiring.has_last_layer or self.embedding_layer(wiring) is not None
+        return not (is_found or self.class_count() == 0)
 
     def is_alone(self, wiring: Wiring) -> bool:
         """Whether each image goes through one known model, once."""
@@ -160,6 +205,8 @@ class Source:
 
     def class_count(self) -> int | None:
         wiring, count = self.wiring, self.core_class_count()
+        if self.declared.output == "features":
+            return 0
         if wiring is None or not self.is_known:
             return count
         is_encoder = count == 0 and wiring.equals_core
@@ -188,6 +235,12 @@ class Source:
         if self.declared.many_labels is not None:
             return self.declared.many_labels
         return self.wiring is not None and self.wiring.activation.name in SIGMOIDS
+
+    def layer_numbers(self, coarse: bool) -> dict[str, int]:
+        """For layer-wise decay of the learning rate: how deep each weight lies, by its name."""
+        names = [name for name, _ in self.net.named_parameters()]
+        layers = list(dict.fromkeys(name.rpartition(".")[0] for name in names))
+        return {name: layers.index(name.rpartition(".")[0]) for name in names}
 
     def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Guesses at the architecture and the arguments that would build the model again."""

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from types import MethodType
+from typing import Any, Self
 
 import timm
 import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+from timm.models import group_parameters
 from torch import Tensor, nn
 
 from xbottleneck.backbone.declaration import Declaration
@@ -78,6 +80,12 @@ class TimmSource(Source):
     def knows_its_maps(self) -> bool:
         return self._is_watched
 
+    def of(self, net: nn.Module) -> Self:
+        if (other := super().of(net)) is not self:
+            function = self.core.forward_features.method.__func__
+            other.core.forward_features = _Watched(MethodType(function, other.core))
+        return other
+
     def _trace(self, x: Tensor) -> Wiring:
         outputs: list[Tensor] = []
 
@@ -123,13 +131,16 @@ class TimmSource(Source):
         return super().vectors(output[0] if is_pair else output, batch)
 
     def _direct(self, x: Tensor, own_logits: bool, on_features: OnFeatures | None = None) -> Tensor:
-        features = self.core.forward_features(x)
+        features = self.core.forward_features.method(x)
         features = features[0] if self._has_aux else features
         features = features if on_features is None else on_features(features)
         return self.vectors(self.core.forward_head(features, pre_logits=not own_logits), x.shape[0])
 
     def run(self, x: Tensor, own_logits: bool, on_features: OnFeatures | None = None) -> Tensor:
         wiring = self.study(x)
+        if self.declared.output == "features":
+            with self._watching(on_features):
+                return self.output(x)
         if self._is_direct and own_logits:
             return wiring.activation.undo(lambda: self._direct(x, True, on_features))
         if self._is_direct:
@@ -145,6 +156,16 @@ class TimmSource(Source):
         is_called = wiring.calls_core or self.core is self.net
         uses_head = wiring.equals_core or (is_called and self.core_class_count())
         return self._is_watched and bool(uses_head)
+
+    def may_embed_logits(self) -> bool:
+        is_own = self._is_direct or (self.wiring and self._gives_embedding(self.wiring))
+        return not is_own and super().may_embed_logits()
+
+    def layer_numbers(self, coarse: bool) -> dict[str, int]:
+        if not hasattr(self.core, "group_matcher"):
+            return super().layer_numbers(coarse)
+        numbers = group_parameters(self.core, self.core.group_matcher(coarse=coarse), reverse=True)
+        return {f"{self.core_name}.{name}".lstrip("."): at for name, at in numbers.items()}
 
     def last_stage(self, x: Tensor) -> Tensor | None:
         if not self._is_direct:
