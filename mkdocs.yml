@@ -33,6 +33,7 @@ nav:
       - words.md
   - Can a person correct it?:
       - concept-models.md
+      - own-loop.md
       - corrections.md
       - places.md
   - Should I believe it?:

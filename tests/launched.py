@@ -7,8 +7,11 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import looping
 import marked
 import torch
+from homemade import small_convnext
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from toys import pixel_net
 
@@ -42,6 +45,27 @@ def fitted(model, data, **settings):
     return {"gradients": steps[:4], "losses": losses, "weights": model.state_dict()}
 
 
+def own_loops(data):
+    """Each step's mean loss over the processes, in a user's own loop with no random terms."""
+    x = torch.stack([looping.TRANSFORM(data.inputs[row]) for row in range(200, 232)])
+    batch = x, data.labels[200:232], data.concept_values[200:232]
+    own = [part[parallel.rank() :: parallel.count()] for part in batch]
+    shared = DistributedDataParallel if parallel.count() > 1 else lambda module, **_: module
+    plain, found = {"randint": 0, "swap": 0}, {}
+    losses = {
+        "model": lambda model: xb.ConceptLoss(shared(model), **plain),
+        "searching": lambda m: xb.ConceptLoss(shared(m, find_unused_parameters=True), **plain),
+        "loss": lambda model: shared(xb.ConceptLoss(model, **plain)),
+        "every term": lambda model: shared(xb.ConceptLoss(model)),
+    }
+    for name, make in losses.items():
+        torch.manual_seed(0)
+        model = xb.wrap_with_cem(small_convnext(), data.concepts, input_size=32, finetune=True)
+        steps = torch.tensor(looping.run(make(model), own, 6, size=32))
+        found[name] = torch.stack(parallel.gathered(steps.clone)).mean(0), model.state_dict()
+    return found
+
+
 def main(folder, cache):
     warnings.simplefilter("ignore", xb.XBottleneckWarning)
     torch.manual_seed(0)
@@ -59,6 +83,8 @@ def main(folder, cache):
     found["writes"], found["saved"] = written.call_count, xb.load(folder / "own").state_dict()
     found["sequential"] = fitted(cem(), data, schedule="sequential", **frozen)
     found["finetuned"] = fitted(cem(), data, finetune=True, epochs=1, cache=False)
+
+    found["own loops"] = own_loops(data)
 
     shared, real = xb.load(folder / "model"), ImageArrays.__getitem__
     with mock.patch.object(ImageArrays, "__getitem__", autospec=True, side_effect=real) as read:

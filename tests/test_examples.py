@@ -28,7 +28,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning"
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
 def test_examples(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(script, run_name="__main__")
+    monkeypatch.syspath_prepend(script.parent)
+    runpy.run_path(str(script), run_name="__main__")
     expected = {"compare_explainers": "Less gradcam", "debate": "rather than"}
     assert expected.get(script.stem, "Prediction:") in capsys.readouterr().out
 

@@ -107,7 +107,7 @@ def test_loss_equals_torchs_own_cross_entropies_without_the_unknowns():
     ]
     expected = functional.cross_entropy(model(x), labels, ignore_index=-1)
     expected = expected + 2 * torch.cat([term.flatten() for term in terms]).nanmean()
-    assert_close(xb.ConceptLoss(model, concept_weight=2)(x, labels, concepts), expected)
+    assert_close(xb.ConceptLoss(model.eval(), concept_weight=2)(x, labels, concepts), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -128,7 +128,7 @@ def test_randint_draws_whole_concepts_for_each_sample():
 
 
 def test_randint_reaches_the_class_term_alone():
-    model, (x, labels, concepts) = vector_model(), vectors(6)
+    model, (x, labels, concepts) = vector_model().eval(), vectors(6)
     loss = xb.ConceptLoss(model, randint=1, swap=0)
     concept_part = loss(x, labels, concepts) - functional.cross_entropy(model(x), labels)
     corrected = functional.cross_entropy(model.predict(x, concepts).logits, labels)

@@ -10,7 +10,7 @@ from torch import nn
 from toys import CLASSES, CONCEPTS, KINDS, same_weights, vector_data, vector_model, vectors
 
 import xbottleneck as xb
-from xbottleneck.concepts.loss import AllowedClasses
+from xbottleneck.concepts.allowed import AllowedClasses
 
 QUIET = {"progress": False}
 
@@ -64,7 +64,7 @@ def test_swapping_costs_nothing_where_concepts_do_not_give_the_class():
 
 def test_concepts_allow_the_classes_that_they_occur_with():
     labels = torch.arange(300) % 3
-    allowed = AllowedClasses(1, 1, 4)
+    allowed = AllowedClasses(1, 1, 4, from_batches=True)
     allowed.learn((labels == 2).float()[:, None], labels)
     weights = allowed(torch.tensor([[0.0], [1.0]]), torch.tensor([-1, -1]))[:, 0].exp()
     assert weights.round().tolist() == [[1, 1, 0, 0], [0, 0, 1, 0]]

@@ -72,3 +72,12 @@ def test_two_processes_give_the_result_of_one(runs, result):
 def test_two_processes_fine_tune_a_repair_as_one_does(runs):
     for run in runs[1:]:
         assert_close(run["fine-tuned repair"], runs[0]["fine-tuned repair"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("wrapped", ["model", "searching", "loss", "every term"])
+def test_a_users_own_loop_under_ddp_has_the_losses_of_one_process(runs, wrapped):
+    (alone, _), (shared, first), (_, second) = (run["own loops"][wrapped] for run in runs)
+    assert_close(first, second, rtol=0, atol=0)
+    # RandInt and the swap term draw at random, and other numbers in each process.
+    assert_close(shared, alone, rtol=0.1 if wrapped == "every term" else 1e-4, atol=0)
+    assert shared[-1] < shared[0]

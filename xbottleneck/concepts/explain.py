@@ -17,8 +17,8 @@ from xbottleneck.concepts import display
 from xbottleneck.concepts.heads import Bottleneck, Encoding
 from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.inquiry import Inquiry, Questions, logits_under, moves_if, policy_named
-from xbottleneck.concepts.loss import as_classes
 from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.objective import as_classes
 from xbottleneck.concepts.results import ConceptReading, Counterfactual, Explanation
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.evaluation.explanations import (

@@ -31,7 +31,7 @@ def concepts_to_onnx(model: ConceptNetwork, corrections: bool) -> bytes:
         "many_labels": model.many_labels,
         "concepts": [dataclasses.asdict(concept) for concept in model.concepts],
         "slots": slots,
-        "preprocessing": saved_transforms.describe(model.backbone.preprocessing),
+        "preprocessing": saved_transforms.for_export(model.backbone),
     }
     return to_onnx(
         _Graph(model),

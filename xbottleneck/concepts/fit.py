@@ -17,11 +17,12 @@ from xbottleneck.base.text import quote
 from xbottleneck.concepts import preparation
 from xbottleneck.concepts.heads import Bottleneck
 from xbottleneck.concepts.ignoring import HalfSwapped, Ignoring
-from xbottleneck.concepts.loss import SCHEDULES, ConceptLoss, ConceptObjective
+from xbottleneck.concepts.loss import ConceptLoss
 from xbottleneck.concepts.metrics.meaning import agreement, steered_share, unexplained
 from xbottleneck.concepts.metrics.scores import MOST_TRAINING_ROWS, concept_accuracy, concept_counts
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.objective import SCHEDULES, ConceptObjective
 from xbottleneck.concepts.settings import ConceptSettings, takes_images
 from xbottleneck.data.dataset import Data, training_rows
 from xbottleneck.data.inputs import Augment
@@ -265,11 +266,11 @@ def _model_labelled(model: ConceptNetwork, data: Data, rows: Tensor) -> list[str
 
 @contextmanager
 def _borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Move a model for training; give it back on its device, with its mode and its flags."""
+    """Move a model for training; give it back on its device with its flags, ready to evaluate."""
     home = next(model.parameters())
-    home_device, home_dtype, was_training = home.device, home.dtype, model.training
+    home_device, home_dtype = home.device, home.dtype
     flags = [(weight, weight.requires_grad) for weight in model.parameters()]
-    model.to(device)
+    model.to(device).eval()
     if home_dtype in (torch.float16, torch.bfloat16):
         model.float()
     try:
@@ -277,4 +278,4 @@ def _borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for weight, flag in flags:
             weight.requires_grad_(flag)
-        model.to(home_device, home_dtype).train(was_training)
+        model.to(home_device, home_dtype).eval()

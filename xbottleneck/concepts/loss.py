@@ -1,101 +1,30 @@
-"""What concept models train on: the loss, and what each stage makes of it.
+"""`ConceptLoss`: what a concept model trains on, in `fit` or in the user's own loop."""
 
-Demanding the other sample's class is right only where the concepts determine it. So the demand is
-for any class that those concepts allow, and the image is left to choose among them. Where concepts
-say nothing of the class, every class is allowed and nothing is demanded.
-"""
-
-import math
+import functools
+import inspect
+from typing import Any
 
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
-from torch.nn import functional
 
+from xbottleneck.backbone.classifier import WrappedModel
 from xbottleneck.base.errors import DataError, UsageError, blaming, check_choice, check_number
-from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.base.text import quote, shape_text
+from xbottleneck.concepts.allowed import AllowedClasses
 from xbottleneck.concepts.heads import Bottleneck, Encoding
 from xbottleneck.concepts.network import ConceptNetwork, require_network
-from xbottleneck.data.dataset import Data
+from xbottleneck.data.interventions import find_impossible
 from xbottleneck.data.schema import SlotLayout
-from xbottleneck.data.task import UNKNOWN_CLASS, columns
-from xbottleneck.features.cache import CacheLike
-from xbottleneck.features.extraction import extract_features
-from xbottleneck.training.batches import Batch
-from xbottleneck.training.loop import Tally
-
-_MOST_ROWS = 20_000
-# A class is allowed in full if the concepts make it at least this likely, beside the likeliest.
-_LIKELY_ENOUGH = 0.1
+from xbottleneck.data.task import UNKNOWN_CLASS
 
 BALANCES = ("none", "values", "ratio")
 RECIPES = ("default", "published")
 Rate = float | tuple[float, float]
 _ALL = slice(None)
-
-_TEMPERATURE = 2.0
-
-# For each schedule, its stages.
-SCHEDULES = {
-    "joint": ("joint",),
-    "sequential": ("concepts", "classes"),
-    "independent": ("concepts", "classes from true concepts"),
-}
-
-
-class AllowedClasses:
-    """Logistic regression from true concepts to classes, refitted whenever its examples double.
-
-    It is linear because, for one image, so is a head with a linear class layer. There is one for
-    each of the task's D decisions among K options.
-    """
-
-    def __init__(self, n_slots: int, decisions: int, options: int) -> None:
-        self._seen: list[tuple[Tensor, Tensor]] = []
-        self._count = self._fitted_on = 0
-        self._usual = torch.zeros(n_slots)
-        self._weight = torch.zeros(decisions, options, n_slots)
-        self._bias = torch.zeros(decisions, options)
-
-    def learn(self, concepts: Tensor, labels: Tensor) -> None:
-        if self._fitted_on >= _MOST_ROWS // 2:
-            return
-        labels = columns(labels)
-        known = (labels != UNKNOWN_CLASS).any(1).nonzero().flatten()
-        known = known[:: max(1, math.ceil(len(known) / _MOST_ROWS))]
-        self._seen.append((concepts[known].float().cpu(), labels[known].cpu()))
-        self._count += len(known)
-        if self._count > 2 * self._fitted_on:
-            concepts, labels = map(torch.cat, zip(*self._seen, strict=True))
-            self._fitted_on, self._usual = len(labels), concepts.nanmean(0).nan_to_num(0.5)
-            centred = self._centred(concepts)
-            for at, column in enumerate(labels.T):
-                self._fit(at, centred[column != UNKNOWN_CLASS], column[column != UNKNOWN_CLASS])
-
-    def _fit(self, decision: int, centred: Tensor, labels: Tensor) -> None:
-        weight, bias, classes = self._weight[decision], self._bias[decision], labels.unique()
-        if len(classes) < 2:
-            return
-        with quiet_fitting():
-            fitted = LogisticRegression(C=10, max_iter=200).fit(centred.numpy(), labels.numpy())
-        # With two classes there is one row, for the second class against the first.
-        rows = classes[-len(fitted.coef_) :]
-        weight.zero_()[rows] = torch.from_numpy(fitted.coef_).float()
-        bias.fill_(-math.inf)[classes] = 0.0
-        bias[rows] = torch.from_numpy(fitted.intercept_).float()
-
-    def _centred(self, concepts: Tensor) -> Tensor:
-        return (concepts - self._usual.to(concepts)).nan_to_num(0.0)
-
-    def __call__(self, concepts: Tensor, labels: Tensor) -> Tensor:
-        """B×D×K: the log of how far each option is allowed. A sample's own always is."""
-        logits = self._centred(concepts) @ self._weight.flatten(0, 1).to(concepts).T
-        logits = logits.unflatten(1, self._bias.shape) + self._bias.to(concepts)
-        allowed = (logits - logits.amax(2, keepdim=True) - math.log(_LIKELY_ENOUGH)).clamp(-30, 0)
-        own = torch.arange(logits.shape[2], device=labels.device) == columns(labels)[..., None]
-        return allowed.masked_fill(own, 0.0)
+_TERMS = ("classes", "concepts", "swap", "head")
+# How far probabilities in half precision may be from summing to 1.
+_ROUNDING = 0.02
 
 
 class ConceptLoss(nn.Module):
@@ -107,10 +36,15 @@ class ConceptLoss(nn.Module):
     another in its batch, which teaches the model to follow corrections that contradict the image.
 
     Call it as ``loss(x, labels, concepts)``: it runs the model and gives a scalar. Labels of -1
-    and concepts of NaN are unknown, and are left out of each term and of RandInt.
+    and concepts of NaN are unknown, and are left out of each term and of RandInt. Labels and
+    concepts may be probabilities, as mixup makes them.
+
+    Attributes:
+        terms: The last call's ``"classes"``, ``"concepts"``, ``"swap"`` and ``"head"``, detached.
+            Each includes its weight, so they sum to the loss.
 
     Args:
-        model: The model to train.
+        model: The model to train. It may be compiled, or inside DistributedDataParallel.
         concept_weight: By default the head's own: 5, or 0 for the no-concepts control.
         randint: While the model is in training mode, the chance that the class predictor sees a
             concept's true value in place of the prediction; or a range, from which each sample
@@ -130,7 +64,7 @@ class ConceptLoss(nn.Module):
 
     def __init__(
         self,
-        model: ConceptNetwork,
+        model: nn.Module,
         *,
         concept_weight: float | None = None,
         randint: Rate | None = None,
@@ -141,7 +75,9 @@ class ConceptLoss(nn.Module):
         training_labels: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.model = require_network(model)
+        self.model, model = model, _network_in(model)
+        # In a tuple, so that torch does not hold it a second time.
+        self._network = (model,)
         if not hasattr(model, "head"):
             raise UsageError(
                 "This module's input shape is not known yet. Call model(x) once first."
@@ -155,46 +91,118 @@ class ConceptLoss(nn.Module):
         self.swap = check_number("swap", swap_weight if swap is None else swap)
         self.swap = self.swap if model.concepts else 0.0
         options = model.task.options(model.classes)
-        self._allowed = AllowedClasses(len(model.concepts.slots), len(options), len(options[0]))
-        self._learns_from_batches = training_concepts is None or training_labels is None
+        sizes = len(model.concepts.slots), len(options), len(options[0])
+        is_given = training_concepts is not None and training_labels is not None
+        self.allowed = AllowedClasses(*sizes, from_batches=bool(self.swap) and not is_given)
+        if training_concepts is not None:
+            training_concepts = self._checked_concepts(training_concepts, len(training_concepts))
         if self.swap and training_concepts is not None and training_labels is not None:
-            self._allowed.learn(training_concepts, training_labels)
+            self.allowed.fit(training_concepts.cpu(), training_labels.cpu())
+        self.allowed.to(model.backbone.device)
         if check_choice("balance", balance, BALANCES) != "none" and training_concepts is None:
             raise UsageError(f"balance={balance!r} needs training_concepts, to count the values.")
         weights = _balance_weights(model.head.layout, balance, training_concepts)
         self.register_buffer("_weights", weights, persistent=False)
+        self.terms: dict[str, Tensor] = {}
+        self._trains_in_eval = False
+        self.register_state_dict_post_hook(_hold_weights_once)
+
+    @property
+    def network(self) -> ConceptNetwork:
+        """The model, out of any compiled or parallel wrapper."""
+        return self._network[0]
 
     def forward(self, x: Tensor, labels: Tensor, concepts: Tensor | None = None) -> Tensor:
-        encoding = self.model.encode(self.model.embed(x))
-        shape, device = encoding.logits.shape, encoding.logits.device
-        concepts = torch.full(shape, torch.nan) if concepts is None else concepts
-        wanted = self.model.task.unknown(shape[0], self.model.num_classes).shape
-        if concepts.shape != shape or labels.shape != wanted:
-            hint = " For many labels, call xb.fit first." if labels.ndim > len(wanted) else ""
+        # Through the wrapper, which is what compiles the pass or shares its gradients.
+        _, encoding = self.model(x, with_encoding=True)
+        return self._total(encoding, labels, concepts, x.shape[1:])
+
+    # Checks of labels and a regression cannot be compiled. They cost little beside a backbone.
+    @torch.compiler.disable
+    def _total(
+        self, encoding: Encoding, labels: Tensor, concepts: Tensor | None, shape: torch.Size
+    ) -> Tensor:
+        network, (count, _), device = self.network, encoding.logits.shape, encoding.logits.device
+        concepts = self._checked_concepts(concepts, count).to(device)
+        targets, labels = (one.to(device) for one in self._checked_labels(labels, count))
+        is_training = network.training or (self._trains_in_eval and torch.is_grad_enabled())
+        terms: dict[str, Tensor | float] = dict.fromkeys(_TERMS, 0.0)
+        terms["concepts"] = self.concept_weight * self.concept_term(encoding, concepts)
+        if is_training and torch.is_grad_enabled():
+            self.allowed.learn(concepts, labels)
+        corrections = self.draw_corrections(concepts) if is_training else None
+        terms["classes"] = self.class_term(encoding, targets, corrections)
+        if is_training:
+            terms["head"] = self.head_term(encoding, labels, concepts)
+            terms["swap"] = self.swap_term(encoding, labels, concepts)
+        values = torch.stack([torch.as_tensor(one).float().to(device) for one in terms.values()])
+        self.terms, total = dict(zip(terms, values.detach(), strict=True)), values.sum()
+        if total.requires_grad:
+            taught = ~concepts.isnan().all(0) & (self.concept_weight > 0)
+            total.register_hook(functools.partial(self._note_step, shape, taught))
+        return total
+
+    def _note_step(self, shape: torch.Size, taught: Tensor, gradient: Tensor) -> None:
+        """A loop that trains in evaluation mode must still teach the model to heed corrections."""
+        self._trains_in_eval = not self.network.training
+        self.network.note_training(shape, taught)
+
+    def _checked_concepts(self, given: Tensor | None, count: int) -> Tensor:
+        schema = self.network.concepts
+        wanted = (count, len(schema.slots))
+        if given is None:
+            return torch.full(wanted, torch.nan)
+        if not isinstance(given, Tensor) or given.shape != wanted:
             raise DataError(
-                f"The loss needs {shape_text(wanted)} labels and {shape_text(shape)} concepts; "
-                f"got {shape_text(labels.shape)} and {shape_text(concepts.shape)}.{hint}"
+                f"The loss needs {shape_text(wanted)} concepts, with a column for each of "
+                f"model.concepts.slots; got {_text(given)}."
             )
-        if labels.max() >= self.model.num_classes:
+        if problem := find_impossible(schema, given.detach().float().cpu()):
+            raise DataError(f"The loss's concepts, {problem}")
+        return given.float()
+
+    def _checked_labels(self, given: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The targets, which may be probabilities, and the labels that are nearest to them."""
+        network, classes = self.network, self.network.num_classes
+        wanted = network.task.unknown(count, classes).shape
+        if not isinstance(given, Tensor) or given.shape not in (wanted, (count, classes)):
             raise DataError(
-                f"There is a label {int(labels.max())}, but the model has "
-                f"{self.model.num_classes} classes. Wrap with classes=data.classes."
+                f"The loss needs {shape_text(wanted)} labels; got {_text(given)}. The model has "
+                f"{classes} classes: wrap it with classes= if that is wrong."
             )
-        concepts, labels = concepts.to(device, torch.float32), labels.to(device).long()
-        loss = self.concept_weight * self.concept_term(encoding, concepts)
-        if not self.model.training:
-            return loss + self.class_term(encoding, labels, None)
-        if self.swap and self._learns_from_batches:
-            self._allowed.learn(concepts, labels)
-        loss = loss + self.class_term(encoding, labels, self.draw_corrections(concepts))
-        loss = loss + self.head_term(encoding, labels, concepts)
-        return loss + self.swap_term(encoding, labels, concepts)
+        values = given.detach().float().cpu()
+        is_right = (values == UNKNOWN_CLASS) | ((values >= 0) & (values <= 1))
+        if given.ndim == 1:
+            is_right = (values == values.round()) & (values >= UNKNOWN_CLASS) & (values < classes)
+        if not is_right.all():
+            raise DataError(
+                f"There is a label {float(values[~is_right][0]):g}, but the model has {classes} "
+                "classes. A label is a class's index, a row of probabilities, or -1 if it is "
+                "unknown. If there are more classes, wrap with classes=data.classes."
+            )
+        if given.ndim == 1:
+            return given.long(), given.long()
+        if network.many_labels:
+            return given.float(), given.float().round().long()
+        if ((values.sum(1) - 1).abs() > _ROUNDING).any():
+            raise DataError(
+                "A row of labels must be probabilities that sum to 1, since this model gives one "
+                "class for each input. For multi-label data, wrap with many_labels=True."
+            )
+        return given.float(), given.argmax(1)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """The model may be stored elsewhere, and an earlier version stored nothing else."""
+        for name, part in self.named_children():
+            if not any(key.startswith(f"{prefix}{name}.") for key in state):
+                part.state_dict(destination=state, prefix=f"{prefix}{name}.")
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def draw_corrections(self, concepts: Tensor) -> Tensor | None:
         """RandInt: each sample's true concepts, whole, with the rest set to NaN."""
         if not self.randint:
             return None
-        layout, rate = self.model.head.layout, self.randint
+        layout, rate = self.network.head.layout, self.randint
         chance = torch.empty(len(concepts), 1).uniform_(*rate) if isinstance(rate, tuple) else rate
         chosen = (torch.rand(len(concepts), len(layout.real)) < chance).to(concepts.device)
         return concepts.masked_fill(~chosen[:, layout.owner], torch.nan)
@@ -210,8 +218,8 @@ class ConceptLoss(nn.Module):
             return 0.0
         donors = torch.randperm(len(labels))[own].to(labels.device)
         given = concepts[donors]
-        logits = self.model.task.by_decision(self.model.head.classify(encoding, given).float())
-        allowed = self._allowed(given, labels[donors])
+        logits = self.network.task.by_decision(self.network.head.classify(encoding, given).float())
+        allowed = self.allowed(given, labels[donors])
         losses = -(logits.log_softmax(2) + allowed).logsumexp(2).mean(1)
         # Where a donor's concepts are unknown, the sample keeps its own, and with them its class.
         return self.swap * (
@@ -221,27 +229,51 @@ class ConceptLoss(nn.Module):
     def head_term(
         self, encoding: Encoding, labels: Tensor, concepts: Tensor, own: slice = _ALL
     ) -> Tensor | float:
-        if type(self.model.head).loss is Bottleneck.loss:
+        if type(self.network.head).loss is Bottleneck.loss:
             return 0.0  # and without drawing a seed
-        with per_process_seed(), blaming(f"The bottleneck {quote(self.model.kind)}"):
-            total = self.model.head.loss(encoding, labels[own], concepts[own], self.model.task)
+        with per_process_seed(), blaming(f"The bottleneck {quote(self.network.kind)}"):
+            total = self.network.head.loss(encoding, labels[own], concepts[own], self.network.task)
         return 0.0 if total is None else total / len(labels)
 
     def class_term(
         self, encoding: Encoding, labels: Tensor, corrections: Tensor | None, own: slice = _ALL
     ) -> Tensor:
         given = None if corrections is None else corrections[own]
-        logits = self.model.head.classify(encoding, given).float()
-        known = (labels != UNKNOWN_CLASS).sum()
-        return self.model.task.loss(logits, labels[own]) / known.clamp(min=1)
+        logits = self.network.head.classify(encoding, given).float()
+        is_each_alone = self.network.many_labels or labels.ndim == 1
+        known = ((labels if is_each_alone else labels[:, 0]) != UNKNOWN_CLASS).sum()
+        return self.network.task.loss(logits, labels[own]) / known.clamp(min=1)
 
     def concept_term(self, encoding: Encoding, concepts: Tensor, own: slice = _ALL) -> Tensor:
-        layout = self.model.head.layout
+        layout = self.network.head.layout
         targets = layout.grid(concepts)
         known = ~targets.isnan().any(-1, keepdim=True)
         weighted = torch.where(known, targets, 0.0)[own] * self._weights.to(targets.device)
         total = -(weighted * layout.log_grid(encoding.logits.float())).sum()
         return total / known.sum().clamp(min=1)
+
+
+def _network_in(model: object) -> ConceptNetwork:
+    """The model itself, or the one that a wrapper passes all of its arguments on to."""
+    if isinstance(model, nn.Module):
+        kinds = {one.kind for one in inspect.signature(model.forward).parameters.values()}
+        if inspect.Parameter.VAR_KEYWORD in kinds:
+            model = next((one for one in model.modules() if isinstance(one, WrappedModel)), model)
+    return require_network(model)
+
+
+def _hold_weights_once(loss: ConceptLoss, state: dict[str, Any], prefix: str, about: Any) -> None:
+    """Leave the model out of a ``state_dict`` that has it already under another name."""
+    own = [key for key in state if key.startswith(f"{prefix}model.")]
+    place = next(loss.network.head.parameters()).data_ptr()
+    others = (value for key, value in state.items() if not key.startswith(f"{prefix}model."))
+    if any(isinstance(one, Tensor) and one.data_ptr() == place for one in others):
+        for key in own:
+            del state[key]
+
+
+def _text(given: object) -> str:
+    return shape_text(given.shape) if isinstance(given, Tensor) else f"a {type(given).__name__}"
 
 
 def _checked_rate(rate: object) -> Rate:
@@ -266,92 +298,3 @@ def _balance_weights(layout: SlotLayout, balance: str, concepts: Tensor | None) 
     is_binary = layout.total(layout.exclusive.float()[None])[0] == 0
     varies = is_binary & (counts[:, 0] > 0) & (counts[:, 1] > 0)
     return torch.where(varies, counts[:, 0] / counts[:, 1], 1.0)[:, None] * layout.real
-
-
-def as_classes(logits: Tensor) -> Tensor:
-    """A single logit becomes that of the second of two classes."""
-    logits = logits.float().cpu()
-    return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
-
-
-def original_logits(
-    model: ConceptNetwork,
-    data: Data,
-    rows: Tensor,
-    features: Tensor,
-    cache: CacheLike,
-    progress: bool,
-) -> Tensor:
-    """N×classes, from the rows' features where its last layer reads those, and else from a pass."""
-    backbone = model.backbone
-    if (layer := backbone.last_layer) is None:
-        found = extract_features(
-            backbone, data, rows, cache=cache, progress=progress, own_logits=True
-        )
-        return as_classes(found)
-    with torch.no_grad():
-        parts = features[:, : layer.in_features].split(1024)
-        return torch.cat([as_classes(layer(part.to(layer.weight))) for part in parts])
-
-
-def distillation(model: ConceptNetwork, logits: Tensor, original: Tensor) -> Tensor:
-    """Summed over the batch. The original's doubts say much more of it than its decisions do."""
-    ours, theirs = (
-        (model.task.by_decision(one.float()) / _TEMPERATURE).log_softmax(-1)
-        for one in (logits, original)
-    )
-    return (theirs.exp() * (theirs - ours)).sum(-1).mean(-1).sum() * _TEMPERATURE**2
-
-
-class ConceptObjective(nn.Module):
-    """One stage's loss on a batch of features or inputs, with figures for validation."""
-
-    def __init__(
-        self, loss: ConceptLoss, stage: str, on_features: bool, dropout: float, data: Data
-    ) -> None:
-        super().__init__()
-        self.loss, self.on_features, self.dropout = loss, on_features, dropout
-        self.trains_concepts = stage in ("joint", "concepts")
-        # Agreement with a model's labels must not pass for accuracy.
-        self.scores_concepts = data.model_labels is None
-        self.trains_classes = stage != "concepts"
-        self.given_truth = stage == "classes from true concepts"
-
-    def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
-        loss, model, features = self.loss, self.loss.model, batch.x
-        labels, concepts, own = batch.labels, batch.concepts, batch.own
-        if model.mimic:
-            features, original = features.tensor_split([-model.num_classes], 1)
-        if not self.on_features:
-            with per_process_seed():
-                features = model.embed(features)
-        scaled = model.scaler(features.to(model.scaler.mean))
-        if self.training and self.dropout:
-            kept = functional.dropout(scaled.new_ones(len(labels), scaled.shape[1]), self.dropout)
-            scaled = scaled * kept[own]
-        encoding = model.encode_scaled(scaled)
-        total = torch.zeros((), device=scaled.device)
-        if self.trains_concepts and loss.concept_weight:
-            total = total + loss.concept_weight * loss.concept_term(encoding, concepts, own)
-        if self.trains_classes:
-            # Validation draws corrections too, so that the weights kept are ones that heed them.
-            corrections = concepts if self.given_truth else loss.draw_corrections(concepts)
-            total = total + loss.class_term(encoding, labels, corrections, own)
-            total = total + loss.swap_term(encoding, labels, concepts, own)
-            if self.training:
-                total = total + loss.head_term(encoding, labels, concepts, own)
-            if model.mimic and not self.given_truth:
-                total = total + distillation(model, model.head.classify(encoding), original) / len(
-                    labels
-                )
-        if self.training:
-            return total, {}
-
-        layout, prediction = model.head.layout, model.finish(encoding)
-        truth, labels = layout.grid(concepts[own]), labels[own]
-        known = ~truth.isnan().any(-1)
-        right = known & (layout.grid(prediction.concepts).argmax(-1) == truth.argmax(-1))
-        tally = {"concept_accuracy": (right.sum(), known.sum())} if self.scores_concepts else {}
-        if self.trains_classes:
-            tally["accuracy"] = model.task.count_right(model.task.decide(prediction.logits), labels)
-        return total, tally

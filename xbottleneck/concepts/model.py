@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.classifier import Saveable, Saved, WrappedModel, as_model
 from xbottleneck.backbone.declaration import Declared, PreprocessingLike, Setup
 from xbottleneck.backbone.probing import probe_input
+from xbottleneck.backbone.sources import unwrap
 from xbottleneck.base import registry
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import StorageError, UsageError
@@ -22,10 +23,10 @@ from xbottleneck.concepts.exporting import concepts_to_onnx
 from xbottleneck.concepts.fit import fit_concepts
 from xbottleneck.concepts.heads import Plain, PredictorLike
 from xbottleneck.concepts.metrics.trial import Trial
-from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.places import PlacesLike
 from xbottleneck.concepts.report import ConceptSection
 from xbottleneck.concepts.settings import ConceptSettings
+from xbottleneck.concepts.state import RecordedNetwork
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.data.schema import Concept, Concepts, ConceptsLike
@@ -38,20 +39,19 @@ from xbottleneck.setup_check.check import check_setup
 from xbottleneck.training.settings import History
 
 
-class ConceptModel(ConceptNetwork):
+class ConceptModel(RecordedNetwork):
     """A classifier that predicts through concepts. Make one with `wrap_with_cem` or `load`.
 
     Attributes:
         concepts: Its concepts; ``concepts.slots`` names the k columns.
         classes: The class names.
-        many_labels: Whether its first `fit` was on many labels for each input. The classes are
-            then those labels, and each logit goes through a sigmoid.
+        many_labels: Whether it is multi-label. The classes are then the labels, and each logit goes
+            through a sigmoid.
         places: Each place's concepts.
         mimic: Whether it learns the wrapped classifier's own decisions.
         kind: The name that its head is registered under.
         backbone: A copy of the wrapped model.
         head: The `Bottleneck`.
-        validation: Accuracy and each concept's accuracy on the validation split of the last `fit`.
     """
 
     settings_type = ConceptSettings
@@ -197,6 +197,7 @@ class ConceptModel(ConceptNetwork):
         self.mark_trained(config["trained"])
         self.validation = dict(config["validation"])
         self.task = task_of(config["many_labels"])
+        self.eval()
 
 
 class Classifier(ConceptModel):
@@ -205,9 +206,22 @@ class Classifier(ConceptModel):
     saved_as = "classifier"
 
     def __init__(
-        self, backbone: Backbone, classes: Sequence[str], classes_settled: bool = True
+        self,
+        backbone: Backbone,
+        classes: Sequence[str],
+        classes_settled: bool = True,
+        many_labels: bool = False,
     ) -> None:
-        super().__init__(backbone, Concepts(), classes, "plain", {}, None, classes_settled)
+        super().__init__(
+            backbone,
+            Concepts(),
+            classes,
+            "plain",
+            {},
+            None,
+            classes_settled,
+            many_labels=many_labels,
+        )
 
     def _factory(self) -> Callable[..., Any]:
         return Plain
@@ -219,6 +233,9 @@ class Classifier(ConceptModel):
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
         classes = [str(name) for name in config["classes"]]
         return cls(saved.backbone, classes, config["classes_settled"])
+
+
+_Model = TypeVar("_Model", bound=ConceptModel)
 
 
 def _correction(text: str, concepts: Concepts) -> tuple[str, str]:
@@ -240,9 +257,13 @@ def wrap_with_bottleneck(
     preprocessing: PreprocessingLike | None = None,
     places: PlacesLike | None = None,
     mimic: bool = False,
+    finetune: bool = False,
+    many_labels: bool = False,
     **options: Any,
 ) -> ConceptModel:
     """Put a concept head on a copy of a model. The model itself is left as it was.
+
+    The result is in training mode, as any new module is.
 
     Args:
         timm_model: A model from timm, torchvision or transformers, bare or inside a module of your
@@ -259,6 +280,9 @@ def wrap_with_bottleneck(
         places: A dict of place to concepts or groups, such as ``{"beak": ["bill_shape"]}``. Those
             are read only where the place is found, which `fit` learns from the data's points.
         mimic: Learn the wrapped classifier's own decisions, in place of class labels.
+        finetune: Leave the backbone trainable, in your own loop and in `fit`. Layers that you have
+            frozen stay so in your own loop. By default all of it is frozen, batch norm included.
+        many_labels: Make it multi-label, for your own loop. `fit` takes this from the data.
         options: For the head, such as ``embedding_size``.
     """
     schema = Concepts(concepts)
@@ -273,9 +297,19 @@ def wrap_with_bottleneck(
             _own_classes(timm_model, backbone, classes) if mimic else _classes(backbone, classes)
         )
         is_settled = classes is not None or mimic
-        return ConceptModel(
-            backbone, schema, names, kind, options, predictor, is_settled, places, bool(mimic)
+        model = ConceptModel(
+            backbone,
+            schema,
+            names,
+            kind,
+            options,
+            predictor,
+            is_settled,
+            places,
+            bool(mimic),
+            many_labels,
         )
+        return _unfrozen(model, timm_model) if finetune else model
 
 
 def wrap_with_cem(
@@ -286,6 +320,7 @@ def wrap_with_cem(
     embedding_size: int = 16,
     places: PlacesLike | None = None,
     mimic: bool = False,
+    finetune: bool = False,
     **options: Any,
 ) -> ConceptModel:
     """Put a concept embedding head on a copy of a model: `wrap_with_bottleneck` with ``"cem"``.
@@ -293,7 +328,7 @@ def wrap_with_cem(
     Args:
         embedding_size: m, the length of each concept's embedding.
     """
-    options |= {"places": places, "mimic": mimic}
+    options |= {"places": places, "mimic": mimic, "finetune": finetune}
     return wrap_with_bottleneck(
         timm_model, concepts, "cem", classes=classes, embedding_size=embedding_size, **options
     )
@@ -305,11 +340,29 @@ def wrap_classifier(
     classes: ClassesLike | None = None,
     input_size: int | Sequence[int] | None = None,
     preprocessing: PreprocessingLike | None = None,
+    finetune: bool = False,
+    many_labels: bool = False,
 ) -> Classifier:
     """Put a plain linear head on a copy of a model. The arguments are `wrap_with_bottleneck`'s."""
     with torch.inference_mode(False):
         backbone = _backbone(timm_model, input_size, preprocessing, False)
-        return Classifier(backbone, _classes(backbone, classes), classes is not None)
+        model = Classifier(backbone, _classes(backbone, classes), classes is not None, many_labels)
+        return _unfrozen(model, timm_model) if finetune else model
+
+
+def _unfrozen(model: _Model, original: nn.Module) -> _Model:
+    """What the user froze stays frozen, unless that is all that the embedding depends on."""
+    if model.mimic or model.places:
+        raise UsageError("mimic= and places= need a frozen backbone, so leave finetune= out.")
+    backbone, model.fit_defaults = model.backbone.requires_grad_(), {"finetune": True}
+    original = as_model(original)
+    net = original.backbone.net if isinstance(original, WrappedModel) else unwrap(original)[0]
+    pairs = zip(backbone.net.parameters(), net.parameters(), strict=False)
+    used = [(ours, theirs) for ours, theirs in pairs if ours.requires_grad]
+    if any(theirs.requires_grad for _, theirs in used):
+        for ours, theirs in used:
+            ours.requires_grad_(theirs.requires_grad)
+    return model
 
 
 def _backbone(net: nn.Module, size: Any, preprocessing: Any, mimic: bool) -> Backbone:

@@ -1,8 +1,10 @@
 """A backbone and a head, joined into one classifier."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from torch.nn import functional
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.classifier import WrappedModel
 from xbottleneck.backbone.declaration import OWN_WEIGHTS
-from xbottleneck.backbone.probing import probe_input
+from xbottleneck.backbone.probing import evaluating, probe_input
 from xbottleneck.base import registry
 from xbottleneck.base.errors import PluginError, UsageError, check_options
 from xbottleneck.base.text import quote
@@ -27,6 +29,8 @@ from xbottleneck.features.cache import CacheLike, cache_root, mapped
 from xbottleneck.features.extraction import extract_features, stream_maps
 
 _MOST_DEVIATIONS = 2.0
+# What `fit` records beside its figures, and which more training leaves true.
+_LASTING = ("model_labelled", "ignored")
 
 
 class Scaler(nn.Module):
@@ -64,6 +68,9 @@ def bounded(scaled: Tensor) -> Tensor:
 class ConceptNetwork(WrappedModel):
     """The computation of a `ConceptModel`: all that training, metrics and explanations need."""
 
+    not_weights: tuple[str, ...] = ("own_loop", "taught")
+    own_loop: Tensor
+    taught: Tensor
     head: Bottleneck
     scaler: Scaler
     finder: PlaceFinder | None
@@ -80,22 +87,26 @@ class ConceptNetwork(WrappedModel):
         classes_settled: bool = True,
         places: PlacesLike | None = None,
         mimic: bool = False,
+        many_labels: bool = False,
     ) -> None:
         super().__init__()
         self.backbone = backbone
         self.concepts = concepts
         self.classes = list(classes)
         self.classes_settled = classes_settled
-        self.kind, self.task = kind, task_of(mimic and backbone.many_labels)
+        self.kind, self.task = kind, task_of(backbone.many_labels if mimic else many_labels)
         self.places, self.mimic, self.finder = resolve_places(places, concepts), mimic, None
         self.options = _with_defaults(self._factory(), kind, options)
-        self.validation: dict[str, Any] = {}
+        self._validation: dict[str, Any] = {}
         self._fitted = False
+        # Above zero once the user's own loop has changed the model; and for each slot, once a loss
+        # has taught it. They are floating-point buffers so that a moving average takes them over.
+        self.register_buffer("own_loop", torch.zeros_like(backbone.foreign_tensors))
+        self.register_buffer("taught", self.own_loop.new_zeros(len(concepts.slots)))
         # In a tuple, so that torch does not adopt a module given as the template.
         self._predictor = (predictor,)
         if backbone.width is not None:
             self.reset_head()
-        self.eval()
 
     def _factory(self) -> Callable[..., Any]:
         return registry.installed().get("bottlenecks", self.kind).factory
@@ -128,15 +139,71 @@ class ConceptNetwork(WrappedModel):
         """Whether `fit`, a loop of the user's own or loaded weights have changed the head."""
         if self._fitted or not hasattr(self, "head"):
             return self._fitted
-        return not torch.equal(self._initial, self._sample_weights())
+        return not torch.equal(self._initial, self.sample_of(self.head.parameters()))
 
-    def _sample_weights(self) -> Tensor:
-        return torch.cat([weight.detach().flatten()[:256] for weight in self.head.parameters()])
+    @staticmethod
+    def sample_of(weights: Iterable[Tensor]) -> Tensor:
+        return torch.cat([weight.detach().flatten()[:256] for weight in weights])
+
+    @property
+    def validation(self) -> dict[str, Any]:
+        """What `fit` found. Its figures lapse once the user's own loop has changed the model."""
+        if not self.own_loop > 0:
+            return self._validation
+        taught, span = self.taught.cpu(), self.concepts.span
+        untaught = [name for name in self.concepts.names if not taught[span(name)].any()]
+        lasting = {name: value for name, value in self._validation.items() if name in _LASTING}
+        return lasting | {"untaught": untaught}
+
+    @validation.setter
+    def validation(self, found: dict[str, Any]) -> None:
+        self._validation, untaught = found, found.get("untaught", ())
+        taught = [c.name not in untaught for c in self.concepts for _ in c.slots]
+        with torch.inference_mode(False):
+            self.own_loop = torch.zeros_like(self.own_loop)
+            self.taught = self.own_loop.new_tensor(taught) * self.is_trained
+
+    def note_training(self, shape: Sequence[int], taught: Tensor | bool) -> None:
+        """Record a step of the user's own loop: the shape of an input, and the slots it taught."""
+        self.backbone.note_training(shape)
+        self.own_loop.fill_(1)
+        self.taught.masked_fill_(torch.as_tensor(taught, device=self.taught.device), 1)
+
+    def _watched(self, output: Tensor, x: Tensor, teaches: bool) -> Tensor:
+        """An output, such that a backward pass through it is recorded as training."""
+        if not (self.training and output.requires_grad):
+            return output
+        shape = x.shape[1:]
+        if torch.compiler.is_compiling():
+            self.note_training(shape, teaches)
+            return output
+        # On a view, since the class logits depend on the tensor itself.
+        output = output.view_as(output)
+        output.register_hook(lambda _: self.note_training(shape, teaches))
+        return output
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for part in self.children():
+            part.requires_grad_(requires_grad)
+        return self
+
+    def group_matcher(self, coarse: bool = False) -> Callable[[str], float]:
+        """timm's layers, for layer-wise decay. The new head takes the place of the old one."""
+        numbers = self.backbone.source.layer_numbers(coarse)
+        last = max(numbers.values(), default=math.inf)
+        return lambda name: numbers.get(name.removeprefix("backbone.net."), last)
+
+    def no_weight_decay(self) -> set[str]:
+        """The weights that timm's optimisers do not decay, such as a position embedding."""
+        source = self.backbone.source
+        prefix = f"backbone.net.{source.core_name}".rstrip(".")
+        return {f"{prefix}.{name}" for name in getattr(source.core, "no_weight_decay", set)()}
 
     def mark_trained(self, trained: bool) -> None:
         """Say whether the head's present weights are trained; older validation figures lapse."""
-        self._fitted, self.validation = trained, {}
-        self.register_buffer("_initial", self._sample_weights(), persistent=False)
+        self._fitted = trained
+        self.register_buffer("_initial", self.sample_of(self.head.parameters()), persistent=False)
+        self.validation = {}
 
     def require_trained(self, verb: str) -> None:
         if not self.is_trained:
@@ -149,6 +216,7 @@ class ConceptNetwork(WrappedModel):
         """Build a new, untrained head for the present concepts and classes."""
         width = self.backbone.width
         assert width is not None
+        self._refuse_logits(width)
         with torch.inference_mode(False):
             place, self.finder = (self.backbone.device, self.backbone.dtype), None
             if self.places:
@@ -167,6 +235,17 @@ class ConceptNetwork(WrappedModel):
             self.scaler = Scaler(self.finder.total_width if self.finder else width).to(*place)
             self.head = head.to(*place).train(self.training)
             self.mark_trained(False)
+
+    def _refuse_logits(self, width: int) -> None:
+        backbone = self.backbone
+        is_like_logits = len(backbone.input_shape or ()) == 3 and width in (1, 2, self.num_classes)
+        if is_like_logits and backbone.source.may_embed_logits():
+            raise UsageError(
+                f"The model gives {width} numbers for an image, which seem to be its logits, and "
+                "its last layer cannot be found. A new head needs the features before that layer, "
+                "so pass the model without it. If these are features, pass "
+                'xb.declare(model, output="features").'
+            )
 
     def encode(self, features: Tensor) -> Encoding:
         """The head's first half, on what `embed` gives."""
@@ -204,9 +283,16 @@ class ConceptNetwork(WrappedModel):
             )
         return features
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Class logits, B×classes."""
-        return self.classify(self.embed(x))
+    def forward(self, x: Tensor, *, with_encoding: bool = False) -> Any:
+        """Class logits, B×classes.
+
+        Args:
+            with_encoding: For `ConceptLoss`, which can reach a compiled or parallel model only by
+                calling it: give the logits and the head's `Encoding`.
+        """
+        encoding = self.encode(self.embed(x))
+        logits = self.head.classify(encoding)
+        return (logits, encoding) if with_encoding else self._watched(logits, x, False)
 
     def classify(self, features: Tensor) -> Tensor:
         """Class logits, from the backbone's B×D embeddings."""
@@ -219,13 +305,23 @@ class ConceptNetwork(WrappedModel):
     def predict(self, x: Any, intervene: Intervention | None = None) -> Prediction:
         """Class logits, concept probabilities and embeddings, with any corrections in force.
 
+        It runs in evaluation mode, unless it is given a tensor while gradients are on.
+
         Args:
             x: A preprocessed batch, or one or more paths or PIL images.
             intervene: A dict of concept name to value, or a B×k tensor with NaN for "leave alone".
         """
         batch = as_batch(x, self.backbone)
         corrections = self.corrections(intervene, batch.shape[0] if batch.ndim else 0)
-        return self.finish(self.encode(self.embed(batch)), corrections)
+        may_train = isinstance(x, Tensor) and torch.is_grad_enabled()
+        with nullcontext() if may_train else evaluating(self):
+            found = self.finish(self.encode(self.embed(batch)), corrections)
+            return Prediction(
+                self._watched(found.logits, batch, False),
+                self._watched(found.concepts, batch, True),
+                found.embeddings,
+                self._watched(found.concept_logits, batch, True),
+            )
 
     def corrections(self, intervene: Intervention | None, batch: int) -> Tensor | None:
         if intervene is None:
@@ -236,7 +332,8 @@ class ConceptNetwork(WrappedModel):
         """The head's second half, which is all that a correction has to repeat."""
         code = self.head.code(encoding, corrections)
         probabilities = self.head.layout.correct(encoding.logits, corrections)
-        return Prediction(self.head.predictor(code), probabilities, self.head.embeddings(code))
+        logits, embeddings = self.head.predictor(code), self.head.embeddings(code)
+        return Prediction(logits, probabilities, embeddings, encoding.logits)
 
     def find_concept(self, name: str) -> Concept:
         return self.concepts[name] if self.concepts else super().find_concept(name)

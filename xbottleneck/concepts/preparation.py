@@ -12,8 +12,9 @@ from xbottleneck.base.errors import DataError, UsageError, warn
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import quote, quote_all, suggest
 from xbottleneck.concepts.heads import Bottleneck
-from xbottleneck.concepts.loss import ConceptLoss, original_logits
+from xbottleneck.concepts.loss import ConceptLoss
 from xbottleneck.concepts.network import ConceptNetwork, Scaler
+from xbottleneck.concepts.objective import original_logits
 from xbottleneck.concepts.settings import ConceptSettings
 from xbottleneck.data.alignment import align, class_count_error, describe_missing
 from xbottleneck.data.dataset import Data
@@ -71,6 +72,8 @@ def make_ready(model: ConceptNetwork, data: Data) -> None:
         model.concepts, model.classes = data.concepts, list(data.classes)
         model.task = data.task
         model.reset_head()
+    if data.inputs.tensor_shape is not None:
+        backbone.take_tensors(shape, data.inputs.transform)
     _check_head(model)
     with torch.no_grad(), evaluating(backbone):
         backbone(backbone.arrange(data.inputs.batch([0], backbone.preprocessing)))

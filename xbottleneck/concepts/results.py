@@ -33,11 +33,14 @@ class Prediction:
         logits: B×classes.
         concepts: B×k probabilities. Corrected concepts show their given values.
         embeddings: B×k×m, or None for a head without any.
+        concept_logits: B×k, before any correction, for a loss of your own. A binary concept's goes
+            through a sigmoid, and a categorical concept's slots share a softmax.
     """
 
     logits: Tensor
     concepts: Tensor
     embeddings: Tensor | None
+    concept_logits: Tensor
 
 
 @deferring("grid")

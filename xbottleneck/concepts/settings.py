@@ -12,8 +12,9 @@ from torch import Tensor
 from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.base.errors import UsageError, check_choice, check_count
-from xbottleneck.concepts.loss import RECIPES, SCHEDULES, Rate
+from xbottleneck.concepts.loss import RECIPES, Rate
 from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.objective import SCHEDULES
 from xbottleneck.cues.cue import CueLike, listed_cues
 from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.dataset import Data
@@ -36,7 +37,7 @@ class ConceptSettings(Settings):
 
     Attributes:
         finetune: Train the model's copy of the backbone too. Otherwise its features are computed
-            once and cached.
+            once and cached. By default it is as the model was wrapped.
         recipe: ``"published"`` trains as "Concept Embedding Models" does, wherever a setting is
             left at None: with its optimiser, its loss weights, RandInt at 0.25 and no swap term.
         schedule: ``"joint"``; ``"sequential"`` (concepts, then classes from predicted concepts);

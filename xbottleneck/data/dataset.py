@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.backbone import Backbone, Pipeline
+from xbottleneck.backbone.classifier import as_model
 from xbottleneck.backbone.declaration import DECLARED
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.seeding import sample
@@ -20,7 +21,7 @@ from xbottleneck.data.images import image_size, unturned
 from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, as_tensor, require_box
 from xbottleneck.data.schema import Concepts, SlotLayout
 from xbottleneck.data.splits import SPLITS, split_named, stratified
-from xbottleneck.data.task import UNKNOWN_CLASS, Task
+from xbottleneck.data.task import UNKNOWN_CLASS, Task, are_unnamed
 
 # For an image and a place: its points, or none if a person looked and could not see it.
 Clicks: TypeAlias = dict[tuple[Path, str], list[tuple[float, float]]]
@@ -227,6 +228,8 @@ class Data:
 
     def read_by(self, backbone: Backbone) -> "Data":
         """The same data, with its files decoded as a model's are."""
+        if self.inputs.tensor_shape is None:
+            backbone.require_images()
         if not isinstance(self.inputs, ImageFiles):
             return self
         files = self.inputs.decoded(backbone.decoding)
@@ -240,12 +243,23 @@ class Data:
 
     def dataset(self, model: Any, split: str = "train", augment: Augment | None = None) -> "Rows":
         """A torch data set of (input, label, concept values), preprocessed for a wrapped model."""
-        return Rows(
-            self.read_by(model.backbone),
-            self.rows(split).tolist(),
-            model.backbone.preprocessing,
-            augment,
-        )
+        model = as_model(model)
+        concepts = getattr(model, "concepts", None) or self.concepts
+        orders = {
+            "concepts": (self.concepts.slots, [] if concepts.is_unnamed else concepts.slots),
+            "classes": (self.classes, [] if are_unnamed(model.classes) else model.classes),
+        }
+        for name, (ours, theirs) in orders.items():
+            pairs = zip(map(key, ours), map(key, theirs), strict=False)
+            known = {key(one) for one in theirs}
+            if any(own != other and own in known for own, other in pairs):
+                raise DataError(
+                    f"The data has its {name} in the order {quote_all(ours)}, but the model has "
+                    f"{quote_all(theirs)}. Wrap with data.concepts and classes=data.classes."
+                )
+        data, backbone = self.read_by(model.backbone), model.backbone
+        backbone.makes_tensors |= self.inputs.tensor_shape is None
+        return Rows(data, self.rows(split).tolist(), backbone.preprocessing, augment)
 
 
 @dataclass(frozen=True, eq=False)

@@ -265,6 +265,7 @@ def as_item(source: object, backbone: Backbone) -> Item:
     if isinstance(source, Tensor):
         return source
     if isinstance(source, str | os.PathLike | Image.Image):
+        backbone.require_images()
         image = open_image(source, backbone.decoding)
         if image is not source and not backbone.decoding.bit_depth and 8 < image.info[DECODED] < 16:
             raise DataError(

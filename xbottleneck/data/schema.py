@@ -1,9 +1,9 @@
 """The names of concepts and of their values, their slots, and arithmetic on those."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -206,13 +206,6 @@ class SlotLayout(nn.Module):
         real: n×v, false where the grid is padding.
     """
 
-    owner: Tensor
-    exclusive: Tensor
-    real: Tensor
-    _to_grid: Tensor
-    _to_slots: Tensor
-    _is_no: Tensor
-
     def __init__(self, concepts: Concepts) -> None:
         super().__init__()
         k = len(concepts.slots)
@@ -228,24 +221,22 @@ class SlotLayout(nn.Module):
             to_slots += range(row * width + first, row * width + len(sources))
         owner = torch.tensor(to_slots, dtype=torch.long) // width
         self._is_all_binary = all(concept.values is None for concept in concepts)
-        buffers = {
-            "owner": owner,
-            "exclusive": (to_grid[:, 0] != no)[owner],
-            "real": to_grid != padding,
-            "_to_grid": to_grid,
-            "_to_slots": torch.tensor(to_slots, dtype=torch.long),
-            "_is_no": to_grid == no,
-        }
-        for name, buffer in buffers.items():
-            self.register_buffer(name, buffer, persistent=False)
+        # These are not buffers, since a moving average of the model would round them off.
+        self.owner, self.exclusive = owner, (to_grid[:, 0] != no)[owner]
+        self.real, self._is_no = to_grid != padding, to_grid == no
+        self._to_grid, self._to_slots = to_grid, torch.tensor(to_slots, dtype=torch.long)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        vars(self).update({n: fn(one) for n, one in vars(self).items() if isinstance(one, Tensor)})
+        return self
 
     def _spread(self, slots: Tensor, padding: float) -> Tensor:
         padded = functional.pad(functional.pad(slots, (0, 1)), (0, 1), value=padding)
-        return padded[:, self._to_grid]
+        return padded[:, self._to_grid.to(slots.device)]
 
     def slots(self, grid: Tensor) -> Tensor:
         """B×n×v back to B×k."""
-        return grid.flatten(1)[:, self._to_slots]
+        return grid.flatten(1)[:, self._to_slots.to(grid.device)]
 
     def grid(self, values: Tensor) -> Tensor:
         """B×k probabilities or labels as B×n×v distributions. NaN stays NaN."""

@@ -76,7 +76,9 @@ class Task:
         return (known & (predicted == labels)).sum(), known.sum()
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Summed over the known labels."""
+        """Summed over the known labels, which may also be N×classes probabilities."""
+        if labels.is_floating_point():
+            return functional.cross_entropy(logits, labels, reduction="sum")
         return functional.cross_entropy(logits, labels, ignore_index=UNKNOWN_CLASS, reduction="sum")
 
 

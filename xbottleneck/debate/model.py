@@ -99,6 +99,7 @@ class Debater(DebateNetwork):
     def train_on(self, data: Data, settings: Settings) -> History:
         audit, classifier = self._audit, self.classifier
         classifier.names = self.classes or classifier.names
+        classifier.take_tensors(data.inputs.tensor_shape, data.inputs.transform)
         data = check_classifier(classifier, data, settings.device, settings.progress)
         self.classes = list(classifier.names)
         about = self.rounds, self.recipe, self.choices, self.label, audit and audit.identity

@@ -125,6 +125,7 @@ def audit(
         frozen = FrozenClassifier.copying(classifier, image_shape(data))
         frozen.backbone.require_tap(probe_input(data.inputs.shape(frozen.backbone.preprocessing)))
         with placed(frozen, device):
+            frozen.take_tensors(data.inputs.tensor_shape, data.inputs.transform)
             data = check_classifier(frozen, data, device, progress)
             result = run_audit(frozen, data, data.rows(split), options)
     if not result.patterns:

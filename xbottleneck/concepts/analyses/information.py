@@ -20,9 +20,7 @@ from xbottleneck.concepts.analyses.common import (
     require_finite,
     spaced,
 )
-from xbottleneck.concepts.fit import fit_concepts
 from xbottleneck.concepts.metrics.trial import Trial
-from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.settings import ConceptSettings
 from xbottleneck.data.alignment import align
 from xbottleneck.data.as_data import DataLike, as_data
@@ -137,7 +135,7 @@ class InformationPlane(Analysis):
 
 @on_device
 def information_plane(
-    model: ConceptNetwork,
+    model: Any,
     data: DataLike,
     *,
     split: str = "test",
@@ -162,6 +160,7 @@ def information_plane(
     data = as_data(data, progress=settings.get("progress", True))
     rows = some_rows(data, split, check_count("max_samples", max_samples, 2), 0)
     plane, features, count = InformationPlane([], [], [], [], len(rows)), None, 0
+    settings = {**model.fit_defaults, **settings}
     is_frozen, watcher = not settings.get("finetune"), settings.pop("on_epoch", None)
     check_count("every", every)
 
@@ -169,7 +168,7 @@ def information_plane(
         nonlocal features, count
         count += 1
         if (count - 1) % every == 0:
-            aligned = align(data, model.concepts, model.classes)
+            aligned = align(data.read_by(model.backbone), model.concepts, model.classes)
             trial = Trial(model, aligned, rows, features, is_frozen and settings.get("cache", True))
             features = trial.features if is_frozen else None
             labels = columns(trial.labels)
@@ -182,5 +181,5 @@ def information_plane(
         if watcher is not None:
             watcher(epoch)
 
-    fit_concepts(model, data, ConceptSettings.of(settings | {"on_epoch": measure}))
+    model.train_on(data, ConceptSettings.of(settings | {"on_epoch": measure}))
     return plane

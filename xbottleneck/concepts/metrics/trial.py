@@ -13,8 +13,8 @@ from torch import Tensor
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable, warn
 from xbottleneck.concepts.heads import Encoding
-from xbottleneck.concepts.loss import original_logits
 from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.objective import original_logits
 from xbottleneck.data.alignment import align, describe_missing, require_task
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import SlotLayout

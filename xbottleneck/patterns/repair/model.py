@@ -95,7 +95,7 @@ class Repaired(BareClassifier):
     def to_onnx(self, corrections: bool) -> bytes:
         self._require_accepted()
         shape, about = self.backbone.input_shape or (), {"classes": self.classes}
-        preprocessing = saved_transforms.describe(self.backbone.preprocessing)
+        preprocessing = saved_transforms.for_export(self.backbone)
         facts = {**about, "many_labels": self.many_labels, "preprocessing": preprocessing}
         return to_onnx(_Graph(self), lambda n: {"input": probe_input(shape, n)}, ["logits"], facts)
 
