@@ -36,6 +36,7 @@ def test_names_unknowns_and_splits():
     ("arguments", "message"),
     [
         ({"inputs": [[0, 1], [NAN, 0]]}, "inputs, row 1"),
+        ({"inputs": np.zeros((2, 3, 8, 8), np.int64)}, "Convert them to uint8"),
         ({"inputs": ["a.jpg"]}, "array of numbers"),
         ({"labels": [0, 1]}, "shape 3"),
         ({"labels": [0, 1.5, 1]}, "row 1: 1.5 is not a class index"),

@@ -67,6 +67,8 @@ def test_other_vectors_are_read_only_when_named_or_are_refused(folder):
     assert xb.load_images(folder, frame(a=soft), concepts=["a"]).concept_values.tolist() == soft
     with refuses('a vector that has "[23]" in it'):
         xb.load_images(folder, frame(a=(TRUTH + 2).tolist()), concepts=["a"])
+    with refuses('row 1.*has "unseen" in it'):
+        xb.load_images(folder, frame(a=["unseen", *TRUTH[1:].tolist()]), concepts=["a"])
     with refuses("row 48.*not of the usual 3"):
         xb.load_images(folder, frame(a=[*TRUTH[1:].tolist(), [1, 1]]), concepts=["a"])
 
@@ -161,7 +163,7 @@ def test_a_row_of_zeros_is_asked_about(folder):
 
 def test_mean_grades_are_refused_or_shared_between_their_grades(folder):
     means = np.random.default_rng(0).integers(1, 6, (N, 4)).mean(1)
-    for cells in (means, 20 + ROWS):
+    for cells in (means, 20 + ROWS, ["unread", *means[1:]]):
         with refuses("continuous measurements"):
             xb.load_images(folder, frame(margin=cells), concepts=["margin"])
     with refuses("continuous measurements"):
@@ -186,6 +188,10 @@ def test_a_slip_in_a_label_is_no_class(folder):
         xb.load_images(folder, frame(), classes=["cat", "dog"])
     with refuses('Did you mean "dog" for "dgo"'):
         xb.load_images(folder, frame(label=["cat|dgo", *PETS[1:]]), many_labels=True)
+    table = long_table("label", "score")
+    table.loc[0, "label"] = "baek"
+    with refuses('Did you mean "beak"'):
+        xb.load_images(folder, table, many_labels=True, value="score")
 
 
 def test_each_question_names_a_flag_that_settles_it(folder, tmp_path, run):

@@ -15,7 +15,13 @@ from xbottleneck.data.finder import ImageFinder, has_image_suffix
 from xbottleneck.data.images import SUFFIXES, describe_unread
 from xbottleneck.data.schema import Concepts, ConceptsLike
 from xbottleneck.data.tables import long, values
-from xbottleneck.data.tables.labels import Labels, holds_vectors, read_classes, read_label_columns
+from xbottleneck.data.tables.labels import (
+    Labels,
+    holds_vectors,
+    read_classes,
+    read_label_columns,
+    refuse_slips,
+)
 from xbottleneck.data.tables.roles import (
     Roles,
     assign_roles,
@@ -118,10 +124,11 @@ def widened(finder: ImageFinder, table: Table, said: Columns) -> tuple[Table, Co
     if not roles.images:
         raise DataError(f"{table.name} needs a column of images. Name it with image=.")
     label = roles.labels[0] if len(roles.labels) == 1 else None
-    table, labels = long.pivoted_as_told(table, roles.images[0], label, said.attribute, said.value)
-    if labels is None:
-        return table, said
-    return table, dataclasses.replace(said, label=sorted(labels, key=natural_order))
+    wide, labels = long.pivoted_as_told(table, roles.images[0], label, said.attribute, said.value)
+    if label is None or labels is None:
+        return wide, said
+    refuse_slips(table, label, set(map(key, said.classes)))
+    return wide, dataclasses.replace(said, label=sorted(labels, key=natural_order))
 
 
 def from_table(finder: ImageFinder, table: Table, said: Columns) -> Listing:

@@ -75,6 +75,12 @@ def load_tensors(
 
 def _inputs(x: Tensor) -> Inputs:
     """Bytes in the shape of images are pictures, as they are in a data set."""
+    is_colour = x.ndim == 4 and 3 in (x.shape[1], x.shape[3])
+    if is_colour and x.dtype != torch.uint8 and not x.is_floating_point():
+        raise DataError(
+            f"inputs holds images of {x.dtype}. Convert them to uint8, and they get the model's "
+            "preprocessing; or preprocess them yourself, and pass floating-point tensors."
+        )
     if x.dtype != torch.uint8 or x.ndim not in (3, 4):
         return Tensors(x)
     if x.ndim == 3:

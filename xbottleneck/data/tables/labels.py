@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xbottleneck.base.errors import DataError
-from xbottleneck.base.text import as_truth, key, natural_order, quote, quote_all, tidy
+from xbottleneck.base.text import as_number, as_truth, key, natural_order, quote, quote_all, tidy
 from xbottleneck.data.tables.nested import Numbers, refuse_objects
 from xbottleneck.data.tables.roles import Roles
 from xbottleneck.data.tables.table import (
@@ -57,11 +57,7 @@ def read_classes(
     # An image that has no class yet must not become a "no" because the concepts' blanks do.
     is_named = isinstance(meanings.blank, Mapping) and meanings.of_blank(column) == "no"
     column = meanings.applied(column, yes_no=is_named)
-    if slip := find_slip(column.known, real):
-        raise DataError(
-            f"{table.cell(column, slip[0])}. Did you mean {quote(slip[1])}? Correct it; or, if "
-            f"both are real, {_LIST_THEM}."
-        )
+    refuse_slips(table, column, real)
     texts = [tidy(t) if t in column.known or key(t) in real else None for t in column.texts]
     labels = Labels([texts[code] for code in column.codes])
     words = next(
@@ -80,9 +76,17 @@ def read_classes(
     return Labels([renamed[code] for code in column.codes], order)
 
 
+def refuse_slips(table: Table, column: Column, real: Collection[str]) -> None:
+    if slip := find_slip(column.known, real):
+        raise DataError(
+            f"{table.cell(column, slip[0])}. Did you mean {quote(slip[1])}? Correct it; or, if "
+            f"both are real, {_LIST_THEM}."
+        )
+
+
 def _refuse_measurements(table: Table, column: Column) -> None:
     # Whole numbers may well be the ids of classes that have few images each.
-    fractions = [text for text in column.known if not key(text).lstrip("+-").isdigit()]
+    fractions = [text for text in column.known if (as_number(text) or 0) % 1]
     if fractions and holds_measurements(column):
         raise DataError(
             f"{table.cell(column, fractions[0])}, so it seems to hold continuous measurements, or "

@@ -20,6 +20,7 @@ from xbottleneck.data.tables.table import ABSENT, Column, Table, holds_lists
 _OBJECT = re.compile(r"""\[?\s*\{\s*["'].*:""", re.DOTALL)
 # What Python, NumPy and torch write round a vector. "(0, 10]" is an interval, and no vector.
 _BRACKETED = re.compile(r"(?:(?:tensor|array)\()?\[(.*)\](?:(?:,\s*dtype=.*)?\))?|\((.*)\)", re.S)
+_CELLS_JUDGED = 200
 _SCALAR_TYPE = re.compile(r"np\.\w+\(([^()]*)\)")
 
 
@@ -87,7 +88,7 @@ def refuse_objects(table: Table, column: Column) -> None:
 
 @dataclass(frozen=True)
 class Numbers:
-    """A column whose cells are all lists of numbers.
+    """A column whose cells are lists of numbers, give or take some that are mistakes.
 
     Attributes:
         items: For each distinct cell, its numbers as they are written.
@@ -100,15 +101,13 @@ class Numbers:
     def of(cls, column: Column) -> Self | None:
         if column.is_numeric:
             return None
-        items = {}
-        for text in column.known:
-            items[text] = _split(text)
-            if not all(map(_is_number, set(items[text]))):
-                return None
-        found = cls(column, items)
-        has_brackets = any(_BRACKETED.fullmatch(text) or "|" in text for text in items)
+        usual = [_split(text) for text, _ in column.known.most_common(_CELLS_JUDGED)]
+        if sum(all(map(_is_number, items)) for items in usual) <= len(usual) / 2:
+            return None
+        found = cls(column, {text: _split(text) for text in column.known})
+        has_brackets = any(_BRACKETED.fullmatch(text) or "|" in text for text in found.items)
         is_listed = found.is_vector or has_brackets or holds_lists(column)
-        return found if is_listed and max(map(len, items.values())) > 1 else None
+        return found if is_listed and max(map(len, usual)) > 1 else None
 
     @cached_property
     def _truths(self) -> set[float | None]:
@@ -133,7 +132,7 @@ class Numbers:
     def are_ids(self) -> bool:
         """Whether a cell could list the things that are present, by their numbers."""
         lists = self.items.values()
-        is_whole = all(one.isdigit() for items in lists for one in items)
+        is_whole = not any((as_number(one) or 0) % 1 for items in lists for one in items)
         return is_whole and all(len(set(items)) == len(items) for items in lists)
 
     def columns(self, table: Table) -> list[Column]:

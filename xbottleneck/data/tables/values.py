@@ -366,7 +366,9 @@ def _guess(table: Table, column: Column, as_values: bool) -> Concept:
 
 def holds_measurements(column: Column) -> bool:
     """Whether its numbers lie on a scale. A few, such as 0, 0.5, 1 and 2, are grades."""
-    numbers = {as_number(text) or 0.0 for text in column.known} if column.is_numeric else set()
+    numbers = {number for number in map(as_number, column.known) if number is not None}
+    if len(numbers) <= column.ids.max() / 2:
+        return False
     seldom_repeats = len(numbers) > column.known.total() / 2
     if all(number.is_integer() for number in numbers):
         return seldom_repeats and len(numbers) > _MOST_GRADES
@@ -376,14 +378,14 @@ def holds_measurements(column: Column) -> bool:
 def _between_grades(column: Column, concept: Concept) -> dict[str, list[float]]:
     """Each mean of grades as a soft label: 2.25 is three quarters 2 and one quarter 3."""
     grades = [as_number(value) for value in concept.values or ()]
-    if not grades or None in grades or not column.is_numeric:
+    if not grades or None in grades:
         return {}
     scale = np.array(grades, dtype=float)
-    means = {text: as_number(text) or 0.0 for text in column.known}
-    weights = {text: (1 - abs(scale - mean)).clip(0) for text, mean in means.items() if mean % 1}
+    means = {text: mean for text in column.known if (mean := as_number(text)) is not None}
+    weights = {text: (1 - abs(scale - mean)).clip(0) for text, mean in means.items()}
     # A stray fraction among whole grades is more likely a mistake than a mean.
-    is_usual = sum(column.known[text] for text in weights) > column.known.total() / 10
-    if not is_usual or (scale % 1).any():
+    fractions = sum(column.known[text] for text, mean in means.items() if mean % 1)
+    if fractions <= column.known.total() / 10 or (scale % 1).any():
         return {}
     return {text: own.tolist() for text, own in weights.items() if np.isclose(own.sum(), 1)}
 
