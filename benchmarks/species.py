@@ -21,8 +21,8 @@ import torch
 from torch import Tensor, nn
 
 import xbottleneck as xb
+from xbottleneck.base.statistics import mean
 from xbottleneck.concepts.inquiry import Inquiry, Questions, policy_named
-from xbottleneck.evaluation.intervals import mean
 
 QUIET: dict[str, Any] = {"progress": False, "resume": False}
 STEPS = [0, 1, 2, 4, 7, 14, 21, 28]

@@ -11,8 +11,8 @@ from torch import nn
 from toys import vector_data, vector_model, vectors
 
 import xbottleneck as xb
+from xbottleneck.base.statistics import rate
 from xbottleneck.evaluation.confusion import Confusion
-from xbottleneck.evaluation.intervals import rate
 
 NAN = math.nan
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import xbottleneck as xb
+from xbottleneck.base.statistics import Estimate
 from xbottleneck.cues.findings import Differences
 from xbottleneck.data.inputs import ImageArrays
-from xbottleneck.evaluation.intervals import Estimate
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 QUICK = {"names": False, "effects": False, "progress": False}

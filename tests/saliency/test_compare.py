@@ -13,7 +13,7 @@ from torch import nn
 
 import xbottleneck as xb
 from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.evaluation.intervals import bootstrap
+from xbottleneck.base.statistics import bootstrap
 from xbottleneck.metrics import MapTrial
 from xbottleneck.saliency import comparing
 from xbottleneck.saliency import metrics as maps

@@ -14,7 +14,7 @@ from xbottleneck.base import registry
 from xbottleneck.base.errors import XBottleneckError, XBottleneckWarning
 from xbottleneck.base.text import printable
 from xbottleneck.base.version import __version__
-from xbottleneck.cli import audit, data, debate, demo, models, options, studies
+from xbottleneck.cli import audit, data, debate, demo, models, options, remove, studies
 
 _FLAGS = {
     "image=": "--image",
@@ -99,7 +99,7 @@ def list_plugins(as_json: options.Json = False) -> None:
 
 app.command("demo")(demo.demo)
 app.command("audit")(audit.audit)
-app.command("remove")(audit.remove)
+app.command("remove")(remove.remove)
 app.command("inspect")(data.inspect)
 app.command("annotate")(data.annotate)
 app.command("label")(data.label)

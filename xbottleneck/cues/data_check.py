@@ -19,6 +19,7 @@ from xbottleneck.base.errors import check_seed
 from xbottleneck.base.files import Output
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import in_turns, sample
+from xbottleneck.base.statistics import Estimate, balanced_rate
 from xbottleneck.base.text import and_more, key, printable, quote, table_text
 from xbottleneck.cues.cue import CheckedCue, CueLike, checked_cues
 from xbottleneck.cues.groups import as_numbers
@@ -32,7 +33,6 @@ from xbottleneck.data.runner import read_batches, run
 from xbottleneck.data.splits import joined_groups
 from xbottleneck.data.task import UNKNOWN_CLASS
 from xbottleneck.display.markdown import records_csv
-from xbottleneck.evaluation.intervals import Estimate, balanced_rate
 
 # Something predicts the class if it surely gets this much of the way from chance to perfect.
 _LEAST_GAIN = 0.1

@@ -18,13 +18,13 @@ from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base import parallel
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import in_turns, seeded
+from xbottleneck.base.statistics import Estimate, mean, rate
 from xbottleneck.cues.cue import CheckedCue
 from xbottleneck.cues.findings import FRAGILE, NO_SIGN, RELIES, UNCLEAR, Finding, Picture, Swap
 from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import feathered
 from xbottleneck.data.inputs import as_image, encode_picture, enlarged
 from xbottleneck.data.task import has_class
-from xbottleneck.evaluation.intervals import Estimate, mean, rate
 
 # A cue counts if it surely flips this share of images more than its control does.
 THRESHOLD = 0.1

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from PIL import Image
 
+from xbottleneck.base.statistics import Estimate
 from xbottleneck.base.text import key, printable
 from xbottleneck.data.inputs import decode_picture
-from xbottleneck.evaluation.intervals import Estimate
 
 if TYPE_CHECKING:
     from xbottleneck.patterns.results import Pattern

@@ -16,6 +16,7 @@ from torch import Tensor
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import in_turns
+from xbottleneck.base.statistics import Estimate, balanced_rate, rate
 from xbottleneck.base.text import (
     and_more,
     as_number,
@@ -30,7 +31,6 @@ from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import without_subject
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS
-from xbottleneck.evaluation.intervals import Estimate, balanced_rate, rate
 
 ByLike: TypeAlias = str | Iterable[str] | Mapping[str, Sequence[Any]] | None
 

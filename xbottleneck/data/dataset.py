@@ -164,6 +164,11 @@ class Data:
     def __len__(self) -> int:
         return len(self.inputs)
 
+    @property
+    def units(self) -> Tensor:
+        """N numbers, shared by rows that are not independent, such as one patient's images."""
+        return torch.arange(len(self)) if self.groups is None else self.groups
+
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(rows):,} {name}" for name, rows in self.splits.items())
         kind = "labels, any number for each" if self.labels.ndim == 2 else "classes"

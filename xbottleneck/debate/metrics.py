@@ -10,6 +10,7 @@ from torch import Tensor
 
 from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.base.seeding import sample
+from xbottleneck.base.statistics import Estimate, mean, rate
 from xbottleneck.base.text import signed
 from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
@@ -22,7 +23,6 @@ from xbottleneck.debate.judge import Deals, Hand
 from xbottleneck.debate.network import DebateNetwork, Pairing
 from xbottleneck.debate.players import PlayerLike
 from xbottleneck.debate.rules import Outcome, pick
-from xbottleneck.evaluation.intervals import Estimate, mean, rate
 from xbottleneck.evaluation.results import are_among
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike

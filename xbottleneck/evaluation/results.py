@@ -13,10 +13,10 @@ from xbottleneck.backbone.declaration import Setup
 from xbottleneck.base import registry
 from xbottleneck.base.errors import NotApplicable, PluginError, blaming, first_line, warn
 from xbottleneck.base.registry import ChoiceLike, choose_all, make
+from xbottleneck.base.statistics import Estimate
 from xbottleneck.base.text import printable, quote, table_text
 from xbottleneck.data.inputs import ImageFiles, Inputs
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
-from xbottleneck.evaluation.intervals import Estimate
 from xbottleneck.evaluation.trial import BaseTrial
 
 HELD_OUT = "held_out_accuracy"

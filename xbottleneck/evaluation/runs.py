@@ -17,10 +17,10 @@ from xbottleneck.base.errors import StorageError, first_line, parse_json
 from xbottleneck.base.files import Output, write_file
 from xbottleneck.base.progress import say
 from xbottleneck.base.seeding import sample
+from xbottleneck.base.statistics import Estimate, mean
 from xbottleneck.base.version import __version__
 from xbottleneck.data.dataset import Data
 from xbottleneck.display.markdown import Table, records_csv, tables_markdown
-from xbottleneck.evaluation.intervals import Estimate, mean
 
 Record = dict[str, Any]
 

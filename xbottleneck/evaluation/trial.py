@@ -10,10 +10,10 @@ from torch import Tensor
 
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.hookspecs import Register
+from xbottleneck.base.statistics import rate
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, Task, columns
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
-from xbottleneck.evaluation.intervals import rate
 from xbottleneck.features.cache import CacheLike
 
 T = TypeVar("T")

@@ -25,6 +25,7 @@ from xbottleneck.base.errors import (
     check_number,
 )
 from xbottleneck.base.seeding import seeded
+from xbottleneck.base.statistics import Estimate, mean
 from xbottleneck.base.text import key, quote
 from xbottleneck.concepts.analyses.alignment import MODES, MOST_SAMPLES, model_alignment
 from xbottleneck.concepts.analyses.common import trial_on
@@ -39,7 +40,6 @@ from xbottleneck.data.schema import Concept
 from xbottleneck.display import canvas
 from xbottleneck.display.charts import Panel, Series, draw_panels
 from xbottleneck.display.markdown import Table
-from xbottleneck.evaluation.intervals import Estimate, mean
 from xbottleneck.evaluation.runs import Record, RunFolder, Study, cell, distinct, identity, where
 from xbottleneck.evaluation.trial import accuracy
 from xbottleneck.features.cache import CacheLike

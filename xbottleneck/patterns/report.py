@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 
+from xbottleneck.base.statistics import rate
 from xbottleneck.base.text import joined, percent, printable
 from xbottleneck.cues import display as cues
 from xbottleneck.cues import marks
@@ -14,7 +15,6 @@ from xbottleneck.cues.findings import NO_SIGN, UNCLEAR, Finding
 from xbottleneck.cues.groups import Groups
 from xbottleneck.data.inputs import as_batch, picture_of
 from xbottleneck.data.task import UNKNOWN_CLASS
-from xbottleneck.evaluation.intervals import rate
 from xbottleneck.evaluation.section import (
     AccuracySection,
     Advice,

@@ -9,11 +9,11 @@ from PIL import Image
 
 from xbottleneck.backbone.declaration import Setup
 from xbottleneck.base.errors import UsageError
+from xbottleneck.base.statistics import Estimate, bootstrap
 from xbottleneck.base.text import printable, quote, quote_all, table_text
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import PathLike
 from xbottleneck.display.markdown import records_csv
-from xbottleneck.evaluation.intervals import Estimate, bootstrap
 from xbottleneck.saliency.results import draw_grid
 
 _SUMMARY = ("mean", "low", "high", "size")

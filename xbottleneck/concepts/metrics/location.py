@@ -11,12 +11,12 @@ from torch.nn import functional
 from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import NotApplicable, check_count, warn
 from xbottleneck.base.seeding import sample
+from xbottleneck.base.statistics import rate
 from xbottleneck.base.text import as_truth
 from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.places import PlacesLike, resolve_places
 from xbottleneck.data.dataset import Points
-from xbottleneck.evaluation.intervals import rate
 
 # As shares of the diagonal of the object's box, or else of two thirds of the image's.
 _NEAR, _HIDDEN = 0.15, 0.1

@@ -13,11 +13,11 @@ from torch import Tensor
 from xbottleneck.base.errors import NotApplicable, warn
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import sample
+from xbottleneck.base.statistics import rate
 from xbottleneck.concepts.explain import LOW_STEERABILITY, value_moves
 from xbottleneck.concepts.metrics.scores import classes_from_concepts, require_concepts
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.data.task import UNKNOWN_CLASS, columns
-from xbottleneck.evaluation.intervals import rate
 
 _MOST_ROWS, _LEAST_ROWS = 4000, 20
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import in_turns
+from xbottleneck.base.statistics import balanced_rate
 from xbottleneck.cues.data_check import DataCheck
 from xbottleneck.cues.groups import LEAST_FOR_WORST, guesser
 from xbottleneck.data.task import UNKNOWN_CLASS, has_class, task_of
-from xbottleneck.evaluation.intervals import balanced_rate
 from xbottleneck.patterns.repair.verdict import Change, Evidence, Ranking, RealGroup
 
 # The training images from which it is learnt what each class's cues look like.

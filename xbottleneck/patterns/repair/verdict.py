@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from xbottleneck.base.statistics import Estimate
 from xbottleneck.base.text import joined
 from xbottleneck.cues.findings import UNCLEAR, Finding
 from xbottleneck.cues.groups import LEAST_FOR_WORST
-from xbottleneck.evaluation.intervals import Estimate
 
 MENDED, PARTLY, NO_BETTER, CANNOT_TELL = "mended", "partly", "no better", "cannot tell"
 _RESAMPLES, _MOST_SHOWN = 1000, 8

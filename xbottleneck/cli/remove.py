@@ -1,0 +1,122 @@
+"""``remove``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import xbottleneck as xb
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.text import quote
+from xbottleneck.cli import classifiers, options
+
+
+@options.shared
+def remove(
+    context: typer.Context,
+    audit: Annotated[str, typer.Argument(help="The folder that `audit` wrote, or a saved audit.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="Where to save the repaired model.")],
+    folder: Annotated[
+        Path | None, typer.Argument(help="The images, best those that were audited.")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="A cue to remove, as CUE or CUE:CLASS, in place of all shortcuts."),
+    ] = None,
+    pattern: Annotated[list[int] | None, typer.Option(help="An id; repeat for more.")] = None,
+    marks: Annotated[Path | None, typer.Option(help="The marks from the page.")] = None,
+    finetune: Annotated[bool, typer.Option(help="Train every layer, not only the last.")] = False,
+    epochs: Annotated[int | None, typer.Option(min=1, help="With --finetune.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="With --finetune.")] = None,
+    by: Annotated[
+        list[str] | None, typer.Option(help="A column of groups, if not the audit's; repeat it.")
+    ] = None,
+    cue: Annotated[
+        list[str] | None, typer.Option(help="A cue of your own again, as the audit was given it.")
+    ] = None,
+    subject: Annotated[str | None, typer.Option(help="Likewise, your masks.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Save it even if it is worse.")] = False,
+    backbone: classifiers.Backbone = None,
+    transform: classifiers.Transform = None,
+    tables: options.Tables = options.NO_TABLES,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    file_names: options.FileNames = True,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Repair an audited model, so that it no longer relies on its shortcuts."""
+    from xbottleneck.api.storage import check_target
+    from xbottleneck.backbone.building import as_checkpoint, checkpoint_name
+    from xbottleneck.base.files import Output
+    from xbottleneck.cli.next_steps import after_repair
+    from xbottleneck.patterns.repair.request import chosen_by
+    from xbottleneck.reporting.rendering import page_output
+
+    check_target(out.expanduser(), "repaired", overwrite)
+    # Not within the model's folder, which is shared without its owner's images.
+    page = Path(f"{out.expanduser().resolve()}.html")
+    page_output(page, "report", overwrite)
+    loaded = classifiers.saved_audit(audit, backbone, transform)
+    weights = Output(out / checkpoint_name(loaded.backbone), "checkpoint", overwrite)
+    what = [*_named_findings(loaded, only or []), *(pattern or ()), *([marks] if marks else [])]
+    if not chosen_by(loaded, what := what or loaded.shortcuts)[0]:
+        found = (
+            "Every shortcut is marked as fine"
+            if loaded.shortcuts
+            else "The audit found no shortcut"
+        )
+        reason = (
+            f"{found}, so nothing was removed or written. To remove something else, name it with "
+            "--only, --pattern or --marks."
+        )
+        options.emit(reason, {"verdict": "no better", "reason": reason}, as_json)
+        return
+    how: dict[str, Any] = {"epochs": epochs, "learning_rate": learning_rate, "subject": subject}
+    how = {
+        name: None if value == "none" else value for name, value in how.items() if value is not None
+    }
+    data = None if folder is None else tables.images(folder)
+    repaired = loaded.remove(
+        what,
+        data,
+        finetune,
+        by=by,
+        cues=[classifiers.cue(text) for text in cue or ()],
+        seed=seed,
+        device=device,
+        **how,
+    )
+    options.emit(str(repaired), repaired.to_dict(), as_json)
+    try:
+        saved = xb.save(repaired.accept() if force else repaired, out, overwrite=overwrite)
+        options.say(f"Saved the repaired model to {saved}")
+        if repaired.classifier.wrapped is None:
+            file = weights.write(lambda: as_checkpoint(repaired.backbone))
+            options.say(f"Its weights, for your own code, are in {file}")
+    finally:  # a model that is refused as worse has its page too
+        if data is not None:
+            shown: dict[str, Any] = {"split": "test" if "test" in data.splits else "all"}
+            shown |= {"title": "The repaired model", "baselines": [], "file_names": file_names}
+            shown["commands"] = after_repair(context, out)
+            xb.report(repaired, data, page, seed=seed, device=device, overwrite=overwrite, **shown)
+            options.say(f"Before and after, in a browser: {page}")
+
+
+def _named_findings(audit: Any, entries: list[str]) -> list[Any]:
+    """Those of some cues. Of the patterns, only the suspects."""
+    from xbottleneck.cues.marks import Allowed
+
+    found, cues = [], list(dict.fromkeys(one.cue for one in audit.findings))
+    for entry in entries:
+        named = Allowed(entry, cues, audit.classes, "--only")
+        own = [
+            one
+            for one in audit.findings
+            if named.has(one.cue, one.class_name and audit.classes.index(one.class_name))
+            if one.pattern is None or one.is_shortcut
+        ]
+        if not own:
+            raise UsageError(f"The audit has no finding to remove for {quote(entry)}.")
+        found += own
+    return found
