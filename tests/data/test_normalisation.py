@@ -42,3 +42,15 @@ def test_a_model_that_takes_values_from_0_to_1_keeps_its_own_accuracy():
     weak = net(0.6)
     own = (weak(PIXELS).argmax(1) == LABELS).float().mean().item()
     assert accuracy(weak, PIXELS) == pytest.approx(own)
+
+
+def test_a_new_head_takes_the_values_that_it_was_fitted_on():
+    for x in (PIXELS, Normalize(0.5, 0.5)(PIXELS)):
+        model = xb.wrap_classifier(
+            xb.declare(net(0)[:-1], output="features"), input_size=8, classes=2
+        )
+        xb.fit(model, TensorDataset(x, LABELS), cache=False)
+        own = (model.eval()(x).argmax(1) == LABELS).float().mean().item()
+        assert accuracy(model, x) == pytest.approx(own) and own > 0.9
+    with pytest.raises(xb.SetupError, match="not normalised"):
+        accuracy(model, PIXELS)

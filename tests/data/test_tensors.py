@@ -91,3 +91,12 @@ def test_a_slip_in_a_label_is_no_class():
     with pytest.raises(xb.DataError, match='row 10: it is "cirlce". Did you mean "circle"'):
         xb.load_tensors(inputs, labels)
     assert xb.load_tensors(inputs, labels, classes=["circle", "square", "cirlce"]).labels[10] == 2
+
+
+def test_the_cause_is_named_where_data_does_not_fit_a_model():
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3))
+    x, labels = torch.randn(10, 3, 8, 8), ["cat", "dog"] * 5
+    with pytest.raises(xb.UsageError, match="channels seem to come last"):
+        xb.evaluate(net, xb.load_tensors(x.permute(0, 2, 3, 1), labels), cache=False)
+    with pytest.raises(xb.DataError, match="has 3 outputs.* 2 classes"):
+        xb.evaluate(net, xb.load_tensors(x, labels), cache=False)

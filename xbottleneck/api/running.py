@@ -27,6 +27,7 @@ from xbottleneck.base.errors import (
 )
 from xbottleneck.base.files import Output
 from xbottleneck.base.registry import ChoiceLike
+from xbottleneck.base.text import quote_all
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.splits import split_named
@@ -42,6 +43,7 @@ from xbottleneck.features.cache import CacheLike
 from xbottleneck.patterns.classifier import BareClassifier
 from xbottleneck.setup_check.check import check_classifier, take_setup
 from xbottleneck.setup_check.labels import with_own_names
+from xbottleneck.setup_check.normalisation import pixel_range, require_normalised
 from xbottleneck.training.settings import Epoch, History
 
 
@@ -112,6 +114,9 @@ def checked_model(
         beside: Results that may be of the same classifier, whose set-up it then takes.
     """
     if isinstance(model := as_model(model), WrappedModel):
+        if pixel_range(data) is not None:
+            with torch.inference_mode(False):
+                require_normalised(FrozenClassifier.copying(model), data, device)
         return model, with_own_names(data.read_by(model.backbone), model.classes)
     shape = data.inputs.tensor_shape
     with torch.inference_mode(False):
@@ -243,6 +248,12 @@ def evaluate(
     with placed(model, device):
         trial = trial_type.of(model, data, rows[kept], check_seed(seed), cache, progress, **given)
         result = measure(trial, chosen, split, metrics is not None, history.only(kept))
+    if metrics is None and not result and data.is_labelled(split):
+        raise DataError(
+            f"The model has {len(model.classes):,} outputs, and none is known to be one of the "
+            f"data's {len(data.classes):,} classes, {quote_all(data.classes)}. Name its outputs in "
+            "order, with classes= in xb.declare."
+        )
     if metrics is None and not result:
         raise DataError(f"The {split} split has no class or concept labels to measure against.")
     result.mistakes = kept[result.mistakes].tolist()

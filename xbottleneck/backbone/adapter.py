@@ -262,10 +262,16 @@ class Backbone(nn.Module):
                 return
         # A module of the user's own may take an input that cannot be guessed.
         if size is not None or self.source.is_stock or self.source.declared.transform:
+            shape = tries[0][0]
+            advice = (
+                "Their channels seem to come last. Move them first, with x.permute(0, 3, 1, 2)."
+                if len(shape) == 3 and shape[2] in (1, 3) and shape[0] > 4
+                else "Pass input_size= with the size that it was built for; timm's transformers "
+                "take img_size= in timm.create_model."
+            )
             raise UsageError(
-                f"The model does not run on inputs of shape {shape_text(tries[0][0])} "
-                f"({first_line(errors[0])}). Pass input_size= with the size that it was built for; "
-                "timm's transformers take img_size= in timm.create_model."
+                f"The model does not run on inputs of shape {shape_text(shape)} "
+                f"({first_line(errors[0])}). {advice}"
             ) from errors[0]
 
     def measure(self, shape: Sequence[int]) -> None:

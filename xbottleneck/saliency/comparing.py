@@ -34,7 +34,7 @@ from xbottleneck.base.text import quote, without_paths
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data, image_shape
 from xbottleneck.data.inputs import as_picture, digest
-from xbottleneck.data.masks import mask_files, object_mask
+from xbottleneck.data.masks import MaskFiles, mask_files, object_mask
 from xbottleneck.evaluation import runs
 from xbottleneck.evaluation.results import choose_metrics
 from xbottleneck.evaluation.runs import Record, RunFolder
@@ -142,7 +142,7 @@ class _Job:
     score: FrozenClassifier
     data: Data
     rows: list[int]
-    files: Mapping[int, Path]
+    files: Mapping[int, MaskFiles]
     measures: Mapping[str, Any]
     seed: int
     run_folder: RunFolder | None
