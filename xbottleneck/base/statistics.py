@@ -134,6 +134,14 @@ def gap_bounds(
     return p - q - math.hypot(p - a, d - q), p - q + math.hypot(b - p, q - c)
 
 
+def difference(first: Estimate, second: Estimate, tests: int = 1) -> Estimate:
+    """Of two independent figures, from their intervals. It is one of so many that are looked at."""
+    scale, gap = stats.norm.isf(corrected(TAIL, tests)) / stats.norm.isf(TAIL), first - second
+    down = math.hypot(first - first.low, second.high - second)
+    up = math.hypot(first.high - first, second - second.low)
+    return Estimate(gap, gap - scale * down, gap + scale * up)
+
+
 def corrected(tail: float, *counts: int) -> float:
     """Bonferroni's: the chance of an error that each of so many tests, or looks at one, may have."""
     return tail / max(math.prod(counts), 1)

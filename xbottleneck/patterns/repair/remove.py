@@ -166,7 +166,13 @@ class Removal:
         audit, classifier = self._audit, self._reader.classifier
         threshold = audit.results.threshold
         return Experiment(
-            self._pixels, self._scores, classifier, audit.classes, threshold, self._seed
+            self._pixels,
+            self._scores,
+            classifier,
+            audit.classes,
+            threshold,
+            self._seed,
+            self._data.units,
         )
 
     def _title(self, target: Target) -> str:
@@ -175,7 +181,10 @@ class Removal:
 
     def _drop_unused(self) -> None:
         """Refitting changes decisions even if there is nothing to mend, so that is tested first."""
-        pairing, kept = Pairing(self._parts.learnt, self._classes, self._scores), []
+        pairing, kept = (
+            Pairing(self._parts.learnt, self._classes, self._scores, self._data.units),
+            [],
+        )
         for target in self._targets:
             if target.is_shown:
                 kept.append(target)
@@ -283,7 +292,10 @@ class Removal:
             if (cue, at) not in removed
             if (key(cue.name), "" if at is None else key(self._audit.classes[at])) not in fair
         ]
-        pairing, tests = Pairing(self._parts.tested, self._classes, self._scores), []
+        pairing, tests = (
+            Pairing(self._parts.tested, self._classes, self._scores, self._data.units),
+            [],
+        )
         for target in self._targets + others:
             if test := self._test(target, pairing, lessons.TESTED):
                 tests.append((target, test))
