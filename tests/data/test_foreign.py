@@ -92,6 +92,23 @@ def test_the_transform_is_known_only_where_it_gives_the_items_tensors(pets):
         assert as_data(given).inputs.transform is None
 
 
+def test_splits_of_one_data_set_open_its_database_once():
+    opened = []
+
+    class Stored(Photos):
+        database = None
+
+        def __getitem__(self, row):
+            if self.database is None:
+                self.database = "open"
+                opened.append(row)
+            return super().__getitem__(row)
+
+    whole = Stored(NORMALISED)
+    data = as_data({"train": td.Subset(whole, range(6)), "test": td.Subset(whole, range(6, 10))})
+    assert len(opened) == 1 and data.inputs.transform is NORMALISED and whole.database is None
+
+
 def test_remapped_labels_do_not_keep_the_folders_names(pets):
     data = as_data(ImageFolder(pets / "train", target_transform=lambda y: int(y == 0)))
     assert names(data) == list("110000")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,6 +23,7 @@ from xbottleneck.data.load_images import load_images, report_leaks
 from xbottleneck.data.load_tensors import read_concept_values, read_labels
 from xbottleneck.data.schema import Concept, Concepts, ConceptsLike
 from xbottleneck.data.splits import SPLITS, require_split, stratified
+from xbottleneck.data.tables.nested import flattened
 from xbottleneck.data.tables.reading import read_tables
 from xbottleneck.data.tables.values import Meanings, named_columns, read_concepts
 from xbottleneck.data.task import UNKNOWN_CLASS, ClassesLike, ManyLabels, Task, class_names
@@ -179,7 +181,7 @@ def as_data(
         _require_usual_order(reads, classes, concepts, many_labels)
     names, labels = joined_labels(reads, classes, many_labels)
     if columns and all(columns[0] in one.values for one in reads):
-        table = read_tables(concept_frame(reads, columns), Path())
+        table = flattened(read_tables(concept_frame(reads, columns), Path()))
         read = read_concepts(table, named_columns(table, concepts or ()), Meanings(), ask=False)
         schema, values = read.concepts, torch.from_numpy(read.values)
     else:
@@ -233,4 +235,5 @@ def _parts_by_split(data: Any, split: str | None) -> tuple[list[str | None], lis
     pairs = [(name, part) for name, part in pairs if part.indices is None or len(part.indices)]
     if not pairs:
         raise UsageError("The data set has no rows.")
-    return [name for name, _ in pairs], [part for _, part in pairs]
+    stand_ins: dict[int, Any] = {}
+    return [name for name, _ in pairs], [replace(part, stand_ins=stand_ins) for _, part in pairs]

@@ -32,6 +32,7 @@ from xbottleneck.data.schema import ConceptsLike, SlotLayout
 from xbottleneck.data.splits import joined_groups, kept_together, split_named, stratified
 from xbottleneck.data.tables.corrections import read_corrections, read_points
 from xbottleneck.data.tables.formats import read_text
+from xbottleneck.data.tables.nested import flattened
 from xbottleneck.data.tables.reading import TableLike, read_tables
 from xbottleneck.data.tables.roles import LABEL_NAMES, OTHER_LABEL_NAMES, names_a_case, one_to_one
 from xbottleneck.data.tables.table import Table
@@ -231,7 +232,7 @@ def _listing(
     else:
         return from_folders(finder), False
     own = read_corrections(read)
-    read, said = (own.table, said) if own else widened(finder, read, said)
+    read, said = (own.table, said) if own else widened(finder, flattened(read), said)
     listing = from_own_table(finder, own, said) if own else from_table(finder, read, said)
     return (listing if listing.missing else merge_repeats(listing, read)), own is not None
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import stats
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.backbone.sources.timm import imagenet_synsets
 from xbottleneck.base.seeding import in_turns, sample
+from xbottleneck.base.statistics import binomial_test
 from xbottleneck.base.text import key
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, are_unnamed
@@ -44,7 +44,7 @@ class Skill(NamedTuple):
     def p_value(self, count: int | None = None) -> float:
         """That guessing gets as many right; or ``count`` of them."""
         count = int(self.right.sum()) if count is None else count
-        return float(stats.binom.sf(count - 1, len(self.right), self.chance))
+        return binomial_test(count, len(self.right), self.chance)
 
 
 class Labels:

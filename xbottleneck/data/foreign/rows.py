@@ -5,7 +5,7 @@ Hugging Face's sets are recognised by what they offer, so their library is never
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,17 +40,19 @@ class Part:
         indices: Which rows; None for a stream, which can only be read in order.
         collate: A loader's own ``collate_fn``, which may be where the inputs are preprocessed.
         has_workers: Whether the user's own loader reads it in worker processes.
+        stand_ins: The copies that this process reads, as `stand_in` keeps them.
     """
 
     dataset: Any
     indices: Sequence[int] | None
     collate: Callable[[list[Any]], Any] | None = None
     has_workers: bool = False
+    stand_ins: dict[int, Any] = field(default_factory=dict)
 
     def __getitem__(self, at: int) -> Any:
         assert self.indices is not None
         try:
-            return self._collated(self._reader[self.indices[at]])
+            return self._collated(self.reader[self.indices[at]])
         except XBottleneckError:
             raise
         except Exception as error:
@@ -70,14 +72,12 @@ class Part:
         return self.has_workers or _is_stock(self.dataset)
 
     @property
-    def _reader(self) -> Any:
+    def reader(self) -> Any:
         """Only workers read the original, so each opens for itself what it opens on first use."""
         is_worker = torch_data.get_worker_info() is not None
-        return self.dataset if is_worker or _is_stock(self.dataset) else self._stand_in
-
-    @cached_property
-    def _stand_in(self) -> Any:
-        return stand_in(self.dataset)
+        if is_worker or _is_stock(self.dataset):
+            return self.dataset
+        return stand_in(self.dataset, self.stand_ins)
 
     def _collated(self, item: Any) -> Any:
         return item if self.collate is None else _first(self.collate([item]))

@@ -58,7 +58,7 @@ def find_transform(parts: Sequence[tuple[Part, int | str]]) -> Transform | None:
 def _watch(part: Part, field: int | str) -> list[_Sighting | None]:
     """For a few rows, the sighting that explains its input, if one does."""
     calls: list[tuple[Transform, Image.Image]] = []
-    watched = replace(part, dataset=stand_in(part.dataset))
+    watched = replace(part, dataset=stand_in(part.reader, {}), stand_ins={})
     for attributes, name, value in callables(watched.dataset):
         attributes[name] = _Watcher(value, calls)
     count, found = len(part.indices or ()), []

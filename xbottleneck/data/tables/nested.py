@@ -57,7 +57,8 @@ def _by_key(table: Table, column: Column) -> list[Column]:
     columns = []
     for name, cells in frame.items():
         texts = np.where(is_known, texts_of(cells), ABSENT).astype(object)
-        columns.append(Column.of(f"{column.name}::{name}", texts[column.codes], column.named))
+        own = Column.of(f"{column.name}::{name}", texts[column.codes], column.named)
+        columns.append(replace(own, unknown=column.unknown))
     return columns
 
 

@@ -15,7 +15,7 @@ from xbottleneck.base.errors import DataError, UsageError, warn
 from xbottleneck.base.text import key, quote, quote_all, repeated, tidy
 from xbottleneck.data.splits import SPLITS, require_split
 from xbottleneck.data.tables.formats import Row, check_cells, read_file
-from xbottleneck.data.tables.nested import flattened, texts_of
+from xbottleneck.data.tables.nested import texts_of
 from xbottleneck.data.tables.roles import is_usual_heading
 from xbottleneck.data.tables.table import ABSENT, Column, Table
 
@@ -32,7 +32,6 @@ def read_tables(
     table = (
         _joined(given, folder) if isinstance(given, Mapping) else _read(given, "the table", folder)
     )
-    table = flattened(table)
     if unknown is None:
         return table
     words = frozenset(map(str, [unknown] if isinstance(unknown, str) else unknown))
