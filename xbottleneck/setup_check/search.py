@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.backbone.preprocessing import Decoding
+from xbottleneck.base.statistics import errors_above, resampled_error
 from xbottleneck.setup_check.labels import Labels, Order
 from xbottleneck.setup_check.runs import AXES, Candidate, Runs, Space
 
@@ -36,7 +37,7 @@ _MOST_DISTANCE = 0.2
 # Augmentation, and statistics that lag behind the weights, leave a mismatch under every candidate.
 # So a rival is ruled out only if its own is this many times as large.
 _LEAST_RATIO = 1.3
-_GLANCE, _MOST_RIVALS, _RESAMPLES = 8, 6, 30
+_GLANCE, _MOST_RIVALS = 8, 6
 
 
 class Found(NamedTuple):
@@ -52,13 +53,6 @@ class Found(NamedTuple):
     rival: Candidate | None = None
     disagreement: float = 0.0
     is_tie: bool = False
-
-
-def errors_above(worse: Tensor, better: Tensor) -> float:
-    """How many standard errors the mean of paired differences lies above zero."""
-    gaps = worse - better
-    error = float(gaps.std()) / math.sqrt(len(gaps)) if len(gaps) > 1 else math.inf
-    return float(gaps.mean()) / max(error, 1e-6)
 
 
 def mismatch(moments: Tensor) -> float:
@@ -142,19 +136,16 @@ class Search:
     def challenger(self, first: Candidate, own: Candidate) -> Candidate:
         """The same, to set against ``own``.
 
-        A smaller input can blur a shortcut away, so it is passed over if it lies clearly further
+        Resizing can blur a shortcut away. So another size is passed over if it lies clearly further
         from batch norm's statistics than ``own`` does.
         """
-
-        def is_smaller(one: Candidate) -> bool:
-            return math.prod(one.pipeline.input_size) < math.prod(own.pipeline.input_size)
-
-        best = self.lowest_loss(first)
-        if not (is_smaller(best) and self._moments(own).shape[1]):
+        best, size = self.lowest_loss(first), own.pipeline.input_size
+        if best.pipeline.input_size == size or not self._moments(own).shape[1]:
             return best
         if best in self._by_batch_norm([own, best], SAMPLES[1]):
             return best
-        return min((one for one in self._tried if not is_smaller(one)), key=self._loss, default=own)
+        same_size = (one for one in self._tried if one.pipeline.input_size == size)
+        return min(same_size, key=self._loss, default=own)
 
     def explore(self, first: Candidate) -> tuple[Candidate, bool]:
         """The best on a small sample, and whether batch norm is what says so."""
@@ -189,16 +180,16 @@ class Search:
         moments = {one: self._moments(one, count) for one in candidates}
         scores = {one: mismatch(own) for one, own in moments.items()}
         best, *others = sorted(candidates, key=scores.__getitem__)
-        size, generator = len(moments[best]), torch.Generator().manual_seed(0)
-        draws = torch.randint(size, (_RESAMPLES, size), generator=generator)
-        lowest = torch.tensor([mismatch(moments[best][rows]) for rows in draws])
 
         def is_worse(one: Candidate) -> bool:
+            def gap(rows: Tensor) -> float:
+                return mismatch(moments[one][rows]) - mismatch(moments[best][rows])
+
             if scores[one] < _LEAST_RATIO * scores[best]:
                 return False
-            gaps = torch.tensor([mismatch(moments[one][rows]) for rows in draws]) - lowest
-            # On the last sample, the ratio has to do.
-            return count == SAMPLES[-1] or scores[one] - scores[best] > 2 * float(gaps.std())
+            if count == SAMPLES[-1]:  # on the last sample, the ratio has to do
+                return True
+            return scores[one] - scores[best] > LIKELY * resampled_error(gap, len(moments[best]))
 
         return [best, *(one for one in others if not is_worse(one))]
 
