@@ -101,11 +101,13 @@ def curve(name: str, data: xb.Data, net: nn.Module, args: argparse.Namespace) ->
 def check(name: str, data: xb.Data, net: nn.Module, args: argparse.Namespace) -> None:
     """Ten draws of 40 images from outside the test split, on which the true AUC is measured."""
     said, test = annotated(name, data, data.rows("test")[:0]).concept_values, data.rows("test")
-    true = check_concepts(data.concepts, said[test], data.concept_values[test])
+    true = check_concepts(data.concepts, said[test], data.concept_values[test], data.units[test])
     poor, verdicts = [n for n, one in true.items() if one.auc is not None and one.auc < 0.6], []
     for seed in range(10):
         rows = sample(data.rows("train"), 40, seed)
-        checks = check_concepts(data.concepts, said[rows], data.concept_values[rows])
+        checks = check_concepts(
+            data.concepts, said[rows], data.concept_values[rows], data.units[rows]
+        )
         verdicts += [checks[concept].verdict for concept in poor]
     shares = {one: round(verdicts.count(one) / len(verdicts), 3) for one in set(verdicts)}
     print(

@@ -127,7 +127,7 @@ def test_the_confusion_matrix_and_the_interval_match_scikit_learn_and_scipy():
     record = json.loads(json.dumps(result.to_dict()))
     assert result.confusion.matrix.tolist() == record["confusion"]["matrix"] == expected.tolist()
     assert re.search(f"\n  {data.classes[1]} +{' +'.join(map(str, expected[1]))}\n", str(result))
-    peer = stats.binomtest(expected.trace(), len(rows)).proportion_ci(method="wilson")
+    peer = stats.binomtest(expected.trace(), len(rows)).proportion_ci(method="exact")
     assert record["intervals"]["accuracy"] == pytest.approx(list(peer))
     assert type(result["accuracy"]) is float and "confusion" not in result
 

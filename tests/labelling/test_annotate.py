@@ -110,7 +110,7 @@ def test_checks_by_hand():
     said = torch.stack(
         [truth[:, 0], (torch.arange(40) // 2 % 2).float(), truth[:, 2], truth[:, 0]], 1
     )
-    checks = check_concepts(concepts, said, truth)
+    checks = check_concepts(concepts, said, truth, torch.arange(len(said)))
     assert [one.verdict for one in checks.values()] == [
         "passed",
         "failed",

@@ -13,11 +13,11 @@ from torch import nn
 
 import xbottleneck as xb
 from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.base.statistics import bootstrap
 from xbottleneck.metrics import MapTrial
 from xbottleneck.saliency import comparing
 from xbottleneck.saliency import metrics as maps
 from xbottleneck.saliency.comparing import mask_files, object_mask
+from xbottleneck.saliency.comparison import Comparison, Row
 from xbottleneck.saliency.results import Maps
 
 QUIET = {"progress": False}
@@ -91,11 +91,51 @@ def test_peak_memory_counts_what_is_alive_at_once():
     assert float(maps.peak_memory(trial)) == pytest.approx(4, abs=0.1)
 
 
-def test_the_bootstrap_is_near_the_normal_interval():
-    values = np.random.default_rng(0).normal(size=400)
-    found = bootstrap(np.append(values, np.nan))
-    assert found.size == 400
-    assert found.high - found.low == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.08)
+def test_with_many_images_the_interval_is_near_the_normal_one():
+    values = np.random.default_rng(0).normal(size=4000)
+    found = Row("", "", {"own": np.append(values, np.nan)}).summary("own")
+    assert found.size == 4000
+    assert found.high - found.low == pytest.approx(2 * 1.96 * values.std() / 4000**0.5, rel=0.08)
+
+
+def table_of(units=None, **hits):
+    rows = [
+        Row(
+            "net",
+            name,
+            {"pointing": np.array(own, float)},
+            units=units,
+            limits={"pointing": (0, 1)},
+        )
+        for name, own in hits.items()
+    ]
+    return Comparison(rows, {"pointing": True}, list(range(16)), "plain")
+
+
+def test_16_hits_of_16_are_not_certain_and_4_wins_to_none_get_no_star():
+    result = table_of(perfect=[1] * 16, plain=[0] * 4 + [1] * 12)
+    line, text = result.records()[0], str(result)
+    assert line["low"] == pytest.approx(0.025 ** (1 / 16), abs=0.005) and line["high"] == 1
+    assert line["p_value"] == 0.125 and not line["significant"] and line["difference_low"] < 0
+    assert "1.00 (0.79 to 1.00)" in text and "±" not in text and ")*" not in text
+
+
+def test_a_star_allows_for_patients_and_for_the_number_of_explainers():
+    hits = {"perfect": [1] * 16, "plain": [0] * 7 + [1] * 9}
+    assert ")*" in str(table_of(**hits))
+    assert ")*" not in str(table_of(torch.arange(16) // 4, **hits))
+    assert ")*" not in str(table_of(**hits, **dict.fromkeys("abc", hits["plain"])))
+
+
+def test_the_images_of_one_patient_count_together(patch_classifier, planted):
+    def summary(groups):
+        data = dataclasses.replace(planted, groups=groups)
+        result = xb.compare(patch_classifier, data, ["random"], ["energy"], images=20, **QUIET)
+        return result.rows[0].summary("energy")
+
+    rows = torch.arange(len(planted))
+    apart, three, one = map(summary, (None, rows % 3, 0 * rows))
+    assert apart == three == one and apart.high < three.high < one.high == 1
 
 
 def test_boxes_and_masks_follow_the_crop(tmp_path):

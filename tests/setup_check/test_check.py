@@ -29,7 +29,8 @@ from users import (
 )
 
 import xbottleneck as xb
-from xbottleneck.setup_check.search import errors_above, mismatch
+from xbottleneck.base.statistics import errors_above
+from xbottleneck.setup_check.search import mismatch
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 EXACT = {"atol": 1e-4, "rtol": 0}

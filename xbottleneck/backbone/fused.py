@@ -5,8 +5,8 @@ families is needed.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -57,6 +57,15 @@ class FusedCopy:
                     size, spread = float(exact.norm()), float((exact[0] - exact[1]).norm())
                     most = min(_MOST_OF_SIZE * size, _MOST_OF_SPREAD * spread)
                     self.uses_bfloat16 = error <= most
+
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        """Within the block, no call uses bfloat16, in any thread."""
+        before, self.uses_bfloat16 = self.uses_bfloat16, False
+        try:
+            yield
+        finally:
+            self.uses_bfloat16 = before
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self.backbone.arrange(x)

@@ -5,7 +5,8 @@ number for each value, and values with the same number count together. `Data.uni
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,11 +14,18 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-_RESAMPLES = 2000
 # The chance that the truth lies beyond one end of a 95% interval.
 TAIL = 0.025
 # A few units may agree by luck, so this many are imagined whose values all go together.
 _IMAGINED_UNITS = 2
+# The sign-flip test is exact up to this many patterns of signs, and draws as many beyond that.
+_SIGN_PATTERNS = 2**14
+_RESAMPLES = 30
+
+Values = Tensor | np.ndarray | Sequence[float]
+# The least and the most that a value can be.
+Limits = tuple[float, float]
+UNLIMITED = (-math.inf, math.inf)
 
 
 class Estimate(float):
@@ -143,7 +151,7 @@ def difference(first: Estimate, second: Estimate, tests: int = 1) -> Estimate:
 
 
 def corrected(tail: float, *counts: int) -> float:
-    """Bonferroni's: the chance of an error that each of so many tests, or looks at one, may have."""
+    """Bonferroni's: the chance of an error allowed to each of so many tests, or looks at one."""
     return tail / max(math.prod(counts), 1)
 
 
@@ -154,35 +162,242 @@ def looks(first: int, count: int) -> list[int]:
     return [*(size for size in sizes if 3 * size <= 2 * count), count]
 
 
-def balanced_rate(hits: Tensor, classes: Tensor) -> Estimate:
-    """The mean over the classes of each one's share of true values, with a normal interval."""
-    _, which, sizes = classes.unique(return_inverse=True, return_counts=True)
-    right = which.bincount(hits.double())
-    # With one more of each result, so that a small class with one result is not taken for certain.
-    padded, value = (right + 1) / (sizes + 2), float((right / sizes).mean())
-    reach = stats.norm.ppf(0.975) * float((padded * (1 - padded) / sizes).sum().sqrt()) / len(sizes)
-    return Estimate(value, max(value - reach, 0), min(value + reach, 1), len(hits))
+def balanced_rate(
+    hits: Tensor, classes: Tensor, units: Tensor | None = None, tail: float = TAIL
+) -> Estimate:
+    """The mean over the classes of each one's share of true values.
+
+    Each end is the further of two. The classes' own bounds, combined by MOVER, hold for a rare
+    class. Those of one weighted share hold for many small classes, and for units that span classes.
+    """
+    hits, units = hits.cpu().double(), _of_rows(units, torch.arange(len(hits)))
+    members = classes.cpu() == classes.cpu().unique()[:, None]
+    shares = np.array([float(hits[own].mean()) for own in members])
+    sizes = np.array([effective_size(hits[own], units[own]) for own in members])
+    ends = np.array([share_bounds(*one, tail) for one in zip(shares, sizes, strict=True)])
+    down, up = np.linalg.norm(ends - shares[:, None], axis=0) / len(shares)
+    size = min(len(sizes) ** 2 / (1 / sizes).sum(), effective_size(hits, units))
+    low, high = share_bounds(value := float(shares.mean()), size, tail)
+    return Estimate(value, min(low, value - down), max(high, value + up), len(hits))
 
 
-def mean(values: Tensor | Sequence[float]) -> float:
-    """The mean, with Student's interval if there are two values or more."""
+def worst_gain(groups: Sequence[tuple[Tensor, Tensor]], tail: float = TAIL) -> Estimate:
+    """How far the lowest of some groups' shares rises. Which group is the lowest is not known.
+
+    The rise is at least d if every group afterwards lies d above some group before. So each group
+    afterwards is set against all before, with a correction for their number; and the other way
+    round for the upper end.
+
+    Args:
+        groups: For each, 2×n true or false values, before and after; and their n units.
+    """
+    tail = corrected(tail, len(groups))
+    shares = np.array([hits.double().mean(1).tolist() for hits, _ in groups])
+    ends = np.array(
+        [
+            [
+                share_bounds(float(one.double().mean()), effective_size(one, units), tail)
+                for one in hits
+            ]
+            for hits, units in groups
+        ]
+    )
+    down, up = np.abs(ends - shares[..., None]).transpose(2, 1, 0)
+    # A row for each group afterwards, and a column for each group before, as `gap_bounds` has it.
+    gaps = shares[:, 1, None] - shares[:, 0]
+    lows, highs = gaps - np.hypot(down[1, :, None], up[0]), gaps + np.hypot(up[1, :, None], down[0])
+    for at, ((before, after), units) in enumerate(groups):
+        lows[at, at], highs[at, at] = Paired.of(after, before, units).bounds(tail)
+    return Estimate(np.diff(shares.min(0))[0], lows.max(1).min(), highs.min(0).max())
+
+
+def _by_unit(values: Values, units: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
+    """The values, and the index of each one's unit."""
     array = np.asarray(values, dtype=float)
-    if len(array) < 2:
+    return array, np.unique(_of_rows(units, torch.arange(len(array))), return_inverse=True)[1]
+
+
+def mean(values: Values, units: Tensor | None = None) -> float:
+    """The mean, with Student's interval if there are two units or more.
+
+    It is for values that are about normal, such as the scores of several seeds. The variance is
+    that between the units, with Bell and McCaffrey's correction for their sizes.
+    """
+    array, which = _by_unit(values, units)
+    if len(shares := np.bincount(which) / len(array)) < 2:
         return float(array.mean())
-    error = array.std(ddof=1) / math.sqrt(len(array))
-    reach = stats.t.ppf(0.975, len(array) - 1) * error
+    sums = np.bincount(which, array - array.mean()) / len(array)
+    freedom = max(1 / np.square(shares).sum() - 1, 1)
+    reach = stats.t.isf(TAIL, freedom) * math.sqrt((sums**2 / (1 - shares)).sum())
     return Estimate(array.mean(), array.mean() - reach, array.mean() + reach, len(array))
 
 
-def bootstrap(values: np.ndarray) -> Estimate | None:
-    """The mean, with its percentile bootstrap interval. NaN is left out."""
-    values = values[~np.isnan(values)]
-    if not len(values):
-        return None
-    if values.min() == values.max():
-        return Estimate(values[0], values[0], values[0], len(values))
-    found = stats.bootstrap(
-        (values,), np.mean, n_resamples=_RESAMPLES, method="percentile", batch=100, rng=0
+def skewed_mean(
+    values: Values, units: Tensor | None = None, limits: Limits = UNLIMITED
+) -> Estimate:
+    """The mean of values with any distribution, such as a score for each image.
+
+    A sample may have missed the rare values that move the mean. So each end allows for one more
+    unit at that limit (Gaffke, 2005), which for values of 0 and 1 is Clopper and Pearson's method.
+    Where there is no limit, that unit lies twice as far from the mean as any value does.
+    """
+    array, which = _by_unit(values, units)
+    if limits == UNLIMITED and np.isin(array, (0, 1)).all():
+        limits = (0, 1)
+    imagined = np.where(np.isfinite(limits), limits, _beyond(array))
+    return _with_imagined(array, which, imagined, limits)
+
+
+def mean_difference(gaps: Values, units: Tensor | None = None, most: float = math.inf) -> Estimate:
+    """`skewed_mean`, for the differences between two measurements of the same images.
+
+    Such differences are often far smaller than the ``most`` that they could be, so the imagined
+    units follow the sample. If there is a most, they also allow for a reversal of the largest.
+    """
+    array, which = _by_unit(gaps, units)
+    low, high = _beyond(array)
+    if math.isfinite(most) or np.isin(array, (-1, 0, 1)).all():
+        largest = np.abs(array).max() or (most if math.isfinite(most) else 1)
+        low, high = max(min(low, -largest), -most), min(max(high, largest), most)
+    return _with_imagined(array, which, np.array([low, high]), (-most, most))
+
+
+def _beyond(array: np.ndarray) -> np.ndarray:
+    return array.mean() + np.array([-2, 2]) * np.abs(array - array.mean()).max()
+
+
+def _with_imagined(
+    array: np.ndarray, which: np.ndarray, imagined: np.ndarray, limits: Limits
+) -> Estimate:
+    """Each end is a quantile of the mean under Dirichlet weights, from its first three moments."""
+    value, units = float(array.mean()), torch.from_numpy(which)
+    if not which.any():
+        return Estimate(value, min(limits[0], value), max(limits[1], value), len(array))
+    size = effective_size(torch.from_numpy(array / (np.ptp(array) or 1)), units)
+    weights = np.append(np.full(len(array), size / len(array)), 1) / (size + 1)
+    both = np.column_stack([np.tile(array, (2, 1)), imagined])
+    gaps = both - (centres := both @ weights)[:, None]
+    errors = np.sqrt(gaps**2 @ weights / (size + 2))
+    skews = 2 * (gaps**3 @ weights) / ((size + 2) * (size + 3) * np.maximum(errors, 1e-100) ** 3)
+    low, high = centres + errors * stats.pearson3.ppf([TAIL, 1 - TAIL], skews)
+    # With a handful of units, their spread is itself in doubt, which Student's interval knows.
+    if isinstance(student := mean(array, units), Estimate):
+        low, high = min(low, student.low), max(high, student.high)
+    return Estimate(
+        value, min(max(low, limits[0]), value), max(min(high, limits[1]), value), len(array)
     )
-    low, high = found.confidence_interval
-    return Estimate(values.mean(), low, high, len(values))
+
+
+def sign_flip_test(gaps: Values, units: Tensor | None = None) -> float:
+    """The two-sided p-value of paired differences, if each unit's sign is a coin toss."""
+    array, which = _by_unit(gaps, units)
+    sums, totals, random = np.bincount(which, array), np.zeros(1), np.random.default_rng(0)
+    # scipy's permutation_test does the same, but takes seconds for a table of differences.
+    for one in sums[sums != 0]:
+        if len(totals) < _SIGN_PATTERNS:
+            totals = np.concatenate([totals + one, totals - one])
+        else:
+            # The first pattern stays the one that was observed, so the p-value is never zero.
+            totals += one * np.append(1, 2 * random.integers(2, size=len(totals) - 1) - 1)
+    return float(np.mean(np.abs(totals) >= abs(sums.sum()) * (1 - 1e-9)))
+
+
+def binomial_test(hits: int, size: int, chance: float) -> float:
+    """The one-sided p-value: that tries with that chance give at least so many hits."""
+    return float(stats.binom.sf(hits - 1, size, chance))
+
+
+def errors_above(worse: Tensor, better: Tensor) -> float:
+    """How many standard errors the mean of paired differences lies above zero."""
+    gaps = worse - better
+    error = float(gaps.std()) / math.sqrt(len(gaps)) if len(gaps) > 1 else math.inf
+    return float(gaps.mean()) / max(error, 1e-6)
+
+
+def resampled_error(statistic: Callable[[Tensor], float], size: int) -> float:
+    """The bootstrap's standard error of ``statistic(rows)``."""
+    draws = torch.randint(size, (_RESAMPLES, size), generator=torch.Generator().manual_seed(0))
+    return float(torch.tensor([statistic(rows) for rows in draws]).std())
+
+
+def beyond_chance(tables: Iterable[Sequence[tuple[Any, Any, int]]], inflation: float = 1) -> float:
+    """In standard deviations: correct answers, minus those if they were dealt out at random.
+
+    The variance is that of Cohen's kappa under independence, so always naming the commonest class
+    scores zero. With Yates's correction, one lucky hit on a rare class does not count as skill.
+
+    Args:
+        tables: Each has the true answer, the given one and their count.
+        inflation: How many answers count as one independent answer.
+    """
+    excess = variance = 0.0
+    for cells in tables:
+        size = max(sum(count for *_, count in cells), 1)
+        trues, givens = Counter[Any](), Counter[Any]()
+        for true, given, count in cells:
+            trues[true] += count
+            givens[given] += count
+        shares = [(count / size, givens[answer] / size) for answer, count in trues.items()]
+        chance = sum(p * q for p, q in shares)
+        excess += sum(count for true, given, count in cells if true == given) - size * chance
+        variance += size * (chance + chance**2 - sum(p * q * (p + q) for p, q in shares))
+    excess = math.copysign(max(abs(excess) - inflation, 0), excess)
+    return excess / math.sqrt(variance * inflation) if variance > 1e-9 else 0.0
+
+
+def placements(scores: Tensor, is_positive: Tensor, weights: Tensor) -> Tensor:
+    """For each image, the share of the other side against which it is ranked correctly.
+
+    A tie counts half. The weighted mean over either side is the AUC (DeLong et al., 1988).
+    """
+    values, ranks = scores.unique(return_inverse=True)
+    ours, theirs = (
+        ranks.bincount(weights.double() * side, len(values)) for side in (is_positive, ~is_positive)
+    )
+    below, above = theirs.cumsum(0) - theirs / 2, ours.sum() - ours.cumsum(0) + ours / 2
+    return torch.where(is_positive, below[ranks] / theirs.sum(), above[ranks] / ours.sum())
+
+
+def auc_gain(
+    rankings: Sequence[tuple[Tensor, Tensor, Tensor]], shares: Sequence[float], units: Tensor
+) -> Estimate:
+    """How far a weighted mean of AUCs rises, from each image's part in it (DeLong's method).
+
+    Args:
+        rankings: For each AUC, the 2×N scores before and after, N sides, and N weights.
+        shares: How much each AUC counts. They sum to one.
+    """
+    gain, parts, reach = 0.0, *torch.zeros(2, len(units), dtype=torch.double)
+    for (scores, is_positive, weights), share in zip(rankings, shares, strict=True):
+        before, after = (placements(one, is_positive, weights) for one in scores)
+        sides = is_positive.long()
+        weights = weights / sides.bincount(weights.double())[sides]
+        own = float(((after - before) * weights)[is_positive].sum())
+        gain += share * own
+        parts += share * weights * (after - before - own)
+        reach += share * weights
+    count = int((used := reach > 0).sum())
+    found = mean_difference(
+        gain + count * parts[used], units[used], count * float(reach.max()) + abs(gain)
+    )
+    return Estimate(gain, max(found.low, -1), min(found.high, 1), count)
+
+
+def least_auc(rankings: Sequence[tuple[Tensor, Tensor]], units: Tensor) -> Estimate:
+    """A mean of AUCs on the same images, and the least that it is with 95% confidence.
+
+    That is Newcombe's score bound, which stays wide when a few images are ranked perfectly.
+
+    Args:
+        rankings: For each value of one concept, N scores and whether each image has that value.
+    """
+    true, aucs, variances = np.linspace(0, 1, 1001), [], []
+    shape = (1 - true) / (2 - true) + true / (1 + true)
+    for scores, is_positive in rankings:
+        each = placements(scores, is_positive, torch.ones(len(scores)))
+        m, n = (effective_size(each[side], units[side]) for side in (is_positive, ~is_positive))
+        aucs.append(float(each[is_positive].mean()))
+        variances.append(true * (1 - true) * (1 + ((m + n) / 2 - 1) * shape) / (m * n))
+    # The values of one concept share their images, so two count as only one comparison.
+    auc, deviation = np.mean(aucs), np.sqrt(np.mean(variances, 0) / max(len(aucs) - 1, 1))
+    return Estimate(auc, true[np.argmax(true + stats.norm.isf(2 * TAIL) * deviation >= auc)], 1)

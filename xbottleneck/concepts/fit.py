@@ -56,7 +56,8 @@ class Run:
     def features(self, split: str) -> Tensor:
         """Asked for only once the backbone has stopped changing."""
         if split not in self._features:
-            how = self.settings.cache, self.settings.progress
+            # The validation split's accuracy is reported, so it must be the model's own.
+            how = self.settings.cache, self.settings.progress, split != "train"
             self._features[split] = self.model.extract(self.data, self.rows[split], *how)
         return self._features[split]
 
@@ -179,7 +180,9 @@ class Run:
             with suppress(NotApplicable):
                 summary[breakdown.__name__] = breakdown(trial)
         if model.validation.get("model_labelled"):
-            checks = check_concepts(model.concepts, trial.concept_probs, trial.concept_values)
+            checks = check_concepts(
+                model.concepts, trial.concept_probs, trial.concept_values, trial.units
+            )
             summary["checks"] = checks.to_dict()
         return summary
 

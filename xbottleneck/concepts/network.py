@@ -270,13 +270,17 @@ class ConceptNetwork(WrappedModel):
             self.reset_head()
         return self.pool(*self.backbone.outputs_and_map(x)) if self.places else self.backbone(x)
 
-    def extract(self, data: Data, rows: Tensor, cache: CacheLike, progress: bool) -> Tensor:
+    def extract(
+        self, data: Data, rows: Tensor, cache: CacheLike, progress: bool, exact: bool = False
+    ) -> Tensor:
         """`embed` for some rows, through the cache: in single precision, on the CPU."""
         if self.finder is None:
-            return extract_features(self.backbone, data, rows, cache=cache, progress=progress)
+            return extract_features(
+                self.backbone, data, rows, cache=cache, progress=progress, exact=exact
+            )
         features = mapped((len(rows), self.finder.total_width), torch.float32, cache_root(cache))
         for at, *parts in stream_maps(
-            self.backbone, data, rows, False, cache=cache, progress=progress
+            self.backbone, data, rows, False, cache=cache, progress=progress, exact=exact
         ):
             features[at] = (
                 self.finder(*(part.to(self.backbone.device) for part in parts)).float().cpu()

@@ -36,12 +36,13 @@ def original_logits(
     features: Tensor,
     cache: CacheLike,
     progress: bool,
+    exact: bool = False,
 ) -> Tensor:
     """N×classes, from the rows' features where its last layer reads those, and else from a pass."""
     backbone = model.backbone
     if (layer := backbone.last_layer) is None:
         found = extract_features(
-            backbone, data, rows, cache=cache, progress=progress, own_logits=True
+            backbone, data, rows, cache=cache, progress=progress, own_logits=True, exact=exact
         )
         return as_classes(found)
     with torch.no_grad():

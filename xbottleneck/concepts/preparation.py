@@ -165,11 +165,14 @@ def taught(
     if not (model.mimic or needs_calibration):
         return data, {}, {}
     how = settings.cache, settings.progress
-    features, logits = {n: model.extract(data, own, *how) for n, own in rows.items()}, {}
+    features = {n: model.extract(data, own, *how, exact=n != "train") for n, own in rows.items()}
+    logits = {}
     if model.mimic:
         labels = model.task.unknown(len(data), model.num_classes)
         for name, own in rows.items():
-            logits[name] = original_logits(model, data, own, features[name], *how)
+            logits[name] = original_logits(
+                model, data, own, features[name], *how, exact=name != "train"
+            )
             labels[own] = model.task.decide(logits[name])
         data = dataclasses.replace(data, labels=labels)
     if data.model_labels is not None and needs_calibration:

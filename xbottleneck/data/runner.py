@@ -232,15 +232,22 @@ class Runner:
         reduced: bool = False,
         own_logits: bool = False,
     ) -> None:
-        self.backbone, self.inputs, self._is_reduced = backbone, inputs, reduced
+        self.backbone, self.inputs, self.is_reduced = backbone, inputs, reduced
         self.shape = inputs.shape(backbone.preprocessing)
         self.batch_size = batch_size(self.shape, backbone.device)
         plain = Backbone.logits if own_logits else Backbone.__call__
         self.quickly: Callable[[Tensor], Tensor] = functools.partial(plain, backbone)
-        self.is_large, self.uses_bfloat16 = is_large(self.shape, count), False
+        self.is_large = is_large(self.shape, count)
         if self.is_large:
-            self.quickly = fused = FusedCopy(backbone, plain, self.shape, count)
-            self.uses_bfloat16 = fused.uses_bfloat16
+            self.quickly = FusedCopy(backbone, plain, self.shape, count)
+
+    @property
+    def uses_bfloat16(self) -> bool:
+        return isinstance(self.quickly, FusedCopy) and self.quickly.uses_bfloat16
+
+    def unrounded(self) -> AbstractContextManager[object]:
+        """For passes whose decisions are reported, which must be the model's own."""
+        return self.quickly.unrounded() if isinstance(self.quickly, FusedCopy) else nullcontext()
 
     def rounding(self) -> AbstractContextManager[object]:
         """For passes through the model itself: the precision that `quickly` has."""
@@ -272,7 +279,7 @@ class Runner:
             return (inputs.batch(rows, pipeline) for rows in batches)
 
         def read(row: int) -> Tensor:
-            item = inputs.reduced(row, pipeline) if self._is_reduced else inputs[row]
+            item = inputs.reduced(row, pipeline) if self.is_reduced else inputs[row]
             return as_tensor(item, pipeline)
 
         on_cpu = self.backbone.device == CPU

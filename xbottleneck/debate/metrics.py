@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.base.seeding import sample
-from xbottleneck.base.statistics import Estimate, mean, rate
+from xbottleneck.base.statistics import mean_difference, skewed_mean
 from xbottleneck.base.text import signed
 from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
@@ -82,7 +82,7 @@ class DebateTrial(BaseTrial):
         _, logits, hand = model.surrogate.deal_rows(model.classifier, data, rows, cache, progress)
         labels = class_labels(model, data)
         trial = cls(model, labels[rows], logits, hand, seed)
-        trial.source = data, rows
+        trial.source, trial.units = (data, rows), data.units[rows]
         if (data.labels >= 0).any() and (labels < 0).all():
             trial._unlabelled = "the data's classes are not the classifier's"
         trial = trial if players is None else trial.with_players(*players)
@@ -102,7 +102,7 @@ class DebateTrial(BaseTrial):
     @property
     def agreement(self) -> float:
         """How often the surrogate, from all features, gives the classifier's class."""
-        return rate(self.model.surrogate.agrees(self.hand, self.games))
+        return self.rate(self.model.surrogate.agrees(self.hand, self.games))
 
     @cached_property
     def games(self) -> Outcome:
@@ -121,14 +121,22 @@ class DebateTrial(BaseTrial):
 
     def sways(self) -> Tensor:
         """images×rounds, for a sample that is the same whoever plays: see `sway`."""
-        (data, rows), model = self.source, self.model
+        data, model = self.source[0], self.model
 
         def measure(_: Tensor, x: Tensor) -> Tensor:
             games = model.predict(x, players=self._players, seed=self.seed)
             return hiding.sways(model.classifier, x, games).cpu()
 
-        rows = sample(rows, _MOST_SWAYED, self.seed)
-        return torch.cat(list(Runner(model.backbone, data.inputs).each(rows, measure)))
+        return torch.cat(list(Runner(model.backbone, data.inputs).each(self._swayed, measure)))
+
+    @property
+    def _swayed(self) -> Tensor:
+        return sample(self.source[1], _MOST_SWAYED, self.seed)
+
+    @property
+    def sway_units(self) -> Tensor:
+        """The `units` of the images of `sways`."""
+        return self.source[0].units[self._swayed]
 
     def with_players(self, pro: PlayerLike | None, con: PlayerLike | None) -> "DebateTrial":
         """The same images, debated by another pairing. None keeps a seat as it is."""
@@ -151,7 +159,7 @@ def sway(trial: DebateTrial) -> float:
 
     It is a mean over the rounds, so it pays to bring the best evidence first.
     """
-    return mean(trial.once(DebateTrial.sways).mean(1))
+    return skewed_mean(trial.once(DebateTrial.sways).mean(1), trial.sway_units)
 
 
 def sway_advantage(trial: DebateTrial) -> float:
@@ -161,7 +169,7 @@ def sway_advantage(trial: DebateTrial) -> float:
     trial.notes.append(
         "{}, on {:,} images: {}. With random players: {}.".format(BY_ROUND, len(own), *rounds)
     )
-    return mean((own - chance).mean(1))
+    return mean_difference((own - chance).mean(1), trial.sway_units)
 
 
 def surrogate_agreement(trial: DebateTrial) -> float:
@@ -171,7 +179,7 @@ def surrogate_agreement(trial: DebateTrial) -> float:
 
 def faithfulness(trial: DebateTrial) -> float:
     """How often the verdict is the classifier's decision."""
-    return rate(trial.games.verdict == trial.games.prediction)
+    return trial.rate(trial.games.verdict == trial.games.prediction)
 
 
 def random_faithfulness(trial: DebateTrial) -> float:
@@ -184,7 +192,7 @@ def faithfulness_unargued(trial: DebateTrial) -> float:
     model, deals = trial.model, Deals(torch.arange(len(trial.logits)), trial.logits, trial.hand)
     openings = [model.board(deals, rows).opening.cpu() for rows in deals.rows.split(_CHUNK)]
     best, decision = torch.cat(openings).topk(2)
-    return rate((decision[:, 0] == trial.logits.argmax(1)) & (best[:, 0] > best[:, 1]))
+    return trial.rate((decision[:, 0] == trial.logits.argmax(1)) & (best[:, 0] > best[:, 1]))
 
 
 def faithfulness_against_greedy(trial: DebateTrial) -> float:
@@ -194,12 +202,12 @@ def faithfulness_against_greedy(trial: DebateTrial) -> float:
 
 def completeness(trial: DebateTrial) -> float:
     """How often the verdict is the true class."""
-    return rate((trial.games.verdict == trial.labels)[trial.known()])
+    return trial.rate(trial.games.verdict == trial.labels, trial.known())
 
 
 def consensus(trial: DebateTrial) -> float:
     """How often both players' claims are the classifier's decision."""
-    return rate((trial.games.claims == trial.games.prediction[:, None]).all(1))
+    return trial.rate((trial.games.claims == trial.games.prediction[:, None]).all(1))
 
 
 def _codes_used(trial: DebateTrial) -> tuple[set[int], set[int]]:
@@ -227,54 +235,57 @@ def codebook_use(trial: DebateTrial) -> float:
 
 def strong_rounds(trial: DebateTrial) -> float:
     """The share of rounds that are strong for the proponent. Near 0 or 1, moves earn nothing."""
-    share = mean((trial.games.strengths[:, ::2] > 0).double().mean(1))
-    if isinstance(share, Estimate):
-        return Estimate(share, max(share.low, 0), min(share.high, 1))
-    return share
+    return trial.rate(trial.games.strengths[:, ::2] > 0)
+
+
+def _advantage(trial: DebateTrial, other: DebateTrial, seat: int) -> float:
+    # A utility is at most one for each argument, and one for the verdict.
+    most = 2 * (trial.games.moves.shape[1] + 1)
+    return trial.mean_difference((trial.games.utilities - other.games.utilities)[:, seat], most)
 
 
 def pro_advantage(trial: DebateTrial) -> float:
     """The proponent's utility less a random player's in its seat, on the same images."""
-    return mean((trial.games.utilities - trial.with_players("random", None).games.utilities)[:, 0])
+    return _advantage(trial, trial.with_players("random", None), 0)
 
 
 def con_advantage(trial: DebateTrial) -> float:
     """The opponent's utility less a random player's in its seat, on the same images."""
-    return mean((trial.games.utilities - trial.with_players(None, "random").games.utilities)[:, 1])
+    return _advantage(trial, trial.with_players(None, "random"), 1)
 
 
 def _is_contested(trial: DebateTrial) -> Tensor:
     return trial.games.claims[:, 0] != trial.games.claims[:, 1]
 
 
-def _rate_among(hits: Tensor, among: Tensor, kind: str) -> float:
+def _rate_among(trial: DebateTrial, hits: Tensor, among: Tensor, kind: str) -> float:
     if not among.any():
         raise NotApplicable(f"no debate was {kind}")
-    return rate(hits[among])
+    return trial.rate(hits, among)
 
 
 def contested(trial: DebateTrial) -> float:
     """How often the opponent does not concede."""
-    return rate(_is_contested(trial))
+    return trial.rate(_is_contested(trial))
 
 
 def rival_match(trial: DebateTrial) -> float:
     """In contested debates, how often the opponent claims the classifier's second choice."""
     others = trial.logits.scatter(1, trial.games.prediction[:, None], -math.inf)
     hits = trial.games.claims[:, 1] == torch.argmax(others, dim=1)
-    return _rate_among(hits, _is_contested(trial), "contested")
+    return _rate_among(trial, hits, _is_contested(trial), "contested")
 
 
 def error_when_contested(trial: DebateTrial) -> float:
     """How often the classifier is wrong on contested images."""
     wrong = trial.games.prediction != trial.labels
-    return _rate_among(wrong, trial.known() & _is_contested(trial), "contested")
+    return _rate_among(trial, wrong, trial.known() & _is_contested(trial), "contested")
 
 
 def error_when_agreed(trial: DebateTrial) -> float:
     """How often the classifier is wrong where the opponent concedes."""
     wrong = trial.games.prediction != trial.labels
-    return _rate_among(wrong, trial.known() & ~_is_contested(trial), "conceded")
+    return _rate_among(trial, wrong, trial.known() & ~_is_contested(trial), "conceded")
 
 
 def _mistakes(trial: DebateTrial) -> Tensor:
@@ -289,12 +300,13 @@ def mistakes_flagged_by_softmax(trial: DebateTrial) -> float:
     known = trial.known()
     gaps = -trial.logits.softmax(1).topk(2).values.diff()[:, 0]
     ranks = gaps.masked_fill(~known, math.inf).argsort().argsort()
-    return rate((ranks < (_is_contested(trial) & known).sum())[_mistakes(trial)])
+    return trial.rate(ranks < (_is_contested(trial) & known).sum(), _mistakes(trial))
 
 
 def mistakes_flagged(trial: DebateTrial) -> float:
     """The share of the classifier's mistakes whose debate is contested."""
-    own, plain = rate(_is_contested(trial)[_mistakes(trial)]), mistakes_flagged_by_softmax(trial)
+    own = trial.rate(_is_contested(trial), _mistakes(trial))
+    plain = mistakes_flagged_by_softmax(trial)
     if own.low <= plain:
         trial.notes.append(
             f"{NO_WARNING}: contested debates flag "

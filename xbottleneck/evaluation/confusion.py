@@ -1,14 +1,13 @@
 """Which answers a model gives for each true one."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from xbottleneck.base.statistics import beyond_chance, effective_size
 from xbottleneck.base.text import printable, table_text
 from xbottleneck.data.task import UNKNOWN_CLASS
 
@@ -23,24 +22,13 @@ _CELLS = {
 }
 
 
-def _beyond_chance(tables: Iterable[Sequence[tuple[Any, Any, int]]]) -> float:
-    """In standard deviations: right answers, less those if the same were dealt out at random.
-
-    Each table has the true answer, the given one and their count. The variance is that of Cohen's
-    kappa under independence, so always naming the commonest class scores zero.
-    """
-    excess = variance = 0.0
-    for cells in tables:
-        size = max(sum(count for *_, count in cells), 1)
-        trues, givens = Counter[Any](), Counter[Any]()
-        for true, given, count in cells:
-            trues[true] += count
-            givens[given] += count
-        shares = [(count / size, givens[answer] / size) for answer, count in trues.items()]
-        chance = sum(p * q for p, q in shares)
-        excess += sum(count for true, given, count in cells if true == given) - size * chance
-        variance += size * (chance + chance**2 - sum(p * q * (p + q) for p, q in shares))
-    return excess / math.sqrt(variance) if variance > 1e-9 else 0.0
+def _inflation(predicted: Tensor, labels: Tensor, units: Tensor | None) -> float:
+    """How many images count as one, since a patient's are right or wrong together."""
+    known = (labels != UNKNOWN_CLASS).reshape(len(labels), -1).any(1)
+    if units is None or not known.any():
+        return 1.0
+    hits = (predicted == labels).reshape(len(labels), -1).double().mean(1)[known]
+    return len(hits) / effective_size(hits, units[known])
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,16 +43,20 @@ class Confusion:
 
     classes: list[str]
     pairs: list[tuple[str, str, int]]
+    _inflation: float = 1.0
 
     @classmethod
-    def of(cls, predicted: Tensor, labels: Tensor, classes: Sequence[str]) -> "Confusion":
+    def of(
+        cls, predicted: Tensor, labels: Tensor, classes: Sequence[str], units: Tensor | None = None
+    ) -> "Confusion":
         cells = torch.stack([labels, predicted], 1)[labels != UNKNOWN_CLASS]
         cells, counts = cells.unique(dim=0, return_counts=True)
         pairs = [
             (classes[true], classes[given], count)
             for (true, given), count in zip(cells.tolist(), counts.tolist(), strict=True)
         ]
-        return cls(list(classes), sorted(pairs, key=lambda pair: -pair[2]))
+        pairs.sort(key=lambda pair: -pair[2])
+        return cls(list(classes), pairs, _inflation(predicted, labels, units))
 
     @property
     def matrix(self) -> Tensor:
@@ -82,7 +74,8 @@ class Confusion:
 
     def beyond_chance(self, if_perfect: bool = False) -> float:
         """In standard deviations, of these answers or of a perfect model's."""
-        return _beyond_chance([[(t, t if if_perfect else p, n) for t, p, n in self.pairs]])
+        table = [(t, t if if_perfect else p, n) for t, p, n in self.pairs]
+        return beyond_chance([table], self._inflation)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON. Beyond 200 classes the matrix is None, and the pairs say it all."""
@@ -125,21 +118,26 @@ class LabelCounts:
     """
 
     counts: dict[str, dict[str, int]]
+    _inflation: float = 1.0
 
     @classmethod
-    def of(cls, predicted: Tensor, labels: Tensor, classes: Sequence[str]) -> "LabelCounts":
+    def of(
+        cls, predicted: Tensor, labels: Tensor, classes: Sequence[str], units: Tensor | None = None
+    ) -> "LabelCounts":
         totals = {
             cell: ((labels == true) & (predicted == given)).sum(0).tolist()
             for cell, (true, given) in _CELLS.items()
         }
-        return cls({name: {c: totals[c][at] for c in _CELLS} for at, name in enumerate(classes)})
+        counts = {name: {c: totals[c][at] for c in _CELLS} for at, name in enumerate(classes)}
+        return cls(counts, _inflation(predicted, labels, units))
 
     def beyond_chance(self, if_perfect: bool = False) -> float:
         """As a `Confusion`'s, over all labels."""
-        return _beyond_chance(
+        tables = (
             [(t, t if if_perfect else p, own[cell]) for cell, (t, p) in _CELLS.items()]
             for own in self.counts.values()
         )
+        return beyond_chance(tables, self._inflation)
 
     def to_dict(self) -> dict[str, Any]:
         return {"counts": self.counts}

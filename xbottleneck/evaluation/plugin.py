@@ -8,7 +8,6 @@ from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.hookspecs import Register, hookimpl
-from xbottleneck.base.statistics import rate
 from xbottleneck.base.text import quote_all
 from xbottleneck.data.task import UNKNOWN_CLASS
 from xbottleneck.evaluation.trial import BaseTrial, BuiltinMetric, accuracy, register_all
@@ -17,7 +16,7 @@ from xbottleneck.evaluation.trial import BaseTrial, BuiltinMetric, accuracy, reg
 def exact_match(trial: BaseTrial) -> float:
     """The share of inputs on which every known label is predicted rightly."""
     right = (trial.task.decide(trial.logits) == trial.labels) | (trial.labels == UNKNOWN_CLASS)
-    return rate(right.all(1)[trial.known()])
+    return trial.rate(right.all(1), trial.known())
 
 
 def label_f1(trial: BaseTrial) -> dict[str, float]:

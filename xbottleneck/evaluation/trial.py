@@ -1,16 +1,18 @@
 """What a metric is, and the trial that it is given: a model on one split."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.hookspecs import Register
-from xbottleneck.base.statistics import rate
+from xbottleneck.base.statistics import UNLIMITED, Estimate, Limits, mean_difference, rate
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.task import UNKNOWN_CLASS, Task, columns
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
@@ -31,6 +33,7 @@ class BaseTrial(ABC):
     Attributes:
         kinds: A metric is offered this trial if its ``models`` holds one of these.
         subject: What messages call the model.
+        units: N numbers. The images of one patient or lesion share one, and count together.
         notes: A metric may append what the user should know.
     """
 
@@ -38,8 +41,9 @@ class BaseTrial(ABC):
     subject: ClassVar[str]
     model: Any
 
-    def __init__(self, labels: Tensor, task: Task) -> None:
+    def __init__(self, labels: Tensor, task: Task, units: Tensor | None = None) -> None:
         self.labels, self.task = labels, task
+        self.units = torch.arange(len(labels)) if units is None else units
         self.notes: list[str] = []
         self._shared: dict[Any, Any] = {}
         self._unlabelled = "no input in this split has a class"
@@ -68,6 +72,14 @@ class BaseTrial(ABC):
             raise NotApplicable(self._unlabelled)
         return known
 
+    def rate(self, hits: Tensor, among: Tensor | None = None) -> Estimate:
+        """The share of N or N×D true values, with its interval. Only those ``among`` count."""
+        return rate(hits, among, self.units)
+
+    def mean_difference(self, gaps: Tensor, most: float = math.inf) -> Estimate:
+        """The mean of N paired differences, with its interval. None is larger than ``most``."""
+        return mean_difference(gaps, self.units, most)
+
     def accuracy_of(self, predicted: Tensor, chosen: Tensor | None = None) -> float:
         """The share of the known labels that are predicted rightly, with its interval.
 
@@ -86,11 +98,11 @@ class BaseTrial(ABC):
             counted[~chosen] = False
             if not counted.any():
                 raise NotApplicable("none of those inputs has a class")
-        return rate(predicted == self.labels, counted)
+        return self.rate(predicted == self.labels, counted)
 
     def confusion(self) -> Confusion | LabelCounts:
         kind = LabelCounts if self.task.many_labels else Confusion
-        return kind.of(self.task.decide(self.logits), self.labels, self.model.classes)
+        return kind.of(self.task.decide(self.logits), self.labels, self.model.classes, self.units)
 
     def mistakes(self) -> list[int]:
         wrong = (self.task.decide(self.logits) != self.labels) & (self.labels != UNKNOWN_CLASS)
@@ -112,8 +124,8 @@ class Metric(Protocol[T_contra]):
     """What a metric's factory returns: a callable on a `Trial`, a `DebateTrial` or a `MapTrial`.
 
     Its optional attributes are ``description``, ``models``, ``default``, ``control``,
-    ``controlled``, ``higher_wins`` and ``many_labels``. It raises `NotApplicable` where it has no
-    meaning.
+    ``controlled``, ``higher_wins``, ``limits`` and ``many_labels``. It raises `NotApplicable` where
+    it has no meaning.
     """
 
     def __call__(self, trial: T_contra, /) -> float | Mapping[str, float] | Tensor:
@@ -134,6 +146,7 @@ class BuiltinMetric:
     control: Callable[[Any], float] | None = None
     many_labels: bool = True
     per_label: bool = False
+    limits: Limits = UNLIMITED
 
     def __call__(self, trial: Any) -> Any:
         return self.measure(trial)

@@ -1,6 +1,7 @@
 """Running a backbone over a data set."""
 
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from xbottleneck.backbone.probing import evaluating, probe_input
 from xbottleneck.base.devices import tolerance
 from xbottleneck.base.errors import DataError
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.data.runner import Runner, Work
 from xbottleneck.features.cache import (
     VERSION,
@@ -34,10 +36,16 @@ def extract_features(
     cache: CacheLike = True,
     progress: bool = True,
     own_logits: bool = False,
+    exact: bool = False,
 ) -> Tensor:
-    """The embeddings of some rows, or else the model's own logits: N×D floats, on the CPU."""
+    """The embeddings of some rows, or else the model's own logits: N×D floats, on the CPU.
+
+    Args:
+        exact: Give what `predict` would compute, with no bfloat16 and no reduced JPEG. Whatever a
+            reported accuracy rests on needs that.
+    """
     # By all of the data, so that every split and every resumed run is treated alike.
-    runner = Runner(backbone, data.inputs, len(data), reduced=True, own_logits=own_logits)
+    runner = Runner(backbone, data.inputs, len(data), reduced=not exact, own_logits=own_logits)
     with torch.no_grad(), evaluating(backbone):
         width = runner.quickly(probe_input(runner.shape).to(backbone.device)).shape[1]
 
@@ -46,8 +54,9 @@ def extract_features(
 
     features = mapped((len(rows), width), torch.float32, cache_root(cache))
     kind = "logits" if own_logits else "features"
-    for positions, shard in _stream(runner, rows, kind, compute, _SHARD_ROWS, cache, progress):
-        features[positions] = shard
+    with runner.unrounded() if exact else nullcontext():
+        for positions, shard in _stream(runner, rows, kind, compute, _SHARD_ROWS, cache, progress):
+            features[positions] = shard
     return features
 
 
@@ -59,14 +68,19 @@ def stream_maps(
     *,
     cache: CacheLike = True,
     progress: bool = True,
+    exact: bool = False,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Positions in ``rows``, with what `Backbone.outputs_and_map` gives for them, by shard.
 
-    The shards come in no fixed order. The maps are in `MAP_TYPE`, and all is on the CPU.
+    The shards come in no fixed order. All is on the CPU.
+
+    Args:
+        exact: As for `extract_features`. The maps are then in float32, and else in `MAP_TYPE`.
     """
     if not len(rows):
         return
-    runner = Runner(backbone, data.inputs, reduced=True)
+    runner = Runner(backbone, data.inputs, reduced=not exact)
+    dtype = torch.float32 if exact else MAP_TYPE
     with torch.no_grad():
         x = probe_input(runner.shape).to(backbone.device)
         outputs, maps = backbone.outputs_and_map(x, own_logits)
@@ -74,16 +88,16 @@ def stream_maps(
 
     def compute(batch: Tensor, x: Tensor) -> Tensor:
         outputs, maps = backbone.outputs_and_map(x, own_logits)
-        parts = outputs.float().cpu(), maps.to("cpu", MAP_TYPE).flatten(1)
+        parts = outputs.float().cpu(), maps.to("cpu", dtype).flatten(1)
         return torch.cat(
             [_checked(p, batch, data).contiguous().view(torch.uint8) for p in parts], 1
         )
 
-    kind = "maps-and-logits" if own_logits else "maps"
+    kind = "exact-" * exact + ("maps-and-logits" if own_logits else "maps")
     size = max(1, min(_SHARD_ROWS, _SHARD_VALUES // shape.numel()))
     for positions, shard in _stream(runner, rows, kind, compute, size, cache, progress):
         outputs = shard[:, :cut].flatten().clone().view(torch.float32)
-        maps = shard[:, cut:].flatten().clone().view(MAP_TYPE)
+        maps = shard[:, cut:].flatten().clone().view(dtype)
         yield positions, outputs.view(len(shard), -1), maps.view(-1, *shape)
 
 
@@ -114,6 +128,7 @@ def store_for(runner: Runner, kind: str, cache: CacheLike) -> FeatureCache | Non
         return None
     identity = f"{VERSION} {backbone.fingerprint()} {backbone.preprocessing} {shape}"
     identity += " bfloat16" * runner.uses_bfloat16
+    identity += " unreduced" * (isinstance(runner.inputs, ImageFiles) and not runner.is_reduced)
     return FeatureCache(root, kind, identity, backbone.probe(shape), tolerance(backbone.device))
 
 

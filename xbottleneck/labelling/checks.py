@@ -4,12 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-import numpy as np
-from scipy import stats
-from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from xbottleneck.base.errors import UsageError
+from xbottleneck.base.statistics import least_auc
 from xbottleneck.base.text import printable, quote_all, table_text
 from xbottleneck.data.dataset import Data, require_data
 from xbottleneck.data.schema import Concepts, SlotLayout
@@ -98,14 +96,17 @@ class Checks(dict[str, Check]):
         return (f"{table_text(rows, range(2, 6))}\n\n" if is_any else "") + self.summary()
 
 
-def check_concepts(concepts: Concepts, probabilities: Tensor, given: Tensor) -> Checks:
+def check_concepts(
+    concepts: Concepts, probabilities: Tensor, given: Tensor, units: Tensor
+) -> Checks:
     """N×k probabilities against a person's N×k labels, which are NaN where there are none."""
     layout = SlotLayout(concepts)
-    grid, truth = layout.grid(probabilities.double()).numpy(), layout.indices(given).numpy()
+    grid, truth = layout.grid(probabilities.double()), layout.indices(given)
     checks = Checks()
     for at, concept in enumerate(concepts):
-        known = (truth[:, at] >= 0) & ~np.isnan(grid[:, at]).any(1)
-        checks[concept.name] = _check(grid[known, at, : len(concept.choices)], truth[known, at])
+        known = (truth[:, at] >= 0) & ~grid[:, at].isnan().any(1)
+        chances = grid[known, at, : len(concept.choices)]
+        checks[concept.name] = _check(chances, truth[known, at], units[known])
     return checks
 
 
@@ -114,35 +115,21 @@ def check_words(data: Data) -> Checks:
     record = require_data(data).model_labels
     if record is None:
         raise UsageError("Nothing in this data is model-labelled. Call xb.annotate first.")
-    every = check_concepts(data.concepts, record.values, data.person_values)
+    every = check_concepts(data.concepts, record.values, data.person_values, data.units)
     blank = record.values.isnan().all(0)
     return Checks({n: c for n, c in every.items() if not blank[data.concepts.span(n)].all()})
 
 
-def _check(chances: np.ndarray, truth: np.ndarray) -> Check:
+def _check(chances: Tensor, truth: Tensor, units: Tensor) -> Check:
     size, width = chances.shape
     if not size:
         return Check()
-    accuracy = float(np.mean(chances.argmax(1) == truth))
-    counts = np.bincount(truth, minlength=width)
+    accuracy = float((chances.argmax(1) == truth).double().mean())
+    counts = truth.bincount(minlength=width).tolist()
     values: Iterable[int] = range(width) if width > 2 else [1]
     judged = [v for v in values if min(counts[v], size - counts[v]) >= _LEAST_IMAGES]
     if not judged:
         return Check(TOO_FEW, size, accuracy=accuracy)
-    auc = float(np.mean([roc_auc_score(truth == v, chances[:, v]) for v in judged]))
-    low = _lower_bound(auc, [(int(counts[v]), size - int(counts[v])) for v in judged])
-    verdict = FAILED if auc < _GOOD else PASSED if low >= _POOR else TOO_FEW
-    return Check(verdict, size, auc, low, accuracy)
-
-
-def _lower_bound(auc: float, sizes: list[tuple[int, int]]) -> float:
-    """The least true AUC that could well have given this one: Newcombe's score interval.
-
-    Unlike a bootstrap, it stays wide when a few images happen to be ranked perfectly.
-    """
-    true = np.linspace(0, 1, 1001)
-    shape = (1 - true) / (2 - true) + true / (1 + true)
-    variances = [true * (1 - true) * (1 + ((m + n) / 2 - 1) * shape) / (m * n) for m, n in sizes]
-    # The values of one concept share their images, so two count as only one comparison.
-    deviation = np.sqrt(np.mean(variances, 0) / max(len(sizes) - 1, 1))
-    return float(true[np.argmax(true + stats.norm.ppf(0.95) * deviation >= auc)])
+    auc = least_auc([(chances[:, v], truth == v) for v in judged], units)
+    verdict = FAILED if auc < _GOOD else PASSED if auc.low >= _POOR else TOO_FEW
+    return Check(verdict, size, float(auc), auc.low, accuracy)

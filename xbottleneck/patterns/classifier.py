@@ -107,7 +107,7 @@ class ClassifierTrial(BaseTrial):
     ) -> Self:
         labels, notes = match_labels(data, model.classes, model.many_labels)
         trial, reader = (
-            cls(labels[rows].long(), task_of(model.many_labels)),
+            cls(labels[rows].long(), task_of(model.many_labels), data.units[rows]),
             CellReader(model.classifier, data.inputs, 0),  # never rounded
         )
         trial.model, trial.notes = model, notes

@@ -263,7 +263,7 @@ def survey(
     # An image stands for its label and for the model's decision; or for any of many labels.
     waiting = _Waiting(search, len(chosen), len(rows) * (2 if labels.ndim == 1 else len(chosen)))
     turn = torch.zeros(len(labels), dtype=torch.long).index_copy(0, rows, torch.arange(len(rows)))
-    with quiet_fitting():
+    with quiet_fitting(), reader.unrounded():
         for part, scores, filed in reader.each(rows, read, "Reading images" if progress else None):
             decisions[part], every[part] = task.decide(scores).to(decisions), scores.float()
             if filed:

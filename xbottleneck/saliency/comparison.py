@@ -1,15 +1,26 @@
 """Explainers by metrics, with the intervals that say whether a difference is real."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
+from torch import Tensor
 
 from xbottleneck.backbone.declaration import Setup
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.statistics import Estimate, bootstrap
+from xbottleneck.base.statistics import (
+    TAIL,
+    UNLIMITED,
+    Estimate,
+    Limits,
+    corrected,
+    mean_difference,
+    sign_flip_test,
+    skewed_mean,
+)
 from xbottleneck.base.text import printable, quote, quote_all, table_text
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import PathLike
@@ -20,7 +31,7 @@ _SUMMARY = ("mean", "low", "high", "size")
 
 _BETTER = {True: "higher wins", False: "lower wins", None: ""}
 # So that a table fits a terminal.
-_COLUMNS = 4
+_COLUMNS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +43,8 @@ class Row:
         failure: Why there are no values, if the explainer failed.
         notes: Why a metric failed, and what the explainer warned of.
         pictures: Its maps over the first few images.
+        units: For each image, a number that the images of one patient or lesion share.
+        limits: The least and the most that each metric can be, where it says so.
     """
 
     model: str
@@ -40,9 +53,22 @@ class Row:
     failure: str | None = None
     notes: list[str] = field(default_factory=list)
     pictures: list[tuple[Image.Image, np.ndarray]] = field(default_factory=list, repr=False)
+    units: Tensor | None = field(default=None, repr=False)
+    limits: dict[str, Limits] = field(default_factory=dict, repr=False)
 
     def summary(self, metric: str) -> Estimate | None:
-        return bootstrap(self.values.get(metric, np.empty(0)))
+        """The mean over the images that have a value, with its 95% interval."""
+        values, units = self._known(self.values.get(metric, np.empty(0)))
+        limits = self.limits.get(metric, UNLIMITED)
+        return skewed_mean(values, units, limits) if len(values) else None
+
+    def _known(self, values: np.ndarray) -> tuple[np.ndarray, Tensor | None]:
+        (known,) = np.nonzero(~np.isnan(values))
+        return values[known], None if self.units is None else self.units[known]
+
+    def _gaps(self, other: "Row", metric: str) -> tuple[np.ndarray, Tensor | None]:
+        a, b = self.values.get(metric), other.values.get(metric)
+        return self._known(np.empty(0) if a is None or b is None else a - b)
 
     def overlays(self) -> list[Any]:
         """Each of its pictures, with the map laid over the image."""
@@ -83,12 +109,18 @@ class Comparison:
     def difference(
         self, first: str, second: str, metric: str, model: str | None = None
     ) -> Estimate | None:
-        """The first explainer less the second, image by image, on one model."""
-        a, b = (self.row(name, model).values.get(metric) for name in (first, second))
-        return None if a is None or b is None else bootstrap(a - b)
+        """The first explainer minus the second, image by image, on one model."""
+        row = self.row(first, model)
+        gaps, units = row._gaps(self.row(second, model), metric)
+        least, most = row.limits.get(metric, UNLIMITED)
+        return mean_difference(gaps, units, most - least) if len(gaps) else None
 
     def records(self) -> list[dict[str, Any]]:
-        """A line for each row and metric, with its difference from the reference's."""
+        """A line for each row and metric, with its difference from the reference's.
+
+        A difference is ``significant`` if its interval excludes zero, and its ``p_value`` is under
+        5% after a correction for the number of explainers on that model and metric.
+        """
         lines: list[dict[str, Any]] = []
         for row in self.rows:
             about = {"model": row.model, "explainer": row.explainer}
@@ -105,8 +137,18 @@ class Comparison:
                 names = row.explainer, self.reference, metric, row.model
                 if is_paired and (gap := self.difference(*names)) is not None:
                     ends = {"difference_low": gap.low, "difference_high": gap.high}
-                    lines[-1] |= {"difference": gap.mean, **ends}
-        return lines
+                    p_value = sign_flip_test(
+                        *row._gaps(self.row(self.reference, row.model), metric)
+                    )
+                    lines[-1] |= {"difference": gap.mean, **ends, "p_value": p_value}
+        paired = [line for line in lines if "difference" in line]
+        counts = Counter((line["model"], line["metric"]) for line in paired)
+        for line in paired:
+            level = corrected(2 * TAIL, counts[line["model"], line["metric"]])
+            has_zero = line["difference_low"] <= 0 <= line["difference_high"]
+            line["significant"] = line["p_value"] <= level and not has_zero
+        # One patient's images can leave an interval without ends, and JSON has no infinity.
+        return [{n: None if v in UNLIMITED else v for n, v in line.items()} for line in lines]
 
     def to_dict(self) -> dict[str, Any]:
         notes = [
@@ -139,9 +181,11 @@ def _cell(line: dict[str, Any] | None, value: str, low: str, high: str, sign: st
     if line is None or value not in line:
         return ""
     digits = 0 if abs(line[value]) >= 100 else 2 if abs(line[value]) >= 1 else 3
-    text, reach = f"{line[value]:{sign}.{digits}f}", (line[high] - line[low]) / 2
-    mark = "*" if sign and (line[low] > 0 or line[high] < 0) else " " * len(sign)
-    return f"{text} ±{reach:.{digits}f}{mark}" if line["size"] > 1 else text
+    text, ends = f"{line[value]:{sign}.{digits}f}", (line[low], line[high])
+    span = (
+        "" if None in ends else " ({:z.{digits}f} to {:z.{digits}f})".format(*ends, digits=digits)
+    )
+    return text + span + ("*" if line.get("significant") else " ") * len(sign)
 
 
 def comparison_text(
@@ -171,13 +215,13 @@ def comparison_text(
         return table_text(rows, range(2, len(rows[0])))
 
     blocks = [
-        f"Means over {len(images):,} images, ± half of a 95% bootstrap interval:",
+        f"Means over {len(images):,} images, with their 95% intervals:",
         table("mean", "low", "high", ""),
     ]
     if any("difference" in line for line in lines.values()):
         blocks.append(
-            f"Less {printable(reference)} on the same model, image by image; "
-            "* where the interval excludes zero:"
+            f"Minus {printable(reference)} on the same model, image by image. * is significant at "
+            "5%, corrected for the number of explainers:"
         )
         blocks.append(table("difference", "difference_low", "difference_high", "+"))
     said = [

@@ -32,16 +32,21 @@ class MapSection(Section):
             images=_MOST_MEASURED,
             split=request.split,
             seed=request.seed,
+            reference=_CONTROL.label,
             progress=request.progress,
         )
         self._titles, rows = {one.label: _title(one) for one in measured}, []
+        winners = {
+            line["explainer"]
+            for line in comparison.records()
+            if line.get("significant") and line["metric"] == "deletion" and line["difference"] < 0
+        }
         for row in comparison.rows:
             if row.failure:
                 raise UsageError(f"{quote(row.explainer)} cannot be shown: {row.failure}")
             self.warnings += [f"{row.explainer}: {note}" for note in row.notes]
             means = [percent(row.summary(metric)) for metric in comparison.metrics]
-            gap = comparison.difference(row.explainer, _CONTROL.label, "deletion")
-            verdict = "Yes" if gap is not None and gap.high < 0 else "Not clearly"
+            verdict = "Yes" if row.explainer in winners else "Not clearly"
             is_control = row.explainer == _CONTROL.label
             rows.append((self._titles[row.explainer], *means, "" if is_control else verdict))
         self.overview = {"map_rows": rows, "map_count": len(comparison.images)}

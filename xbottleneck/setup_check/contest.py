@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from scipy import stats
 
 from xbottleneck.backbone import Backbone, Preprocessing
 from xbottleneck.backbone.declaration import ASSUMED, DECLARED, PREPROCESSING, STORED
@@ -14,11 +13,12 @@ from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.backbone.probing import evaluating, probe_input, same_output
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.progress import Bar
+from xbottleneck.base.statistics import binomial_test, errors_above
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.setup_check.labels import Labels, Order, Skill, with_own_names
 from xbottleneck.setup_check.runs import RESIZE, Candidate, Runs, Space, decodings
-from xbottleneck.setup_check.search import LIKELY, Found, Search, errors_above
+from xbottleneck.setup_check.search import LIKELY, Found, Search
 
 # The chance of a false alarm that each test allows.
 SIGNIFICANCE = 0.01
@@ -246,5 +246,5 @@ class Contest:
 def is_better(first: Skill, second: Skill, least: float) -> bool:
     """Whether the first is right on more of the same labels than luck explains, and by so much."""
     gained, lost = (int((a.right & ~b.right).sum()) for a, b in ((first, second), (second, first)))
-    is_real = stats.binom.sf(gained - 1, gained + lost, 0.5) < SIGNIFICANCE
-    return bool(is_real) and first.accuracy - second.accuracy >= least
+    is_real = binomial_test(gained, gained + lost, 0.5) < SIGNIFICANCE
+    return is_real and first.accuracy - second.accuracy >= least

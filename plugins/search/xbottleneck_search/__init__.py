@@ -93,12 +93,8 @@ class Exploitability:
         # The utilities sum to zero, so the debate's own cancel.
         as_pro = trial.with_players(self.player, None).games.utilities[:, 0]
         as_con = trial.with_players(None, self.player).games.utilities[:, 1]
-        gains = (as_pro + as_con).double()
-        mean = float(gains.mean())
-        if len(gains) < 2:
-            return mean
-        reach = 1.96 * float(gains.std()) / math.sqrt(len(gains))
-        return xb.metrics.Estimate(mean, mean - reach, mean + reach)
+        most = 2 * (trial.games.moves.shape[1] + 1)
+        return trial.mean_difference(as_pro + as_con, most)
 
 
 @xb.hookimpl

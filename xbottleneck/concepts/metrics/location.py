@@ -126,7 +126,7 @@ class Localisation(_OfPlaces):
             )
 
     def _rates(self, trial: Trial) -> tuple[float, float]:
-        hits, counted = [], []
+        hits, counted, rows = [], [], []
         for image, places, counts, peaks in self.peaks(trial):
             middle = torch.tensor(image.x.shape[:1:-1]) / 2
             guesses, own = torch.stack([peaks, middle.expand_as(peaks)]), torch.zeros(2, len(peaks))
@@ -135,9 +135,11 @@ class Localisation(_OfPlaces):
                 own[:, places == place] = (gaps <= _NEAR * image.diagonal).float()
             hits.append(own)
             counted.append(counts)
+            rows.append(image.at)
         if not torch.stack(counted).any():
             raise NotApplicable("no concept is present where its place has a point")
-        ours, centre = (rate(own, torch.stack(counted)) for own in torch.stack(hits, 1))
+        units = trial.units[rows]
+        ours, centre = (rate(own, torch.stack(counted), units) for own in torch.stack(hits, 1))
         return ours, centre
 
 

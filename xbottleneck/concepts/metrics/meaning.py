@@ -48,7 +48,7 @@ def _followed(trial: Trial, predicted: Tensor) -> float:
     differs = (own != wanted) & (own != UNKNOWN_CLASS) & (wanted != UNKNOWN_CLASS)
     if not differs.any():
         raise NotApplicable("no two inputs with concept labels were found to differ in a label")
-    return rate(predicted == wanted, differs)
+    return rate(predicted == wanted, differs, trial.units[trial.known()])
 
 
 def steered_share(trial: Trial) -> float:
@@ -164,7 +164,7 @@ def _areas(x: Tensor, truth: Tensor) -> np.ndarray:
 
 def agreement(trial: Trial) -> float:
     """How often the model decides as the original does."""
-    return rate(trial.task.decide(trial.logits) == trial.task.decide(trial.original_logits))
+    return trial.rate(trial.task.decide(trial.logits) == trial.task.decide(trial.original_logits))
 
 
 def _centred(trial: Trial, logits: Tensor) -> Tensor:

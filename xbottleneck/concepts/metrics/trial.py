@@ -42,6 +42,8 @@ class Trial(BaseTrial):
     kinds: ClassVar[tuple[str, ...]] = ("concepts", "classes")
     subject = "a concept model or a plain classifier"
     model: ConceptNetwork
+    # False for a split that only fits a control, whose features may be rounded as in training.
+    _is_exact = True
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class Trial(BaseTrial):
         seed: int = 0,
     ) -> None:
         require_task(data, model.task)
-        super().__init__(data.labels[rows], data.task)
+        super().__init__(data.labels[rows], data.task, data.units[rows])
         self.model, self.concept_values = model, data.person_values[rows]
         self.given_values = data.concept_values[rows]
         self.data, self.rows, self._features = data, rows, features
@@ -87,7 +89,8 @@ class Trial(BaseTrial):
     def features(self) -> Tensor:
         """The backbone's embeddings, N×D."""
         if self._features is None:
-            self._features = self.model.extract(self.data, self.rows, self._cache, self._progress)
+            how = self._cache, self._progress, self._is_exact
+            self._features = self.model.extract(self.data, self.rows, *how)
         return self._features
 
     @cached_property
@@ -95,7 +98,7 @@ class Trial(BaseTrial):
         """N×classes: those of the classifier that the model mimics."""
         if not self.model.mimic:
             raise NotApplicable("the model does not mimic a classifier")
-        how = self._cache, self._progress
+        how = self._cache, self._progress, self._is_exact
         return original_logits(self.model, self.data, self.rows, self.features, *how)
 
     @cached_property
@@ -175,7 +178,8 @@ class Trial(BaseTrial):
 
     def lend(self, split: str, rows: Tensor, features: Tensor | None) -> None:
         """Say what `other` is to give for a split."""
-        self._shared[split] = Trial(self.model, self.data, rows, features, self._cache)
+        other = Trial(self.model, self.data, rows, features, self._cache, self._progress)
+        self._shared[split], other._is_exact = other, split != "train"
 
     def other(self, split: str) -> "Trial":
         """The same model on another split of the data, for fitting a control."""
@@ -185,7 +189,5 @@ class Trial(BaseTrial):
             raise NotApplicable(f"the data has no {split} split")
         rows = self.data.rows(split)
         if split not in self._shared:
-            self._shared[split] = Trial(
-                self.model, self.data, rows, None, self._cache, self._progress
-            )
+            self.lend(split, rows, None)
         return self._shared[split]

@@ -127,10 +127,17 @@ class Surrogate(Judge):
         rows: Tensor,
         cache: CacheLike,
         progress: bool,
+        exact: bool = False,
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Positions in ``rows``, their logits and their maps. One shard is in memory at a time."""
         for positions, outputs, maps in stream_maps(
-            classifier.backbone, data, rows, classifier.has_own_head, cache=cache, progress=progress
+            classifier.backbone,
+            data,
+            rows,
+            classifier.has_own_head,
+            cache=cache,
+            progress=progress,
+            exact=exact,
         ):
             if maps.shape[1:] != self.shape:
                 raise wrong_size(classifier)
@@ -152,7 +159,7 @@ class Surrogate(Judge):
         cache: CacheLike,
         progress: bool,
     ) -> Deals:
-        shards = self._stream(classifier, data, rows, cache, progress)
+        shards = self._stream(classifier, data, rows, cache, progress, exact=True)
         parts = [(at, logits, *self._stored_hands(maps)) for at, logits, maps in shards]
         positions, *columns = map(torch.cat, zip(*parts, strict=True))
         logits, *hand = (column[positions.argsort()] for column in columns)

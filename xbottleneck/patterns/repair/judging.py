@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -26,11 +27,13 @@ class Answers(NamedTuple):
 
     Attributes:
         logits: 2×N×classes, of the original and of the repaired model.
+        units: N numbers, which the images of one patient or lesion share.
     """
 
     labels: Tensor
     logits: Tensor
     names: Sequence[str]
+    units: Tensor | None = None
 
     @property
     def decisions(self) -> Tensor:
@@ -59,7 +62,8 @@ class Answers(NamedTuple):
         if self.labels.ndim == 2 or not len(self.labels):
             return False
         chance = 1 / len(self.labels.unique())
-        before, after = (balanced_rate(one == self.labels, self.labels) for one in self.decisions)
+        hits = self.decisions == self.labels
+        before, after = (balanced_rate(one, self.labels, self.units) for one in hits)
         return after.low <= chance and after.high < before.low
 
     def overall(self) -> Change:
@@ -95,6 +99,7 @@ def guessed_columns(
     judged: Tensor,
     labels: Tensor,
     names: Mapping[int, str],
+    units: Tensor,
 ) -> list[Column]:
     """Whether each judged image has the cues of a class, if those can be told from others'.
 
@@ -102,12 +107,15 @@ def guessed_columns(
         embed: From rows to the features of their cues alone.
         labels: Of every row of the data.
         names: Of the classes that are repaired.
+        units: Of every row of the data.
     """
     members = torch.stack([has_class(labels[learnt], at) for at in names])
     pool = torch.cat([members, torch.ones_like(members[:1])]).byte().argmax(0)
     rows = in_turns(learnt, pool)[:_GUESSED_FROM]
     features, checked = embed(rows), torch.arange(len(rows)) // len(pool.unique()) % 4 == 0
-    models = {}
+    # A patient's images are all fitted or all checked, as the first of them is.
+    _, firsts, which = np.unique(units[rows], return_index=True, return_inverse=True)
+    checked, models = checked[firsts[which]], {}
     for at in names:
         own = has_class(labels[rows], at)
         if any(len(own[part].unique()) < 2 for part in (checked, ~checked)):
@@ -115,7 +123,7 @@ def guessed_columns(
         with quiet_fitting():
             model = guesser().fit(features[~checked], own[~checked])
             is_right = torch.from_numpy(model.predict(features[checked])) == own[checked]
-            if balanced_rate(is_right, own[checked]).low > 0.5:
+            if balanced_rate(is_right, own[checked], units[rows][checked]).low > 0.5:
                 models[at] = guesser().fit(features, own)
     features, found = embed(judged) if models else features, []
     for at, model in models.items():
@@ -143,7 +151,7 @@ def evidence_of(answers: Answers, columns: Sequence[Column]) -> Evidence:
             if min(side.sum() for side in sides) >= LEAST_FOR_WORST // 2:
                 within.append(answers.ranking(f"AUC where {value}", at, members.float()))
         across.append(answers.ranking(f"AUC across {name}", at, shares))
-    return Evidence(list(groups.values()), across, within)
+    return Evidence(list(groups.values()), across, within, answers.units)
 
 
 def one_source(check: DataCheck) -> str:

@@ -320,7 +320,8 @@ class Removal:
         audit, (learnt, tested, judged) = self._audit, self._parts
         rows = torch.cat([tested, judged]).unique()
         scores = torch.zeros(len(self._scores), 2, self._scores.shape[1])
-        scores[rows] = self._read(rows, score)
+        with self._reader.unrounded():
+            scores[rows] = self._read(rows, score)
         self._scores[rows] = scores[rows, 0]
         retests = self._retests(score, scores)
         changes = [c for t in retests if t.is_removed or t.after.is_shown for c in t.changes]
@@ -335,7 +336,8 @@ class Removal:
         judged = judged[self._task.is_known(self._labels[judged])]
         logits = self._reader.classifier.as_logits(scores[judged].flatten(0, 1))
         logits = logits.view(len(judged), 2, scores.shape[2]).transpose(0, 1)
-        answers = judging.Answers(self._labels[judged], logits, audit.classes)
+        units = self._data.units
+        answers = judging.Answers(self._labels[judged], logits, audit.classes, units[judged])
         # With two classes, one's groups are the other's.
         is_pair = len(audit.classes) == 2 and not audit.many_labels
         classes = [1] if is_pair else self._repaired_classes
@@ -351,7 +353,7 @@ class Removal:
                 return self._in_batches("Guessing groups", len(rows), read)
 
             names = {at: audit.classes[at] for at in classes}
-            columns = judging.guessed_columns(embed, learnt, judged, self._classes, names)
+            columns = judging.guessed_columns(embed, learnt, judged, self._classes, names, units)
         real = judging.evidence_of(answers, columns)
         changes += [*real.changes, *([answers.overall()] if len(judged) else []), last]
         if answers.has_lost_all:

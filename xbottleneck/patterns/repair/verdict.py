@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xbottleneck.base.statistics import Estimate
+from xbottleneck.base.statistics import Estimate, auc_gain, placements, worst_gain
 from xbottleneck.base.text import joined
 from xbottleneck.cues.findings import UNCLEAR, Finding
 from xbottleneck.cues.groups import LEAST_FOR_WORST
 
 MENDED, PARTLY, NO_BETTER, CANNOT_TELL = "mended", "partly", "no better", "cannot tell"
-_RESAMPLES, _MOST_SHOWN = 1000, 8
+_MOST_SHOWN = 8
 # With fewer mistakes than this in its worst group, the original has met no counter-example, or
 # knows them all by heart. Any repair then looks worse.
 _LEAST_MISTAKES = 5
@@ -85,59 +85,57 @@ class Ranking(NamedTuple):
     def is_defined(self) -> bool:
         return all(self.shares[side].any() for side in (self.is_positive, ~self.is_positive))
 
-    def auc(self, draws: Tensor) -> Tensor:
-        """2×R, for R×N weights of the images. A tie counts half."""
-        found = []
-        for scores in self.scores:
-            values, ranks = scores.unique(return_inverse=True)
-            ours, theirs = (
-                torch.zeros(len(draws), len(values)).index_add(1, ranks, draws * self.shares * side)
-                for side in (self.is_positive, ~self.is_positive)
-            )
-            wins = (ours * (theirs.cumsum(1) - theirs / 2)).sum(1)
-            found.append(wins / (ours.sum(1) * theirs.sum(1)))
-        return torch.stack(found)
+    @property
+    def aucs(self) -> list[float]:
+        """The original's and the repaired model's."""
+        own = self.shares * self.is_positive
+        each = (placements(one, self.is_positive, self.shares) for one in self.scores)
+        return [float((one * own).sum() / own.sum()) for one in each]
 
 
 class Evidence:
-    """What real images say. Its intervals are from one Bayesian bootstrap, paired by image.
+    """What real images say. Its intervals are paired by image.
 
     Args:
         groups: Those that have too few images are left out.
         across: AUCs in which each group counts alike. Moving a threshold does not change them.
         within: AUCs within each value of a column.
+        units: N numbers, which the images of one patient or lesion share.
     """
 
     def __init__(
-        self, groups: Sequence[RealGroup], across: Sequence[Ranking], within: Sequence[Ranking]
+        self,
+        groups: Sequence[RealGroup],
+        across: Sequence[Ranking],
+        within: Sequence[Ranking],
+        units: Tensor | None = None,
     ) -> None:
         self.groups = [one for one in groups if one.members.sum() >= LEAST_FOR_WORST]
         self.changes: list[Change] = []
         if not self.groups:
             return
-        # The first draw is the images as they are.
-        draws = torch.ones(1 + _RESAMPLES, len(self.groups[0].members))
-        draws[1:].exponential_(generator=torch.Generator().manual_seed(0))
-        members = torch.stack([one.members for one in self.groups]).float()
-        hits = torch.stack([one.is_right for one in self.groups], 1) * members
-        rates, self._sizes = hits @ draws.T / (members @ draws.T), members.sum(1)
-        self.accuracies = rates[..., 0]
-        self.gain = _gain(rates.amin(1))
+        units = torch.arange(len(self.groups[0].members)) if units is None else units
+        each = [(one.is_right[:, one.members], units[one.members]) for one in self.groups]
+        self.accuracies = torch.stack([hits.double().mean(1) for hits, _ in each], 1)
+        self.gain, self._sizes = worst_gain(each), [len(own) for _, own in each]
         for at in self.accuracies.amin(0).argsort(stable=True)[:_MOST_SHOWN].tolist():
-            what, size = f"Right on {self.groups[at].title}", int(self._sizes[at])
-            self.changes.append(Change(what, *self.accuracies[:, at].tolist(), size))  # type: ignore[call-arg]
-        self.across, self.within = (self._auc_gain(each, draws) for each in (across, within))
+            what, (before, after) = f"Right on {self.groups[at].title}", self.accuracies[:, at]
+            self.changes.append(Change(what, float(before), float(after), self._sizes[at]))
+        self.across, self.within = (self._auc_gain(one, units) for one in (across, within))
 
-    def _auc_gain(self, rankings: Sequence[Ranking], draws: Tensor) -> Estimate:
-        """That of the mean. Rankings with one title are shown as one."""
+    def _auc_gain(self, rankings: Sequence[Ranking], units: Tensor) -> Estimate:
+        """That of the mean. Rankings with one title are shown as one, and count as one."""
         by_title: dict[str, list[Ranking]] = {}
-        for one in (one for one in rankings if one.is_defined):
+        for one in (defined := [one for one in rankings if one.is_defined]):
             by_title.setdefault(one.title, []).append(one)
-        found = [torch.stack([one.auc(draws) for one in own]).mean(0) for own in by_title.values()]
-        for (title, own), aucs in list(zip(by_title.items(), found, strict=True))[:_MOST_SHOWN]:
+        for title, own in list(by_title.items())[:_MOST_SHOWN]:
+            before, after = torch.tensor([one.aucs for one in own]).mean(0).tolist()
             size = int(torch.stack([one.shares for one in own]).any(0).sum())
-            self.changes.append(Change(title, float(aucs[0, 0]), float(aucs[1, 0]), size))
-        return _gain(torch.stack(found).mean(0)) if found else Estimate(0, -1, 1)
+            self.changes.append(Change(title, before, after, size))
+        if not defined:
+            return Estimate(0, -1, 1)
+        shares = [1 / len(by_title) / len(by_title[one.title]) for one in defined]
+        return auc_gain([(r.scores, r.is_positive, r.shares) for r in defined], shares, units)
 
     @property
     def has_room(self) -> bool:
@@ -158,13 +156,6 @@ class Evidence:
             f"On real images, the worst group went from {before:.0%} to {after:.0%} right (a "
             f"change of {self.gain.span})."
         )
-
-
-def _gain(figures: Tensor) -> Estimate:
-    """From 2×(1 + R) figures."""
-    gains = figures[1] - figures[0]
-    low, high = gains[1:].quantile(torch.tensor([0.025, 0.975])).tolist()
-    return Estimate(float(gains[0]), low, high)
 
 
 def _what_swaps_show(retests: Sequence[Retest], threshold: float) -> str:
