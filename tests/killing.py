@@ -45,7 +45,7 @@ def job(folder: Path, pipe: Connection, seed: int) -> None:
     features._SHARD_ROWS, checkpoints._SECONDS_BETWEEN = 32, 0
     watch(features, "_stream", "extraction")
     watch(fitting, "run_stage", "training")
-    watch(writing, "replacing_folder", "saving")
+    watch(writing, "together", "saving")
     watch(features.FeatureCache, "write", "shards")
     watch(loop, "_train_epoch", "epochs")
     torch.manual_seed(0)

@@ -21,6 +21,8 @@ from tiny_siglip import write_siglip
 from toys import pixel_net, same_weights, vector_data, vector_model, vectors
 
 import xbottleneck as xb
+from xbottleneck.base import parallel
+from xbottleneck.base.devices import choose_device
 from xbottleneck.data import runner
 
 REAL = os.environ.get("XBOTTLENECK_TEST_DEVICE")
@@ -166,6 +168,17 @@ def test_a_wrong_device_and_the_users_own_accelerator():
         assert Accelerator(mixed_precision="bf16").mixed_precision == "bf16"
     finally:
         AcceleratorState._reset_state(True)
+
+
+def test_cuda_means_each_launched_process_own_card(monkeypatch):
+    """accelerate's state stands in for a launch on four cards, of which this has the third."""
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setattr(parallel, "state", lambda: SimpleNamespace(device=torch.device("cuda:2")))
+    monkeypatch.setattr(torch, "empty", lambda _, device: SimpleNamespace(device=device))
+    asked = ("cuda", torch.device("cuda"), "auto", "cuda:1", "cpu")
+    chosen = [str(choose_device(one)) for one in asked]
+    assert chosen == ["cuda:2", "cuda:2", "cuda:2", "cuda:1", "cpu"]
 
 
 def test_the_pretend_device_refuses_a_move_from_a_second_thread():

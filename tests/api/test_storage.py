@@ -2,6 +2,7 @@ import errno
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,11 +21,12 @@ from toys import KINDS, pixel_net, same_weights, vector_data, vector_model, vect
 import xbottleneck as xb
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+MEANT = {"config_sha256": "edited"}
 
 
 def edit_config(folder, **changes):
     file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes | MEANT))
 
 
 @pytest.fixture
@@ -141,6 +143,40 @@ def test_configs_that_cannot_be_used(saved, changes, message):
     edit_config(saved, **changes)
     with pytest.raises(xb.XBottleneckError, match=message):
         xb.load(saved)
+
+
+@pytest.mark.parametrize("name", ["timm", "debate"])
+def test_any_changed_digit_in_a_released_config_is_named(name, tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-5-90f5c98" / name, tmp_path / "model")
+    text = (folder / "config.json").read_text("utf-8")
+    digits = [at for at, character in enumerate(text) if character.isdigit()]
+    for at in digits[:: 1 + len(digits) // 300]:
+        changed = text[:at] + str((int(text[at]) + 1) % 10) + text[at + 1 :]
+        (folder / "config.json").write_text(changed, "utf-8")
+        with pytest.raises(xb.StorageError, match="config.json"):
+            xb.load(folder)
+
+
+def test_a_config_that_was_only_laid_out_anew_opens(trained, saved):
+    config = json.loads((saved / "config.json").read_text("utf-8"))
+    text = json.dumps(config, indent="\t").replace("\n", "\r\n")
+    (saved / "config.json").write_bytes(text.encode("utf-8-sig"))
+    assert same_weights(xb.load(saved), trained) and xb.save(trained, saved)
+
+
+def test_an_edit_that_is_meant_opens_and_is_kept(trained, saved):
+    edit_config(saved, classes=[name.upper() for name in trained.classes])
+    assert xb.load(saved).classes == [name.upper() for name in trained.classes]
+    with pytest.raises(xb.StorageError, match="was edited"):
+        xb.save(trained, saved)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads Linux's list of mapped files.")
+def test_a_loaded_model_does_not_keep_its_file_mapped(tmp_path):
+    """Windows cannot replace a mapped file, so a model could not be saved where it came from."""
+    folder = shutil.copytree(FIXTURES / "format-5" / "audit", tmp_path / "audit")
+    audit = xb.load(folder, backbone=marked.Net())
+    assert audit.patterns and str(folder) not in Path("/proc/self/maps").read_text()
 
 
 def test_saving_again_keeps_the_users_other_files(saved):
@@ -266,7 +302,7 @@ def test_format_3_keeps_its_reading_of_log_probabilities(tmp_path):
     config = json.loads(file.read_text())
     del config["origins"], config["decoding"]
     config["declaration"] = {"output": None, "many_labels": None, "legacy": False}
-    file.write_text(json.dumps(config | {"format_version": 3}))
+    file.write_text(json.dumps(config | {"format_version": 3} | MEANT))
     x = torch.randn(2, 3, 64, 64)
     assert torch.allclose(xb.load(file.parent, backbone=net)(x), net(x), atol=1e-5)
 

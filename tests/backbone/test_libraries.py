@@ -135,7 +135,7 @@ def test_a_saved_config_cannot_ask_for_code(tmp_path):
         "attn_implementation": "no such kernel",
         "_name_or_path": ".",
     }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"config_sha256": "edited"}))
     built = xb.load(folder).backbone.net.config
     assert built._attn_implementation == "sdpa" and not built.name_or_path
 

@@ -114,7 +114,7 @@ def test_a_saved_transform_cannot_name_other_code(steps, tmp_path):
     file = xb.save(wrapped(SQUASH), tmp_path / "model") / "config.json"
     config = json.loads(file.read_text())
     config["preprocessing"]["steps"] = steps | {"settings": {}}
-    file.write_text(json.dumps(config))
+    file.write_text(json.dumps(config | {"config_sha256": "edited"}))
     with pytest.raises(xb.StorageError, match="Lambda|pipeline"):
         xb.load(file.parent)
 

@@ -62,7 +62,7 @@ def test_fit_then_explain_then_evaluate(run, shapes_folder, shapes_data, tmp_pat
         ("debate {model} {image}", "not a saved debate"),
         ("debate {model} {image} --rounds 2", "--rounds is for fitting"),
         ("debate {model} {folder}", "--out"),
-        ("debate {model} {folder} --out {model}", "own folder"),
+        ("debate {model} {folder} --out {model}", "is an input of this command"),
         ("debate {model} {folder} --out {model}2 --con gredy", 'Did you mean "greedy"'),
         ("debate resnet18 {folder} --out {model}2 --checkpoint {image}", "cannot be read"),
         ("reproduce debates --no-shapes --out {model}2", "data sets"),

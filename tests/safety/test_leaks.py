@@ -1,9 +1,11 @@
 """Nothing private leaves in what is written. A warning must not be what passes these."""
 
 import json
+import shutil
 from pathlib import Path
 
 import marked
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -26,6 +28,16 @@ def test_no_output_has_the_marker_or_an_absolute_path(work, name):
         assert not leaks(content), file
         for folder in (work.folder.parent, Path(xb.__file__).parent, Path(torch.__file__).parent):
             assert str(folder).encode() not in content, file
+
+
+def test_the_table_of_duplicates_has_no_absolute_path(work, run, tmp_path):
+    images = shutil.copytree(work.folder / "images", tmp_path / MARKER)
+    file = min((images / "circle").glob("*.png"))
+    shutil.copy(file, images / "square" / "copy.png")
+    assert run("inspect", images, "--csv", tmp_path / "found.csv")[0] == 0
+    paths = set(pd.read_csv(tmp_path / "found.csv")["path"])
+    assert {f"circle/{file.name}", "square/copy.png"} <= paths
+    assert not leaks((tmp_path / "found.csv").read_bytes())
 
 
 def test_a_stray_file_is_counted_and_not_named(work):

@@ -51,7 +51,7 @@ def past_the_limits(folder):
     def config(name, kind, edit, message):
         shutil.copytree(FIXTURES / kind, folder / name)
         file = folder / name / "config.json"
-        own = json.loads(file.read_text())
+        own = json.loads(file.read_text()) | {"config_sha256": "edited"}
         file.write_text(edit if isinstance(edit, str) else json.dumps(own | edit(own)))
         cases[name] = f"load({name!r})", message
 

@@ -122,7 +122,8 @@ def test_typed_names_outlast_another_audit_and_a_repair(work, tmp_path, run):
     with pytest.raises(xb.StorageError, match="names that a person gave"):
         xb.save(xb.load(work.outputs["audit"] / "audit"), out / "audit")
     images = work.folder / "images"
-    status, _, said = run("remove", out / "audit", images, "--pattern", 0, "-o", out / "audit")
+    other = work.outputs["audit"]
+    status, _, said = run("remove", other, images, "--pattern", 0, "-o", out / "audit")
     assert status == 1 and "holds a saved audit" in said and contents(out) == before
 
 

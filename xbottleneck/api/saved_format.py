@@ -25,6 +25,9 @@ TRAINED_ON = "trained_on"
 EXTRA = "extra."
 # In the config: the checksum of all else in it, by which an edit shows.
 SEAL = "config_sha256"
+# A person puts this in its place to say that an edit is meant.
+EDITED = "edited"
+_FIRST_SEALED_VERSION = 5
 
 
 def read_config(folder: Path) -> Any:
@@ -34,6 +37,13 @@ def read_config(folder: Path) -> Any:
 def seal_of(config: dict[str, Any]) -> str:
     rest = {name: value for name, value in config.items() if name != SEAL}
     return hashlib.sha256(json.dumps(rest).encode()).hexdigest()
+
+
+def is_edited(config: dict[str, Any]) -> bool:
+    """The seal is of the values, so spacing and line endings do not count."""
+    if SEAL not in config:
+        return config.get("format_version") not in range(_FIRST_SEALED_VERSION)
+    return config[SEAL] != seal_of(config)
 
 
 def crop_tensors(crops: CropFiles) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Saving a model, and loading it from a folder or from the Hub."""
 
 import dataclasses
+import hashlib
 import json
 import math
 import os
@@ -13,9 +14,9 @@ from typing import Any, NamedTuple
 
 import huggingface_hub
 import numpy as np
+import safetensors.torch
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -28,6 +29,7 @@ from xbottleneck.api.migration import (
 from xbottleneck.api.protocol import METHODS, Method, require_model
 from xbottleneck.api.saved_format import (
     CONFIG,
+    EDITED,
     EXTRA,
     FORMAT,
     FORMAT_VERSION,
@@ -37,6 +39,7 @@ from xbottleneck.api.saved_format import (
     WEIGHTS,
     checksum,
     crop_tensors,
+    is_edited,
     read_config,
     seal_of,
     take_crops,
@@ -48,6 +51,7 @@ from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.backbone.probing import same_output, weights_of
 from xbottleneck.backbone.sources import unwrap
 from xbottleneck.base import parallel
+from xbottleneck.base.changes import together, writing
 from xbottleneck.base.errors import (
     MAX_PROBE_VALUES,
     IncompleteSaveWarning,
@@ -57,7 +61,7 @@ from xbottleneck.base.errors import (
     first_line,
     warn,
 )
-from xbottleneck.base.files import refusal, replacing_folder, surviving_folder
+from xbottleneck.base.files import refusal, refuse_input, surviving_folder
 from xbottleneck.base.progress import say
 from xbottleneck.base.text import quote
 from xbottleneck.base.version import __version__
@@ -149,12 +153,16 @@ def _write(
         EXTRA + name: one.cpu().contiguous().clone() for name, one in model.extra_tensors().items()
     }
     try:
-        with replacing_folder(target) as draft:
-            save_file(weights, draft / WEIGHTS)
-            config["weights_sha256"] = checksum(draft / WEIGHTS)
+        if (earlier := surviving_folder(target)) != target:
+            earlier.rename(target.resolve())
+        with together() as change:
+            change.checks.append(lambda: check_target(target, model.saved_as, overwrite, config))
+            weights_file, config_file = (change.draft(target / name) for name in (WEIGHTS, CONFIG))
+            safetensors.torch.save_file(weights, weights_file)
+            config["weights_sha256"] = checksum(weights_file)
             config[SEAL] = seal_of(json.loads(_as_json(config)))
-            (draft / CONFIG).write_text(_as_json(config), "utf-8", "backslashreplace")
-            shutil.copymode(draft / CONFIG, draft / WEIGHTS)
+            config_file.write_text(_as_json(config), "utf-8", "backslashreplace")
+            shutil.copymode(config_file, weights_file)
     except (OSError, SafetensorError) as error:
         raise StorageError(
             f"The model could not be saved to {target}: {first_line(error)}. "
@@ -195,10 +203,11 @@ def check_target(
             raise StorageError(
                 f"{existing} is a file, but a model is a folder. Choose another path."
             )
-        holder = target.resolve().parent if target.exists() else existing
-        if not os.access(holder, os.W_OK) or os.path.ismount(target.resolve()):
-            raise StorageError(f"{target} cannot be written or replaced. Choose another folder.")
+        if not os.access(existing, os.W_OK):
+            raise StorageError(f"{target} cannot be written. Choose another folder.")
         earlier = surviving_folder(target)
+        for name in (CONFIG, WEIGHTS):
+            refuse_input(target / name)
         if not overwrite and earlier.exists() and (reason := _loss(earlier, saved_as, config)):
             raise refusal(target, reason)
     except OSError as error:
@@ -214,7 +223,7 @@ def _loss(folder: Path, saved_as: str, new: dict[str, Any] | None) -> str | None
     kind, wanted = (_KINDS.get(name, name) for name in (old["model"], saved_as))
     if kind != wanted:
         return f"holds a saved {kind}, and no {wanted}"
-    if old.get(SEAL, seal_of(old)) != seal_of(old):
+    if is_edited(old):
         return f"has a {CONFIG} that was edited"
     typed, kept = (METHODS[saved_as].given_names(migrate(one)) if one else {} for one in (old, new))
     # Within one audit, a person may change a name.
@@ -231,13 +240,21 @@ def _earlier(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def discard(folder: Path) -> None:
-    """Remove a saved model that `check_target` has passed. Other files in its folder are kept."""
-    if _earlier(folder):
-        for name in (WEIGHTS, CONFIG):
-            (folder / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            folder.rmdir()
+def holds_model(folder: Path) -> bool:
+    return _earlier(surviving_folder(folder)) is not None
+
+
+def discard(folder: Path, saved_as: str = "debate", overwrite: bool = True) -> None:
+    """Remove a saved model, if `save` would replace it. Other files in its folder are kept."""
+
+    def remove() -> None:
+        with together() as change, writing(folder):
+            change.checks.append(lambda: check_target(folder, saved_as, overwrite))
+            if _earlier(folder) or not (folder / CONFIG).exists():
+                for name in (WEIGHTS, CONFIG):
+                    change.remove(folder / name)
+
+    parallel.from_first(remove)
 
 
 def _config(model: Method) -> dict[str, Any]:
@@ -369,9 +386,14 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise StorageError(f"{file} has no valid format_version. {_COPY_AGAIN}")
     if version > FORMAT_VERSION:
         raise StorageError(
-            f"{folder} is in format version {version}, from xbottleneck "
+            f"{file} is in format version {version}, from xbottleneck "
             f"{config.get('library_version')}, which is newer than this one ({__version__}, format "
             f"{FORMAT_VERSION}). Upgrade xbottleneck."
+        )
+    if is_edited(config) and config.get(SEAL) != EDITED:
+        raise StorageError(
+            f"{file} has changed since it was saved: its checksum is wrong. {_COPY_AGAIN} If you "
+            f'edited it on purpose, set "{SEAL}" in it to "{EDITED}".'
         )
     return config
 
@@ -379,8 +401,10 @@ def _read_config(folder: Path) -> dict[str, Any]:
 def _read_weights(folder: Path, expected: str) -> dict[str, Tensor]:
     file = folder / WEIGHTS
     try:
-        if checksum(file) == expected:
-            return load_file(file)
+        # It is read and not mapped, since Windows cannot replace a file that is mapped.
+        content = file.read_bytes()
+        if hashlib.sha256(content).hexdigest() == expected:
+            return safetensors.torch.load(content)
     except (OSError, SafetensorError) as error:
         raise StorageError(f"{file} cannot be read: {first_line(error)}. {_COPY_AGAIN}") from error
     raise StorageError(f"{file} is truncated or damaged: its checksum is wrong. {_COPY_AGAIN}")

@@ -236,10 +236,13 @@ def _layout(content: Any, prefix: str, first: str) -> list[Any]:
     return [prefix]
 
 
+CHECKPOINT_NAMES = ("weights.pt", "weights.safetensors")
+
+
 def checkpoint_name(backbone: Backbone) -> str:
     """For `as_checkpoint`, with the ending of the kind of file that the model came from."""
     is_safetensors = str(backbone.origins.weights).endswith(".safetensors")
-    return "weights.safetensors" if is_safetensors else "weights.pt"
+    return CHECKPOINT_NAMES[is_safetensors]
 
 
 def as_checkpoint(backbone: Backbone) -> bytes:

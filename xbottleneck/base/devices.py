@@ -46,7 +46,11 @@ def choose_device(device: DeviceLike, model: nn.Module | None = None) -> torch.d
             return parallel.state().device
         device = next((k for k in _ACCELERATORS if getattr(torch, k).is_available()), "cpu")
     try:
-        return torch.empty(0, device=device).device
+        named = torch.device(device)
+        if named.type in _ACCELERATORS and named.index is None and parallel.count() > 1:
+            own = parallel.state().device  # "cuda" means this process's own, and not the first
+            named = own if own.type == named.type else named
+        return torch.empty(0, device=named).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise UsageError(
             f"device={device!r} cannot be used: {first_line(error)}. "

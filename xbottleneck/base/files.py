@@ -5,101 +5,52 @@ Each output is sealed with its kind and a checksum, so any edit shows.
 
 import hashlib
 import os
-import shutil
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from xbottleneck.base import parallel
-from xbottleneck.base.errors import StorageError, first_line
+from xbottleneck.base.changes import finish_interrupted, replacing_file, together, writing
+from xbottleneck.base.errors import StorageError
 
 # The readers of these pass over a comment at the end. Any other's seal is a hidden file beside it.
 _SEALED_WITHIN = frozenset({".html", ".htm", ".md", ".svg", ".png", ".jpg", ".jpeg"})
-
-
-def _beside(target: Path) -> Path:
-    return target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:12]}.partial")
-
-
-def _set_aside(target: Path) -> Path:
-    return target.with_name(f".{target.name}.previous")
-
-
-def _flush(file: Path) -> None:
-    with file.open("rb+") as handle:
-        os.fsync(handle.fileno())
-
-
-@contextmanager
-def replacing_file(target: Path) -> Iterator[Path]:
-    """Yield a path to write to, which becomes ``target`` if the block finishes."""
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = _beside(target)
-    try:
-        yield draft
-        _flush(draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+_inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
 
 
 def write_file(target: Path, content: bytes) -> None:
     """Whatever is there is replaced, so a path that the user chose goes through an `Output`."""
-    try:
-        with replacing_file(target) as draft:
-            draft.write_bytes(content)
-    except OSError as error:
-        raise StorageError(f"{target} could not be written: {first_line(error)}.") from error
+    with writing(target), replacing_file(target) as draft:
+        draft.write_bytes(content)
 
 
 def surviving_folder(target: Path) -> Path:
-    """``target``, or its old contents if a process died in the middle of replacing it."""
+    """The folder to read for ``target``, even if a process was killed while it wrote there.
+
+    Up to format 5, a save set the whole folder aside, and a kill could leave it so.
+    """
+    finish_interrupted(target)
     resolved = target.resolve()
-    if resolved.name and not resolved.exists() and _set_aside(resolved).is_dir():
-        return _set_aside(resolved)
-    return target
+    aside = resolved.parent / f".{resolved.name}.previous"
+    return aside if not resolved.exists() and aside.is_dir() else target
 
 
 @contextmanager
-def replacing_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty folder, which becomes ``target`` if the block finishes.
-
-    Whatever ``target`` holds under names that the block did not write is kept. A folder cannot be
-    renamed over another, so the old one is first set aside, where `surviving_folder` finds it.
-    """
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft, previous = _beside(target), _set_aside(target)
-    _recover(previous, target)
-    was_inside = Path.cwd() if Path.cwd().is_relative_to(target) else None
-    draft.mkdir()
+def protecting(inputs: Iterable[Path]) -> Iterator[None]:
+    """Within the block, no output may replace one of these files, not even with ``overwrite``."""
+    token = _inputs.set(tuple(filter(os.path.isfile, inputs)))
     try:
-        yield draft
-        for file in draft.iterdir():
-            _flush(file)
-        if target.exists():
-            target.rename(previous)
-        draft.rename(target)
+        yield
     finally:
-        _recover(previous, target)
-        shutil.rmtree(draft, ignore_errors=True)
-    if was_inside is not None:
-        os.chdir(was_inside)
+        _inputs.reset(token)
 
 
-def _recover(previous: Path, target: Path) -> None:
-    """Move back what was set aside. Never a copy, since the user may have a file there open."""
-    if not previous.is_dir():
-        return
-    if not target.exists():
-        previous.rename(target)
-        return
-    for entry in list(previous.iterdir()):
-        if not os.path.lexists(target / entry.name):
-            entry.rename(target / entry.name)
-    shutil.rmtree(previous, ignore_errors=True)
+def refuse_input(target: Path) -> None:
+    if os.path.exists(target) and target.resolve() in map(Path.resolve, _inputs.get()):  # noqa: PTH110
+        raise StorageError(
+            f"{target} is an input of this command, so it is not replaced. Write somewhere else."
+        )
 
 
 def refusal(target: object, reason: str) -> StorageError:
@@ -123,6 +74,8 @@ class Output:
     def _check(self) -> None:
         if os.path.isdir(self.path):  # noqa: PTH112 - unlike Path's, it never raises
             raise StorageError(f"{self.path} is a folder. Name a file for the {self.kind}.")
+        finish_interrupted(self.path.parent)
+        refuse_input(self.path)
         has_content = os.path.exists(self.path) and self.path.stat().st_size  # noqa: PTH110
         if has_content and not self.overwrite and (reason := self.loss()):
             raise refusal(self.path, reason)
@@ -157,12 +110,32 @@ class Output:
             content = make()
             self._check()  # a person may have edited it during the work
             seal, beside = self._seal(content), self._seal_file
-            write_file(self.path, content if beside else content + seal)
-            if beside:
-                write_file(beside, seal)
+            with together() as change, writing(self.path):
+                change.checks.append(self._check)
+                change.draft(self.path.resolve()).write_bytes(content if beside else content + seal)
+                if beside:
+                    change.draft(beside).write_bytes(seal)
 
         parallel.from_first(write)
         return self.path
 
+    def discard(self) -> None:
+        """Remove an earlier output that would not match those that are written with it."""
+
+        def discard() -> None:
+            with together() as change, writing(self.path):
+                change.checks.append(self._check)
+                for file in filter(None, (self.path, self._seal_file)):
+                    change.remove(file)
+
+        parallel.from_first(discard)
+
     def write_text(self, text: str, encoding: str = "utf-8") -> Path:
         return self.write(lambda: text.encode(encoding, "backslashreplace"))
+
+
+def discard_unedited(paths: Iterable[Path], kind: str) -> None:
+    """Remove those of some files that are our own outputs of a kind, as we wrote them."""
+    for path in parallel.from_first(lambda: [one for one in paths if one.is_file()]):
+        if parallel.from_first(Output(path, kind, overwrite=True).is_unedited):
+            Output(path, kind).discard()

@@ -149,5 +149,5 @@ def percent(rate: float | None) -> str:
 
 
 def signed(value: float) -> str:
-    """With two decimals and a true minus sign, and never "−0.00"."""
-    return f"{value:+z.2f}".replace("-", "−")
+    """With two decimals, and never "-0.00". Windows' usual encodings have no true minus sign."""
+    return f"{value:+z.2f}"

@@ -1,17 +1,21 @@
 """The command's entry point, which turns a user's mistake into one message; and its upkeep."""
 
 import io
+import os
 import re
 import sys
 import warnings
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import xbottleneck as xb
 from xbottleneck.base import registry
 from xbottleneck.base.errors import XBottleneckError, XBottleneckWarning
+from xbottleneck.base.files import protecting
 from xbottleneck.base.text import printable
 from xbottleneck.base.version import __version__
 from xbottleneck.cli import audit, data, debate, demo, models, options, remove, studies
@@ -43,6 +47,24 @@ _FLAGS = {
     "subject=": "--subject",
     "backbone=": "--backbone MODULE:FUNCTION",
 }
+
+# The parameters that say where to write. Any other that names a file or a model is an input.
+_OUTPUTS = frozenset({"out", "path", "plot", "csv", "log_dir"})
+
+
+class _Command(TyperCommand):
+    """A command that never writes over what it was given to read."""
+
+    def invoke(self, ctx: Any) -> Any:
+        # `annotate` adds to the table that it read, and checks by itself that nothing is lost.
+        written = _OUTPUTS | ({"table", "corrections"} if self.name == "annotate" else set())
+        given = [value for name, value in ctx.params.items() if name not in written]
+        values = [one for v in given for one in (v if isinstance(v, list | tuple) else [v])]
+        paths = [Path(os.path.expanduser(v)) for v in values if isinstance(v, str | Path)]  # noqa: PTH111
+        models = [path / name for path in paths for name in ("config.json", "audit/config.json")]
+        with protecting(paths + models):
+            return super().invoke(ctx)
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -97,25 +119,25 @@ def list_plugins(as_json: options.Json = False) -> None:
     options.emit(text, {**packages, "failed": list(map(asdict, found.failures))}, as_json)
 
 
-app.command("demo")(demo.demo)
-app.command("audit")(audit.audit)
-app.command("remove")(remove.remove)
-app.command("inspect")(data.inspect)
-app.command("annotate")(data.annotate)
-app.command("label")(data.label)
-app.command("fit")(models.fit)
-app.command("explain")(models.explain)
-app.command("evaluate")(models.evaluate)
-app.command("debate")(debate.debate)
-app.command("compare")(studies.compare)
-app.command("report")(models.report)
+app.command("demo", cls=_Command)(demo.demo)
+app.command("audit", cls=_Command)(audit.audit)
+app.command("remove", cls=_Command)(remove.remove)
+app.command("inspect", cls=_Command)(data.inspect)
+app.command("annotate", cls=_Command)(data.annotate)
+app.command("label", cls=_Command)(data.label)
+app.command("fit", cls=_Command)(models.fit)
+app.command("explain", cls=_Command)(models.explain)
+app.command("evaluate", cls=_Command)(models.evaluate)
+app.command("debate", cls=_Command)(debate.debate)
+app.command("compare", cls=_Command)(studies.compare)
+app.command("report", cls=_Command)(models.report)
 reproduce = typer.Typer(no_args_is_help=True, help="Run a paper's experiments, and resume them.")
-reproduce.command("concepts")(studies.concepts)
-reproduce.command("debates")(studies.debates)
+reproduce.command("concepts", cls=_Command)(studies.concepts)
+reproduce.command("debates", cls=_Command)(studies.debates)
 app.add_typer(reproduce, name="reproduce")
-app.command("export")(models.export)
-app.command("cache")(cache)
-app.command("plugins")(list_plugins)
+app.command("export", cls=_Command)(models.export)
+app.command("cache", cls=_Command)(cache)
+app.command("plugins", cls=_Command)(list_plugins)
 
 
 def _show_version(wanted: bool) -> None:

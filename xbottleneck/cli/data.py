@@ -36,21 +36,25 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show how a folder and its table are read, what gives the class away, and what is a copy."""
+    from xbottleneck.base.changes import together
+
     columns = options.concept_columns(concept)
     data = tables.load(folder, columns, corrections=corrections, points=points)
     if plot is None:
         setup.refuse("it says how --plot draws the images")
-    else:
-        from xbottleneck.backbone import Backbone
-        from xbottleneck.display.charts import plot_sample
+    with together():
+        if plot is not None:
+            from xbottleneck.backbone import Backbone
+            from xbottleneck.display.charts import plot_sample
 
-        options.check_outside(plot, folder, data)
-        seen_by = Backbone(classifiers.features_of(backbone, setup, pretrained=False))
-        plot_sample(data, seen_by, plot, overwrite)
-        options.say(f"Wrote {plot}")
-    check = xb.check_data(data)
-    if csv is not None:
-        options.say(f"Wrote {check.to_csv(csv, overwrite=overwrite)}")
+            options.check_outside(plot, folder, data)
+            seen_by = Backbone(classifiers.features_of(backbone, setup, pretrained=False))
+            plot_sample(data, seen_by, plot, overwrite)
+        check = xb.check_data(data)
+        if csv is not None:
+            check.to_csv(csv, overwrite=overwrite)
+    for file in filter(None, (plot, csv)):
+        options.say(f"Wrote {file}")
     options.emit(f"{data}\n\n{check}", data.to_dict() | {"check": check.to_dict()}, as_json)
 
 

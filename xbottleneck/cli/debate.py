@@ -98,8 +98,6 @@ def debate(
         )
     from xbottleneck.api.storage import check_target
 
-    if Path(model).expanduser().resolve() == out.expanduser().resolve():
-        raise UsageError("--out is the model's own folder. Save the debate in another.")
     check_target(out.expanduser(), "debate", overwrite)
     many_labels = bool(about) or tables.many_labels
     debater = xb.wrap_with_debate(

@@ -21,6 +21,7 @@ def demo(
 ) -> None:
     """Audit a model with a hidden shortcut, repair it, debate it and correct it. No download."""
     from xbottleneck.api.storage import check_target
+    from xbottleneck.base.changes import together
     from xbottleneck.data.inputs import encode_picture
     from xbottleneck.datasets.generated import shapes, stamped_shapes, write_images
     from xbottleneck.debate.display import reason
@@ -73,17 +74,18 @@ def demo(
 
     options.say("Writing the pages.")
     made: list[Any] = [model, audit, repaired, debater]
-    for name, one in zip(saved, made, strict=True):
-        xb.save(one, files[name], overwrite=overwrite)
-    assert isinstance(image, Image.Image)
-    pictures["image.png"].write(lambda: encode_picture(image, None))
-    for name, drawn in (("findings", audit), ("debate", debate), ("explanation", explanation)):
-        drawn.plot(files[f"{name}.png"], overwrite=overwrite)
-    shown = {"images": 24, "overwrite": overwrite, **how}
-    xb.report(audit, data, pages["report"], debate=debater, title="The demo's model", **shown)
-    shown["baselines"] = []
-    xb.report(repaired, data, pages["repaired"], title="The repaired model", **shown)
-    xb.report(model, data, pages["concepts"], title="The concept model", **shown)
+    with together():
+        for name, one in zip(saved, made, strict=True):
+            xb.save(one, files[name], overwrite=overwrite)
+        assert isinstance(image, Image.Image)
+        pictures["image.png"].write(lambda: encode_picture(image, None))
+        for name, drawn in (("findings", audit), ("debate", debate), ("explanation", explanation)):
+            drawn.plot(files[f"{name}.png"], overwrite=overwrite)
+        shown = {"images": 24, "overwrite": overwrite, **how}
+        xb.report(audit, data, pages["report"], debate=debater, title="The demo's model", **shown)
+        shown["baselines"] = []
+        xb.report(repaired, data, pages["repaired"], title="The repaired model", **shown)
+        xb.report(model, data, pages["concepts"], title="The concept model", **shown)
 
     text = (
         f"1. The audit\n\n{headline(audit)}\n\n"

@@ -161,6 +161,7 @@ def explain(
 ) -> None:
     """Show why a saved model gives an image its class, or each image in a folder."""
     from xbottleneck.api.protocol import require_model
+    from xbottleneck.base.changes import together
     from xbottleneck.base.devices import choose_device
     from xbottleneck.evaluation.explanations import (
         ExplainOptions,
@@ -192,9 +193,15 @@ def explain(
     results = (
         require_model(loaded, "explain_with").to(choose_device(device)).explain_with(given, asked)
     )
-    if out is not None:
-        options.say(f"Wrote {results.to_csv(out, overwrite=overwrite)}")
-    options.show(results[0] if is_one and out else results, loaded.setup, plot, overwrite, as_json)
+    shown = results[0] if is_one and out else results
+    with together():
+        if out is not None:
+            results.to_csv(out, overwrite=overwrite)
+        if plot is not None:
+            shown.plot(plot, overwrite=overwrite)
+    for file in filter(None, (out, plot)):
+        options.say(f"Wrote {file}")
+    options.show(shown, loaded.setup, None, overwrite, as_json)
 
 
 @options.shared

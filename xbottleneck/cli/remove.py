@@ -46,17 +46,18 @@ def remove(
     as_json: options.Json = False,
 ) -> None:
     """Repair an audited model, so that it no longer relies on its shortcuts."""
-    from xbottleneck.api.storage import check_target
-    from xbottleneck.backbone.building import as_checkpoint, checkpoint_name
-    from xbottleneck.base.files import Output
+    from xbottleneck.api.storage import check_target, holds_model
+    from xbottleneck.backbone.building import CHECKPOINT_NAMES, as_checkpoint, checkpoint_name
+    from xbottleneck.base.changes import together
+    from xbottleneck.base.files import Output, discard_unedited
     from xbottleneck.cli.next_steps import after_repair
     from xbottleneck.patterns.repair.request import chosen_by
     from xbottleneck.reporting.rendering import page_output
 
-    check_target(out.expanduser(), "repaired", overwrite)
+    check_target(out := out.expanduser(), "repaired", overwrite)
     # Not within the model's folder, which is shared without its owner's images.
-    page = Path(f"{out.expanduser().resolve()}.html")
-    page_output(page, "report", overwrite)
+    page = Path(f"{out.resolve()}.html")
+    earlier_page = page_output(page, "report", overwrite)
     loaded = classifiers.saved_audit(audit, backbone, transform)
     weights = Output(out / checkpoint_name(loaded.backbone), "checkpoint", overwrite)
     what = [*_named_findings(loaded, only or []), *(pattern or ()), *([marks] if marks else [])]
@@ -88,19 +89,38 @@ def remove(
         **how,
     )
     options.emit(str(repaired), repaired.to_dict(), as_json)
-    try:
-        saved = xb.save(repaired.accept() if force else repaired, out, overwrite=overwrite)
-        options.say(f"Saved the repaired model to {saved}")
-        if repaired.classifier.wrapped is None:
-            file = weights.write(lambda: as_checkpoint(repaired.backbone))
-            options.say(f"Its weights, for your own code, are in {file}")
-    finally:  # a model that is refused as worse has its page too
+
+    def report(page: Path) -> None:
+        assert data is not None
+        shown: dict[str, Any] = {"split": "test" if "test" in data.splits else "all"}
+        shown |= {"title": "The repaired model", "baselines": [], "file_names": file_names}
+        shown["commands"] = after_repair(context, out)
+        xb.report(repaired, data, page, seed=seed, device=device, overwrite=overwrite, **shown)
+
+    if repaired.is_worse and not force:
+        # It has its page too, but never in the place of that of a model which was saved.
+        page = page.with_stem(f"{page.stem}-refused") if holds_model(out) else page
         if data is not None:
-            shown: dict[str, Any] = {"split": "test" if "test" in data.splits else "all"}
-            shown |= {"title": "The repaired model", "baselines": [], "file_names": file_names}
-            shown["commands"] = after_repair(context, out)
-            xb.report(repaired, data, page, seed=seed, device=device, overwrite=overwrite, **shown)
+            report(page)
             options.say(f"Before and after, in a browser: {page}")
+        repaired.require_accepted()
+    has_weights = repaired.classifier.wrapped is None
+    with together():
+        saved = xb.save(repaired.accept(), out, overwrite=overwrite)
+        if has_weights:
+            weights.write(lambda: as_checkpoint(repaired.backbone))
+        # An earlier repair's weights may be in the other kind of file.
+        stale = {out / name for name in CHECKPOINT_NAMES} - {weights.path if has_weights else None}
+        discard_unedited(stale, "checkpoint")
+        if data is None:
+            earlier_page.discard()
+        else:
+            report(page)
+    options.say(f"Saved the repaired model to {saved}")
+    if has_weights:
+        options.say(f"Its weights, for your own code, are in {weights.path}")
+    if data is not None:
+        options.say(f"Before and after, in a browser: {page}")
 
 
 def _named_findings(audit: Any, entries: list[str]) -> list[Any]:

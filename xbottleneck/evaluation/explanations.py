@@ -16,6 +16,7 @@ from xbottleneck.backbone import Backbone
 from xbottleneck.backbone.preprocessing import Box
 from xbottleneck.backbone.probing import same_output
 from xbottleneck.base import parallel
+from xbottleneck.base.changes import together
 from xbottleneck.base.devices import moved
 from xbottleneck.base.errors import DataError, UsageError, check_count, itemize
 from xbottleneck.base.files import Output
@@ -276,7 +277,7 @@ class Explanations(Sequence[T]):
             picture_output(folder / f"{at:0{digits}}-{Path(name).stem[:60]}.png", overwrite).path
             for at, name in enumerate(self.names, 1)
         ]
-        with progress_bar("Drawing", len(self), progress) as bar:
+        with together(), progress_bar("Drawing", len(self), progress) as bar:
             for at, file in enumerate(files):
                 self[at].plot(file, overwrite=overwrite)
                 bar.advance()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from xbottleneck.base import parallel
+from xbottleneck.base.changes import together
 from xbottleneck.base.errors import StorageError, first_line, parse_json
 from xbottleneck.base.files import Output, write_file
 from xbottleneck.base.progress import say
@@ -120,10 +121,10 @@ class RunFolder:
     def finish(
         self, name: str, runs: list[Record], tables: list[Table], pictures: Sequence[Path] = ()
     ) -> Study:
-        summary = self.write(f"{name}.md", tables_markdown(tables) + "\n")
-        return Study(
-            runs, tables, [summary, self.write(f"{name}.csv", records_csv(runs)), *pictures]
-        )
+        with together():
+            summary = self.write(f"{name}.md", tables_markdown(tables) + "\n")
+            table = self.write(f"{name}.csv", records_csv(runs))
+        return Study(runs, tables, [summary, table, *pictures])
 
     def write(self, name: str, text: str) -> Path:
         return self.outputs[name].write_text(text)

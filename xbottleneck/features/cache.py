@@ -22,8 +22,8 @@ from torch import Tensor
 
 from xbottleneck.backbone.probing import same_output
 from xbottleneck.base import parallel
+from xbottleneck.base.changes import replacing_file
 from xbottleneck.base.errors import StorageError, UsageError, first_line, warn
-from xbottleneck.base.files import replacing_file
 from xbottleneck.base.text import as_number
 
 CacheLike = bool | str | os.PathLike[str]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from xbottleneck.api.running import fit
 from xbottleneck.backbone.building import create, require_known
 from xbottleneck.base import registry
+from xbottleneck.base.changes import together
 from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import (
     DataError,
@@ -24,6 +25,7 @@ from xbottleneck.base.errors import (
     check_count,
     check_number,
 )
+from xbottleneck.base.files import discard_unedited
 from xbottleneck.base.seeding import seeded
 from xbottleneck.base.statistics import Estimate, mean
 from xbottleneck.base.text import key, quote
@@ -159,10 +161,11 @@ def reproduce_concepts(
     runs = run_folder.results([run for group in groups for run in group], compute, progress)
     plain, main, *swept = (run_folder.results(group, compute, False) for group in groups)
     by_sweep = {name: found for name, found in zip(varied, swept, strict=True) if found}
-    drawn = pictures(run_folder.folder, main, by_sweep, overwrite)
-    return run_folder.finish(
-        "concepts", [r for r in runs if r["head"] != _PLAIN], tables(main, by_sweep, plain), drawn
-    )
+    runs = [run for run in runs if run["head"] != _PLAIN]
+    with together():
+        drawn = pictures(run_folder.folder, main, by_sweep, overwrite)
+        discard_unedited(set(run_folder.folder.glob("sweep-*.png")) - set(drawn), "picture")
+        return run_folder.finish("concepts", runs, tables(main, by_sweep, plain), drawn)
 
 
 def _has_embeddings(head: str) -> bool:

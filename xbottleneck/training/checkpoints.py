@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from xbottleneck.backbone.probing import weights_of
 from xbottleneck.base import parallel
+from xbottleneck.base.changes import replacing_file
 from xbottleneck.base.errors import first_line, warn
-from xbottleneck.base.files import replacing_file
 from xbottleneck.base.version import __version__
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Tensors, digest

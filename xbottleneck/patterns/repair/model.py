@@ -66,7 +66,7 @@ class Repaired(BareClassifier):
         self._is_accepted = True
         return self
 
-    def _require_accepted(self) -> None:
+    def require_accepted(self) -> None:
         if self.is_worse and not self._is_accepted:
             raise UsageError(
                 f"The repaired model is not saved. {self.reason} To keep it all the same, call its "
@@ -93,14 +93,14 @@ class Repaired(BareClassifier):
         return RepairSection(request, self)
 
     def to_onnx(self, corrections: bool) -> bytes:
-        self._require_accepted()
+        self.require_accepted()
         shape, about = self.backbone.input_shape or (), {"classes": self.classes}
         preprocessing = saved_transforms.for_export(self.backbone)
         facts = {**about, "many_labels": self.many_labels, "preprocessing": preprocessing}
         return to_onnx(_Graph(self), lambda n: {"input": probe_input(shape, n)}, ["logits"], facts)
 
     def config(self) -> dict[str, Any]:
-        self._require_accepted()
+        self.require_accepted()
         return {"model": self.saved_as, **super().config(), **self._results()}
 
     @classmethod
