@@ -74,7 +74,7 @@ def declare(
         input_size: One side, or height and width, in place of the model's own size.
         preprocessing: The transform that you evaluate with: any callable from a PIL image to a
             tensor, or a transformers processor. Or a dict of changes to ``mean``, ``std``,
-            ``crop_pct``, ``crop_mode`` or ``interpolation``.
+            ``crop_pct``, ``crop_mode``, ``interpolation`` or ``channel_order``.
         decoding: ``"pillow"`` reads files as ``ImageFolder`` does, and is the default with a
             transform. ``"viewer"`` turns them by their EXIF tag, and lays transparency on white.
         bit_depth: How many bits of 16-bit files are in use, such as 12.

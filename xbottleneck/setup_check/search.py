@@ -6,7 +6,6 @@ what it was trained on.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
