@@ -295,14 +295,15 @@ def trace_wiring(
         found = (name for name, made in layers if result is not None and torch.equal(made, result))
         return next(found, None)
 
-    # A model that is one layer has no features before it.
-    last, given, made = weighted[-1] if len(weighted) > 1 else (None, output, output)
+    last, given, made = weighted[-1] if weighted else (None, output, output)
     has_last_layer = last is not None and made.ndim == 2 and _is_rescaled(logits, made)
+    # A model that is one layer has no features before it.
+    narrows = has_last_layer and len(weighted) > 1 and given.shape[1] > made.shape[1]
     return Wiring(
         output=output,
         activation=activation,
         last_layer=maker(logits),
-        features=last if has_last_layer and given.shape[1] > made.shape[1] else None,
+        features=last if narrows else None,
         has_last_layer=has_last_layer,
         core_layer=maker(own),
         calls_core=own is not None,
