@@ -111,6 +111,25 @@ def test_an_argument_that_leaves_no_trace_in_the_weights_is_caught(tmp_path):
         xb.load(folder, backbone=timm.create_model("test_convnext"), predictor=nn.Linear)
 
 
+@pytest.mark.filterwarnings("ignore::xbottleneck.base.errors.IncompleteSaveWarning")
+def test_in_half_precision_only_rounding_may_change_the_features(tmp_path):
+    class Scaled(nn.Linear):
+        def __init__(self, factor, rounds=False):
+            super().__init__(8, 8, dtype=torch.float16)
+            self.factor, self.rounds = factor, rounds
+
+        def forward(self, x):
+            features = super().forward(x) * self.factor
+            return features + 128 - 128 if self.rounds else features
+
+    model = xb.wrap_classifier(Scaled(1), classes=["a", "b"])
+    model(torch.zeros(2, 8, dtype=torch.float16))
+    folder = xb.save(model, tmp_path / "model")
+    assert xb.load(folder, backbone=Scaled(1, rounds=True))
+    with pytest.raises(xb.StorageError, match="computes other features"):
+        xb.load(folder, backbone=Scaled(1.1))
+
+
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_truncated_or_missing_files(saved, name):
     (saved / name).write_bytes((saved / name).read_bytes()[:-20])

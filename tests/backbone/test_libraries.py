@@ -1,6 +1,7 @@
 """torchvision's and transformers' classifiers, as they come."""
 
 import json
+from pathlib import Path
 
 import family_checks
 import numpy as np
@@ -103,6 +104,15 @@ def test_a_processor_that_cannot_be_loaded(tmp_path):
     with pytest.warns(xb.XBottleneckWarning, match="cannot be loaded"):
         assert Backbone(net).origins["mean"] == "assumed"
     assert Backbone(xb.declare(net, preprocessing={"mean": 0.25})).preprocessing.mean[0] == 0.25
+
+
+def test_a_damaged_processor_is_not_replaced_by_a_guess(tmp_path):
+    processor = hf.ViTImageProcessor()
+    net = downloaded(tmp_path, processor)
+    (Path(net.name_or_path) / "preprocessor_config.json").write_text('{"image_mean": [0.5,')
+    with pytest.raises(xb.UsageError, match="processor of .* cannot be loaded"):
+        Backbone(net)
+    assert Backbone(xb.declare(net, preprocessing=processor)).preprocessing(PHOTO).min() >= -1
 
 
 def test_a_processor_is_changed_only_if_plain_values_do_as_it_does(tmp_path):

@@ -3,6 +3,7 @@
 import struct
 import zlib
 
+import pandas as pd
 import pytest
 from PIL import Image
 from toys import pixel_net
@@ -80,3 +81,12 @@ def test_a_log_held_open_survives_a_save(trained, tmp_path):
         xb.save(trained, folder)
         log.write("after")
     assert (folder / "train.log").read_text() == "before after"
+
+
+def test_a_column_that_one_split_spells_otherwise_is_refused(folder):
+    files = sorted(path.relative_to(folder).as_posix() for path in folder.glob("*/*.png"))
+    table = pd.DataFrame({"image": files, "label": [name.split("/")[0] for name in files]})
+    table["colour"] = [("red", "blue")[row // 2 % 2] for row in range(len(files))]
+    tables = {"train": table[::2], "test": table[1::2].rename(columns={"colour": "color"})}
+    with pytest.raises(xb.DataError, match='"colour", where another split has "color"'):
+        xb.load_images(folder, tables)

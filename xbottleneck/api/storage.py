@@ -48,7 +48,7 @@ from xbottleneck.backbone import Backbone, building, saved_transforms
 from xbottleneck.backbone.classifier import CropFiles, Saved, WrappedModel, unwrapped
 from xbottleneck.backbone.declaration import Declaration, Declared, Origins
 from xbottleneck.backbone.preprocessing import Decoding
-from xbottleneck.backbone.probing import same_output, weights_of
+from xbottleneck.backbone.probing import copy_of, same_output, weights_of
 from xbottleneck.backbone.sources import unwrap
 from xbottleneck.base import parallel
 from xbottleneck.base.changes import together, writing
@@ -83,6 +83,10 @@ _FACTORIES = {
     torch.randn,
     torch.rand,
 }
+# As shares of the probe's largest value: what any rounding may change, and that of half precision.
+_ROUNDING, _MOST_HALF_ROUNDING = 0.02, 0.2
+# How many times as much as this one another device may round.
+_OTHER_DEVICES = 10
 _COPY_AGAIN = "Copy or save the model again."
 
 
@@ -481,13 +485,20 @@ def _fill(model: WrappedModel, folder: Path, weights: dict[str, Tensor]) -> None
         shapes = [tuple(side[odd[0]]) if odd[0] in side else "absent" for side in (saved, wanted)]
         raise ValueError(f"the weight {odd[0]} is {shapes[0]} in the file and {shapes[1]} here")
     model.load_state_dict(weights)
-    # Loose enough for another device's rounding, which in half precision can be much larger.
-    now = model.backbone.probe(model.backbone.input_shape or ())
-    if not same_output(now, probe, 0.02):
-        message = (
+    if not _computes(model.backbone, probe):
+        raise StorageError(
             f"The backbone computes other features than when {folder} was saved, so predictions "
             "would differ. Pass backbone=, made with the same arguments and version of timm."
         )
-        if model.backbone.dtype.itemsize >= 4 or not same_output(now, probe, 0.2):
-            raise StorageError(message)
-        warn(f"{message} In half precision, rounding may be the cause.")
+
+
+def _computes(backbone: Backbone, probe: Tensor) -> bool:
+    """Whether it gives the saved probe, but for another device's rounding."""
+    now = backbone.probe(shape := backbone.input_shape or ())
+    if same_output(now, probe, _ROUNDING):
+        return True
+    if backbone.dtype.itemsize >= 4 or not same_output(now, probe, _MOST_HALF_ROUNDING):
+        return False
+    # Half precision can round much more. How much is measured here, against single precision.
+    exact = copy_of(backbone).float().probe(shape)
+    return bool((probe - now).abs().max() <= _OTHER_DEVICES * (exact - now).abs().max())

@@ -78,10 +78,13 @@ class TransformersSource(Source):
             processor = load(name, revision)
         except (ImportError, OSError, ValueError) as error:
             if "mean" not in self.declared.preprocessing:
+                fault = f"The image processor of {quote(name)} cannot be loaded"
+                advice = "Give it, or its statistics, with xb.declare(model, preprocessing=...)."
+                if (Path(name) / "preprocessor_config.json").is_file():
+                    raise UsageError(f"{fault}: {first_line(error)}. {advice}") from error
+                # With no sign that it has one, it is like any module that states no preprocessing.
                 warn(
-                    f"The image processor of {quote(name)} cannot be loaded ({first_line(error)}), "
-                    "so ImageNet's statistics are assumed. Give the right ones, or the processor, "
-                    "with xb.declare(model, preprocessing=...)."
+                    f"{fault} ({first_line(error)}), so ImageNet's statistics are assumed. {advice}"
                 )
             return plain
         return Transform(processor, "L" if plain.input_size[0] == 1 else "RGB", sides[0])

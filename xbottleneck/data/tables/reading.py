@@ -1,5 +1,6 @@
 """From a file, a DataFrame or a dict of them to a `Table` with a row for each image or class."""
 
+import itertools
 import os
 import re
 from collections import Counter
@@ -17,7 +18,7 @@ from xbottleneck.data.splits import SPLITS, require_split
 from xbottleneck.data.tables.formats import Row, check_cells, read_file
 from xbottleneck.data.tables.nested import texts_of
 from xbottleneck.data.tables.roles import is_usual_heading
-from xbottleneck.data.tables.table import ABSENT, Column, Table
+from xbottleneck.data.tables.table import ABSENT, Column, Table, is_slip
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
@@ -38,6 +39,16 @@ def read_tables(
     return replace(table, columns=[replace(column, unknown=words) for column in table.columns])
 
 
+def _refuse_respelt(table: Table, lacking: Sequence[str], tables: Sequence[Table]) -> None:
+    """One column with two spellings would become two, each unknown in some of the splits."""
+    for name, own in itertools.product(lacking, table.names):
+        if is_slip(key(own), key(name)) and not any(t.find(name) and t.find(own) for t in tables):
+            raise DataError(
+                f"{table.name} has the column {quote(own)}, where another split has {quote(name)}. "
+                "Spell it in the same way in every table."
+            )
+
+
 def _joined(given: Mapping[str, TableLike], folder: Path) -> Table:
     if not given:
         raise UsageError('table is an empty dict. Give a table for "train", "val" or "test".')
@@ -50,6 +61,7 @@ def _joined(given: Mapping[str, TableLike], folder: Path) -> Table:
     cells: dict[Column, list[str]] = {column: [] for column in firsts.values()}
     for table in tables:
         if lacking := [c.name for c in cells if c.named and not table.find(c.name)]:
+            _refuse_respelt(table, lacking, tables)
             warn(
                 f"{table.name} lacks {quote_all(lacking)}, which another split has, so its rows "
                 f"count as unknown there. Its columns are {quote_all(table.names, 20)}."

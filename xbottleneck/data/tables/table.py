@@ -155,7 +155,7 @@ def find_slip(texts: Mapping[str, int], real: Collection[str] = ()) -> tuple[str
     common = counts.most_common(50)
     for word in rare[:1000]:
         for usual, count in common:
-            if count >= 4 * counts[word] and _is_slip(word, usual):
+            if count >= 4 * counts[word] and is_slip(word, usual):
                 written = {key(text): text for text in texts}
                 return written[word], written[usual]
     return None
@@ -166,7 +166,7 @@ def one_slip_apart(first: str, second: str) -> bool:
     return OSA.distance(first, second, score_cutoff=1) == 1
 
 
-def _is_slip(word: str, usual: str) -> bool:
+def is_slip(word: str, usual: str) -> bool:
     if re.sub(r"[\s.,;:!*'\"-]", "", word) == re.sub(r"[\s.,;:!*'\"-]", "", usual):
         return not re.search(r"\d|-$", word + " " + usual) and not word.endswith("-")
     # "type a" and "type b", or "grade 1" and "grade 2", differ on purpose.
