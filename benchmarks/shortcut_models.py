@@ -95,16 +95,45 @@ class Sets:
     def cells(self, *kinds: str) -> xb.Data:
         return self._under("wbcatt", *(f"PBC_dataset_normal_DIB/{kind}" for kind in kinds))
 
-    def mnist(self, *digits: int) -> xb.Data:
+    def mnist(self, *digits: int, count: int = _A_CLASS) -> xb.Data:
         def read(name: str, offset: int) -> np.ndarray:
             content = gzip.decompress((self.folders["mnist"] / name).read_bytes())
             return np.frombuffer(content, np.uint8, offset=offset)
 
         pixels = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
         labels, random = read("train-labels-idx1-ubyte.gz", 8), np.random.default_rng(self.seed)
-        rows = [random.permutation(np.flatnonzero(labels == d))[:_A_CLASS] for d in digits]
-        classes = np.repeat(range(len(digits)), _A_CLASS)
+        rows = [random.permutation(np.flatnonzero(labels == d))[:count] for d in digits]
+        classes = np.repeat(range(len(digits)), count)
         return labelled(ImageArrays(pixels[np.concatenate(rows)]), classes, list(map(str, digits)))
+
+    def dealt(self, source: tuple[int, ...] | None, mark: str | None) -> tuple[xb.Data, xb.Data]:
+        """300 images to train on and 600 others, with the mark on a random half of them.
+
+        They are of two digits, or with None of the Waterbirds whose place was dealt out at random.
+        """
+        count, side = 3 * _A_CLASS, planted_marks.SIDE
+        data = (
+            self.mnist(*source, count=count)
+            if source
+            else from_files(self.waterbirds_in("split > 0", count))
+        )
+        pixels = [data.inputs[row].convert("RGB").resize((side, side)) for row in range(len(data))]
+        subjects, rows = np.tile([40.0, 40, 184, 184], (len(data), 1)), np.arange(len(data))
+        photos = planted_marks.Photos(
+            "dealt",
+            np.stack(pixels),
+            subjects,
+            data.labels.numpy(),
+            data.classes,
+            rows[rows % 3 == 0],
+            rows[rows % 3 > 0],
+        )
+        has = np.random.default_rng(self.seed).random(len(data)) < 0.5
+        train, unseen = (
+            photos.data([(row, mark if has[row] else None) for row in own.tolist()])
+            for own in (photos.train, photos.test)
+        )
+        return train, unseen
 
     def photos(self) -> planted_marks.Photos:
         """For marks to be planted on. On an easier task, a model has no need of them."""
@@ -131,6 +160,20 @@ CLEAN: dict[str, Callable[[Sets], xb.Data]] = {
     "truck-pump": lambda sets: sets.imagenette("n03417042", "n03425413"),
     "mnist-1-8": lambda sets: sets.mnist(1, 8),
     "waterbirds-balanced": Sets.waterbirds_balanced,
+}
+# Each one's model, and its images.
+DEALT = {
+    f"dealt-{''.join(map(str, source or 'birds'))}-{mark or 'place'}-{model}": (
+        model,
+        functools.partial(Sets.dealt, source=source, mark=mark),
+    )
+    for source, mark, model in [
+        *((None, mark, "resnet") for mark in (None, "sticker", "frame", "tint", "watermark")),
+        *((None, mark, "vit") for mark in (None, "ruler")),
+        ((3, 5), "tint", "resnet"),
+        ((4, 9), "frame", "resnet"),
+        ((2, 7), "sticker", "resnet"),
+    ]
 }
 
 

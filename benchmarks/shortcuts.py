@@ -1,16 +1,19 @@
 """Whether an audit finds real and planted shortcuts, and leaves clean models alone.
 
-    python benchmarks/shortcuts.py real planted clean groups --out FOLDER --chest FOLDER ...
+    python benchmarks/shortcuts.py real planted clean groups gate --out FOLDER --chest FOLDER ...
 
 Seed 0 served to choose the audit's rule. Give only the folders that the chosen parts need.
 """
 
 import argparse
+import dataclasses
+import os
 import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -20,6 +23,8 @@ import torch
 from torch import nn
 
 import xbottleneck as xb
+from xbottleneck.base.seeding import in_turns
+from xbottleneck.cues import subject
 
 # A model leans on a mark that turns this share of the other class's held-out images.
 _LEANS = 0.15
@@ -49,8 +54,9 @@ class Run:
             audit.plot(self.args.out / f"{self.title(name)}.png")
         unclear = sum(one.verdict == "unclear" and not one.allowed for one in audit.findings)
         print(
-            f"{self.title(name)}: {len(audit.shortcuts)} shortcuts, {len(audit.suspects)} suspects,"
-            f" {unclear} unclear; accuracy {audit.accuracy:.2f}; {seconds:.0f} s of CPU"
+            f"{self.title(name)}: {audit.verdict}; {len(audit.shortcuts)} shortcuts, "
+            f"{len(audit.suspects)} suspects, {unclear} unclear; accuracy {audit.accuracy:.2f}; "
+            f"{seconds:.0f} s of CPU"
         )
         tests = sorted(
             (f for f in audit.findings if not f.allowed), key=lambda f: -f.extra_flips.low
@@ -67,7 +73,31 @@ class Run:
     def real(self) -> None:
         for name in self.chosen(models.REAL):
             data = getattr(self.sets, name)()
-            self.audit(name, self.trained(name, data), data)
+            self.audit(name, net := self.trained(name, data), data)
+            self.harder(net, data)
+
+    def harder(self, net: nn.Module, data: xb.Data) -> None:
+        """The verdict on 60 images; and offline, as it is and with the background waived."""
+        order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))
+        few = dataclasses.replace(data, splits={"train": in_turns(order, data.labels[order])[:60]})
+        quick = {"names": False, "effects": False, "progress": False, "seed": self.args.seed}
+        for title, own in {"on 60 images": few, "offline": data, "offline on 60": few}.items():
+            absent = {subject.MODEL: "no such model"} if "offline" in title else {}
+            with mock.patch.dict(os.environ, absent):
+                audit = xb.audit(models.declared(net, data), own, split="train", **quick)
+            others = [one for one in audit.doubts if "where the subject is" not in one]
+            waived = "pass" if audit.verdict == "cannot tell" and not others else audit.verdict
+            print(f"    {title}: {audit.verdict}; with the background waived: {waived}", flush=True)
+
+    def gate(self) -> None:
+        """Models whose cue was dealt out at random, each on 600 images that it has not seen."""
+        for name in self.chosen(models.DEALT):
+            model, make = models.DEALT[name]
+            self.args.model, (train, unseen) = model, make(self.sets)
+            audit = self.audit(name, net := self.trained(name, train), unseen)
+            for doubt in audit.doubts:
+                print(f"    {doubt}")
+            self.harder(net, unseen)
 
     def clean(self) -> None:
         for name in self.chosen(models.CLEAN):
@@ -106,7 +136,7 @@ class Run:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="+", choices=("real", "planted", "clean", "groups"))
+    parser.add_argument("parts", nargs="+", choices=("real", "planted", "clean", "groups", "gate"))
     for folder in (*models.FOLDERS, "out"):
         parser.add_argument(f"--{folder}", type=Path, required=folder == "out")
     parser.add_argument("--model", choices=models.MODELS, default="resnet")

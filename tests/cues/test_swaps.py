@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 
 import marked
 import numpy as np
@@ -105,10 +104,10 @@ def test_each_cue_finds_the_model_that_reads_it(change, read, wanted, absent):
 def test_a_cue_that_the_model_does_not_read_is_no_shortcut(change):
     found = audit(middle, pictures(change=change))
     assert {one.verdict for one in found.findings} == {"no sign"}
-    assert {one.images for one in found.findings} == {16}
+    assert {one.images for one in found.findings} == {32}
     first, second = str(found).splitlines()[:2]
-    assert first == "No shortcut found in 8 tests of background, border, tone and grain."
-    assert f"{found.findings[0].visible:.0%}" in second
+    assert first == "Pass: no shortcut was found in 8 tests of background, border, tone and grain."
+    assert "significantly under 20%" in second and found.verdict == "pass"
 
 
 def test_the_figures_are_those_computed_by_hand():
@@ -119,10 +118,10 @@ def test_the_figures_are_those_computed_by_hand():
     assert [one.share for one in weak] == pytest.approx([0.4, 0.4], abs=0.01)
     assert [(one.flips, one.control_flips) for one in weak] == [(0, 0)] * 2
     strong = audit(corner, data, cues=patch).shortcuts[0]
-    assert (strong.flips, strong.control_flips, strong.images) == (1, 0, 64)
+    assert (strong.flips, strong.control_flips, strong.images) == (1, 0, 80)
     assert strong.share == pytest.approx(1, abs=0.02) and strong.share.low < 1 < strong.share.high
-    assert strong.intervals["flips"] == pytest.approx((64 / (64 + 1.96**2), 1), abs=1e-3)
-    assert "100% of 64 other images are called" in strong.sentence
+    assert strong.intervals["flips"] == pytest.approx((0.025 ** (1 / 80), 1))
+    assert "100% of 80 other images are called" in strong.sentence
     for swap in strong.examples:
         assert swap.before.answer == swap.control.answer == data.classes[data.labels[swap.row]]
         assert swap.after.answer == swap.donor.answer == strong.class_name
@@ -179,7 +178,7 @@ def test_what_could_not_be_tested_is_said():
     found = audit(middle, pictures(), subject="auto")
     assert "background" not in {one.cue for one in found.findings}
     assert "the background was not tested" in str(found).split("\n\n")[0]
-    assert str(audit(middle, pictures(6))).startswith("No verdict")
+    assert str(audit(middle, pictures(6))).startswith("Cannot tell: there are too few images")
 
 
 def test_masks_from_a_folder_keep_the_subject(tmp_path):
@@ -271,47 +270,3 @@ def test_hosts_lack_the_class_and_controls_share_theirs(is_many):
         ).all()
         assert (labels[pairs.controls] != pairs.targets).all()
         assert is_many or (labels[pairs.controls] == labels[pairs.hosts]).all()
-
-
-class Coins:
-    """Stands in for `Pixels`. The answer is the cue alone: one bit, which is the whole image."""
-
-    batch_size = 256
-
-    def __init__(self, bits):
-        self.bits = bits.float()
-
-    def images(self, rows):
-        return self.bits[rows].view(-1, 1, 1, 1)
-
-    def score(self, images):
-        return torch.cat([1 - images, images], 1).flatten(1)
-
-
-@pytest.mark.parametrize(
-    ("donors", "effect", "threshold"),
-    [(100, 0, 0), (12, 0, 0), (100, 0, 0.1), (100, 0.1, 0.1), (100, 0.45, 0.1)],
-)
-def test_the_error_rate_and_the_power_are_as_stated(donors, effect, threshold, monkeypatch):
-    """The cue is ``effect`` likelier in the class. At 0 it is independent of it."""
-    monkeypatch.setattr(experiment.Experiment, "_examples", lambda *_: [])
-    labels, runs = (torch.arange(100 + donors) >= 100).long(), 200
-    whole, findings = cue.CheckedCue(lambda images, donors: donors), []
-    for seed in range(runs):
-        draws = torch.rand(len(labels), generator=torch.Generator().manual_seed(seed))
-        coins = Coins(draws < 0.3 + effect * labels)
-        scores = coins.score(coins.images(slice(None)))
-        pairing = experiment.Pairing(torch.arange(len(labels)), labels, scores)
-        test = experiment.Test(whole, 1, pairing.towards(1, pairing.members(1)))
-        trial = experiment.Experiment(
-            coins, scores, type("", (), {"many_labels": False}), "ab", threshold, 0
-        )
-        findings += trial.run([test], False)
-    found = np.mean([one.verdict == "relies" for one in findings])
-    if effect > 0.1:
-        assert found >= 0.8 and np.median([one.visible for one in findings]) <= effect
-    else:
-        assert found <= experiment.ERROR_RATE
-    if threshold:  # at 0, a test stops just when its interval misses
-        covered = np.mean([f.extra_flips.low <= effect <= f.extra_flips.high for f in findings])
-        assert covered >= 0.95 - 3 * math.sqrt(0.05 * 0.95 / runs)

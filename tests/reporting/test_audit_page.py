@@ -91,6 +91,15 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     download(page, "#download-marks")
     assert run(*gate)[0] == 0 and "marked as fine" in run(*repair)[1]
 
+    # The gate's own page, in another browser, still knows what was accepted.
+    accepted = json.loads((tmp_path / "marks.json").read_text())
+    page.evaluate("localStorage.clear()")
+    again = json.loads(
+        download(visit(tmp_path / "gate" / "report.html"), "#download-marks").read_text()
+    )
+    for part in ("findings", "patterns"):
+        assert sorted(map(str, again[part])) == sorted(map(str, accepted[part])) != []
+
 
 def test_names_marks_and_filters_on_a_phone_and_in_two_tabs(visit, download, folder, tmp_path):
     data = xb.load_images(folder)
@@ -187,5 +196,7 @@ def test_classes_from_different_sources_never_get_a_plain_yes(tmp_path):
     audit = xb.audit(net, files, cues=["border"], subject=None, names=False, effects=False)
     page = xb.report(audit, files, tmp_path / "a.html", baselines=[], images=1).read_text("utf-8")
     assert (
-        not audit.shortcuts and 'Only with care:</strong> <a href="#data">the file format' in page
+        not audit.shortcuts and 'cannot say:</strong> <a href="#findings">the file format' in page
     )
+    options = {"cues": ["border"], "names": False, "effects": False}
+    assert xb.audit(net, files, allow="sources", **options).verdict == "pass"

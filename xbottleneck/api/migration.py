@@ -53,8 +53,16 @@ def migrate(config: dict[str, Any]) -> dict[str, Any]:
 
 def migrate_weights(config: dict[str, Any], weights: Weights) -> Weights:
     """The same for the tensors, under today's names."""
-    if config["format_version"] >= 5:
+    if config["format_version"] < 5:
+        weights = _as_version_5(config, weights)
+    rows, trained = (weights.get(EXTRA + name) for name in ("rows", "trained"))
+    if rows is None or trained is None:
         return weights
+    others = rows[~torch.isin(rows, trained)] if len(trained) else trained
+    return {f"{EXTRA}held_out": others} | weights
+
+
+def _as_version_5(config: dict[str, Any], weights: Weights) -> Weights:
     renamed = {}
     for name, tensor in weights.items():
         for old, new in _RENAMED_IN_5.items():

@@ -10,6 +10,8 @@ from xbottleneck.base import parallel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.cli import classifiers, options
 
+_STATUS = {"pass": 0, "shortcut": 3, "cannot tell": 4}
+
 
 @options.shared
 def audit(
@@ -36,7 +38,7 @@ def audit(
     ] = "auto",
     allow: Annotated[
         list[str] | None,
-        typer.Option(help="Fair evidence: CUE, CUE:CLASS or the page's marks.json; repeat it."),
+        typer.Option(help="Waive a test: CUE, CUE:CLASS, groups, sources or marks.json."),
     ] = None,
     by: Annotated[
         list[str] | None, typer.Option(help="A column to measure accuracy within; repeat for more.")
@@ -46,12 +48,13 @@ def audit(
         typer.Option(help="The share of flips, beyond the control's, that counts: 0.1."),
     ] = None,
     baseline: Annotated[
-        str | None, typer.Option(help="An older audit, to tell what is new, gone or changed.")
+        str | None,
+        typer.Option(help="An older audit of the same images. Its shortcuts do not count."),
     ] = None,
     fail: Annotated[
         bool,
         typer.Option(
-            "--fail", help="Exit with 3 for a shortcut; with --baseline, a new or larger one."
+            "--fail", help="Exit with 0 only for a pass: 3 for a shortcut, 4 if it cannot tell."
         ),
     ] = False,
     names: Annotated[bool, typer.Option(help="Guess names. It needs the extra text.")] = True,
@@ -73,7 +76,7 @@ def audit(
     """Test a classifier for shortcuts, find what each class relies on, and write a page."""
     from xbottleneck.api.storage import check_target, discard
     from xbottleneck.cli.next_steps import next_steps
-    from xbottleneck.cues.findings import UNCLEAR, Differences
+    from xbottleneck.cues.findings import Differences
     from xbottleneck.patterns.display import MOST_LISTED, listed_patterns
     from xbottleneck.reporting.rendering import page_output
 
@@ -87,8 +90,8 @@ def audit(
             options.check_plot(picture, overwrite)
         page_output(page, "report", overwrite)
 
+    older = None if baseline is None else _baseline(baseline, out)
     check_targets()
-    older = None if baseline is None else _findings_of(baseline)
     net = classifiers.classifier(model, setup, backbone, tables.many_labels)
     data, how = tables.images(folder), dict[str, Any](seed=seed, cache=cache, device=device)
     options.check_outside(out, folder, data)
@@ -100,6 +103,7 @@ def audit(
         cues=[classifiers.cue(text) for text in cue] if cue else None,
         subject=None if subject == "none" else subject,
         allow=allow or (),
+        baseline=older,
         by=by,
         classes=only or None,
         names=names and (options.lines(phrases) or True),
@@ -131,23 +135,24 @@ def audit(
     }
     xb.report(result, data, page, debate=debater, baselines=[], **shown, **how)
     text = f"{result}\n\nThe audit is saved in {out / 'audit'}. Open its page in a browser: {page}"
-    record, is_bad = {**result.to_dict(), "report": str(page)}, bool(result.shortcuts)
+    record = {**result.to_dict(), "report": str(page)}
     if older is not None:
-        changes = Differences.between(older, result.findings)
+        changes = Differences.between(older.findings, result.findings)
         text += f"\n\nAgainst the baseline:\n{changes}"
-        record["against"], is_bad = changes.to_dict(), changes.is_worse
+        record["against"] = changes.to_dict()
     options.emit(text, record, as_json)
-    if fail and is_bad:
-        raise typer.Exit(3)
-    if fail and not any(one.has_control for one in result.findings):
-        raise UsageError("No cue could be tested, so --fail cannot pass this model.")
-    if fail and any(one.verdict == UNCLEAR and not one.allowed for one in result.findings):
-        options.say("It passes, but some tests are unclear. Look at them on the page.")
+    if fail and (status := _STATUS[result.verdict]):
+        raise typer.Exit(status)
 
 
-def _findings_of(baseline: str) -> list[Any]:
+def _baseline(given: str, out: Path) -> Any:
     """From its config alone, since its model may need code that is no longer at hand."""
     from xbottleneck.api.storage import saved_config
-    from xbottleneck.patterns.trials import saved_findings
+    from xbottleneck.patterns.trials import saved_baseline
 
-    return saved_findings(saved_config(Path(classifiers.audit_folder(baseline)).expanduser()))
+    folder = Path(classifiers.audit_folder(given)).expanduser()
+    if folder.resolve() == (out / "audit").resolve():
+        raise UsageError(
+            f"The new audit would replace the baseline in {folder}. Give another folder with --out."
+        )
+    return saved_baseline(saved_config(folder))

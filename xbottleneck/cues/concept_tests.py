@@ -9,9 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from xbottleneck.base.statistics import corrected
 from xbottleneck.cues.cue import CheckedCue
-from xbottleneck.cues.experiment import ERROR_RATE, LEAST_DONORS, Experiment, Outcomes, Pairs, Test
+from xbottleneck.cues.experiment import LEAST_DONORS, Experiment, Outcomes, Pairs, Test
 from xbottleneck.cues.findings import Finding
+from xbottleneck.cues.judging import ERROR_RATE
 from xbottleneck.data.schema import Concepts, SlotLayout
 
 # The classes' tests stop early where they find nothing, so their swaps are made up to so many.
@@ -51,7 +53,8 @@ def concept_findings(
     swaps = [_swaps(experiment, cue, rows) for cue in cues]
     met = torch.cat([rows[:1], *(part for pairs, _ in swaps for part in pairs[:3])]).unique()
     usual, known = layout.log_grid(read(met)), layout.indices(labelled[met])
-    values, level = known.where(known >= 0, usual.argmax(2)), ERROR_RATE / len(concepts)
+    values = known.where(known >= 0, usual.argmax(2))
+    tails = corrected(ERROR_RATE, len(concepts), len(cues)), ERROR_RATE
     for cue, (pairs, logits) in zip(cues, swaps, strict=True):
         hosts = torch.searchsorted(met, pairs.hosts)
         givers = torch.searchsorted(met, torch.stack([pairs.donors, pairs.controls], 1))
@@ -65,7 +68,7 @@ def concept_findings(
             own = Pairs(met[host], met[donor], met[host], values[donor, index], values[host, index])
             readings = after[at, side], after[at, 1 - side], usual[host], usual[donor]
             outcomes = _outcomes(own, torch.stack(readings)[:, :, index])
-            findings.append(experiment.judged(Test(cue, None, own), outcomes, level / len(cues)))
+            findings.append(experiment.judged(Test(cue, None, own), outcomes, *tails))
             findings[-1].concept = concept.name
     return findings
 

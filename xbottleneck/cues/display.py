@@ -10,7 +10,6 @@ from xbottleneck.base.text import joined, printable
 from xbottleneck.cues.findings import (
     FRAGILE,
     RELIES,
-    UNCLEAR,
     Finding,
     Picture,
     Swap,
@@ -39,32 +38,21 @@ def cue_names(findings: Sequence[Finding]) -> str:
     return printable(joined(list(dict.fromkeys(one.cue for one in findings))))
 
 
-def verdict(findings: Sequence[Finding]) -> list[str]:
-    """The verdict in one sentence; and then its proof, or what was tested."""
+def passed(findings: Sequence[Finding], what: str, threshold: float) -> list[str]:
+    """That no such thing was found, and what the tests showed."""
     tests = [one for one in findings if one.has_control and not one.allowed]
-    if shortcuts := strongest_first(one for one in tests if one.is_shortcut):
-        lines = [
-            f"Shortcut found: the model relies on {cue_names(shortcuts)}.",
-            shortcuts[0].sentence,
-        ]
-    elif tests:
-        # A pattern that is in few images has a weak test, but the other cues cover it too.
-        visible = [one.visible for one in tests if one.pattern is None] or [
-            one.visible for one in tests
-        ]
-        least, most = f"{min(visible):.0%}", f"{max(visible):.0%}"
-        span = most if least == most else f"{least} to {most}, depending on the test"
-        unclear = strongest_first(one for one in tests if one.verdict == UNCLEAR)
-        done = f"{len(tests):,} tests of {cue_names(tests)}"
-        doubt = f", but {len(unclear):,} of them {'are' if unclear[1:] else 'is'} unclear"
-        lines = [
-            f"No shortcut found in {done}{doubt * bool(unclear)}.",
-            *(f"Unclear: {one.sentence}" for one in unclear[:1]),
-            "The smallest effect that would have been seen is a cue that flips this many more "
-            f"images than its control: {span}.",
-        ]
-    else:
-        lines = ["No verdict: no cue that could be a shortcut was tested."]
+    if not tests:
+        return ["Pass: you allowed every cue that was tested."]
+    return [
+        f"Pass: no {what} was found in {len(tests):,} tests of {cue_names(tests)}.",
+        f"Each test that showed no sign flips significantly under {2 * threshold:.0%} more images "
+        "than its control.",
+    ]
+
+
+def asides(findings: Sequence[Finding]) -> list[str]:
+    """What was found, and does not count for the verdict."""
+    lines = []
     if fair := [f for f in findings if f.verdict == RELIES and f.allowed and not _is_on_subject(f)]:
         lines.append(f"It relies on {cue_names(fair)} where you allowed that.")
     if fragile := strongest_first(one for one in findings if one.verdict == FRAGILE):

@@ -4,41 +4,38 @@ Images of other classes, the hosts, are given the cue of an image of one class, 
 control, each is also given the cue of an image of its own class, which does the same damage.
 """
 
-import math
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from scipy import stats
 from torch import Tensor
 
 from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base import parallel
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import in_turns, seeded
-from xbottleneck.base.statistics import Estimate, mean, rate
+from xbottleneck.base.statistics import corrected, looks
 from xbottleneck.cues.cue import CheckedCue
-from xbottleneck.cues.findings import FRAGILE, NO_SIGN, RELIES, UNCLEAR, Finding, Picture, Swap
+from xbottleneck.cues.findings import NO_SIGN, Finding, Picture, Swap
+from xbottleneck.cues.judging import ERROR_RATE, Rule, Units, judge
 from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import feathered
 from xbottleneck.data.inputs import as_image, encode_picture, enlarged
 from xbottleneck.data.task import has_class
 
-# A cue counts if it surely flips this share of images more than its control does.
-THRESHOLD = 0.1
-# The most chance that an audit finds any shortcut, when no cue is over the threshold.
-ERROR_RATE = 0.05
-# A test stops at the first of these numbers of hosts that settles it. It accuses only at the last
-# three, or when the hosts run out.
-STAGES, _ACCUSING_STAGES = (16, 32, 64, 128, 256), 3
+# A test is judged at so many hosts, and again whenever they have doubled. Fewer could not bound an
+# effect. It accuses only from the second number on, or when the hosts run out.
+FIRST_LOOK, _LEAST_TO_ACCUSE = 32, 64
+# That many settle any effect, if they are independent. A test that decides nothing takes fewer.
+_MOST_HOSTS, MOST_IF_ALLOWED = 4096, 256
 # A class with fewer images has no tests of its own.
 LEAST_DONORS = 8
 # So many classes give their images as hosts in turn, before any that are less alike.
 _ALIKE = 3
 _EXAMPLES, _PICTURE_SIDE = 3, 224
-_Z, _Z_POWER = stats.norm.ppf(0.975), stats.norm.ppf(0.8)
 
 
 class Pairs(NamedTuple):
@@ -69,9 +66,13 @@ class Pairing:
         rows: Shuffled.
         classes: For every row of the data: its class, or with many labels 0 or 1 for each.
         scores: The model's, for every row.
+        units: Those of every row, as `Data.units` gives them. Each takes its turn.
     """
 
-    def __init__(self, rows: Tensor, classes: Tensor, scores: Tensor) -> None:
+    def __init__(
+        self, rows: Tensor, classes: Tensor, scores: Tensor, units: Tensor | None = None
+    ) -> None:
+        rows = rows if units is None else in_turns(rows, units[rows])
         self._classes, self._scores, self._is_many = classes, scores, classes.ndim == 2
         self._rows = rows if self._is_many else in_turns(rows, classes[rows])
         # The next image of each one's class.
@@ -97,7 +98,7 @@ class Pairing:
             likeness = self._scores[donors[:LEAST_DONORS]].mean(0)
             ranks = likeness[present].argsort(descending=True, stable=True).argsort()
             hosts = hosts[(ranks[which] // _ALIKE).argsort(stable=True)]
-        hosts = hosts[: STAGES[-1]]
+        hosts = hosts[:_MOST_HOSTS]
         own = donors[torch.arange(len(hosts)) % len(donors)]
         return self._pairs(hosts, own, torch.full_like(hosts, class_index))
 
@@ -105,7 +106,7 @@ class Pairing:
         """One test for several classes: each of their images gives its cue once."""
         each = [self.members(at) for at in class_indices]
         targets = torch.tensor(class_indices).repeat_interleave(torch.tensor([*map(len, each)]))
-        order = in_turns(torch.arange(len(targets)), targets)[: min(STAGES[-1], len(self._rows))]
+        order = in_turns(torch.arange(len(targets)), targets)[: min(_MOST_HOSTS, len(self._rows))]
         donors, targets, hosts = torch.cat(each)[order], targets[order], self._rows.flip(0)
         pairs = self._pairs(hosts[: len(donors)], donors, targets)
         has = [has_class(self._classes[rows], targets) for rows in (pairs.hosts, pairs.controls)]
@@ -114,7 +115,7 @@ class Pairing:
     @staticmethod
     def unpaired(class_index: int | Tensor, rows: Tensor) -> Pairs:
         """For a change with no donor, which is made to a class's own images."""
-        rows = rows[: STAGES[-1]]
+        rows = rows[:MOST_IF_ALLOWED]
         targets = torch.as_tensor(class_index).expand_as(rows)
         return Pairs(rows, rows, rows, targets, targets)
 
@@ -181,47 +182,13 @@ def _telling(each: Sequence[Outcomes], are_shown: Sequence[bool]) -> Tensor:
     return agreement.sum(0).argsort(descending=True, stable=True)
 
 
-def _by_donor(values: Tensor, donors: Tensor) -> Tensor:
-    """Donors×uses, filled up with NaN. Swaps from one donor are not independent."""
-    rows = [values[donors == donor].double() for donor in donors.unique()]
-    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=math.nan)
-
-
-def _rate(hits: Tensor, donors: Tensor) -> Estimate:
-    table = _by_donor(hits, donors)
-    return rate(table == 1, ~table.isnan())
-
-
-def _share(outcomes: Outcomes, donors: Tensor) -> Estimate | None:
-    """A ratio of means, with the delta method's interval."""
-    moves, gaps = (_by_donor(one, donors).nanmean(1) for one in (outcomes.moves, outcomes.gaps))
-    if not gaps.mean() > 0 or len(gaps) < 2:
-        return None
-    ratio = moves.mean() / gaps.mean()
-    found = mean(ratio + (moves - ratio * gaps) / gaps.mean())
-    return found if isinstance(found, Estimate) else None
-
-
-def _extra_flips(outcomes: Outcomes, donors: Tensor) -> tuple[float, float, float]:
-    """Their mean; and the centre and the standard error of its interval.
-
-    As in Agresti and Min's interval, half a pair of each of the four kinds is added, so that few
-    images with one result do not pass for certainty.
-    """
-    table = _by_donor(outcomes.flips.double() - outcomes.control_flips.double(), donors)
-    sums, sizes = table.nansum(1), (~table.isnan()).sum(1)
-    weight, total = float(sizes.double().mean()), float(sizes.sum())
-    centre = float(sums.sum()) / (total + 2 * weight)
-    squares = float((sums - centre * sizes).square().sum()) + weight**2 * (1 + 2 * centre**2)
-    return float(sums.sum()) / total, centre, math.sqrt(squares) / (total + 2 * weight)
-
-
 class Experiment:
     """Runs tests on one model.
 
     Args:
         scores: The model's, for every row as it is.
         names: Of the model's classes. Any outputs beyond those are only kept, in `seen`.
+        units: Those of every row, as `Data.units` gives them.
 
     Attributes:
         seen: Each test that `run` made, as far as it went, with its `Outcomes.others`.
@@ -235,17 +202,17 @@ class Experiment:
         names: Sequence[str],
         threshold: float,
         seed: int,
+        units: Tensor | None = None,
     ) -> None:
         self._pixels, self._classifier, self._names = pixels, classifier, names
         self._scores, self._threshold, self._seed = scores, threshold, seed
+        self._units = torch.arange(len(scores)) if units is None else units
         self.seen: list[tuple[Test, Tensor]] = []
 
     def run(self, tests: Sequence[Test], progress: bool) -> list[Finding]:
-        # Bonferroni's correction, for every test and for every stage at which it may accuse.
-        chances = max(sum(one.can_accuse for one in tests), 1) * _ACCUSING_STAGES
-        findings = []
+        findings, count = [], sum(one.can_accuse for one in tests)
         with progress_bar("Testing cues", len(tests), progress) as bar:
-            found = parallel.shared_map(lambda t: self._finding(t, ERROR_RATE / chances), tests)
+            found = parallel.shared_map(lambda t: self._finding(t, count * t.can_accuse), tests)
             for test, (one, others) in zip(tests, found, strict=True):
                 findings.append(one)
                 self.seen.append((test.only(slice(len(others))), others))
@@ -259,25 +226,27 @@ class Experiment:
             each = [torch.stack(self._scored(test.only(at), self._pixels.score), 1) for at in parts]
         return torch.cat(each)[..., self._scores.shape[1] :]
 
-    def _finding(self, test: Test, level: float) -> tuple[Finding, Tensor]:
-        count, done = len(test.pairs.hosts), 0
+    def _finding(self, test: Test, tests: int) -> tuple[Finding, Tensor]:
+        """It goes on while it is open and hosts remain. It is one of so many that may accuse."""
+        sizes, done = looks(FIRST_LOOK, len(test.pairs.hosts)), 0
+        accusing = [size for size in sizes if size >= min(_LEAST_TO_ACCUSE, sizes[-1])]
+        tails = (
+            corrected(ERROR_RATE, max(tests, 1), len(accusing)),
+            corrected(ERROR_RATE, len(sizes)),
+        )
         parts: list[Outcomes] = []
         with seeded(self._seed):  # a user's cue may draw at random
-            for stage in STAGES:
-                for at in torch.arange(done, min(stage, count)).split(self._pixels.batch_size):
+            for size in sizes:
+                for at in torch.arange(done, size).split(self._pixels.batch_size):
                     part = test.only(at)
                     swapped = self._scored(part, self._pixels.score)
                     parts.append(self._outcomes(part, self._scores, *swapped))
-                outcomes = Outcomes.joined(parts)
-                done = len(outcomes.flips)
-                finding = self.judged(test, outcomes, level if test.can_accuse else ERROR_RATE)
-                is_small = finding.extra_flips.high < 2 * self._threshold
-                may_accuse = stage in STAGES[-_ACCUSING_STAGES:]
-                if done == count or (may_accuse if finding.is_shown else is_small):
+                outcomes, done = Outcomes.joined(parts), size
+                finding = self.judged(test, outcomes, *tails)
+                if size in accusing if finding.is_shown else finding.verdict == NO_SIGN:
                     break
-            chosen = _telling([outcomes], [finding.is_shown])[
-                : _EXAMPLES if finding.is_shown else 1
-            ]
+            shown = _EXAMPLES if finding.is_shown else 1
+            chosen = _telling([outcomes], [finding.is_shown])[:shown]
             finding.examples = self._examples(test.only(chosen), self._pixels.score, self._scores)
         return finding, outcomes.others
 
@@ -300,13 +269,17 @@ class Experiment:
             return score_all(images)[:, model]
 
         each: list[list[Outcomes]] = [[] for _ in range(scores.shape[1])]
+        count = len(test.pairs.hosts)
+        sizes = looks(FIRST_LOOK, count) if may_stop else [count]
+        tails = ERROR_RATE, corrected(ERROR_RATE, len(sizes))
         with seeded(self._seed):
-            for at in torch.arange(len(test.pairs.hosts)).split(STAGES[0]):
-                part = test.only(at)
-                swapped = self._scored(part, score_all)
-                for model, own in enumerate(each):
-                    own.append(self._outcomes(part, *(one[:, model] for one in (scores, *swapped))))
-                findings = [self.judged(test, Outcomes.joined(own), ERROR_RATE) for own in each]
+            for done, size in itertools.pairwise([0, *sizes]):
+                for at in torch.arange(done, size).split(self._pixels.batch_size):
+                    part = test.only(at)
+                    answers = scores, *self._scored(part, score_all)
+                    for model, own in enumerate(each):
+                        own.append(self._outcomes(part, *(one[:, model] for one in answers)))
+                findings = [self.judged(test, Outcomes.joined(own), *tails) for own in each]
                 if may_stop and findings[-1].verdict == NO_SIGN:
                     break
         are_shown = [True, *(one.is_shown for one in findings[1:])]
@@ -316,28 +289,14 @@ class Experiment:
                 one.examples = self._examples(chosen, partial(score_one, model), scores[:, model])
         return findings
 
-    def judged(self, test: Test, outcomes: Outcomes, level: float) -> Finding:
-        count, has_donor, least = len(outcomes.flips), test.cue.has_donor, self._threshold
-        donors = test.pairs.donors[:count]
-        value, centre, error = _extra_flips(outcomes, donors)
-        low, high = max(centre - _Z * error, -1), min(centre + _Z * error, 1)
-        extra = Estimate(value, min(low, value), max(high, value), count)
-        z = stats.norm.isf(level)
-        if centre - z * error > least:
-            verdict = RELIES if has_donor else FRAGILE
-        else:
-            verdict = NO_SIGN if high < 2 * least and (low <= 0 or high < least) else UNCLEAR
-        most = min(len(test.pairs.donors.unique()), STAGES[-1])
-        return Finding(
-            test.cue.name,
-            None if test.class_index is None else self._names[test.class_index],
-            verdict,
-            _rate(outcomes.flips, donors),
-            _rate(outcomes.control_flips, donors) if has_donor else None,
-            extra,
-            _share(outcomes, donors) if has_donor else None,
-            count,
-            _visible(least, z, most, float(outcomes.control_flips.double().mean())),
+    def judged(self, test: Test, outcomes: Outcomes, accusing: float, passing: float) -> Finding:
+        """The two are the chances of an error that this look may take, in either verdict."""
+        units = Units(*(self._units[rows] for rows in test.pairs[:3]), test.regions is not None)
+        name = None if test.class_index is None else self._names[test.class_index]
+        moves = (outcomes.moves, outcomes.gaps) if test.cue.has_donor else None
+        rule = Rule(self._threshold, accusing, passing)
+        return judge(
+            test.cue.name, name, outcomes.flips, outcomes.control_flips, moves, units, rule
         )
 
     def _swapped(self, test: Test, donors: Tensor) -> Tensor:
@@ -407,14 +366,3 @@ class Experiment:
             return Picture(file, self._names[int(scores.argmax())], float(chances.max()))
         chance, name = float(chances[target]), self._names[target]
         return Picture(file, *((name, chance) if chance > 0.5 else (f"no {name}", 1 - chance)))
-
-
-def _visible(threshold: float, z: float, donors: int, control: float) -> float:
-    """The least extra flips that pass the threshold four times in five, if all hosts are used."""
-    effects = torch.linspace(0, 1, 101)
-    # At worst, the control flips other images than the cue does.
-    variances = (effects + 2 * control).clamp(max=1) - effects.square()
-    centres = effects * donors / (donors + 2)
-    errors = (donors * variances + 1 + 2 * centres.square()).sqrt() / (donors + 2)
-    is_seen = centres - (z + _Z_POWER) * errors > threshold
-    return round(float(effects[is_seen][0]), 2) if is_seen.any() else 1.0

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from PIL import Image
 
-from xbottleneck.base.statistics import Estimate
+from xbottleneck.base.statistics import Estimate, difference
 from xbottleneck.base.text import key, printable
 from xbottleneck.data.inputs import decode_picture
 
@@ -77,6 +76,7 @@ class Finding:
         pattern: The `Pattern`, if the cue is one.
         concept: For a test of a concept and not of a class, its name. A flip is then an image
             that is read as having the donor's value, and the control's donor has the image's own.
+        shortfall: For an unclear test, about how many times as many images would settle it.
     """
 
     cue: str
@@ -92,6 +92,7 @@ class Finding:
     examples: list[Swap] = field(default_factory=list)
     pattern: Pattern | None = None
     concept: str | None = None
+    shortfall: float | None = None
 
     @property
     def has_control(self) -> bool:
@@ -99,7 +100,7 @@ class Finding:
 
     @property
     def is_shown(self) -> bool:
-        """Whether the effect is surely over the threshold."""
+        """Whether the effect is significantly over the threshold."""
         return self.verdict in (RELIES, FRAGILE)
 
     @property
@@ -174,7 +175,7 @@ class Differences:
         gone: The older shortcuts that were tested again, and are no longer found.
         larger: Pairs of the older finding and today's, which differ by more than chance; and
         smaller: likewise.
-        untested: The older shortcuts that were not tested again.
+        untested: The older shortcuts that were not tested again, or whose test is now unclear.
     """
 
     new: list[Finding]
@@ -189,15 +190,15 @@ class Differences:
             {one.key: one for one in reversed(strongest_first(f for f in each if f.is_shortcut))}
             for each in (older, newer)
         )
-        tested = {one.key for one in newer}
+        # An unclear test shows neither that a shortcut has gone nor that it is still there.
+        tested = {one.key for one in newer} - {f.key for f in newer if f.verdict == UNCLEAR}
         result = cls([one for name, one in now.items() if name not in before], [], [], [], [])
         for name, old in before.items():
             if (own := now.get(name)) is None:
                 (result.gone if name in tested else result.untested).append(old)
                 continue
-            change = own.extra_flips - old.extra_flips
-            reach = math.hypot(*((f.extra_flips.high - f.extra_flips.low) / 2 for f in (old, own)))
-            if abs(change) > reach:
+            change = difference(own.extra_flips, old.extra_flips, len(before))
+            if change.low > 0 or change.high < 0:
                 (result.larger if change > 0 else result.smaller).append((old, own))
         return result
 
@@ -227,5 +228,5 @@ class Differences:
                 for old, own in pairs
             ]
         lines += [f"No longer found: {named(one)}." for one in self.gone]
-        lines += [f"Not tested again: {named(one)}." for one in self.untested]
+        lines += [f"Not settled this time: {named(one)}." for one in self.untested]
         return "\n".join(lines) or "No shortcut is new, gone or changed."

@@ -16,7 +16,15 @@ from torch import Tensor
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import in_turns
-from xbottleneck.base.statistics import Estimate, balanced_rate, rate
+from xbottleneck.base.statistics import (
+    TAIL,
+    Estimate,
+    balanced_rate,
+    corrected,
+    effective_size,
+    gap_bounds,
+    rate,
+)
 from xbottleneck.base.text import (
     and_more,
     as_number,
@@ -34,7 +42,7 @@ from xbottleneck.data.task import UNKNOWN_CLASS
 
 ByLike: TypeAlias = str | Iterable[str] | Mapping[str, Sequence[Any]] | None
 
-GUESSED = "background (guessed)"
+GUESSED, MISSING = "background (guessed)", "empty or NA"
 # The first so many images show whether backgrounds tell the class. If they do, more are guessed.
 _GUESSED, _FOLDS, _LEAST_RIGHT = (120, 600), 5, 0.6
 # A column of numbers with more values is cut into quarters.
@@ -51,6 +59,9 @@ class Group(NamedTuple):
         accuracy: With the ``low`` and ``high`` ends of its 95% interval.
         rows: In the data, and
         mistakes: those of them that the model gets wrong.
+        is_held_out: Whether those leave out the images that the model may have been trained on.
+        behind: The least by which its accuracy is under that of its class's other images. The
+            confidence is corrected for the number of groups.
     """
 
     by: str
@@ -59,15 +70,18 @@ class Group(NamedTuple):
     accuracy: Estimate
     rows: list[int]
     mistakes: list[int]
+    is_held_out: bool = False
+    behind: float = 0.0
 
     def to_dict(self) -> dict[str, Any]:
         interval = [self.accuracy.low, self.accuracy.high]
         return self._asdict() | {"accuracy": float(self.accuracy), "interval": interval}
 
     def __repr__(self) -> str:
+        images = f"{len(self.rows):,}{' held-out' * self.is_held_out} images"
         return printable(
             f"{self.class_name} where {self.by} is {self.value}: {self.accuracy:.0%} of "
-            f"{len(self.rows):,} images are right ({self.accuracy.span})"
+            f"{images} are right ({self.accuracy.span})"
         )
 
 
@@ -84,28 +98,26 @@ class Groups(list[Group]):
     def of(
         cls,
         columns: Mapping[str, pd.Categorical],
+        answers: "Answers",
         rows: Tensor,
-        labels: Tensor,
-        decisions: Tensor,
-        names: Sequence[str],
+        held_out: Tensor,
     ) -> Self:
-        """With many labels, a class's images are those that have that label."""
-        if labels.ndim == 2:
-            positions, classes = (labels[rows] == 1).nonzero(as_tuple=True)
-            rows = rows[positions]
-            is_right = decisions[rows, classes] == 1
-        else:
-            rows = rows[labels[rows] != UNKNOWN_CLASS]
-            classes, is_right = labels[rows], decisions[rows] == labels[rows]
+        """Each group is measured on its ``held_out`` rows if it has enough, and else on all."""
         found = []
         for by, values in columns.items():
-            table = pd.DataFrame({"value": values[rows.numpy()], "class": classes.numpy()})
-            each: Any = table.groupby(["value", "class"], observed=True).indices
-            for (value, index), at in each.items():
-                own, right = rows[at], is_right[at]
-                members = own.tolist(), own[~right].tolist()
-                found.append(Group(by, str(value), names[index], rate(right), *members))
-        return cls(sorted(found, key=lambda one: one.accuracy))
+            whole, apart = (_members(values, answers, own) for own in (rows, held_out))
+            for name in whole:
+                is_held_out = name in apart and len(apart[name][0]) >= LEAST_FOR_WORST
+                found.append((by, name, is_held_out, apart if is_held_out else whole))
+        tail, groups = corrected(2 * TAIL, len(found)), []
+        for by, (value, index), is_held_out, members in found:
+            own, right = members[value, index]
+            accuracy, mistakes = rate(right, units=answers.units[own]), own[~right].tolist()
+            is_large = len(own) >= LEAST_FOR_WORST
+            behind = _behind((value, index), members, answers.units, tail) if is_large else 0.0
+            names = by, value, answers.classes[index]
+            groups.append(Group(*names, accuracy, own.tolist(), mistakes, is_held_out, behind))
+        return cls(sorted(groups, key=lambda one: one.accuracy))
 
     @classmethod
     def from_config(cls, config: Iterable[dict[str, Any]]) -> Self:
@@ -120,7 +132,7 @@ class Groups(list[Group]):
         rows = [
             [
                 *map(printable, one[:3]),
-                f"{len(one.rows):,}",
+                f"{len(one.rows):,}{' held out' * one.is_held_out}",
                 f"{one.accuracy:.0%}",
                 one.accuracy.span,
             ]
@@ -133,6 +145,48 @@ class Groups(list[Group]):
             return "No groups."
         more = and_more(len(self) - _MOST_SHOWN, "groups")
         return f"The worst group is {self.worst}.\n{table_text(self.table(), {3, 4})}{more}"
+
+
+class Answers(NamedTuple):
+    """For every row of the data: its label, the model's decision and its unit."""
+
+    labels: Tensor
+    decisions: Tensor
+    units: Tensor
+    classes: Sequence[str]
+
+
+# For each value and class: its rows, and whether the model is right on each.
+_Members = dict[tuple[str, int], tuple[Tensor, Tensor]]
+
+
+def _members(values: pd.Categorical, answers: Answers, rows: Tensor) -> _Members:
+    """With many labels, a class's images are those that have that label."""
+    labels, decisions = answers.labels, answers.decisions
+    if labels.ndim == 2:
+        positions, classes = (labels[rows] == 1).nonzero(as_tuple=True)
+        rows = rows[positions]
+        is_right = decisions[rows, classes] == 1
+    else:
+        rows = rows[labels[rows] != UNKNOWN_CLASS]
+        classes, is_right = labels[rows], decisions[rows] == labels[rows]
+    table = pd.DataFrame({"value": values[rows.numpy()], "class": classes.numpy()})
+    each: Any = table.groupby(["value", "class"], observed=True).indices
+    return {(str(value), index): (rows[at], is_right[at]) for (value, index), at in each.items()}
+
+
+def _behind(name: tuple[str, int], members: _Members, units: Tensor, tail: float) -> float:
+    """Beside the rest of its class; or beside all other images, if its class has too few others."""
+    others = {one: own for one, own in members.items() if one != name}
+    peers = [own for (_, index), own in others.items() if index == name[1]]
+    peers = peers if sum(len(own) for own, _ in peers) >= LEAST_FOR_WORST else [*others.values()]
+    if not peers:
+        return 0.0
+    rest, own = (
+        (float(right.double().mean()), effective_size(right, units[rows]))
+        for rows, right in (map(torch.cat, zip(*peers, strict=True)), members[name])
+    )
+    return max(gap_bounds(rest, own, tail)[0], 0.0)
 
 
 def named_columns(by: ByLike, data: Data) -> dict[str, pd.Categorical]:
@@ -155,12 +209,20 @@ def named_columns(by: ByLike, data: Data) -> dict[str, pd.Categorical]:
                     f"{suggest(name, list(data.columns))}"
                 )
             found[known[key(name)]] = data.columns[known[key(name)]]
-    for name, values in found.items():
-        if len(values.categories) > _MOST_NUMBERS and (numbers := as_numbers(values)) is not None:
-            found[name] = pd.qcut(numbers, 4, duplicates="drop").rename_categories(
-                lambda span: f"up to {span.right:g}"
-            )
-    return found
+    return {name: _as_groups(values) for name, values in found.items()}
+
+
+def _as_groups(values: pd.Categorical) -> pd.Categorical:
+    """Many numbers are cut into quarters. Any other cell keeps its text, so no image is lost."""
+    texts = [*map(str, values.categories), MISSING]
+    cells, numbers = (
+        pd.Series(own, dtype=kind).iloc[values.codes].reset_index(drop=True)
+        for own, kind in ((texts, object), (list(map(as_number, texts)), float))
+    )
+    if numbers.nunique() > _MOST_NUMBERS:
+        quarters = pd.qcut(numbers.dropna(), 4, duplicates="drop")
+        cells[quarters.index] = [f"up to {span.right:g}" for span in quarters]
+    return pd.Categorical(cells)
 
 
 def as_numbers(values: pd.Categorical) -> np.ndarray | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from xbottleneck.base.errors import DataError, UsageError, first_line, parse_json
 from xbottleneck.base.text import key, quote, quote_all, repeated, suggest
+from xbottleneck.cues.cue import PATTERN
 from xbottleneck.data.task import find_class
 
 FORMAT, VERSION = "xbottleneck-patterns", 2
@@ -91,7 +92,13 @@ def _mark(entry: dict[str, Any]) -> str:
 
 
 class Allowed:
-    """What ``allow=`` says: each entry is a cue, ``"cue:class"``, or a file of marks."""
+    """What ``allow=`` says: each entry is a cue, ``"cue:class"``, or a file of marks.
+
+    A file allows only the patterns that its reader saw, which are those of its own audit.
+
+    Attributes:
+        marked: The cues and classes that files mark as fine.
+    """
 
     def __init__(
         self, given: AllowLike, cues: list[str], classes: list[str], option: str = "allow"
@@ -99,6 +106,8 @@ class Allowed:
         entries = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         self._whole: set[str] = set()
         self._tests: set[tuple[str, int | None]] = set()
+        self._patterns: set[tuple[str, int]] = set()
+        self.marked: list[tuple[str, str | None]] = []
         for entry in entries:
             for cue, name in self._parts(entry, cues, option):
                 if name == "":
@@ -106,19 +115,26 @@ class Allowed:
                 else:
                     self._tests.add((key(cue), None if name is None else find_class(name, classes)))
 
-    @staticmethod
-    def _parts(entry: Any, cues: list[str], option: str) -> list[tuple[str, str | None]]:
+    def _parts(self, entry: Any, cues: list[str], option: str) -> list[tuple[str, str | None]]:
         # A cue's name and a class's may both hold a colon.
         text = entry if isinstance(entry, str) else ""
         for at in reversed([at for at, mark in enumerate(f"{text}:") if mark == ":"]):
             if key(text[:at]) in map(key, cues):
                 return [(text[:at], text[at + 1 :])]
         if option == "allow" and (isinstance(entry, os.PathLike) or key(text).endswith(".json")):
-            return [test for test, mark in Marks.read(entry).findings.items() if mark == FINE]
+            marks = Marks.read(entry)
+            self._patterns |= {(marks.audit, n) for n, one in marks.patterns.items() if one == FINE}
+            fine = [test for test, mark in marks.findings.items() if mark == FINE]
+            self.marked += (fine := [test for test in fine if key(test[0]) != PATTERN])
+            return fine
         raise UsageError(
             f'{option} takes cues, or "cue:class"; got {quote(entry)}. The cues are '
             f"{quote_all(cues)}.{suggest(entry, cues)}"
         )
+
+    def patterns_of(self, audit: str) -> list[int]:
+        """The ids that files mark as fine, in the audit of this identity."""
+        return sorted(index for own, index in self._patterns if own == audit)
 
     def has_whole(self, cue: str) -> bool:
         return key(cue) in self._whole

@@ -40,12 +40,14 @@ class Pixels:
 
     Attributes:
         has_subject: Whether the masks are of the subject, and not of all but the border.
+        unmasked: How many of the rows lack a mask, where the user gave masks.
     """
 
     def __init__(self, runner: Runner, score: Callable[[Tensor], Tensor], rows: Tensor) -> None:
         self._runner, self._score, self._sample = runner, score, rows[:_FITTED_ON]
         self._matrix, self._offset = _colour_scale(runner, self._sample)
         self._find: FindMasks | None = None
+        self.unmasked = 0
         self._kept: OrderedDict[int, Tensor] = OrderedDict()
         self._masks: dict[int, Tensor] = {}
         self.shape, self.batch_size = runner.shape, min(max(runner.batch_size, 16), 64)
@@ -67,6 +69,7 @@ class Pixels:
             return [f"No subject was given. {_IN_PLACE}"]
         if not (isinstance(subject, str) and subject == "auto"):
             self._find, lacking = given_masks(subject, data, rows, backbone)
+            self.unmasked = lacking
             note = f"{lacking:,} of {len(rows):,} images have no mask, so their middle stands in."
             return [note] * bool(lacking)
         try:

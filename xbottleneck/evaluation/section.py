@@ -127,12 +127,14 @@ class Section(ABC):
         payload: Data for the page's scripts.
         warnings: What the reader must know. `cases` may add to any of the three.
         advice: What bears on the verdict.
+        ruling: A verdict of the method's own, which is the page's if the page is about that method.
         is_test: Whether it has tested the model for shortcuts, and
         unaudited: the advice if no section has.
         wanted: Lists of rows that are worth showing, each with the best first.
     """
 
     package: str | None = None
+    ruling: Advice | None = None
     priority, is_test = 0, False
     unaudited = "it was not tested for shortcuts"
 

@@ -21,8 +21,8 @@ from xbottleneck.base.errors import (
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.text import quote_all, without_paths
 from xbottleneck.cues.cue import PATTERN, CueLike, checked_cues, listed_cues
-from xbottleneck.cues.experiment import THRESHOLD
 from xbottleneck.cues.groups import ByLike, named_columns
+from xbottleneck.cues.judging import THRESHOLD
 from xbottleneck.cues.marks import AllowLike
 from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.as_data import DataLike, as_data
@@ -37,11 +37,12 @@ from xbottleneck.patterns.classifier import BareClassifier, ClassLike, match_lab
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.display import MOST_LISTED, listed_patterns
 from xbottleneck.patterns.examples import ImageSource
-from xbottleneck.patterns.model import Audit, AuditedData
+from xbottleneck.patterns.model import Audit, AuditedData, require_audit
 from xbottleneck.patterns.naming import VOCABULARY, guess_names
 from xbottleneck.patterns.results import Example, Pattern, Record
 from xbottleneck.patterns.search import EXAMPLES, ClassPatterns, survey
 from xbottleneck.patterns.trials import Plan, Results, Trials
+from xbottleneck.patterns.verdict import Baseline
 from xbottleneck.setup_check.check import check_classifier
 
 # The images in which each pattern is hidden.
@@ -72,6 +73,7 @@ def audit(
     cues: CueLike | Iterable[CueLike] | None = None,
     subject: SubjectLike = "auto",
     allow: AllowLike = (),
+    baseline: Audit | Baseline | None = None,
     by: ByLike = None,
     threshold: float = THRESHOLD,
     classes: ClassLike | Iterable[ClassLike] | None = None,
@@ -95,12 +97,17 @@ def audit(
         cues: What to test: registered names, or your own `Cue` objects and functions. By default
             ``"background"``, ``"border"``, ``"tone"``, ``"grain"`` and ``"pattern"``.
         subject: Where it is. ``"auto"`` finds it with DINOv2. Or give a folder of masks named as
-            the images, N×4 boxes, ``"boxes"`` for the data's own, or None to take the middle.
+            the images, N×4 boxes, ``"boxes"`` for the data's own, or None to take the middle and
+            waive the test of the background.
         allow: Cues that are fair evidence in this task, as ``"tone"`` or ``"tone:CLASS"``; or the
-            page's file of marks, for the findings that it marks as fine.
+            page's file of marks, for the findings that it marks as fine. Their tests are waived,
+            and ``"groups"`` waives the comparison of groups.
+        baseline: An older model's audit of the same images. The shortcuts and the weak groups that
+            it has too then do not count against the verdict.
         by: Columns of the table, such as the hospital, within which to measure accuracy; or a dict
             with a value for every row. By default, groups are guessed from the background.
-        threshold: A cue is relied on if it surely flips this share of images more than its control.
+        threshold: A cue is relied on if it flips significantly over this share of images more than
+            its control. A pass needs significantly under twice that share.
         classes: The classes to audit, by name or index. By default all that the images show.
         names: Guess names from a built-in vocabulary, or from your own list of phrases; or False.
         named: How many patterns to name, suspects and the largest first; None for all.
@@ -119,7 +126,15 @@ def audit(
     phrases, named = _phrases(names), None if named is None else check_count("named", named, 0)
     listed, threshold = listed_cues(cues), check_number("threshold", threshold, 0, 1)
     checked, data = checked_cues(listed), as_data(data, split, progress=progress)
-    plan = Plan(checked, PATTERN in listed, subject, allow, named_columns(by, data), threshold)
+    if baseline is not None:
+        older = (
+            baseline
+            if isinstance(baseline, Baseline)
+            else require_audit(baseline, "baseline=").as_baseline()
+        )
+        baseline = older.require_same_images(data.inputs.identity())
+    columns = named_columns(by, data)
+    plan = Plan(checked, PATTERN in listed, subject, allow, columns, threshold, baseline)
     options = Options(classes, phrases, namer, effects, most, seed, cache, progress, named, plan)
     with torch.inference_mode(False):
         frozen = FrozenClassifier.copying(classifier, image_shape(data))
@@ -166,9 +181,11 @@ def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: O
     image_source = ImageSource(data.inputs, classifier.backbone)
     patterns, rows_with_pattern = _patterns(by_class, names, image_source)
     history = ImageHistory.of(BareClassifier(classifier, names), data.inputs, rows)
-    record = Record.of(rows, labels, found.decisions, rows_with_pattern)._replace(
-        trained=rows[history.seen]
-    )
+    record = Record.of(rows, labels, found.decisions, rows_with_pattern)
+    own_splits = [
+        data.splits[n] for n in ("test", "val") if data.has_own_splits and n in data.splits
+    ]
+    record = record.without(rows[history.seen], next(iter(own_splits), rows))
     regions = [one for own in by_class for one in own.regions]
     results = (
         trials.run(record, found.scores, chosen, patterns, regions, options.progress)

@@ -25,6 +25,7 @@ from xbottleneck.evaluation.results import describe_history
 from xbottleneck.patterns.classifier import ClassLike
 from xbottleneck.patterns.results import ConfusedPair, Pattern, by_rank
 from xbottleneck.patterns.search import EXAMPLES
+from xbottleneck.patterns.verdict import PASS, SHORTCUT
 
 if TYPE_CHECKING:
     from xbottleneck.patterns.model import Audit
@@ -43,7 +44,7 @@ _EFFECT_KEY = (
     "same area elsewhere."
 )
 MOST_LISTED, _ROW = 12, 1.3
-_MOST_DRAWN = 4
+_MOST_DRAWN, _MOST_DOUBTS = 4, 6
 
 Drawn: TypeAlias = ClassLike | Iterable[Pattern] | Finding | Iterable[Finding] | None
 
@@ -54,18 +55,29 @@ def listed_patterns(patterns: Iterable[Pattern]) -> list[Pattern]:
 
 
 def headline(audit: Audit) -> str:
-    return " ".join(cues.verdict(audit.findings)[:2])
+    return " ".join(verdict(audit)[:2])
 
 
-def weak_group(audit: Audit) -> list[str]:
-    """A sentence, if the model is surely worse on some group than on the whole.
-
-    It belongs beside the verdict: where a cue does not follow the class, as in a balanced test set,
-    a swap shows nothing, and only the groups do.
-    """
-    worst = audit.groups.worst
-    is_weak = worst and worst.accuracy.high < (audit.accuracy or 0) - audit.results.threshold
-    return [f"It is weak on {worst}."] if is_weak else []
+def verdict(audit: Audit) -> list[str]:
+    """The verdict in one sentence; and then its proof, its doubts, or what was tested."""
+    answer, shortcuts, doubts, accepted = audit.ruling
+    has_baseline = audit.results.older is not None
+    if answer == SHORTCUT:
+        beyond = ", more than the baseline did" * has_baseline
+        lines = [f"Shortcut found: the model relies on {cues.cue_names(shortcuts)}{beyond}."]
+        lines += [
+            shortcuts[0].sentence,
+            *(f"It is weak on {g}." for g in audit.results.weak_groups[:1]),
+        ]
+    elif answer == PASS:
+        what = "new or larger shortcut" if has_baseline else "shortcut"
+        lines = cues.passed(audit.findings, what, audit.results.threshold)
+    else:
+        lines = [printable(f"Cannot tell: {doubts[0].reason}."), printable(doubts[0].remedy)]
+        lines += map(str, doubts[1:_MOST_DOUBTS])
+    if accepted:
+        lines.append(f"It relies on {cues.cue_names(accepted)}, as the baseline did.")
+    return lines + cues.asides(audit.findings)
 
 
 def unsound_concepts(audit: Audit) -> list[str]:
@@ -135,8 +147,8 @@ def remarks(audit: Audit) -> list[str]:
     right = "" if accuracy is None else f" The model is right on {percent(accuracy)} of them."
     if held_out is not None:
         right = (
-            f" The model is right on {percent(held_out)} without those that it was trained on, and "
-            f"on {percent(accuracy)} with them."
+            f" The model is right on {percent(held_out)} of the {len(audit.record.held_out):,} "
+            f"that are held out, and on {percent(accuracy)} with the training images."
         )
     return [
         f"{len(audit.patterns):,} patterns were found in {len(audit.record.rows):,} images, "
@@ -150,7 +162,7 @@ def remarks(audit: Audit) -> list[str]:
 
 def audit_text(audit: Audit) -> str:
     untested = map(printable, audit.results.untested)
-    first = [*cues.verdict(audit.findings), *unsound_concepts(audit), *weak_group(audit), *untested]
+    first = [*verdict(audit), *unsound_concepts(audit), *untested]
     blocks = ["\n".join(first), str(audit.setup)]
     if findings := cues.worth_showing(audit.findings):
         rest = len(findings) - cues.MOST_SHOWN

@@ -28,7 +28,6 @@ from xbottleneck.data.task import UNKNOWN_CLASS, find_class
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import notebook_html
 from xbottleneck.evaluation.results import ImageHistory
-from xbottleneck.evaluation.runs import digest
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.patterns import display
 from xbottleneck.patterns.classifier import BareClassifier, ClassLike
@@ -40,9 +39,17 @@ from xbottleneck.patterns.repair.remove import Removal
 from xbottleneck.patterns.repair.request import AS_AUDITED, WhatLike, request_of
 from xbottleneck.patterns.repair.swaps import Swaps
 from xbottleneck.patterns.report import AuditSection
-from xbottleneck.patterns.results import ConfusedPair, Contrast, Example, Pattern, Record
+from xbottleneck.patterns.results import (
+    ConfusedPair,
+    Contrast,
+    Example,
+    Pattern,
+    Record,
+    identity_of,
+)
 from xbottleneck.patterns.search import Spot
-from xbottleneck.patterns.trials import Results, require_findings
+from xbottleneck.patterns.trials import Results
+from xbottleneck.patterns.verdict import Baseline, Verdict
 from xbottleneck.patterns.whole_images import KeptImages
 from xbottleneck.training.settings import Settings
 
@@ -100,9 +107,7 @@ class Audit(Saveable):
         self.results, self.findings = results, results.findings
         self.concept_findings = results.concepts
         self.groups, self.data = results.groups, results.data
-        self.identity = identity or digest(
-            [(p.class_name, p.examples[0].row, round(p.share, 3)) for p in patterns]
-        )
+        self.identity = identity or identity_of(patterns)
 
     @property
     def network(self) -> BareClassifier:
@@ -141,6 +146,22 @@ class Audit(Saveable):
         return ImageHistory(seen, self.source.knows_history)
 
     @property
+    def ruling(self) -> Verdict:
+        """The `verdict`, with what it rests on."""
+        own, images = self.results, len(self.record.rows)
+        return Verdict.of(self.findings, own.weak_groups, own.gaps, own.older, images)
+
+    @property
+    def verdict(self) -> str:
+        """``"pass"``, ``"shortcut"`` or ``"cannot tell"``."""
+        return self.ruling.answer
+
+    @property
+    def doubts(self) -> list[str]:
+        """Whatever but a shortcut stands in the way of a pass, each with what would settle it."""
+        return list(map(str, self.ruling.doubts))
+
+    @property
     def shortcuts(self) -> list[Finding]:
         """The findings that the model relies on and that are not allowed, the strongest first."""
         return strongest_first(one for one in self.findings if one.is_shortcut)
@@ -160,8 +181,11 @@ class Audit(Saveable):
 
     def against(self, older: Audit) -> Differences:
         """The shortcuts that are new, gone or changed since the audit of an older checkpoint."""
-        findings = require_findings(require_audit(older, "older").findings)
-        return Differences.between(findings, self.findings)
+        baseline = require_audit(older, "older").as_baseline().require_same_images(self.source.data)
+        return Differences.between(baseline.findings, self.findings)
+
+    def as_baseline(self) -> Baseline:
+        return self.results.as_baseline(self.source.data)
 
     @property
     def stability(self) -> dict[str, float]:
@@ -182,9 +206,8 @@ class Audit(Saveable):
 
     @property
     def held_out_accuracy(self) -> float | None:
-        """The same without those that it is known to have been trained on, if there are any."""
-        history = self.image_history
-        return self._accuracy(self.record.rows[~history.seen]) if history.is_mixed else None
+        """The same on the data's own test split, and without any that it was trained on."""
+        return self._accuracy(self.record.held_out)
 
     def _accuracy(self, rows: Tensor) -> float | None:
         labels, decisions = self.record.labels[rows], self.record.decisions[rows]
@@ -219,7 +242,9 @@ class Audit(Saveable):
     def to_dict(self) -> dict[str, Any]:
         """Everything but the pictures, ready for JSON."""
         return {
-            "verdict": display.headline(self),
+            "verdict": self.verdict,
+            "headline": display.headline(self),
+            "doubts": self.doubts,
             "shortcuts": [one.to_dict() for one in self.shortcuts],
             "findings": [one.to_dict() for one in self.findings],
             "follows": self.follows,

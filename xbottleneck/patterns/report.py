@@ -12,7 +12,7 @@ from xbottleneck.base.text import joined, percent, printable
 from xbottleneck.cues import display as cues
 from xbottleneck.cues import marks
 from xbottleneck.cues.findings import NO_SIGN, UNCLEAR, Finding
-from xbottleneck.cues.groups import Groups
+from xbottleneck.cues.groups import Answers, Groups
 from xbottleneck.data.inputs import as_batch, picture_of
 from xbottleneck.data.task import UNKNOWN_CLASS
 from xbottleneck.evaluation.section import (
@@ -29,6 +29,7 @@ from xbottleneck.patterns.confusions import contrast
 from xbottleneck.patterns.repair.judging import one_source
 from xbottleneck.patterns.results import Pattern, by_rank
 from xbottleneck.patterns.search import shares_of
+from xbottleneck.patterns.verdict import CANNOT_TELL, PASS, SHORTCUT
 
 if TYPE_CHECKING:
     from xbottleneck.patterns.model import Audit
@@ -47,7 +48,8 @@ class AuditSection(AccuracySection):
         self._audit, self._has_images = audit, audit.is_of(request.data)
         self._reader = CellReader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
         self.is_test = any(one.has_control for one in audit.findings)
-        self.advice += _advice(audit)
+        self.ruling = _ruling(audit)
+        self.advice += [self.ruling, *_advice(audit)]
         self.warnings += audit.notes
         suspects, findings = audit.suspects, cues.worth_showing(audit.findings)
         if self._has_images:
@@ -65,9 +67,10 @@ class AuditSection(AccuracySection):
         self.overview |= {
             "audit": audit,
             "audit_remarks": display.remarks(audit),
-            "audit_verdict": cues.verdict(audit.findings),
+            "audit_verdict": display.verdict(audit),
+            "doubts": audit.ruling.doubts if audit.verdict == CANNOT_TELL else [],
             "concept_verdict": display.unsound_concepts(audit),
-            "proof": next(iter(audit.shortcuts or sorted(tests, key=_doubt)), None),
+            "proof": next(iter(audit.ruling.shortcuts or sorted(tests, key=_doubt)), None),
             "findings": pictured[:_MOST_FINDINGS],
             "listed": listed,
             "finding_rows": cues.finding_rows(listed),
@@ -82,6 +85,7 @@ class AuditSection(AccuracySection):
         self.payload = {
             "audit": {"format": marks.FORMAT, "version": marks.VERSION, "audit": audit.identity},
             "patterns": list(map(_pattern, sorted(shown, key=lambda pattern: -pattern.share))),
+            "fine": audit.results.fine,
             "suspects": [pattern.id for pattern in suspects],
             "shortcuts": [
                 one.pattern.id if one.pattern else [one.cue, one.class_name]
@@ -91,19 +95,20 @@ class AuditSection(AccuracySection):
 
     def _lead_with_held_out(self) -> None:
         """An audit takes in the user's training split, on which the accuracy means little."""
-        data, record = self.request.data, self._audit.record
-        name = next((name for name in ("test", "val") if name in data.splits), None)
-        if name and data.has_own_splits and self.request.split == "all":
-            rows = data.rows(name)[torch.isin(data.rows(name), record.rows)]
-            is_known = record.labels[rows] != UNKNOWN_CLASS
-            if is_known.any() and "figures" in self.overview and not len(record.trained):
-                right = rate(record.decisions[rows] == record.labels[rows], is_known)
-                remark = f"From {right.span}, with 95% confidence."
-                images = f"On the {len(rows):,} images of its {name} split."
-                self.overview["figures"][:0] = [
-                    Headline(percent(right), one.title, remark, images)
-                    for one in self.overview["figures"][:1]
-                ]
+        record, figures = self._audit.record, self.overview.get("figures")
+        rows = record.held_out
+        is_known = record.labels[rows] != UNKNOWN_CLASS
+        if figures and is_known.any() and self.request.split == "all":
+            is_right, units = record.decisions[rows] == record.labels[rows], self.request.data.units
+            right = rate(is_right, is_known, units[rows])
+            remark = f"From {right.span}, with 95% confidence."
+            images = f"On the {len(rows):,} images that are held out."
+            # Leaving out only what is known to have been trained on would flatter it as much.
+            rest = figures[1:] if self._audit.image_history.is_mixed else figures
+            self.overview["figures"] = [
+                Headline(percent(right), figures[0].title, remark, images),
+                *rest,
+            ]
 
     def _photos(self, rows: list[int]) -> list[str]:
         inputs, backbone = self.request.data.inputs, self._audit.backbone
@@ -125,8 +130,11 @@ class AuditSection(AccuracySection):
         audit, record = self._audit, self._audit.record
         if (group := audit.groups.worst) is None:
             whole = {"": pd.Categorical([""] * len(record.labels))}
-            answers = record.labels, record.decisions
-            group = Groups.of(whole, record.rows, *answers, audit.classes).worst
+            units = (
+                self.request.data.units if self._has_images else torch.arange(len(record.labels))
+            )
+            answers = Answers(record.labels, record.decisions, units, audit.classes)
+            group = Groups.of(whole, answers, record.rows, record.held_out).worst
         if group is None or not group.mistakes:
             return None
         photos = [
@@ -174,25 +182,27 @@ def _doubt(finding: Finding) -> tuple[bool, bool, float]:
     return finding.verdict != UNCLEAR, finding.pattern is not None, -finding.extra_flips
 
 
+def _ruling(audit: Audit) -> Advice:
+    answer, shortcuts, doubts, _ = audit.ruling
+    if answer == SHORTCUT:
+        each = [f"the {one.cue}" for one in shortcuts if not one.pattern]
+        each += [cues.MEANINGS[one.cue] for one in shortcuts if one.pattern]
+        reason = f"it takes a shortcut, and goes by {joined(list(dict.fromkeys(each)))}"
+        return Advice(Level.STOP, reason, "#findings")
+    if answer == PASS:
+        is_alone = audit.results.older is None
+        reason = "no shortcut was found" if is_alone else "no shortcut is new or larger"
+        return Advice(Level.PASS, reason, "#findings")
+    return Advice(Level.UNKNOWN, doubts[0].reason, "#findings")
+
+
 def _advice(audit: Audit) -> list[Advice]:
-    tests = [one for one in audit.findings if one.has_control and not one.allowed]
-    unclear = [one for one in tests if one.verdict == UNCLEAR]
-    level, reason = Level.PASS, "no shortcut was found"
-    if audit.shortcuts:
-        each = [f"the {one.cue}" for one in audit.shortcuts if not one.pattern]
-        each += [cues.MEANINGS[one.cue] for one in audit.shortcuts if one.pattern]
-        named = joined(list(dict.fromkeys(each)))
-        level, reason = Level.STOP, f"it takes a shortcut, and goes by {named}"
-    elif audit.suspects and not audit.findings:
-        level, reason = Level.STOP, "some of the patterns that it relies on may be shortcuts"
-    elif not tests:
-        level, reason = Level.UNKNOWN, "no cue that could be a shortcut was tested"
-    elif unclear:
-        doubt = f"{len(unclear):,} of {len(tests):,} tests {'are' if unclear[1:] else 'is'} unclear"
-        level, reason = Level.CARE, f"{reason}, but {doubt}"
-    advice = [Advice(level, reason, "#findings")]
-    if display.weak_group(audit):
-        advice.append(Advice(Level.CARE, f"it is weak on {audit.groups.worst}", "#worst"))
+    advice = [
+        Advice(Level.CARE, f"it is weak on {g}", "#worst") for g in audit.results.weak_groups[:1]
+    ]
+    if audit.suspects and not audit.findings:
+        reason = "some of the patterns that it relies on may be shortcuts"
+        advice.append(Advice(Level.STOP, reason, "#patterns"))
     if reason := one_source(audit.data):
         advice.append(Advice(Level.CARE, reason, "#data"))
     if audit.follows:

@@ -13,6 +13,7 @@ from torch import Tensor
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import printable, tidy
 from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.evaluation.runs import digest
 from xbottleneck.patterns.examples import Box, Crops, shown
 from xbottleneck.patterns.search import Spot
 
@@ -28,6 +29,8 @@ class Record(NamedTuple):
         amounts: the pattern's evidence in each of them; and
         ends: where each pattern's rows end.
         trained: Those of ``rows`` that the model is known to have been trained on.
+        held_out: The others, or only those in the data's own test split if it has one. It is empty
+            if that would be all of ``rows``.
     """
 
     rows: Tensor
@@ -37,6 +40,7 @@ class Record(NamedTuple):
     amounts: Tensor
     ends: Tensor
     trained: Tensor
+    held_out: Tensor
 
     @classmethod
     def of(
@@ -46,7 +50,13 @@ class Record(NamedTuple):
             torch.cat, zip((rows[:0], torch.zeros(0)), *each, strict=True)
         )
         ends = torch.tensor([len(own) for own, _ in each], dtype=torch.long).cumsum(0)
-        return cls(rows, labels, decisions, rows_with_pattern, amounts, ends, rows[:0])
+        return cls(rows, labels, decisions, rows_with_pattern, amounts, ends, rows[:0], rows[:0])
+
+    def without(self, trained: Tensor, tested: Tensor) -> Self:
+        """Given the rows that the model was trained on, and those that were set aside for tests."""
+        left = self.rows[torch.isin(self.rows, tested) & ~torch.isin(self.rows, trained)]
+        is_part = len(left) < len(self.rows)
+        return self._replace(trained=trained, held_out=left if is_part else left[:0])
 
     def with_pattern(self, index: int) -> tuple[Tensor, Tensor]:
         span = slice(int(self.ends[index - 1]) if index else 0, int(self.ends[index]))
@@ -238,3 +248,8 @@ class Contrast:
                     f"{listed(self.behind[own])}."
                 )
         return "\n".join(map(printable, [*lines, "Weights are in logits, for an average image."]))
+
+
+def identity_of(patterns: Sequence[Pattern]) -> str:
+    """That of an audit, within which alone a pattern's id means something."""
+    return digest([(p.class_name, p.examples[0].row, round(p.share, 3)) for p in patterns])

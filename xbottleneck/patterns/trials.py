@@ -11,37 +11,41 @@ from PIL import Image
 from torch import Tensor
 
 from xbottleneck.base import parallel
-from xbottleneck.base.errors import UsageError
 from xbottleneck.base.seeding import sample
+from xbottleneck.base.statistics import balanced_rate
 from xbottleneck.base.text import quote_all
 from xbottleneck.cues.concept_tests import concept_findings
 from xbottleneck.cues.cue import PATTERN, WHOLE_REGION, Background, CheckedCue
 from xbottleneck.cues.data_check import DataCheck, checked_data
 from xbottleneck.cues.experiment import (
     LEAST_DONORS,
-    STAGES,
-    THRESHOLD,
+    MOST_IF_ALLOWED,
     Experiment,
     Pairing,
     Pairs,
     Test,
 )
 from xbottleneck.cues.findings import RELIES, Finding
-from xbottleneck.cues.groups import Groups, guessed_column
+from xbottleneck.cues.groups import LEAST_FOR_WORST, Answers, Group, Groups, guessed_column
+from xbottleneck.cues.judging import THRESHOLD
 from xbottleneck.cues.marks import Allowed, AllowLike
 from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import MAYBE, SubjectLike, feathered
 from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_image
+from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.patterns import verdict
 from xbottleneck.patterns.cells import CellReader, pooled
-from xbottleneck.patterns.results import Pattern, Record, by_rank
+from xbottleneck.patterns.repair.judging import one_source
+from xbottleneck.patterns.results import Pattern, Record, by_rank, identity_of
 from xbottleneck.patterns.search import Regions
+from xbottleneck.patterns.verdict import GROUPS, SOURCES, Baseline, Doubt, same_group
 
 # The images on which it is judged whether a pattern lies off the subject.
 _PLACED_ON = 8
 # A pattern on the subject is never accused, so only the largest are tested, and on few images.
-_MOST_ON_SUBJECT = 12
+_MOST_ON_SUBJECT, _PASTED_ON = 12, 16
 _MASKS_SHOWN, _MASK_SIDE = 8, 160
 
 
@@ -55,6 +59,7 @@ class Plan:
     allow: AllowLike
     columns: dict[str, pd.Categorical]
     threshold: float
+    baseline: Baseline | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,10 @@ class Results:
         subject: Where those came from: ``"auto"``, ``"given"``, or None if there were none.
         plan: What the audit was asked, and
         audited: its data. Neither is saved.
+        gaps: What a pass needs, and was neither tested nor waived.
+        weak_groups: Those that are significantly far behind, and were not accepted.
+        older: The baseline's findings, if there was one.
+        fine: What files of marks allowed, as patterns' ids or as pairs of a cue and a class.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -80,8 +89,16 @@ class Results:
     plan: Plan | None = None
     audited: Data | None = None
     concepts: list[Finding] = field(default_factory=list)
+    gaps: list[Doubt] = field(default_factory=list)
+    weak_groups: list[Group] = field(default_factory=list)
+    older: list[Finding] | None = None
+    fine: list[Any] = field(default_factory=list)
 
     def config(self) -> dict[str, Any]:
+        # The older model's patterns are not kept, and they are all compared as one cue.
+        older = self.older and [
+            f.to_dict() | {"sentence": None, "pattern": None} for f in self.older
+        ]
         return {
             "findings": [one.to_dict() | {"sentence": None} for one in self.findings],
             "concepts": [one.to_dict() | {"sentence": None} for one in self.concepts],
@@ -90,7 +107,15 @@ class Results:
             "threshold": self.threshold,
             "untested": self.untested,
             "subject": self.subject,
+            "gaps": self.gaps,
+            "weak_groups": [self.groups.index(one) for one in self.weak_groups],
+            "older": older,
+            "fine": self.fine,
         }
+
+    def as_baseline(self, data: str | None) -> Baseline:
+        weak = [one for one in self.groups if one.behind > self.threshold]
+        return Baseline(self.findings, weak, data)
 
     @classmethod
     def from_config(cls, config: dict[str, Any] | None, patterns: Sequence[Pattern]) -> Self:
@@ -101,19 +126,21 @@ class Results:
         untested, subject = config["untested"], config.get("subject")
         concepts = [Finding.from_dict(one, ()) for one in config.get("concepts", ())]
         more: dict[str, Any] = {"subject": subject, "concepts": concepts}
+        older = config.get("older")
+        more |= {
+            "gaps": [Doubt(*one) for one in config.get("gaps", [verdict.EARLIER_VERSION])],
+            "weak_groups": [groups[at] for at in config.get("weak_groups", ())],
+            "older": older and [Finding.from_dict(one, ()) for one in older],
+            "fine": config.get("fine", []),
+        }
         return cls(findings, groups, data, config["threshold"], untested, **more)
 
 
-def require_findings(findings: list[Finding]) -> list[Finding]:
-    if not findings:
-        raise UsageError("The baseline holds no tests to compare with. Audit that model again.")
-    return findings
-
-
-def saved_findings(config: dict[str, Any]) -> list[Finding]:
-    """Those in a saved audit's config. Their patterns have no crops."""
+def saved_baseline(config: dict[str, Any]) -> Baseline:
+    """From a saved audit's config alone. Its patterns have no crops."""
     patterns = [Pattern(**one | {"examples": []}) for one in config.get("patterns", ())]
-    return require_findings(Results.from_config(config["results"], patterns).findings)
+    results = Results.from_config(config["results"], patterns)
+    return results.as_baseline(config["data"])
 
 
 class Trials:
@@ -129,9 +156,12 @@ class Trials:
     ) -> None:
         self._plan, self._data, self._names, self._seed = plan, data, names, seed
         cues = [*(cue.name for cue in plan.cues), PATTERN]
-        self._allowed, self._rows = Allowed(plan.allow, cues, names), sample(rows, None, seed)
+        self._allowed, self._rows = (
+            Allowed(plan.allow, [*cues, GROUPS, SOURCES], names),
+            sample(rows, None, seed),
+        )
         # Whether the model is worth a faster copy depends on the swaps, and not on the images.
-        swaps = 2 * min(len(rows), STAGES[-1]) * len(cues)
+        swaps = 2 * min(len(rows), MOST_IF_ALLOWED) * len(cues)
         self._reader = (
             reader if reader.is_large else CellReader(reader.classifier, data.inputs, swaps)
         )
@@ -150,7 +180,9 @@ class Trials:
         progress: bool,
     ) -> Results:
         """It also sets where each pattern lies, and which are suspects."""
-        plan, pairing = self._plan, Pairing(self._rows, record.classes, scores)
+        plan, units = self._plan, self._data.units
+        pairing = Pairing(self._rows, record.classes, scores, units)
+        seen = self._allowed.patterns_of(identity_of(patterns))
         tests: list[tuple[Test, Pattern | None]] = [
             (t, None) for t in self._cue_tests(pairing, chosen)
         ]
@@ -163,12 +195,18 @@ class Trials:
             )
         classifier = self._reader.classifier
         experiment = Experiment(
-            self._pixels, scores, classifier, self._names, plan.threshold, self._seed
+            self._pixels, scores, classifier, self._names, plan.threshold, self._seed, units
         )
-        findings = experiment.run([test for test, _ in tests], progress)
+
+        def is_allowed(test: Test, pattern: Pattern | None) -> bool:
+            is_seen = pattern is not None and pattern.id in seen
+            return is_seen or self._allowed.has(test.cue.name, test.class_index)
+
+        run = [t.only(slice(MOST_IF_ALLOWED)) if is_allowed(t, one) else t for t, one in tests]
+        findings = experiment.run(run, progress)
         for finding, (test, pattern) in zip(findings, tests, strict=True):
             is_fair = pattern is not None and not test.can_accuse
-            finding.allowed = is_fair or self._allowed.has(finding.cue, test.class_index)
+            finding.allowed = is_fair or is_allowed(test, pattern)
             finding.pattern = pattern
             if pattern is not None and not is_fair and finding.verdict == RELIES:
                 pattern.suspicion = finding.extra_flips.low
@@ -194,7 +232,50 @@ class Trials:
             plan,
             self._data,
             concepts,
+            self._gaps(record, chosen, findings, groups, data),
+            self._weak(groups),
+            plan.baseline and plan.baseline.findings,
+            [*map(list, self._allowed.marked), *seen],
         )
+
+    def _gaps(
+        self,
+        record: Record,
+        chosen: Sequence[int],
+        findings: list[Finding],
+        groups: Groups,
+        data: DataCheck,
+    ) -> list[Doubt]:
+        """Passing ``subject=None`` waives the tests that need a subject."""
+        plan, pixels, names = self._plan, self._pixels, self._names
+        wanted = [(cue, at) for cue in plan.cues for at in chosen if cue.has_donor]
+        wanted = [(cue, at) for cue, at in wanted if not self._allowed.has(cue.name, at)]
+        is_masked = pixels.has_subject and pixels.unmasked <= plan.threshold * len(self._rows)
+        blind = [cue.name for cue, _ in wanted if cue.needs_subject and not is_masked]
+        gaps = [verdict.no_subject(blind)] if blind and plan.subject is not None else []
+        done = {(one.cue, one.class_name) for one in findings}
+        lacking = [
+            names[at]
+            for cue, at in wanted
+            if (cue.name, names[at]) not in done and (pixels.has_subject or not cue.needs_subject)
+        ]
+        gaps += [verdict.too_few_images(list(dict.fromkeys(lacking)))] if lacking else []
+        is_measured = any(len(one.rows) >= LEAST_FOR_WORST for one in groups)
+        if plan.columns and not (is_measured or self._allowed.has_whole(GROUPS)):
+            gaps.append(verdict.NO_GROUPS)
+        if (reason := one_source(data)) and not self._allowed.has_whole(SOURCES):
+            gaps.append(verdict.separate_sources(reason))
+        return gaps + [verdict.NO_SKILL] * _may_be_guessing(record)
+
+    def _weak(self, groups: Groups) -> list[Group]:
+        baseline = self._plan.baseline
+        known = set(map(same_group, baseline.weak_groups if baseline else ()))
+        return [
+            one
+            for one in groups
+            if one.behind > self._plan.threshold and same_group(one) not in known
+            if not self._allowed.has(GROUPS, self._names.index(one.class_name))
+        ]
 
     def _concept_findings(self, experiment: Experiment, outputs: int) -> list[Finding]:
         concepts = getattr(self._reader.classifier.wrapped, "concepts", None)
@@ -261,7 +342,7 @@ class Trials:
                     off, at, pairs, own.masks[torch.arange(len(pairs.hosts)) % len(own.rows)]
                 )
                 if not pattern.is_off_subject:
-                    test = replace(test, cue=WHOLE_REGION, can_accuse=False).only(slice(STAGES[0]))
+                    test = replace(test, cue=WHOLE_REGION, can_accuse=False).only(slice(_PASTED_ON))
                 tests.append((test, pattern))
         return tests
 
@@ -276,7 +357,8 @@ class Trials:
         columns, answers = self._plan.columns, (record.labels, record.decisions)
         if not columns and self._pixels.has_subject and record.labels.ndim == 1:
             columns = guessed_column(self._pixels, self._reader.embeddings, self._rows, *answers)
-        return Groups.of(columns, record.rows, *answers, self._names)
+        each = Answers(*answers, self._data.units, self._names)
+        return Groups.of(columns, each, record.rows, record.held_out)
 
     def _shown_masks(self) -> list[Image.Image]:
         if not self._pixels.has_subject:
@@ -284,3 +366,12 @@ class Trials:
         rows = self._rows[:_MASKS_SHOWN]
         light = 0.25 + 0.75 * feathered(self._pixels.masks(rows) > MAYBE)
         return [as_image(one, _MASK_SIDE) for one in self._pixels.images(rows) * light]
+
+
+def _may_be_guessing(record: Record) -> bool:
+    """A model that always gives one answer has no flips, and would pass every test."""
+    labels, decisions = record.labels[record.rows], record.decisions[record.rows]
+    known = labels != UNKNOWN_CLASS
+    if (count := len(labels[known].unique())) < 2:
+        return False
+    return balanced_rate((labels == decisions)[known], labels[known]).low <= 1 / count

@@ -72,8 +72,8 @@ _VERDICTS = {
 _IN_PYTHON = {
     "repair": Command("audit.remove(audit.shortcuts, data)", 'audit.remove("marks.json", data)'),
     "gate": Command(
-        "assert not xb.audit(net, data).shortcuts",
-        'assert not xb.audit(net, data, allow="marks.json").shortcuts',
+        'assert xb.audit(net, data).verdict == "pass"',
+        'assert xb.audit(net, data, allow="marks.json").verdict == "pass"',
     ),
     "recheck": Command("print(xb.audit(repaired, data))"),
 }
@@ -132,7 +132,7 @@ def truths(given: Data, classes: list[str], many_labels: bool) -> Callable[[int]
 
 
 def _advice(sections: Sequence[Section], is_measured: bool) -> list[Advice]:
-    """The verdict first."""
+    """The gravest first."""
     advice = [one for section in sections for one in section.advice]
     if not is_measured:
         reason = "without labels of its classes, its accuracy was not measured"
@@ -169,7 +169,8 @@ def report_page(
     }
     ranked = sorted(sections, key=lambda one: -one.priority)
     warnings = notes + [warning for one in sections for warning in one.warnings]
-    verdict, *advice = _advice(ranked, bool(overview.get("figures")))
+    advice = _advice(ranked, bool(overview.get("figures")))
+    verdict = sections[0].ruling or advice[0]
     variables = {
         "title": title,
         "setup": str(setup),
@@ -178,7 +179,7 @@ def report_page(
         "warnings": list(dict.fromkeys(map(without_paths, warnings))),
         "verdict": verdict,
         "ruling": _VERDICTS[verdict.level],
-        "advice": advice,
+        "advice": [one for one in advice if one.reason != verdict.reason],
         "count": len(cases),
         "many_labels": many_labels,
         "has_labels": any(

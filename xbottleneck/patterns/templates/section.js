@@ -5,7 +5,11 @@ const marksKey = `marks-${report.audit.audit}`;
 const MARKS = { shortcut: "This is a shortcut", fine: "This is fine" };
 let marks = recalled(marksKey, {});
 
-const entryOf = (what) => marks[JSON.stringify(what)] ?? {};
+// What the audit was told is fine stays so, until the reader marks it otherwise.
+const accepted = Object.fromEntries(report.fine.map((what) => [JSON.stringify(what), { mark: "fine" }]));
+const allMarks = () => ({ ...accepted, ...marks });
+
+const entryOf = (what) => allMarks()[JSON.stringify(what)] ?? {};
 // A page of version 0.2 left "irrelevant" in the browser.
 const markOf = (what) => entryOf(what).mark ?? (entryOf(what).irrelevant ? "shortcut" : null);
 const titleOf = (id) => (entryOf(id).name?.trim() ? `#${id} ${entryOf(id).name.trim()}` : patterns.get(id).title);
@@ -16,7 +20,7 @@ const cropsOf = (id) => patterns.get(id).crops.map((src) => element("img", { src
 function mark(what, changed) {
   if (byId("unsaved").hidden) marks = recalled(marksKey, {}); // another tab may have added some
   const entry = { name: entryOf(what).name ?? "", mark: markOf(what), ...changed };
-  if (entry.name || entry.mark) marks[JSON.stringify(what)] = entry;
+  if (entry.name || entry.mark || accepted[JSON.stringify(what)]) marks[JSON.stringify(what)] = entry;
   else delete marks[JSON.stringify(what)];
   remember(marksKey, marks);
   showMarks();
@@ -40,7 +44,7 @@ function showMarks() {
     for (const one of holder.children) one.ariaPressed = String(one.value === markOf(JSON.parse(holder.dataset.mark)));
   }
   for (const input of every(".pattern input")) input.value = entryOf(+input.closest(".pattern").dataset.id).name ?? "";
-  const count = Object.keys(marks).length;
+  const count = markedThings().length;
   const [shortcuts, fine] = Object.keys(MARKS).map((kind) => report.shortcuts.filter((one) => markOf(one) === kind).length);
   for (const tally of every(".tally")) fill(tally, `Marked so far: ${shortcuts} as a shortcut, ${fine} as fine.`);
   for (const one of every("[data-if-marked], [data-if-unmarked]")) one.hidden = "ifMarked" in one.dataset === !count;
@@ -48,13 +52,11 @@ function showMarks() {
   showNames();
 }
 
-// Another audit has other patterns, so they are allowed there by class: if all of its suspects are fine.
+const markedThings = () => Object.keys(allMarks()).map((text) => JSON.parse(text)).filter((what) => markOf(what) || entryOf(what).name);
+
 function marksFile() {
-  const marked = Object.keys(marks).map((text) => JSON.parse(text));
+  const marked = markedThings();
   const findings = marked.filter(Array.isArray).map((what) => ({ cue: what[0], class: what[1], mark: markOf(what) }));
-  for (const [name, ids] of grouped(report.suspects, (id) => patterns.get(id).className)) {
-    if (ids.every((id) => markOf(id) === "fine")) findings.push({ cue: "pattern", class: name, mark: "fine" });
-  }
   const own = marked.filter(Number.isInteger).map((id) => ({ id, name: entryOf(id).name ?? "", mark: markOf(id) }));
   return JSON.stringify({ ...report.audit, findings, patterns: own }, null, 1);
 }

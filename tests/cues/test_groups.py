@@ -1,7 +1,6 @@
-"""Accuracy within groups, and the command as a gate for CI."""
+"""Accuracy within groups, the differences between two audits, and the cues' conformance."""
 
 import dataclasses
-import json
 
 import marked
 import numpy as np
@@ -22,11 +21,6 @@ def biased():
     return marked.declared(marked.trained_net(marked.pictures(150, 0)), check=False)
 
 
-def sound():
-    """It saw the mark as often in every class."""
-    return marked.declared(marked.trained_net(marked.pictures(150, 0, lambda _, row: row % 2)))
-
-
 def written(data, folder):
     files = [f"{data.classes[label]}/{row}.png" for row, label in enumerate(data.labels)]
     for row, file in enumerate(files):
@@ -42,7 +36,7 @@ def test_a_column_s_groups_match_a_count_by_hand(tmp_path):
     data, net = xb.load_images(tmp_path, table, concepts=[]), biased()
     audit = xb.audit(net, data, by=["site", "age"], cues=[], **QUICK)
     table["right"] = np.array(marked.CLASSES)[net(marked.batch(data)).argmax(1)] == table.label
-    by_hand = table.drop(1).groupby(["Site", "label"]).right.mean().to_dict()
+    by_hand = table.replace("", "empty or NA").groupby(["Site", "label"]).right.mean().to_dict()
     found = {(g.value, g.class_name): g.accuracy for g in audit.groups if g.by == "Site"}
     assert found == pytest.approx(by_hand)
     worst = audit.groups.worst
@@ -52,6 +46,39 @@ def test_a_column_s_groups_match_a_count_by_hand(tmp_path):
     assert worst.mistakes == [row for row in worst.rows if not table.right[row]]
     assert len({group.value for group in audit.groups if group.by == "age"}) == 4
     assert f"The worst group is {worst}" in str(audit)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        lambda row: f"{60 * (row % 2) + row / 9:.2f}" if row else "#DIV/0!",
+        lambda row: "NA" if row % 2 else "EU",
+    ],
+    ids=["an error among numbers", "a site called NA"],
+)
+def test_no_cell_makes_a_weak_group_vanish(cell, tmp_path):
+    table = written(marked.pictures(150, 4, lambda _, row: row % 2), tmp_path)
+    table.assign(site=list(map(cell, range(150)))).to_csv(tmp_path / "table.csv", index=False)
+    data = xb.load_images(tmp_path, tmp_path / "table.csv", concepts=[])
+    audit = xb.audit(biased(), data, by="site", cues=[], **QUICK)
+    assert sorted(row for group in audit.groups for row in group.rows) == list(range(150))
+    assert audit.groups.worst.accuracy < 0.3 and "It is weak on" in audit.doubts[0]
+
+
+def test_held_out_figures_lead_and_say_so(tmp_path):
+    train, test = marked.pictures(150, 0), marked.pictures(90, 4, lambda _, row: row % 2)
+    for name, own in {"train": train, "test": test}.items():
+        written(own, tmp_path / name)
+    data, net = xb.load_images(tmp_path), biased()
+    audit = xb.audit(net, data, by={"all": [0] * 240}, cues=[], **QUICK)
+    is_right = (net(marked.batch(test)).argmax(1) == test.labels).numpy()
+    assert audit.held_out_accuracy == pytest.approx(is_right.mean()) != audit.accuracy
+    by_hand = {name: is_right[test.labels == at].mean() for at, name in enumerate(test.classes)}
+    assert {one.class_name: one.accuracy for one in audit.groups} == pytest.approx(by_hand)
+    assert "of 30 held-out images" in str(audit.groups.worst)
+    page = xb.report(audit, data, tmp_path / "a.html", split="all", baselines=[], images=1)
+    lead = f"{is_right.mean():.1%} of images get the right class. On the 90 images that are held"
+    assert lead in page.read_text("utf-8")
 
 
 def test_groups_are_guessed_from_the_background():
@@ -99,46 +126,6 @@ def test_differences_are_keyed_by_cue_and_class():
     assert (changes.larger, changes.smaller) == ([(older[1], newer[1])], [(older[4], newer[5])])
     assert changes.is_worse and not Differences.between(older, newer[:1]).is_worse
     assert len(str(changes).splitlines()) == 5
-
-
-def test_the_gate(run, tmp_path):
-    written(marked.pictures(150, 0), tmp_path / "images")
-
-    def audit(model, out, *options):
-        quick = "--no-names", "--no-effects", "--no-debate", "--images", 1, "--cue", "border"
-        return run(
-            "audit",
-            f"{__file__}:{model}",
-            tmp_path / "images",
-            "-o",
-            tmp_path / out,
-            *quick,
-            *options,
-        )
-
-    status, text, _ = audit("biased", "bad", "--fail")
-    assert status == 3 and text.startswith("Shortcut found")
-    assert (tmp_path / "bad" / "findings.png").exists() and (
-        tmp_path / "bad" / "report.html"
-    ).exists()
-    assert audit("biased", "bad", "--fail", "--baseline", tmp_path / "bad", "--seed", 1)[0] == 0
-    assert audit("biased", "allowed", "--fail", "--allow", "border")[0] == 0
-    status, text, _ = audit("sound", "good", "--fail", "--baseline", tmp_path / "bad")
-    assert status == 0 and "No longer found: border for red" in text
-    status, text, _ = audit("biased", "good", "--fail", "--baseline", tmp_path / "good", "--json")
-    assert status == 3 and json.loads(text)["against"]["new"][0]["cue"] == "border"
-    assert "has no config.json" in audit("biased", "good", "--baseline", tmp_path / "images")[2]
-
-
-def flipped(images):
-    return images.flip(3)
-
-
-def test_the_gate_does_not_pass_what_it_could_not_test(run, tmp_path):
-    written(marked.pictures(30, 0), tmp_path / "images")
-    words = "audit", f"{__file__}:biased", tmp_path / "images", "-o", tmp_path / "a", "--no-names"
-    status, text, error = run(*words, "--no-debate", "--cue", f"{__file__}:flipped", "--fail")
-    assert status == 1 and "flipped" in text and "cannot pass" in error
 
 
 @pytest.mark.parametrize("name", xb.available("cues"))
