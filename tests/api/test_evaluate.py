@@ -144,8 +144,8 @@ def test_a_large_confusion_matrix_is_told_by_its_worst_pairs():
 
 
 def test_labels_that_go_wrong_together_do_not_narrow_the_interval():
-    hits = torch.rand(200, 6) < 0.8
+    hits = torch.rand(2000, 6) < 0.8
     one, copies, apart = rate(hits[:, 0]), rate(hits[:, :1].expand(-1, 6)), rate(hits)
     assert (copies.low, copies.high) == pytest.approx((one.low, one.high))
-    assert apart.high - apart.low == pytest.approx(2 * 1.96 * math.sqrt(0.16 / 1200), rel=0.15)
+    assert apart.high - apart.low == pytest.approx(2 * 1.96 * math.sqrt(0.16 / 12000), rel=0.1)
     assert rate(torch.ones(20, 6, dtype=torch.bool)).low == rate(torch.ones(20) > 0).low

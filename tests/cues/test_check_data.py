@@ -65,7 +65,7 @@ def test_a_planted_confound_is_named(tmp_path, options, wanted):
     check = xb.check_data(tmp_path)
     first = check.confounds[0]
     assert names(check) == wanted and first.accuracy == 1 and first.chance == 0.5
-    assert 0.9 < first.interval[0] < first.interval[1] == 1
+    assert 0.85 < first.interval[0] < first.interval[1] == 1
 
 
 def test_a_column_that_follows_the_class_is_named_but_an_id_is_not(tmp_path):
@@ -76,6 +76,19 @@ def test_a_column_that_follows_the_class_is_named_but_an_id_is_not(tmp_path):
     with pytest.warns(xb.XBottleneckWarning, match="a model can learn it in place of the class"):
         data = xb.load_images(tmp_path, table, label="label", concepts=["hospital"])
     assert names(xb.check_data(data)) == {"hospital", "dose"}
+
+
+@pytest.mark.parametrize("count", [160, 1000])
+def test_with_a_rare_class_a_perfect_confound_is_found_and_noise_is_not(count):
+    random, labels = np.random.default_rng(0), (torch.arange(count) % 20 == 0).long()
+    data = xb.load_tensors(torch.randn(count, 1), labels)
+    columns = {f"noise {at}": random.normal(size=count) for at in range(3)}
+    columns |= {"site": labels.numpy(), "dose": 2 * labels.numpy() + random.random(count)}
+    data.columns.update({name: pd.Categorical(own.astype(str)) for name, own in columns.items()})
+    check = xb.check_data(data)
+    assert names(check) == {"site", "dose"} and all(c.accuracy > 0.95 for c in check.confounds)
+    noise = [one for one in check.tested if "noise" in one.name]
+    assert len(noise) == 3 and all(one.interval[0] < 0.5 < one.interval[1] for one in noise)
 
 
 def test_many_images_of_one_patient_are_not_learnt_by_heart(tmp_path):
@@ -113,7 +126,7 @@ def test_copies_leaks_and_conflicts_have_their_paths(copied, tmp_path, run):
     status, text, _ = run("inspect", copied, "--csv", tmp_path / "found.csv")
     table = pd.read_csv(tmp_path / "found.csv")
     assert status == 0 and "flatter the scores: 1." in text and "=small.jpg (test, a)" in text
-    assert table.path.tolist() == list(map(str, leak + conflict))
+    assert table.path.tolist() == [file.relative_to(copied).as_posix() for file in leak + conflict]
     assert table.conflict.tolist() == [False, False, True, True]
     assert json.loads(run("inspect", copied, "--json")[1])["check"]["leaks"] == [
         list(map(str, leak))

@@ -15,12 +15,15 @@ from toys import pixel_net, same_weights, write_shapes
 import xbottleneck as xb
 from xbottleneck.backbone import Backbone, Preprocessing
 from xbottleneck.backbone import fused as quick
+from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.base import devices
 from xbottleneck.data import inputs
 from xbottleneck.features import cache as mapping
 from xbottleneck.features import extraction as features
 from xbottleneck.features.cache import cache_root
+from xbottleneck.patterns.cells import CellReader
+from xbottleneck.patterns.search import survey
 
 
 @pytest.fixture
@@ -209,6 +212,42 @@ def test_bfloat16_needs_the_hardware_and_has_a_cache_of_its_own(
     monkeypatch.setenv("XBOTTLENECK_PRECISION", precision)
     error = float((extract(net, data) - exact).norm() / exact.norm())
     assert 1e-6 < error < 0.05 if rounds else error < 1e-6
+
+
+@pytest.mark.parametrize("count", [0, 10**12])
+def test_reported_decisions_are_the_models_own(count, tmp_path, monkeypatch):
+    """In a large job, and in a small one whose JPEGs could be decoded at a reduced size."""
+    for row in range(24):
+        (folder := tmp_path / "photos" / "ab"[row % 2]).mkdir(parents=True, exist_ok=True)
+        pixels = torch.randint(256, (160, 160, 3), dtype=torch.uint8)
+        Image.fromarray(pixels.numpy()).save(folder / f"{row}.jpg")
+    monkeypatch.setattr(devices, "_LARGE_JOB", count)
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(quick, "_MOST_OF_SPREAD", 1)
+    monkeypatch.setenv("XBOTTLENECK_PRECISION", "auto")
+    data = xb.load_images(tmp_path / "photos")
+    model = xb.wrap_classifier(timm.create_model("test_vit", img_size=32, depth=1), input_size=32)
+    xb.fit(model, data, epochs=1, progress=False)
+    for split in ("train", "test"):
+        rows = data.rows(split)
+        own = model.embed(data.inputs.batch(rows.tolist(), model.backbone.preprocessing))
+        trial = model.trial_type.of(model, data, rows, 0, True, False)
+        assert_close(trial.features, own, rtol=1e-4, atol=1e-5)
+        assert (model.extract(data, rows, True, False) - own).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("chosen", [[0], [0, 1, 2]])
+def test_an_audits_decisions_are_the_models_own(chosen, planted, monkeypatch):
+    monkeypatch.setattr(devices, "_LARGE_JOB", 0)
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(quick, "_MOST_OF_SPREAD", 1)
+    monkeypatch.setenv("XBOTTLENECK_PRECISION", "auto")
+    net = timm.create_model("test_vit", img_size=32, depth=1, num_classes=3)
+    classifier = FrozenClassifier.copying(xb.declare(net, input_size=32, check=False), None)
+    reader, rows = CellReader(classifier, planted.inputs, 1), torch.arange(12)
+    found = survey(reader, rows, planted.labels, planted.task, chosen, 2, 0, False)
+    assert reader.uses_bfloat16
+    assert_close(found.scores[rows], net.eval()(reader.load(rows)), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="lanes need OpenMP")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn import functional
 from toys import same_weights
@@ -279,14 +278,6 @@ def test_where_source_equals_class_a_fall_is_not_called_worse():
     assert answers._replace(
         logits=answers.logits * torch.tensor([1, 0])[:, None, None]
     ).has_lost_all
-
-
-def test_the_auc_is_scikit_learns():
-    scores, labels = torch.randint(8, (2, 200)).float(), torch.rand(200) < 0.3
-    shares = torch.rand(200)
-    ours = verdict.Ranking("", scores, labels, shares).auc(torch.ones(1, 200))[:, 0]
-    theirs = [roc_auc_score(labels, one, sample_weight=shares) for one in scores]
-    assert ours.tolist() == pytest.approx(theirs, abs=1e-5)
 
 
 def test_an_equal_model_is_seldom_called_better():

@@ -135,11 +135,12 @@ def test_a_model_at_chance_is_called_that(net, folder, tmp_path):
     assert "too few" in overview(net, few, tmp_path)
 
 
-def test_the_distance_from_chance_is_pearsons_for_two_classes():
+def test_the_distance_from_chance_is_pearsons_for_two_classes_without_one_lucky_hit():
     truth, given = torch.rand(2, 200).lt(0.2).long()
     given[:40] = truth[:40]
     confusion = Confusion.of(given, truth, ["a", "b"])
-    theirs = stats.chi2_contingency(confusion.matrix, correction=False).statistic
+    unlucky = confusion.matrix - torch.tensor([[1, -1], [-1, 1]])
+    theirs = stats.chi2_contingency(unlucky, correction=False).statistic
     assert confusion.beyond_chance() == pytest.approx(theirs**0.5)
     assert Confusion.of(0 * given, truth, ["a", "b"]).beyond_chance() == 0
 

@@ -21,6 +21,9 @@ _IMAGINED_UNITS = 2
 # The sign-flip test is exact up to this many patterns of signs, and draws as many beyond that.
 _SIGN_PATTERNS = 2**14
 _RESAMPLES = 30
+# In cross-validation two neighbours predict each other, and so are right or wrong together. On
+# noise, that makes the variance of trees' accuracy about so many times the binomial's.
+_CROSS_VALIDATION = 1.5
 
 Values = Tensor | np.ndarray | Sequence[float]
 # The least and the most that a value can be.
@@ -163,7 +166,11 @@ def looks(first: int, count: int) -> list[int]:
 
 
 def balanced_rate(
-    hits: Tensor, classes: Tensor, units: Tensor | None = None, tail: float = TAIL
+    hits: Tensor,
+    classes: Tensor,
+    units: Tensor | None = None,
+    tail: float = TAIL,
+    is_cross_validated: bool = False,
 ) -> Estimate:
     """The mean over the classes of each one's share of true values.
 
@@ -173,10 +180,11 @@ def balanced_rate(
     hits, units = hits.cpu().double(), _of_rows(units, torch.arange(len(hits)))
     members = classes.cpu() == classes.cpu().unique()[:, None]
     shares = np.array([float(hits[own].mean()) for own in members])
-    sizes = np.array([effective_size(hits[own], units[own]) for own in members])
+    inflation = _CROSS_VALIDATION if is_cross_validated else 1
+    sizes = np.array([effective_size(hits[own], units[own]) for own in members]) / inflation
     ends = np.array([share_bounds(*one, tail) for one in zip(shares, sizes, strict=True)])
     down, up = np.linalg.norm(ends - shares[:, None], axis=0) / len(shares)
-    size = min(len(sizes) ** 2 / (1 / sizes).sum(), effective_size(hits, units))
+    size = min(len(sizes) ** 2 / (1 / sizes).sum(), effective_size(hits, units) / inflation)
     low, high = share_bounds(value := float(shares.mean()), size, tail)
     return Estimate(value, min(low, value - down), max(high, value + up), len(hits))
 
@@ -217,7 +225,7 @@ def _by_unit(values: Values, units: Tensor | None) -> tuple[np.ndarray, np.ndarr
     return array, np.unique(_of_rows(units, torch.arange(len(array))), return_inverse=True)[1]
 
 
-def mean(values: Values, units: Tensor | None = None) -> float:
+def mean(values: Values, units: Tensor | None = None, tail: float = TAIL) -> float:
     """The mean, with Student's interval if there are two units or more.
 
     It is for values that are about normal, such as the scores of several seeds. The variance is
@@ -228,7 +236,7 @@ def mean(values: Values, units: Tensor | None = None) -> float:
         return float(array.mean())
     sums = np.bincount(which, array - array.mean()) / len(array)
     freedom = max(1 / np.square(shares).sum() - 1, 1)
-    reach = stats.t.isf(TAIL, freedom) * math.sqrt((sums**2 / (1 - shares)).sum())
+    reach = stats.t.isf(tail, freedom) * math.sqrt((sums**2 / (1 - shares)).sum())
     return Estimate(array.mean(), array.mean() - reach, array.mean() + reach, len(array))
 
 
@@ -239,16 +247,18 @@ def skewed_mean(
 
     A sample may have missed the rare values that move the mean. So each end allows for one more
     unit at that limit (Gaffke, 2005), which for values of 0 and 1 is Clopper and Pearson's method.
-    Where there is no limit, that unit lies twice as far from the mean as any value does.
+    Where there is no limit, that unit lies as far from the mean as the furthest value.
     """
     array, which = _by_unit(values, units)
-    if limits == UNLIMITED and np.isin(array, (0, 1)).all():
-        limits = (0, 1)
+    if limits in ((0, 1), UNLIMITED) and np.isin(array, (0, 1)).all():
+        return rate(torch.from_numpy(array), units=units)
     imagined = np.where(np.isfinite(limits), limits, _beyond(array))
-    return _with_imagined(array, which, imagined, limits)
+    return _with_imagined(array, which, imagined, limits, TAIL)
 
 
-def mean_difference(gaps: Values, units: Tensor | None = None, most: float = math.inf) -> Estimate:
+def mean_difference(
+    gaps: Values, units: Tensor | None = None, most: float = math.inf, tail: float = TAIL
+) -> Estimate:
     """`skewed_mean`, for the differences between two measurements of the same images.
 
     Such differences are often far smaller than the ``most`` that they could be, so the imagined
@@ -259,15 +269,15 @@ def mean_difference(gaps: Values, units: Tensor | None = None, most: float = mat
     if math.isfinite(most) or np.isin(array, (-1, 0, 1)).all():
         largest = np.abs(array).max() or (most if math.isfinite(most) else 1)
         low, high = max(min(low, -largest), -most), min(max(high, largest), most)
-    return _with_imagined(array, which, np.array([low, high]), (-most, most))
+    return _with_imagined(array, which, np.array([low, high]), (-most, most), tail)
 
 
 def _beyond(array: np.ndarray) -> np.ndarray:
-    return array.mean() + np.array([-2, 2]) * np.abs(array - array.mean()).max()
+    return array.mean() + np.array([-1, 1]) * np.abs(array - array.mean()).max()
 
 
 def _with_imagined(
-    array: np.ndarray, which: np.ndarray, imagined: np.ndarray, limits: Limits
+    array: np.ndarray, which: np.ndarray, imagined: np.ndarray, limits: Limits, tail: float
 ) -> Estimate:
     """Each end is a quantile of the mean under Dirichlet weights, from its first three moments."""
     value, units = float(array.mean()), torch.from_numpy(which)
@@ -279,9 +289,9 @@ def _with_imagined(
     gaps = both - (centres := both @ weights)[:, None]
     errors = np.sqrt(gaps**2 @ weights / (size + 2))
     skews = 2 * (gaps**3 @ weights) / ((size + 2) * (size + 3) * np.maximum(errors, 1e-100) ** 3)
-    low, high = centres + errors * stats.pearson3.ppf([TAIL, 1 - TAIL], skews)
+    low, high = centres + errors * stats.pearson3.ppf([tail, 1 - tail], skews)
     # With a handful of units, their spread is itself in doubt, which Student's interval knows.
-    if isinstance(student := mean(array, units), Estimate):
+    if isinstance(student := mean(array, units, tail), Estimate):
         low, high = min(low, student.low), max(high, student.high)
     return Estimate(
         value, min(max(low, limits[0]), value), max(min(high, limits[1]), value), len(array)
@@ -324,7 +334,7 @@ def beyond_chance(tables: Iterable[Sequence[tuple[Any, Any, int]]], inflation: f
     """In standard deviations: correct answers, minus those if they were dealt out at random.
 
     The variance is that of Cohen's kappa under independence, so always naming the commonest class
-    scores zero. With Yates's correction, one lucky hit on a rare class does not count as skill.
+    scores zero. Two correct answers are taken off, which one lucky hit on a rare class gives.
 
     Args:
         tables: Each has the true answer, the given one and their count.
@@ -341,7 +351,7 @@ def beyond_chance(tables: Iterable[Sequence[tuple[Any, Any, int]]], inflation: f
         chance = sum(p * q for p, q in shares)
         excess += sum(count for true, given, count in cells if true == given) - size * chance
         variance += size * (chance + chance**2 - sum(p * q * (p + q) for p, q in shares))
-    excess = math.copysign(max(abs(excess) - inflation, 0), excess)
+    excess = math.copysign(max(abs(excess) - 2 * inflation, 0), excess)
     return excess / math.sqrt(variance * inflation) if variance > 1e-9 else 0.0
 
 
@@ -358,29 +368,57 @@ def placements(scores: Tensor, is_positive: Tensor, weights: Tensor) -> Tensor:
     return torch.where(is_positive, below[ranks] / theirs.sum(), above[ranks] / ours.sum())
 
 
-def auc_gain(
-    rankings: Sequence[tuple[Tensor, Tensor, Tensor]], shares: Sequence[float], units: Tensor
-) -> Estimate:
+class Ranking(NamedTuple):
+    """An AUC: how well a class's score ranks its images above others.
+
+    Attributes:
+        scores: 2×N, of an original and of a changed model.
+        is_positive: N.
+        groups: N: each image's group on its side, or -1 to leave it out. The groups count alike.
+    """
+
+    title: str
+    scores: Tensor
+    is_positive: Tensor
+    groups: Tensor
+
+    @property
+    def is_defined(self) -> bool:
+        return len(self.is_positive[self.groups >= 0].unique()) == 2
+
+    def measured(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The two AUCs; each image's weight; and its part in the error of their difference."""
+        used = self.groups >= 0
+        sides = self.is_positive[used]
+        cells, sizes = (2 * self.groups[used] + sides).unique(
+            return_inverse=True, return_counts=True
+        )[1:]
+        weights = 1 / sizes[cells].double()
+        weights /= sides.long().bincount(weights)[sides.long()]
+        each = torch.stack([placements(one[used], sides, weights) for one in self.scores])
+        gaps = each[1] - each[0]
+        gaps -= (cells.bincount(gaps) / sizes)[cells]
+        gaps *= (sizes / (sizes - 1).clamp(min=1)).sqrt()[cells]
+        every = torch.zeros(2, len(used), dtype=torch.double)
+        every[:, used] = torch.stack([weights, weights * gaps])
+        return each @ (weights * sides), every[0], every[1]
+
+
+def auc_gain(rankings: Sequence[Ranking], shares: Sequence[float], units: Tensor) -> Estimate:
     """How far a weighted mean of AUCs rises, from each image's part in it (DeLong's method).
 
     Args:
-        rankings: For each AUC, the 2×N scores before and after, N sides, and N weights.
         shares: How much each AUC counts. They sum to one.
     """
-    gain, parts, reach = 0.0, *torch.zeros(2, len(units), dtype=torch.double)
-    for (scores, is_positive, weights), share in zip(rankings, shares, strict=True):
-        before, after = (placements(one, is_positive, weights) for one in scores)
-        sides = is_positive.long()
-        weights = weights / sides.bincount(weights.double())[sides]
-        own = float(((after - before) * weights)[is_positive].sum())
-        gain += share * own
-        parts += share * weights * (after - before - own)
-        reach += share * weights
-    count = int((used := reach > 0).sum())
-    found = mean_difference(
-        gain + count * parts[used], units[used], count * float(reach.max()) + abs(gain)
+    aucs, weights, parts = (
+        torch.tensor(shares, dtype=torch.double) @ torch.stack(each)
+        for each in zip(*(one.measured() for one in rankings), strict=True)
     )
-    return Estimate(gain, max(found.low, -1), min(found.high, 1), count)
+    # Rounded, so that the same ranking gains exactly nothing.
+    gain, count = round(float(aucs[1] - aucs[0]), 12), int((used := weights > 0).sum())
+    # The most is what one image would add, if it went from the worst rank to the best.
+    found = mean_difference(count * parts[used], units[used], count * float(weights.max()))
+    return Estimate(gain, max(gain + found.low, -1), min(gain + found.high, 1), count)
 
 
 def least_auc(rankings: Sequence[tuple[Tensor, Tensor]], units: Tensor) -> Estimate:
@@ -400,4 +438,5 @@ def least_auc(rankings: Sequence[tuple[Tensor, Tensor]], units: Tensor) -> Estim
         variances.append(true * (1 - true) * (1 + ((m + n) / 2 - 1) * shape) / (m * n))
     # The values of one concept share their images, so two count as only one comparison.
     auc, deviation = np.mean(aucs), np.sqrt(np.mean(variances, 0) / max(len(aucs) - 1, 1))
-    return Estimate(auc, true[np.argmax(true + stats.norm.isf(2 * TAIL) * deviation >= auc)], 1)
+    low = true[np.argmax(true + stats.norm.isf(2 * TAIL) * deviation >= auc)]
+    return Estimate(float(auc), low, 1)

@@ -13,13 +13,14 @@ import pandas as pd
 import torch
 from PIL import Image
 from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.model_selection import StratifiedKFold
 from torch import Tensor
 
 from xbottleneck.base.errors import check_seed
 from xbottleneck.base.files import Output
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import in_turns, sample
-from xbottleneck.base.statistics import Estimate, balanced_rate
+from xbottleneck.base.statistics import TAIL, Estimate, balanced_rate, corrected
 from xbottleneck.base.text import and_more, key, printable, quote, table_text
 from xbottleneck.cues.cue import CheckedCue, CueLike, checked_cues
 from xbottleneck.cues.groups import as_numbers
@@ -27,6 +28,7 @@ from xbottleneck.cues.subject import inside_border
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.duplicates import SIGNATURE_SIDE, near_duplicates, signature
+from xbottleneck.data.finder import relative_names
 from xbottleneck.data.images import file_properties, open_image
 from xbottleneck.data.inputs import ImageFiles, Inputs, as_image
 from xbottleneck.data.runner import read_batches, run
@@ -37,7 +39,7 @@ from xbottleneck.display.markdown import records_csv
 # Something predicts the class if it surely gets this much of the way from chance to perfect.
 _LEAST_GAIN = 0.1
 _MOST_IMAGES, _MOST_CLASSES, _LEAST_IN_A_CLASS = 1000, 50, 8
-_MOST_LABELS, _MOST_COLUMNS, _TREES = 5, 40, 40
+_MOST_LABELS, _MOST_COLUMNS, _FOLDS, _TREES = 5, 40, 4, 16
 _SIDE, _BATCH, _MOST_SHOWN = 64, 64, 8
 
 
@@ -60,7 +62,7 @@ class Confound(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The accuracy's, with 95% confidence."""
+        """That of the accuracy, with 95% confidence after a correction for all that was tried."""
         return self.accuracy.low, self.accuracy.high
 
     @property
@@ -154,6 +156,8 @@ class DataCheck:
     def to_csv(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a row for each confound, and for each image that has a near-duplicate.
 
+        An image is named by its path from the deepest folder that holds them all.
+
         Args:
             overwrite: Replace whatever is there, and not only an unedited output of this kind.
         """
@@ -166,11 +170,13 @@ class DataCheck:
             }
             for one in self.confounds
         ]
+        names = relative_names(self.paths or ())
         for number, one in enumerate(self.copies, 1):
             about = {"group": number, "across_splits": one.is_leak, "conflict": one.is_conflict}
+            files = [names[row] if names else row for row in one.rows]
             records += [
                 {"finding": "duplicate", "path": str(file), "split": split, "label": label, **about}
-                for file, split, label in zip(self._paths(one), one.splits, one.labels, strict=True)
+                for file, split, label in zip(files, one.splits, one.labels, strict=True)
             ]
         text = records_csv(records) if records else "finding\n"
         return Output(path, "check of data", overwrite).write_text(text, "utf-8-sig")
@@ -248,11 +254,15 @@ def checked_data(data: Data, cues: Sequence[CheckedCue], seed: int, progress: bo
         copies = near_duplicates(list(map(signature, images)))
     elif copies is None:
         copies = np.unique([data.inputs.stamp(row) for row in range(len(data))], False, True)[1]
-    # Copies, and images of one patient, would let a predictor learn its answers by heart.
-    cases = joined_groups(copies.tolist(), *[] if data.groups is None else [data.groups.numpy()])
-    rows = sample(torch.arange(len(data)), None, seed)
-    rows = rows[np.sort(np.unique(cases[rows], return_index=True)[1])]
+    rows = one_of_each_case(copies, data.units, seed)
     return DataCheck(_predictors(data, rows, reader, cues, seed), _copies(data, copies), data.paths)
+
+
+def one_of_each_case(copies: np.ndarray, units: Tensor, seed: int) -> Tensor:
+    """Rows, shuffled. Copies, or images of one patient, would let a predictor learn by heart."""
+    cases = joined_groups(copies.tolist(), units.numpy())
+    rows = sample(torch.arange(len(cases)), None, seed)
+    return rows[np.sort(np.unique(cases[rows], return_index=True)[1])]
 
 
 class _SmallImages:
@@ -306,7 +316,7 @@ def _predictors(
     if data.labels.ndim == 2:
         commonest = (data.labels == 1).sum(0).argsort(descending=True, stable=True)[:_MOST_LABELS]
         targets = {data.classes[at]: data.labels[:, at].long() for at in commonest}
-    best: dict[tuple[str, str], Confound] = {}
+    tried = []
     for label, classes in targets.items():
         own = rows[classes[rows] != UNKNOWN_CLASS]
         indices, sizes = classes[own].unique(return_counts=True)
@@ -316,10 +326,18 @@ def _predictors(
         own = own[torch.isin(classes[own], kept)]
         own = in_turns(own, classes[own])[:_MOST_IMAGES]
         for name, kind, values in _measures(data, own.tolist(), reader, cues, seed):
-            found = Confound(
-                name, kind, _accuracy(values, classes[own], seed), 1 / len(kept), label
-            )
-            best[name, kind] = max(best.get((name, kind), found), found, key=lambda c: c.accuracy)
+            hits = _held_out_hits(values, classes[own], seed)
+            tried.append((name, kind, label, classes[own], hits))
+    tail = corrected(TAIL, sum(hits is not None for *_, hits in tried))
+    best: dict[tuple[str, str], Confound] = {}
+    for name, kind, label, truth, hits in tried:
+        chance = 1 / len(truth.unique())
+        accuracy = Estimate(chance, chance, chance)
+        if hits is not None:
+            accuracy = balanced_rate(hits, truth, tail=tail, is_cross_validated=True)
+        found = Confound(name, kind, accuracy, chance, label)
+        # By the lower end, so that a rare label's luck does not hide another's confound.
+        best[name, kind] = max(best.get((name, kind), found), found, key=lambda c: c.accuracy.low)
     return sorted(best.values(), key=lambda one: -one.accuracy)
 
 
@@ -352,14 +370,19 @@ def _measures(
             yield name, "concept" if key(name) in concepts else "column", known
 
 
-def _accuracy(values: np.ndarray, classes: Tensor, seed: int) -> Estimate:
-    """Of extra trees, each on the images that it was not fitted to."""
+def _held_out_hits(values: np.ndarray, classes: Tensor, seed: int) -> Tensor | None:
+    """Whether extra trees that were fitted to other images predict each one's class.
+
+    It is None if the values are all the same.
+    """
     x = values.reshape(len(classes), -1).astype(np.float64).clip(-1e30, 1e30)
     if (x == x[0]).all():
-        chance = 1 / len(classes.unique())
-        return Estimate(chance, chance, chance)
-    options = {"bootstrap": True, "oob_score": True, "class_weight": "balanced"}
-    trees = ExtraTreesClassifier(_TREES, min_samples_leaf=2, random_state=seed, **options)
+        return None
+    y = np.unique(classes.numpy(), return_inverse=True)[1]
+    trees, hits = ExtraTreesClassifier(_TREES, min_samples_leaf=2, random_state=seed), 0 * y
     with quiet_fitting():
-        votes = trees.fit(x, classes.numpy()).oob_decision_function_
-    return balanced_rate(torch.from_numpy(trees.classes_[votes.argmax(1)]) == classes, classes)
+        for fitted, held in StratifiedKFold(_FOLDS).split(x, y):
+            chances = trees.fit(x[fitted], y[fitted]).predict_proba(x[held])
+            # Each class counts alike, so the answer is the one whose chance has risen most.
+            hits[held] = (chances / np.bincount(y[fitted])).argmax(1) == y[held]
+    return torch.from_numpy(hits).bool()

@@ -18,6 +18,7 @@ from torch.nn import functional
 from xbottleneck.backbone.classifier import FrozenClassifier, WrappedModel
 from xbottleneck.backbone.probing import weights_of
 from xbottleneck.base import parallel, registry
+from xbottleneck.base.changes import together
 from xbottleneck.base.devices import DeviceLike, choose_device
 from xbottleneck.base.errors import (
     NotApplicable,
@@ -124,10 +125,13 @@ def compare(
     setups = {name: one.setup(shape is not None) for name, one in classifiers.items()}
     result = Comparison(found, directions, rows, reference, setups)
     if run_folder is not None:
-        run_folder.write("comparison.csv", result.to_csv())
-        run_folder.write("comparison.json", json.dumps(result.to_dict(), indent=1))
-        if any(row.pictures for row in found):
-            result.plot(run_folder.folder / "comparison.png", overwrite=overwrite)
+        with together():
+            run_folder.write("comparison.csv", result.to_csv())
+            run_folder.write("comparison.json", json.dumps(result.to_dict(), indent=1))
+            if any(row.pictures for row in found):
+                result.plot(run_folder.folder / "comparison.png", overwrite=overwrite)
+            else:
+                run_folder.outputs["comparison.png"].discard()
     return result
 
 
@@ -228,7 +232,8 @@ class _Job:
             notes.append(
                 f"Its values miss their sum by more than 5% on {missed} of {len(rows)} images."
             )
-        return Row(model, label, values, None, notes, pictures)
+        limits = {name: one.limits for name, one in self.measures.items() if hasattr(one, "limits")}
+        return Row(model, label, values, None, notes, pictures, self.data.units[rows], limits)
 
     def _measure(self, make_trial: Callable[[], MapTrial], settings: Record) -> Record:
         values, notes = {}, []

@@ -66,9 +66,11 @@ class Row:
         (known,) = np.nonzero(~np.isnan(values))
         return values[known], None if self.units is None else self.units[known]
 
-    def _gaps(self, other: "Row", metric: str) -> tuple[np.ndarray, Tensor | None]:
+    def _gaps(self, other: "Row", metric: str) -> tuple[np.ndarray, Tensor | None, float]:
+        """Its values minus the other's, their units, and the most that one could be."""
         a, b = self.values.get(metric), other.values.get(metric)
-        return self._known(np.empty(0) if a is None or b is None else a - b)
+        least, most = self.limits.get(metric, UNLIMITED)
+        return *self._known(np.empty(0) if a is None or b is None else a - b), most - least
 
     def overlays(self) -> list[Any]:
         """Each of its pictures, with the map laid over the image."""
@@ -110,16 +112,22 @@ class Comparison:
         self, first: str, second: str, metric: str, model: str | None = None
     ) -> Estimate | None:
         """The first explainer minus the second, image by image, on one model."""
-        row = self.row(first, model)
-        gaps, units = row._gaps(self.row(second, model), metric)
-        least, most = row.limits.get(metric, UNLIMITED)
-        return mean_difference(gaps, units, most - least) if len(gaps) else None
+        gaps, units, most = self.row(first, model)._gaps(self.row(second, model), metric)
+        return mean_difference(gaps, units, most) if len(gaps) else None
+
+    def _test(self, model: str, explainer: str, metric: str, tests: int) -> dict[str, Any]:
+        """Against the reference. The sign-flip test alone takes skewed differences for a shift."""
+        rows = self.row(explainer, model), self.row(self.reference, model)
+        (gaps, units, most), tail = Row._gaps(*rows, metric), corrected(TAIL, tests)
+        p_value, gap = sign_flip_test(gaps, units), mean_difference(gaps, units, most, tail)
+        is_significant = p_value <= 2 * tail and not gap.low <= 0 <= gap.high
+        return {"p_value": p_value, "significant": is_significant}
 
     def records(self) -> list[dict[str, Any]]:
         """A line for each row and metric, with its difference from the reference's.
 
-        A difference is ``significant`` if its interval excludes zero, and its ``p_value`` is under
-        5% after a correction for the number of explainers on that model and metric.
+        A difference is ``significant`` if its ``p_value`` is under 5% and its interval excludes
+        zero, both after a correction for the number of explainers on that model and metric.
         """
         lines: list[dict[str, Any]] = []
         for row in self.rows:
@@ -137,16 +145,12 @@ class Comparison:
                 names = row.explainer, self.reference, metric, row.model
                 if is_paired and (gap := self.difference(*names)) is not None:
                     ends = {"difference_low": gap.low, "difference_high": gap.high}
-                    p_value = sign_flip_test(
-                        *row._gaps(self.row(self.reference, row.model), metric)
-                    )
-                    lines[-1] |= {"difference": gap.mean, **ends, "p_value": p_value}
+                    lines[-1] |= {"difference": gap.mean, **ends}
         paired = [line for line in lines if "difference" in line]
         counts = Counter((line["model"], line["metric"]) for line in paired)
         for line in paired:
-            level = corrected(2 * TAIL, counts[line["model"], line["metric"]])
-            has_zero = line["difference_low"] <= 0 <= line["difference_high"]
-            line["significant"] = line["p_value"] <= level and not has_zero
+            model, metric = line["model"], line["metric"]
+            line |= self._test(model, line["explainer"], metric, counts[model, metric])
         # One patient's images can leave an interval without ends, and JSON has no infinity.
         return [{n: None if v in UNLIMITED else v for n, v in line.items()} for line in lines]
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import in_turns
-from xbottleneck.base.statistics import balanced_rate
+from xbottleneck.base.statistics import Ranking, balanced_rate
 from xbottleneck.cues.data_check import DataCheck
 from xbottleneck.cues.groups import LEAST_FOR_WORST, guesser
 from xbottleneck.data.task import UNKNOWN_CLASS, has_class, task_of
-from xbottleneck.patterns.repair.verdict import Change, Evidence, Ranking, RealGroup
+from xbottleneck.patterns.repair.verdict import Change, Evidence, RealGroup
 
 # The training images from which it is learnt what each class's cues look like.
 _GUESSED_FROM = 300
@@ -49,12 +49,12 @@ class Answers(NamedTuple):
         own = has_class(self.labels, class_index)
         return own, ~own if self.labels.ndim == 1 else self.labels[:, class_index] == 0
 
-    def ranking(self, title: str, class_index: int, shares: Tensor) -> Ranking:
+    def ranking(self, title: str, class_index: int, groups: Tensor) -> Ranking:
         scores, (own, others) = self.logits[..., class_index], self.sides(class_index)
         if self.labels.ndim == 1:
             rest = self.logits.index_fill(2, torch.tensor(class_index), -torch.inf)
             scores = scores - rest.logsumexp(2)
-        return Ranking(title, scores, own, shares * (own | others))
+        return Ranking(title, scores, own, groups.where(own | others, -1))
 
     @property
     def has_lost_all(self) -> bool:
@@ -140,17 +140,17 @@ def evidence_of(answers: Answers, columns: Sequence[Column]) -> Evidence:
         sizes = torch.tensor([[(m & s).sum() for s in answers.sides(at)] for m in values.values()])
         if (sizes >= LEAST_FOR_WORST).sum(0).max() < 2:
             continue  # it has no counter-examples, and the shortcut is right on all the rest
-        shares, own = torch.zeros(len(answers.labels)), answers.names[at]
+        counted, own = torch.full((len(answers.labels),), -1), answers.names[at]
         rest = answers.names[1 - at] if is_pair else f"other than {own}"
-        for value, members in values.items():
+        for number, (value, members) in enumerate(values.items()):
             sides = [members & side for side in answers.sides(at)]
             for who, side in zip((own, rest), sides, strict=True):
                 title = f"{who} where {value}"
                 groups[title] = RealGroup(title, side, answers.is_right(at))
-                shares += side / side.sum() if side.sum() >= LEAST_FOR_WORST else 0
+                counted[side] = number if side.sum() >= LEAST_FOR_WORST else -1
             if min(side.sum() for side in sides) >= LEAST_FOR_WORST // 2:
-                within.append(answers.ranking(f"AUC where {value}", at, members.float()))
-        across.append(answers.ranking(f"AUC across {name}", at, shares))
+                within.append(answers.ranking(f"AUC where {value}", at, members.long() - 1))
+        across.append(answers.ranking(f"AUC across {name}", at, counted))
     return Evidence(list(groups.values()), across, within, answers.units)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xbottleneck.base.statistics import Estimate, auc_gain, placements, worst_gain
+from xbottleneck.base.statistics import Estimate, Ranking, auc_gain, worst_gain
 from xbottleneck.base.text import joined
 from xbottleneck.cues.findings import UNCLEAR, Finding
 from xbottleneck.cues.groups import LEAST_FOR_WORST
@@ -67,32 +67,6 @@ class RealGroup(NamedTuple):
     is_right: Tensor
 
 
-class Ranking(NamedTuple):
-    """An AUC: how well a class's score ranks its images above others.
-
-    Attributes:
-        scores: 2×N, of the original and of the repaired model.
-        is_positive: N.
-        shares: N: how much each image counts.
-    """
-
-    title: str
-    scores: Tensor
-    is_positive: Tensor
-    shares: Tensor
-
-    @property
-    def is_defined(self) -> bool:
-        return all(self.shares[side].any() for side in (self.is_positive, ~self.is_positive))
-
-    @property
-    def aucs(self) -> list[float]:
-        """The original's and the repaired model's."""
-        own = self.shares * self.is_positive
-        each = (placements(one, self.is_positive, self.shares) for one in self.scores)
-        return [float((one * own).sum() / own.sum()) for one in each]
-
-
 class Evidence:
     """What real images say. Its intervals are paired by image.
 
@@ -129,13 +103,13 @@ class Evidence:
         for one in (defined := [one for one in rankings if one.is_defined]):
             by_title.setdefault(one.title, []).append(one)
         for title, own in list(by_title.items())[:_MOST_SHOWN]:
-            before, after = torch.tensor([one.aucs for one in own]).mean(0).tolist()
-            size = int(torch.stack([one.shares for one in own]).any(0).sum())
+            before, after = torch.stack([one.measured()[0] for one in own]).mean(0).tolist()
+            size = int(torch.stack([one.groups >= 0 for one in own]).any(0).sum())
             self.changes.append(Change(title, before, after, size))
         if not defined:
             return Estimate(0, -1, 1)
         shares = [1 / len(by_title) / len(by_title[one.title]) for one in defined]
-        return auc_gain([(r.scores, r.is_positive, r.shares) for r in defined], shares, units)
+        return auc_gain(defined, shares, units)
 
     @property
     def has_room(self) -> bool:
