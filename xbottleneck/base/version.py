@@ -1,3 +1,3 @@
 """The library's version, in the one place that packaging reads it from."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
