@@ -42,6 +42,7 @@ _FLAGS = {
     "bit_depth=": "--bit-depth",
     "preprocessing=": "--transform FILE.py:NAME",
     "overwrite=True": "--overwrite",
+    "protect_missing=False": "--no-protect-missing",
     "refit=False": "--no-refit",
     "mimic=": "--mimic",
     "subject=": "--subject",

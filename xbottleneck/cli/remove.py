@@ -35,6 +35,9 @@ def remove(
         list[str] | None, typer.Option(help="A cue of your own again, as the audit was given it.")
     ] = None,
     subject: Annotated[str | None, typer.Option(help="Likewise, your masks.")] = None,
+    protect_missing: Annotated[
+        bool, typer.Option(help="Keep the accuracy of classes that have few images or none.")
+    ] = True,
     force: Annotated[bool, typer.Option("--force", help="Save it even if it is worse.")] = False,
     backbone: classifiers.Backbone = None,
     transform: classifiers.Transform = None,
@@ -84,6 +87,7 @@ def remove(
         finetune,
         by=by,
         cues=[classifiers.cue(text) for text in cue or ()],
+        protect_missing=protect_missing,
         seed=seed,
         device=device,
         **how,

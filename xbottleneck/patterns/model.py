@@ -297,6 +297,7 @@ class Audit(Saveable):
         by: ByLike = None,
         cues: CueLike | Iterable[CueLike] | None = None,
         subject: SubjectLike = AS_AUDITED,
+        protect_missing: bool = True,
         seed: int = 0,
         device: DeviceLike = "auto",
         progress: bool = True,
@@ -313,6 +314,8 @@ class Audit(Saveable):
             by: As for `audit`. Each group then counts alike, and the verdict rests on the groups.
             cues: Your own, which an audit from `load` needs again; and likewise
             subject: your masks or boxes.
+            protect_missing: Make only changes that cannot harm a class with too few images to
+                measure, and refuse if there are none.
             seed: For the images that are held out, and for the donors.
             device: Where the model runs meanwhile.
             progress: Show progress bars on standard error.
@@ -325,6 +328,7 @@ class Audit(Saveable):
             raise UsageError("Fine-tuning would undo this model's concepts. Leave finetune out.")
         plan = Settings.of(settings | {"seed": seed, "device": device, "progress": progress})
         request = request_of(self, what, data, cues, subject, by, progress)
+        request = request._replace(protect_missing=protect_missing)
         with torch.inference_mode(False):
             classifier = FrozenClassifier.copying(self)
             home = device_of(classifier)

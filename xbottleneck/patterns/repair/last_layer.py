@@ -27,6 +27,8 @@ _PENALTIES = (1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
 # The other classes have nothing to unlearn, and swapped images would only blur what they know.
 _OTHERS_MOVE = 0.25
 _MOST_STEPS, _FOLDS = 100, 5
+# A weight that may only fall does so by the square of its step, which at zero has no gradient.
+_FIRST_ROOT = 0.1
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,31 @@ class LastLayer:
         with torch.no_grad():
             return self._run(features.to(own[0].device), own).cpu()
 
+    def can_protect(self, features: Tensor, protected: Sequence[int]) -> bool:
+        """Whether `refit` can guarantee that some classes lose no image, without seeing any.
+
+        Their own weights stay as they are, which is enough for labels that are decided one by one.
+        Where the classes compete, the others' weights only fall. If the layer is linear and no
+        feature is negative, as after a ReLU, no other class can then overtake them on any image.
+        """
+        start = [one.detach().float() for one in self.weights]
+        before = self.scores(features)
+        is_free = torch.ones(before.shape[1])
+        is_free[list(protected)] = 0
+
+        def fall(size: float) -> Tensor:
+            lower = [one - size * start[0].std() * _by_class(is_free, one) for one in start]
+            return before - self.scores(features, lower)
+
+        once, twice = fall(1), fall(2)
+        if any(_by_class(is_free, one).numel() == 1 for one in start):
+            return False
+        if self._classifier.many_labels:
+            return not once[:, list(protected)].any()
+        once, twice = (one - one[:, protected[0], None] for one in (once, twice))
+        is_linear = same_output(twice, 2 * once, 1e-3)
+        return is_linear and bool(features.min() >= 0 and once.min() >= -1e-3 * once.max())
+
     def refit(
         self,
         features: Tensor,
@@ -211,6 +238,7 @@ class LastLayer:
         shares: Tensor,
         cases: Tensor,
         classes: Sequence[int],
+        protected: Sequence[int] = (),
     ) -> None:
         """Change the model's weights, as little as the lessons call for.
 
@@ -219,18 +247,23 @@ class LastLayer:
             shares: N: how much each counts.
             cases: N: those with one number come from one image, and are held out together.
             classes: Those that are repaired.
+            protected: Classes that must lose no image, for which `can_protect` holds.
         """
         start = [one.detach().float().clone() for one in self.weights]
         x, targets, shares = (one.to(start[0].device) for one in (features, targets, shares))
         is_held = (cases.unique(return_inverse=True)[1] % _FOLDS == 0).to(x.device)
-        steps = [torch.zeros_like(one, requires_grad=True) for one in start]
+        only_falls = bool(protected) and not self._classifier.many_labels
+        steps = [torch.full_like(one, _FIRST_ROOT * only_falls).requires_grad_() for one in start]
         classifier, freedom = self._classifier, torch.full(targets.shape[1:], _OTHERS_MOVE)
-        freedom[list(classes)] = 1
+        freedom[list(classes)], freedom[list(protected)] = 1, 0
         sizes = [_by_class(freedom, one) for one in start]
         sizes[0] = sizes[0] * self._unit(x, start)
 
+        def change(step: Tensor) -> Tensor:
+            return -step.square() if only_falls else step
+
         def moved() -> list[Tensor]:
-            return list(map(torch.addcmul, start, sizes, steps))
+            return list(map(torch.addcmul, start, sizes, map(change, steps)))
 
         def loss(x: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
             return losses(classifier, self._run(x, moved()), targets) @ (shares / shares.mean())
@@ -238,7 +271,7 @@ class LastLayer:
         def fit(penalty: float, *given: Tensor) -> None:
             def closure() -> Tensor:
                 optimizer.zero_grad()
-                total = (loss(*given) + penalty * steps[0].square().sum()) / len(given[0])
+                total = (loss(*given) + penalty * change(steps[0]).square().sum()) / len(given[0])
                 total.backward()
                 return total
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ from xbottleneck.backbone.probing import copy_of
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.progress import progress_bar
-from xbottleneck.base.seeding import seeded
+from xbottleneck.base.seeding import in_turns, seeded
+from xbottleneck.base.statistics import TAIL, corrected, sign_flip_test
 from xbottleneck.base.text import joined, key, quote_all
 from xbottleneck.cues.cue import WHOLE_REGION
 from xbottleneck.cues.data_check import checked_data
@@ -31,6 +33,7 @@ from xbottleneck.patterns.repair.finetuning import SwappedBatches, finetune
 from xbottleneck.patterns.repair.last_layer import LastLayer
 from xbottleneck.patterns.repair.model import Repaired
 from xbottleneck.patterns.repair.request import Request
+from xbottleneck.patterns.repair.sparing import Sparing
 from xbottleneck.patterns.repair.swaps import Regions, Swaps, Target
 from xbottleneck.patterns.repair.verdict import NO_BETTER, Change, Retest, Verdict, judge
 from xbottleneck.training.settings import Settings
@@ -45,6 +48,8 @@ _MOST_LEARNT, _A_CLASS = 2000, 10
 # Images as they are keep what a swap damages, but teach the cue again. So together they count as
 # only a few swaps, unless known groups balance them.
 _MOST_REAL, _REAL_WORTH = 512, 150
+# The real images on which the classes that are left alone are compared, before and after.
+_MOST_SPARED = 600
 # From a batch of the model's inputs to B×2×outputs scores: the original's and the repaired one's.
 ScoreBoth = Callable[[Tensor], Tensor]
 
@@ -103,6 +108,10 @@ class Removal:
     def _repaired_classes(self) -> list[int]:
         return sorted({at for one in self._targets for at in self._classes_of(one.class_index)})
 
+    @property
+    def _spared(self) -> set[int]:
+        return {at for one in self._request.spared for at in self._classes_of(one)}
+
     def _classes_of(self, class_index: int | None) -> list[int]:
         if class_index is not None:
             return [class_index]
@@ -139,7 +148,19 @@ class Removal:
 
     def swaps(self) -> Swaps:
         pools = lessons.pools_of(self._parts.learnt, self._classes, self._repaired_classes)
-        return Swaps(self._targets, self._pixels, self._regions, pools)
+        if not self._spared:
+            return Swaps(self._targets, self._pixels, self._regions, pools)
+        repaired: dict[str, set[int]] = defaultdict(set)
+        for one in self._targets:
+            repaired[one.cue_name].update(self._classes_of(one.class_index))
+        count = len(self._audit.classes)
+        sparing = Sparing(as_marks(self._classes, count), self._spared, repaired, pools)
+
+        def classify(x: Tensor) -> Tensor:
+            scores = torch.cat(list(map(self._reader.scores, x.split(self._reader.batch_size))))
+            return as_marks(self._task.decide(scores), count)
+
+        return Swaps(self._targets, self._pixels, self._regions, sparing.pools, sparing, classify)
 
     def _test(self, target: Target, pairing: Pairing, most: int | None = None) -> Test | None:
         """None if the images are too few."""
@@ -218,10 +239,11 @@ class Removal:
             reason = f"The model is not shown to use {titles}, so it is left as it was."
             verdict = Verdict(NO_BETTER, reason)
             return Repaired(self._reader.classifier, audit.classes, verdict, [], self._notes)
+        protected = self._protected(layer)
         swaps, shares = self.swaps(), lessons.balancing(learnt, self._classes, self._cells)
         with seeded(self._seed, self._reader.backbone.device):
             if layer is not None:
-                score = self._refit(layer, swaps, shares, lacking)
+                score = self._refit(layer, swaps, shares, lacking, protected)
             else:
                 score = self._finetune(repaired, swaps, shares, settings or Settings())
         parallel.sync_weights(repaired)
@@ -229,10 +251,42 @@ class Removal:
         origins = repaired.backbone.origins
         repaired.backbone.origins = origins.updated(check=f"Before the repair: {origins.check}")
         verdict, changes, retests = self._judge(score, swaps)
+        if harm := self._harm_to_spared(score):
+            verdict = Verdict(NO_BETTER, harm, True)
         return Repaired(repaired, audit.classes, verdict, changes, self._notes, retests)
 
+    def _harm_to_spared(self, score: ScoreBoth) -> str:
+        """Why the repair is worse, if a class that was to be left alone is less accurate."""
+        names, rows = self._audit.classes, torch.cat(self._parts[::-1])
+        spared = sorted(self._spared - set(self._repaired_classes))
+        marks = as_marks(self._classes, len(names))
+        rows = torch.tensor(list(dict.fromkeys(rows[marks[rows][:, spared].any(1)].tolist())))
+        if not len(rows):
+            return ""
+        rows = in_turns(rows, marks[rows][:, spared].byte().argmax(1))[:_MOST_SPARED]
+        with self._reader.unrounded():
+            both = self._read(rows, score).unbind(1)
+        hits = torch.stack([as_marks(self._task.decide(one), len(names)) for one in both]).float()
+        for at in spared:
+            own = marks[rows, at]
+            before, after = hits[:, own, at]
+            if after.sum() < before.sum():
+                chance = sign_flip_test(after - before, self._data.units[rows[own]])
+                if chance < corrected(2 * TAIL, len(spared)):
+                    return (
+                        f"It is worse: a cue is allowed for {names[at]}, but the accuracy on its "
+                        f"{len(before):,} images fell from {before.mean():.0%} to "
+                        f"{after.mean():.0%}. Remove fewer cues, or allow none for that class."
+                    )
+        return ""
+
     def _refit(
-        self, layer: LastLayer, swaps: Swaps, shares: Tensor, lacking: list[str]
+        self,
+        layer: LastLayer,
+        swaps: Swaps,
+        shares: Tensor,
+        lacking: list[str],
+        protected: list[int],
     ) -> ScoreBoth:
         rows, classifier = self._parts.learnt, self._reader.classifier
         marks = as_marks(self._classes[rows], len(self._audit.classes))
@@ -241,10 +295,6 @@ class Removal:
         if lacking:
             # Labels alone would teach it never to name the other classes.
             targets = classifier.probabilities(self._score(rows))
-            self._notes.append(
-                f"No image is of the class {quote_all(lacking, 3)}, so the repair kept the model's "
-                "own answers, and its effect on such images was not measured."
-            )
 
         def swapped(at: Tensor) -> Tensor:
             images = swaps.between(rows[hosts[at]], donors[at])
@@ -260,13 +310,46 @@ class Removal:
         features = torch.cat([features, self._read(rows[real], layer.features)])
         hosts, counts = torch.cat([hosts, real]), torch.cat([counts, real_counts])
         before = [one.clone() for one in layer.weights]
-        layer.refit(features, targets[hosts], counts, rows[hosts], self._repaired_classes)
+        classes = self._repaired_classes, protected
+        layer.refit(features, targets[hosts], counts, rows[hosts], *classes)
 
         def score(x: Tensor) -> Tensor:
             features = layer.features(x)
             return torch.stack([layer.scores(features, before), layer.scores(features)], 1)
 
         return score
+
+    def _protected(self, layer: LastLayer | None) -> list[int]:
+        """The classes with too few images to measure, unless the user has given them up.
+
+        Args:
+            layer: None for fine-tuning, which can protect none.
+        """
+        names, learnt = self._audit.classes, self._parts.learnt
+        marks = as_marks(self._classes, len(names))
+        is_scarce = marks[self._data.inputs.available()].sum(0) < LEAST_DONORS
+        is_scarce[self._repaired_classes] = False
+        if not (protected := (is_scarce | ~marks[learnt].any(0)).nonzero()[:, 0].tolist()):
+            return []
+        missing = (
+            f"The model's class {quote_all((names[at] for at in protected), 3)} has no training "
+            f"image, or fewer than {LEAST_DONORS} images in all"
+        )
+        if not self._request.protect_missing:
+            self._notes.append(f"{missing}. The repair may have harmed any such class.")
+            return []
+        some = learnt[:_NAMES_CHECKED_ON]
+        if layer is None or not layer.can_protect(self._read(some, layer.features), protected):
+            raise DataError(
+                f"{missing}, and this repair could make the model wrong on all such images. Give "
+                "images of every class, under the model's names. If you never need those classes, "
+                "pass protect_missing=False."
+            )
+        self._notes.append(
+            f"{missing}. The repair was limited to changes that cannot lower the accuracy of such "
+            "a class. With more images of every class, it may do more."
+        )
+        return protected
 
     def _finetune(
         self, repaired: FrozenClassifier, swaps: Swaps, shares: Tensor, settings: Settings

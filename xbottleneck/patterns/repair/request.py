@@ -14,7 +14,7 @@ from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.registry import available
 from xbottleneck.base.text import key, quote
 from xbottleneck.cues.cue import DEFAULT_CUES, CheckedCue, CueLike, checked_cues
-from xbottleneck.cues.findings import Finding
+from xbottleneck.cues.findings import NO_SIGN, Finding
 from xbottleneck.cues.groups import ByLike, named_columns
 from xbottleneck.cues.marks import FINE, SHORTCUT, Marks
 from xbottleneck.cues.subject import SubjectLike
@@ -41,6 +41,8 @@ class Request(NamedTuple):
         is_audited: Whether the data is that of the audit.
         cues: All that are tested again, but for
         fair: the `Finding.key` of each that is allowed, or is marked as fine.
+        spared: The classes that the user lets rely on a cue. None stands for the small classes.
+        protect_missing: Whether classes with too few images to measure must keep their accuracy.
     """
 
     targets: list[Target]
@@ -50,6 +52,8 @@ class Request(NamedTuple):
     subject: SubjectLike
     columns: dict[str, pd.Categorical]
     fair: set[tuple[str, str]]
+    spared: set[int | None]
+    protect_missing: bool = True
 
 
 def chosen_by(audit: Audit, what: WhatLike) -> tuple[list[Finding | Pattern], list[Finding]]:
@@ -131,7 +135,20 @@ def request_of(
         columns = named_columns(by, given)
     targets = _targets(audit, chosen, known)
     fair = {one.key for one in audit.findings if one.allowed or one in fine}
-    return Request(targets, given, is_audited, list(known.values()), subject, columns, fair)
+    spared = _spared(audit, fine, targets)
+    return Request(targets, given, is_audited, list(known.values()), subject, columns, fair, spared)
+
+
+def _spared(audit: Audit, fine: list[Finding], targets: list[Target]) -> set[int | None]:
+    """A waived test that showed no sign spares its class only if that cue is to be swapped."""
+    swapped = {key(one.cue_name) for one in targets}
+    return {
+        None if one.class_name is None else audit.classes.index(one.class_name)
+        for one in audit.findings
+        # A pattern on the subject is allowed by the audit itself, and the swaps keep the subject.
+        if one in fine or (one.allowed and (one.pattern is None or one.pattern.suspect))
+        if one.has_control and (one.verdict != NO_SIGN or key(one.cue) in swapped)
+    }
 
 
 def _audited_data(audit: Audit) -> Data:

@@ -1,6 +1,6 @@
 """What a repair removes, as one change of an image: it gets all those cues from a donor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +8,13 @@ from torch import Tensor
 
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.text import joined, shape_text
-from xbottleneck.cues.cue import CheckedCue
+from xbottleneck.cues.cue import PATTERN, CheckedCue
 from xbottleneck.cues.pixels import Pixels
 from xbottleneck.cues.subject import SURE, feathered, resized
 from xbottleneck.data.inputs import enlarged
 from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.repair.sparing import Sparing
 from xbottleneck.patterns.results import Pattern
 
 
@@ -30,6 +31,10 @@ class Target:
     cue: CheckedCue | None
     patterns: tuple[Pattern, ...] = ()
     is_shown: bool = False
+
+    @property
+    def cue_name(self) -> str:
+        return PATTERN if self.cue is None else self.cue.name
 
     @property
     def title(self) -> str:
@@ -84,6 +89,8 @@ class Swaps:
     Args:
         regions: Only if a target has patterns.
         pools: The rows that donors come from. Each pool is as likely as any other.
+        sparing: Only if some classes are to be left alone.
+        classify: With ``sparing``: from a batch of the model's inputs to its B×classes marks.
     """
 
     def __init__(
@@ -92,7 +99,10 @@ class Swaps:
         pixels: Pixels,
         regions: Regions | None,
         pools: Sequence[Tensor],
+        sparing: Sparing | None = None,
+        classify: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
+        self._sparing, self._classify = sparing, classify
         cues = {one.cue.name: one.cue for one in targets if one.cue is not None}
         # The background goes last, so that the tone is still judged on an image's own.
         self._cues = sorted(cues.values(), key=lambda cue: cue.needs_subject)
@@ -116,7 +126,8 @@ class Swaps:
         images = self._pixels.images(hosts)
         masks = self._pixels.masks(hosts) if self._takes_masks else images
         own = self._regions.in_rows(hosts, self._patterns) if self._regions else None
-        return self._swapped(images, masks, own, donors)
+        marks = self._sparing.marks[hosts] if self._sparing else None
+        return self._swapped(images, masks, own, donors, marks)
 
     def alone(self, rows: Tensor) -> Tensor:
         """The cues of some rows on a flat grey image, which has no subject."""
@@ -147,20 +158,35 @@ class Swaps:
             masks = self._pixels.masks_in(images)
         own = self._regions.in_images(images, self._patterns) if self._regions else None
         donors = self.random_donors(len(x))
-        swapped = self._swapped(images, images if masks is None else masks, own, donors)
+        marks = self._classify(x.detach().cpu()) if self._classify else None
+        swapped = self._swapped(images, images if masks is None else masks, own, donors, marks)
         return self._pixels.as_inputs(swapped).to(x)
 
-    def _swapped(self, images: Tensor, masks: Tensor, own: Tensor | None, donors: Tensor) -> Tensor:
+    def _swapped(
+        self,
+        images: Tensor,
+        masks: Tensor,
+        own: Tensor | None,
+        donors: Tensor,
+        marks: Tensor | None = None,
+    ) -> Tensor:
+        """``own`` are the images' regions of the patterns, and ``marks`` their classes."""
+
+        def unless_spared(cue: str, swapped: Tensor, before: Tensor) -> Tensor:
+            if self._sparing is None or marks is None:
+                return swapped
+            is_swapped = self._sparing.is_swapped(cue, marks, self._sparing.marks[donors])
+            return swapped.where(is_swapped[:, None, None, None], before)
+
         given = self._pixels.images(donors)
         donor_masks = self._pixels.masks(donors) if self._takes_masks else given
         # A rim of the old background would come along with a loose mask, and be learnt again.
         is_sure = masks > SURE
         masks = masks.where(is_sure | ~is_sure.any((1, 2, 3), keepdim=True), 0)
         for cue in self._cues:
-            images = cue.swap(images, given, masks, donor_masks)
+            images = unless_spared(cue.name, cue.swap(images, given, masks, donor_masks), images)
         if self._regions is None:
             return images
         regions = self._regions.in_rows(donors, self._patterns)
-        return images.lerp(
-            given, feathered(enlarged(regions if own is None else regions | own, images))
-        )
+        pasted = feathered(enlarged(regions if own is None else regions | own, images))
+        return unless_spared(PATTERN, images.lerp(given, pasted), images)
