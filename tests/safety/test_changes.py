@@ -1,6 +1,7 @@
 """A folder of outputs changes whole or not at all, and an input never changes."""
 
 import errno
+import json
 import os
 import shutil
 import threading
@@ -150,3 +151,18 @@ def test_an_input_is_never_replaced(work, run, command):
     status, _, said = run(*(w.format(home=work.folder) for w in command.split()), "--overwrite")
     assert status == 1 and "is an input of this command" in said
     assert (contents(work.folder / "out"), contents(work.folder / "labels.csv")) == before
+
+
+@pytest.mark.parametrize("damage", ["a digit", "cut short", "a key", "a key, with no checksum"])
+def test_a_damaged_baseline_is_named(work, damage, tmp_path):
+    file = shutil.copytree(work.outputs["audit"], tmp_path / "old") / "audit" / "config.json"
+    text = file.read_text("utf-8")
+    damaged = {
+        "a digit": text.replace('"threshold": 0.1', '"threshold": 0.7'),
+        "cut short": text[:-50],
+    }.get(damage, text.replace('"findings"', '"fundings"'))
+    if "no checksum" in damage:
+        damaged = json.dumps(json.loads(damaged) | {"config_sha256": "edited"})
+    file.write_text(damaged, "utf-8")
+    status, said = work.run("audit", tmp_path / "new", "--baseline", str(tmp_path / "old"))
+    assert status == 1 and f"Error: {file} " in said and not (tmp_path / "new").exists()

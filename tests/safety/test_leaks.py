@@ -1,6 +1,7 @@
 """Nothing private leaves in what is written. A warning must not be what passes these."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -71,6 +72,10 @@ def test_no_examples_keeps_no_picture(work, tmp_path):
     bare = xb.audit(full, work.folder / "images", names=False, effects=False, examples=0)
     for folder in (tmp_path / "audit", tmp_path / "debate", xb.save(bare, tmp_path / "bare")):
         assert not list(pictures_in((folder / "model.safetensors").read_bytes()))
+    assert not list(tmp_path.glob("*.png"))
+    pages = [(one / "report.html").read_text() for one in (work.outputs["audit"], tmp_path)]
+    for crops in (r'"crops":\["data:', r'"examples":\{"'):  # of patterns, and of a debate
+        assert [bool(re.search(crops, page)) for page in pages] == [True, False]
     loaded = xb.load(tmp_path / "audit")
     assert str(loaded) == str(full) and loaded.identity == full.identity
     assert loaded.plot().axes

@@ -127,6 +127,22 @@ def test_typed_names_outlast_another_audit_and_a_repair(work, tmp_path, run):
     assert status == 1 and "holds a saved audit" in said and contents(out) == before
 
 
+def test_a_refused_repair_keeps_the_page_of_the_saved_one(work, tmp_path, monkeypatch):
+    out = copied(work, "remove", tmp_path)
+    shutil.copy(work.outputs["remove"].with_suffix(".html"), tmp_path)
+    before, real = contents(tmp_path), xb.Audit.remove
+
+    def worse(*arguments, **options):
+        repaired = real(*arguments, **options)
+        repaired.is_worse = True
+        return repaired
+
+    monkeypatch.setattr(xb.Audit, "remove", worse)
+    assert work.run("remove", out, "--no-file-names")[0] == 1
+    (tmp_path / "repaired-refused.html").unlink()
+    assert contents(tmp_path) == before
+
+
 def test_a_second_audit_leaves_no_stale_debate(work, tmp_path):
     out = copied(work, "audit", tmp_path)
     assert (out / "debate").exists() and work.run("audit", out, "--no-debate")[0] == 0

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import huggingface_hub
 import numpy as np
@@ -68,6 +68,7 @@ from xbottleneck.base.version import __version__
 from xbottleneck.concepts.heads import PredictorLike
 
 PREFIX = "hf-hub:"
+T = TypeVar("T")
 
 # What messages call each method's model. `fit` makes either of the first two, so they are one kind.
 _KINDS = {"concepts": "fitted model", "classifier": "fitted model", "repaired": "repaired model"}
@@ -87,6 +88,8 @@ _FACTORIES = {
 _ROUNDING, _MOST_HALF_ROUNDING = 0.02, 0.2
 # How many times as much as this one another device may round.
 _OTHER_DEVICES = 10
+# What a config with a missing or an odd value can raise.
+_MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 _COPY_AGAIN = "Copy or save the model again."
 
 
@@ -248,7 +251,7 @@ def holds_model(folder: Path) -> bool:
     return _earlier(surviving_folder(folder)) is not None
 
 
-def discard(folder: Path, saved_as: str = "debate", overwrite: bool = True) -> None:
+def discard(folder: Path, saved_as: str, overwrite: bool) -> None:
     """Remove a saved model, if `save` would replace it. Other files in its folder are kept."""
 
     def remove() -> None:
@@ -358,17 +361,27 @@ def load(
         weights = migrate_weights(config, _read_weights(folder, config["weights_sha256"]))
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]), _SizeLimit(weights):
             return _rebuild(folder, migrate(config), weights, given)
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        cause = f"{error} is missing or wrong" if isinstance(error, KeyError) else first_line(error)
+    except _MALFORMED as error:
         raise StorageError(
-            f"The model in {folder} cannot be rebuilt: {cause}. Check that {CONFIG} is as it was "
-            "saved, and that timm and any backbone= are as they were then."
+            f"The model in {folder} cannot be rebuilt: {_cause(error)}. Check that {CONFIG} is as "
+            "it was saved, and that timm and any backbone= are as they were then."
         ) from error
 
 
-def saved_config(folder: Path) -> dict[str, Any]:
-    """That of a saved model, which is not built."""
-    return migrate(_read_config(surviving_folder(folder)))
+def from_config(folder: Path, read: Callable[[dict[str, Any]], T]) -> T:
+    """What ``read`` makes of the config of a saved model, which is not built."""
+    config = _read_config(surviving_folder(folder))
+    try:
+        return read(migrate(config))
+    except XBottleneckError:
+        raise
+    except _MALFORMED as error:
+        message = f"{folder / CONFIG} is damaged: {_cause(error)}. {_COPY_AGAIN}"
+        raise StorageError(message) from error
+
+
+def _cause(error: Exception) -> str:
+    return f"{error} is missing or wrong" if isinstance(error, KeyError) else first_line(error)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 import xbottleneck as xb
-from xbottleneck.base import parallel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.cli import classifiers, options
 
@@ -75,28 +74,24 @@ def audit(
 ) -> None:
     """Test a classifier for shortcuts, find what each class relies on, and write a page."""
     from xbottleneck.api.storage import check_target, discard
+    from xbottleneck.base.changes import together
     from xbottleneck.cli.next_steps import next_steps
     from xbottleneck.cues.findings import Differences
+    from xbottleneck.display.canvas import picture_output
     from xbottleneck.patterns.display import MOST_LISTED, listed_patterns
     from xbottleneck.reporting.rendering import page_output
 
     out, saving = out.expanduser(), dict[str, Any](examples=examples, overwrite=overwrite)
-    page, pictures = out / "report.html", (out / "findings.png", out / "patterns.png")
-
-    def check_targets() -> None:
-        for name in ("audit", "debate"):
-            check_target(out / name, name, overwrite)
-        for picture in pictures:
-            options.check_plot(picture, overwrite)
-        page_output(page, "report", overwrite)
-
     older = None if baseline is None else _baseline(baseline, out)
-    check_targets()
+    for name in ("audit", "debate"):
+        check_target(out / name, name, overwrite)
+    proof, crops = (picture_output(out / f"{n}.png", overwrite) for n in ("findings", "patterns"))
+    page = page_output(out / "report.html", "report", overwrite).path
     net = classifiers.classifier(model, setup, backbone, tables.many_labels)
     data, how = tables.images(folder), dict[str, Any](seed=seed, cache=cache, device=device)
     options.check_outside(out, folder, data)
     options.say(repr(data))
-    asked: dict[str, Any] = {"threshold": threshold, "named": named}
+    asked: dict[str, Any] = {"threshold": threshold, "named": named, "examples": examples}
     result = xb.audit(
         net,
         data,
@@ -111,29 +106,29 @@ def audit(
         **{name: value for name, value in asked.items() if value is not None},
         **how,
     )
-    parallel.from_first(check_targets)  # a person may have edited one during the work
-    xb.save(result, out / "audit", **saving)
-
-    def discard_stale() -> None:
-        discard(out / "debate")
-        for file in (page, pictures[0]):
-            file.unlink(missing_ok=True)
-
-    parallel.from_first(discard_stale)
-    if result.shortcuts and examples != 0:
-        result.plot(pictures[0], overwrite=overwrite)
-    result.plot(pictures[1], listed_patterns(result.patterns)[:MOST_LISTED], overwrite=overwrite)
-    debater = xb.wrap_with_debate(result) if debate and not result.many_labels else None
-    if debater is not None:
+    debater = None
+    if debate and not result.many_labels:
+        debater = xb.wrap_with_debate(result)
         xb.fit(debater, data, **how)
-        xb.save(debater, out / "debate", **saving)
     shown: dict[str, Any] = {"images": images, "split": "all", "title": "What the model relies on"}
     shown |= {
         "file_names": file_names,
         "overwrite": overwrite,
         "commands": next_steps(context, out),
     }
-    xb.report(result, data, page, debate=debater, baselines=[], **shown, **how)
+    with together():
+        xb.save(result, out / "audit", **saving)
+        if debater is None:
+            discard(out / "debate", "debate", overwrite)
+        else:
+            xb.save(debater, out / "debate", **saving)
+        patterns = listed_patterns(result.patterns)[:MOST_LISTED]
+        for picture, drawn in ((proof, result.shortcuts), (crops, patterns)):
+            if any(one.examples for one in drawn):
+                result.plot(picture.path, None if picture is proof else drawn, overwrite=overwrite)
+            else:
+                picture.discard()
+        xb.report(result, data, page, debate=debater, baselines=[], **shown, **how)
     text = f"{result}\n\nThe audit is saved in {out / 'audit'}. Open its page in a browser: {page}"
     record = {**result.to_dict(), "report": str(page)}
     if older is not None:
@@ -147,7 +142,7 @@ def audit(
 
 def _baseline(given: str, out: Path) -> Any:
     """From its config alone, since its model may need code that is no longer at hand."""
-    from xbottleneck.api.storage import saved_config
+    from xbottleneck.api.storage import from_config
     from xbottleneck.patterns.trials import saved_baseline
 
     folder = Path(classifiers.audit_folder(given)).expanduser()
@@ -155,4 +150,4 @@ def _baseline(given: str, out: Path) -> Any:
         raise UsageError(
             f"The new audit would replace the baseline in {folder}. Give another folder with --out."
         )
-    return saved_baseline(saved_config(folder))
+    return from_config(folder, saved_baseline)

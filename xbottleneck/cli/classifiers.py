@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import pkgutil
 import re
 import sys
@@ -197,8 +198,9 @@ def features_of(model: str, setup: Setup, pretrained: bool = True) -> Any:
 
 def audit_folder(audit: str) -> str:
     """A saved audit, from itself or from the folder that the command wrote it in."""
-    inner = str(Path(audit).expanduser() / "audit")
-    return audit if _config(audit) or not _config(inner) else inner
+    inner = Path(audit).expanduser() / "audit"
+    has_inner = os.path.exists(surviving_folder(inner) / "config.json")  # noqa: PTH110
+    return str(inner) if has_inner and not _config(audit) else audit
 
 
 def saved_audit(audit: str, backbone: str | None = None, transform: str | None = None) -> Any:
