@@ -50,7 +50,7 @@ class Estimate(float):
     @property
     def span(self) -> str:
         """The interval of a rate, in words."""
-        return f"{self.low:z.0%} to {self.high:z.0%}".replace("-", "−")
+        return f"{self.low:z.0%} to {self.high:z.0%}"
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return float(self), self.low, self.high, self.size

@@ -83,8 +83,7 @@ def finding_rows(findings: Sequence[Finding]) -> list[list[str]]:
     rows = [["cue", "class", "verdict", "flips", "control", "difference", "share", "images"]]
     for one in findings:
         rates = [
-            "" if v is None else f"{v:z.0%}".replace("-", "−")
-            for v in (one.flips, one.control_flips, one.share)
+            "" if v is None else f"{v:z.0%}" for v in (one.flips, one.control_flips, one.share)
         ]
         name = printable(one.class_name or "(small classes)")
         said = one.verdict + ", allowed" * one.allowed
