@@ -8,6 +8,7 @@ import homemade
 import onnxruntime
 import pytest
 import safetensors.torch
+import timm
 import torch
 from looping import TRANSFORM, looped, run, tensors
 from PIL import Image
@@ -81,6 +82,17 @@ def test_after_a_loop_on_unknown_tensors_files_are_refused(shapes_data, tmp_path
     loaded = xb.load(folder, preprocessing=TRANSFORM)
     for one in (told, again, loaded, xb.declare(model, preprocessing=TRANSFORM)):
         check_files(one, model, shapes_data)
+
+
+def test_timms_config_for_another_size_does_not_pass_for_the_trainings(shapes_data):
+    config = timm.data.resolve_model_data_config(pixel_net())
+    model, told = looped(pixel_net(), shapes_data), fresh(shapes_data, preprocessing=config)
+    told.load_state_dict(model.state_dict())
+    with pytest.raises(xb.UsageError, match="trained on tensors of 3×32×32, but"):
+        xb.declare(model, preprocessing=config)
+    for one in (model, told, looped(pixel_net(), shapes_data, preprocessing=config)):
+        with pytest.raises(xb.UsageError, match=ASKS):
+            one.predict(shapes_data.paths[0])
 
 
 def test_onnx_takes_the_tensors_of_the_loop(shapes_data, tmp_path):

@@ -173,6 +173,12 @@ class Backbone(nn.Module):
                 f"On inputs of {shape_text(other.input_shape or ())} the model has {other.width} "
                 f"features, but it was trained with {self.width}. Give the size of its tensors."
             )
+        if said.transform is size is None and other.input_shape != self.input_shape:
+            raise UsageError(
+                f"The model was trained on tensors of {shape_text(self.input_shape or ())}, but "
+                f"this preprocessing gives {shape_text(other.input_shape or ())}. Leave its "
+                "input_size out; or if another size is meant, pass it as input_size= too."
+            )
         pixels = {name: other.origins[name] for name in PREPROCESSING}
         self.adopt(other.preprocessing, other.input_shape)
         self.decoding = other.decoding.over(self.decoding)

@@ -92,7 +92,9 @@ class RecordedNetwork(ConceptNetwork):
         if _is_declared(backbone.origins) and backbone.origins.reads_images:
             if not is_foreign and _is_settled(origins):
                 self._require_same_pixels(record["preprocessing"])
-            state[flag] = backbone.foreign_tensors  # the user has now said how tensors are made
+            if is_foreign and shape is not None:  # the user may now have said how they were made
+                backbone.note_training(shape)
+            state[flag] = backbone.foreign_tensors
         elif shape is not None:
             backbone.adopt(saved_transforms.build(record["preprocessing"]), shape)
             backbone.origins = origins
