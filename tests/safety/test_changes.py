@@ -153,6 +153,14 @@ def test_an_input_is_never_replaced(work, run, command):
     assert (contents(work.folder / "out"), contents(work.folder / "labels.csv")) == before
 
 
+def test_only_a_model_that_is_read_counts_as_an_input(run, tmp_path, monkeypatch):
+    """The folder of images holds the output, and another option has the output's name."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1" / "model", "audit")
+    status, _, said = run("fit", ".", "--subject", "audit", "-o", "audit")
+    assert status == 1 and "no images" in said
+
+
 @pytest.mark.parametrize("damage", ["a digit", "cut short", "a key", "a key, with no checksum"])
 def test_a_damaged_baseline_is_named(work, damage, tmp_path):
     file = shutil.copytree(work.outputs["audit"], tmp_path / "old") / "audit" / "config.json"

@@ -49,8 +49,10 @@ _FLAGS = {
     "backbone=": "--backbone MODULE:FUNCTION",
 }
 
-# The parameters that say where to write. Any other that names a file or a model is an input.
+# The parameters that say where to write. Any other that names a file is an input.
 _OUTPUTS = frozenset({"out", "path", "plot", "csv", "log_dir"})
+# Those that may name a saved model, or the folder that `audit` wrote one in.
+_MODELS = frozenset({"model", "backbone", "also", "audit", "debate", "baseline"})
 
 
 class _Command(TyperCommand):
@@ -59,11 +61,15 @@ class _Command(TyperCommand):
     def invoke(self, ctx: Any) -> Any:
         # `annotate` adds to the table that it read, and checks by itself that nothing is lost.
         written = _OUTPUTS | ({"table", "corrections"} if self.name == "annotate" else set())
-        given = [value for name, value in ctx.params.items() if name not in written]
-        values = [one for v in given for one in (v if isinstance(v, list | tuple) else [v])]
-        paths = [Path(os.path.expanduser(v)) for v in values if isinstance(v, str | Path)]  # noqa: PTH111
-        models = [path / name for path in paths for name in ("config.json", "audit/config.json")]
-        with protecting(paths + models):
+        inputs = []
+        for name in ctx.params.keys() - written:
+            given = ctx.params[name]
+            for one in given if isinstance(given, list | tuple) else [given]:
+                if isinstance(one, str | Path):
+                    path = Path(os.path.expanduser(one))  # noqa: PTH111 - unlike Path's, it never raises
+                    configs = [path / "config.json", path / "audit" / "config.json"]
+                    inputs += [path, *configs] if name in _MODELS else [path]
+        with protecting(inputs):
             return super().invoke(ctx)
 
 
@@ -120,18 +126,11 @@ def list_plugins(as_json: options.Json = False) -> None:
     options.emit(text, {**packages, "failed": list(map(asdict, found.failures))}, as_json)
 
 
-app.command("demo", cls=_Command)(demo.demo)
-app.command("audit", cls=_Command)(audit.audit)
-app.command("remove", cls=_Command)(remove.remove)
-app.command("inspect", cls=_Command)(data.inspect)
-app.command("annotate", cls=_Command)(data.annotate)
-app.command("label", cls=_Command)(data.label)
-app.command("fit", cls=_Command)(models.fit)
-app.command("explain", cls=_Command)(models.explain)
-app.command("evaluate", cls=_Command)(models.evaluate)
-app.command("debate", cls=_Command)(debate.debate)
-app.command("compare", cls=_Command)(studies.compare)
-app.command("report", cls=_Command)(models.report)
+for _command in (
+    *(demo.demo, audit.audit, remove.remove, data.inspect, data.annotate, data.label, models.fit),
+    *(models.explain, models.evaluate, debate.debate, studies.compare, models.report),
+):
+    app.command(cls=_Command)(_command)
 reproduce = typer.Typer(no_args_is_help=True, help="Run a paper's experiments, and resume them.")
 reproduce.command("concepts", cls=_Command)(studies.concepts)
 reproduce.command("debates", cls=_Command)(studies.debates)
