@@ -39,6 +39,7 @@ nav:
   - Should I believe it?:
       - comparing.md
       - analyses.md
+      - statistics.md
       - audit-results.md
       - results.md
       - speed-results.md

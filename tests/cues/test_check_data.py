@@ -65,7 +65,7 @@ def test_a_planted_confound_is_named(tmp_path, options, wanted):
     check = xb.check_data(tmp_path)
     first = check.confounds[0]
     assert names(check) == wanted and first.accuracy == 1 and first.chance == 0.5
-    assert 0.85 < first.interval[0] < first.interval[1] == 1
+    assert 0.8 < first.interval[0] < first.interval[1] == 1
 
 
 def test_a_column_that_follows_the_class_is_named_but_an_id_is_not(tmp_path):
@@ -89,6 +89,11 @@ def test_with_a_rare_class_a_perfect_confound_is_found_and_noise_is_not(count):
     assert names(check) == {"site", "dose"} and all(c.accuracy > 0.95 for c in check.confounds)
     noise = [one for one in check.tested if "noise" in one.name]
     assert len(noise) == 3 and all(one.interval[0] < 0.5 < one.interval[1] for one in noise)
+
+
+def test_a_perfect_confound_on_a_few_images_is_not_called_nothing(tmp_path):
+    write(tmp_path, tinted, count=16)
+    assert "too few images have labels to tell: tone (100%)" in str(xb.check_data(tmp_path))
 
 
 def test_many_images_of_one_patient_are_not_learnt_by_heart(tmp_path):

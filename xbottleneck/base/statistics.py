@@ -21,9 +21,8 @@ _IMAGINED_UNITS = 2
 # The sign-flip test is exact up to this many patterns of signs, and draws as many beyond that.
 _SIGN_PATTERNS = 2**14
 _RESAMPLES = 30
-# In cross-validation two neighbours predict each other, and so are right or wrong together. On
-# noise, that makes the variance of trees' accuracy about so many times the binomial's.
-_CROSS_VALIDATION = 1.5
+# In cross-validation two neighbours predict each other, and so are right or wrong as a pair.
+_CROSS_VALIDATION = 2
 
 Values = Tensor | np.ndarray | Sequence[float]
 # The least and the most that a value can be.

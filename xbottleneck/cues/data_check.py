@@ -214,6 +214,11 @@ class DataCheck:
                 "Unless it is fair evidence, a model may learn any of these in place of the "
                 "subject. An audit shows whether yours did.",
             ]
+        elif likely := [one for one in self.tested if one.accuracy >= (1 + one.chance) / 2]:
+            names = ", ".join(f"{one.title} ({one.accuracy:.0%})" for one in likely[:_MOST_SHOWN])
+            blocks = [
+                f"These may predict the class, but too few images have labels to tell: {names}."
+            ]
         elif self.tested:
             names = ", ".join(one.title for one in self.tested[:_MOST_SHOWN])
             blocks = [f"Nothing that was tried predicts the class: {names}."]
