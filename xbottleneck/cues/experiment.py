@@ -291,7 +291,8 @@ class Experiment:
 
     def judged(self, test: Test, outcomes: Outcomes, accusing: float, passing: float) -> Finding:
         """The two are the chances of an error that this look may take, in either verdict."""
-        units = Units(*(self._units[rows] for rows in test.pairs[:3]), test.regions is not None)
+        hosts, donors, controls = (self._units[rows] for rows in test.pairs[:3])
+        units = Units(hosts, donors, controls, test.regions is not None)
         name = None if test.class_index is None else self._names[test.class_index]
         moves = (outcomes.moves, outcomes.gaps) if test.cue.has_donor else None
         rule = Rule(self._threshold, accusing, passing)

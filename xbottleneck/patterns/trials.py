@@ -96,9 +96,7 @@ class Results:
 
     def config(self) -> dict[str, Any]:
         # The older model's patterns are not kept, and they are all compared as one cue.
-        older = self.older and [
-            f.to_dict() | {"sentence": None, "pattern": None} for f in self.older
-        ]
+        older = [one.to_dict() | {"sentence": None, "pattern": None} for one in self.older or ()]
         return {
             "findings": [one.to_dict() | {"sentence": None} for one in self.findings],
             "concepts": [one.to_dict() | {"sentence": None} for one in self.concepts],
@@ -109,7 +107,7 @@ class Results:
             "subject": self.subject,
             "gaps": self.gaps,
             "weak_groups": [self.groups.index(one) for one in self.weak_groups],
-            "older": older,
+            "older": older or None,
             "fine": self.fine,
         }
 
