@@ -12,6 +12,7 @@ import torch
 from cues.test_groups import QUICK, written
 
 import xbottleneck as xb
+from xbottleneck.base.statistics import difference, ratio
 from xbottleneck.cues import cue, experiment
 from xbottleneck.cues.groups import Answers, Groups
 
@@ -145,7 +146,7 @@ class Coins:
         return torch.cat([1 - images, images], 1).flatten(1)
 
 
-def simulated(sizes, each, control, effect, runs=300):
+def simulated(sizes, each, control, effect, runs):
     """Findings on two classes of these sizes, where the cue is ``effect`` likelier in the second.
 
     A patient has ``each`` images, and the chance of the cue varies widely between patients.
@@ -169,6 +170,7 @@ def simulated(sizes, each, control, effect, runs=300):
         )[0]
 
 
+RUNS = 300
 DESIGNS = {
     "30 images a class": ((30, 30), 1),
     "600 images a class": ((600, 600), 1),
@@ -183,18 +185,42 @@ def no_pictures(monkeypatch):
     monkeypatch.setattr(experiment.Experiment, "_examples", lambda *_: [])
 
 
+def shares(sizes, each):
+    """The cue moves the margin by 0.3 of the gap, give or take the host's and the donor's noise."""
+    random, swaps = np.random.default_rng(0), torch.arange(sizes[0])
+    for _ in range(2 * RUNS):
+        hosts, donors = (
+            swaps // each,
+            torch.from_numpy(random.permutation(swaps % sizes[1])) // each,
+        )
+        noise = torch.from_numpy(random.normal(size=(2, 3, sizes[0])))
+        moves, gaps = noise[:, 0, hosts] + noise[:, 1, donors] + noise[:, 2]
+        yield ratio(3 + moves, 10 + gaps, hosts, donors)
+
+
+def covered(estimates, truth):
+    return np.mean([one.low <= truth <= one.high for one in estimates if one is not None])
+
+
 @pytest.mark.parametrize("design", DESIGNS)
 def test_the_swap_tests_error_rates_are_as_stated(design, no_pictures):
     """Each wrong verdict is counted where it is likeliest: at its own bound."""
-    rates, covered = [], []
-    for control, effect, wrong in ((0.1, 0.1, "relies"), (0, 0.2, "no sign")):
-        findings = list(simulated(*DESIGNS[design], control, effect, 200))
-        rates.append(np.mean([one.verdict == wrong for one in findings]))
-        for name, truth in {"extra_flips": effect, "flips": control + effect}.items():
-            ends = np.array([one.intervals[name] for one in findings])
-            covered.append(((ends[:, 0] <= truth) & (truth <= ends[:, 1])).mean())
-    print(f"{design}: accused {rates[0]:.1%}, cleared {rates[1]:.1%}, covered {min(covered):.1%}")  # noqa: T201
-    assert max(rates) <= 0.05 and min(covered) >= 0.93
+    low, high = (list(simulated(*DESIGNS[design], *one, RUNS)) for one in ((0.1, 0.1), (0, 0.2)))
+    pairs = zip(low[::2], low[1::2], strict=True)
+    alarms = {
+        "accused": np.mean([one.verdict == "relies" for one in low]),
+        "cleared": np.mean([one.verdict == "no sign" for one in high]),
+        "larger": np.mean([difference(a.extra_flips, b.extra_flips).low > 0 for a, b in pairs]),
+    }
+    coverage = {
+        "flips": covered([one.flips for one in low + high], 0.2),
+        "control": covered([one.control_flips for one in low], 0.1),
+        "extra": covered([one.extra_flips for one in low], 0.1) / 2
+        + covered([one.extra_flips for one in high], 0.2) / 2,
+        "share": covered(shares(*DESIGNS[design]), 0.3),
+    }
+    print(design, *(f"{name} {rate:.1%};" for name, rate in (alarms | coverage).items()))  # noqa: T201
+    assert max(alarms.values()) <= 0.05 and min(coverage.values()) >= 0.93
 
 
 def test_the_power_is_as_stated_and_enough_images_settle_any_effect(no_pictures):

@@ -7,11 +7,11 @@ number for each value, and values with the same number count together. `Data.uni
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import special, stats
 from torch import Tensor
 
 # The chance that the truth lies beyond one end of a 95% interval.
@@ -75,8 +75,9 @@ def effective_size(values: Tensor, *units: Tensor) -> float:
 def share_bounds(share: float, size: float, tail: float = TAIL) -> tuple[float, float]:
     """Clopper and Pearson's. The truth lies beyond each with a chance of at most ``tail``."""
     hits, misses = share * size, (1 - share) * size
-    low = stats.beta.ppf(tail, hits, misses + 1) if share > 0 else 0
-    high = stats.beta.isf(tail, hits + 1, misses) if share < 1 else 1
+    # These are the quantiles of stats.beta, which is far slower to give them.
+    low = special.betaincinv(hits, misses + 1, tail) if share > 0 else 0
+    high = special.betainccinv(hits + 1, misses, tail) if share < 1 else 1
     return float(low), float(high)
 
 
@@ -237,6 +238,22 @@ def mean(values: Values, units: Tensor | None = None, tail: float = TAIL) -> flo
     freedom = max(1 / np.square(shares).sum() - 1, 1)
     reach = stats.t.isf(tail, freedom) * math.sqrt((sums**2 / (1 - shares)).sum())
     return Estimate(array.mean(), array.mean() - reach, array.mean() + reach, len(array))
+
+
+def ratio(above: Tensor, below: Tensor, first: Tensor, second: Tensor) -> Estimate | None:
+    """Of two means, with the delta method's interval over two crossed kinds of unit.
+
+    It is None unless the second mean is positive, and each kind has two units or more.
+    """
+    above, below = above.cpu().double(), below.cpu().double()
+    counts = [len(units.unique()) for units in (first, second)]
+    if not below.mean() > 0 or min(counts) < 2:
+        return None
+    value = float(above.mean() / below.mean())
+    errors = (above - value * below) / below.mean()
+    shared = [units for units, n in zip((first, second), counts, strict=True) if n < len(errors)]
+    reach = math.hypot(*(cast(Estimate, mean(errors, units)).high for units in shared or [first]))
+    return Estimate(value, value - reach, value + reach, len(errors))
 
 
 def skewed_mean(

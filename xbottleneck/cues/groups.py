@@ -271,7 +271,7 @@ def guessed_column(
             x, folds = torch.cat(features)[used].numpy(), StratifiedKFold(_FOLDS)
             guesses = torch.from_numpy(cross_val_predict(guesser(), x, answers.numpy(), cv=folds))
         # If most guesses were wrong, "unusual" would mean nothing.
-        found = balanced_rate(guesses == answers, answers)
+        found = balanced_rate(guesses == answers, answers, is_cross_validated=True)
         if found.low <= 1 / len(answers.unique()) or found < _LEAST_RIGHT:
             return {}
     rows = rows[used]

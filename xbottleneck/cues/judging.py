@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from xbottleneck.base.statistics import Estimate, Paired, effective_size, mean, share_bounds
+from xbottleneck.base.statistics import Estimate, Paired, effective_size, ratio, share_bounds
 from xbottleneck.cues.findings import FRAGILE, NO_SIGN, RELIES, UNCLEAR, Finding
 
 # A cue counts if it flips significantly over this share of images more than its control does.
@@ -84,9 +84,7 @@ def judge(
         _rate(flips, hosts, donors),
         None if moves is None else _rate(control_flips, hosts, controls),
         Estimate(extra.gained - extra.lost, extra.bounds()[0], cleared.bounds()[1], count),
-        None
-        if moves is None
-        else _share(*moves, min(donors, hosts, key=lambda u: len(u.unique()))),
+        None if moves is None else ratio(*moves, hosts, donors),
         count,
         _visible(rule, most, float(control_flips.double().mean())),
         shortfall=shortfall,
@@ -96,17 +94,6 @@ def judge(
 def _rate(hits: Tensor, *units: Tensor) -> Estimate:
     share = float(hits.double().mean())
     return Estimate(share, *share_bounds(share, effective_size(hits, *units)), len(hits))
-
-
-def _share(moves: Tensor, gaps: Tensor, units: Tensor) -> Estimate | None:
-    """A ratio of means, with the delta method's interval."""
-    _, which, sizes = units.unique(return_inverse=True, return_counts=True)
-    moves, gaps = (which.bincount(one.double()) / sizes for one in (moves, gaps))
-    if not gaps.mean() > 0 or len(gaps) < 2:
-        return None
-    ratio = moves.mean() / gaps.mean()
-    found = mean(ratio + (moves - ratio * gaps) / gaps.mean())
-    return found if isinstance(found, Estimate) else None
 
 
 def _visible(rule: Rule, size: int, control: float) -> float:

@@ -263,7 +263,7 @@ class Trials:
             gaps.append(verdict.NO_GROUPS)
         if (reason := one_source(data)) and not self._allowed.has_whole(SOURCES):
             gaps.append(verdict.separate_sources(reason))
-        return gaps + [verdict.NO_SKILL] * _may_be_guessing(record)
+        return gaps + [verdict.NO_SKILL] * _may_be_guessing(record, self._data.units)
 
     def _weak(self, groups: Groups) -> list[Group]:
         baseline = self._plan.baseline
@@ -366,10 +366,11 @@ class Trials:
         return [as_image(one, _MASK_SIDE) for one in self._pixels.images(rows) * light]
 
 
-def _may_be_guessing(record: Record) -> bool:
+def _may_be_guessing(record: Record, units: Tensor) -> bool:
     """A model that always gives one answer has no flips, and would pass every test."""
     labels, decisions = record.labels[record.rows], record.decisions[record.rows]
     known = labels != UNKNOWN_CLASS
     if (count := len(labels[known].unique())) < 2:
         return False
-    return balanced_rate((labels == decisions)[known], labels[known]).low <= 1 / count
+    own = units[record.rows].view(-1, *[1] * (labels.ndim - 1)).expand_as(labels)
+    return balanced_rate((labels == decisions)[known], labels[known], own[known]).low <= 1 / count
