@@ -97,6 +97,8 @@ class Run:
             audit = self.audit(name, net := self.trained(name, train), unseen)
             for doubt in audit.doubts:
                 print(f"    {doubt}")
+            if audit.results.subject is None:  # MNIST's digits lie in the middle 20 of 28 pixels
+                self.audit(f"{name}-boxes", net, unseen, subject=[[32, 32, 192, 192]] * len(unseen))
             self.harder(net, unseen)
 
     def clean(self) -> None:
