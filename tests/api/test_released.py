@@ -1,9 +1,10 @@
-"""Saved models of format 5, and the `state_dict` of a wrapper of that release."""
+"""Saved models of formats 5 and 6, and the `state_dict` of a wrapper of each."""
 
 import json
 from pathlib import Path
 
 import homemade
+import marked
 import pytest
 from safetensors.torch import load_file
 
@@ -50,3 +51,17 @@ def test_a_debate_on_one_of_two_branches_opens_as_it_was():
     assert debate.logits.tolist() == pytest.approx(EXPECTED["debate"]["logits"], abs=1e-4)
     weights = [argument.weight for argument in debate.arguments]
     assert weights == pytest.approx(EXPECTED["debate"]["weights"], abs=1e-4)
+
+
+def test_format_6_opens_whole():
+    folder = FOLDER.parent / "format-6"
+    expected = json.loads((folder / "expected.json").read_text())
+    model = xb.wrap_with_cem(homemade.cnn(), xb.datasets.shapes(20).concepts, embedding_size=4)
+    model.load_state_dict(load_file(folder / "concepts.safetensors"))
+    for one in (model, xb.load(folder / "concepts", backbone=homemade.cnn())):
+        logits = one.predict(IMAGE, {"colour": "red"}).logits[0].tolist()
+        assert logits == pytest.approx(expected["logits"], abs=1e-4)
+        assert one.classes == expected["classes"]
+    audit = xb.load(folder / "audit", backbone=marked.Net())
+    assert audit.verdict == expected["verdict"]
+    assert [list(group[:3]) for group in audit.results.weak_groups] == expected["weak"]

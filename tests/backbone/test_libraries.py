@@ -119,8 +119,10 @@ def test_a_processor_is_changed_only_if_plain_values_do_as_it_does(tmp_path):
     net = downloaded(tmp_path / "plain", hf.ViTImageProcessor())
     theirs = hf.ViTImageProcessor(size={"height": 64, "width": 64})(PHOTO, return_tensors="pt")
     assert_close(Backbone(net, 64).preprocessing(PHOTO), theirs.pixel_values[0], atol=0.02, rtol=0)
+    flipping = Backbone(downloaded(tmp_path / "flipping", hf.MobileViTImageProcessor()), 64)
+    assert flipping.preprocessing.channel_order == "bgr"
     with pytest.raises(xb.UsageError, match="does more than resize"):
-        Backbone(downloaded(tmp_path / "flipping", hf.MobileViTImageProcessor()), 64)
+        Backbone(downloaded(tmp_path / "as large", hf.ViTImageProcessor(do_resize=False)), 64)
 
 
 def test_many_labels_in_the_config(tmp_path):

@@ -1,6 +1,7 @@
 """From the audit's command to a repaired model, through its page."""
 
 import json
+import re
 import shlex
 
 import marked
@@ -87,7 +88,9 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     left = {one["cue"] for one in json.loads(text)["shortcuts"]}
     assert status == 3 and left == {one["cue"] for one in shortcuts} - {"border"}, error
     page.click("nav >> text=Shortcuts")
-    for choice in page.locator("tr", has_text="relies").get_by_text("This is fine").all():
+    for choice in (
+        page.locator("tr", has_text=re.compile("relies|unclear")).get_by_text("This is fine").all()
+    ):
         if choice.get_attribute("aria-pressed") == "false":
             choice.click()
     download(page, "#download-marks")

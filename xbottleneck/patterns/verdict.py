@@ -106,7 +106,7 @@ class Verdict(NamedTuple):
     def of(
         cls,
         findings: Sequence[Finding],
-        weak_groups: Iterable[Group],
+        weak_groups: Sequence[Group],
         gaps: Iterable[Doubt],
         older: Sequence[Finding] | None,
         images: int,
@@ -122,7 +122,11 @@ class Verdict(NamedTuple):
         unclear = [
             f for f in tests if f.verdict == UNCLEAR and not f.allowed and f.key not in known
         ]
-        doubts = [*gaps, *map(_weak, weak_groups), *([_open(unclear, images)] if unclear else [])]
+        doubts = [
+            *gaps,
+            *([_weak(weak_groups)] if weak_groups else []),
+            *([_open(unclear, images)] if unclear else []),
+        ]
         doubts = doubts or [NOTHING_TESTED] * (not tests)
         answer = SHORTCUT if counted else CANNOT_TELL if doubts else PASS
         return cls(answer, counted, doubts, [one for one in shortcuts if one not in counted])
@@ -132,11 +136,13 @@ def same_group(group: Group) -> tuple[Any, ...]:
     return tuple(map(key, group[:3]))
 
 
-def _weak(group: Group) -> Doubt:
+def _weak(groups: Sequence[Group]) -> Doubt:
+    more = f" {len(groups):,} groups are far behind in all." * (len(groups) > 1)
+    flag = _allow(GROUPS, None if more else groups[0].class_name)
     return Doubt(
-        f"it is weak on {group}",
-        "A swap shows a shortcut only on images in which the cue follows the class, so audit the "
-        f"training images too. To accept the gap, pass {_allow(GROUPS, group.class_name)}.",
+        f"it is weak on {groups[0]}",
+        f"{more} A swap shows a shortcut only on images in which the cue follows the class, so "
+        f"audit the training images too. To accept that, pass {flag}.".lstrip(),
     )
 
 
