@@ -27,8 +27,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import xbottleneck as xb
-from xbottleneck.backbone import saved_transforms
 from xbottleneck.base.seeding import sample
+from xbottleneck.models import saved_transforms
 from xbottleneck.training.batches import flip_and_shift
 
 # Each one's name in timm, and the learning rate of its backbone.

@@ -13,8 +13,8 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.backbone import Backbone, Preprocessing, building
 from xbottleneck.data.inputs import ImageArrays
+from xbottleneck.models import Backbone, Preprocessing, building
 
 SIDE = 224
 # Each model, and the side of its input. The slower ones get less, to suit a CPU.

@@ -27,9 +27,9 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.backbone import Backbone
 from xbottleneck.data.inputs import ImageArrays, ImageFiles
-from xbottleneck.data.runner import Runner
+from xbottleneck.features.runner import Runner
+from xbottleneck.models import Backbone
 
 QUICK: dict[str, Any] = {"names": False, "effects": False, "progress": False}
 _AUDITED = 300

@@ -21,7 +21,7 @@ from user_models import RESNET, VIT, Recipe, lay_out, trained
 
 import xbottleneck as xb
 from xbottleneck.api.running import checked_model
-from xbottleneck.cli.classifiers import Setup, classifier
+from xbottleneck.cli.classifiers import ModelOptions, classifier
 from xbottleneck.data.inputs import as_batch
 
 FILMS = [Recipe("films", name, 128, "squash", "0.5") for name in (RESNET, "torchvision")]
@@ -77,7 +77,7 @@ def seconds_for_one_pass(recipe: Recipe, work: Path) -> float:
 
 
 def check(recipe: Recipe, work: Path) -> str:
-    net = classifier(model_name(recipe), Setup(trained(recipe, work)[0]))
+    net = classifier(model_name(recipe), ModelOptions(trained(recipe, work)[0]))
     data = xb.load_images(work / recipe.data / "held-out", progress=False)
     own, start = seconds_for_one_pass(recipe, work), time.perf_counter()
     try:

@@ -18,9 +18,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.backbone import Preprocessing
 from xbottleneck.base.devices import has_bfloat16
 from xbottleneck.data.inputs import ImageArrays, ImageFiles, Inputs
+from xbottleneck.models import Preprocessing
 
 SIDE, EPOCHS = 128, 4
 VIEW = Preprocessing((3, SIDE, SIDE), crop_mode="squash")

@@ -24,7 +24,7 @@ from torch import nn
 
 import xbottleneck as xb
 from xbottleneck.base.seeding import in_turns
-from xbottleneck.cues import subject
+from xbottleneck.swaps import subject
 
 # A model leans on a mark that turns this share of the other class's held-out images.
 _LEANS = 0.15

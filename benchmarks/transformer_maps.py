@@ -16,8 +16,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.backbone import Backbone
 from xbottleneck.base.seeding import sample
+from xbottleneck.models import Backbone
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from family_checks import CORNERS, brightest_quarter

@@ -1,6 +1,7 @@
 import copy
 import os
 
+import hypothesis
 import matplotlib
 import pytest
 import torch
@@ -11,6 +12,10 @@ import xbottleneck as xb
 from xbottleneck.cli import main
 
 matplotlib.use("Agg")
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25
+)
+hypothesis.settings.load_profile("seeded")
 # No such model exists, so audits go on as they do offline.
 os.environ["XBOTTLENECK_SUBJECT_MODEL"] = "none"
 SLOW_FILES = (

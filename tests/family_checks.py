@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import xbottleneck as xb
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.probing import same_output
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.probing import same_output
 
 # A transposed or flipped map cannot put both of these in the right place.
 CORNERS = {"top right": (0, 1), "bottom left": (1, 0)}

@@ -5,7 +5,7 @@ import transformers as hf
 from family_checks import examples
 from torch import nn
 
-from xbottleneck.backbone import Backbone
+from xbottleneck.models import Backbone
 
 VIT = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
 STAGES = {"hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1], "num_labels": 3}

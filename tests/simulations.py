@@ -18,11 +18,11 @@ from torch.nn import functional
 
 import xbottleneck as xb
 from xbottleneck.base import statistics
-from xbottleneck.cues.data_check import DataCheck, _predictors, one_of_each_case
+from xbottleneck.confounds.data_check import DataCheck, _predictors, one_of_each_case
 from xbottleneck.evaluation.confusion import Confusion
 from xbottleneck.evaluation.section import _BEYOND_CHANCE
 from xbottleneck.labelling.checks import check_concepts
-from xbottleneck.patterns.repair import judging, verdict
+from xbottleneck.repair import judging, verdict
 from xbottleneck.saliency.comparison import Comparison, Row
 
 SETTINGS = ("small", "large", "rare", "patients")
@@ -131,9 +131,9 @@ def repaired(s, margins):
     noise = [0.8 * shared + 0.6 * s.normal() for shared in [s.normal()] * 2]
     scores = torch.tensor(margins)[:, is_unusual.long()] * (2 * labels - 1) + torch.stack(noise)
     logits = functional.pad(scores[..., None], (1, 0))
-    answers = judging.Answers(labels, logits, ["a", "b"], s.units)
+    answers = judging.HeldOutAnswers(labels, logits, ["a", "b"], s.units)
     site = (labels == 1) ^ is_unusual
-    return judging.evidence_of(answers, [judging.Column("sites", 1, {"a": site, "b": ~site})])
+    return judging.evidence_of(answers, [judging.Grouping("sites", 1, {"a": site, "b": ~site})])
 
 
 def a_worst_groups_gain(draw):

@@ -23,7 +23,8 @@ from toys import pixel_net, same_weights, vector_data, vector_model, vectors
 import xbottleneck as xb
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import choose_device
-from xbottleneck.data import runner
+from xbottleneck.data import workers
+from xbottleneck.features import runner
 
 REAL = os.environ.get("XBOTTLENECK_TEST_DEVICE")
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
@@ -189,12 +190,12 @@ def test_the_pretend_device_refuses_a_move_from_a_second_thread():
 
 def test_threads_that_read_ahead_leave_the_device_alone(device, trained, shapes_data, monkeypatch):
     """As on a Mac, where no worker is forked."""
-    monkeypatch.setattr(runner, "sys", SimpleNamespace(platform="darwin"))
-    monkeypatch.setattr(runner, "_SECONDS_FOR_A_WORKER", 1e-9)
-    monkeypatch.setattr(runner, "core_count", lambda: 4)
+    monkeypatch.setattr(workers, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(workers, "_SECONDS_FOR_A_WORKER", 1e-9)
+    monkeypatch.setattr(workers, "core_count", lambda: 4)
     monkeypatch.setattr(runner, "batch_size", lambda *_: 8)
-    threads = mock.Mock(wraps=runner.in_threads)
-    monkeypatch.setattr(runner, "in_threads", threads)
+    threads = mock.Mock(wraps=workers.in_threads)
+    monkeypatch.setattr(workers, "in_threads", threads)
     assert xb.audit(trained, shapes_data, names=False, cache=False).patterns
     xb.fit(trained, shapes_data, finetune=True, epochs=1, batch_size=8, cache=False)
     assert threads.call_count >= 2

@@ -15,7 +15,7 @@ import xbottleneck as xb
 from xbottleneck.base import statistics
 from xbottleneck.evaluation.confusion import Confusion
 from xbottleneck.evaluation.section import _BEYOND_CHANCE
-from xbottleneck.patterns.repair import judging, verdict
+from xbottleneck.repair import judging, verdict
 
 SHARES = np.linspace(0.005, 0.995, 100)
 
@@ -98,8 +98,10 @@ def verdict_on(right_before, right_after, units=None):
     counts = torch.tensor([[right_before], [right_after]])
     is_wrong = (torch.arange(120) >= counts) & (torch.arange(120) < 30)
     margins = (2 * labels - 1) * (1.0 - 3 * is_wrong)
-    answers = judging.Answers(labels, functional.pad(margins[..., None], (1, 0)), "ab", units)
-    column = judging.Column("sites", 1, {"a": sites == 0, "b": sites == 1})
+    answers = judging.HeldOutAnswers(
+        labels, functional.pad(margins[..., None], (1, 0)), "ab", units
+    )
+    column = judging.Grouping("sites", 1, {"a": sites == 0, "b": sites == 1})
     return verdict.judge([], judging.evidence_of(answers, [column]), "", 0.1)
 
 

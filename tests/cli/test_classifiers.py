@@ -10,7 +10,7 @@ from torch import nn
 from toys import pixel_net
 
 import xbottleneck as xb
-from xbottleneck.cli.classifiers import Setup, classifier
+from xbottleneck.cli.classifiers import ModelOptions, classifier
 
 OWN = """
 import timm
@@ -38,7 +38,9 @@ def test_a_function_of_ones_own_with_its_checkpoint(own, name):
     trained = classifier(name.format(own)).eval()
     torch.save({"state_dict": trained.state_dict(prefix="model.")}, "last.ckpt")
     x = torch.randn(1, 3, 32, 32)
-    assert torch.equal(classifier(name.format(own), Setup(own / "last.ckpt")).eval()(x), trained(x))
+    assert torch.equal(
+        classifier(name.format(own), ModelOptions(own / "last.ckpt")).eval()(x), trained(x)
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_weights_with_no_place_are_refused_by_name(tmp_path, prefix):
     weights = pixel_net().state_dict(prefix=prefix) | nn.Linear(4, 2).state_dict(prefix="extra.")
     torch.save(weights, tmp_path / "last.ckpt")
     with pytest.raises(xb.StorageError, match='"extra.weight".*MODULE:FUNCTION'):
-        classifier("test_resnet", Setup(tmp_path / "last.ckpt"))
+        classifier("test_resnet", ModelOptions(tmp_path / "last.ckpt"))
 
 
 def test_a_folder_that_transformers_saved(tmp_path):

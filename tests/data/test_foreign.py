@@ -13,7 +13,7 @@ from torchvision.datasets import ImageFolder
 
 import xbottleneck as xb
 from xbottleneck.data.as_data import as_data
-from xbottleneck.data.task import ManyLabels
+from xbottleneck.models.task import MultiLabel
 
 NORMALISED = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
 OWN_GENERATOR = np.random.default_rng(0)
@@ -224,7 +224,7 @@ def test_many_labels_concepts_and_an_unlabelled_split():
     labels, concepts = torch.stack([Y, torch.ones(20)], 1), (X[:, :2] > 0).float()
     sets = {"train": td.TensorDataset(X, labels, concepts), "test": td.TensorDataset(X + 0.5)}
     data = as_data(sets, concepts=["big", "bigger"])
-    assert data.task == ManyLabels() and data.concepts.names == ["big", "bigger"]
+    assert data.task == MultiLabel() and data.concepts.names == ["big", "bigger"]
     assert torch.equal(data.labels[:20], labels.long()) and (data.labels[20:] == -1).all()
     assert torch.equal(data.concept_values[:20], concepts)
     assert data.concept_values[20:].isnan().all()

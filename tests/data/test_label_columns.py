@@ -7,7 +7,7 @@ from PIL import Image
 
 import xbottleneck as xb
 from xbottleneck.data.splits import stratified
-from xbottleneck.data.task import ManyLabels, Task
+from xbottleneck.models.task import MultiLabel, Task
 
 X = np.zeros((3, 2))
 NAMES = [f"{row}.png" for row in range(4)]
@@ -22,7 +22,7 @@ def folder(tmp_path):
 
 def test_tensors_with_many_labels():
     data = xb.load_tensors(X, pd.DataFrame({"hat": [1, 0, math.nan], "beard": [1, 0, 1]}))
-    assert data.task == ManyLabels() and data.classes == ["hat", "beard"]
+    assert data.task == MultiLabel() and data.classes == ["hat", "beard"]
     assert data.labels.tolist() == [[1, 1], [0, 0], [-1, 1]]
 
 
@@ -56,7 +56,7 @@ def test_a_list_in_a_cell_equals_a_column_for_each(folder):
     wide = pd.DataFrame({"image": NAMES, "Mass": [1, 0, 1, None], "Nodule": [1, 1, 0, None]})
     for table, label in ((listed, None), (wide, ["Mass", "Nodule"])):
         data = xb.load_images(folder, table, label=label, many_labels=True)
-        assert data.task == ManyLabels() and data.classes == ["Mass", "Nodule"]
+        assert data.task == MultiLabel() and data.classes == ["Mass", "Nodule"]
         assert data.labels.tolist() == [[1, 1], [0, 1], [1, 0], [-1, -1]] and not data.concepts
 
 

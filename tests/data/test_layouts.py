@@ -15,8 +15,8 @@ from torchvision.datasets import ImageFolder
 from users import quick_audit
 
 import xbottleneck as xb
+from xbottleneck.auditing.marks import FORMAT
 from xbottleneck.cli.options import lines
-from xbottleneck.cues.marks import FORMAT
 
 
 def write(folder, *names):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import xbottleneck as xb
-from xbottleneck.data.task import ManyLabels
+from xbottleneck.models.task import MultiLabel
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 
@@ -86,7 +86,7 @@ def test_a_debate_about_a_label_of_a_fitted_model(data, tmp_path):
     debater = xb.wrap_with_debate(model, label=1, players=("greedy", "greedy"), codebook_size=8)
     xb.fit(debater, data, epochs=1)
     loaded, x = xb.load(xb.save(debater, tmp_path / "d")), data.inputs.tensor
-    assert loaded.classes == ["no green", "green"] and loaded.decider.task == ManyLabels()
+    assert loaded.classes == ["no green", "green"] and loaded.decider.task == MultiLabel()
     chances = loaded.predict(x).logits.softmax(1)[:, 1]
     assert torch.allclose(chances, model(x)[:, 1].sigmoid(), atol=1e-5)
 

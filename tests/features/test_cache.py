@@ -13,15 +13,15 @@ from torch.testing import assert_close
 from toys import pixel_net, same_weights, write_shapes
 
 import xbottleneck as xb
-from xbottleneck.backbone import Backbone, Preprocessing
-from xbottleneck.backbone import fused as quick
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.base import devices
 from xbottleneck.data import inputs
 from xbottleneck.features import cache as mapping
 from xbottleneck.features import extraction as features
 from xbottleneck.features.cache import cache_root
+from xbottleneck.models import Backbone, Preprocessing
+from xbottleneck.models import fused as quick
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.probing import has_batch_norm
 from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.search import survey
 

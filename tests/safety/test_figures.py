@@ -11,9 +11,9 @@ import torch
 from scipy import stats
 
 import xbottleneck as xb
-from xbottleneck.cues.experiment import Experiment
 from xbottleneck.evaluation.confusion import Confusion
-from xbottleneck.patterns.repair.swaps import Swaps
+from xbottleneck.swaps.augmentation import Swaps
+from xbottleneck.swaps.experiment import Experiment
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from toys import pixel_net, same_weights
 
 import xbottleneck as xb
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base import devices
+from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.deeplift import deeplift
 
 EXPLAINERS = xb.available("explainers")

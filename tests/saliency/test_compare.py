@@ -12,8 +12,8 @@ from PIL import Image
 from torch import nn
 
 import xbottleneck as xb
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.metrics import MapTrial
+from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency import comparing
 from xbottleneck.saliency import metrics as maps
 from xbottleneck.saliency.comparing import mask_files, object_mask

@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import xbottleneck as xb
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.saliency.balanced import Balanced
+from xbottleneck.models.balanced import Balanced
+from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.libragrad import default_explainer, find_layouts
 
 SMALL_SWIN = {"embed_dim": 16, "depths": (2, 1), "num_heads": (1, 2), "window_size": 4}

@@ -15,9 +15,9 @@ from users import our_logits, own_logits, tensors, trained_on
 
 import xbottleneck as xb
 from xbottleneck.api.running import checked_model
-from xbottleneck.backbone import Backbone, Preprocessing
-from xbottleneck.cli.classifiers import Setup, classifier
+from xbottleneck.cli.classifiers import ModelOptions, classifier
 from xbottleneck.data.inputs import as_picture
+from xbottleneck.models import Backbone, Preprocessing
 
 SIDE = 16
 NORMALISE = tv.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -127,7 +127,7 @@ def test_the_order_is_in_the_metadata_of_an_export(tiles, tmp_path):
 
 def test_the_option_and_its_mistakes():
     def preprocessing(order):
-        net = classifier("test_resnet", Setup(channel_order=order), pretrained=False)
+        net = classifier("test_resnet", ModelOptions(channel_order=order), pretrained=False)
         return Backbone(net).preprocessing
 
     red = preprocessing("bgr")(Image.new("RGB", (8, 8), "red"))

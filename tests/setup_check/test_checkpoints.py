@@ -15,7 +15,7 @@ from users import TRANSFORM, our_logits, own_logits, tensors, write_folders
 
 import xbottleneck as xb
 from xbottleneck.api.running import checked_model
-from xbottleneck.cli.classifiers import Setup, classifier
+from xbottleneck.cli.classifiers import ModelOptions, classifier
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 NORMALISED = tv.Compose([tv.Resize((16, 16)), TRANSFORM.transforms[1], tv.Normalize(MEAN, STD)])
@@ -49,7 +49,7 @@ def checked(name, setup, folder):
 def test_transform_input_is_found(transform_input, few, tmp_path):
     net = fitted_googlenet(few, transform_input)
     torch.save(net.state_dict(), tmp_path / "best.pt")
-    model = checked("googlenet", Setup(tmp_path / "best.pt"), few)
+    model = checked("googlenet", ModelOptions(tmp_path / "best.pt"), few)
     assert_close(our_logits(model, few), own_logits(net, few, NORMALISED), atol=1e-3, rtol=0)
     assert f"transform input {transform_input} (found)" in str(model.setup)
 
@@ -58,11 +58,13 @@ def test_transform_input_is_asked_for_when_nothing_shows_it(few, tmp_path):
     net = models.googlenet(num_classes=3, init_weights=False)
     torch.save(net.state_dict(), file := tmp_path / "best.pt")
     with pytest.raises(xb.SetupError, match="turned off.*--transform-input.*--no-transform-input"):
-        checked("googlenet", Setup(file, no_check=True), few)
-    setup = checked("googlenet", Setup(file, no_check=True, transform_input=False), few).setup
+        checked("googlenet", ModelOptions(file, no_check=True), few)
+    setup = checked(
+        "googlenet", ModelOptions(file, no_check=True, transform_input=False), few
+    ).setup
     assert "transform input False (declared)" in str(setup)
     with pytest.raises(xb.UsageError, match="only for a --checkpoint of torchvision:inception_v3"):
-        classifier("torchvision:resnet18", Setup(file, transform_input=False))
+        classifier("torchvision:resnet18", ModelOptions(file, transform_input=False))
 
 
 @pytest.mark.parametrize(("name", "has_auxiliary"), [("inception_v3", True), ("googlenet", False)])
@@ -75,7 +77,7 @@ def test_the_users_logits_from_a_checkpoint_and_after_saving(name, has_auxiliary
     for norm in (one for part in body for one in part.modules() if type(one) is nn.BatchNorm2d):
         norm.running_var.fill_(0.17)
     torch.save(net.eval().state_dict(), tmp_path / "best.pt")
-    setup = Setup(tmp_path / "best.pt", input_size=75, transform_input=True)
+    setup = ModelOptions(tmp_path / "best.pt", input_size=75, transform_input=True)
     model = xb.wrap_classifier(classifier(f"torchvision:{name}", setup))
     loaded = xb.load(xb.save(model, tmp_path / "model"))
     with torch.no_grad():
@@ -103,5 +105,5 @@ def test_scalars_from_either_numpy(module, tmp_path):
                 assert own in content
                 content = content.replace(own, module)
             there.writestr(name, content)
-    loaded = classifier("test_resnet", Setup(tmp_path / "there.pt"))
+    loaded = classifier("test_resnet", ModelOptions(tmp_path / "there.pt"))
     assert_close(loaded.model.state_dict(), net.state_dict())

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from users import NAMES, TRANSFORM, our_logits, own_logits, trained_on
 
 import xbottleneck as xb
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.cli.classifiers import Setup, classifier
+from xbottleneck.cli.classifiers import ModelOptions, classifier
+from xbottleneck.models.classifier import FrozenClassifier
 
 QUICK = ("--no-names", "--no-effects", "--no-debate", "--images", 2)
 SAID = ("--input-size", 32, "--resize", "squash", "--interpolation", "bilinear")
@@ -147,7 +147,7 @@ def test_the_files_one_set_of_weights_loads(key, net, here):
     optimizer["state"] = {0: {"exp_avg": torch.ones(3)}}
     more = {"optimizer_state_dict": optimizer, "loss": torch.tensor(0.1), "best": np.float64(0.9)}
     torch.save({"epoch": 3, key: net.state_dict(), **more}, "best.pt")
-    loaded = classifier("test_resnet", Setup(here / "best.pt"))
+    loaded = classifier("test_resnet", ModelOptions(here / "best.pt"))
     assert_close(loaded.model.state_dict(), net.state_dict())
 
 
@@ -173,12 +173,14 @@ def test_a_torchvision_model_by_name(name, here):
     theirs = torchvision.models.get_model(name.partition(":")[2], num_classes=3).eval()
     torch.save(theirs.state_dict(), "best.pt")
     x = torch.randn(1, 3, 64, 64)
-    assert torch.equal(classifier(name, Setup(here / "best.pt"))(x), theirs(x))
+    assert torch.equal(classifier(name, ModelOptions(here / "best.pt"))(x), theirs(x))
 
 
 def test_a_transformers_size_is_in_its_checkpoint(here):
     torch.save(timm.create_model("test_vit", img_size=64, num_classes=3).state_dict(), "best.pt")
-    setup = FrozenClassifier.copying(classifier("test_vit", Setup(here / "best.pt"))).setup(False)
+    setup = FrozenClassifier.copying(classifier("test_vit", ModelOptions(here / "best.pt"))).setup(
+        False
+    )
     assert (setup.values["size"], setup.origins["size"]) == ([64, 64], "stored")
 
 

@@ -17,7 +17,7 @@ from xbottleneck.base.files import Output, refusal
 from xbottleneck.base.text import without_paths
 from xbottleneck.base.version import __version__
 from xbottleneck.data.as_data import DataLike
-from xbottleneck.display.markdown import Table, tables_markdown
+from xbottleneck.display.markdown import MarkdownTable, tables_markdown
 from xbottleneck.evaluation.results import Evaluation
 
 _MOST_NAMES = 30
@@ -55,16 +55,18 @@ def model_card(repo_id: str, config: dict[str, Any], evaluation: Evaluation | No
         "Concepts": _listed([concept["name"] for concept in config.get("concepts") or ()]),
         "Crops of training images": f"{config['crops']:,}" if config.get("crops") else "",
     }
-    tables = [Table("The model", [["", ""], *([n, text] for n, text in about.items() if text)])]
+    tables = [
+        MarkdownTable("The model", [["", ""], *([n, text] for n, text in about.items() if text)])
+    ]
     validation = (config.get("validation") or {}).items()
     if rows := [[name, f"{value:.4f}"] for name, value in validation if isinstance(value, float)]:
         title = "On the validation split, which chose when training stopped"
-        tables.append(Table(title, [["Metric", "Value"], *rows]))
+        tables.append(MarkdownTable(title, [["Metric", "Value"], *rows]))
     if evaluation is not None:
         tables.append(_measured(evaluation))
         if evaluation.notes:
             tables.append(
-                Table(
+                MarkdownTable(
                     "Before you trust these",
                     [["Note"], *([without_paths(n)] for n in evaluation.notes)],
                 )
@@ -82,7 +84,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def _measured(evaluation: Evaluation) -> Table:
+def _measured(evaluation: Evaluation) -> MarkdownTable:
     rows = [["Metric", "Value", "95% interval", "By chance", "Meaning"]]
     for name, value in evaluation.items():
         interval, control = evaluation.intervals.get(name), evaluation.controls.get(name)
@@ -95,7 +97,7 @@ def _measured(evaluation: Evaluation) -> Table:
                 evaluation.descriptions.get(name, ""),
             ]
         )
-    return Table(evaluation.heading, rows)
+    return MarkdownTable(evaluation.heading, rows)
 
 
 def push_to_hub(

@@ -9,13 +9,13 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from xbottleneck.backbone.classifier import CropFiles, Saveable, Saved
+from xbottleneck.auditing.audit import Audit
 from xbottleneck.base.errors import UsageError
 from xbottleneck.concepts.model import Classifier, ConceptModel
 from xbottleneck.debate.model import Debater
 from xbottleneck.evaluation.section import ReportRequest, Section
-from xbottleneck.patterns.model import Audit
-from xbottleneck.patterns.repair.model import Repaired
+from xbottleneck.models.wrapped import CropFiles, Saveable, Saved
+from xbottleneck.repair.model import Repaired
 
 
 class Method(Protocol):

@@ -11,11 +11,6 @@ import torch
 from torch import nn
 
 from xbottleneck.api.protocol import Method, require_model
-from xbottleneck.backbone.classifier import FrozenClassifier, WrappedModel, as_model, unwrapped
-from xbottleneck.backbone.declaration import Declared, PreprocessingLike
-from xbottleneck.backbone.preprocessing import Decoding
-from xbottleneck.backbone.probing import probe_input
-from xbottleneck.backbone.sources import unwrap
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import (
     DataError,
@@ -31,7 +26,7 @@ from xbottleneck.base.text import quote_all
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.splits import split_named
-from xbottleneck.data.task import class_names
+from xbottleneck.evaluation.classifier import BareClassifier
 from xbottleneck.evaluation.results import (
     Evaluation,
     ImageHistory,
@@ -40,7 +35,13 @@ from xbottleneck.evaluation.results import (
     with_rows,
 )
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.patterns.classifier import BareClassifier
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.declaration import Declared, PreprocessingLike
+from xbottleneck.models.preprocessing import Decoding
+from xbottleneck.models.probing import probe_input
+from xbottleneck.models.sources import unwrap
+from xbottleneck.models.task import class_names
+from xbottleneck.models.wrapped import WrappedModel, as_model, unwrapped
 from xbottleneck.setup_check.check import check_classifier, take_setup
 from xbottleneck.setup_check.labels import with_own_names
 from xbottleneck.setup_check.normalisation import pixel_range, require_normalised

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.classifier import CropFiles
 from xbottleneck.base.errors import parse_json
+from xbottleneck.models.wrapped import CropFiles
 
 FORMAT = "xbottleneck"
 FORMAT_VERSION = 6

@@ -20,7 +20,9 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from xbottleneck.api.migration import (
+from xbottleneck.api.legacy.migration import (
+    declaration_fields,
+    legacy_parts,
     migrate,
     migrate_weights,
     took_logs_for_logits,
@@ -44,12 +46,6 @@ from xbottleneck.api.saved_format import (
     seal_of,
     take_crops,
 )
-from xbottleneck.backbone import Backbone, building, saved_transforms
-from xbottleneck.backbone.classifier import CropFiles, Saved, WrappedModel, unwrapped
-from xbottleneck.backbone.declaration import Declaration, Declared, Origins
-from xbottleneck.backbone.preprocessing import Decoding
-from xbottleneck.backbone.probing import copy_of, same_output, weights_of
-from xbottleneck.backbone.sources import unwrap
 from xbottleneck.base import parallel
 from xbottleneck.base.changes import together, writing
 from xbottleneck.base.errors import (
@@ -66,6 +62,12 @@ from xbottleneck.base.progress import say
 from xbottleneck.base.text import quote
 from xbottleneck.base.version import __version__
 from xbottleneck.concepts.heads import PredictorLike
+from xbottleneck.models import Backbone, building, saved_transforms
+from xbottleneck.models.declaration import Declaration, Declared, Origins
+from xbottleneck.models.preprocessing import Decoding
+from xbottleneck.models.probing import copy_of, same_output, weights_of
+from xbottleneck.models.sources import unwrap
+from xbottleneck.models.wrapped import CropFiles, Saved, WrappedModel, unwrapped
 
 PREFIX = "hf-hub:"
 T = TypeVar("T")
@@ -452,7 +454,9 @@ def _build(
         held.restore(inner)
         given = given._replace(net=held.eval())
     backbone = _build_backbone(folder, config, given)
-    saved = Saved(folder, backbone, given.predictor, build, extra, crops)
+    saved = Saved(
+        folder, backbone, given.predictor, build, extra, crops, legacy_parts(config, extra)
+    )
     return build(config)
 
 
@@ -472,7 +476,7 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Back
     if math.prod(shape) > MAX_PROBE_VALUES:
         raise ValueError(f"its input_shape is over the limit of {MAX_PROBE_VALUES:,} values")
     declared = Declaration(
-        **config["declaration"],
+        **declaration_fields(config),
         decoding=Decoding(**config["decoding"]),
         inherited=(pipeline, origins),
     )

@@ -23,7 +23,7 @@ from xbottleneck.base.errors import StorageError, first_line, parse_json
 _LOCK, _JOURNAL = ".xbottleneck.lock", ".xbottleneck.journal"
 # The endings of the hidden files: a draft, the mark of a file that is to go, and an old file.
 _DRAFT, _UNWANTED, _OLD = "partial", "unwanted", "old"
-_current: ContextVar["Change | None"] = ContextVar("change", default=None)
+_current: ContextVar["Transaction | None"] = ContextVar("change", default=None)
 
 
 def _token() -> str:
@@ -76,7 +76,7 @@ def _locked(folders: Iterable[Path]) -> Iterator[None]:
 
 
 @dataclass
-class Change:
+class Transaction:
     """The files that are to be written or removed together.
 
     Attributes:
@@ -192,7 +192,7 @@ class Change:
 
 
 @contextmanager
-def together() -> Iterator[Change]:
+def together() -> Iterator[Transaction]:
     """Every output that is written within the block appears at its end, or none does.
 
     A block within another joins it.
@@ -200,7 +200,7 @@ def together() -> Iterator[Change]:
     if (change := _current.get()) is not None:
         yield change
         return
-    token = _current.set(change := Change())
+    token = _current.set(change := Transaction())
     try:
         yield change
         parallel.from_first(change._commit)
@@ -209,14 +209,14 @@ def together() -> Iterator[Change]:
         change._clear_away()
 
 
-def _interrupted(folder: Path) -> Change | None:
+def _interrupted(folder: Path) -> Transaction | None:
     """The change that a folder's journal describes, if it has one."""
     if not os.path.lexists(file := folder / _JOURNAL):
         return None
     try:
         journal = parse_json(file.read_bytes())
         targets = [Path(os.path.normpath(folder / name)) for name in journal["targets"]]
-        return Change(bytes.fromhex(journal["token"]).hex(), targets)
+        return Transaction(bytes.fromhex(journal["token"]).hex(), targets)
     except FileNotFoundError:
         return None
     except (KeyError, TypeError, ValueError) as error:

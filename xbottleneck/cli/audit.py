@@ -20,7 +20,7 @@ def audit(
     out: Annotated[
         Path, typer.Option("--out", "-o", help="A folder for the page, the audit and a debate.")
     ] = Path("audit"),
-    setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
     backbone: classifiers.Backbone = None,
     only: Annotated[
         list[str] | None, typer.Option(help="A class to audit; repeat for more.")
@@ -74,12 +74,13 @@ def audit(
 ) -> None:
     """Test a classifier for shortcuts, find what each class relies on, and write a page."""
     from xbottleneck.api.storage import check_target, discard
+    from xbottleneck.auditing.display import MOST_LISTED
     from xbottleneck.base.changes import together
     from xbottleneck.cli.next_steps import next_steps
-    from xbottleneck.cues.findings import Differences
     from xbottleneck.display.canvas import picture_output
-    from xbottleneck.patterns.display import MOST_LISTED, listed_patterns
+    from xbottleneck.patterns.pattern import listed_patterns
     from xbottleneck.reporting.rendering import page_output
+    from xbottleneck.swaps.findings import Differences
 
     out, saving = out.expanduser(), dict[str, Any](examples=examples, overwrite=overwrite)
     older = None if baseline is None else _baseline(baseline, out)
@@ -107,7 +108,7 @@ def audit(
         **how,
     )
     debater = None
-    if debate and not result.many_labels:
+    if debate and not result.task.many_labels:
         debater = xb.wrap_with_debate(result)
         xb.fit(debater, data, **how)
     shown: dict[str, Any] = {"images": images, "split": "all", "title": "What the model relies on"}
@@ -143,7 +144,7 @@ def audit(
 def _baseline(given: str, out: Path) -> Any:
     """From its config alone, since its model may need code that is no longer at hand."""
     from xbottleneck.api.storage import from_config
-    from xbottleneck.patterns.trials import saved_baseline
+    from xbottleneck.auditing.experiments import saved_baseline
 
     folder = Path(classifiers.audit_folder(given)).expanduser()
     if folder.resolve() == (out / "audit").resolve():

@@ -52,7 +52,7 @@ _PIXELS = ("input_size", "resize", "crop_pct", "interpolation", "mean", "std", "
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup:
+class ModelOptions:
     """How the model was trained. Labelled images settle what is left out."""
 
     checkpoint: Annotated[Path | None, typer.Option(help="Your own weights for the model.")] = None
@@ -121,7 +121,7 @@ class Setup:
             raise UsageError(f"{_flag(name)} cannot be used here: {why}.")
 
 
-NOTHING_SAID = Setup()
+NOTHING_SAID = ModelOptions()
 
 
 def _flag(name: str) -> str:
@@ -158,7 +158,7 @@ def is_saved(model: str) -> bool:
 
 def classifier(
     model: str,
-    setup: Setup = NOTHING_SAID,
+    setup: ModelOptions = NOTHING_SAID,
     backbone: str | None = None,
     many_labels: bool | None = None,
     *,
@@ -188,9 +188,9 @@ def classifier(
     )
 
 
-def features_of(model: str, setup: Setup, pretrained: bool = True) -> Any:
+def features_of(model: str, setup: ModelOptions, pretrained: bool = True) -> Any:
     """For a command that needs no head. It may run a saved model on other pixels."""
-    from xbottleneck.backbone.classifier import backbone_of
+    from xbottleneck.models.wrapped import backbone_of
 
     net = classifier(model, setup, used=_PIXELS, pretrained=pretrained, needed="features")
     return backbone_of(net, setup.input_size, setup.changes)
@@ -204,24 +204,24 @@ def audit_folder(audit: str) -> str:
 
 
 def saved_audit(audit: str, backbone: str | None = None, transform: str | None = None) -> Any:
-    from xbottleneck.patterns.model import require_audit
+    from xbottleneck.swaps.audited import require_audit
 
     loaded = saved(audit_folder(audit), backbone, transform)
     return require_audit(loaded, audit)
 
 
-def _network(model: str, setup: Setup, pretrained: bool, needed: str) -> Any:
+def _network(model: str, setup: ModelOptions, pretrained: bool, needed: str) -> Any:
     """A library's model or the user's own, with the checkpoint's weights if there is one."""
     import torch
 
-    from xbottleneck.backbone.building import (
+    from xbottleneck.models.building import (
         create,
         from_checkpoint,
         has_transform_input,
         is_torchscript,
         with_checkpoint,
     )
-    from xbottleneck.backbone.sources.transformers import from_pretrained
+    from xbottleneck.models.sources.transformers import from_pretrained
 
     file = setup.checkpoint and setup.checkpoint.expanduser()
     if setup.transform_input is not None and not (file and has_transform_input(model)):
@@ -247,9 +247,9 @@ def _network(model: str, setup: Setup, pretrained: bool, needed: str) -> Any:
     return with_checkpoint(net, model, file, setup.weights) if file else net
 
 
-def _side(setup: Setup) -> int | None:
+def _side(setup: ModelOptions) -> int | None:
     """That which a transformer has to be built for."""
-    from xbottleneck.backbone.transform import Transform
+    from xbottleneck.models.transform import Transform
 
     if setup.input_size is None and (function := _transform(setup.transform)):
         with suppress(XBottleneckError):  # `declare` says what is wrong with it

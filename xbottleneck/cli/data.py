@@ -28,7 +28,7 @@ def inspect(
     backbone: Annotated[
         str, typer.Option(help="The model whose view --plot draws: a name, or a saved model.")
     ] = "resnet18",
-    setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
     csv: Annotated[
         Path | None, typer.Option(help="Write the confounds and the near-duplicates to this file.")
     ] = None,
@@ -44,8 +44,8 @@ def inspect(
         setup.refuse("it says how --plot draws the images")
     with together():
         if plot is not None:
-            from xbottleneck.backbone import Backbone
             from xbottleneck.display.charts import plot_sample
+            from xbottleneck.models import Backbone
 
             options.check_outside(plot, folder, data)
             seen_by = Backbone(classifiers.features_of(backbone, setup, pretrained=False))
@@ -114,7 +114,7 @@ def label(
     backbone: Annotated[
         str | None, typer.Option(help="The model whose features choose the images, as for fit.")
     ] = None,
-    setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
     tables: options.Tables = options.NO_TABLES,
     corrections: options.Corrections = None,
     seed: options.Seed = 0,

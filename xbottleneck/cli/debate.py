@@ -17,7 +17,7 @@ def debate(
         Path, typer.Argument(metavar="IMAGES", help="A folder to fit on, or one image to debate.")
     ],
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Where to save it.")] = None,
-    setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
     backbone: classifiers.Backbone = None,
     about: Annotated[
         str | None, typer.Option(help="Which of many labels to debate, against its absence.")

@@ -21,12 +21,12 @@ def demo(
 ) -> None:
     """Audit a model with a hidden shortcut, repair it, debate it and correct it. No download."""
     from xbottleneck.api.storage import check_target
+    from xbottleneck.auditing.display import headline
     from xbottleneck.base.changes import together
     from xbottleneck.data.inputs import encode_picture
     from xbottleneck.datasets.generated import shapes, stamped_shapes, write_images
     from xbottleneck.debate.display import reason
     from xbottleneck.display.canvas import picture_output
-    from xbottleneck.patterns.display import headline
     from xbottleneck.reporting.rendering import page_output
 
     out, how = out.expanduser(), dict[str, Any](cache=False, device=device)
@@ -107,8 +107,8 @@ def demo(
 
 def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:
     """A plain timm classifier, as a user would bring."""
-    from xbottleneck.backbone.building import create
     from xbottleneck.base.seeding import seeded
+    from xbottleneck.models.building import create
 
     with seeded(0):
         net = create(

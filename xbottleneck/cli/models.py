@@ -30,7 +30,7 @@ def fit(
     backbone: Annotated[
         str, typer.Option(help="A timm name, a saved model, hf-hub:OWNER/NAME, or MODULE:FUNCTION.")
     ] = "resnet18",
-    setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
     pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
     kind: Annotated[str, typer.Option(help="The head, as NAME or NAME:OPTION=VALUE,…")] = "cem",
     plain: Annotated[
@@ -208,7 +208,7 @@ def explain(
 def evaluate(
     model: classifiers.Model,
     folder: options.Folder,
-    setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
     tables: options.Tables = options.NO_TABLES,
     split: Annotated[
         str, typer.Option(help="train, val or test; or all, for new images.")
@@ -266,7 +266,7 @@ def report(
     baseline: Annotated[
         list[str] | None, typer.Option(help="An explainer to show; repeat for more, or say none.")
     ] = None,
-    setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
     backbone: classifiers.Backbone = None,
     tables: options.Tables = options.NO_TABLES,
     images: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
@@ -281,9 +281,9 @@ def report(
 ) -> None:
     """Write one HTML file, in which a person can see why a model decides, and correct it."""
     from xbottleneck.api.running import checked_model
-    from xbottleneck.backbone.classifier import as_model
     from xbottleneck.cli.next_steps import next_steps
     from xbottleneck.debate.model import check_beside
+    from xbottleneck.models.wrapped import as_model
     from xbottleneck.reporting.rendering import page_output
 
     page_output(out, "report", overwrite)

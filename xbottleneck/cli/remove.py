@@ -50,11 +50,11 @@ def remove(
 ) -> None:
     """Repair an audited model, so that it no longer relies on its shortcuts."""
     from xbottleneck.api.storage import check_target, holds_model
-    from xbottleneck.backbone.building import CHECKPOINT_NAMES, as_checkpoint, checkpoint_name
     from xbottleneck.base.changes import together
     from xbottleneck.base.files import Output, discard_unedited
     from xbottleneck.cli.next_steps import after_repair
-    from xbottleneck.patterns.repair.request import chosen_by
+    from xbottleneck.models.building import CHECKPOINT_NAMES, as_checkpoint, checkpoint_name
+    from xbottleneck.repair.request import chosen_by
     from xbottleneck.reporting.rendering import page_output
 
     check_target(out := out.expanduser(), "repaired", overwrite)
@@ -129,7 +129,7 @@ def remove(
 
 def _named_findings(audit: Any, entries: list[str]) -> list[Any]:
     """Those of some cues. Of the patterns, only the suspects."""
-    from xbottleneck.cues.marks import Allowed
+    from xbottleneck.auditing.marks import Allowed
 
     found, cues = [], list(dict.fromkeys(one.cue for one in audit.findings))
     for entry in entries:

@@ -26,7 +26,7 @@ def compare(
         bool,
         typer.Option("--shortcut", help="With no folder: train MODEL on a planted patch instead."),
     ] = False,
-    setup: classifiers.Setup = classifiers.NOTHING_SAID,
+    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
     backbone: classifiers.Backbone = None,
     tables: options.Tables = options.NO_TABLES,
     explainer: Annotated[
@@ -63,7 +63,7 @@ def compare(
                 raise UsageError(f"{name} is for a folder, but --shortcut makes its own images.")
         result = xb.compare_on_shortcut(model, epochs=epochs, **settings)
     else:
-        others = classifiers.Setup(no_check=setup.no_check)
+        others = classifiers.ModelOptions(no_check=setup.no_check)
         nets = [classifiers.classifier(model, setup, backbone, tables.many_labels)]
         nets += [classifiers.classifier(name, others) for name in also or ()]
         # The names are written into the results, where no absolute path belongs.

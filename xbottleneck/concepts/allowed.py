@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from xbottleneck.base.quiet import quiet_fitting
-from xbottleneck.data.task import UNKNOWN_CLASS, columns
+from xbottleneck.models.task import UNKNOWN_CLASS, columns
 
 _MOST_ROWS = 20_000
 _MOST_FROM_BATCHES = 8192

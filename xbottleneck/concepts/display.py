@@ -12,11 +12,11 @@ from matplotlib.figure import Figure, SubFigure
 from torch import Tensor
 
 from xbottleneck.base.text import joined, percent, printable, signed, table_text
-from xbottleneck.data.task import task_of
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, short
-from xbottleneck.evaluation.explanations import Row
+from xbottleneck.evaluation.explanations import SummaryRow
 from xbottleneck.labelling.checks import Check
+from xbottleneck.models.task import task_of
 
 if TYPE_CHECKING:
     from xbottleneck.concepts.results import ConceptReading, Explanation
@@ -179,7 +179,7 @@ def concept_rows(explanation: Explanation, top: int) -> list[list[str]]:
     return rows
 
 
-def table_row(explanation: Explanation) -> Row:
+def table_row(explanation: Explanation) -> SummaryRow:
     """Its reasons are the concepts that push most towards the answer, be that an absence."""
     brief: dict[str, Any] = {"class": explanation.class_name}
     rest: dict[str, Any] = {}
@@ -197,7 +197,7 @@ def table_row(explanation: Explanation) -> Row:
     if explanation.concepts:
         rest["check next"] = explanation.next_question
     rest |= {f"value: {c.name}": c.value for c in explanation.concepts}
-    return Row(
+    return SummaryRow(
         brief, rest | {f"contribution: {n}": c for n, c in explanation.contributions.items()}
     )
 

@@ -10,7 +10,6 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.base.registry import ChoiceLike
 from xbottleneck.concepts import display
@@ -30,6 +29,7 @@ from xbottleneck.evaluation.explanations import (
     require_unchanged,
 )
 from xbottleneck.labelling.checks import Checks
+from xbottleneck.models.probing import evaluating
 from xbottleneck.saliency.request import Request
 
 _RIVALS_TRIED, _SIZES_TRIED = 3, 32
@@ -395,7 +395,7 @@ def concept_map(request: Request) -> Tensor:
     model = request.model
     if not (isinstance(model, ConceptNetwork) and model.concepts):
         raise NotApplicable("the model has no concepts")
-    if request.score.concept is not None:
+    if request.concept is not None:
         raise NotApplicable("it explains a class; a concept's own map is in model.explain")
     maps = []
     for x, target in zip(request.x.split(1), request.target.tolist(), strict=True):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone import saved_transforms
-from xbottleneck.backbone.onnx_export import to_onnx
-from xbottleneck.backbone.probing import probe_input
 from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.models import saved_transforms
+from xbottleneck.models.onnx_export import to_onnx
+from xbottleneck.models.probing import probe_input
 
 
 class _Graph(nn.Module):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import choose_device
 from xbottleneck.base.errors import NotApplicable, UsageError, blaming
@@ -29,6 +28,7 @@ from xbottleneck.data.inputs import Augment
 from xbottleneck.evaluation.plugin import label_f1
 from xbottleneck.evaluation.trial import accuracy
 from xbottleneck.labelling.checks import check_concepts
+from xbottleneck.models.probing import evaluating
 from xbottleneck.training.batches import FeatureBatches, InputBatches
 from xbottleneck.training.loop import Stage, run_stage, training
 from xbottleneck.training.settings import History

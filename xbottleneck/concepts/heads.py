@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import UsageError, check_count, check_head_size, first_line
 from xbottleneck.base.text import shape_text
 from xbottleneck.data.schema import Concepts, SlotLayout
-from xbottleneck.data.task import Task
+from xbottleneck.models.probing import evaluating
+from xbottleneck.models.task import Task
 
 _SURE = math.log(0.95 / 0.05)
 

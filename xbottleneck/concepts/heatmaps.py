@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.saliency.evidence import balanced_pass, batched_gradients, evidence_along
+from xbottleneck.models.evidence import balanced_pass, batched_gradients, evidence_along
 
 
 def value_scores(model: ConceptNetwork, features: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.registry import is_choice
@@ -16,13 +15,14 @@ from xbottleneck.base.seeding import sample, seeded
 from xbottleneck.base.text import quote
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.settings import ConceptSettings
-from xbottleneck.cues.cue import DEFAULT_CUES, PATTERN, checked_cues, listed_cues
-from xbottleneck.cues.pixels import Pixels
 from xbottleneck.data.dataset import Data, image_shape
-from xbottleneck.data.runner import Runner
 from xbottleneck.features.cache import through_cache
 from xbottleneck.features.extraction import store_for
-from xbottleneck.patterns.repair.swaps import Swaps, Target
+from xbottleneck.features.runner import Runner
+from xbottleneck.models.probing import evaluating
+from xbottleneck.swaps.augmentation import Swaps, Target
+from xbottleneck.swaps.cue import DEFAULT_CUES, PATTERN, checked_cues, listed_cues
+from xbottleneck.swaps.pixels import Pixels
 from xbottleneck.training.batches import InputBatches
 
 # On frozen features, each image is swapped often enough to give so many, within a limit.

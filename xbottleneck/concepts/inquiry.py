@@ -15,7 +15,7 @@ from xbottleneck.base.registry import ChoiceLike
 from xbottleneck.base.text import quote
 from xbottleneck.concepts.heads import Bottleneck, Encoding
 from xbottleneck.data.schema import Concepts
-from xbottleneck.data.task import UNKNOWN_CLASS, Task, columns
+from xbottleneck.models.task import UNKNOWN_CLASS, Task, columns
 
 # Small enough to stay in a CPU's caches.
 _VALUES_AT_ONCE = 2**19

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone.classifier import WrappedModel
 from xbottleneck.base.errors import DataError, UsageError, blaming, check_choice, check_number
 from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.base.text import quote, shape_text
@@ -16,7 +15,8 @@ from xbottleneck.concepts.heads import Bottleneck, Encoding
 from xbottleneck.concepts.network import ConceptNetwork, require_network
 from xbottleneck.data.interventions import find_impossible
 from xbottleneck.data.schema import SlotLayout
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.models.task import UNKNOWN_CLASS
+from xbottleneck.models.wrapped import WrappedModel
 
 BALANCES = ("none", "values", "ratio")
 RECIPES = ("default", "published")

@@ -8,11 +8,6 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import nn
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.classifier import Saveable, Saved, WrappedModel, as_model
-from xbottleneck.backbone.declaration import Declared, PreprocessingLike, Setup
-from xbottleneck.backbone.probing import probe_input
-from xbottleneck.backbone.sources import unwrap
 from xbottleneck.base import registry
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import StorageError, UsageError
@@ -30,12 +25,17 @@ from xbottleneck.concepts.state import RecordedNetwork
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.data.schema import Concept, Concepts, ConceptsLike
-from xbottleneck.data.task import ClassesLike, class_names, find_label, task_of
 from xbottleneck.evaluation.explanations import ExplainOptions, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
 from xbottleneck.labelling.checks import Checks
-from xbottleneck.patterns.model import Audit, require_audit
+from xbottleneck.models import Backbone
+from xbottleneck.models.declaration import Declared, PreprocessingLike, Setup
+from xbottleneck.models.probing import probe_input
+from xbottleneck.models.sources import unwrap
+from xbottleneck.models.task import ClassesLike, binary_names, class_names, find_label, task_of
+from xbottleneck.models.wrapped import Saveable, Saved, WrappedModel, as_model
 from xbottleneck.setup_check.check import check_setup
+from xbottleneck.swaps.audited import AuditLike, require_audit
 from xbottleneck.training.settings import History
 
 
@@ -70,7 +70,7 @@ class ConceptModel(RecordedNetwork):
         """After `annotate`: each concept against a person's held-out labels."""
         return checks_of(self)
 
-    def mark(self, audit: Audit) -> None:
+    def mark(self, audit: AuditLike) -> None:
         """Have explanations say which concepts an audit of this model showed to follow a cue.
 
         The marks are saved with the model, and lapse when it is trained again.
@@ -109,7 +109,7 @@ class ConceptModel(RecordedNetwork):
             progress: Show a progress bar for those, on standard error.
         """
         self.require_trained("explain")
-        index = None if label is None else find_label(label, self.classes, self.many_labels)
+        index = None if label is None else find_label(label, self.classes, self.task)
         wanted = ExplainSettings(maps, policy, by, index)
         if not is_many(image):
             return explain_image(self, image, intervene, wanted)
@@ -375,7 +375,7 @@ def _backbone(net: nn.Module, size: Any, preprocessing: Any, mimic: bool) -> Bac
         facts: dict[str, Any] = {
             "output": "logits",
             "many_labels": net.many_labels,
-            "legacy": False,
+            "legacy": None,
         }
         inner, declared = net.decider, replace(declared, classes=None, checkpoint=None, **facts)
     return Backbone(Declared(inner, declared), size, preprocessing)
@@ -391,7 +391,7 @@ def _own_classes(net: nn.Module, backbone: Backbone, classes: ClassesLike | None
         count = backbone.logits(probe_input(backbone.input_shape).to(backbone.device)).shape[1]
     known = net.network.classes if isinstance(net, Saveable) else backbone.source.class_names()
     names = class_names(classes if classes is not None else known or max(count, 2))
-    names = [f"no {names[0]}", *names] if len(names) == 1 else names
+    names = binary_names(names[0]) if len(names) == 1 else names
     if len(names) != max(count, 2):
         raise UsageError(f"The classifier has {count:,} outputs, but classes has {len(names):,}.")
     return names

@@ -8,12 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.classifier import WrappedModel
-from xbottleneck.backbone.declaration import OWN_WEIGHTS
-from xbottleneck.backbone.probing import evaluating, probe_input
 from xbottleneck.base import registry
 from xbottleneck.base.errors import PluginError, UsageError, check_options
 from xbottleneck.base.text import quote
@@ -23,10 +18,14 @@ from xbottleneck.concepts.results import Prediction
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.interventions import Intervention, as_corrections
-from xbottleneck.data.schema import Concept, Concepts
-from xbottleneck.data.task import task_of
+from xbottleneck.data.schema import Concepts
 from xbottleneck.features.cache import CacheLike, cache_root, mapped
 from xbottleneck.features.extraction import extract_features, stream_maps
+from xbottleneck.models import Backbone
+from xbottleneck.models.declaration import OWN_WEIGHTS
+from xbottleneck.models.probing import evaluating, probe_input
+from xbottleneck.models.task import task_of
+from xbottleneck.models.wrapped import WrappedModel
 
 _MOST_DEVIATIONS = 2.0
 # What `fit` records beside its figures, and which more training leaves true.
@@ -94,7 +93,7 @@ class ConceptNetwork(WrappedModel):
         self.concepts = concepts
         self.classes = list(classes)
         self.classes_settled = classes_settled
-        self.kind, self.task = kind, task_of(backbone.many_labels if mimic else many_labels)
+        self.kind, self.task = kind, backbone.task if mimic else task_of(many_labels)
         self.places, self.mimic, self.finder = resolve_places(places, concepts), mimic, None
         self.options = _with_defaults(self._factory(), kind, options)
         self._validation: dict[str, Any] = {}
@@ -118,10 +117,6 @@ class ConceptNetwork(WrappedModel):
     @property
     def title(self) -> str:
         return self.kind if self.concepts else super().title
-
-    @property
-    def many_labels(self) -> bool:
-        return self.task.many_labels
 
     @property
     def knows_training_images(self) -> bool:
@@ -338,15 +333,6 @@ class ConceptNetwork(WrappedModel):
         probabilities = self.head.layout.correct(encoding.logits, corrections)
         logits, embeddings = self.head.predictor(code), self.head.embeddings(code)
         return Prediction(logits, probabilities, embeddings, encoding.logits)
-
-    def find_concept(self, name: str) -> Concept:
-        return self.concepts[name] if self.concepts else super().find_concept(name)
-
-    def value_scores(self, features: Tensor, concept: Concept) -> Tensor:
-        logits = self.encode(features).logits[:, self.concepts.span(concept.name)]
-        count = len(concept.choices)
-        logits = functional.pad(logits, (count - logits.shape[1], 0))  # the logit of "no" is zero
-        return logits - (logits.sum(1, keepdim=True) - logits) / (count - 1)
 
 
 def require_network(model: object) -> ConceptNetwork:

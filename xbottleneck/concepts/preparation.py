@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import DataError, UsageError, warn
 from xbottleneck.base.seeding import sample
@@ -19,9 +18,10 @@ from xbottleneck.concepts.settings import ConceptSettings
 from xbottleneck.data.alignment import align, class_count_error, describe_missing
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import SlotLayout
-from xbottleneck.data.task import UNKNOWN_CLASS, are_unnamed, columns
 from xbottleneck.features.extraction import stream_maps
 from xbottleneck.labelling.calibration import calibrated
+from xbottleneck.models.probing import evaluating
+from xbottleneck.models.task import UNKNOWN_CLASS, are_unnamed, columns
 
 _MOST_CLICKED = 200
 

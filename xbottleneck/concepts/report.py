@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.base.text import percent, plain, quote_all
 from xbottleneck.concepts.analyses.common import trial_on
@@ -33,6 +32,7 @@ from xbottleneck.evaluation.section import (
     packed,
 )
 from xbottleneck.labelling.checks import PASSED
+from xbottleneck.models.probing import evaluating
 
 _MOST_FOR_CURVE, _MOST_QUESTIONS, _MAP_SIDE = 300, 10, 12
 _LEAST_FOR_CURVE, _TERMS_FOR_CURVE = 100, 5_000_000

@@ -11,15 +11,15 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.declaration import Setup
 from xbottleneck.base.errors import UsageError, check_count
 from xbottleneck.base.text import key, quote, suggest
 from xbottleneck.concepts import display
-from xbottleneck.data.task import ManyLabels, task_of
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import notebook_html
 from xbottleneck.evaluation.explanations import deferring
 from xbottleneck.labelling.checks import Check
+from xbottleneck.models.declaration import Setup
+from xbottleneck.models.task import MultiLabel, task_of
 
 SURE = 0.7
 _IN_NOTEBOOK = 12
@@ -189,7 +189,7 @@ class Explanation:
         """The labels that are predicted to be present, or else the one predicted class."""
         if not self.many_labels:
             return [self.class_name]
-        decisions = ManyLabels().decide(self.logits).tolist()
+        decisions = MultiLabel().decide(self.logits).tolist()
         return [name for name, decision in zip(self.classes, decisions, strict=True) if decision]
 
     @property

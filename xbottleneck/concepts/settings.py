@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.base.errors import UsageError, check_choice, check_count
 from xbottleneck.concepts.loss import RECIPES, Rate
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.objective import SCHEDULES
-from xbottleneck.cues.cue import CueLike, listed_cues
-from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment
+from xbottleneck.models import Backbone
+from xbottleneck.models.probing import has_batch_norm
+from xbottleneck.swaps.cue import CueLike, listed_cues
+from xbottleneck.swaps.subject import SubjectLike
 from xbottleneck.training.batches import flip_and_crop, flip_and_shift
 from xbottleneck.training.settings import Plan, Settings
 

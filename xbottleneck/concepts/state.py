@@ -15,15 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone import saved_transforms
-from xbottleneck.backbone.declaration import DECLARED, PREPROCESSING, Origins
-from xbottleneck.backbone.preprocessing import Decoding
-from xbottleneck.backbone.transform import Pipeline, Transform, does_as
 from xbottleneck.base.errors import StorageError
 from xbottleneck.base.text import key, quote, quote_all
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.schema import Concept, Concepts
-from xbottleneck.data.task import are_unnamed, task_of
+from xbottleneck.models import saved_transforms
+from xbottleneck.models.declaration import DECLARED, PREPROCESSING, Origins
+from xbottleneck.models.preprocessing import Decoding
+from xbottleneck.models.task import are_unnamed, task_of
+from xbottleneck.models.transform import Pipeline, Transform, does_as
 
 _RECORD, _VERSION = "_extra_state", 1
 # Bytes kept for the part of the record that a loop changes.

@@ -4,13 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from xbottleneck.base.errors import DataError
+from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.text import key, quote, quote_all, suggest
 from xbottleneck.data.dataset import Data, lay_under
 from xbottleneck.data.schema import Concept, Concepts
-from xbottleneck.data.task import Task, are_unnamed
+from xbottleneck.models.task import UNKNOWN_CLASS, Task, are_unnamed, as_marks, binary_names
+
+_FEWEST_TO_TELL = 10
 
 
 def align(data: Data, concepts: Concepts, classes: Sequence[str], task: Task | None = None) -> Data:
@@ -141,3 +144,54 @@ def _convert(data: Data, values: Tensor, wanted: Concept) -> Tensor:
             )
         moves.append(slots or [0.0] * len(wanted.slots))
     return block @ torch.tensor(moves)
+
+
+def match_labels(data: Data, names: Sequence[str], task: Task) -> tuple[Tensor, list[str]]:
+    """The labels, with -1 for any class that the model lacks; and what to tell the user of that.
+
+    They are N class indices or, for a multi-label task, N×classes.
+    """
+    labels, classes, notes = data.labels, data.classes, []
+    if labels.ndim == 2 and labels.shape[1] == 1 and not task.many_labels:
+        labels, classes = labels[:, 0], binary_names(classes[0])
+    position = {key(name): index for index, name in enumerate(names)}
+    cells = [position.get(key(name), UNKNOWN_CLASS) for name in classes]
+    absent = [name for name in classes if key(name) not in position]
+    if len(absent) == len(classes) == len(names):
+        cells = list(range(len(names)))
+        if not (are_unnamed(names) or are_unnamed(classes)):
+            notes.append("The data's classes have other names, so they were matched by position.")
+    elif absent:
+        notes.append(
+            f"The model has no class called {quote_all(absent, 5)}, so those labels were not used. "
+            "To name its outputs, use xb.declare(model, classes=...)."
+        )
+    # The last entry, or column, is where -1 lands.
+    moves = torch.tensor([*cells, UNKNOWN_CLASS])
+    if not task.many_labels:
+        if labels.ndim == 2:
+            raise UsageError("The data has many labels for each image, but the model gives one.")
+        return moves[labels], notes
+    matched = torch.full((len(labels), len(names) + 1), UNKNOWN_CLASS, dtype=torch.int8)
+    if labels.ndim == 2:
+        matched[:, moves[:-1]] = labels.to(torch.int8)
+    else:
+        matched[torch.arange(len(labels)), moves[labels]] = 1
+    return matched[:, :-1], notes
+
+
+def check_names(names: Sequence[str], labels: Tensor, decisions: Tensor) -> None:
+    """Refuse labels under which the model's decisions show that classes have changed places."""
+    truth, given = (as_marks(one, len(names)).float() for one in (labels, decisions))
+    shares = (truth.T @ given / truth.sum(0).clamp(min=1)[:, None]).numpy()
+    _, order = linear_sum_assignment(shares, maximize=True)
+    moved = [at for at, other in enumerate(order) if other != at and truth[:, at].any()]
+    # One class that is often taken for another is only a weak model.
+    swapped = [at for at in moved if shares[at, order[at]] > max(0.5, 2 * shares[at, at])]
+    if len(swapped) > 1 and truth[:, swapped].sum() >= _FEWEST_TO_TELL:
+        first = swapped[0]
+        raise DataError(
+            f"The model calls most images that stand for {quote(names[first])} "
+            f"{quote(names[order[first]])}, so the data's classes seem to be named or ordered "
+            f"otherwise. Name them as the model does: {quote_all(names, 5)}."
+        )

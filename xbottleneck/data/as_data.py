@@ -26,7 +26,7 @@ from xbottleneck.data.splits import SPLITS, require_split, stratified
 from xbottleneck.data.tables.nested import flattened
 from xbottleneck.data.tables.reading import read_tables
 from xbottleneck.data.tables.values import Meanings, named_columns, read_concepts
-from xbottleneck.data.task import UNKNOWN_CLASS, ClassesLike, ManyLabels, Task, class_names
+from xbottleneck.models.task import UNKNOWN_CLASS, ClassesLike, MultiLabel, Task, class_names
 
 _OneSet: TypeAlias = Dataset[Any] | DataLoader[Any] | Iterable[Any]
 DataLike: TypeAlias = Data | str | os.PathLike[str] | _OneSet | Mapping[str, _OneSet]
@@ -194,7 +194,7 @@ def as_data(
     else:
         splits = np.repeat(np.array(owners), [one.count for one in reads])
         notes = report_leaks(paths or [f"Row {n}" for n in range(len(inputs))], identities, splits)
-    task = ManyLabels() if labels.ndim == 2 else Task()
+    task = MultiLabel() if labels.ndim == 2 else Task()
     return Data(
         inputs, labels, values, schema, names, rows_by_split(splits), notes=notes, task=task
     )

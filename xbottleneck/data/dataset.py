@@ -11,9 +11,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone, Pipeline
-from xbottleneck.backbone.classifier import as_model
-from xbottleneck.backbone.declaration import DECLARED
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import and_more, key, printable, quote, quote_all, table_text
@@ -21,7 +18,10 @@ from xbottleneck.data.images import image_size, unturned
 from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, as_tensor, require_box
 from xbottleneck.data.schema import Concepts, SlotLayout
 from xbottleneck.data.splits import SPLITS, split_named, stratified
-from xbottleneck.data.task import UNKNOWN_CLASS, Task, are_unnamed
+from xbottleneck.models import Backbone, Pipeline
+from xbottleneck.models.declaration import DECLARED
+from xbottleneck.models.task import UNKNOWN_CLASS, Task, are_unnamed
+from xbottleneck.models.wrapped import as_model
 
 # For an image and a place: its points, or none if a person looked and could not see it.
 Clicks: TypeAlias = dict[tuple[Path, str], list[tuple[float, float]]]

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from xbottleneck.backbone.preprocessing import DECODED, OPEN, Decoding
 from xbottleneck.base.errors import MAX_IMAGE_PIXELS, DataError, first_line, warn
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.text import printable, quote
 from xbottleneck.data.duplicates import SIGNATURE_SIDE, signature
+from xbottleneck.models.preprocessing import DECODED, OPEN, Decoding
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}

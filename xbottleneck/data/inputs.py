@@ -18,13 +18,13 @@ from PIL import Image, ImageFile
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone import Backbone, Pipeline, Preprocessing
-from xbottleneck.backbone.preprocessing import DECODED, OPEN, Box, Decoding
 from xbottleneck.base.devices import moved
 from xbottleneck.base.errors import DataError, first_line
 from xbottleneck.base.text import shape_text
 from xbottleneck.data.finder import alias, relative_names
 from xbottleneck.data.images import FileFacts, file_digest, file_facts, image_size, open_image
+from xbottleneck.models import Backbone, Pipeline, Preprocessing
+from xbottleneck.models.preprocessing import DECODED, OPEN, Box, Decoding
 
 Item = Image.Image | Tensor
 Augment = Callable[[Any], Item]

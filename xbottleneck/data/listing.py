@@ -31,7 +31,7 @@ from xbottleneck.data.tables.roles import (
 )
 from xbottleneck.data.tables.table import Column, Table, holds_lists
 from xbottleneck.data.tables.values import Meanings
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.models.task import UNKNOWN_CLASS
 
 
 @dataclass

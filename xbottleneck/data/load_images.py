@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.base.errors import DataError, UsageError, check_seed, itemize, warn
 from xbottleneck.base.text import as_truth, key, printable, quote, quote_all
 from xbottleneck.data.dataset import Data, Points, lay_under, rows_by_split
@@ -37,7 +36,8 @@ from xbottleneck.data.tables.reading import TableLike, read_tables
 from xbottleneck.data.tables.roles import LABEL_NAMES, OTHER_LABEL_NAMES, names_a_case, one_to_one
 from xbottleneck.data.tables.table import Table
 from xbottleneck.data.tables.values import Meaning, Meanings
-from xbottleneck.data.task import ClassesLike, class_names, index_labels, task_of
+from xbottleneck.models.preprocessing import Decoding
+from xbottleneck.models.task import ClassesLike, class_names, index_labels, task_of
 
 _ROBOFLOW = "_classes.csv"
 # Each file, and the column of images by which it is known.

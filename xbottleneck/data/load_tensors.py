@@ -17,10 +17,10 @@ from xbottleneck.data.interventions import find_impossible
 from xbottleneck.data.schema import Concepts, ConceptsLike
 from xbottleneck.data.splits import require_split, stratified
 from xbottleneck.data.tables.table import find_slip
-from xbottleneck.data.task import (
+from xbottleneck.models.task import (
     UNKNOWN_CLASS,
     ClassesLike,
-    ManyLabels,
+    MultiLabel,
     Task,
     class_names,
     index_labels,
@@ -69,7 +69,7 @@ def load_tensors(
         splits = stratified(indices.numpy(), check_seed(seed))
     else:
         splits = _given_splits(split, len(x))
-    task = ManyLabels() if indices.ndim == 2 else Task()
+    task = MultiLabel() if indices.ndim == 2 else Task()
     return Data(_inputs(x), indices, values, schema, names, rows_by_split(splits), task=task)
 
 

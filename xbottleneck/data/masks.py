@@ -12,13 +12,13 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.text import joined, quote_all
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.finder import MASK_ENDING
 from xbottleneck.data.images import opened, walk
 from xbottleneck.data.inputs import ImageFiles, require_box
+from xbottleneck.models import Backbone
 
 _MOST_SURVEYED = 64
 # A mask that covers this share of the image's edge, but not all of the image, may be inverted.

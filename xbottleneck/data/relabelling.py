@@ -17,7 +17,7 @@ from xbottleneck.data.tables.corrections import CorrectionsTable, read_correctio
 from xbottleneck.data.tables.reading import TableLike, read_tables
 from xbottleneck.data.tables.roles import LABEL_NAMES
 from xbottleneck.data.tables.table import Table
-from xbottleneck.data.task import UNKNOWN_CLASS, task_of
+from xbottleneck.models.task import UNKNOWN_CLASS, task_of
 
 
 def from_own_table(finder: ImageFinder, own: CorrectionsTable, said: Columns) -> Listing:

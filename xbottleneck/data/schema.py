@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -284,3 +284,13 @@ class SlotLayout(nn.Module):
         return torch.where(
             given, values, left * self.probabilities(logits.masked_fill(given, _NEVER))
         )
+
+
+@runtime_checkable
+class HasConcepts(Protocol):
+    """A model that predicts concepts, as the methods that only read it need it."""
+
+    concepts: Concepts
+
+    def concept_logits(self, features: Tensor) -> Tensor:
+        """B×k, from the features that its classes are predicted from."""

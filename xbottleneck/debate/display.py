@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 from xbottleneck.base.text import percent, printable, signed, table_text
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, short
-from xbottleneck.evaluation.explanations import Row
+from xbottleneck.evaluation.explanations import SummaryRow
 
 if TYPE_CHECKING:
     from xbottleneck.debate.results import Argument, Debate
@@ -226,7 +226,7 @@ def held_out(held: Mapping[str, float]) -> list[str]:
     ]
 
 
-def table_row(debate: Debate) -> Row:
+def table_row(debate: Debate) -> SummaryRow:
     brief = {
         "class": debate.class_name,
         "probability": debate.probability,
@@ -235,7 +235,7 @@ def table_row(debate: Debate) -> Row:
         "trusted": debate.trusted,
     }
     rest = {"margin": debate.margin, "contested": debate.contested, "reason": reason(debate)}
-    return Row(brief, rest | {"notes": " ".join(debate.notes)})
+    return SummaryRow(brief, rest | {"notes": " ".join(debate.notes)})
 
 
 def argument_rows(debate: Debate) -> list[list[str]]:

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.preprocessing import Box
 from xbottleneck.base.errors import MapWarning, NotApplicable, warn
 from xbottleneck.base.text import quote
 from xbottleneck.data.inputs import as_item
-from xbottleneck.data.task import find_class
 from xbottleneck.debate import display, hiding, tracing
 from xbottleneck.debate.network import DebateNetwork, Pairing
 from xbottleneck.debate.results import Argument, Debate, Debates
@@ -28,6 +26,8 @@ from xbottleneck.evaluation.explanations import (
     listed,
     require_unchanged,
 )
+from xbottleneck.models.preprocessing import Box
+from xbottleneck.models.task import find_class
 from xbottleneck.patterns.examples import CROP, shown
 from xbottleneck.patterns.search import centre_near
 from xbottleneck.saliency.request import Request

@@ -11,15 +11,15 @@ from xbottleneck.base import parallel
 from xbottleneck.base.errors import DataError, warn
 from xbottleneck.base.seeding import per_process_seed, seeded
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.runner import Runner
-from xbottleneck.data.task import class_names
 from xbottleneck.debate import display, hiding, metrics
 from xbottleneck.debate.judge import Deals, Fitting, MapShape
 from xbottleneck.debate.metrics import DebateTrial
 from xbottleneck.debate.network import JUDGES, DebateNetwork, check_class_count
 from xbottleneck.debate.players import is_trainable, play
 from xbottleneck.debate.rules import round_gaps
-from xbottleneck.patterns.model import Audit
+from xbottleneck.features.runner import Runner
+from xbottleneck.models.task import class_names
+from xbottleneck.swaps.audited import AuditLike
 from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Stage, Tally, Trainer, run_stage
 from xbottleneck.training.settings import Plan, Settings
@@ -107,7 +107,7 @@ def chance_effect(debater: DebateNetwork, data: Data, rows: Tensor, seed: int) -
 
 
 def fit_debate(
-    model: DebateNetwork, data: Data, settings: Settings, trainer: Trainer, audit: Audit | None
+    model: DebateNetwork, data: Data, settings: Settings, trainer: Trainer, audit: AuditLike | None
 ) -> None:
     """Train a new debate on the same classifier, and only then put it in the model's place."""
     device, interruption = trainer.device, None

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.devices import batch_size
 from xbottleneck.debate.display import LEAST_WEIGHT
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.tracing import unit_range
+from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.patterns.cells import hidden, moved_at_random
 from xbottleneck.patterns.search import region_of
 

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.backbone.classifier import CropFiles, FrozenClassifier
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import shape_text
@@ -16,7 +15,9 @@ from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.patterns.model import Audit
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.wrapped import CropFiles
+from xbottleneck.swaps.audited import AuditLike
 from xbottleneck.training.loop import Stage
 from xbottleneck.training.settings import Settings
 
@@ -94,7 +95,7 @@ class Fitting(NamedTuple):
     shape: MapShape
     rounds: int
     recipe: Recipe
-    audit: Audit | None
+    audit: AuditLike | None
     data: Data
     settings: Settings
     run: Callable[[Stage], None]

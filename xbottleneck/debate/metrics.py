@@ -14,9 +14,7 @@ from xbottleneck.base.statistics import mean_difference, skewed_mean
 from xbottleneck.base.text import signed
 from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.runner import Runner
 from xbottleneck.data.schema import Concepts
-from xbottleneck.data.task import Task
 from xbottleneck.debate import hiding
 from xbottleneck.debate.display import doubt_about_surrogate
 from xbottleneck.debate.judge import Deals, Hand
@@ -26,6 +24,8 @@ from xbottleneck.debate.rules import Outcome, pick
 from xbottleneck.evaluation.results import are_among
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
+from xbottleneck.features.runner import Runner
+from xbottleneck.models.task import Task
 
 _CHUNK = 256
 # `sway` takes two passes of the model for each round of each image.

@@ -8,29 +8,29 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from xbottleneck.backbone.classifier import FrozenClassifier, Saved, WrappedModel, as_model
-from xbottleneck.backbone.declaration import PreprocessingLike
-from xbottleneck.backbone.probing import probe_input
 from xbottleneck.base import registry
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import MAX_FEATURES, UsageError, check_count
 from xbottleneck.base.registry import Choice
 from xbottleneck.base.text import quote_all
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import ClassesLike, ManyLabels, class_names, find_label
 from xbottleneck.debate.explain import explain_image, explain_images
 from xbottleneck.debate.fit import fit_debate
 from xbottleneck.debate.judge import MapShape
 from xbottleneck.debate.metrics import DebateTrial
-from xbottleneck.debate.nearest_judge import NearestJudge
 from xbottleneck.debate.network import JUDGES, DebateNetwork, Pairing, check_class_count
 from xbottleneck.debate.players import PlayerLike, choose, require_pair
-from xbottleneck.debate.recipe import Recipe, choose_recipe
+from xbottleneck.debate.recipe import RETIRED, Recipe, choose_recipe
 from xbottleneck.debate.report import DebateSection
 from xbottleneck.evaluation.explanations import ExplainOptions, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
-from xbottleneck.patterns.model import Audit, require_audit
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.declaration import PreprocessingLike
+from xbottleneck.models.probing import probe_input
+from xbottleneck.models.task import ClassesLike, binary_names, class_names, find_label
+from xbottleneck.models.wrapped import Saved, WrappedModel, as_model
 from xbottleneck.setup_check.check import check_classifier, take_setup
+from xbottleneck.swaps.audited import AuditLike, require_audit
 from xbottleneck.training.loop import training
 from xbottleneck.training.settings import History, Settings
 
@@ -51,7 +51,7 @@ class Debater(DebateNetwork):
     settings_type, trial_type = Settings, DebateTrial
     saved_as = "debate"
 
-    def __init__(self, *arguments: Any, audit: Audit | None = None) -> None:
+    def __init__(self, *arguments: Any, audit: AuditLike | None = None) -> None:
         super().__init__(*arguments)
         self._audit = audit
 
@@ -97,6 +97,8 @@ class Debater(DebateNetwork):
         )
 
     def train_on(self, data: Data, settings: Settings) -> History:
+        if self.recipe.surrogate not in JUDGES:
+            raise UsageError(RETIRED)
         audit, classifier = self._audit, self.classifier
         classifier.names = self.classes or classifier.names
         classifier.take_tensors(data.inputs.tensor_shape, data.inputs.transform)
@@ -146,9 +148,7 @@ class Debater(DebateNetwork):
             Recipe(**config["recipe"]),
         )
         if config["map_shape"] is not None:
-            kind = JUDGES[debater.recipe.surrogate]
-            is_older = kind.has_patterns and config["shortcuts"] is None
-            judge = (NearestJudge if is_older else kind).blank(config)
+            judge = (saved.legacy.get("judge") or JUDGES[debater.recipe.surrogate]).blank(config)
             judge.gallery = saved.crops
             debater.build(MapShape(*config["map_shape"]), judge)
         return debater
@@ -177,14 +177,14 @@ def require_debate(model: object, name: object) -> Debater:
 
 
 def wrap_with_debate(
-    timm_model: nn.Module | Audit,
+    timm_model: nn.Module | AuditLike,
     *,
     classes: ClassesLike | None = None,
     label: str | int | None = None,
     rounds: int = 4,
     players: Sequence[PlayerLike | None] | None = None,
     recipe: str = "default",
-    audit: Audit | None = None,
+    audit: AuditLike | None = None,
     input_size: int | Sequence[int] | None = None,
     preprocessing: PreprocessingLike | None = None,
     **options: Any,
@@ -237,7 +237,7 @@ def wrap_with_debate(
         raise UsageError(
             f'{unused[0]} is for players that learn. Add players=("learned", "learned").'
         )
-    audit = timm_model if audit is None and isinstance(timm_model, Audit) else audit
+    audit = timm_model if audit is None and isinstance(timm_model, AuditLike) else audit
     timm_model = as_model(timm_model)
     if isinstance(timm_model, Debater):
         raise UsageError("This is a debate already. Wrap the classifier that it was made from.")
@@ -253,12 +253,11 @@ def wrap_with_debate(
             _check_audit(audit, classifier, settings)
             take_setup(classifier, audit.network)
         given = None if classes is None else class_names(classes)
-        is_about_label = classifier.many_labels or label is not None
-        names = (
-            _choose_label(classifier, given, label)
-            if is_about_label
-            else _classes(classifier, given)
-        )
+        if classifier.task.many_labels or label is not None:
+            classifier = _for_label(classifier, given, label)
+            names = classifier.names
+        else:
+            names = _classes(classifier, given)
         return Debater(classifier, names, int(rounds), choices, settings, audit=audit)
 
 
@@ -286,7 +285,7 @@ def _classes(classifier: FrozenClassifier, given: list[str] | None) -> list[str]
     count = _count(classifier)
     names = given or classifier.names
     if len(names) == 1:
-        names = ManyLabels().options(names)[0]  # a single output is a label against its absence
+        names = binary_names(names[0])  # a single output is a label against its absence
     if count is None:
         return names if given else []
     if given is not None:
@@ -294,17 +293,16 @@ def _classes(classifier: FrozenClassifier, given: list[str] | None) -> list[str]
     return names or class_names(count)
 
 
-def _choose_label(
+def _for_label(
     classifier: FrozenClassifier, given: list[str] | None, label: str | int | None
-) -> list[str]:
+) -> FrozenClassifier:
     names = _classes(classifier, given) or classifier.names
     if label is None:
         raise UsageError(
             "This classifier gives each image many labels, and a debate is about one of them "
             f"against its absence. Choose it with label= (--about), from {quote_all(names)}."
         )
-    if classifier.many_labels and not names:
+    if classifier.task.many_labels and not names:
         raise UsageError("The classifier's labels are not known. Pass classes=, or input_size=.")
     classifier.names = names
-    classifier.select_label(find_label(label, names, classifier.many_labels))
-    return classifier.names
+    return classifier.for_label(find_label(label, names, classifier.task))

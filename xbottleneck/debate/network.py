@@ -7,12 +7,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from xbottleneck.backbone.classifier import ClassifierHolder, CropFiles, FrozenClassifier
 from xbottleneck.base.errors import UsageError, check_seed
 from xbottleneck.base.registry import Choice
 from xbottleneck.base.text import quote
 from xbottleneck.data.inputs import as_batch, decode_picture
-from xbottleneck.data.task import find_class
 from xbottleneck.debate.judge import Deals, Hand, Judge, MapShape
 from xbottleneck.debate.pattern_judge import PatternJudge
 from xbottleneck.debate.players import (
@@ -25,18 +23,19 @@ from xbottleneck.debate.players import (
     require_pair,
     take_seat,
 )
-from xbottleneck.debate.published.evidence_surrogate import EvidenceSurrogate
 from xbottleneck.debate.published.surrogate import FreeSurrogate
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules, Seat, pick
+from xbottleneck.models.classifier import ClassifierHolder, FrozenClassifier
+from xbottleneck.models.task import find_class
+from xbottleneck.models.wrapped import CropFiles
 
 Pairing = Sequence[PlayerLike | None]
 # By the recipe's ``surrogate``.
 JUDGES: dict[str, type[Judge]] = {
     "patterns": PatternJudge,
     "free": FreeSurrogate,
-    "evidence": EvidenceSurrogate,
 }
 
 

@@ -9,22 +9,16 @@ and the starting score add up to the margin.
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import MAX_CODES, UsageError
-from xbottleneck.base.seeding import sample
-from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import encode_picture
-from xbottleneck.data.runner import Runner
-from xbottleneck.data.task import Task
 from xbottleneck.debate import tracing
 from xbottleneck.debate.judge import (
     MOST_CROPS,
@@ -41,13 +35,17 @@ from xbottleneck.debate.rules import Board, Outcome
 from xbottleneck.debate.subject import SubjectProbe, side_of
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.features.image_text import SIGLIP
-from xbottleneck.patterns.auditing import Options, run_audit
+from xbottleneck.features.runner import Runner
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.evidence import Evidence, evidence
+from xbottleneck.models.task import Task, class_names
 from xbottleneck.patterns.cells import CellReader, features_and_terms, grid_of, pooled
 from xbottleneck.patterns.dictionary import Dictionary, directions
 from xbottleneck.patterns.examples import shown
-from xbottleneck.patterns.model import Audit
-from xbottleneck.patterns.results import Pattern
-from xbottleneck.saliency.evidence import Evidence, evidence
+from xbottleneck.patterns.naming import VOCABULARY, guess_names, load_namer
+from xbottleneck.patterns.pattern import Pattern, identity_of, listed_patterns
+from xbottleneck.patterns.search import FoundPatterns, find_patterns
+from xbottleneck.swaps.audited import AuditLike, SubjectSource
 
 NO_PATTERN = -1
 # Added to every amount, so that even an empty feature belongs to its class.
@@ -87,22 +85,25 @@ class PatternJudge(Judge):
 
     @classmethod
     def start(cls, job: Fitting) -> Self:
-        audit, label = job.audit or _own_audit(job), job.classifier.label
-        if len(audit.dictionary.mean) != job.shape.channels:
+        audit, label = job.audit, job.classifier.label
+        found = audit or _own_patterns(job)
+        if len(found.dictionary.mean) != job.shape.channels:
             raise UsageError("audit= was made at another input size. Wrap with the audit's own.")
-        class_indices = audit.dictionary.class_indices.cpu()
-        if label is not None and audit.many_labels:
+        class_indices = found.dictionary.class_indices.cpu()
+        if audit is not None and label is not None:
             class_indices = torch.where(class_indices == label, 1, -1)
         # With one more feature than rounds on each side, even the last move is a choice.
         most = int(class_indices[class_indices >= 0].bincount(minlength=1).max())
         kinds = max(most + _REGIONS, job.rounds + 1)
-        judge = cls(copy.deepcopy(audit.dictionary), job.n_classes, kinds, job.shape)
+        judge = cls(copy.deepcopy(found.dictionary), job.n_classes, kinds, job.shape)
         for class_index in class_indices[class_indices >= 0].unique().tolist():
             (ids,) = (class_indices == class_index).nonzero(as_tuple=True)
             judge.table[class_index, : len(ids)] = ids
-        judge.names = [(pattern.name, pattern.name_is_guess) for pattern in audit.patterns]
-        judge._copy_examples(audit.patterns, job.recipe.examples)
-        judge.shortcuts = _shortcuts(audit, label)
+        judge.names = [(pattern.name, pattern.name_is_guess) for pattern in found.patterns]
+        judge._copy_examples(found.patterns, job.recipe.examples)
+        judge.shortcuts = (
+            _shortcuts(audit, label) if audit else Shortcuts(identity_of(found.patterns))
+        )
         return judge
 
     def _copy_examples(self, patterns: Sequence[Pattern], most: int) -> None:
@@ -130,13 +131,10 @@ class PatternJudge(Judge):
 
     def _find_subject(self, job: Fitting) -> None:
         """As the audit did, with its masks if it still has them."""
-        subject: SubjectLike = "auto"
-        data, rows, audit = job.data, job.rows()[0], job.audit
-        if audit is not None and (plan := audit.results.plan) and audit.results.audited:
-            subject, data = plan.subject, audit.results.audited
-            rows = sample(audit.record.rows, None, 0)
-        elif audit is not None and audit.results.subject is None and audit.findings:
+        own: SubjectSource = "auto", job.data, job.rows()[0]
+        if (source := job.audit.subject_source(own) if job.audit else own) is None:
             return
+        subject, data, rows = source
         self.subject.fit(
             CellReader(job.classifier, data.inputs, 0, self.dictionary.mean), subject, data, rows
         )
@@ -316,22 +314,28 @@ def _nearest_peak(weights: Tensor, on_subject: Tensor, grid: tuple[int, int]) ->
     return torch.stack(to_peaks).argmin(0)
 
 
-def _shortcuts(audit: Audit, label: int | None) -> Shortcuts:
+def _shortcuts(audit: AuditLike, label: int | None) -> Shortcuts:
     """A finding with no class is of several small classes together, and accuses none by itself."""
     names = {one.class_name for one in audit.shortcuts if one.cue == "background"}
     classes = [at for at, name in enumerate(audit.classes) if name in names]
-    if label is not None and audit.many_labels:
+    if label is not None:
         classes = [1] * (label in classes)
     return Shortcuts(audit.identity, [pattern.id for pattern in audit.suspects], classes)
 
 
-def _own_audit(job: Fitting) -> Audit:
-    """By the classifier's own decisions, since its classes need not be the data's."""
-    recipe, data, given = job.recipe, job.data, job.settings
+def _own_patterns(job: Fitting) -> FoundPatterns:
+    """Found by the classifier's own predictions, since its classes need not be the data's."""
+    recipe, data, settings, rows = job.recipe, job.data, job.settings, job.rows()[0]
     room = max((recipe.codebook_size or MAX_CODES) // job.n_classes, 1)
     most = min(recipe.features or _PATTERNS, room)
-    options = Options(
-        None, recipe.names, SIGLIP, False, most, given.seed, given.cache, given.progress
+    reader = CellReader(job.classifier, data.inputs, len(rows))
+    job.classifier.backbone.measure(reader.shape)
+    names, unknown = class_names(job.n_classes), Task().unknown(len(data), 0)
+    names, every = job.classifier.names or names, range(job.n_classes)
+    found = find_patterns(
+        reader, rows, unknown, names, every, most, settings.seed, settings.progress
     )
-    bare = replace(data, labels=Task().unknown(len(data), 0), classes=[], task=Task())
-    return run_audit(job.classifier, bare, job.rows()[0], options)
+    how = job.classifier.backbone.device, settings.cache, settings.progress
+    if recipe.names and found.patterns and (namer := load_namer(SIGLIP, True, *how, [])):
+        guess_names(listed_patterns(found.patterns), found.patterns, list(VOCABULARY), namer)
+    return found

@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.backbone.declaration import Setup
 from xbottleneck.debate import display
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import notebook_html
 from xbottleneck.evaluation.explanations import deferring
+from xbottleneck.models.declaration import Setup
 
 
 @dataclass(frozen=True, eq=False)

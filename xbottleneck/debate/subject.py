@@ -9,10 +9,10 @@ from sklearn.model_selection import GridSearchCV
 from torch import Tensor, nn
 
 from xbottleneck.base.quiet import quiet_fitting
-from xbottleneck.cues.pixels import Pixels
-from xbottleneck.cues.subject import SubjectLike
 from xbottleneck.data.dataset import Data
 from xbottleneck.patterns.cells import CellReader, pooled
+from xbottleneck.swaps.pixels import Pixels
+from xbottleneck.swaps.subject import SubjectLike
 
 # A place is said to be on the subject, or off it, only if that is at least this likely.
 SURE = 0.75

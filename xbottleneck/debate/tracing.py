@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.data.inputs import smoothed
+from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.methods import captum
 
 _STEPS = 8

@@ -10,14 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from xbottleneck.backbone import Backbone
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_picture
 from xbottleneck.data.schema import SlotLayout
-from xbottleneck.data.task import columns
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FAINT, SERIES, PathLike, short
+from xbottleneck.models import Backbone
+from xbottleneck.models.task import columns
 
 _MARKERS = "osD^vP*X"
 _PANELS_ACROSS = 3

@@ -13,7 +13,7 @@ from xbottleneck.base.text import printable
 
 
 @dataclass(frozen=True)
-class Table:
+class MarkdownTable:
     """Cells of text under a title, with the header first."""
 
     title: str
@@ -24,7 +24,7 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\`*|<>\[\]&$~]|\b_|_\b", r"\\\g<0>", printable(text))
 
 
-def tables_markdown(tables: Sequence[Table]) -> str:
+def tables_markdown(tables: Sequence[MarkdownTable]) -> str:
     blocks = []
     for table in tables:
         header, *rows = (list(map(_escaped, row)) for row in table.rows)

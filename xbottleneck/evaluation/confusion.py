@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xbottleneck.base.statistics import beyond_chance, effective_size
 from xbottleneck.base.text import printable, table_text
-from xbottleneck.data.task import UNKNOWN_CLASS
+from xbottleneck.models.task import UNKNOWN_CLASS
 
 _MOST_PRINTED, _MOST_IN_JSON = 10, 200
 _WIDEST = 100

@@ -12,9 +12,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.preprocessing import Box
-from xbottleneck.backbone.probing import same_output
 from xbottleneck.base import parallel
 from xbottleneck.base.changes import together
 from xbottleneck.base.devices import moved
@@ -26,9 +23,13 @@ from xbottleneck.base.text import key, percent, printable, quote, suggest, table
 from xbottleneck.data.finder import relative_names
 from xbottleneck.data.images import SUFFIXES, check_images, list_images
 from xbottleneck.data.inputs import as_batch, as_item, as_picture, as_tensor, crop_box, one_input
-from xbottleneck.data.runner import RowList, read_batches, run
+from xbottleneck.data.workers import RowList, read_batches
 from xbottleneck.display.canvas import picture_output
 from xbottleneck.display.markdown import records_csv
+from xbottleneck.features.runner import run
+from xbottleneck.models import Backbone
+from xbottleneck.models.preprocessing import Box
+from xbottleneck.models.probing import same_output
 
 T = TypeVar("T")
 
@@ -211,7 +212,7 @@ def each_batch(
         return [result for batch in batches for result in batch]
 
 
-class Row(NamedTuple):
+class SummaryRow(NamedTuple):
     """One result in the table. ``brief`` is printed, with its floats as percentages."""
 
     brief: dict[str, Any]
@@ -233,7 +234,7 @@ class Explanations(Sequence[T]):
         self,
         names: list[str],
         makers: list[Callable[[], T]],
-        row: Callable[[T], Row],
+        row: Callable[[T], SummaryRow],
         notes: list[str],
     ) -> None:
         self.names, self.notes, self._makers, self._row = names, notes, makers, row

@@ -9,8 +9,8 @@ from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.hookspecs import Register, hookimpl
 from xbottleneck.base.text import quote_all
-from xbottleneck.data.task import UNKNOWN_CLASS
 from xbottleneck.evaluation.trial import BaseTrial, BuiltinMetric, accuracy, register_all
+from xbottleneck.models.task import UNKNOWN_CLASS
 
 
 def exact_match(trial: BaseTrial) -> float:

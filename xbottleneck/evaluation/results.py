@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.classifier import WrappedModel
-from xbottleneck.backbone.declaration import Setup
 from xbottleneck.base import registry
 from xbottleneck.base.errors import NotApplicable, PluginError, blaming, first_line, warn
 from xbottleneck.base.registry import ChoiceLike, choose_all, make
@@ -18,6 +16,8 @@ from xbottleneck.base.text import printable, quote, table_text
 from xbottleneck.data.inputs import ImageFiles, Inputs
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
 from xbottleneck.evaluation.trial import BaseTrial
+from xbottleneck.models.declaration import Setup
+from xbottleneck.models.wrapped import WrappedModel
 
 HELD_OUT = "held_out_accuracy"
 

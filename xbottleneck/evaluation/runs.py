@@ -21,7 +21,7 @@ from xbottleneck.base.seeding import sample
 from xbottleneck.base.statistics import Estimate, mean
 from xbottleneck.base.version import __version__
 from xbottleneck.data.dataset import Data
-from xbottleneck.display.markdown import Table, records_csv, tables_markdown
+from xbottleneck.display.markdown import MarkdownTable, records_csv, tables_markdown
 
 Record = dict[str, Any]
 
@@ -37,7 +37,7 @@ class Study:
     """
 
     runs: list[dict[str, Any]]
-    tables: list[Table]
+    tables: list[MarkdownTable]
     files: list[Path]
 
     def to_dict(self) -> dict[str, Any]:
@@ -119,7 +119,11 @@ class RunFolder:
             return None  # a damaged run is made again
 
     def finish(
-        self, name: str, runs: list[Record], tables: list[Table], pictures: Sequence[Path] = ()
+        self,
+        name: str,
+        runs: list[Record],
+        tables: list[MarkdownTable],
+        pictures: Sequence[Path] = (),
     ) -> Study:
         with together():
             summary = self.write(f"{name}.md", tables_markdown(tables) + "\n")

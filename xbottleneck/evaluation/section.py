@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.backbone.classifier import FrozenClassifier, WrappedModel
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import as_truth, percent
@@ -22,6 +21,8 @@ from xbottleneck.data.splits import split_named
 from xbottleneck.evaluation.confusion import LabelCounts
 from xbottleneck.evaluation.results import HELD_OUT, Evaluation, describe_history
 from xbottleneck.features.cache import CacheLike
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.wrapped import WrappedModel
 
 _MAP_SIDE = 112
 

@@ -14,9 +14,9 @@ from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.hookspecs import Register
 from xbottleneck.base.statistics import UNLIMITED, Estimate, Limits, mean_difference, rate
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import UNKNOWN_CLASS, Task, columns
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
 from xbottleneck.features.cache import CacheLike
+from xbottleneck.models.task import UNKNOWN_CLASS, Task, columns
 
 T = TypeVar("T")
 _ONE_CLASS = (

@@ -20,11 +20,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from xbottleneck.backbone.probing import same_output
 from xbottleneck.base import parallel
 from xbottleneck.base.changes import replacing_file
 from xbottleneck.base.errors import StorageError, UsageError, first_line, warn
 from xbottleneck.base.text import as_number
+from xbottleneck.models.probing import same_output
 
 CacheLike = bool | str | os.PathLike[str]
 

@@ -6,13 +6,10 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.probing import evaluating, probe_input
 from xbottleneck.base.devices import tolerance
 from xbottleneck.base.errors import DataError
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageFiles
-from xbottleneck.data.runner import Runner, Work
 from xbottleneck.features.cache import (
     VERSION,
     CacheLike,
@@ -21,6 +18,9 @@ from xbottleneck.features.cache import (
     mapped,
     through_cache,
 )
+from xbottleneck.features.runner import Runner, Work
+from xbottleneck.models import Backbone
+from xbottleneck.models.probing import evaluating, probe_input
 
 # Half the size of single precision, and unlike float16 it cannot overflow.
 MAP_TYPE = torch.bfloat16

@@ -12,12 +12,13 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.sources.transformers import require_weights
 from xbottleneck.base.devices import batch_size, may_use_bfloat16
 from xbottleneck.base.errors import UsageError, first_line
 from xbottleneck.base.text import quote
-from xbottleneck.data.runner import read_batches, run
+from xbottleneck.data.workers import read_batches
 from xbottleneck.features.cache import CacheLike, FeatureCache, cache_root, through_cache
+from xbottleneck.features.runner import run
+from xbottleneck.models.sources.transformers import require_weights
 
 SIGLIP = "google/siglip-base-patch16-224"
 

@@ -6,8 +6,6 @@ from sklearn.cluster import KMeans
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.backbone import Backbone, Preprocessing
-from xbottleneck.backbone.classifier import backbone_of
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import sample
@@ -15,6 +13,8 @@ from xbottleneck.data.dataset import Data, training_rows
 from xbottleneck.data.inputs import as_tensor, stacked
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.features.extraction import extract_features
+from xbottleneck.models import Backbone, Preprocessing
+from xbottleneck.models.wrapped import backbone_of
 
 _MOST_CANDIDATES = 5000
 

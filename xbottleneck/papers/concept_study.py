@@ -13,7 +13,6 @@ from PIL import Image
 from torch import Tensor, nn
 
 from xbottleneck.api.running import fit
-from xbottleneck.backbone.building import create, require_known
 from xbottleneck.base import registry
 from xbottleneck.base.changes import together
 from xbottleneck.base.devices import DeviceLike, on_device
@@ -41,10 +40,11 @@ from xbottleneck.data.dataset import Data, require_data
 from xbottleneck.data.schema import Concept
 from xbottleneck.display import canvas
 from xbottleneck.display.charts import Panel, Series, draw_panels
-from xbottleneck.display.markdown import Table
+from xbottleneck.display.markdown import MarkdownTable
 from xbottleneck.evaluation.runs import Record, RunFolder, Study, cell, distinct, identity, where
 from xbottleneck.evaluation.trial import accuracy
 from xbottleneck.features.cache import CacheLike
+from xbottleneck.models.building import create, require_known
 from xbottleneck.papers.defaults import HEADS, SHARES, SWEEPS
 
 _SWEPT: dict[str, Sequence[Any]] = {
@@ -262,25 +262,30 @@ def _published(data: str, head: str, which: int) -> str:
 
 def tables(
     main: list[Record], sweeps: Mapping[str, list[Record]], plain: list[Record]
-) -> list[Table]:
+) -> list[MarkdownTable]:
     rows = [["data", "head", "accuracy", "paper", "cas", "paper", *_OTHERS]]
     for setting in distinct(main, "data", "head"):
         seeds, row = where(main, **setting), list(setting.values())
         for which, name in enumerate(("accuracy", "cas")):
             row += [_percent(seeds, name), _published(**setting, which=which)]
         rows.append(row + [_percent(seeds, name, interval=False) for name in _OTHERS])
-    found = [Table("Each head on the test split, in percent, ± a 95% interval over seeds", rows)]
+    found = [
+        MarkdownTable("Each head on the test split, in percent, ± a 95% interval over seeds", rows)
+    ]
     shown = ("accuracy", "cas", "intervened_accuracy", "steerability")
     for name, runs in sweeps.items():
         rows = [["data", "head", name, *shown]]
         for setting in distinct(runs, "data", "head", name):
             figures = (_percent(where(runs, **setting), n) for n in shown)
             rows.append([*map(str, setting.values()), *figures])
-        found.append(Table(f"Varying {name}", rows))
+        found.append(MarkdownTable(f"Varying {name}", rows))
     rows = [
         [one["data"], _percent(where(plain, **one), "accuracy")] for one in distinct(plain, "data")
     ]
-    return [*found, Table("A plain linear head on the same network", [["data", "accuracy"], *rows])]
+    return [
+        *found,
+        MarkdownTable("A plain linear head on the same network", [["data", "accuracy"], *rows]),
+    ]
 
 
 def _means(columns: Sequence[Sequence[float]]) -> tuple[list[float], list[float]]:

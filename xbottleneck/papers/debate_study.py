@@ -13,8 +13,6 @@ from torch import Tensor, nn
 
 from xbottleneck.api.running import evaluate, fit
 from xbottleneck.api.storage import load, save
-from xbottleneck.backbone.building import create, require_known
-from xbottleneck.backbone.probing import has_batch_norm
 from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import (
     DataError,
@@ -33,7 +31,7 @@ from xbottleneck.data.dataset import Data, require_data
 from xbottleneck.data.inputs import ImageArrays
 from xbottleneck.datasets.generated import planted
 from xbottleneck.debate.model import Debater, wrap_with_debate
-from xbottleneck.display.markdown import Table
+from xbottleneck.display.markdown import MarkdownTable
 from xbottleneck.evaluation.runs import (
     Record,
     RunFolder,
@@ -46,6 +44,8 @@ from xbottleneck.evaluation.runs import (
     where,
 )
 from xbottleneck.features.cache import CacheLike
+from xbottleneck.models.building import create, require_known
+from xbottleneck.models.probing import has_batch_norm
 from xbottleneck.papers.defaults import BACKBONES, ROUNDS
 from xbottleneck.saliency.comparing import compare
 from xbottleneck.saliency.comparison import Comparison
@@ -228,7 +228,7 @@ def _run(
     return {**result, **lows, "seconds": history.seconds}
 
 
-def _main_table(runs: list[Record], recipes: Sequence[str]) -> Table:
+def _main_table(runs: list[Record], recipes: Sequence[str]) -> MarkdownTable:
     header = ["data", "backbone", "accuracy", "rounds", "paper"]
     beside = ("random", "agreement", *_ADVANTAGES)
     rows = [header + [name for recipe in recipes for name in (recipe, *beside)]]
@@ -241,7 +241,9 @@ def _main_table(runs: list[Record], recipes: Sequence[str]) -> Table:
             row += [cell(seeds, "random_faithfulness"), cell(seeds, "surrogate_agreement", 3)]
             row += [cell(seeds, name, interval=True) for name in _ADVANTAGES]
         rows.append(row)
-    return Table("Faithfulness by recipe, beside random players' and the surrogate's own", rows)
+    return MarkdownTable(
+        "Faithfulness by recipe, beside random players' and the surrogate's own", rows
+    )
 
 
 def _published(data: str, backbone: str, rounds: int) -> str:
@@ -250,7 +252,7 @@ def _published(data: str, backbone: str, rounds: int) -> str:
     return f"{_PUBLISHED[key(data)][BACKBONES.index(backbone)][ROUNDS.index(rounds)]:.2f}"
 
 
-def _sweep_table(runs: list[Record]) -> Table:
+def _sweep_table(runs: list[Record]) -> MarkdownTable:
     shown = ["random_faithfulness", "surrogate_agreement", "strong_rounds", "consensus"]
     shown += ["split_ratio", "codebook_use"]
     rows = [["recipe", *_USUAL, "faithfulness", *shown]]
@@ -258,7 +260,7 @@ def _sweep_table(runs: list[Record]) -> Table:
         seeds = where(runs, **setting)
         figures = [cell(seeds, "faithfulness", 3, interval=True), *(cell(seeds, n) for n in shown)]
         rows.append([*map(str, setting.values()), *figures])
-    return Table("Sweeps on {data}, {backbone}, {rounds} rounds".format(**runs[0]), rows)
+    return MarkdownTable("Sweeps on {data}, {backbone}, {rounds} rounds".format(**runs[0]), rows)
 
 
 @on_device

@@ -1,1 +1,1 @@
-"""Audits: the patterns that a classifier relies on, their names, and their removal."""
+"""Finding the recurring regions from which a classifier draws its evidence."""

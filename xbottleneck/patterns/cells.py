@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.probing import probe_input
 from xbottleneck.base.errors import DataError
 from xbottleneck.data.inputs import Inputs, enlarged, filled
-from xbottleneck.data.runner import Runner
+from xbottleneck.data.schema import HasConcepts
+from xbottleneck.features.runner import Runner
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.evidence import Evidence, evidence
+from xbottleneck.models.probing import probe_input
 from xbottleneck.patterns.dictionary import directions
-from xbottleneck.saliency.evidence import Evidence, evidence
 
 _MOST_SIDE = 16
 
@@ -109,7 +110,7 @@ class CellReader(Runner):
         def score(part: Tensor) -> Tensor:
             outputs = self.quickly(part) if is_quick else classifier.outputs(part)
             own = classifier.scores(outputs)
-            if not (with_concepts and classifier.wrapped):
+            if not (with_concepts and isinstance(classifier.wrapped, HasConcepts)):
                 return own
             return torch.cat([own, classifier.wrapped.concept_logits(outputs)], 1)
 

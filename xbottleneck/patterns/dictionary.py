@@ -73,7 +73,7 @@ def directions(features: Tensor, mean: Tensor) -> Tensor:
     return functional.normalize(features.flatten(2).mT - mean, dim=-1)
 
 
-def find_patterns(
+def cluster_places(
     unit_features: Tensor, evidence: Tensor, most: int, seed: int
 ) -> tuple[Tensor, Tensor]:
     """One class's centres and least cosines, largest share first.

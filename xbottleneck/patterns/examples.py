@@ -2,21 +2,28 @@
 
 import math
 from collections.abc import Mapping
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.preprocessing import Box as InputBox
 from xbottleneck.data.inputs import Inputs, as_picture, as_tensor, decode_picture, encode_picture
-from xbottleneck.patterns.search import Spot
+from xbottleneck.models import Backbone
+from xbottleneck.models.preprocessing import Box as InputBox
 
 Box = tuple[int, int, int, int]
 
 # A crop's side, as a share of the shorter side of the model's input; and its picture's, in pixels.
 CROP = 0.36
 _LEAST_SHOWN, _MOST_SHOWN = 96, 256
+
+
+class Spot(NamedTuple):
+    """A point of one image, as shares of the model's input from its left and its top."""
+
+    row: int
+    x: float
+    y: float
 
 
 class Crops(Protocol):

@@ -8,8 +8,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.features.image_text import Embedder
-from xbottleneck.patterns.results import Pattern
+from xbottleneck.base.errors import UsageError, warn
+from xbottleneck.features.cache import CacheLike
+from xbottleneck.features.image_text import Embedder, ImageTextLike, has_transformers
+from xbottleneck.patterns.pattern import Pattern
 
 _COLOURS = "black white grey brown red orange yellow green blue purple pink"
 _ARTEFACTS = """
@@ -127,3 +129,25 @@ def best_phrases(scores: Tensor, counts: list[int], classes: list[str]) -> list[
         is_sure = mean >= _STANDS_OUT * room and agreeing >= max(len(own) - 1, 2)
         found.append(int(best) if is_sure and is_its_own else None)
     return found
+
+
+def load_namer(
+    namer: ImageTextLike,
+    is_optional: bool,
+    device: torch.device,
+    cache: CacheLike,
+    progress: bool,
+    notes: list[str],
+) -> Embedder | None:
+    """The image-text model. If an optional one cannot be loaded, ``notes`` gets the reason."""
+    if is_optional and not has_transformers():
+        notes.append('Patterns have no names. For those, pip install "xbottleneck[text]".')
+        return None
+    try:
+        return Embedder(namer, device, cache, progress)
+    except UsageError as error:
+        if not is_optional:
+            raise
+        notes.append(f"Patterns have no names. {error}")
+        warn(notes[-1])
+        return None

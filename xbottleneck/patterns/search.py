@@ -19,11 +19,12 @@ from torch.nn import functional
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import in_turns, sample
-from xbottleneck.data.task import Task
 from xbottleneck.features.cache import mapped
+from xbottleneck.models.task import as_marks
 from xbottleneck.patterns.cells import CellReader, Cells
-from xbottleneck.patterns.classifier import as_marks
-from xbottleneck.patterns.dictionary import Dictionary, find_patterns, overlap, strong
+from xbottleneck.patterns.dictionary import Dictionary, cluster_places, overlap, strong
+from xbottleneck.patterns.examples import ImageSource, Spot
+from xbottleneck.patterns.pattern import Example, Pattern
 
 EXAMPLES = 6
 # An image has a pattern if it holds this much of the evidence that the pattern usually brings.
@@ -33,14 +34,6 @@ _REGION = 0.25
 _LEAST_SAMPLE, _MOST_SAMPLE = 24, 100
 _MOST_BYTES_WAITING = 4_000_000_000
 _LEAST_REFERENCE, _MOST_REFERENCE = 48, 128
-
-
-class Spot(NamedTuple):
-    """A point of one image, as shares of the model's input from its left and its top."""
-
-    row: int
-    x: float
-    y: float
 
 
 class Regions(NamedTuple):
@@ -128,7 +121,7 @@ class ClassPatterns:
 
     def __init__(self, class_index: int, sample: Cells, search: Search) -> None:
         unit_features, evidence = sample.unit_features, strong(sample.evidence)
-        centres, min_cosine = find_patterns(unit_features, evidence, search.most, search.seed)
+        centres, min_cosine = cluster_places(unit_features, evidence, search.most, search.seed)
         self.class_index, class_indices = class_index, torch.full((len(centres),), class_index)
         self.dictionary = Dictionary(search.mean, centres, class_indices, min_cosine)
         self._rows: list[Tensor] = []
@@ -149,7 +142,7 @@ class ClassPatterns:
         def again(part: slice, seed: int) -> Tensor:
             if not len(centres):
                 return torch.zeros(0)
-            found, _ = find_patterns(unit_features[part], evidence[part], search.most, seed)
+            found, _ = cluster_places(unit_features[part], evidence[part], search.most, seed)
             return overlap(unit_features, evidence, centres, found)
 
         self.seeds = again(slice(None), (search.seed + 1) % 2**32)
@@ -175,14 +168,24 @@ class ClassPatterns:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """The patterns of each class that has two images or more, and the model's answers.
+class FoundPatterns:
+    """What `find_patterns` gives.
 
-    The decisions are in the form of labels, with -1 for rows that were not read. The scores
-    are rows×outputs, in a file if they are many.
+    Attributes:
+        patterns: Every pattern, in order of id.
+        dictionary: Their directions in feature space.
+        by_class: Each class that has a pattern, with its images and regions.
+        rows_with_pattern: For each pattern, the rows that have it, and its evidence in each.
+        image_source: Where the examples are cropped from.
+        decisions: The model's predictions, in the form of labels. Rows that were not read have -1.
+        scores: Its rows×outputs scores. They are kept in a file if they are many.
     """
 
-    classes: list[ClassPatterns]
+    patterns: list[Pattern]
+    dictionary: Dictionary
+    by_class: list[ClassPatterns]
+    rows_with_pattern: list[tuple[Tensor, Tensor]]
+    image_source: ImageSource
     decisions: Tensor
     scores: Tensor
 
@@ -215,18 +218,18 @@ class _Waiting:
         return Cells(torch.tensor(list(slots)), packed[..., :-1], packed[..., -1])
 
 
-def survey(
+def find_patterns(
     reader: CellReader,
     rows: Tensor,
     labels: Tensor,
-    task: Task,
+    names: Sequence[str],
     chosen: Sequence[int],
     most: int,
     seed: int,
     progress: bool,
-) -> Survey:
+) -> FoundPatterns:
     """Find up to ``most`` patterns for each of the ``chosen`` classes. It calibrates the reader."""
-    rows = sample(rows, None, seed)
+    rows, task = sample(rows, None, seed), reader.classifier.task
     reference = rows if labels.ndim == 2 else in_turns(rows, labels[rows])
     reader.calibrate(reference[: min(max(len(rows) // 12, _LEAST_REFERENCE), _MOST_REFERENCE)])
     search, decisions = Search(most, seed, reader.grid, reader.mean), torch.full_like(labels, -1)
@@ -277,4 +280,35 @@ def survey(
             for class_index in left:
                 settle(class_index)
                 bar.advance()
-    return Survey([found[class_index] for class_index in sorted(found)], decisions, every)
+    by_class = [found[at] for at in sorted(found) if len(found[at].dictionary)]
+    source = ImageSource(reader.inputs, reader.backbone)
+    patterns, rows_with_pattern = _patterns(by_class, names, source)
+    dictionary = Dictionary.joined(reader.mean, [one.dictionary for one in by_class])
+    return FoundPatterns(
+        patterns, dictionary, by_class, rows_with_pattern, source, decisions, every
+    )
+
+
+def _patterns(
+    by_class: Sequence[ClassPatterns], names: Sequence[str], image_source: ImageSource
+) -> tuple[list[Pattern], list[tuple[Tensor, Tensor]]]:
+    """The patterns; and for each, the rows that have it, with its evidence in each."""
+    patterns: list[Pattern] = []
+    rows_with_pattern = []
+    for own in by_class:
+        for at, amounts in enumerate(own.amounts.T):
+            order = amounts.argsort(descending=True, stable=True)
+            order = order[amounts[order] >= own.least[at]]
+            rows_with_pattern.append((own.rows[order], amounts[order]))
+            patterns.append(
+                Pattern(
+                    id=len(patterns),
+                    class_name=names[own.class_index],
+                    share=float(amounts.sum()) / own.total,
+                    coverage=len(order) / len(amounts),
+                    examples=[Example(spot, image_source) for spot in own.spots[at]],
+                    seed_overlap=float(own.seeds[at]),
+                    half_overlap=float(own.halves[at]),
+                )
+            )
+    return patterns, rows_with_pattern

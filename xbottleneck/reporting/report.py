@@ -17,15 +17,7 @@ from torch import Tensor
 
 from xbottleneck.api.protocol import require_model
 from xbottleneck.api.running import checked_model, evaluate
-from xbottleneck.backbone.classifier import (
-    ClassifierHolder,
-    FrozenClassifier,
-    Saveable,
-    WrappedModel,
-    as_model,
-)
-from xbottleneck.backbone.declaration import Setup
-from xbottleneck.backbone.probing import same_output
+from xbottleneck.auditing.audit import Audit
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import (
     DataError,
@@ -45,7 +37,6 @@ from xbottleneck.data.dataset import Data, image_shape
 from xbottleneck.data.inputs import as_batch, as_picture
 from xbottleneck.data.schema import Concepts
 from xbottleneck.data.tables.corrections import corrections_layout
-from xbottleneck.data.task import UNKNOWN_CLASS, are_unnamed, task_of
 from xbottleneck.debate.model import Debater, check_beside
 from xbottleneck.evaluation.section import (
     Advice,
@@ -56,10 +47,15 @@ from xbottleneck.evaluation.section import (
     picture_uri,
 )
 from xbottleneck.features.cache import CacheLike
-from xbottleneck.patterns.model import Audit, require_audit
+from xbottleneck.models.classifier import ClassifierHolder, FrozenClassifier
+from xbottleneck.models.declaration import Setup
+from xbottleneck.models.probing import same_output
+from xbottleneck.models.task import UNKNOWN_CLASS, Task, are_unnamed
+from xbottleneck.models.wrapped import Saveable, WrappedModel, as_model
 from xbottleneck.reporting.rendering import page_output, render, storage_id
 from xbottleneck.saliency.libragrad import default_explainer
 from xbottleneck.saliency.report import MapSection
+from xbottleneck.swaps.audited import require_audit
 
 _SCRIPTS = "parts pictures arithmetic corrections groups labels gallery image main"
 _CHUNK = 10
@@ -88,7 +84,7 @@ def make_cases(
 ) -> Iterator[dict[str, Any]]:
     """What the page shows of each image."""
     data, names, backbone = request.data, request.data.inputs.names(), request.classifier.backbone
-    truth = truths(data, classes, request.classifier.many_labels)
+    truth = truths(data, classes, request.classifier.task)
     with progress_bar("Explaining images", len(rows), request.progress) as bar:
         for start in range(0, len(rows), _CHUNK):
             own = rows[start : start + _CHUNK]
@@ -109,10 +105,9 @@ def make_cases(
                 bar.advance()
 
 
-def truths(given: Data, classes: list[str], many_labels: bool) -> Callable[[int], dict[str, Any]]:
+def truths(given: Data, classes: list[str], task: Task) -> Callable[[int], dict[str, Any]]:
     """A function from a row to its labels, as the scripts take them."""
-    task = task_of(many_labels)
-    data = one_label(given, classes) if len(classes) == 2 and not many_labels else given
+    data = one_label(given, classes) if len(classes) == 2 else given
     if task.many_labels:
         try:
             labels = align(given, Concepts(), classes, task).labels
@@ -153,7 +148,10 @@ def report_page(
     """Where two sections give the same variable, the earlier one's is shown."""
     classes = request.classifier.names
     overview = ChainMap(*(section.overview for section in sections))
-    concepts, many_labels = overview.get("concepts", Concepts()), request.classifier.many_labels
+    concepts, many_labels = (
+        overview.get("concepts", Concepts()),
+        request.classifier.task.many_labels,
+    )
     colours = matplotlib.colormaps["plasma"](np.linspace(0.15, 1, 256), bytes=True)
     payload = {
         "id": storage_id(request.data, concepts.slots, classes, title),

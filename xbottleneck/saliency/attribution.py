@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import DeviceLike, choose_device, device_of
 from xbottleneck.base.errors import (
@@ -32,8 +30,18 @@ from xbottleneck.base.text import as_truth, key, quote, shape_text, suggest
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.images import list_images
 from xbottleneck.data.inputs import as_batch, as_item, as_picture, as_tensor, blurred, crop_box
+from xbottleneck.models import Backbone
+from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.methods import at_once
-from xbottleneck.saliency.request import CheckedMaps, Contrast, Explainer, Request, Shares
+from xbottleneck.saliency.request import (
+    CheckedMaps,
+    ConceptValues,
+    Explainer,
+    Margin,
+    Request,
+    Shares,
+    selected_concept,
+)
 from xbottleneck.saliency.results import Attribution, Maps
 
 _FROM_DATA = 16
@@ -77,7 +85,7 @@ def choose_targets(
     rivals = None if rival is None else _indices("rival", rival, score, scores)
     if rivals is not None:
         scores = scores.scatter(1, rivals[:, None], -torch.inf)
-    elif target is None and score.concept is not None and score.concept.is_yes_no:
+    elif target is None and _is_yes_no(score):
         target = "yes"
     targets = scores.argmax(1) if target is None else _indices("target", target, score, scores)
     if rivals is not None and (targets == rivals).any():
@@ -86,13 +94,18 @@ def choose_targets(
     return targets, rivals
 
 
+def _is_yes_no(score: FrozenClassifier) -> bool:
+    concept = selected_concept(score)
+    return concept is not None and concept.is_yes_no
+
+
 def names_of(score: FrozenClassifier, indices: Tensor) -> list[str]:
     return [score.names[at] if score.names else str(at) for at in indices.tolist()]
 
 
 def _indices(role: str, given: Any, score: FrozenClassifier, scores: Tensor) -> Tensor:
     size, count = scores.shape
-    if score.concept is not None and score.concept.is_yes_no and not hasattr(given, "tolist"):
+    if _is_yes_no(score) and not hasattr(given, "tolist"):
         given = next((n for n in score.names if as_truth(n) == as_truth(str(given))), given)
     listed = given.tolist() if hasattr(given, "tolist") else given
     listed = listed if isinstance(listed, list | tuple | range) else [listed] * size
@@ -150,7 +163,8 @@ def attribute(
         home = device_of(score)
         score.to(choose_device(device, score))
         if concept is not None:
-            score.select_concept(concept)
+            values = ConceptValues.named(concept, score)
+            score = score.selecting(values, values.concept.choices)
         backbone, tensors, boxes = score.backbone, [], []
         for source in sources:  # one by one: a folder's originals may not fit in memory
             item = as_item(source, backbone)
@@ -226,7 +240,10 @@ def run_explainer(
     def answer(rows: slice) -> Any:
         own = None if baselines is None else baselines[rows]
         against = None if rival is None else int(rival[rows][0])
-        scored = score if against is None else Contrast(score, int(target[rows][0]), against)
+        scored = score
+        if against is not None:
+            margin = Margin(score.selection, int(target[rows][0]), against)
+            scored = score.selecting(margin, score.names)
         request = Request(scored, x[rows].clone(), target[rows].clone(), own, seeds[rows], against)
         checked = _checked(name, _ask(name, explainer, request), x[rows].shape)
         return tree_map_only(Tensor, lambda one: one.detach().cpu(), checked)

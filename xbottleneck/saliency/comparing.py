@@ -15,8 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.backbone.classifier import FrozenClassifier, WrappedModel
-from xbottleneck.backbone.probing import weights_of
 from xbottleneck.base import parallel, registry
 from xbottleneck.base.changes import together
 from xbottleneck.base.devices import DeviceLike, choose_device
@@ -39,6 +37,9 @@ from xbottleneck.data.masks import MaskFiles, mask_files, object_mask
 from xbottleneck.evaluation import runs
 from xbottleneck.evaluation.results import choose_metrics
 from xbottleneck.evaluation.runs import Record, RunFolder
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.probing import weights_of
+from xbottleneck.models.wrapped import WrappedModel
 from xbottleneck.saliency.attribution import as_baselines, run_explainer
 from xbottleneck.saliency.comparison import Comparison, Row
 from xbottleneck.saliency.metrics import MapTrial, is_like_regression

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.backbone.declaration import Setup
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.statistics import (
     TAIL,
@@ -25,6 +24,7 @@ from xbottleneck.base.text import printable, quote, quote_all, table_text
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import PathLike
 from xbottleneck.display.markdown import records_csv
+from xbottleneck.models.declaration import Setup
 from xbottleneck.saliency.results import draw_grid
 
 _SUMMARY = ("mean", "low", "high", "size")

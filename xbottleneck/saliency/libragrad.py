@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.probing import probe_input, same_output
-from xbottleneck.backbone.spatial import Tap
 from xbottleneck.base.errors import warn
 from xbottleneck.base.text import quote_all
-from xbottleneck.saliency.balanced import Balanced, Function, signals_in
-from xbottleneck.saliency.evidence import MOST_PREFIX_TOKENS, evidence
+from xbottleneck.models.balanced import Balanced, Function, signals_in
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.evidence import MOST_PREFIX_TOKENS, evidence
+from xbottleneck.models.probing import probe_input, same_output
+from xbottleneck.models.spatial import Tap
 from xbottleneck.saliency.request import CheckedMaps, Request, require_python
 
 _Layouts = dict[torch.Size, Tap]

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.devices import batch_size
 from xbottleneck.base.errors import (
     MapWarning,
@@ -25,6 +24,7 @@ from xbottleneck.base.errors import (
     warn,
 )
 from xbottleneck.base.seeding import seeded
+from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.deeplift import deeplift
 from xbottleneck.saliency.request import MOST_ERROR, Request, Shares, require_python
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.errors import NotApplicable, UsageError
 from xbottleneck.data.inputs import blurred
+from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.methods import at_once
 from xbottleneck.saliency.results import Maps
 

@@ -1,13 +1,17 @@
 """What an explainer is given, and what it gives back."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.base.errors import NotApplicable
+from xbottleneck.base.errors import NotApplicable, UsageError
+from xbottleneck.base.text import quote
+from xbottleneck.data.schema import Concept, HasConcepts
+from xbottleneck.models.classifier import FrozenClassifier, Selection
+from xbottleneck.models.task import Task
 
 # The share of the change in the score by which a sum rule may be missed.
 MOST_ERROR = 0.05
@@ -40,7 +44,12 @@ class Request:
     @property
     def model(self) -> Any:
         """A copy of the wrapped model, or None for a plain one."""
-        return self.score.wrapped
+        return self.score.holder or self.score.wrapped
+
+    @property
+    def concept(self) -> Concept | None:
+        """The concept whose values are explained, or None if the classes are."""
+        return selected_concept(self.score)
 
     @property
     def mean_colour(self) -> Tensor:
@@ -97,26 +106,57 @@ def require_python(score: FrozenClassifier, method: str) -> None:
         )
 
 
-class Contrast(FrozenClassifier):
-    """Scores the target by its logit less the rival's, the rival by 0, and rules out the rest.
+@dataclass(frozen=True)
+class ConceptValues(Selection):
+    """Scores each value of a concept by its lead over the mean of the other values."""
+
+    concept: Concept
+
+    @classmethod
+    def named(cls, name: str, classifier: FrozenClassifier) -> Self:
+        if not (isinstance(model := classifier.wrapped, HasConcepts) and model.concepts):
+            raise UsageError(f"concept={quote(name)} needs a model that has concepts.")
+        return cls(model.concepts[name])
+
+    def task(self, own: Task) -> Task:
+        return Task()
+
+    def logits(self, classifier: FrozenClassifier, outputs: Tensor) -> Tensor:
+        model, count = cast(HasConcepts, classifier.wrapped), len(self.concept.choices)
+        logits = model.concept_logits(outputs)[:, model.concepts.span(self.concept.name)]
+        logits = functional.pad(logits, (count - logits.shape[1], 0))  # the logit of "no" is zero
+        return logits - (logits.sum(1, keepdim=True) - logits) / (count - 1)
+
+
+@dataclass(frozen=True)
+class Margin(Selection):
+    """Scores the target by its logit minus the rival's, the rival by 0, and rules out the rest.
 
     An explainer that reads the target's score gets the margin. One that takes a softmax first gets
     the target's probability, given that the answer is one of the two.
     """
 
-    def __init__(self, classifier: FrozenClassifier, target: int, rival: int) -> None:
-        vars(self).update(vars(classifier))  # the same model, and the same faster copies
-        self.target, self.rival = target, rival
+    among: Selection
+    target: int
+    rival: int
 
-    def finish(self, outputs: Tensor) -> Tensor:
-        logits = super().finish(outputs)
+    def task(self, own: Task) -> Task:
+        return Task()
+
+    def logits(self, classifier: FrozenClassifier, outputs: Tensor) -> Tensor:
+        logits = self.among.logits(classifier, outputs)
+        logits = functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
         margin, count = logits[:, self.target] - logits[:, self.rival], logits.shape[1]
-        if self.concept is not None:  # each value's score is its lead over the mean of the others
+        if isinstance(self.among, ConceptValues):  # undo the scale of a lead over the mean
             margin = margin * (count - 1) / count
         place = torch.arange(count, device=logits.device)
         rest = (place != self.rival).to(logits.dtype) * _RULED_OUT
         rest[self.target] = 0
         return margin[:, None] * (place == self.target) + rest
 
-    def scores(self, outputs: Tensor) -> Tensor:
-        return self.finish(outputs)
+
+def selected_concept(classifier: FrozenClassifier) -> Concept | None:
+    """The concept whose values a classifier scores, or None if it scores classes."""
+    selection = classifier.selection
+    selection = selection.among if isinstance(selection, Margin) else selection
+    return selection.concept if isinstance(selection, ConceptValues) else None

@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from xbottleneck.backbone.declaration import Setup
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FAINT, PathLike, short
+from xbottleneck.models.declaration import Setup
 from xbottleneck.saliency.request import MOST_ERROR
 
 KEY = "Yellow speaks most for the class. Each map has its own scale; negatives are not drawn."

@@ -4,17 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
-from xbottleneck.backbone import Backbone, Preprocessing
-from xbottleneck.backbone.classifier import ClassifierHolder, FrozenClassifier
-from xbottleneck.backbone.declaration import (
-    ASSUMED,
-    DECLARED,
-    FOUND,
-    PREPROCESSING,
-    STORED,
-    Origins,
-)
-from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import SetupError, UsageError
@@ -22,7 +11,18 @@ from xbottleneck.base.progress import Bar, progress_bar
 from xbottleneck.base.text import quote_all
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageFiles
-from xbottleneck.data.task import are_unnamed
+from xbottleneck.models import Backbone, Preprocessing
+from xbottleneck.models.classifier import ClassifierHolder, FrozenClassifier
+from xbottleneck.models.declaration import (
+    ASSUMED,
+    DECLARED,
+    FOUND,
+    PREPROCESSING,
+    STORED,
+    Origins,
+)
+from xbottleneck.models.preprocessing import Decoding
+from xbottleneck.models.task import are_unnamed
 from xbottleneck.setup_check.contest import (
     FAR_BETTER,
     LEAST_RIGHT,
@@ -32,7 +32,7 @@ from xbottleneck.setup_check.contest import (
     Result,
     is_better,
 )
-from xbottleneck.setup_check.labels import Labels, with_own_names
+from xbottleneck.setup_check.labels import ComparableLabels, with_own_names
 from xbottleneck.setup_check.normalisation import require_normalised
 from xbottleneck.setup_check.runs import Candidate, change_model
 from xbottleneck.setup_check.search import SAMPLES, Found
@@ -73,7 +73,7 @@ def check_setup(
         bar = progress_bar("Checking the set-up", _USUAL_PASSES, progress)
         with placed(backbone, device), bar as passes:
             settled = parallel.from_first(
-                lambda: Check(backbone, names, data, passes).settle(keeps_head)
+                lambda: SetupCheck(backbone, names, data, passes).settle(keeps_head)
             )
         change_model(backbone, settled.weights, settled.origins.transform_input)
         if settled.pipeline is not None:
@@ -147,7 +147,7 @@ class Settled(NamedTuple):
     names: list[str] | None = None
 
 
-class Check:
+class SetupCheck:
     """Decides whether a contest's result may be used. It leaves the backbone as it was."""
 
     def __init__(self, backbone: Backbone, names: Sequence[str], data: Data, bar: Bar) -> None:
@@ -157,7 +157,7 @@ class Check:
         self.first = self.contest.first
 
     @property
-    def labels(self) -> Labels:
+    def labels(self) -> ComparableLabels:
         return self.contest.labels
 
     @property

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import torch
 
-from xbottleneck.backbone import Backbone, Preprocessing
-from xbottleneck.backbone.declaration import ASSUMED, DECLARED, PREPROCESSING, STORED
-from xbottleneck.backbone.preprocessing import Decoding
-from xbottleneck.backbone.probing import evaluating, probe_input, same_output
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.progress import Bar
 from xbottleneck.base.statistics import binomial_test, errors_above
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import ImageFiles
-from xbottleneck.setup_check.labels import Labels, Order, Skill, with_own_names
+from xbottleneck.models import Backbone, Preprocessing
+from xbottleneck.models.declaration import ASSUMED, DECLARED, PREPROCESSING, STORED
+from xbottleneck.models.preprocessing import Decoding
+from xbottleneck.models.probing import evaluating, probe_input, same_output
+from xbottleneck.setup_check.labels import ComparableLabels, Order, Skill, with_own_names
 from xbottleneck.setup_check.runs import RESIZE, Candidate, Runs, Space, decodings
-from xbottleneck.setup_check.search import LIKELY, Found, Search
+from xbottleneck.setup_check.search import LIKELY, CandidateSearch, Found
 
 # The chance of a false alarm that each test allows.
 SIGNIFICANCE = 0.01
@@ -75,13 +75,13 @@ class Contest:
         self.runs = Runs(backbone, inputs, bar)
 
     @cached_property
-    def labels(self) -> Labels:
+    def labels(self) -> ComparableLabels:
         backbone = self.backbone
         x = probe_input(self.data.inputs.shape(backbone.preprocessing)).to(backbone.device)
         with torch.no_grad(), evaluating(backbone):
             count = max(backbone.logits(x).shape[1], 2)
         data = with_own_names(self.data, self.names)
-        return Labels(data, self.names, count, backbone.many_labels)
+        return ComparableLabels(data, self.names, count, backbone.task)
 
     @cached_property
     def rows(self) -> list[int]:
@@ -91,14 +91,14 @@ class Contest:
 
     def search(
         self, first: Candidate, fixed: Sequence[str], order: Order | None, may_crop: bool = True
-    ) -> Search:
+    ) -> CandidateSearch:
         """``fixed`` are the origins of the values that must stay."""
         inputs, space = self.data.inputs, None
         kept = [name for name in PREPROCESSING if self.origins[name] in fixed]
         if inputs.tensor_shape is None and isinstance(first.pipeline, Preprocessing):
             images = [self.runs.item(first, row) for row in self.rows[:16]]
             space = Space(first.pipeline, kept, images, may_crop)
-        return Search(self.runs, self.labels, space, self.search_decodings, order)
+        return CandidateSearch(self.runs, self.labels, space, self.search_decodings, order)
 
     @property
     def search_decodings(self) -> list[Decoding]:

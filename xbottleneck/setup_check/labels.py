@@ -10,12 +10,12 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.sources.timm import imagenet_synsets
 from xbottleneck.base.seeding import in_turns, sample
 from xbottleneck.base.statistics import binomial_test
 from xbottleneck.base.text import key
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.task import UNKNOWN_CLASS, are_unnamed
+from xbottleneck.models.sources.timm import imagenet_synsets
+from xbottleneck.models.task import UNKNOWN_CLASS, Task, are_unnamed, binary_names
 
 # For each of the data's classes, the index of its output.
 Order = tuple[int, ...]
@@ -47,7 +47,7 @@ class Skill(NamedTuple):
         return binomial_test(count, len(self.right), self.chance)
 
 
-class Labels:
+class ComparableLabels:
     """Those that can be compared with a model's outputs.
 
     Args:
@@ -59,10 +59,10 @@ class Labels:
         is_open: Whether the outputs are to take their names from the data.
     """
 
-    def __init__(self, data: Data, names: Sequence[str], count: int, many_labels: bool) -> None:
+    def __init__(self, data: Data, names: Sequence[str], count: int, task: Task) -> None:
         self.values, self.classes = data.labels, list(data.classes)
-        if self.values.ndim == 2 and len(self.classes) == 1 and not many_labels:
-            self.values, self.classes = self.values[:, 0], [f"no {self.classes[0]}", *self.classes]
+        if self.values.ndim == 2 and len(self.classes) == 1 and not task.many_labels:
+            self.values, self.classes = self.values[:, 0], binary_names(self.classes[0])
         # A table with a 0/1 column for each class may have some that no image has.
         columns = [name for name, role in data.roles.items() if role == "class"]
         unused = [name for name in columns if name not in self.classes] * (len(columns) > 1)
@@ -74,7 +74,7 @@ class Labels:
             by_column = tuple(map(in_table.index, self.classes))
             orders = [by_column, *self.orders] if unused else [*self.orders, by_column]
             self.orders = list(dict.fromkeys(orders))
-        if self.values.ndim == 2 and not many_labels:
+        if self.values.ndim == 2 and not task.many_labels:
             self.orders = []
         if self.orders:
             lacking = torch.tensor([*self.orders[0], UNKNOWN_CLASS]) == UNKNOWN_CLASS

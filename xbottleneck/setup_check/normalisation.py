@@ -5,16 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone import Preprocessing
-from xbottleneck.backbone.classifier import FrozenClassifier
-from xbottleneck.backbone.declaration import numbers_text
-from xbottleneck.backbone.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import SetupError
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.runner import Runner
+from xbottleneck.features.runner import Runner
+from xbottleneck.models import Preprocessing
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.declaration import numbers_text
+from xbottleneck.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from xbottleneck.setup_check.contest import is_better
-from xbottleneck.setup_check.labels import Labels, Skill, with_own_names
+from xbottleneck.setup_check.labels import ComparableLabels, Skill, with_own_names
 
 _ROWS_FOR_THE_RANGE, _MOST_ROWS = 16, 256
 _USUAL = ((IMAGENET_MEAN, IMAGENET_STD), ((0.5,), (0.5,)), ((0.0,), (1.0,)), ((0.0,), (1 / 255,)))
@@ -63,7 +63,7 @@ def require_normalised(classifier: FrozenClassifier, data: Data, device: DeviceL
     with placed(classifier, device), torch.no_grad():
         count = classifier(runner.load(torch.tensor([0]))).shape[1]
         named = with_own_names(data, classifier.names)
-        labels = Labels(named, classifier.names, count, classifier.many_labels)
+        labels = ComparableLabels(named, classifier.names, count, classifier.task)
         if not labels.orders or not (rows := labels.balanced_rows()[:_MOST_ROWS]):
             return
 

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.transforms import RandomResizedCrop
 
-from xbottleneck.backbone import Backbone, Pipeline, Preprocessing
-from xbottleneck.backbone.declaration import numbers_text
-from xbottleneck.backbone.preprocessing import IMAGE_FOLDER, IMAGENET_MEAN, IMAGENET_STD, Decoding
-from xbottleneck.backbone.probing import copy_of, evaluating, hooked
 from xbottleneck.base.devices import batch_size
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.progress import Bar
 from xbottleneck.base.seeding import seeded
 from xbottleneck.data.inputs import ImageFiles, Inputs, as_tensor, stacked
+from xbottleneck.models import Backbone, Pipeline, Preprocessing
+from xbottleneck.models.declaration import numbers_text
+from xbottleneck.models.preprocessing import IMAGE_FOLDER, IMAGENET_MEAN, IMAGENET_STD, Decoding
+from xbottleneck.models.probing import copy_of, evaluating, hooked
 
 AXES = ("statistics", "size", "resize")
 RESIZE = ("crop_mode", "crop_pct", "interpolation")

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.base.statistics import errors_above, resampled_error
-from xbottleneck.setup_check.labels import Labels, Order
+from xbottleneck.models.preprocessing import Decoding
+from xbottleneck.setup_check.labels import ComparableLabels, Order
 from xbottleneck.setup_check.runs import AXES, Candidate, Runs, Space
 
 # Every candidate is tried on the first number of images. Those still in doubt get the next.
@@ -69,7 +69,7 @@ def _is_remembered(moments: Tensor) -> bool:
     return float(distances.nanmedian()) < _MOST_DISTANCE
 
 
-class Search:
+class CandidateSearch:
     """Over the candidates of one space.
 
     Args:
@@ -80,7 +80,7 @@ class Search:
     def __init__(
         self,
         runs: Runs,
-        labels: Labels,
+        labels: ComparableLabels,
         space: Space | None,
         decodings: Sequence[Decoding],
         order: Order | None,

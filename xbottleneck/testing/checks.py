@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base.devices import CPU
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.registry import Choice, make
@@ -19,18 +18,19 @@ from xbottleneck.concepts.heads import Bottleneck, Encoding
 from xbottleneck.concepts.inquiry import Inquiry, policy_named
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.model import ConceptModel
-from xbottleneck.cues.cue import CheckedCue, Cue, checked_cues
-from xbottleneck.cues.subject import inside_border
 from xbottleneck.data.inputs import ImageArrays
 from xbottleneck.data.schema import Concepts
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.players import is_trainable
 from xbottleneck.labelling.annotators import CheckedAnnotator, Query
+from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.attribution import run_explainer
 from xbottleneck.saliency.methods import DeepLift
 from xbottleneck.saliency.metrics import MapTrial
 from xbottleneck.saliency.request import Explainer
 from xbottleneck.saliency.results import Maps
+from xbottleneck.swaps.cue import CheckedCue, Cue, checked_cues
+from xbottleneck.swaps.subject import inside_border
 from xbottleneck.testing import examples
 from xbottleneck.testing.harness import (
     UNSAVED,

@@ -10,14 +10,14 @@ from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
-from xbottleneck.backbone import Backbone
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import moved, pinned
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.seeding import seeded
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment, Item, as_tensor
-from xbottleneck.data.runner import RowList, read_batches
+from xbottleneck.data.workers import RowList, read_batches
+from xbottleneck.models import Backbone
 
 _MOST_SHIFT = 0.06
 

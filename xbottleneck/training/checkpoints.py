@@ -16,13 +16,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from xbottleneck.backbone.probing import weights_of
 from xbottleneck.base import parallel
 from xbottleneck.base.changes import replacing_file
 from xbottleneck.base.errors import first_line, warn
 from xbottleneck.base.version import __version__
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Tensors, digest
+from xbottleneck.models.probing import weights_of
 
 _SECONDS_BETWEEN = 10.0
 

@@ -17,8 +17,6 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
-from xbottleneck.backbone import Backbone
-from xbottleneck.backbone.probing import weights_of
 from xbottleneck.base import parallel
 from xbottleneck.base.devices import choose_device, may_use_bfloat16
 from xbottleneck.base.errors import StorageError, TrainingError, UsageError, first_line
@@ -26,6 +24,8 @@ from xbottleneck.base.progress import Bar, progress_bar, say
 from xbottleneck.base.seeding import random_state, seeded, set_random_state
 from xbottleneck.data.dataset import Data
 from xbottleneck.features.cache import cache_root
+from xbottleneck.models import Backbone
+from xbottleneck.models.probing import weights_of
 from xbottleneck.training.batches import Batches, PositionBatches
 from xbottleneck.training.checkpoints import Checkpoints, run_name
 from xbottleneck.training.settings import Epoch, History, Plan, Settings

@@ -8,7 +8,6 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import (
     DataError,
@@ -34,9 +33,10 @@ from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import Concepts, SlotLayout
-from xbottleneck.data.task import UNKNOWN_CLASS
 from xbottleneck.display.charts import Panel, Series, draw_panels
 from xbottleneck.features.cache import CacheLike
+from xbottleneck.models.probing import evaluating
+from xbottleneck.models.task import UNKNOWN_CLASS
 
 _CHUNK = 512
 

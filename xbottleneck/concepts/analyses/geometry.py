@@ -12,7 +12,6 @@ from sklearn.manifold import TSNE
 from sklearn.neighbors import NearestNeighbors
 from torch import Tensor
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.devices import DeviceLike, on_device
 from xbottleneck.base.errors import DataError, check_count, check_number, check_seed
 from xbottleneck.base.seeding import sample
@@ -27,6 +26,7 @@ from xbottleneck.data.schema import Concept
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, SERIES, short
 from xbottleneck.display.charts import tidy
 from xbottleneck.features.cache import CacheLike
+from xbottleneck.models.probing import evaluating
 
 _QUERIES = 4
 

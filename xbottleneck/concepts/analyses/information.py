@@ -25,9 +25,9 @@ from xbottleneck.concepts.settings import ConceptSettings
 from xbottleneck.data.alignment import align
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import some_rows
-from xbottleneck.data.task import columns
 from xbottleneck.display.canvas import AGAINST, OTHER
 from xbottleneck.display.charts import tidy
+from xbottleneck.models.task import columns
 from xbottleneck.training.settings import Epoch
 
 _VALUES_AT_ONCE = 2**21

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import NotApplicable, check_count, warn
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.statistics import rate
@@ -17,6 +16,7 @@ from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.places import PlacesLike, resolve_places
 from xbottleneck.data.dataset import Points
+from xbottleneck.models.probing import evaluating
 
 # As shares of the diagonal of the object's box, or else of two thirds of the image's.
 _NEAR, _HIDDEN = 0.15, 0.1

@@ -17,7 +17,7 @@ from xbottleneck.base.statistics import rate
 from xbottleneck.concepts.explain import LOW_STEERABILITY, value_moves
 from xbottleneck.concepts.metrics.scores import classes_from_concepts, require_concepts
 from xbottleneck.concepts.metrics.trial import Trial
-from xbottleneck.data.task import UNKNOWN_CLASS, columns
+from xbottleneck.models.task import UNKNOWN_CLASS, columns
 
 _MOST_ROWS, _LEAST_ROWS = 4000, 20
 

@@ -21,8 +21,8 @@ from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.data.inputs import Inputs
 from xbottleneck.data.schema import SlotLayout
 from xbottleneck.data.splits import stratified
-from xbottleneck.data.task import UNKNOWN_CLASS, columns
 from xbottleneck.evaluation.trial import accuracy
+from xbottleneck.models.task import UNKNOWN_CLASS, columns
 
 MOST_TRAINING_ROWS = 50_000
 _ROWS_AT_ONCE = 2048

@@ -10,7 +10,6 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.probing import evaluating
 from xbottleneck.base.errors import DataError, NotApplicable, warn
 from xbottleneck.concepts.heads import Encoding
 from xbottleneck.concepts.network import ConceptNetwork
@@ -20,6 +19,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import SlotLayout
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike, cache_root, mapped
+from xbottleneck.models.probing import evaluating
 
 _CHUNK = 1024
 # Alignment asks from several threads, and each sets and restores the head's mode.

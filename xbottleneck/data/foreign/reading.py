@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xbottleneck.backbone.preprocessing import IMAGE_FOLDER, OPEN, Decoding
 from xbottleneck.base.errors import DataError, first_line, warn
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.text import shape_text
@@ -35,7 +34,8 @@ from xbottleneck.data.foreign.rows import (
 from xbottleneck.data.foreign.transforms import find_transform
 from xbottleneck.data.images import open_image
 from xbottleneck.data.inputs import ImageFiles, Inputs, Item, digest
-from xbottleneck.data.runner import read_batches
+from xbottleneck.data.workers import read_batches
+from xbottleneck.models.preprocessing import IMAGE_FOLDER, OPEN, Decoding
 
 # A data set is written for worker processes, and may share a file handle between threads.
 ONE_READER = threading.RLock()
@@ -107,7 +107,7 @@ class Rereader:
         return opened(as_input(fields(item)[self._keys[at].input]))
 
 
-class Copies:
+class SpooledInputs:
     """Inputs that cannot be read twice, kept in a temporary file that has no name."""
 
     def __init__(self) -> None:
@@ -205,7 +205,7 @@ def read_parts(
         raise DataError(_RANDOM)
     has_stream = any(part.indices is None for part in parts)
     is_image_folder = all(isinstance(part.dataset, Samples) for part in parts)
-    copies = Copies() if has_stream else None
+    copies = SpooledInputs() if has_stream else None
     collector = _Collector(copies, IMAGE_FOLDER if is_image_folder else OPEN)
     total = sum(len(part.indices or ()) for part in parts)
     with progress_bar("Reading the data set", total, progress and not has_stream) as bar:
@@ -265,7 +265,7 @@ def _has_new_inputs(read: Read, inputs: Inputs) -> bool:
 
 
 class _Collector:
-    def __init__(self, copies: Copies | None, decoding: Decoding) -> None:
+    def __init__(self, copies: SpooledInputs | None, decoding: Decoding) -> None:
         self._copies, self._decoding = copies, decoding
         self._paths: list[Path] = []
         self._stamps: list[bytes] = []

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torchvision.datasets import folder as vision
 
-from xbottleneck.backbone.preprocessing import Decoding
 from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
 from xbottleneck.base.text import distinct, quote, quote_all, suggest
 from xbottleneck.data.dataset import Rows
@@ -26,6 +25,7 @@ from xbottleneck.data.foreign.order import Order, is_vector, positions
 from xbottleneck.data.foreign.stand_ins import stand_in
 from xbottleneck.data.images import open_image
 from xbottleneck.data.inputs import Item
+from xbottleneck.models.preprocessing import Decoding
 
 _INPUT_KEYS = ("pixel_values", "image", "img", "images", "input", "inputs", "x")
 _LABEL_KEYS = ("label", "labels", "target", "targets", "class", "y")

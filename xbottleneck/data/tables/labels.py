@@ -19,7 +19,7 @@ from xbottleneck.data.tables.table import (
     item_names,
 )
 from xbottleneck.data.tables.values import Meanings, holds_measurements
-from xbottleneck.data.task import UNKNOWN_CLASS, class_names
+from xbottleneck.models.task import UNKNOWN_CLASS, class_names
 
 _LIST_THEM = "list the classes with classes=[...]"
 

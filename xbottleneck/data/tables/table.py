@@ -13,7 +13,7 @@ from rapidfuzz.distance import OSA
 
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.text import as_number, as_truth, is_unknown, key, quote, quote_all, suggest
-from xbottleneck.data.task import spellings
+from xbottleneck.models.task import spellings
 
 # Stands where a table has no cell at all, which is unknown whatever an empty cell means.
 ABSENT = "(no such cell)"

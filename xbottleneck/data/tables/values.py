@@ -23,7 +23,7 @@ from xbottleneck.data.tables.table import (
     item_names,
     one_slip_apart,
 )
-from xbottleneck.data.task import spellings
+from xbottleneck.models.task import spellings
 
 Meaning: TypeAlias = str | Mapping[str, str] | None
 

@@ -11,14 +11,12 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.backbone.classifier import FrozenClassifier
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import encode_picture, picture_of
-from xbottleneck.data.runner import Runner
 from xbottleneck.debate import tracing
 from xbottleneck.debate.judge import MOST_CROPS, Deals, Fitting, Hand, Judge, MapShape, wrong_size
 from xbottleneck.debate.recipe import Recipe
@@ -26,7 +24,9 @@ from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome
 from xbottleneck.features.cache import CacheLike, cache_root, mapped
 from xbottleneck.features.extraction import MAP_TYPE, stream_maps
-from xbottleneck.saliency.evidence import evidence
+from xbottleneck.features.runner import Runner
+from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.evidence import evidence
 from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Stage, Tally
 from xbottleneck.training.settings import Plan

@@ -1,0 +1,1 @@
+"""What files from earlier versions need. Nothing here is used to make a new model."""

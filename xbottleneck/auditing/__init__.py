@@ -1,0 +1,1 @@
+"""`audit`: which tests to run, their verdict, and the result."""

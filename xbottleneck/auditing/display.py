@@ -1,0 +1,215 @@
+"""An audit in words, and its patterns as rows of crops."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from matplotlib.figure import Figure
+
+from xbottleneck.auditing.results import ConfusedPair
+from xbottleneck.auditing.verdict import PASS, SHORTCUT
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.text import (
+    and_more,
+    joined,
+    percent,
+    printable,
+    signed,
+    table_text,
+    without_paths,
+)
+from xbottleneck.display.canvas import AGAINST, FAINT, short
+from xbottleneck.evaluation.results import describe_history
+from xbottleneck.models.task import ClassLike
+from xbottleneck.patterns.pattern import Pattern, listed_patterns
+from xbottleneck.patterns.search import EXAMPLES
+from xbottleneck.swaps import display as cues
+from xbottleneck.swaps.findings import UNCLEAR, Finding, strongest_first
+
+if TYPE_CHECKING:
+    from xbottleneck.auditing.audit import Audit
+
+
+CAUTION = (
+    "An audit cannot show that a model is free of shortcuts: it tests only these cues, on these "
+    "images. A mark on the subject needs your eye."
+)
+KEY = (
+    "Share is of the class's evidence. Flips are other images that are given to the class when the "
+    "pattern is pasted on them, with the control's in brackets. A name with ? is a machine's guess."
+)
+_EFFECT_KEY = (
+    " Effect is the fall in the class's score when the pattern is hidden, and random that for the "
+    "same area elsewhere."
+)
+MOST_LISTED, _ROW = 12, 1.3
+_MOST_DRAWN, _MOST_DOUBTS = 4, 6
+
+Drawn: TypeAlias = ClassLike | Iterable[Pattern] | Finding | Iterable[Finding] | None
+
+
+def headline(audit: Audit) -> str:
+    return " ".join(verdict(audit)[:2])
+
+
+def verdict(audit: Audit) -> list[str]:
+    """The verdict in one sentence; and then its proof, its doubts, or what was tested."""
+    answer, shortcuts, doubts, accepted = audit.ruling
+    has_baseline = audit.results.older is not None
+    if answer == SHORTCUT:
+        beyond = ", more than the baseline did" * has_baseline
+        lines = [f"Shortcut found: the model relies on {cues.cue_names(shortcuts)}{beyond}."]
+        lines += [
+            shortcuts[0].sentence,
+            *(f"It is weak on {g}." for g in audit.results.weak_groups[:1]),
+        ]
+    elif answer == PASS:
+        what = "new or larger shortcut" if has_baseline else "shortcut"
+        lines = cues.passed(audit.findings, what, audit.results.threshold)
+    else:
+        lines = [printable(f"Cannot tell: {doubts[0].reason}."), printable(doubts[0].remedy)]
+        lines += map(str, doubts[1:_MOST_DOUBTS])
+    if accepted:
+        lines.append(f"It relies on {cues.cue_names(accepted)}, as the baseline did.")
+    return lines + cues.asides(audit.findings)
+
+
+def unsound_concepts(audit: Audit) -> list[str]:
+    """For a concept model, its concepts' verdict and the strongest proof."""
+    if not (findings := audit.concept_findings):
+        return []
+    if not (follows := audit.follows):
+        tested, unclear = (
+            {one.concept for one in findings},
+            sum(f.verdict == UNCLEAR for f in findings),
+        )
+        names = cues.cue_names(findings)
+        doubt = f" Of the {len(findings):,} tests, {unclear:,} are unclear." * bool(unclear)
+        return [f"None of {len(tested):,} concepts was shown to follow {names}.{doubt}"]
+    listed = [f"{name} ({joined(own)})" for name, own in follows.items()]
+    more = f", and {len(listed) - MOST_LISTED} more" * (len(listed) > MOST_LISTED)
+    proof = strongest_first(one for one in findings if one.is_shortcut)[0].sentence
+    return [
+        printable(f"Concepts that follow a cue: {', '.join(listed[:MOST_LISTED])}{more}."),
+        proof,
+    ]
+
+
+def facts(pattern: Pattern) -> list[str]:
+    lines = [
+        f"{pattern.share:.0%} of the evidence, in {pattern.coverage:.0%} of the class's images"
+    ]
+    if pattern.off_subject is not None:
+        lines.append(f"{pattern.off_subject:.0%} of that lies off the subject")
+    if pattern.effect is not None and pattern.random_effect is not None:
+        effects = (signed(-effect) for effect in (pattern.effect, pattern.random_effect))
+        lines.append(
+            "Hiding it moves the class's score by {}; hiding elsewhere, by {}".format(*effects)
+        )
+    return lines
+
+
+def pattern_rows(audit: Audit, patterns: Sequence[Pattern]) -> list[list[str]]:
+    """A table with its header first, and no empty column."""
+    tests = {
+        one.pattern: f"{one.flips:.0%} ({one.control_flips:.0%})"
+        for one in audit.findings
+        if one.pattern
+    }
+    rows = [["pattern", "class", "share", "in images", "off subject", "flips", "effect", "random"]]
+    for one in patterns:
+        shares = [
+            "" if v is None else f"{v:.0%}" for v in (one.share, one.coverage, one.off_subject)
+        ]
+        effects = ["" if v is None else f"{v:z.2f}" for v in (one.effect, one.random_effect)]
+        rows.append([one.title, printable(one.class_name), *shares, tests.get(one, ""), *effects])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return list(map(list, zip(*columns, strict=True)))
+
+
+def confusion(pair: ConfusedPair) -> str:
+    why = f", mostly for {pair.behind.title}" if pair.behind else ""
+    return printable(
+        f"{pair.true_class} is called {pair.predicted_class} in {pair.mistakes:,} of its audited "
+        f"images ({pair.rate:.0%}){why}."
+    )
+
+
+def remarks(audit: Audit) -> list[str]:
+    stability, accuracy = audit.stability, audit.accuracy
+    counts, held_out = audit.image_history.counts, audit.held_out_accuracy
+    right = "" if accuracy is None else f" The model is right on {percent(accuracy)} of them."
+    if held_out is not None:
+        right = (
+            f" The model is right on {percent(held_out)} of the {len(audit.record.held_out):,} "
+            f"that are held out, and on {percent(accuracy)} with the training images."
+        )
+    return [
+        f"{len(audit.patterns):,} patterns were found in {len(audit.record.rows):,} images, "
+        f"{describe_history(counts)}.{right}",
+        f"They come back with an overlap of {stability['seeds']:.0%} from another seed, and of "
+        f"{stability['halves']:.0%} from half of the images.",
+        *(printable(without_paths(note)) for note in audit.notes),
+        CAUTION,
+    ]
+
+
+def audit_text(audit: Audit) -> str:
+    untested = map(printable, audit.results.untested)
+    first = [*verdict(audit), *unsound_concepts(audit), *untested]
+    blocks = ["\n".join(first), str(audit.setup)]
+    if findings := cues.worth_showing(audit.findings):
+        rest = len(findings) - cues.MOST_SHOWN
+        table = table_text(cues.finding_rows(findings[: cues.MOST_SHOWN]), range(3, 8))
+        overlap = f" {cues.OVERLAP}" * (len({one.cue for one in audit.shortcuts}) > 1)
+        blocks += [table + and_more(rest, "tests"), cues.KEY + overlap]
+    blocks += [str(audit.groups) if audit.groups else "", "\n".join(audit.data.summary())]
+    shown = listed_patterns(audit.patterns)[:MOST_LISTED]
+    more = and_more(len(audit.patterns) - len(shown), "patterns")
+    blocks += [
+        "What each class relies on most:",
+        table_text(pattern_rows(audit, shown), range(2, 8)) + more,
+        KEY + _EFFECT_KEY * any(one.effect is not None for one in shown),
+    ]
+    if suspects := audit.suspects[:MOST_LISTED]:
+        blocks.append("\n".join(printable(f"{p.title} is suspect: {p.suspect}.") for p in suspects))
+    blocks += ["\n".join(map(confusion, audit.confusions)), "\n".join(remarks(audit))]
+    return "\n\n".join(filter(None, blocks))
+
+
+def draw(figure: Figure, audit: Audit, which: Drawn = None) -> None:
+    chosen: Any = which
+    if which is None:
+        chosen = cues.one_of_each_first([f for f in audit.shortcuts if f.examples])[:_MOST_DRAWN]
+        chosen = chosen or listed_patterns(audit.patterns)[:MOST_LISTED]
+    elif isinstance(which, str | int):
+        chosen = audit[which]
+    listed: list[Any] = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+    if listed and all(isinstance(one, Finding) for one in listed):
+        cues.draw(figure, listed)
+    else:
+        _draw_patterns(figure, list(map(audit.pattern, listed)))
+
+
+def _draw_patterns(figure: Figure, patterns: Sequence[Pattern]) -> None:
+    if not patterns:
+        raise UsageError("There are no patterns to draw: that class was not audited.")
+    figure.set_size_inches(12.4, _ROW * len(patterns) + 0.8)
+    figure.suptitle("Patterns that the model relies on", fontsize=14, fontweight="bold")
+    key = "Each crop is from another image. A name with ? is a machine's guess."
+    figure.supxlabel(key, fontsize=9, color=FAINT)
+    ratios = [3.6] + [1] * EXAMPLES
+    grid = figure.subplots(len(patterns), EXAMPLES + 1, squeeze=False, width_ratios=ratios)
+    for (label, *cells), pattern in zip(grid, patterns, strict=True):
+        for axes in (label, *cells):
+            axes.set_axis_off()
+        for axes, example in zip(cells, pattern.examples, strict=False):
+            axes.imshow(example.image)
+        heading = f"{short(pattern.class_name, 26)}: {short(pattern.title, 26)}"
+        label.text(0, 0.98, heading, va="top", fontweight="bold", in_layout=False)
+        label.text(0, 0.78, "\n".join(facts(pattern)), va="top", size=9, in_layout=False)
+        if pattern.suspect:
+            reason = textwrap.fill(f"Suspect: {pattern.suspect}.", 62)
+            label.text(0, 0.38, reason, va="top", size=9, color=AGAINST, in_layout=False)

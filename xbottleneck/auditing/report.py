@@ -1,0 +1,232 @@
+"""An audit's part of a report."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+
+from xbottleneck.auditing import display, marks
+from xbottleneck.auditing.confusions import contrast
+from xbottleneck.auditing.verdict import CANNOT_TELL, PASS, SHORTCUT
+from xbottleneck.base.statistics import rate
+from xbottleneck.base.text import joined, percent, printable
+from xbottleneck.confounds.groups import Answers, Groups
+from xbottleneck.data.inputs import as_batch, picture_of
+from xbottleneck.evaluation.section import (
+    AccuracySection,
+    Advice,
+    Headline,
+    Level,
+    ReportRequest,
+    picture_uri,
+)
+from xbottleneck.models.task import UNKNOWN_CLASS
+from xbottleneck.patterns.cells import CellReader
+from xbottleneck.patterns.pattern import Pattern, by_rank
+from xbottleneck.patterns.search import shares_of
+from xbottleneck.repair.judging import one_source
+from xbottleneck.swaps import display as cues
+from xbottleneck.swaps.findings import NO_SIGN, UNCLEAR, Finding
+
+if TYPE_CHECKING:
+    from xbottleneck.auditing.audit import Audit
+
+# These keep the page small. A suspect is always shown, with all of its crops.
+_MOST_PATTERNS, _CROPS, _CROP_SIDE, _PHOTO_SIDE = 400, 4, 104, 160
+_MOST_MEASURED, _MOST_FINDINGS, _MOST_IN_THE_TABLE = 2000, 12, 200
+_MOST_PHOTOS, _MOST_COPIES, _TELLING = 8, 4, 2
+
+
+class AuditSection(AccuracySection):
+    package, priority = __package__, 3
+
+    def __init__(self, request: ReportRequest, audit: Audit) -> None:
+        super().__init__(request, audit.network, _MOST_MEASURED)
+        self._audit, self._has_images = audit, audit.is_of(request.data)
+        self._reader = CellReader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
+        self.is_test = any(one.has_control for one in audit.findings)
+        self.ruling = _ruling(audit)
+        self.advice += [self.ruling, *_advice(audit)]
+        self.warnings += audit.notes
+        suspects, findings = audit.suspects, cues.worth_showing(audit.findings)
+        if self._has_images:
+            each = [audit.images_with(pattern)[:4] for pattern in suspects]
+            self.wanted = [[row for rows in zip(*each, strict=False) for row in rows]]
+            self.wanted.append([row for pair in audit.confusions for row in pair.rows[:3]])
+            self._lead_with_held_out()
+        pairs = self._confused_pairs()
+        telling = [one for pair in pairs for side in pair for one in side["patterns"]]
+        shown = list(dict.fromkeys(suspects + telling + by_rank(audit.patterns)))[:_MOST_PATTERNS]
+        pictured = cues.one_of_each_first([one for one in findings if one.verdict != NO_SIGN])
+        tests = [one for one in findings if one.has_control and not one.allowed]
+        # Every shortcut can be marked, however many there are.
+        listed = findings[: max(_MOST_IN_THE_TABLE, len(audit.shortcuts))]
+        self.overview |= {
+            "audit": audit,
+            "audit_remarks": display.remarks(audit),
+            "audit_verdict": display.verdict(audit),
+            "doubts": audit.ruling.doubts if audit.verdict == CANNOT_TELL else [],
+            "concept_verdict": display.unsound_concepts(audit),
+            "proof": next(iter(audit.ruling.shortcuts or sorted(tests, key=_doubt)), None),
+            "findings": pictured[:_MOST_FINDINGS],
+            "listed": listed,
+            "finding_rows": cues.finding_rows(listed),
+            "finding_key": f"{cues.KEY} {cues.OVERLAP}",
+            "meanings": cues.MEANINGS,
+            "copies": self._copies(),
+            "worst": self._worst(),
+            "confused_pairs": pairs,
+            "commands": request.commands,
+            "patterns_left_out": len(audit.patterns) - len(shown),
+        }
+        self.payload = {
+            "audit": {"format": marks.FORMAT, "version": marks.VERSION, "audit": audit.identity},
+            "patterns": list(map(_pattern, sorted(shown, key=lambda pattern: -pattern.share))),
+            "fine": audit.results.fine,
+            "suspects": [pattern.id for pattern in suspects],
+            "shortcuts": [
+                one.pattern.id if one.pattern else [one.cue, one.class_name]
+                for one in audit.shortcuts
+            ],
+        }
+
+    def _lead_with_held_out(self) -> None:
+        """An audit takes in the user's training split, on which the accuracy means little."""
+        record, figures = self._audit.record, self.overview.get("figures")
+        rows = record.held_out
+        is_known = record.labels[rows] != UNKNOWN_CLASS
+        if figures and is_known.any() and self.request.split == "all":
+            is_right, units = record.decisions[rows] == record.labels[rows], self.request.data.units
+            right = rate(is_right, is_known, units[rows])
+            remark = f"From {right.span}, with 95% confidence."
+            images = f"On the {len(rows):,} images that are held out."
+            # Leaving out only what is known to have been trained on would flatter it as much.
+            rest = figures[1:] if self._audit.image_history.is_mixed else figures
+            self.overview["figures"] = [
+                Headline(percent(right), figures[0].title, remark, images),
+                *rest,
+            ]
+
+    def _photos(self, rows: list[int]) -> list[str]:
+        inputs, backbone = self.request.data.inputs, self._audit.backbone
+        shown = rows[:_MOST_PHOTOS] if self._has_images else []
+        return [picture_uri(picture_of(backbone, inputs[row]), _PHOTO_SIDE) for row in shown]
+
+    def _copies(self) -> list[list[tuple[str, str, str | None]]]:
+        """Some pictures that are in two splits or have two labels, with each split and label."""
+        faulty = [one for one in self._audit.data.copies if one.is_leak or one.is_conflict]
+        groups = []
+        for one in faulty[:_MOST_COPIES] if self._has_images else []:
+            kinds = dict(zip(zip(one.splits, one.labels, strict=True), one.rows, strict=True))
+            photos = self._photos(list(kinds.values())[:2])
+            groups.append([(uri, *kind) for uri, kind in zip(photos, kinds, strict=False)])
+        return groups
+
+    def _worst(self) -> dict[str, Any] | None:
+        """The worst group; or with no groups, the worst class."""
+        audit, record = self._audit, self._audit.record
+        if (group := audit.groups.worst) is None:
+            whole = {"": pd.Categorical([""] * len(record.labels))}
+            units = (
+                self.request.data.units if self._has_images else torch.arange(len(record.labels))
+            )
+            answers = Answers(record.labels, record.decisions, units, audit.classes)
+            group = Groups.of(whole, answers, record.rows, record.held_out).worst
+        if group is None or not group.mistakes:
+            return None
+        photos = [
+            (
+                uri,
+                "missed"
+                if audit.task.many_labels
+                else f"called {audit.classes[record.decisions[row]]}",
+            )
+            for uri, row in zip(self._photos(group.mistakes), group.mistakes, strict=False)
+        ]
+        return {"group": group, "photos": photos}
+
+    def _confused_pairs(self) -> list[list[dict[str, Any]]]:
+        """For both classes of each pair: its telling patterns, and its mistaken images."""
+        audit, pairs = self._audit, {}
+        for pair in audit.confusions if self._has_images else []:
+            if frozenset(pair[:2]) not in pairs:
+                first, second = map(audit.classes.index, pair[:2])
+                found = contrast(audit, self.request.data.inputs, first, second, _MOST_PHOTOS)
+                pairs[frozenset(pair[:2])] = [
+                    {
+                        "name": name,
+                        "other": other,
+                        "patterns": [one.pattern for one in found.telling[name][:_TELLING]],
+                        "mistakes": len(found.mistakes[name]),
+                        "photos": self._photos(found.mistakes[name][:_CROPS]),
+                    }
+                    for name, other in (found.classes, found.classes[::-1])
+                ]
+        return list(pairs.values())
+
+    def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
+        """The patterns of each image's own answer that it has."""
+        audit, cases = self._audit, []
+        cells, scores = self._reader.read(torch.tensor(rows), as_batch(items, audit.backbone))
+        for at, class_index in enumerate(scores.argmax(1).tolist()):
+            ids, weights = shares_of(cells.only(slice(at, at + 1)), audit.dictionary, class_index)
+            amounts = zip(ids.tolist(), weights[0].sum(0), strict=True)
+            has = [i for i, own in amounts if own >= 0.9 * audit.record.with_pattern(i)[1].min()]
+            cases.append({"patterns": has})
+        return cases
+
+
+def _doubt(finding: Finding) -> tuple[bool, bool, float]:
+    """The unclear tests first, and those of whole cues before those of patterns."""
+    return finding.verdict != UNCLEAR, finding.pattern is not None, -finding.extra_flips
+
+
+def _ruling(audit: Audit) -> Advice:
+    answer, shortcuts, doubts, _ = audit.ruling
+    if answer == SHORTCUT:
+        each = [f"the {one.cue}" for one in shortcuts if not one.pattern]
+        each += [cues.MEANINGS[one.cue] for one in shortcuts if one.pattern]
+        reason = f"it takes a shortcut, and goes by {joined(list(dict.fromkeys(each)))}"
+        return Advice(Level.STOP, reason, "#findings")
+    if answer == PASS:
+        is_alone = audit.results.older is None
+        reason = "no shortcut was found" if is_alone else "no shortcut is new or larger"
+        return Advice(Level.PASS, reason, "#findings")
+    return Advice(Level.UNKNOWN, doubts[0].reason, "#findings")
+
+
+def _advice(audit: Audit) -> list[Advice]:
+    advice = [
+        Advice(Level.CARE, f"it is weak on {g}", "#worst") for g in audit.results.weak_groups[:1]
+    ]
+    if audit.suspects and not audit.findings:
+        reason = "some of the patterns that it relies on may be shortcuts"
+        advice.append(Advice(Level.STOP, reason, "#patterns"))
+    if reason := one_source(audit.data):
+        advice.append(Advice(Level.CARE, reason, "#data"))
+    if audit.follows:
+        named = printable(joined(list(audit.follows)[:3])) + " and more" * (len(audit.follows) > 3)
+        advice.append(Advice(Level.CARE, f"it reads {named} from a cue", "#findings"))
+    if leaks := sum(len(one.rows) for one in audit.data.copies if one.is_leak):
+        # A few copies cannot move a score by a point.
+        level = Level.CARE if leaks > 0.01 * len(audit.record.labels) else Level.NOTE
+        reason = f"{leaks:,} images have a copy in another split, which flatters its scores"
+        advice.append(Advice(level, reason, "#data"))
+    for pair in audit.confusions[:1]:
+        reason = f"it most often takes {pair.true_class} for {pair.predicted_class}"
+        advice.append(Advice(Level.NOTE, reason, "#confusions"))
+    return advice
+
+
+def _pattern(pattern: Pattern) -> dict[str, Any]:
+    examples = pattern.examples if pattern.suspect else pattern.examples[:_CROPS]
+    return {
+        "id": pattern.id,
+        "className": pattern.class_name,
+        "title": pattern.title,
+        "facts": display.facts(pattern),
+        "suspect": pattern.suspect,
+        "crops": [picture_uri(example.image, _CROP_SIDE) for example in examples],
+    }

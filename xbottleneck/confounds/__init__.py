@@ -1,0 +1,1 @@
+"""`check_data`, and accuracy within groups of images such as hospitals."""

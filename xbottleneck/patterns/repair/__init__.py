@@ -1,1 +1,0 @@
-"""`Audit.remove`: a repair that learns from swaps, and a verdict on it."""

@@ -1,0 +1,1 @@
+"""`Audit.remove`: retraining a classifier without a shortcut, and judging the result."""

@@ -1,0 +1,197 @@
+"""Whether a repair worked. Real images decide, since a repair passes the test that taught it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xbottleneck.base.statistics import Estimate, Ranking, auc_gain, worst_gain
+from xbottleneck.base.text import joined
+from xbottleneck.confounds.groups import LEAST_FOR_WORST
+from xbottleneck.swaps.findings import UNCLEAR, Finding
+
+MENDED, PARTLY, NO_BETTER, CANNOT_TELL = "mended", "partly", "no better", "cannot tell"
+_MOST_SHOWN = 8
+# With fewer mistakes than this in its worst group, the original has met no counter-example, or
+# knows them all by heart. Any repair then looks worse.
+_LEAST_MISTAKES = 5
+
+
+class RepairVerdict(NamedTuple):
+    verdict: str
+    reason: str
+    is_worse: bool = False
+
+
+class Change(NamedTuple):
+    """One figure from 0 to 1 before and after a repair, and how many cases it rests on."""
+
+    what: str
+    before: float
+    after: float
+    size: int
+
+
+class Retest(NamedTuple):
+    """One swap test, of the original and of the repaired model."""
+
+    title: str
+    before: Finding
+    after: Finding
+    is_removed: bool
+
+    @property
+    def changes(self) -> list[Change]:
+        old, new, name = self.before, self.after, self.before.class_name or "a small class"
+        if old.control_flips is None or new.control_flips is None:
+            what = f"With {self.title}, the answer for {name} changes"
+            return [Change(what, float(old.flips), float(new.flips), old.images)]
+        what, control = f"Given {self.title} of {name}, others are called so", "  The control"
+        return [
+            Change(what, float(old.flips), float(new.flips), old.images),
+            Change(control, float(old.control_flips), float(new.control_flips), old.images),
+        ]
+
+
+class RealGroup(NamedTuple):
+    """Some of the N judged images.
+
+    Attributes:
+        members: N.
+        is_right: 2×N: whether the original is right about each image, and the repaired model.
+    """
+
+    title: str
+    members: Tensor
+    is_right: Tensor
+
+
+class RealImageResults:
+    """What real images say. Its intervals are paired by image.
+
+    Args:
+        groups: Those that have too few images are left out.
+        across: AUCs in which each group counts alike. Moving a threshold does not change them.
+        within: AUCs within each value of a column.
+        units: N numbers, which the images of one patient or lesion share.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[RealGroup],
+        across: Sequence[Ranking],
+        within: Sequence[Ranking],
+        units: Tensor | None = None,
+    ) -> None:
+        self.groups = [one for one in groups if one.members.sum() >= LEAST_FOR_WORST]
+        self.changes: list[Change] = []
+        if not self.groups:
+            return
+        units = torch.arange(len(self.groups[0].members)) if units is None else units
+        each = [(one.is_right[:, one.members], units[one.members]) for one in self.groups]
+        self.accuracies = torch.stack([hits.double().mean(1) for hits, _ in each], 1)
+        self.gain, self._sizes = worst_gain(each), [len(own) for _, own in each]
+        for at in self.accuracies.amin(0).argsort(stable=True)[:_MOST_SHOWN].tolist():
+            what, (before, after) = f"Right on {self.groups[at].title}", self.accuracies[:, at]
+            self.changes.append(Change(what, float(before), float(after), self._sizes[at]))
+        self.across, self.within = (self._auc_gain(one, units) for one in (across, within))
+
+    def _auc_gain(self, rankings: Sequence[Ranking], units: Tensor) -> Estimate:
+        """That of the mean. Rankings with one title are shown as one, and count as one."""
+        by_title: dict[str, list[Ranking]] = {}
+        for one in (defined := [one for one in rankings if one.is_defined]):
+            by_title.setdefault(one.title, []).append(one)
+        for title, own in list(by_title.items())[:_MOST_SHOWN]:
+            before, after = torch.stack([one.measured()[0] for one in own]).mean(0).tolist()
+            size = int(torch.stack([one.groups >= 0 for one in own]).any(0).sum())
+            self.changes.append(Change(title, before, after, size))
+        if not defined:
+            return Estimate(0, -1, 1)
+        shares = [1 / len(by_title) / len(by_title[one.title]) for one in defined]
+        return auc_gain(defined, shares, units)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the original is wrong often enough in its worst group for a gain to show."""
+        worst, at = self.accuracies[0].min(0)
+        return round(float((1 - worst) * self._sizes[at])) >= _LEAST_MISTAKES
+
+    @property
+    def is_level(self) -> bool:
+        """Whether the worst group has made up half of its way to the mean of the groups."""
+        before, after = self.accuracies.mean(1) - self.accuracies.amin(1)
+        return bool(after <= before / 2)
+
+    @property
+    def sentence(self) -> str:
+        before, after = self.accuracies.amin(1).tolist()
+        return (
+            f"On real images, the worst group went from {before:.0%} to {after:.0%} right (a "
+            f"change of {self.gain.span})."
+        )
+
+
+def _what_swaps_show(retests: Sequence[Retest], threshold: float) -> str:
+    def named(own: list[Retest]) -> str:
+        each = (f"{one.title} of {one.after.class_name or 'a small class'}" for one in own)
+        return joined(list(dict.fromkeys(each)))
+
+    if left := [one for one in retests if one.after.is_shown]:
+        return f"It relies on {named(left)}."
+    large = [t for t in retests if t.after.verdict == UNCLEAR and t.after.extra_flips > threshold]
+    if large := [one for one in large if one.is_removed]:
+        most = max(one.after.extra_flips for one in large)
+        return (
+            f"It may still rely on {named(large)}, which flips up to {most:.0%} more images than "
+            "the control, though too few were tested to be sure. Fine-tuning, with finetune=True "
+            "or --finetune, may do more."
+        )
+    return "No swap shows that it relies on a cue now."
+
+
+def judge(
+    retests: Sequence[Retest], real: RealImageResults, doubt: str, threshold: float
+) -> RepairVerdict:
+    """``doubt`` says why the groups are no real counter-examples, if they are not."""
+    left = [one for one in retests if one.after.is_shown]
+    swaps = _what_swaps_show(retests, threshold)
+    if doubt or not (real.groups and real.has_room):
+        return _unconfirmed(retests, swaps, doubt)
+    if real.gain.high < 0:
+        return RepairVerdict(NO_BETTER, f"It is worse. {real.sentence}", True)
+    auc = f"The AUC across the groups changed by {real.across.span}"
+    if real.across <= 0:
+        is_worse = real.across.high < 0 and real.gain <= 0
+        so = "it is worse" if is_worse else "moving the threshold would do as well"
+        return RepairVerdict(NO_BETTER, f"{real.sentence} {auc}, so {so}.", is_worse)
+    if real.gain.low <= 0:
+        if real.gain.high < threshold:
+            return RepairVerdict(NO_BETTER, f"{real.sentence} {swaps}")
+        more = "That may be chance: hold out more images of the worst group to settle it."
+        return RepairVerdict(CANNOT_TELL, f"{real.sentence} {more} {swaps}")
+    if real.across.low <= 0:
+        more = "so it may only have moved the threshold. More held-out images would settle it."
+        return RepairVerdict(CANNOT_TELL, f"{real.sentence} {auc}, {more} {swaps}")
+    faults = [swaps] * bool(left)
+    faults += ["That is still far below the other groups."] * (not real.is_level)
+    faults += ["Within the groups, the AUC fell."] * (real.within.high < 0)
+    return RepairVerdict(
+        PARTLY if faults else MENDED, " ".join([real.sentence, *(faults or [swaps])])
+    )
+
+
+def _unconfirmed(retests: Sequence[Retest], swaps: str, doubt: str) -> RepairVerdict:
+    """Swaps alone can show that a repair failed, but not that it worked."""
+    removed = [one for one in retests if one.is_removed]
+    before = sum(one.before.extra_flips for one in removed)
+    after = sum(one.after.extra_flips for one in removed)
+    if any(one.after.is_shown for one in removed) and after > before / 2:
+        return RepairVerdict(NO_BETTER, f"{swaps} Try finetune=True, or remove more cues together.")
+    doubt = doubt or "the original is wrong on too few held-out images whose cue is unusual"
+    return RepairVerdict(
+        CANNOT_TELL,
+        f"{swaps} But no real image can confirm it: {doubt}. To settle it, collect new images of "
+        "each class with the other's cue, as from the other's source. Add them to the test split, "
+        "and name their column with by= or --by.",
+    )

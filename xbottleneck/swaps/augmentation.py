@@ -1,0 +1,192 @@
+"""What a repair removes, as one change of an image: it gets all those cues from a donor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.text import joined, shape_text
+from xbottleneck.data.inputs import enlarged
+from xbottleneck.patterns.cells import CellReader
+from xbottleneck.patterns.dictionary import Dictionary
+from xbottleneck.patterns.pattern import Pattern
+from xbottleneck.swaps.cue import PATTERN, CheckedCue
+from xbottleneck.swaps.pixels import Pixels
+from xbottleneck.swaps.sparing import Sparing
+from xbottleneck.swaps.subject import SURE, feathered, resized
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A cue, or some patterns, that one class is to stop relying on.
+
+    Attributes:
+        class_index: None for the classes that were too small for tests of their own.
+        is_shown: Whether the audit showed that the model relies on it.
+    """
+
+    class_index: int | None
+    cue: CheckedCue | None
+    patterns: tuple[Pattern, ...] = ()
+    is_shown: bool = False
+
+    @property
+    def cue_name(self) -> str:
+        return PATTERN if self.cue is None else self.cue.name
+
+    @property
+    def title(self) -> str:
+        if self.cue is not None:
+            return f"the {self.cue.name}"
+        titles, more = [one.title for one in self.patterns[:2]], len(self.patterns) - 2
+        named = joined(titles + [f"{more} more"] * (more > 0))
+        return f"pattern{'s' * (more >= 0)} {named}"
+
+
+class PatternLocator:
+    """Where some patterns lie in an image, by the audited model's features."""
+
+    def __init__(
+        self, reader: CellReader, dictionary: Dictionary, pixels: Pixels, targets: Sequence[Target]
+    ) -> None:
+        self._reader, self._dictionary, self._pixels = reader, dictionary, pixels
+        self._nearest: dict[int, Tensor] = {}
+        self._classes = [t.class_index or 0 for t in targets if t.patterns]
+
+    def _read(self, images: Tensor) -> Tensor:
+        """B×classes×places: the id of each class's pattern that is there, or -1."""
+        found = []
+        for part in images.split(self._reader.batch_size):
+            cells, _ = self._reader.read(torch.arange(len(part)), self._pixels.as_inputs(part))
+            each = [self._dictionary.nearest(cells.unit_features, at) for at in self._classes]
+            found.append(torch.stack([ids.where(is_near, -1) for ids, is_near in each], 1))
+        return torch.cat(found)
+
+    def _masks(self, nearest: Tensor, patterns: Sequence[Pattern]) -> Tensor:
+        ids = torch.tensor([one.id for one in patterns])
+        return torch.isin(nearest, ids).any(1).unflatten(1, self._reader.grid)
+
+    def in_images(self, images: Tensor, patterns: Sequence[Pattern]) -> Tensor:
+        """B×h×w."""
+        return self._masks(self._read(images), patterns)
+
+    def in_rows(self, rows: Tensor, patterns: Sequence[Pattern]) -> Tensor:
+        missing = [row for row in dict.fromkeys(rows.tolist()) if row not in self._nearest]
+        for part in torch.tensor(missing).split(self._pixels.batch_size) if missing else ():
+            found = self._read(self._pixels.images(part))
+            self._nearest.update(zip(part.tolist(), found, strict=True))
+        return self._masks(torch.stack([self._nearest[row] for row in rows.tolist()]), patterns)
+
+
+class Swaps:
+    """Gives images the cues of donors whose class is drawn at random, whatever their own is.
+
+    Call it on a batch of the model's inputs in your own training loop. It draws from torch's
+    generator, and needs no labels.
+
+    Args:
+        regions: Only if a target has patterns.
+        pools: The rows that donors come from. Each pool is as likely as any other.
+        sparing: Only if some classes are to be left alone.
+        classify: With ``sparing``: from a batch of the model's inputs to its B×classes marks.
+    """
+
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        pixels: Pixels,
+        regions: PatternLocator | None,
+        pools: Sequence[Tensor],
+        sparing: Sparing | None = None,
+        classify: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self._sparing, self._classify = sparing, classify
+        cues = {one.cue.name: one.cue for one in targets if one.cue is not None}
+        # The background goes last, so that the tone is still judged on an image's own.
+        self._cues = sorted(cues.values(), key=lambda cue: cue.needs_subject)
+        self._patterns = [pattern for one in targets for pattern in one.patterns]
+        self._pixels, self.pools = pixels, pools
+        self._regions = regions if self._patterns else None
+        self._takes_masks = any(cue.takes_masks for cue in self._cues)
+
+    def donors(self, turns: Tensor) -> Tensor:
+        """A random row from the pool whose turn each is."""
+        sizes = torch.tensor([len(pool) for pool in self.pools])
+        which = turns % len(sizes)
+        offsets = (torch.rand(len(turns), dtype=torch.float64) * sizes[which]).long()
+        return torch.cat(list(self.pools))[(sizes.cumsum(0) - sizes)[which] + offsets]
+
+    def random_donors(self, count: int) -> Tensor:
+        return self.donors(torch.randint(len(self.pools), (count,)))
+
+    def between(self, hosts: Tensor, donors: Tensor) -> Tensor:
+        """B×C×H×W pixels, from rows."""
+        images = self._pixels.images(hosts)
+        masks = self._pixels.masks(hosts) if self._takes_masks else images
+        own = self._regions.in_rows(hosts, self._patterns) if self._regions else None
+        marks = self._sparing.marks[hosts] if self._sparing else None
+        return self._swapped(images, masks, own, donors, marks)
+
+    def alone(self, rows: Tensor) -> Tensor:
+        """The cues of some rows on a flat grey image, which has no subject."""
+        size = self._pixels.images(rows).shape
+        return self._swapped(torch.full(size, 0.5), torch.zeros(size)[:, :1], None, rows)
+
+    def __call__(self, x: Tensor, masks: Tensor | None = None) -> Tensor:
+        """The batch with other images' cues, on its own device.
+
+        Args:
+            x: B×C×H×W, preprocessed as for the audited model.
+            masks: B×1×H×W, where the subject is. They are needed if you gave the audit masks.
+        """
+        shape = self._pixels.shape
+        if not (isinstance(x, Tensor) and x.is_floating_point() and x.shape[1:] == shape):
+            got = (
+                f"{shape_text(x.shape)} of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
+            )
+            raise DataError(
+                f"The swaps take preprocessed batches of B×{shape_text(shape)}; got {got}."
+            )
+        images = self._pixels.from_inputs(x.detach().float().cpu())
+        if masks is not None:
+            if masks.ndim not in (3, 4) or masks.shape[:-2].numel() != len(x):
+                raise UsageError(f"masks must be B×1×H×W; got {shape_text(masks.shape)}.")
+            masks = resized(masks.reshape(len(x), 1, *masks.shape[-2:]).float().cpu(), shape[1:])
+        elif self._takes_masks:
+            masks = self._pixels.masks_in(images)
+        own = self._regions.in_images(images, self._patterns) if self._regions else None
+        donors = self.random_donors(len(x))
+        marks = self._classify(x.detach().cpu()) if self._classify else None
+        swapped = self._swapped(images, images if masks is None else masks, own, donors, marks)
+        return self._pixels.as_inputs(swapped).to(x)
+
+    def _swapped(
+        self,
+        images: Tensor,
+        masks: Tensor,
+        own: Tensor | None,
+        donors: Tensor,
+        marks: Tensor | None = None,
+    ) -> Tensor:
+        """``own`` are the images' regions of the patterns, and ``marks`` their classes."""
+
+        def unless_spared(cue: str, swapped: Tensor, before: Tensor) -> Tensor:
+            if self._sparing is None or marks is None:
+                return swapped
+            is_swapped = self._sparing.is_swapped(cue, marks, self._sparing.marks[donors])
+            return swapped.where(is_swapped[:, None, None, None], before)
+
+        given = self._pixels.images(donors)
+        donor_masks = self._pixels.masks(donors) if self._takes_masks else given
+        # A rim of the old background would come along with a loose mask, and be learnt again.
+        is_sure = masks > SURE
+        masks = masks.where(is_sure | ~is_sure.any((1, 2, 3), keepdim=True), 0)
+        for cue in self._cues:
+            images = unless_spared(cue.name, cue.swap(images, given, masks, donor_masks), images)
+        if self._regions is None:
+            return images
+        regions = self._regions.in_rows(donors, self._patterns)
+        pasted = feathered(enlarged(regions if own is None else regions | own, images))
+        return unless_spared(PATTERN, images.lerp(given, pasted), images)

@@ -1,0 +1,158 @@
+"""The images of an experiment: as pixels from 0 to 1, with their masks."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from xbottleneck.base.errors import UsageError
+from xbottleneck.data.dataset import Data
+from xbottleneck.features.runner import Runner
+from xbottleneck.swaps.subject import (
+    MAYBE,
+    SURE,
+    FindMasks,
+    SubjectFinder,
+    SubjectLike,
+    given_masks,
+    inside_border,
+    resized,
+)
+
+_MOST_BYTES_KEPT = 200_000_000
+_FITTED_ON = 48
+# Masks are used only if, in most images, most of what may be the subject surely is. That holds for
+# a bird or a digit, and not for a film or a micrograph, where they are scattered patches.
+_LEAST_SURE = 0.5
+_IN_PLACE = (
+    "So the middle of each image stands in for it, and the background was not tested, but for the "
+    "part that is the border."
+)
+
+
+class Pixels:
+    """A row is read and masked only when it is asked for.
+
+    Args:
+        score: From a batch of the model's inputs to its scores, on the CPU.
+        rows: Those that are audited, shuffled.
+
+    Attributes:
+        has_subject: Whether the masks are of the subject, and not of all but the border.
+        unmasked: How many of the rows lack a mask, where the user gave masks.
+    """
+
+    def __init__(self, runner: Runner, score: Callable[[Tensor], Tensor], rows: Tensor) -> None:
+        self._runner, self._score, self._sample = runner, score, rows[:_FITTED_ON]
+        self._matrix, self._offset = _colour_scale(runner, self._sample)
+        self._find: FindMasks | None = None
+        self.unmasked = 0
+        self._kept: OrderedDict[int, Tensor] = OrderedDict()
+        self._masks: dict[int, Tensor] = {}
+        self.shape, self.batch_size = runner.shape, min(max(runner.batch_size, 16), 64)
+
+    @property
+    def has_subject(self) -> bool:
+        return self._find is not None
+
+    def find_subject(
+        self, subject: SubjectLike, data: Data, rows: Tensor, is_distinct: bool = False
+    ) -> list[str]:
+        """Settle where the masks come from. Returns what to tell the user.
+
+        Args:
+            is_distinct: Whether it is already known that ``"auto"`` suits such images.
+        """
+        backbone, sample = self._runner.backbone, self._sample
+        if subject is None:
+            return [f"No subject was given. {_IN_PLACE}"]
+        if not (isinstance(subject, str) and subject == "auto"):
+            self._find, lacking = given_masks(subject, data, rows, backbone)
+            self.unmasked = lacking
+            note = f"{lacking:,} of {len(rows):,} images have no mask, so their middle stands in."
+            return [note] * bool(lacking)
+        try:
+            finder = SubjectFinder(backbone.device)
+        except UsageError:
+            return [f"DINOv2, which finds the subject, could not be downloaded. {_IN_PLACE}"]
+        masks = finder.fit(self.images(sample))
+        sure, maybe = ((masks > level).sum((1, 2, 3)) for level in (SURE, MAYBE))
+        if not is_distinct and (sure / maybe.clamp(min=1)).median() < _LEAST_SURE:
+            return [f"No distinct subject was found, and no masks were given. {_IN_PLACE}"]
+        self._find = finder
+        self._masks = dict(zip(sample.tolist(), _as_bytes(masks), strict=True))
+        return []
+
+    def images(self, rows: Tensor) -> Tensor:
+        """B×C×H×W."""
+        if missing := _missing(rows, self._kept):
+            x = torch.cat(list(self._runner.on_cpu(torch.tensor(missing)))).float()
+            images = self.from_inputs(x).half()
+            self._kept.update(zip(missing, map(torch.clone, images), strict=True))
+        images = torch.stack([self._kept[row] for row in rows.tolist()])
+        for row in rows.tolist():
+            self._kept.move_to_end(row)
+        while len(self._kept) * images[0].nbytes > _MOST_BYTES_KEPT:
+            self._kept.popitem(last=False)
+        return images.float()
+
+    def masks(self, rows: Tensor) -> Tensor:
+        """B×1×H×W: how surely each pixel is the subject."""
+        size = self._runner.shape[1:]
+        if self._find is None:
+            return inside_border(torch.empty(len(rows), 0, *size))
+        missing = _missing(rows, self._masks)
+        for part in torch.tensor(missing).split(self.batch_size) if missing else ():
+            found = _as_bytes(self._find(part, self.images(part)))
+            self._masks.update(zip(part.tolist(), found, strict=True))
+        return resized(torch.stack([self._masks[row] for row in rows.tolist()]) / 255, size)
+
+    def masks_in(self, images: Tensor) -> Tensor:
+        """`masks`, for images that are no rows of the data."""
+        if self._find is None:
+            return inside_border(images)
+        if not isinstance(self._find, SubjectFinder):
+            raise UsageError("The audit was given masks or boxes, so pass this batch's as masks=.")
+        return resized(self._find(torch.arange(len(images)), images), self.shape[1:])
+
+    def from_inputs(self, x: Tensor) -> Tensor:
+        return _mixed(self._matrix, x) + self._offset
+
+    def as_inputs(self, images: Tensor) -> Tensor:
+        """What the model takes, on its device."""
+        return self._runner.placed(_mixed(self._matrix.inverse(), images - self._offset))
+
+    def score(self, images: Tensor) -> Tensor:
+        return self._score(self.as_inputs(images))
+
+
+def _missing(rows: Tensor, known: dict[int, Tensor]) -> list[int]:
+    return [row for row in dict.fromkeys(rows.tolist()) if row not in known]
+
+
+def _as_bytes(masks: Tensor) -> Tensor:
+    return (255 * masks).round().to(torch.uint8)
+
+
+def _mixed(matrix: Tensor, images: Tensor) -> Tensor:
+    return (matrix @ images.flatten(2)).view(images.shape)
+
+
+def _colour_scale(runner: Runner, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """C×C and C×1×1: the matrix and offset that take the model's input to pixels from 0 to 1."""
+    backbone, channels = runner.backbone, runner.shape[0]
+    basis = torch.cat([torch.zeros(channels, 1), torch.eye(channels)], 1)
+    restored = backbone.preprocessing.restore(basis[..., None])
+    if restored is not None:
+        scale = (restored[:, 1:] - restored[:, :1])[..., 0], restored[:, :1]
+        if runner.inputs.tensor_shape is None:
+            return scale
+    x = torch.cat(list(runner.on_cpu(rows))).float()
+    if restored is not None and backbone.source.is_known:
+        images = _mixed(scale[0], x) + scale[1]
+        if images.min() > -0.01 and images.max() < 1.01 and x.min() < 0:
+            return scale
+    # They were normalised in some other way.
+    low, spread = x.min(), (x.max() - x.min()).clamp(min=1e-12)
+    return torch.eye(channels) / spread, (-low / spread).expand(channels, 1, 1)

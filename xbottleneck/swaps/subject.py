@@ -1,0 +1,156 @@
+"""Where the subject is in each image: found with no labels, or given by the user."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from scipy import ndimage
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+from torch.nn import functional
+
+from xbottleneck.base.devices import batch_size, may_use_bfloat16
+from xbottleneck.base.errors import DataError, UsageError
+from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.data.dataset import Data
+from xbottleneck.data.inputs import filled, smoothed
+from xbottleneck.data.masks import MaskFiles, mask_files, object_mask
+from xbottleneck.models import Backbone, building
+from xbottleneck.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from xbottleneck.models.probing import hooked
+
+SubjectLike: TypeAlias = str | os.PathLike[str] | Tensor | np.ndarray | list[Any] | None
+# From some rows and their B×C×H×W images to B×1×h×w masks.
+FindMasks = Callable[[Tensor, Tensor], Tensor]
+
+MODEL, _DINO = "XBOTTLENECK_SUBJECT_MODEL", "vit_small_patch14_dinov2.lvd142m"
+# The share of each side that counts as the border.
+BORDER = 0.14
+# A mask says how surely each pixel is the subject. All that may be the subject is taken for it, so
+# that a test errs towards accusing no background.
+SURE, MAYBE = 0.8, 0.35
+_SIDE, _MASK_SIDE = 154, 112
+# The shares of an image's tokens, by attention, that are taken for the subject and for the rest.
+_MOST_ATTENDED, _LEAST_ATTENDED = 0.12, 0.5
+
+
+def resized(maps: Tensor, size: tuple[int, ...]) -> Tensor:
+    return functional.interpolate(maps, size, mode="bilinear", antialias=True)
+
+
+def feathered(cover: Tensor) -> Tensor:
+    return smoothed(cover.float(), 1 / 128).clamp(0, 1)
+
+
+def inside_border(images: Tensor) -> Tensor:
+    """B×1×H×W, in place of masks: the middle may be the subject, but is not surely so."""
+    down, across = (((torch.arange(n) + 0.5) / n - 0.5).abs() for n in images.shape[2:])
+    inside = torch.maximum(down[:, None], across) < 0.5 - BORDER
+    return (inside / 2).expand(len(images), 1, -1, -1)
+
+
+def without_subject(images: Tensor, masks: Tensor) -> Tensor:
+    """With all that may be the subject, and a little more, filled in from its surroundings."""
+    return filled(images, smoothed((masks > MAYBE).float(), 1 / 64) > 0.05)
+
+
+class SubjectFinder:
+    """DINOv2's class token attends to parts of the subject. Those teach a classifier of tokens."""
+
+    def __init__(self, device: torch.device) -> None:
+        name = os.environ.get(MODEL) or _DINO
+        with torch.random.fork_rng(devices=[]):
+            net: Any = building.create(name, pretrained=True, img_size=_SIDE, num_classes=0)
+        dtype = torch.bfloat16 if may_use_bfloat16(device) else torch.float32
+        self._net = net.requires_grad_(False).eval().to(device, dtype)
+
+    def _tokens(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """B×tokens×C, and B×tokens: the class token's attention to each in the last block."""
+        net, attention = self._net, self._net.blocks[-1].attn
+        colours = images if images.shape[1] == 3 else images.mean(1, keepdim=True)
+        mean, std = (torch.tensor(one)[:, None, None] for one in (IMAGENET_MEAN, IMAGENET_STD))
+        x, projections = (resized(colours, (_SIDE, _SIDE)) - mean) / std, []
+        size = 2 * batch_size(x.shape[1:], net.pos_embed.device)
+        with torch.no_grad(), hooked([attention.qkv], lambda *call: projections.append(call[2])):
+            tokens = torch.cat(
+                [net.forward_features(one.to(net.pos_embed)) for one in x.split(size)]
+            )
+        queries, keys, _ = (
+            torch.cat(projections).float().unflatten(2, (3, attention.num_heads, -1)).unbind(2)
+        )
+        scores = torch.einsum("bhc,bthc->bht", queries[:, 0], keys) * attention.scale
+        first = net.num_prefix_tokens
+        return tokens[:, first:].float().cpu(), scores.softmax(-1).mean(1)[:, first:].cpu()
+
+    def fit(self, images: Tensor) -> Tensor:
+        """Learn from some images. Returns their masks."""
+        tokens, attention = self._tokens(images)
+        ranks = attention.argsort(1, descending=True).argsort(1) / attention.shape[1]
+        is_subject = ranks < _MOST_ATTENDED
+        used = is_subject | (ranks >= 1 - _LEAST_ATTENDED)
+        with quiet_fitting():
+            self._classifier = LogisticRegression(C=0.01, class_weight="balanced")
+            self._classifier.fit(tokens[used].numpy(), is_subject[used].numpy())
+        return self._masks(tokens)
+
+    def __call__(self, rows: Tensor, images: Tensor) -> Tensor:
+        return self._masks(self._tokens(images)[0])
+
+    def _masks(self, tokens: Tensor) -> Tensor:
+        chances = self._classifier.predict_proba(tokens.flatten(0, 1).numpy())[:, 1]
+        grids = torch.from_numpy(chances).float().view(-1, 1, *self._net.patch_embed.grid_size)
+        masks = resized(grids, (_MASK_SIDE, _MASK_SIDE))
+        return torch.stack([main_part(one[0].numpy()) for one in masks])[:, None]
+
+
+def main_part(mask: np.ndarray) -> Tensor:
+    """Only the largest connected part, since a sticker or a caption draws attention too."""
+    parts, _ = ndimage.label(mask > MAYBE)
+    weights = np.bincount(parts.ravel(), (mask * (mask > MAYBE)).ravel() ** 4)
+    return torch.from_numpy(mask * ((parts == weights.argmax()) & (parts > 0)))
+
+
+def given_masks(
+    subject: SubjectLike, data: Data, rows: Tensor, backbone: Backbone
+) -> tuple[FindMasks, int]:
+    """From a folder of masks, from N×4 boxes, or from ``"boxes"``: the data's own.
+
+    It also gives how many of the rows have none. For those, and for an empty one, the middle
+    stands in: a swap would otherwise replace the whole image.
+    """
+    files: dict[int, MaskFiles] = {}
+    if isinstance(subject, str) and subject == "boxes":
+        if data.boxes is None:
+            raise UsageError('subject is "boxes", but the data has none. Pass the boxes instead.')
+    elif isinstance(subject, str | os.PathLike):
+        folder, data = Path(subject).expanduser(), dataclasses.replace(data, boxes=None)
+        if not folder.is_dir():
+            raise UsageError(
+                f'subject must be "auto", "boxes", a folder of masks, N×4 boxes or None; {folder} '
+                "is no folder."
+            )
+        files = mask_files(data, rows.tolist(), folder)
+    else:
+        data = dataclasses.replace(data, boxes=_checked_boxes(subject, len(data)))
+
+    def find(rows: Tensor, images: Tensor) -> Tensor:
+        each = [object_mask(data, row, files.get(row), backbone, images) for row in rows.tolist()]
+        masks = torch.stack(each)[:, None]
+        return masks.float().where(masks.any((2, 3), keepdim=True), inside_border(images))
+
+    return find, len(rows) - len(files) if files else 0
+
+
+def _checked_boxes(given: Any, count: int) -> Tensor:
+    form = f"{count:,}×4: left, top, right and bottom, in the pixels of each of the data's images"
+    try:
+        boxes = torch.tensor(np.asarray(given, dtype=float))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"The boxes in subject must be {form}.") from error
+    if boxes.shape != (count, 4) or (boxes[:, 2:] <= boxes[:, :2]).any() or boxes.max() <= 1:
+        raise DataError(f"The boxes in subject must be {form}.")
+    return boxes
