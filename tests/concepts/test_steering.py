@@ -10,7 +10,7 @@ from torch import nn
 from toys import CLASSES, CONCEPTS, KINDS, same_weights, vector_data, vector_model, vectors
 
 import xbottleneck as xb
-from xbottleneck.concepts.allowed import AllowedClasses
+from xbottleneck.concepts.loss import AllowedClasses
 
 QUIET = {"progress": False}
 
@@ -34,7 +34,7 @@ def test_the_default_steers_and_the_published_recipe_is_told_that_it_does_not(le
     assert ours["steerability"] > 0.98 and ours["steerability_ceiling"] == ours["accuracy"] == 1
     assert not ours.notes
     published = fitted(leaky, recipe="published")
-    with pytest.warns(xb.XBottleneckWarning, match="heeds the input more than a correction"):
+    with pytest.warns(xb.XBottleneckWarning, match="the input outweighs a correction"):
         theirs = xb.evaluate(published, leaky)
     assert theirs["steerability"] < 0.6 and "Steerability is low" in str(theirs)
     assert "Corrections may not decide" in str(published.explain(leaky.inputs[0]))

@@ -1,4 +1,4 @@
-"""Taking one prediction apart, and finding what a person could do next."""
+"""Explaining a prediction by its concepts, and suggesting what to check or correct next."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.base.registry import ChoiceLike
-from xbottleneck.concepts import display
-from xbottleneck.concepts.heads import Bottleneck, Encoding
+from xbottleneck.concepts.heads import Encoding, is_corrected, one_hot_slots
 from xbottleneck.concepts.heatmaps import concept_grids
-from xbottleneck.concepts.inquiry import Inquiry, Questions, logits_under, moves_if, policy_named
-from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.concepts.objective import as_classes
-from xbottleneck.concepts.results import ConceptReading, Counterfactual, Explanation
+from xbottleneck.concepts.inquiry import Inquiry, Questions, logits_under, policy_named, value_moves
+from xbottleneck.concepts.network import ConceptNetwork, as_classes
+from xbottleneck.concepts.places import place_indices
+from xbottleneck.concepts.reading import ConceptReading
+from xbottleneck.concepts.results import Counterfactual, Explanation, shared_remarks, table_row
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.evaluation.explanations import (
     Explanations,
@@ -28,32 +28,19 @@ from xbottleneck.evaluation.explanations import (
     listed,
     require_unchanged,
 )
-from xbottleneck.labelling.checks import Checks
 from xbottleneck.models.probing import evaluating
 from xbottleneck.saliency.request import Request
 
 _RIVALS_TRIED, _SIZES_TRIED = 3, 32
 # A question is worth asking only if some answer to it could move a probability by this much.
 _LEAST_CHANGE = 0.01
-
 LOW_STEERABILITY = 0.8
-# It prints as 0.00.
+# A contribution below this prints as 0.00.
 _NO_PUSH = 0.005
 # If a head mixes its concepts, the search for a question grows with the square of this.
 _MOST_SLOTS_SEARCHED = 2000
-# From a picture, and a function that gives each concept's map.
+# Builds an explanation from its picture, and a function that gives each concept's map.
 _Build = Callable[[Image.Image | None, Callable[[int], Tensor | None]], Explanation]
-
-
-def value_moves(head: Bottleneck, encoding: Encoding, corrections: Tensor) -> Tensor:
-    """B×n×v×classes: how the logits move if one concept alone takes one value. 0 for padding."""
-    layout, (count, width) = head.layout, head.layout.real.shape
-    parts, moves = torch.arange(count, device=corrections.device), []
-    for value in range(width):
-        chosen = functional.one_hot((layout.real.sum(1) - 1).clamp(max=value), width)
-        answers = layout.slots(chosen[None]).to(corrections).expand_as(corrections)
-        moves.append(moves_if(head, encoding, corrections, answers, parts))
-    return torch.stack(moves, 2) * layout.real[..., None]
 
 
 def next_question(
@@ -64,7 +51,7 @@ def next_question(
     policy: ChoiceLike,
     by: str,
 ) -> str | None:
-    """``moves`` is the one input's `value_moves`."""
+    """The question that the policy asks, if any matters. ``moves`` comes from `value_moves`."""
     choose, questions, task = policy_named(policy), Questions.of(model.concepts, by), model.task
     now = task.by_decision(model.head.classify(encoding, corrections).float()[0])
     moves = task.by_decision(moves)
@@ -78,21 +65,20 @@ def next_question(
     if not is_open.any():
         return None
     generator = torch.Generator().manual_seed(0)
-    inquiry = Inquiry(
-        model.head, encoding, questions, is_open, corrections, generator, task=model.task
-    )
+    inquiry = Inquiry(model.head, encoding, questions, is_open, corrections, generator, task=task)
     return questions.names[int(choose(inquiry))]
 
 
 def smallest_change(
     model: ConceptNetwork, encoding: Encoding, corrections: Tensor, moves: Tensor, target: int
 ) -> Counterfactual | None:
-    """The fewest further concepts to set so that the class changes. Given ones are left alone.
+    """The fewest further concepts to set so that the class changes. Corrected ones are left alone.
 
-    With many labels, it is the label ``target`` that must change.
+    For a multi-label model, the label ``target`` must change.
 
-    Each concept's values are tried alone, and then the most telling ones together. With a linear
-    class layer their effects add, so no smaller set exists. Otherwise it is a good guess, checked.
+    Each concept's values are tried alone, and then the strongest are tried together. With a linear
+    class layer their effects add, so no smaller set exists. With any other, the result is verified
+    to change the class, but may not be the smallest.
     """
     head, layout, task = model.head, model.head.layout, model.task
     decision = task.decision_about(target)
@@ -104,10 +90,9 @@ def smallest_change(
 
     def setting(chosen: Tensor, values: Tensor) -> Tensor:
         """R×k corrections, for R×n chosen concepts and their value indices."""
-        slots = layout.slots(functional.one_hot(values, layout.real.shape[1])).to(corrections)
-        return torch.where(chosen[:, layout.owner], slots, corrections)
+        return one_hot_slots(layout, values).where(chosen[:, layout.owner], corrections)
 
-    is_free = layout.total((~corrections.isnan()).float())[0] == 0
+    is_free = ~is_corrected(layout, corrections)[0]
     if not is_free.any():
         return None
     now, n, moves = logits(corrections)[0], len(is_free), task.by_decision(moves)[:, :, decision]
@@ -204,7 +189,7 @@ def explain_images(
     with _explaining(model):
         every = _corrections(model, intervene, len(sources))
         makers = each_batch(explain, sources, model.backbone, batch_size, progress)
-    return Explanations(names, makers, display.table_row, display.shared_remarks(makers[0]()))
+    return Explanations(names, makers, table_row, shared_remarks(makers[0]()))
 
 
 def _originals(model: ConceptNetwork, x: Tensor) -> list[Any]:
@@ -224,7 +209,7 @@ def _deferred(
     explanation = build(
         later(one.picture), lambda row: later(lambda: grids()[row]) if has_maps else None
     )
-    # Not the explanation itself, whose pixels a cycle would keep until the next collection.
+    # `grids` must not refer to the explanation, or a reference cycle would keep its pixels alive.
     explanation_logits = explanation.uncorrected_logits
     return explanation
 
@@ -239,60 +224,60 @@ def _analyse(
     notes: list[str],
     original: Tensor | None,
 ) -> _Build:
-    """All but the pixels, from one input's 1×D embedding. What it returns holds few numbers."""
+    """Compute all but the pixels from one input's 1×D embedding.
+
+    The result is a function that builds the explanation. It takes far less memory than the
+    explanation does, which matters for a large folder.
+    """
     layout, encoding = model.head.layout, model.encode(features)
     own, final = model.finish(encoding), model.finish(encoding, corrections)
     if not final.logits.isfinite().all():
         raise DataError(f"The model's output for {one.name} is NaN or infinite. Check the input.")
     target = int(final.logits.argmax()) if wanted.label is None else wanted.label
     terms, bias, residual = contributions(model, encoding, corrections, target)
-    so_far = torch.full_like(own.concepts, torch.nan) if corrections is None else corrections
-    corrected = (layout.total((~so_far.isnan()).float())[0] > 0).tolist()
+    given = torch.full_like(own.concepts, torch.nan).float() if corrections is None else corrections
+    corrected = is_corrected(layout, given)[0].tolist()
     question = counterfactual = None
-    is_searched = wanted.policy is not None and len(model.concepts.slots) <= _MOST_SLOTS_SEARCHED
-    if model.concepts and (terms is not None or is_searched):
-        moves = value_moves(model.head, encoding, so_far.float())[0]
-    if model.concepts and wanted.policy is not None and is_searched:
-        question = next_question(model, encoding, so_far.float(), moves, wanted.policy, wanted.by)
-        counterfactual = smallest_change(model, encoding, so_far.float(), moves, target)
+    policy = wanted.policy if 0 < len(model.concepts.slots) <= _MOST_SLOTS_SEARCHED else None
+    if terms or policy is not None:
+        moves = value_moves(model.head, encoding, given)[0]
+    if policy is not None:
+        question = next_question(model, encoding, given, moves, policy, wanted.by)
+        counterfactual = smallest_change(model, encoding, given, moves, target)
     own_logits, logits = (result.logits[0].float().cpu() for result in (own, final))
     own_grid, grid = (layout.grid(result.concepts)[0].float().cpu() for result in (own, final))
-    concepts, classes, validation = model.concepts, model.classes, model.validation
-    many_labels, pushing = model.many_labels, grid.argmax(1).tolist()
+    pushing = grid.argmax(1).tolist()
     if terms:
-        pushing = _pushing_values(
-            grid, torch.tensor(terms), moves[..., target].cpu(), layout.real.cpu()
-        )
+        changes = moves[..., target].cpu()
+        pushing = _pushing_values(grid, torch.tensor(terms), changes, layout.real.cpu())
     seen = [] if model.finder is None else model.finder.is_seen(features)[0].tolist()
-    places = {
-        name: pair
-        for pair in zip(model.places, seen, strict=True)
-        for name in model.places[pair[0]]
-    }
-    counts, checks = validation.get("concept_counts", {}), checks_of(model)
+    concepts, classes, task = model.concepts, model.classes, model.task
+    validation, checks = model.validation, model.checks
 
     def build(image: Image.Image | None, heat: Callable[[int], Tensor | None]) -> Explanation:
-        readings = [
-            ConceptReading(
-                name=concept.name,
-                value=concept.choices[int(grid[row].argmax())],
-                probabilities=dict(zip(concept.choices, grid[row].tolist(), strict=False)),
+        readings, place_of = [], place_indices(model.places, concepts)
+        for row, concept in enumerate(concepts):
+            name, choices, place = concept.name, concept.choices, place_of[row]
+            count, majority = validation.get("concept_counts", {}).get(name, (None, None))
+            reading = ConceptReading(
+                name=name,
+                value=choices[int(grid[row].argmax())],
+                probabilities=dict(zip(choices, grid[row].tolist(), strict=False)),
                 contribution=None if terms is None else terms[row],
                 corrected=corrected[row],
-                predicted_value=concept.choices[int(own_grid[row].argmax())],
-                validation_accuracy=validation.get("concept_accuracy", {}).get(concept.name),
+                predicted_value=choices[int(own_grid[row].argmax())],
+                validation_accuracy=validation.get("concept_accuracy", {}).get(name),
                 grid=heat(row),
                 size=size,
-                pushing_value=[*concept.choices, None][pushing[row]],
-                validation_size=counts.get(concept.name, [None])[0],
-                validation_majority=counts.get(concept.name, [None])[-1],
-                follows=list(model.validation.get("follows", {}).get(concept.name, ())),
-                place=places.get(concept.name, (None, True))[0],
-                seen=places.get(concept.name, (None, True))[1],
-                check=checks.get(concept.name),
+                pushing_value=[*choices, None][pushing[row]],
+                validation_size=count,
+                validation_majority=majority,
+                follows=list(model.validation.get("follows", {}).get(name, ())),
+                place=[*model.places, None][place],
+                seen=place < 0 or seen[place],
+                check=checks.get(name),
             )
-            for row, concept in enumerate(concepts)
-        ]
+            readings.append(reading)
         return Explanation(
             prediction=target,
             classes=list(classes),
@@ -308,7 +293,7 @@ def _analyse(
             notes=list(notes),
             next_question=question,
             counterfactual=counterfactual,
-            many_labels=many_labels,
+            task=task,
             validation_f1=validation.get("label_f1", {}).get(classes[target]),
             original_logits=original,
         )
@@ -317,12 +302,13 @@ def _analyse(
 
 
 def _pushing_values(chances: Tensor, terms: Tensor, moves: Tensor, real: Tensor) -> list[int]:
-    """For each concept, the index of the value that its term comes from, or -1.
+    """For each concept, the index of the value that its contribution comes from, or -1.
 
     Args:
-        chances: n×v probabilities.
-        terms: n, as they stand, and
-        moves: n×v: how each value would change them.
+        chances: The n×v probabilities of the concepts' values.
+        terms: The n contributions.
+        moves: n×v: how setting each value would change its concept's contribution.
+        real: n×v: false for padding.
     """
     pushes = ((terms[:, None] + moves) * terms.sign()[:, None]).masked_fill(~real, -torch.inf)
     likeliest = chances.argmax(1)
@@ -335,7 +321,7 @@ def _pushing_values(chances: Tensor, terms: Tensor, moves: Tensor, real: Tensor)
 def contributions(
     model: ConceptNetwork, encoding: Encoding, corrections: Tensor | None, target: int
 ) -> tuple[list[float] | None, float | None, float | None]:
-    """Each concept's term in a class's logit, the bias, and the term that no concept owns."""
+    """Each concept's term in a class's logit, the bias, and the residual outside all concepts."""
     head = model.head
     if type(head.predictor) is not nn.Linear:
         return None, None, None
@@ -348,20 +334,13 @@ def contributions(
     return terms.tolist(), bias, float(products[k * head.slot_width :].sum())
 
 
-def checks_of(model: ConceptNetwork) -> Checks:
-    saved = model.validation.get("checks", {})
-    return Checks.from_dict(
-        {n: saved.get(n, {}) for n in model.validation.get("model_labelled", ())}
-    )
-
-
 def _notes(model: ConceptNetwork, lacks_maps: bool) -> list[str]:
     notes = []
     if not model.concepts:
         return ["This is a plain classifier, so it has no concepts to show."]
-    if checks := checks_of(model):
+    if checks := model.checks:
         notes.append(
-            f"{len(checks)} of the concepts were learnt from model-labelled data. "
+            f"{len(checks)} of the concepts were learned from model-labelled data. "
             f"{checks.summary()}"
         )
     if "agreement" in model.validation:
@@ -376,11 +355,11 @@ def _notes(model: ConceptNetwork, lacks_maps: bool) -> list[str]:
         notes.append(f"Training taught nothing about {names}, so those values mean nothing.")
     if (steered := model.validation.get("steerability", 1)) < LOW_STEERABILITY:
         outcome = (
-            f"another input's concepts, {steered:.0%} of the labels that differ followed them on"
+            f"another input's concepts, {steered:.0%} of the differing labels followed them on"
             if model.many_labels
-            else f"another class's concepts, the model named that class on {steered:.0%} of"
+            else f"another class's concepts, the model predicted that class on {steered:.0%} of"
         )
-        notes.append(f"Corrections may not decide: told {outcome} the validation split.")
+        notes.append(f"Corrections may not decide: given {outcome} the validation split.")
     if type(model.head.predictor) is not nn.Linear:
         notes.append(
             "The class predictor is not linear, so the class's score has no exact contributions."

@@ -53,7 +53,7 @@ def _examples(model: ConceptNetwork, batch: int, corrections: bool) -> dict[str,
 
 
 def _make_corrections_optional(graph: Any, k: int) -> None:
-    """Put "the input if it is there, or else NaN" ahead of all that reads the corrections."""
+    """Add nodes that supply NaN to the graph when its corrections input is left out."""
     from onnx import TensorProto, helper
 
     (declared,) = (one for one in graph.input if one.name == "corrections")
@@ -83,6 +83,5 @@ def _make_corrections_optional(graph: Any, k: int) -> None:
         else_branch=branch("corrections.none", *blank),
     )
     graph.node.insert(0, choice)
-    graph.node.insert(
-        0, helper.make_node("OptionalHasElement", ["corrections"], ["corrections.there"])
-    )
+    is_given = helper.make_node("OptionalHasElement", ["corrections"], ["corrections.there"])
+    graph.node.insert(0, is_given)

@@ -1,11 +1,10 @@
-"""What a bottleneck must provide, the built-in ones, and their class predictors."""
+"""The `Bottleneck` interface, the built-in heads, and their class predictors."""
 
 import copy
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -24,11 +23,11 @@ PredictorLike: TypeAlias = Sequence[int] | nn.Module | Callable[[int, int], nn.M
 
 
 class Encoding(NamedTuple):
-    """All that a head draws from the features, before any correction.
+    """What a head computes from the features, before any intervention (correction).
 
     Attributes:
         logits: B×k concept logits. A categorical concept's slots share a softmax.
-        state: Whatever else the head needs to finish, with the batch first.
+        state: Anything else that `Bottleneck.code` needs, with the batch first.
     """
 
     logits: Tensor
@@ -36,21 +35,21 @@ class Encoding(NamedTuple):
 
 
 class Bottleneck(nn.Module, ABC):
-    """A head on B×D features, in two halves so that corrections need no second pass.
+    """A concept head on B×D features. It has two halves, so a correction repeats only the second.
 
-    `encode` predicts the concepts. `code` turns them, corrected, into what the class predictor
-    reads: ``slot_width`` numbers for each slot in turn, then ``extra_width`` that belong to none.
+    `encode` predicts the concepts. `code` applies any corrections, and returns the input of the
+    class predictor: ``slot_width`` numbers for each slot, then ``extra_width`` unsupervised ones.
 
     Attributes:
-        layout: Arithmetic on slots; ``layout.correct(logits, corrections)`` gives probabilities.
-        predictor: From the code to class logits. While it is an ``nn.Linear``, explanations have
+        layout: Arithmetic on slots. ``layout.correct(logits, corrections)`` gives probabilities.
+        predictor: Maps the code to class logits. If it is an ``nn.Linear``, explanations have
             exact contributions.
         default_randint: The share of concepts that training replaces by their true values,
-            or a range from which each sample draws its own.
+            or a range from which each sample draws its own share.
         default_swap: The weight of the loss under another sample's concepts.
-        default_concept_weight: The weight of the concept loss beside the class loss.
-        default_weight_decay: AdamW's decay of the layers before the predictor, on frozen features;
-            or that for 1,000 training rows and that for 6,000, to be interpolated.
+        default_concept_weight: The weight of the concept loss, relative to the class loss.
+        default_weight_decay: AdamW's decay of the layers before the predictor, on frozen features.
+            A pair gives the values at 1,000 and 6,000 training rows, which are interpolated.
     """
 
     default_randint: float | tuple[float, float] = 0.0
@@ -72,20 +71,19 @@ class Bottleneck(nn.Module, ABC):
 
     @abstractmethod
     def code(self, encoding: Encoding, corrections: Tensor | None) -> Tensor:
-        """B×``code_width``. ``corrections`` is B×k, with NaN for "leave alone"."""
+        """The predictor's B×``code_width`` input. ``corrections`` is B×k, NaN where not given."""
 
     def encode_places(self, features: Tensor, places: Sequence[int]) -> Encoding:
-        """From B×(1 + P)×D features, of which slot i may read only ``features[:, places[i]]``.
+        """`encode` for B×(1 + P)×D features, where slot i may read only ``features[:, places[i]]``.
 
-        By default `encode` runs on each. A state of B×k×… is gathered by slot, as the logits are;
-        any other is that of the whole image, which comes first.
+        By default `encode` runs on every place. A B×k×… state is gathered by slot, like the logits.
+        Any other state is taken from the whole image, whose features come first.
         """
         logits, state = self.encode(features.flatten(0, 1))
 
         def own(values: Tensor) -> Tensor:
-            return values.unflatten(0, features.shape[:2])[
-                :, list(places), list(range(len(places)))
-            ]
+            by_place = values.unflatten(0, features.shape[:2])
+            return by_place[:, list(places), list(range(len(places)))]
 
         if state is not None:
             is_by_slot = state.ndim > 2 and state.shape[1] == len(places)
@@ -99,13 +97,14 @@ class Bottleneck(nn.Module, ABC):
         return self.classify(self.encode(features), corrections)
 
     def embeddings(self, code: Tensor) -> Tensor | None:
-        """B×k×m, for a head that gives each slot more than one number."""
+        """The B×k×m concept embeddings, or None if the head has none."""
         return None
 
     def representation(self, encoding: Encoding, slots: slice) -> Tensor:
-        """B×d: what stands for some slots, for alignment, neighbours and t-SNE.
+        """The B×d representation of some slots, for alignment, neighbours and t-SNE.
 
-        That is their embeddings; or their units with those that belong to no slot; or their logits.
+        It is their embeddings if the head has any. If the head has unsupervised units, it is those
+        together with the slots' own. Otherwise it is the slots' logits.
         """
         code = self.code(encoding, None)
         if (embeddings := self.embeddings(code)) is not None:
@@ -117,23 +116,23 @@ class Bottleneck(nn.Module, ABC):
         return torch.cat([units.flatten(1), code[:, own:]], 1)
 
     def class_parameters(self) -> Iterator[nn.Parameter]:
-        """What the second stage of a sequential or independent schedule trains."""
+        """The parameters that the second stage of a sequential or independent schedule trains."""
         return self.predictor.parameters()
 
     def loss(
         self, encoding: Encoding, labels: Tensor, concepts: Tensor, task: Task
     ) -> Tensor | None:
-        """A term of its own, summed over the batch. It is added wherever classes are trained.
+        """An extra loss term, summed over the batch. It is added whenever classes are trained.
 
         Args:
-            labels: B classes, or B×C labels; -1 where unknown.
+            labels: B classes, or B×C multi-label targets. Unknown ones are -1.
             concepts: B×k, NaN where unknown.
-            task: Its ``loss(logits, labels)`` is the summed class loss, for either kind of labels.
+            task: ``task.loss(logits, labels)`` is the summed class loss, for either kind of labels.
         """
         return None
 
     def calibrate(self, logits: Tensor) -> None:
-        """Take note of the N×k training logits, once the concepts are trained."""
+        """Receive the N×k concept logits of the training set, once the concepts are trained."""
 
     def refine(self, features: Tensor, labels: Tensor, concepts: Tensor) -> None:
         """Fit parameters that have a closed-form solution, once `fit` has run all of its epochs.
@@ -154,7 +153,7 @@ class ConceptEmbedding(Bottleneck):
 
     default_randint = (0.0, 1.0)
     default_swap = 1.0
-    # With 2m weights a feature for each slot, it overfits within a few epochs unless held back.
+    # With 2m weights for each feature and slot, it overfits quickly without strong weight decay.
     default_weight_decay = (8.0, 3.0)
 
     def __init__(
@@ -233,10 +232,9 @@ class FuzzyLogit(Fuzzy):
         logits = encoding.logits
         if corrections is None:
             return logits
-        touched = self.layout.total((~corrections.isnan()).to(logits.dtype)) > 0
         values = self.layout.correct(logits, corrections)
         corrected = self.low + values * (self.high - self.low)
-        return torch.where(touched[:, self.layout.owner], corrected, logits)
+        return corrected.where(is_corrected(self.layout, corrections)[:, self.layout.owner], logits)
 
     def calibrate(self, logits: Tensor) -> None:
         ordered = logits.sort(0).values
@@ -282,7 +280,7 @@ class Hybrid(Bottleneck):
 
 
 class NoConcepts(Hybrid):
-    """A Hybrid head whose concepts are not trained: what its width alone achieves."""
+    """A Hybrid head with no concept loss. It is a control for the effect of width alone."""
 
     default_concept_weight = 0.0
 
@@ -303,15 +301,25 @@ class Plain(Bottleneck):
         return encoding.state
 
 
+def is_corrected(layout: SlotLayout, corrections: Tensor) -> Tensor:
+    """B×n: whether B×k corrections set any slot of each concept."""
+    return layout.total((~corrections.isnan()).float()) > 0
+
+
+def one_hot_slots(layout: SlotLayout, values: Tensor) -> Tensor:
+    """B×k corrections that give each concept the value with its index in B×n ``values``."""
+    return layout.slots(functional.one_hot(values, layout.real.shape[1])).float()
+
+
 def make_predictor(given: PredictorLike, width: int, n_classes: int) -> nn.Module:
-    """A module from ``width`` numbers to class logits: from hidden sizes, a module or a factory."""
+    """Build a class predictor on ``width`` inputs from hidden sizes, a module or a factory."""
     if isinstance(given, nn.Module):
         predictor = copy.deepcopy(given)
     elif callable(given):
         predictor = given(width, n_classes)
     elif isinstance(given, list | tuple):
         sizes = [width, *(check_count("Each size in predictor", size) for size in given)]
-        hidden = [(nn.Linear(a, b), nn.LeakyReLU()) for a, b in itertools.pairwise(sizes)]
+        hidden = [(nn.Linear(a, b), nn.LeakyReLU()) for a, b in pairwise(sizes)]
         last = nn.Linear(sizes[-1], n_classes)
         return nn.Sequential(*(layer for pair in hidden for layer in pair), last) if given else last
     else:

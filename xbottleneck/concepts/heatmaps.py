@@ -8,12 +8,9 @@ from xbottleneck.models.evidence import balanced_pass, batched_gradients, eviden
 
 
 def value_scores(model: ConceptNetwork, features: Tensor) -> Tensor:
-    """n×v: for each concept, the logit of each value less the mean logit of its other values."""
-    real, logs = (
-        model.head.layout.real,
-        model.head.layout.log_grid(model.encode(features).logits)[0],
-    )
-    logs = logs.where(real, 0)
+    """n×v: for each concept, the logit of each value minus the mean logit of its other values."""
+    real = model.head.layout.real
+    logs = model.head.layout.log_grid(model.encode(features).logits)[0].where(real, 0)
     return logs - (logs.sum(1, keepdim=True) - logs) / (real.sum(1, keepdim=True) - 1)
 
 
@@ -25,9 +22,9 @@ def concept_grids(
     A concept's map is of its likeliest or corrected value. With ``every_value``, each value of each
     concept has one, in order.
 
-    A placed concept's map is where it is read. For any other, a cell's evidence is how far the
+    A placed concept's map is its attention. For any other, a cell's evidence is how far the
     score would fall, by the balanced gradient, if the features there were replaced by the image's
-    average. Under average pooling and a linear score, that is the class activation map less its
+    average. Under average pooling and a linear score, that is the class activation map minus its
     mean.
     """
     finder, layout = model.finder, model.head.layout

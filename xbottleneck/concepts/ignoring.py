@@ -1,4 +1,4 @@
-"""``fit(ignore=...)``: training on images that have other images' cues too, as a repair does."""
+"""``fit(ignore=...)``: training also on images whose cues are swapped in from other images."""
 
 import hashlib
 import math
@@ -25,7 +25,7 @@ from xbottleneck.swaps.cue import DEFAULT_CUES, PATTERN, checked_cues, listed_cu
 from xbottleneck.swaps.pixels import Pixels
 from xbottleneck.training.batches import InputBatches
 
-# On frozen features, each image is swapped often enough to give so many, within a limit.
+# On frozen features, each image is swapped up to _MOST_TURNS times, to give _SWAPS images in all.
 _SWAPS, _MOST_TURNS, _SHARD_ROWS = 2048, 8, 256
 
 
@@ -33,7 +33,7 @@ class Ignoring:
     """The swaps of one call of `fit`. Any training image may be the donor, whatever its class.
 
     Attributes:
-        names: Of the cues.
+        names: The names of the ignored cues.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Ignoring:
     ) -> None:
         listed = listed_cues(settings.ignore)
         if model.mimic:
-            raise UsageError("A mimic must follow its classifier, so it can ignore nothing.")
+            raise UsageError("A mimic must follow its classifier, so it cannot take ignore=.")
         if PATTERN in listed or (PATTERN, {}) in listed:
             raise UsageError("ignore= takes cues. For patterns, audit the model and use remove.")
         image_shape(data)
@@ -56,14 +56,14 @@ class Ignoring:
                 why = notes[0].partition(". ")[0]
                 raise UsageError(f"To ignore {quote(cue.name)}, fit must know the subject. {why}.")
         self.swaps = Swaps([Target(None, cue) for cue in cues], self.pixels, None, [train])
-        # A change to the user's own cue, masks or places could not be seen.
+        # The cache cannot detect a change to the user's own cue, masks or places.
         is_auto = isinstance(settings.subject, str) and settings.subject == "auto"
         is_known = is_auto and not model.places and all(map(is_choice, listed))
         is_known &= set(self.names) <= set(DEFAULT_CUES)
         self._cache = settings.cache if is_known and not settings.finetune else False
 
     def features(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows, each repeated for its swaps; and the features of those.
+        """The rows, repeated once for each swap, and the features of the swapped images.
 
         Every seed gets the same donors, so that the features are computed once.
         """
@@ -93,7 +93,7 @@ class Ignoring:
         return hosts, features[positions.argsort()]
 
     def swapped(self, hosts: Tensor, donors: Tensor | None, seed: int) -> Tensor:
-        """The model's inputs. Without donors, it draws them."""
+        """The swapped images, as inputs for the model. Donors are drawn if none are given."""
         with seeded(seed):  # a user's cue may draw at random too
             donors = self.swaps.random_donors(len(hosts)) if donors is None else donors
             return self.pixels.as_inputs(self.swaps.between(hosts, donors))
@@ -101,7 +101,7 @@ class Ignoring:
 
 @dataclass(eq=False)
 class HalfSwapped(InputBatches):
-    """Every other image of a batch has a new donor's cues, in place of its augmentation."""
+    """Batches in which every second image gets a new donor's cues instead of augmentation."""
 
     ignoring: Ignoring
 

@@ -1,4 +1,4 @@
-"""What correcting each concept would do, and the policies that choose which to ask about next."""
+"""The effect of intervening on each concept, and the policies that choose the next question."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,26 +13,26 @@ from xbottleneck.base import registry
 from xbottleneck.base.errors import NotApplicable, PluginError, UsageError, blaming, check_choice
 from xbottleneck.base.registry import ChoiceLike
 from xbottleneck.base.text import quote
-from xbottleneck.concepts.heads import Bottleneck, Encoding
+from xbottleneck.concepts.heads import Bottleneck, Encoding, one_hot_slots
 from xbottleneck.data.schema import Concepts
 from xbottleneck.models.task import UNKNOWN_CLASS, Task, columns
 
 # Small enough to stay in a CPU's caches.
 _VALUES_AT_ONCE = 2**19
-
-_DRAWS = 8
-
-_TRIALS = 8
+# The answers that `expected_change` draws, and the corrections that `term_table` is tested on.
+_DRAWS, _TRIALS = 8, 8
 
 
 @dataclass(frozen=True, eq=False)
 class Questions:
-    """They are in order of name, so that every model of the same concepts numbers them alike.
+    """The concepts or groups that a person can be asked about.
+
+    They are sorted by name, so that all models of the same concepts number them alike.
 
     Attributes:
-        names: The q questions.
-        of_concept: n: the question that each concept belongs to, and
-        of_slot: k: likewise.
+        names: The names of the q questions.
+        of_concept: The index of the question that each of the n concepts belongs to.
+        of_slot: The index of the question that each of the k slots belongs to.
     """
 
     names: list[str]
@@ -50,7 +50,7 @@ class Questions:
 
     @cached_property
     def slots(self) -> Tensor:
-        """q×k: the slots that each one's answer sets."""
+        """q×k: the slots that each question's answer sets."""
         return torch.arange(len(self))[:, None] == self.of_slot
 
     def total(self, values: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Questions:
 
 
 def logits_under(head: Bottleneck, encoding: Encoding, rows: Tensor, corrections: Tensor) -> Tensor:
-    """R×classes, for R rows of an encoding, which may repeat, under R×k corrections."""
+    """R×classes logits of R rows of an encoding, under R×k corrections. Rows may repeat."""
     size, state = max(1, _VALUES_AT_ONCE // head.code_width), encoding.state
     parts = [
         head.classify(Encoding(encoding.logits[r], None if state is None else state[r]), given)
@@ -86,22 +86,21 @@ def concept_terms(head: Bottleneck, code: Tensor) -> Tensor:
 def moves_if(
     head: Bottleneck, encoding: Encoding, corrections: Tensor, answers: Tensor, parts: Tensor
 ) -> Tensor:
-    """B×parts×classes: how the logits move if one part of the concepts alone takes its answers.
+    """B×parts×classes: the change in the logits if only one part of the concepts is answered.
 
     Args:
-        parts: n: the part that each concept belongs to.
+        parts: The index of the part that each of the n concepts belongs to.
     """
     given, parts = corrections.where(~corrections.isnan(), answers), parts.to(answers.device)
     before, after = head.code(encoding, corrections), head.code(encoding, given)
     now, count = head.predictor(before).float(), int(parts.max()) + 1
     moves = now.new_zeros(len(now), count, now.shape[1])
     if type(head.predictor) is nn.Linear:
-        # If a head keeps its concepts apart, one pass gives every part's move. Half of them show
-        # whether it does.
+        # If the concepts' effects add up, one pass gives the change for every part. Correcting
+        # half of the parts at once tests whether they do.
         terms, half = concept_terms(head, after - before), parts % 2 == 0
         real = head.classify(encoding, given.where(half[head.layout.owner], corrections)).float()
-        allowance = max(1e-4, 2 * torch.finfo(before.dtype).eps) * real.abs().max().clamp(min=10)
-        if (now + (terms * half[:, None]).sum(1) - real).abs().max() <= allowance:
+        if _agrees(now + (terms * half[:, None]).sum(1), real, before.dtype):
             return moves.index_add_(1, parts, terms)
     pairs = torch.cartesian_prod(torch.arange(len(now)), torch.arange(count)).to(now.device)
     for rows, asked in (some.T for some in pairs.split(max(1, _VALUES_AT_ONCE // given.shape[1]))):
@@ -110,16 +109,34 @@ def moves_if(
     return moves
 
 
+def _agrees(summed: Tensor, real: Tensor, dtype: torch.dtype) -> bool:
+    """Whether logits that were summed from terms equal the real ones, up to rounding."""
+    # In half precision, the model's own logits are rounded by more than the usual allowance.
+    allowance = max(1e-4, 2 * torch.finfo(dtype).eps) * real.abs().max().clamp(min=10)
+    return bool((summed - real).abs().max() <= allowance)
+
+
+def value_moves(head: Bottleneck, encoding: Encoding, corrections: Tensor) -> Tensor:
+    """B×n×v×classes: the change in the logits if one concept takes one value. Padding is 0."""
+    layout, (count, width) = head.layout, head.layout.real.shape
+    parts, moves = torch.arange(count, device=corrections.device), []
+    for value in range(width):
+        chosen = (layout.real.sum(1) - 1).clamp(max=value)
+        answers = one_hot_slots(layout, chosen[None]).to(corrections).expand_as(corrections)
+        moves.append(moves_if(head, encoding, corrections, answers, parts))
+    return torch.stack(moves, 2) * layout.real[..., None]
+
+
 @dataclass(frozen=True, eq=False)
 class Inquiry:
-    """B inputs, part of the way through being corrected. A policy returns B×q scores for it.
+    """The state of B inputs during a series of interventions. A policy gives B×q scores for it.
 
     Attributes:
-        questions: Their ``names``, and q×k ``slots``.
-        open: B×q: true for those that may still be asked.
+        questions: The questions, with their ``names`` and their q×k ``slots``.
+        open: B×q: true for the questions that may still be asked.
         corrections: B×k: the answers so far, and NaN elsewhere.
-        generator: A seeded source of chance, on the CPU.
-        task: Its ``probabilities(logits)`` suit one class and many labels alike.
+        generator: A seeded random generator, on the CPU.
+        task: ``task.probabilities(logits)`` works for single-label and multi-label models.
     """
 
     head: Bottleneck
@@ -133,22 +150,22 @@ class Inquiry:
 
     @property
     def logits(self) -> Tensor:
-        """B×classes, under the answers so far."""
+        """The B×classes logits, under the answers so far."""
         return self.head.classify(self.encoding, self.corrections).float()
 
     @property
     def concept_probs(self) -> Tensor:
-        """B×k, under the answers so far."""
+        """The B×k concept probabilities, under the answers so far."""
         return self.head.layout.correct(self.encoding.logits.float(), self.corrections)
 
     @property
     def answers(self) -> Tensor:
-        """B×k: what the person will say. Only an oracle should look."""
+        """The B×k answers that the person will give. Only an oracle should use them."""
         return self._known()[0]
 
     @property
     def labels(self) -> Tensor:
-        """B true classes, or B×C labels. Only an oracle should look."""
+        """The B true classes, or B×C true labels. Only an oracle should use them."""
         return self._known()[1]
 
     def _known(self) -> tuple[Tensor, Tensor]:
@@ -157,7 +174,7 @@ class Inquiry:
         return self.truth
 
     def logits_if(self, answers: Tensor) -> Tensor:
-        """B×q×classes: the logits if each open question, alone, got its part of B×k answers."""
+        """B×q×classes: the logits if only one open question gets its part of the B×k answers."""
         moves = moves_if(
             self.head, self.encoding, self.corrections, answers, self.questions.of_concept
         )
@@ -165,9 +182,9 @@ class Inquiry:
 
 
 class Policy(Protocol):
-    """What a policy's factory returns. The highest score among the open questions is asked.
+    """An intervention policy. The open question with the highest score is asked next.
 
-    One that suits many labels says so with the attribute ``many_labels = True``.
+    A policy that supports multi-label models has the attribute ``many_labels = True``.
     """
 
     def __call__(self, inquiry: Inquiry, /) -> Tensor:
@@ -183,8 +200,8 @@ def policy_named(given: ChoiceLike) -> Callable[[Inquiry], Tensor]:
     def choose(inquiry: Inquiry) -> Tensor:
         if inquiry.task.many_labels and not getattr(policy, "many_labels", False):
             raise UsageError(
-                f"The policy {quote(name)} does not declare many_labels = True, so it may take the "
-                'labels for rival classes. Choose another, such as "expected_change".'
+                f"The policy {quote(name)} does not declare many_labels = True, so it may not suit "
+                'a multi-label model. Choose another, such as "expected_change".'
             )
         with blaming(f"The policy {quote(name)}"):
             scores: Any = policy(inquiry)
@@ -209,7 +226,7 @@ def _for_any_task(policy: Any) -> Policy:
 
 @_for_any_task
 def random(inquiry: Inquiry) -> Tensor:
-    """Any order. For one seed it is the same order for every model."""
+    """A random order. For one seed it is the same order for every model."""
     return torch.rand(inquiry.open.shape, generator=inquiry.generator)
 
 
@@ -225,8 +242,8 @@ def uncertain(inquiry: Inquiry) -> Tensor:
 def expected_change(inquiry: Inquiry) -> Tensor:
     """How far the class probabilities would move, averaged over the answers that the model expects.
 
-    A group can have too many answers to list, so a few are drawn. Each concept's draws are spread
-    evenly over a flattened distribution and weighted back, so that unlikely answers are tried too.
+    A group can have too many answers to list, so this uses importance sampling. Each concept's
+    draws are stratified over a flattened distribution, so that unlikely answers are tried too.
     """
     layout, probabilities = inquiry.head.layout, inquiry.task.probabilities
     now = probabilities(inquiry.logits)[:, None]
@@ -241,28 +258,25 @@ def expected_change(inquiry: Inquiry) -> Tensor:
         value = (tried.cumsum(-1) < level[:, None]).sum(-1, keepdim=True)
         answers = layout.slots(torch.zeros_like(chances).scatter_(2, value, 1.0))
         changes.append((probabilities(inquiry.logits_if(answers)) - now).abs().sum(2))
-        log_weights.append(
-            inquiry.questions.total((chances / tried).gather(2, value)[..., 0].log())
-        )
+        ratios = (chances / tried).gather(2, value)[..., 0]
+        log_weights.append(inquiry.questions.total(ratios.log()))
     return (torch.stack(changes) * torch.stack(log_weights).softmax(0)).sum(0)
 
 
 @_for_any_task
 def oracle(inquiry: Inquiry) -> Tensor:
-    """How likely the truth is after each answer: the most that one question can do."""
+    """How likely the true labels are after each answer: the most that one question can do."""
     logits = inquiry.task.by_decision(inquiry.logits_if(inquiry.answers))
     labels = columns(inquiry.labels)[:, None]
     true = functional.one_hot(labels.clamp(min=0), logits.shape[3]).bool()
     odds = (logits * true).sum(3) - logits.masked_fill(true, -torch.inf).logsumexp(3)
-    if not inquiry.task.many_labels:
-        return odds[..., 0]  # they stay apart where the probabilities would all round to 1
-    return (functional.logsigmoid(odds) * (labels != UNKNOWN_CLASS)).sum(2)
+    return inquiry.task.truth_score(odds, labels != UNKNOWN_CLASS)
 
 
 def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
-    """For one input, n×(1+v)×classes: each concept's term as read, then under each of its values.
+    """For one input, n×(1+v)×classes: each concept's term as predicted, then under each value.
 
-    A plugin's head may mix its concepts, so the table is tried on random sets of corrections.
+    A plugin's head may mix its concepts, so the table is tested on random sets of corrections.
     """
     layout, predictor = head.layout, head.predictor
     if type(predictor) is not nn.Linear:
@@ -272,7 +286,7 @@ def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
 
     def corrections(picks: Tensor) -> Tensor:
         """R×k from R×n, where 0 leaves a concept alone and 1 is its first value."""
-        values = layout.slots(functional.one_hot((picks - 1).clamp(min=0), v)).float()
+        values = one_hot_slots(layout, (picks - 1).clamp(min=0))
         return values.masked_fill(picks[:, layout.owner] == 0, torch.nan)
 
     picks = torch.arange(v + 1, device=device)[:, None].minimum(counts)
@@ -284,8 +298,6 @@ def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
     changes = (table - table[:, :1])[torch.arange(n, device=device), picks].sum(1)
     real = logits_under(head, encoding, picks.new_zeros(_TRIALS), corrections(picks))
     own = head.classify(encoding)
-    # In half precision, the model's own logits are rounded by more than the usual allowance.
-    allowance = max(1e-4, 2 * torch.finfo(own.dtype).eps)
-    if (own.float() + changes - real).abs().max() > allowance * real.abs().max().clamp(min=10):
+    if not _agrees(own.float() + changes, real, own.dtype):
         raise NotApplicable("the effects of its concepts do not add up")
     return table.cpu()

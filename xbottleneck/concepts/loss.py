@@ -1,21 +1,23 @@
-"""`ConceptLoss`: what a concept model trains on, in `fit` or in the user's own loop."""
+"""`ConceptLoss`: the training loss of a concept model, for `fit` and for the user's own loop."""
 
 import functools
 import inspect
+import math
 from typing import Any
 
 import torch
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 from xbottleneck.base.errors import DataError, UsageError, blaming, check_choice, check_number
+from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.base.text import quote, shape_text
-from xbottleneck.concepts.allowed import AllowedClasses
 from xbottleneck.concepts.heads import Bottleneck, Encoding
-from xbottleneck.concepts.network import ConceptNetwork, require_network
+from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.interventions import find_impossible
 from xbottleneck.data.schema import SlotLayout
-from xbottleneck.models.task import UNKNOWN_CLASS
+from xbottleneck.models.task import UNKNOWN_CLASS, columns
 from xbottleneck.models.wrapped import WrappedModel
 
 BALANCES = ("none", "values", "ratio")
@@ -23,21 +25,26 @@ RECIPES = ("default", "published")
 Rate = float | tuple[float, float]
 _ALL = slice(None)
 _TERMS = ("classes", "concepts", "swap", "head")
-# How far probabilities in half precision may be from summing to 1.
-_ROUNDING = 0.02
+_MOST_ROWS = 20_000
+_MOST_FROM_BATCHES = 8192
+# A class is allowed in full if the concepts make it this likely, relative to the likeliest class.
+_LIKELY_ENOUGH = 0.1
+# The bias of a class that has no example. It is finite so that a moving average can take it.
+_UNSEEN = -1e4
 
 
 class ConceptLoss(nn.Module):
     """Class cross-entropy, plus ``concept_weight`` times the concepts' mean cross-entropy.
 
-    With many labels, the first is the mean of their binary cross-entropies.
+    For a multi-label model, the class term is the mean of the labels' binary cross-entropies.
 
-    For a CEM there is a third term, ``swap`` times the loss of each sample under the concepts of
-    another in its batch, which teaches the model to follow corrections that contradict the image.
+    A CEM has a third term, weighted by ``swap``: the loss of each sample under the concepts of
+    another sample in the batch. It teaches the model to follow corrections that contradict the
+    image.
 
-    Call it as ``loss(x, labels, concepts)``: it runs the model and gives a scalar. Labels of -1
+    Call it as ``loss(x, labels, concepts)``. It runs the model and returns a scalar. Labels of -1
     and concepts of NaN are unknown, and are left out of each term and of RandInt. Labels and
-    concepts may be probabilities, as mixup makes them.
+    concepts may be probabilities, as with mixup.
 
     Attributes:
         terms: The last call's ``"classes"``, ``"concepts"``, ``"swap"`` and ``"head"``, detached.
@@ -46,18 +53,17 @@ class ConceptLoss(nn.Module):
     Args:
         model: The model to train. It may be compiled, or inside DistributedDataParallel.
         concept_weight: By default the head's own: 5, or 0 for the no-concepts control.
-        randint: While the model is in training mode, the chance that the class predictor sees a
-            concept's true value in place of the prediction; or a range, from which each sample
-            draws its own chance. By default (0, 1) for a CEM, else 0.
+        randint: The probability of a random intervention in training mode, in which the class
+            predictor sees a concept's true value. Given a range, each sample draws its own
+            probability. By default (0, 1) for a CEM, else 0.
         swap: The weight of the swap term. By default 1 for a CEM, else 0.
-        recipe: ``"published"`` changes those defaults to the paper's: RandInt at 0.25 for a CEM,
-            and no swap term.
-        balance: ``"none"``; ``"values"``, which weights a concept's rarer values up, by the
-            inverse square root of their frequency; or ``"ratio"``, which scales each binary
+        recipe: ``"published"`` uses the paper's defaults: RandInt at 0.25 for a CEM, and no swap.
+        balance: ``"none"``, ``"values"`` or ``"ratio"``. ``"values"`` weights each value of a
+            concept by the inverse square root of its frequency. ``"ratio"`` scales each binary
             concept's whole loss by its negatives over its positives.
-        training_concepts: The N×k training labels that ``balance`` counts.
-        training_labels: Their N classes. The swap term learns from the two which classes a set of
-            concepts allows; without them, it learns that from the batches as they come.
+        training_concepts: The N×k training concepts, whose values ``balance`` counts.
+        training_labels: The N training classes. With ``training_concepts``, they tell the swap
+            term which classes a set of concepts allows. Otherwise it learns that from the batches.
     """
 
     _weights: Tensor
@@ -113,7 +119,7 @@ class ConceptLoss(nn.Module):
         return self._network[0]
 
     def forward(self, x: Tensor, labels: Tensor, concepts: Tensor | None = None) -> Tensor:
-        # Through the wrapper, which is what compiles the pass or shares its gradients.
+        # Call the wrapper, since it compiles the pass or synchronises the gradients.
         _, encoding = self.model(x, with_encoding=True)
         return self._total(encoding, labels, concepts, x.shape[1:])
 
@@ -143,7 +149,7 @@ class ConceptLoss(nn.Module):
         return total
 
     def _note_step(self, shape: torch.Size, taught: Tensor, gradient: Tensor) -> None:
-        """A loop that trains in evaluation mode must still teach the model to heed corrections."""
+        """Record a backward pass. A loop that trains in evaluation mode still needs RandInt."""
         self._trains_in_eval = not self.network.training
         self.network.note_training(shape, taught)
 
@@ -162,7 +168,7 @@ class ConceptLoss(nn.Module):
         return given.float()
 
     def _checked_labels(self, given: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The targets, which may be probabilities, and the labels that are nearest to them."""
+        """The targets, which may be probabilities, and the nearest hard labels."""
         network, classes = self.network, self.network.num_classes
         wanted = network.task.unknown(count, classes).shape
         if not isinstance(given, Tensor) or given.shape not in (wanted, (count, classes)):
@@ -171,35 +177,28 @@ class ConceptLoss(nn.Module):
                 f"{classes} classes: wrap it with classes= if that is wrong."
             )
         values = given.detach().float().cpu()
-        is_right = (values == UNKNOWN_CLASS) | ((values >= 0) & (values <= 1))
+        is_valid = (values == UNKNOWN_CLASS) | ((values >= 0) & (values <= 1))
         if given.ndim == 1:
-            is_right = (values == values.round()) & (values >= UNKNOWN_CLASS) & (values < classes)
-        if not is_right.all():
+            is_valid = (values == values.round()) & (values >= UNKNOWN_CLASS) & (values < classes)
+        if not is_valid.all():
             raise DataError(
-                f"There is a label {float(values[~is_right][0]):g}, but the model has {classes} "
+                f"There is a label {float(values[~is_valid][0]):g}, but the model has {classes} "
                 "classes. A label is a class's index, a row of probabilities, or -1 if it is "
                 "unknown. If there are more classes, wrap with classes=data.classes."
             )
         if given.ndim == 1:
             return given.long(), given.long()
-        if network.many_labels:
-            return given.float(), given.float().round().long()
-        if ((values.sum(1) - 1).abs() > _ROUNDING).any():
-            raise DataError(
-                "A row of labels must be probabilities that sum to 1, since this model gives one "
-                "class for each input. For multi-label data, wrap with many_labels=True."
-            )
-        return given.float(), given.argmax(1)
+        return given.float(), network.task.harden(given.detach().float())
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """The model may be stored elsewhere, and an earlier version stored nothing else."""
+        """Accept missing parts: the model may be stored elsewhere, and old states have only it."""
         for name, part in self.named_children():
             if not any(key.startswith(f"{prefix}{name}.") for key in state):
                 part.state_dict(destination=state, prefix=f"{prefix}{name}.")
         super()._load_from_state_dict(state, prefix, *rest)
 
     def draw_corrections(self, concepts: Tensor) -> Tensor | None:
-        """RandInt: each sample's true concepts, whole, with the rest set to NaN."""
+        """RandInt: keep a random subset of each sample's true concepts, and set the rest to NaN."""
         if not self.randint:
             return None
         layout, rate = self.network.head.layout, self.randint
@@ -207,13 +206,13 @@ class ConceptLoss(nn.Module):
         chosen = (torch.rand(len(concepts), len(layout.real)) < chance).to(concepts.device)
         return concepts.masked_fill(~chosen[:, layout.owner], torch.nan)
 
-    # Each term takes a whole batch's labels and the encoding of its `own` rows, and gives those
-    # rows' part of the batch's loss. So the parts of several processes sum to the loss of one.
+    # Each term takes the labels of the whole batch, and the encoding of this process's `own` rows.
+    # It returns those rows' part of the loss, so the parts of all processes sum to the whole.
 
     def swap_term(
         self, encoding: Encoding, labels: Tensor, concepts: Tensor, own: slice = _ALL
     ) -> Tensor | float:
-        """Weighted: how unlikely the classes are that another sample's concepts allow."""
+        """The weighted negative log-probability of the classes that a donor's concepts allow."""
         if not self.swap:
             return 0.0
         donors = torch.randperm(len(labels))[own].to(labels.device)
@@ -222,15 +221,14 @@ class ConceptLoss(nn.Module):
         allowed = self.allowed(given, labels[donors])
         losses = -(logits.log_softmax(2) + allowed).logsumexp(2).mean(1)
         # Where a donor's concepts are unknown, the sample keeps its own, and with them its class.
-        return self.swap * (
-            (losses * (~given.isnan()).float().mean(1).square()).sum() / len(labels)
-        )
+        weights = (~given.isnan()).float().mean(1).square()
+        return self.swap * ((losses * weights).sum() / len(labels))
 
     def head_term(
         self, encoding: Encoding, labels: Tensor, concepts: Tensor, own: slice = _ALL
     ) -> Tensor | float:
         if type(self.network.head).loss is Bottleneck.loss:
-            return 0.0  # and without drawing a seed
+            return 0.0  # return early, so that no seed is drawn
         with per_process_seed(), blaming(f"The bottleneck {quote(self.network.kind)}"):
             total = self.network.head.loss(encoding, labels[own], concepts[own], self.network.task)
         return 0.0 if total is None else total / len(labels)
@@ -238,11 +236,9 @@ class ConceptLoss(nn.Module):
     def class_term(
         self, encoding: Encoding, labels: Tensor, corrections: Tensor | None, own: slice = _ALL
     ) -> Tensor:
-        given = None if corrections is None else corrections[own]
+        task, given = self.network.task, None if corrections is None else corrections[own]
         logits = self.network.head.classify(encoding, given).float()
-        is_each_alone = self.network.many_labels or labels.ndim == 1
-        known = ((labels if is_each_alone else labels[:, 0]) != UNKNOWN_CLASS).sum()
-        return self.network.task.loss(logits, labels[own]) / known.clamp(min=1)
+        return task.loss(logits, labels[own]) / task.count_known(labels).clamp(min=1)
 
     def concept_term(self, encoding: Encoding, concepts: Tensor, own: slice = _ALL) -> Tensor:
         layout = self.network.head.layout
@@ -253,13 +249,102 @@ class ConceptLoss(nn.Module):
         return total / known.sum().clamp(min=1)
 
 
+class AllowedClasses(nn.Module):
+    """Logistic regression from true concepts to classes, for each of the task's D decisions.
+
+    Demanding the donor's class is correct only if the concepts determine the class. So the swap
+    term accepts any class that the donor's concepts allow, and lets the image choose among them. If
+    the concepts say nothing about the class, every class is allowed and the term is zero.
+
+    The model is linear because, for one image, so is a head with a linear class layer. Its whole
+    state is in buffers of a fixed size, so that a run can be resumed from its ``state_dict``.
+
+    Args:
+        from_batches: Whether to keep examples for `learn`.
+    """
+
+    usual: Tensor
+    weight: Tensor
+    bias: Tensor
+    concepts: Tensor
+    labels: Tensor
+    counts: Tensor
+
+    def __init__(self, n_slots: int, decisions: int, options: int, from_batches: bool) -> None:
+        super().__init__()
+        room = _MOST_FROM_BATCHES * from_batches
+        self.register_buffer("usual", torch.zeros(n_slots))
+        self.register_buffer("weight", torch.zeros(decisions, options, n_slots))
+        self.register_buffer("bias", torch.zeros(decisions, options))
+        self.register_buffer("concepts", torch.zeros(room, n_slots))
+        self.register_buffer("labels", torch.zeros(room, decisions, dtype=torch.int32))
+        # The number of stored examples, and that number at the last fit.
+        self.register_buffer("counts", torch.zeros(2, dtype=torch.long))
+
+    def learn(self, concepts: Tensor, labels: Tensor) -> None:
+        """Keep a batch while there is room, and fit again whenever the examples have doubled."""
+        count, fitted_on = self.counts.tolist()
+        new = _labelled(labels)[: len(self.labels) - count]
+        if not len(new):
+            return
+        end = count + len(new)
+        self.concepts[count:end].copy_(concepts[new])
+        self.labels[count:end].copy_(columns(labels)[new])
+        self.counts[0] = end
+        if end > 2 * fitted_on or end == len(self.labels):
+            self.counts[1] = end
+            self.fit(self.concepts[:end], self.labels[:end])
+
+    def fit(self, concepts: Tensor, labels: Tensor) -> None:
+        known = _labelled(labels)
+        known = known[:: max(1, math.ceil(len(known) / _MOST_ROWS))]
+        concepts, labels = concepts[known].float().cpu(), columns(labels)[known].long().cpu()
+        self.usual.copy_(concepts.nanmean(0).nan_to_num(0.5))
+        centred = self._centred(concepts)
+        for at, column in enumerate(labels.T):
+            self._fit(at, centred[column != UNKNOWN_CLASS], column[column != UNKNOWN_CLASS])
+
+    def _fit(self, decision: int, centred: Tensor, labels: Tensor) -> None:
+        if len(classes := labels.unique()) < 2:
+            return
+        with quiet_fitting():
+            fitted = LogisticRegression(C=10, max_iter=200).fit(centred.numpy(), labels.numpy())
+        weight, bias = torch.zeros(self.weight.shape[1:]), torch.full(self.bias.shape[1:], _UNSEEN)
+        # With two classes there is one row, for the second class against the first.
+        rows = classes[-len(fitted.coef_) :]
+        weight[rows], bias[classes] = torch.from_numpy(fitted.coef_).float(), 0.0
+        bias[rows] = torch.from_numpy(fitted.intercept_).float()
+        self.weight[decision].copy_(weight)
+        self.bias[decision].copy_(bias)
+
+    def _centred(self, concepts: Tensor) -> Tensor:
+        return (concepts - self.usual.to(concepts)).nan_to_num(0.0)
+
+    def forward(self, concepts: Tensor, labels: Tensor) -> Tensor:
+        """B×D×K log-weights, which are 0 for a fully allowed option, such as the sample's own."""
+        logits = self._centred(concepts) @ self.weight.flatten(0, 1).to(concepts).T
+        logits = logits.unflatten(1, self.bias.shape) + self.bias.to(concepts)
+        allowed = (logits - logits.amax(2, keepdim=True) - math.log(_LIKELY_ENOUGH)).clamp(-30, 0)
+        own = torch.arange(logits.shape[2], device=labels.device) == columns(labels)[..., None]
+        return allowed.masked_fill(own, 0.0)
+
+
+def _labelled(labels: Tensor) -> Tensor:
+    return (columns(labels) != UNKNOWN_CLASS).any(1).nonzero().flatten()
+
+
 def _network_in(model: object) -> ConceptNetwork:
-    """The model itself, or the one that a wrapper passes all of its arguments on to."""
+    """The model itself, or the one inside a wrapper that forwards all of its arguments."""
     if isinstance(model, nn.Module):
         kinds = {one.kind for one in inspect.signature(model.forward).parameters.values()}
         if inspect.Parameter.VAR_KEYWORD in kinds:
             model = next((one for one in model.modules() if isinstance(one, WrappedModel)), model)
-    return require_network(model)
+    if not isinstance(model, ConceptNetwork):
+        raise UsageError(
+            "model must come from one of the xb.wrap_ functions for concept models and plain "
+            f"classifiers, such as xb.wrap_with_cem; got {type(model).__name__}."
+        )
+    return model
 
 
 def _hold_weights_once(loss: ConceptLoss, state: dict[str, Any], prefix: str, about: Any) -> None:

@@ -1,6 +1,5 @@
-"""Concept models and plain classifiers, and grafting them onto a user's model."""
+"""Concept models and plain classifiers, and the functions that wrap a user's model as one."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
@@ -13,7 +12,7 @@ from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import StorageError, UsageError
 from xbottleneck.base.registry import ChoiceLike
 from xbottleneck.base.text import quote
-from xbottleneck.concepts.explain import ExplainSettings, checks_of, explain_image, explain_images
+from xbottleneck.concepts.explain import ExplainSettings, explain_image, explain_images
 from xbottleneck.concepts.exporting import concepts_to_onnx
 from xbottleneck.concepts.fit import fit_concepts
 from xbottleneck.concepts.heads import Plain, PredictorLike
@@ -27,12 +26,18 @@ from xbottleneck.data.interventions import Intervention
 from xbottleneck.data.schema import Concept, Concepts, ConceptsLike
 from xbottleneck.evaluation.explanations import ExplainOptions, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
-from xbottleneck.labelling.checks import Checks
 from xbottleneck.models import Backbone
 from xbottleneck.models.declaration import Declared, PreprocessingLike, Setup
 from xbottleneck.models.probing import probe_input
 from xbottleneck.models.sources import unwrap
-from xbottleneck.models.task import ClassesLike, binary_names, class_names, find_label, task_of
+from xbottleneck.models.task import (
+    ClassesLike,
+    Task,
+    binary_names,
+    class_names,
+    find_label,
+    task_of,
+)
 from xbottleneck.models.wrapped import Saveable, Saved, WrappedModel, as_model
 from xbottleneck.setup_check.check import check_setup
 from xbottleneck.swaps.audited import AuditLike, require_audit
@@ -43,12 +48,12 @@ class ConceptModel(RecordedNetwork):
     """A classifier that predicts through concepts. Make one with `wrap_with_cem` or `load`.
 
     Attributes:
-        concepts: Its concepts; ``concepts.slots`` names the k columns.
+        concepts: The model's concepts. ``concepts.slots`` names the k columns.
         classes: The class names.
-        many_labels: Whether it is multi-label. The classes are then the labels, and each logit goes
-            through a sigmoid.
-        places: Each place's concepts.
-        mimic: Whether it learns the wrapped classifier's own decisions.
+        many_labels: Whether the model is multi-label. The classes are then the labels, and each
+            logit goes through a sigmoid.
+        places: The concepts that are read at each place.
+        mimic: Whether it is trained on the wrapped classifier's predictions.
         kind: The name that its head is registered under.
         backbone: A copy of the wrapped model.
         head: The `Bottleneck`.
@@ -65,15 +70,10 @@ class ConceptModel(RecordedNetwork):
         subject = f"this concept model or plain classifier, with {self.task.description}"
         return type("Trial", (Trial,), {"kinds": kinds, "subject": subject})
 
-    @property
-    def checks(self) -> Checks:
-        """After `annotate`: each concept against a person's held-out labels."""
-        return checks_of(self)
-
     def mark(self, audit: AuditLike) -> None:
-        """Have explanations say which concepts an audit of this model showed to follow a cue.
+        """Record which concepts an audit found to depend on a cue, so that explanations say so.
 
-        The marks are saved with the model, and lapse when it is trained again.
+        The marks are saved with the model. They are dropped when it is trained again.
         """
         if not require_audit(audit).classifier.has_weights_of(self):
             raise UsageError("This audit is of another model. Audit this one.")
@@ -92,21 +92,21 @@ class ConceptModel(RecordedNetwork):
         device: DeviceLike = "auto",
         progress: bool = True,
     ) -> Any:
-        """Why an image gets its class: each concept's value, contribution and heat map.
+        """Explain a prediction by each concept's value, contribution and heat map.
 
-        It gives an `Explanation`; or for a folder or a list, `Explanations`, with one for each.
+        One image gives an `Explanation`. A folder or a list gives `Explanations`.
 
         Args:
-            image: A path, a PIL image, or one preprocessed tensor; a list of them; or a folder.
-            intervene: Corrections, as for `predict`.
-            label: Which of many labels to explain, by name or index. By default the likeliest.
+            image: A path, a PIL image, one preprocessed tensor, a list of those, or a folder.
+            intervene: Interventions (corrections to concepts), as for `predict`.
+            label: The multi-label output to explain, by name or index. By default the likeliest.
             maps: False to skip the heat maps.
-            policy: What chooses the next question, from ``xb.available("policies")``. None skips
-                that, and the search for a correction that would change the class.
-            by: Whether that question is about a ``"group"`` or a ``"concept"``.
+            policy: The policy that chooses the next question, from ``xb.available("policies")``.
+                None skips the question and the search for a counterfactual.
+            by: Whether the next question is about a ``"group"`` or a ``"concept"``.
             batch_size: How many images of a folder or a list the backbone takes at once.
-            device: Where those run. One image runs wherever the model is.
-            progress: Show a progress bar for those, on standard error.
+            device: Where a folder or a list runs. One image runs wherever the model is.
+            progress: Show a progress bar for a folder or a list, on standard error.
         """
         self.require_trained("explain")
         index = None if label is None else find_label(label, self.classes, self.task)
@@ -150,10 +150,7 @@ class ConceptModel(RecordedNetwork):
         template = self.predictor_template
         return {
             "model": self.saved_as,
-            "concepts": [dataclasses.asdict(concept) for concept in self.concepts],
-            "classes": self.classes,
-            "classes_settled": self.classes_settled,
-            "many_labels": self.many_labels,
+            **self._schema,
             "places": self.places,
             "mimic": self.mimic,
             "head": {
@@ -206,22 +203,9 @@ class Classifier(ConceptModel):
     saved_as = "classifier"
 
     def __init__(
-        self,
-        backbone: Backbone,
-        classes: Sequence[str],
-        classes_settled: bool = True,
-        many_labels: bool = False,
+        self, backbone: Backbone, classes: Sequence[str], settled: bool, task: Task | None = None
     ) -> None:
-        super().__init__(
-            backbone,
-            Concepts(),
-            classes,
-            "plain",
-            {},
-            None,
-            classes_settled,
-            many_labels=many_labels,
-        )
+        super().__init__(backbone, Concepts(), classes, "plain", {}, None, settled, task=task)
 
     def _factory(self) -> Callable[..., Any]:
         return Plain
@@ -261,29 +245,29 @@ def wrap_with_bottleneck(
     many_labels: bool = False,
     **options: Any,
 ) -> ConceptModel:
-    """Put a concept head on a copy of a model. The model itself is left as it was.
+    """Put a concept head on a copy of a model. The original model is not changed.
 
     The result is in training mode, as any new module is.
 
     Args:
-        timm_model: A model from timm, torchvision or transformers, bare or inside a module of your
-            own; or any module that gives one vector for each input.
+        timm_model: A model from timm, torchvision or transformers, which may be inside a module of
+            your own. Any other module that gives one vector for each input also works.
         concepts: A list of names (binary), a dict of name to values (categorical), a count, or
             ``data.concepts``.
         kind: One of ``xb.available("bottlenecks")``.
         classes: The class names, or their count. Without them the model starts with the wrapped
             model's count, and the first `fit` takes them from the data.
-        predictor: In place of the linear class layer: a list of hidden sizes, a module, or a
+        predictor: Replaces the linear class layer. Give a list of hidden sizes, a module, or a
             function ``(in_features, n_classes) -> nn.Module``.
-        input_size: One side, or height and width, in place of the model's own size.
+        input_size: Replaces the model's own input size. Give one side, or height and width.
         preprocessing: Your transform, or a dict of changes, as for `declare`.
-        places: A dict of place to concepts or groups, such as ``{"beak": ["bill_shape"]}``. Those
-            are read only where the place is found, which `fit` learns from the data's points.
-        mimic: Learn the wrapped classifier's own decisions, in place of class labels.
+        places: A dict of place to concepts or groups, such as ``{"beak": ["bill_shape"]}``. Each
+            concept is read only at its place, which `fit` learns to find from the data's points.
+        mimic: Train on the wrapped classifier's predictions instead of class labels.
         finetune: Leave the backbone trainable, in your own loop and in `fit`. Layers that you have
             frozen stay so in your own loop. By default all of it is frozen, batch norm included.
         many_labels: Make it multi-label, for your own loop. `fit` takes this from the data.
-        options: For the head, such as ``embedding_size``.
+        options: The head's own options, such as ``embedding_size``.
     """
     schema = Concepts(concepts)
     if not schema:
@@ -293,21 +277,13 @@ def wrap_with_bottleneck(
         )
     with torch.inference_mode(False):
         backbone = _backbone(timm_model, input_size, preprocessing, mimic)
-        names = (
-            _own_classes(timm_model, backbone, classes) if mimic else _classes(backbone, classes)
-        )
-        is_settled = classes is not None or mimic
+        if mimic:
+            names = _own_classes(timm_model, backbone, classes)
+        else:
+            names = _classes(backbone, classes)
+        settled, task = classes is not None or mimic, task_of(many_labels)
         model = ConceptModel(
-            backbone,
-            schema,
-            names,
-            kind,
-            options,
-            predictor,
-            is_settled,
-            places,
-            bool(mimic),
-            many_labels,
+            backbone, schema, names, kind, options, predictor, settled, places, bool(mimic), task
         )
         return _unfrozen(model, timm_model) if finetune else model
 
@@ -346,12 +322,13 @@ def wrap_classifier(
     """Put a plain linear head on a copy of a model. The arguments are `wrap_with_bottleneck`'s."""
     with torch.inference_mode(False):
         backbone = _backbone(timm_model, input_size, preprocessing, False)
-        model = Classifier(backbone, _classes(backbone, classes), classes is not None, many_labels)
+        names = _classes(backbone, classes)
+        model = Classifier(backbone, names, classes is not None, task_of(many_labels))
         return _unfrozen(model, timm_model) if finetune else model
 
 
 def _unfrozen(model: _Model, original: nn.Module) -> _Model:
-    """What the user froze stays frozen, unless that is all that the embedding depends on."""
+    """Unfreeze the backbone. Layers that the user froze stay frozen, unless that is all of them."""
     if model.mimic or model.places:
         raise UsageError("mimic= and places= need a frozen backbone, so leave finetune= out.")
     backbone, model.fit_defaults = model.backbone.requires_grad_(), {"finetune": True}
@@ -366,18 +343,14 @@ def _unfrozen(model: _Model, original: nn.Module) -> _Model:
 
 
 def _backbone(net: nn.Module, size: Any, preprocessing: Any, mimic: bool) -> Backbone:
-    """A wrapped model brings its own backbone; and, to be mimicked, its head as well."""
+    """Build the backbone. One of our models brings its own, with its head if it is mimicked."""
     if not isinstance(net := as_model(net), WrappedModel):
         return Backbone(net, size, preprocessing)
     inner, declared = net.backbone.net, net.backbone.declaration()
     if mimic and not net.has_own_head:
         net.decider.require_trained("mimic")
-        facts: dict[str, Any] = {
-            "output": "logits",
-            "many_labels": net.many_labels,
-            "legacy": None,
-        }
-        inner, declared = net.decider, replace(declared, classes=None, checkpoint=None, **facts)
+        inner, declared = net.decider, replace(declared, classes=None, checkpoint=None, legacy=None)
+        declared = replace(declared, output="logits", many_labels=net.many_labels)
     return Backbone(Declared(inner, declared), size, preprocessing)
 
 
@@ -385,7 +358,7 @@ def _own_classes(net: nn.Module, backbone: Backbone, classes: ClassesLike | None
     if backbone.input_shape is None or backbone.source.class_count() == 0:
         raise UsageError(
             "mimic=True needs a classifier with a head, and of a known input_size. This model has "
-            "no decisions to learn."
+            "no predictions to mimic."
         )
     with torch.no_grad():
         count = backbone.logits(probe_input(backbone.input_shape).to(backbone.device)).shape[1]

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from xbottleneck.base import registry
 from xbottleneck.base.errors import PluginError, UsageError, check_options
@@ -21,19 +22,20 @@ from xbottleneck.data.interventions import Intervention, as_corrections
 from xbottleneck.data.schema import Concepts
 from xbottleneck.features.cache import CacheLike, cache_root, mapped
 from xbottleneck.features.extraction import extract_features, stream_maps
+from xbottleneck.labelling.checks import Checks
 from xbottleneck.models import Backbone
 from xbottleneck.models.declaration import OWN_WEIGHTS
 from xbottleneck.models.probing import evaluating, probe_input
-from xbottleneck.models.task import task_of
+from xbottleneck.models.task import Task
 from xbottleneck.models.wrapped import WrappedModel
 
 _MOST_DEVIATIONS = 2.0
-# What `fit` records beside its figures, and which more training leaves true.
+# The entries of `validation` that stay true after more training.
 _LASTING = ("model_labelled", "ignored")
 
 
 class Scaler(nn.Module):
-    """Subtracts each feature's mean and divides by its spread. It starts as the identity."""
+    """Standardises each feature. It is the identity until it is fitted."""
 
     mean: Tensor
     spread: Tensor
@@ -45,7 +47,7 @@ class Scaler(nn.Module):
 
     def fit(self, features: Tensor) -> None:
         spread, mean = torch.std_mean(features, dim=0, correction=0)
-        # A feature that is all but silent in training must not shout on a later image.
+        # A feature that hardly varies in training must not be magnified on a later image.
         floor = 0.1 * spread[spread > 0].median().nan_to_num(10.0)
         self.mean.copy_(mean)
         self.spread.copy_(spread.clamp(min=floor))
@@ -55,17 +57,17 @@ class Scaler(nn.Module):
 
 
 def bounded(scaled: Tensor) -> Tensor:
-    """Standardised …×width features, shrunk where their root mean square is unusually large.
+    """Shrink standardised …×width features where their root mean square is unusually large.
 
-    A place looks much the same in every training image. Where it is missed, its features can be
-    hundreds of deviations out, and would then outweigh any correction.
+    A place looks much the same in every training image. Where it is not found, its features can be
+    hundreds of standard deviations from the mean, and would then outweigh any correction.
     """
     excess = scaled.float().square().mean(-1, keepdim=True) / _MOST_DEVIATIONS**2
     return scaled * excess.clamp(min=1).rsqrt().to(scaled.dtype)
 
 
 class ConceptNetwork(WrappedModel):
-    """The computation of a `ConceptModel`: all that training, metrics and explanations need."""
+    """The part of a `ConceptModel` that training, metrics and explanations depend on."""
 
     not_weights: tuple[str, ...] = ("own_loop", "taught")
     own_loop: Tensor
@@ -86,20 +88,20 @@ class ConceptNetwork(WrappedModel):
         classes_settled: bool = True,
         places: PlacesLike | None = None,
         mimic: bool = False,
-        many_labels: bool = False,
+        task: Task | None = None,
     ) -> None:
         super().__init__()
         self.backbone = backbone
         self.concepts = concepts
         self.classes = list(classes)
         self.classes_settled = classes_settled
-        self.kind, self.task = kind, backbone.task if mimic else task_of(many_labels)
+        self.kind, self.task = kind, backbone.task if mimic else task or Task()
         self.places, self.mimic, self.finder = resolve_places(places, concepts), mimic, None
         self.options = _with_defaults(self._factory(), kind, options)
         self._validation: dict[str, Any] = {}
         self._fitted = False
-        # Above zero once the user's own loop has changed the model; and for each slot, once a loss
-        # has taught it. They are floating-point buffers so that a moving average takes them over.
+        # `own_loop` is positive once the user's loop has trained the model. `taught` is positive
+        # for each slot that a loss has reached. Both are floats, so that moving averages copy them.
         self.register_buffer("own_loop", torch.zeros_like(backbone.foreign_tensors))
         self.register_buffer("taught", self.own_loop.new_zeros(len(concepts.slots)))
         # In a tuple, so that torch does not adopt a module given as the template.
@@ -142,7 +144,7 @@ class ConceptNetwork(WrappedModel):
 
     @property
     def validation(self) -> dict[str, Any]:
-        """What `fit` found. Its figures lapse once the user's own loop has changed the model."""
+        """The results of `fit`. Its scores are dropped once the user's own loop trains further."""
         if not self.own_loop > 0:
             return self._validation
         taught, span = self.taught.cpu(), self.concepts.span
@@ -158,14 +160,20 @@ class ConceptNetwork(WrappedModel):
             self.own_loop = torch.zeros_like(self.own_loop)
             self.taught = self.own_loop.new_tensor(taught) * self.is_trained
 
+    @property
+    def checks(self) -> Checks:
+        """For each model-labelled concept, how it scores against a person's held-out labels."""
+        saved, names = self.validation.get("checks", {}), self.validation.get("model_labelled", ())
+        return Checks.from_dict({name: saved.get(name, {}) for name in names})
+
     def note_training(self, shape: Sequence[int], taught: Tensor | bool) -> None:
-        """Record a step of the user's own loop: the shape of an input, and the slots it taught."""
+        """Record a step of the user's own loop: the input's shape, and the supervised slots."""
         self.backbone.note_training(shape)
         self.own_loop.fill_(1)
         self.taught.masked_fill_(torch.as_tensor(taught, device=self.taught.device), 1)
 
     def _watched(self, output: Tensor, x: Tensor, teaches: bool) -> Tensor:
-        """An output, such that a backward pass through it is recorded as training."""
+        """Return the output with a hook that records any backward pass as a training step."""
         if not (self.training and output.requires_grad):
             return output
         shape = x.shape[1:]
@@ -183,7 +191,7 @@ class ConceptNetwork(WrappedModel):
         return self
 
     def group_matcher(self, coarse: bool = False) -> Callable[[str], float]:
-        """timm's layers, for layer-wise decay. The new head takes the place of the old one."""
+        """timm's layer numbers, for layer-wise decay. The new head counts as the last layer."""
         numbers = self.backbone.source.layer_numbers(coarse)
         last = max(numbers.values(), default=math.inf)
         return lambda name: numbers.get(name.removeprefix("backbone.net."), last)
@@ -195,7 +203,7 @@ class ConceptNetwork(WrappedModel):
         return {f"{prefix}.{name}" for name in getattr(source.core, "no_weight_decay", set)()}
 
     def mark_trained(self, trained: bool) -> None:
-        """Say whether the head's present weights are trained; older validation figures lapse."""
+        """Record whether the head's weights are trained, and drop older validation results."""
         self._fitted = trained
         self.register_buffer("_initial", self.sample_of(self.head.parameters()), persistent=False)
         self.validation = {}
@@ -243,7 +251,7 @@ class ConceptNetwork(WrappedModel):
             )
 
     def encode(self, features: Tensor) -> Encoding:
-        """The head's first half, on what `embed` gives."""
+        """Run the head's first half on the output of `embed`."""
         return self.encode_scaled(self.scaler(features.to(self.scaler.mean)))
 
     def encode_scaled(self, scaled: Tensor) -> Encoding:
@@ -259,7 +267,7 @@ class ConceptNetwork(WrappedModel):
         return embedding if self.finder is None else self.finder(embedding, maps)
 
     def embed(self, x: Tensor) -> Tensor:
-        """The backbone's B×D embeddings of a batch; with places, what is read at each follows."""
+        """The backbone's B×D embeddings of a batch, followed by the features of any places."""
         if self.backbone.width is None:
             self.backbone.measure(self.backbone.accept(x).shape[1:])
             self.reset_head()
@@ -268,7 +276,7 @@ class ConceptNetwork(WrappedModel):
     def extract(
         self, data: Data, rows: Tensor, cache: CacheLike, progress: bool, exact: bool = False
     ) -> Tensor:
-        """`embed` for some rows, through the cache: in single precision, on the CPU."""
+        """`embed` for some rows, through the cache. The result is float32, on the CPU."""
         if self.finder is None:
             return extract_features(
                 self.backbone, data, rows, cache=cache, progress=progress, exact=exact
@@ -277,17 +285,33 @@ class ConceptNetwork(WrappedModel):
         for at, *parts in stream_maps(
             self.backbone, data, rows, False, cache=cache, progress=progress, exact=exact
         ):
-            features[at] = (
-                self.finder(*(part.to(self.backbone.device) for part in parts)).float().cpu()
-            )
+            embedding, maps = (part.to(self.backbone.device) for part in parts)
+            features[at] = self.finder(embedding, maps).float().cpu()
         return features
+
+    def original_logits(
+        self,
+        data: Data,
+        rows: Tensor,
+        features: Tensor,
+        cache: CacheLike,
+        progress: bool,
+        exact: bool,
+    ) -> Tensor:
+        """The mimicked classifier's N×classes logits, from the rows' features where possible."""
+        if (layer := self.backbone.last_layer) is None:
+            how: dict[str, Any] = {"cache": cache, "progress": progress, "exact": exact}
+            return as_classes(extract_features(self.backbone, data, rows, own_logits=True, **how))
+        with torch.no_grad():
+            parts = features[:, : layer.in_features].split(1024)
+            return torch.cat([as_classes(layer(part.to(layer.weight))) for part in parts])
 
     def forward(self, x: Tensor, *, with_encoding: bool = False) -> Any:
         """Class logits, B×classes.
 
         Args:
-            with_encoding: For `ConceptLoss`, which can reach a compiled or parallel model only by
-                calling it: give the logits and the head's `Encoding`.
+            with_encoding: Also return the head's `Encoding`. This is for `ConceptLoss`, which can
+                reach a compiled or parallel model only by calling it.
         """
         encoding = self.encode(self.embed(x))
         logits = self.head.classify(encoding)
@@ -295,16 +319,15 @@ class ConceptNetwork(WrappedModel):
 
     def classify(self, features: Tensor) -> Tensor:
         """Class logits, from the backbone's B×D embeddings."""
-        encoding = self.encode(features)
-        return self.head.classify(encoding)
+        return self.head.classify(self.encode(features))
 
     def concept_logits(self, features: Tensor) -> Tensor:
         return self.encode(features).logits
 
     def predict(self, x: Any, intervene: Intervention | None = None) -> Prediction:
-        """Class logits, concept probabilities and embeddings, with any corrections in force.
+        """Class logits, concept probabilities and embeddings, under any interventions.
 
-        It runs in evaluation mode, unless it is given a tensor while gradients are on.
+        The model runs in evaluation mode, unless it is given a tensor while gradients are on.
 
         Args:
             x: A preprocessed batch, or one or more paths or PIL images.
@@ -328,20 +351,17 @@ class ConceptNetwork(WrappedModel):
         return as_corrections(self.concepts, intervene, batch).to(self.backbone.device)
 
     def finish(self, encoding: Encoding, corrections: Tensor | None = None) -> Prediction:
-        """The head's second half, which is all that a correction has to repeat."""
+        """Run the head's second half, which is all that a correction has to repeat."""
         code = self.head.code(encoding, corrections)
         probabilities = self.head.layout.correct(encoding.logits, corrections)
         logits, embeddings = self.head.predictor(code), self.head.embeddings(code)
         return Prediction(logits, probabilities, embeddings, encoding.logits)
 
 
-def require_network(model: object) -> ConceptNetwork:
-    if not isinstance(model, ConceptNetwork):
-        raise UsageError(
-            "model must come from one of the xb.wrap_ functions for concept models and plain "
-            f"classifiers, such as xb.wrap_with_cem; got {type(model).__name__}."
-        )
-    return model
+def as_classes(logits: Tensor) -> Tensor:
+    """Class logits on the CPU. A single logit becomes that of the second of two classes."""
+    logits = logits.float().cpu()
+    return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
 
 def _with_defaults(

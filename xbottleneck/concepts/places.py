@@ -15,7 +15,7 @@ PlacesLike: TypeAlias = Mapping[str, str | Iterable[str]]
 # The spread of a click, and the distance beyond which a cell is another place, in cells.
 _SPREAD, _FAR = 0.6, 2.0
 _DECAY = 0.1
-# A place is seen from this share of the way between its best score elsewhere and at its clicks.
+# The threshold for "seen" lies this far from the best score elsewhere to the score at the clicks.
 _SEEN = 0.15
 
 
@@ -36,15 +36,20 @@ def resolve_places(places: PlacesLike | None, concepts: Concepts) -> dict[str, l
     return {place: names for place, names in found.items() if names}
 
 
-class PlaceFinder(nn.Module):
-    """A query for each of P places, with a softmax over the cells of a map.
+def place_indices(places: Mapping[str, list[str]], concepts: Concepts) -> list[int]:
+    """The index of each concept's place, or -1 if it is read from the whole image."""
+    index = {name: at for at, names in enumerate(places.values()) for name in names}
+    return [index.get(name, -1) for name in concepts.names]
 
-    It turns an embedding and a map into a model's features: the embedding and each place's pooled
-    cells, side by side and padded to one ``width``; and then P numbers that are above zero where
-    the place is seen.
+
+class PlaceFinder(nn.Module):
+    """Attention over the cells of a feature map, with one query for each of P places.
+
+    Its output starts with the embedding and each place's pooled cells, each padded to ``width``.
+    It ends with P scores, which are positive where the place is seen.
 
     Attributes:
-        of_concept: For each concept, 0 if it is global, and else 1 + its place's index.
+        of_concept: For each concept, 1 + the index of its place, or 0 if it has none.
     """
 
     mean: Tensor
@@ -57,9 +62,8 @@ class PlaceFinder(nn.Module):
     ) -> None:
         super().__init__()
         self.count, self.width = len(places), max(embedding, channels)
-        index = {name: 1 + at for at, names in enumerate(places.values()) for name in names}
-        self.of_concept = [index.get(name, 0) for name in concepts.names]
-        self.of_slot = tuple(index.get(c.name, 0) for c in concepts for _ in c.slots)
+        self.of_concept = [1 + at for at in place_indices(places, concepts)]
+        self.of_slot = tuple(self.of_concept[at] for at, c in enumerate(concepts) for _ in c.slots)
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("spread", torch.ones(channels))
         self.register_buffer("queries", torch.zeros(len(places), channels))
@@ -84,19 +88,20 @@ class PlaceFinder(nn.Module):
         return torch.cat([torch.cat(padded, 1).flatten(1), scores.amax(-1) - self.thresholds], 1)
 
     def blocks(self, features: Tensor) -> Tensor:
-        """B×(1 + P)×width."""
+        """The embedding and each place's pooled cells: B×(1 + P)×width."""
         return features[:, : -self.count].unflatten(1, (self.count + 1, self.width))
 
     def is_seen(self, features: Tensor) -> Tensor:
-        """B×P."""
+        """B×P: whether each place was found."""
         return features[:, -self.count :] > 0
 
     def fit(self, maps: Tensor, images: Tensor, places: Tensor, xy: Tensor) -> None:
-        """From N maps, and M points as shares of the input, with NaN for "not seen".
+        """Fit the queries and thresholds to N feature maps and M clicked points.
 
         Args:
-            images: M: which map each point is in, and
-            places: which place it is of.
+            images: The index of each point's map.
+            places: The index of each point's place.
+            xy: M×2 positions as fractions of the input's size, with NaN for "not seen".
         """
         vectors = maps.flatten(2).mT.flatten(0, 1).float()
         spread, mean = torch.std_mean(vectors, 0, correction=0)
@@ -126,10 +131,8 @@ def _query(cells: Tensor, targets: Tensor) -> Tensor:
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = (
-            functional.cross_entropy(cells @ query, targets)
-            + _DECAY * query.square().sum() * len(query) / 100
-        )
+        total = functional.cross_entropy(cells @ query, targets)
+        total = total + _DECAY * query.square().sum() * len(query) / 100
         total.backward()
         return total
 

@@ -11,11 +11,11 @@ from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.base.text import percent, plain, quote_all
 from xbottleneck.concepts.analyses.common import trial_on
 from xbottleneck.concepts.analyses.curves import accuracy_curve
-from xbottleneck.concepts.display import following, reliability
-from xbottleneck.concepts.explain import ExplainSettings, checks_of, explain_image
+from xbottleneck.concepts.explain import ExplainSettings, explain_image
 from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.inquiry import policy_named, term_table
 from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.reading import following, reliability
 from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.dataset import some_rows
 from xbottleneck.data.inputs import as_batch
@@ -33,6 +33,7 @@ from xbottleneck.evaluation.section import (
 )
 from xbottleneck.labelling.checks import PASSED
 from xbottleneck.models.probing import evaluating
+from xbottleneck.models.task import Task
 
 _MOST_FOR_CURVE, _MOST_QUESTIONS, _MAP_SIDE = 300, 10, 12
 _LEAST_FOR_CURVE, _TERMS_FOR_CURVE = 100, 5_000_000
@@ -48,20 +49,19 @@ class ConceptSection(Section):
         self._model, data, concepts, scores = model, request.data, model.concepts, Evaluation()
         if data.concepts or data.is_labelled(request.split) or model.mimic:
             scores = self.measure(model)
-            self.show_accuracy(scores, _headlines(scores, model.many_labels))
+            self.show_accuracy(scores, _headlines(scores, model.task))
         if not concepts:
             return
         self.package = __package__
-        f1, checks = scores.per_concept.get("concept_f1", {}), checks_of(model)
+        f1, checks = scores.per_concept.get("concept_f1", {}), model.checks
         passed = checks.named(PASSED)
         places = {name: place for place, names in model.places.items() for name in names}
-        counts, accuracy = (
-            model.validation.get(n, {}) for n in ("concept_counts", "concept_accuracy")
-        )
+        counts = model.validation.get("concept_counts", {})
+        accuracy = model.validation.get("concept_accuracy", {})
         follows = model.validation.get("follows", {}) | request.follows
 
         def is_weak(name: str) -> bool:
-            """With no labels in this split, the figures are those of the fit's held-out images."""
+            """Without labels in this split, fall back to the validation results of `fit`."""
             if name in f1 or name in checks.failed:
                 return name in checks.failed or f1[name] < _WEAK_F1
             return name in accuracy and name in counts and accuracy[name] <= counts[name][1]
@@ -95,7 +95,7 @@ class ConceptSection(Section):
         self.payload = {"concepts": [describe(c) | about(c.name) for c in concepts], "isLive": True}
 
     def _curve(self) -> dict[str, Any] | None:
-        """About single concepts, as the page's own suggestion is. Coordinates run from 0 to 100."""
+        """The intervention curves, by single concept as on the page, in coordinates of 0 to 100."""
         request, model = self.request, self._model
         # Choosing a question takes a term for each image, slot and class.
         affordable = _TERMS_FOR_CURVE // (len(model.concepts.slots) * len(model.classes))
@@ -158,72 +158,47 @@ class ConceptSection(Section):
             try:
                 table = term_table(model.head, model.encode(features))
                 step = float(table.abs().max()) / 32767 or 1.0
-                return {
-                    "step": step,
-                    "steps": packed((table / step).round().numpy().astype("<i2").tobytes()),
-                }
+                steps = (table / step).round().numpy().astype("<i2")
+                return {"step": step, "steps": packed(steps.tobytes())}
             except NotApplicable as reason:
                 self.payload["isLive"], self.overview["not_live"] = False, str(reason)
         return None
 
 
 def _maps(grids: Tensor) -> dict[str, Any]:
-    """Every value's map, as bytes: a picture's header would be larger than its map."""
+    """Every value's map, as raw bytes. An image file's header would be larger than the map."""
     size = [min(side, _MAP_SIDE) for side in grids.shape[1:]]
     maps = functional.interpolate(grids[None], size, mode="bilinear", antialias=True)[0]
     maps = 255 * maps / maps.amax((1, 2), keepdim=True).clamp(min=1e-12)
     return {"size": size, "bytes": packed(maps.round().byte().numpy().tobytes())}
 
 
-def _headlines(scores: Evaluation, many_labels: bool) -> list[Headline]:
+def _headlines(scores: Evaluation, task: Task) -> list[Headline]:
     figures = []
-    if "agreement" in scores:
-        remark = beside(
-            scores, "unexplained", "Its concepts leave {} of that one's scores unexplained."
-        )
-        figures.append(
-            Headline(
-                percent(scores["agreement"]),
-                "of its answers are those of the classifier that it mimics",
-                remark,
-            )
-        )
-    if "meaningless_accuracy" in scores:
-        remark = beside(
-            scores,
-            "word_accuracy",
-            "The real words get {}. Accuracy cannot show that a concept means its name.",
-        )
-        figures.append(
-            Headline(
-                percent(scores["meaningless_accuracy"]),
-                "are right with meaningless words for concepts",
-                remark,
-            )
-        )
+
+    def add(metric: str, title: str, control: str, remark: str, start: str = "") -> None:
+        if metric in scores:
+            more = start + beside(scores, control, remark)
+            figures.append(Headline(percent(scores[metric]), title, more))
+
+    title = "of its answers are those of the classifier that it mimics"
+    remark = "Its concepts leave {} of that classifier's scores unexplained."
+    add("agreement", title, "unexplained", remark)
+    title = "are correct with meaningless words for concepts"
+    remark = "The real words get {}. Accuracy cannot show that a concept means its name."
+    add("meaningless_accuracy", title, "word_accuracy", remark)
     if "bottleneck_cost" in scores:
         cost = 100 * scores["bottleneck_cost"]
         title = f"{'lost' if cost > 0 else 'gained'} by deciding through concepts"
         remark = beside(scores, "plain_accuracy", "A model that skips the concepts gets {}.")
         figures.append(Headline(f"{abs(cost):.1f} points", title, remark))
-    if "intervened_accuracy" in scores:
-        remark = beside(
-            scores, "concept_ceiling", "The true concepts alone, with no image, get {}."
-        )
-        value = percent(scores["intervened_accuracy"])
-        figures.append(Headline(value, "are right once every concept is corrected", remark))
-    if "steerability" in scores:
-        donor = "image, on the labels that differ" if many_labels else "class"
-        remark = f"This is steerability, tested by giving it the concepts of another {donor}."
-        remark += beside(scores, "steerability_ceiling", " The concepts alone give {}.")
-        value = percent(scores["steerability"])
-        figures.append(
-            Headline(
-                value,
-                "of the time, when you correct the concepts, its answer follows your correction",
-                remark,
-            )
-        )
+    title = "are correct once every concept is corrected"
+    remark = "The true concepts alone, with no image, get {}."
+    add("intervened_accuracy", title, "concept_ceiling", remark)
+    title = "of the time, when you correct the concepts, its answer follows your correction"
+    donor = "image, on the labels that differ" if task.many_labels else "class"
+    test = f"This is steerability, tested by giving it the concepts of another {donor}."
+    add("steerability", title, "steerability_ceiling", " The concepts alone give {}.", test)
     return figures
 
 

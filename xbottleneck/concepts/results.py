@@ -1,40 +1,39 @@
-"""What a concept model makes of its inputs."""
+"""The results of a concept model: predictions and explanations, with their printed form."""
 
-import functools
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
 from xbottleneck.base.errors import UsageError, check_count
-from xbottleneck.base.text import key, quote, suggest
-from xbottleneck.concepts import display
+from xbottleneck.base.text import key, percent, printable, quote, signed, suggest, table_text
+from xbottleneck.concepts.display import ExplanationChart
+from xbottleneck.concepts.reading import ConceptReading, certainty, reliability_of, shown_value
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import notebook_html
-from xbottleneck.evaluation.explanations import deferring
-from xbottleneck.labelling.checks import Check
+from xbottleneck.evaluation.explanations import SummaryRow, deferring
 from xbottleneck.models.declaration import Setup
-from xbottleneck.models.task import MultiLabel, task_of
+from xbottleneck.models.task import Task, as_marks
 
-SURE = 0.7
-_IN_NOTEBOOK = 12
+_IN_NOTEBOOK, _IN_TEXT, _REASONS = 12, 20, 2
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """What a model makes of a batch.
+    """The output of a concept model for a batch.
 
     Attributes:
-        logits: B×classes.
+        logits: The class logits, B×classes.
         concepts: B×k probabilities. Corrected concepts show their given values.
-        embeddings: B×k×m, or None for a head without any.
-        concept_logits: B×k, before any correction, for a loss of your own. A binary concept's goes
-            through a sigmoid, and a categorical concept's slots share a softmax.
+        embeddings: The B×k×m concept embeddings, or None for a head without any.
+        concept_logits: B×k, before any correction, for a loss of your own. A binary concept's logit
+            goes through a sigmoid, and a categorical concept's slots share a softmax.
     """
 
     logits: Tensor
@@ -43,73 +42,14 @@ class Prediction:
     concept_logits: Tensor
 
 
-@deferring("grid")
-@dataclass(frozen=True, eq=False)
-class ConceptReading:
-    """One concept in one image.
-
-    Attributes:
-        name: The concept's name.
-        value: Its likeliest value, after corrections; "no" or "yes" for a binary concept.
-        probabilities: Of each of its values.
-        contribution: Its term in the predicted class's logit; None if the predictor is not linear.
-        corrected: Whether the user set it.
-        predicted_value: What the model itself read.
-        validation_accuracy: How often the model read this concept rightly on validation images.
-        pushing_value: The value that the contribution comes from, which reasons show. Confirming it
-            never reverses the contribution. It differs from `value` where a less likely one pushes
-            harder, and is None if no value does.
-        validation_size: On how many images the accuracy was measured, and
-        validation_majority: how often the commonest value would be right on them.
-        follows: The cues that an audit showed it to follow. See `ConceptModel.mark`.
-        place: Where it is read, if anywhere in particular, and
-        seen: whether that place was found. If not, its value is a guess.
-        check: For a model-labelled concept, how it fared against a person's labels.
-    """
-
-    name: str
-    value: str
-    probabilities: dict[str, float]
-    contribution: float | None
-    corrected: bool
-    predicted_value: str
-    validation_accuracy: float | None
-    grid: Tensor | None = field(default=None, repr=False)
-    size: tuple[int, int] | None = field(default=None, repr=False)
-    pushing_value: str | None = None
-    validation_size: int | None = None
-    validation_majority: float | None = None
-    follows: list[str] = field(default_factory=list)
-    place: str | None = None
-    seen: bool = True
-    check: Check | None = None
-
-    @property
-    def unsure(self) -> bool:
-        return self.probability < SURE
-
-    @property
-    def probability(self) -> float:
-        """Of `value`."""
-        return self.probabilities[self.value]
-
-    @property
-    def map(self) -> Tensor | None:
-        """Where the evidence for `value` lies: H×W in 0..1, over the model's input."""
-        if self.grid is None:
-            return None
-        heat = functional.interpolate(self.grid[None, None], self.size, mode="bilinear")[0, 0]
-        return heat / heat.max() if heat.any() else heat
-
-
 @dataclass(frozen=True)
 class Counterfactual:
-    """Further corrections that would change the class.
+    """Further corrections that would change the predicted class.
 
     Attributes:
-        corrections: Concept name to value, the most telling first. It suits ``intervene=``.
-        prediction: The class that they give, with its `class_name` and `probability`. With many
-            labels, 0 or 1 for the explained label's absence or presence.
+        corrections: Concept name to value, the strongest first. It can be passed as ``intervene=``.
+        prediction: The resulting class, with its `class_name` and `probability`. For a multi-label
+            model it is 1 if the explained label becomes present, and 0 if it becomes absent.
     """
 
     corrections: dict[str, str]
@@ -121,31 +61,30 @@ class Counterfactual:
 @deferring("image")
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
-    """One prediction, taken apart. ``explanation["colour"]`` is that concept's reading.
+    """One prediction, split up by concept. ``explanation["colour"]`` is that concept's reading.
 
     `logit` is `bias` + `residual` + the concepts' contributions.
 
-    With many labels, it is about one of them, which may be absent: `prediction`, `class_name`,
-    `logit`, `probability` and the contributions are then that label's, and speak for its presence.
-    `present` says whether it is predicted, and `labels` lists all that are.
+    A multi-label model explains one label, which may be absent. `prediction` and `class_name` then
+    name that label. `logit`, `probability` and the contributions measure its presence. `present`
+    says whether it is predicted, and `labels` lists all the predicted labels.
 
     Attributes:
         prediction: The predicted class's index, after corrections.
         classes: The class names.
-        logits: Of every class, after corrections.
+        logits: The logit of every class, after corrections.
         concepts: A `ConceptReading` for each concept, in the model's order.
         bias: The predicted class's bias.
         residual: The part of the logit that bypasses the concepts, as in a Hybrid head.
-        uncorrected_logits: What the model said by itself.
-        validation_accuracy: The model's accuracy on validation images.
+        uncorrected_logits: The logit of every class, before corrections.
+        validation_accuracy: The model's accuracy on the validation split.
         image: The model's input, as a picture.
         crop_box: Left, top, right and bottom of that input on the original, upright image.
-        notes: What to know before believing this.
-        next_question: The concept or group that a person had best check next.
-        counterfactual: The smallest correction found that would change the class, if any was.
-        many_labels: Whether the model gives each input many labels.
-        validation_f1: If so, the explained label's F1 on validation images.
-        original_logits: For a mimic, the original classifier's. See `agrees` and `original_name`.
+        notes: Caveats about the model and this explanation.
+        next_question: The concept or group that a person should check next.
+        counterfactual: The smallest correction found that would change the class, or None.
+        validation_f1: For a multi-label model, the explained label's F1 on the validation split.
+        original_logits: The mimicked classifier's logits. See `agrees` and `original_name`.
     """
 
     prediction: int
@@ -161,7 +100,7 @@ class Explanation:
     notes: list[str]
     next_question: str | None = None
     counterfactual: Counterfactual | None = None
-    many_labels: bool = False
+    task: Task = field(default_factory=Task)
     validation_f1: float | None = None
     original_logits: Tensor | None = None
     setup: Setup | None = None
@@ -180,55 +119,56 @@ class Explanation:
 
     @property
     def probabilities(self) -> dict[str, float]:
-        """Of every class, or of every label's presence."""
-        values = task_of(self.many_labels).probabilities(self.logits).tolist()
+        """The probability of every class, or of every label's presence."""
+        values = self.task.probabilities(self.logits).tolist()
         return dict(zip(self.classes, values, strict=True))
+
+    @property
+    def many_labels(self) -> bool:
+        """Whether the model is multi-label."""
+        return self.task.many_labels
 
     @property
     def labels(self) -> list[str]:
         """The labels that are predicted to be present, or else the one predicted class."""
-        if not self.many_labels:
-            return [self.class_name]
-        decisions = MultiLabel().decide(self.logits).tolist()
-        return [name for name, decision in zip(self.classes, decisions, strict=True) if decision]
+        marks = as_marks(self.task.decide(self.logits[None]), len(self.classes))[0]
+        return list(itertools.compress(self.classes, marks.tolist()))
 
     @property
     def present(self) -> bool:
-        """Whether `class_name` is among the `labels`. Only one of many labels can be absent."""
+        """Whether `class_name` is among the `labels`. It is always true unless multi-label."""
         return self.class_name in self.labels
 
     @property
     def uncorrected_prediction(self) -> int:
-        return self.prediction if self.many_labels else int(self.uncorrected_logits.argmax())
+        return self.task.explained(self.uncorrected_logits, self.prediction)
 
     @property
     def original_name(self) -> str | None:
-        """For a mimic: the original classifier's own answer; with many labels, about this one."""
+        """The mimicked classifier's prediction, or None if the model is not a mimic."""
         if self.original_logits is None:
             return None
-        task = task_of(self.many_labels)
-        decision = task.decision_about(self.prediction)
-        return task.options(self.classes)[decision][
-            int(task.by_decision(self.original_logits)[decision].argmax())
-        ]
+        options = self.task.options(self.classes)[self.task.decision_about(self.prediction)]
+        return options[self._choice(self.original_logits)]
 
     @property
     def agrees(self) -> bool | None:
-        """For a mimic: whether, uncorrected, it decides this image as the original does."""
+        """Whether the uncorrected prediction is the mimicked classifier's, or None with none."""
         if self.original_logits is None:
             return None
-        task, both = task_of(self.many_labels), (self.original_logits, self.uncorrected_logits)
-        theirs, ours = (task.by_decision(one)[task.decision_about(self.prediction)] for one in both)
-        return bool(theirs.argmax() == ours.argmax())
+        return self._choice(self.original_logits) == self._choice(self.uncorrected_logits)
+
+    def _choice(self, logits: Tensor) -> int:
+        return int(self.task.choice(logits[None], torch.tensor([self.prediction])))
 
     @property
     def contributions(self) -> dict[str, float]:
-        """By concept name; empty if the predictor is not linear."""
+        """Each concept's contribution, by name. It is empty if the predictor is not linear."""
         return {c.name: c.contribution for c in self.concepts if c.contribution is not None}
 
     @property
     def maps(self) -> dict[str, Tensor]:
-        """By concept name, each H×W in 0..1; empty if the model has no spatial features."""
+        """Each concept's H×W heat map in 0..1. It is empty if the model has no spatial map."""
         return {c.name: heat for c in self.concepts if (heat := c.map) is not None}
 
     def __getitem__(self, name: str) -> ConceptReading:
@@ -247,25 +187,14 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the picture and the maps, ready for JSON."""
         own = ("prediction", "class_name", "probability", "logit", "bias", "residual")
-        context = ("uncorrected_prediction", "validation_accuracy", "notes", "next_question")
-        original = ("original_name", "agrees")
-        each = ("name", "value", "probability", "probabilities", "contribution", "corrected")
-        each_context = ("predicted_value", "pushing_value", "unsure", "place", "seen")
-        trust = ("validation_accuracy", "validation_size", "validation_majority", "follows")
         many = ("many_labels", "labels", "present", "validation_f1") if self.many_labels else ()
-        return {
-            **{
-                name: getattr(self, name)
-                for name in (*own, *many, *context, *original, "probabilities")
-            },
+        context = ("uncorrected_prediction", "validation_accuracy", "notes", "next_question")
+        names = (*own, *many, *context, "original_name", "agrees", "probabilities")
+        return {name: getattr(self, name) for name in names} | {
             "counterfactual": self.counterfactual and asdict(self.counterfactual),
             "crop_box": self.crop_box and list(self.crop_box),
             "setup": self.setup and self.setup.to_dict(),
-            "concepts": [
-                {n: getattr(c, n) for n in each + each_context + trust}
-                | {"check": c.check and asdict(c.check)}
-                for c in self.concepts
-            ],
+            "concepts": [reading.to_dict() for reading in self.concepts],
         }
 
     def plot(
@@ -275,15 +204,150 @@ class Explanation:
 
         Args:
             path: A file to write the picture to, such as ``why.png``.
-            overwrite: Replace whatever is there, and not only an unedited output of this kind.
+            overwrite: Replace any file at ``path``. Otherwise only our unedited output is replaced.
         """
-        check_count("top", top)
-        return canvas.plot(lambda figure: display.draw(figure, self, top), path, overwrite)
+        return canvas.plot(_chart(self, check_count("top", top)).draw, path, overwrite)
 
     def __repr__(self) -> str:
-        return display.explanation_text(self)
+        title = "Explaining" if self.many_labels else "Prediction:"
+        lines = [*_all_labels(self), f"{title} {_headline(self)}", *_before_correction(self)]
+        if self.concepts:
+            lines += ["", table_text(_concept_rows(self, _IN_TEXT), right={2, 3, 4}), ""]
+        return "\n".join(lines + _suggestions(self) + _remarks(self)).rstrip()
 
     def _repr_html_(self) -> str:
-        draw = functools.partial(display.draw, explanation=self, top=_IN_NOTEBOOK)
-        rows = display.concept_rows(self, len(self.concepts))
-        return notebook_html(draw, display.headline(self), "concept", rows)
+        rows = _concept_rows(self, len(self.concepts))
+        return notebook_html(_chart(self, _IN_NOTEBOOK).draw, _headline(self), "concept", rows)
+
+
+def _strongest(
+    explanation: Explanation, top: int
+) -> tuple[list[ConceptReading], list[tuple[str, float]]]:
+    """The corrected and the strongest concepts, and the other terms that make up the logit."""
+    by_size = sorted(explanation.concepts, key=lambda c: -abs(c.contribution or 0))
+    # Correcting a whole group must not crowd out the concepts that decided.
+    corrected = sorted(
+        (c for c in by_size if c.corrected), key=lambda c: c.value == c.predicted_value
+    )
+    ranked = list(dict.fromkeys(corrected[: max(1, top // 3)] + by_size))
+    shown, rest = sorted(ranked[:top], key=lambda c: -(c.contribution or 0)), ranked[top:]
+    if explanation.bias is None:
+        return shown, []
+    terms = [(f"{len(rest)} other concepts", sum(c.contribution or 0 for c in rest))] * bool(rest)
+    terms += [("not through a concept", explanation.residual)] if explanation.residual else []
+    return shown, [*terms, ("bias", explanation.bias)]
+
+
+def _headline(explanation: Explanation, uncorrected: bool = False) -> str:
+    logits = explanation.uncorrected_logits if uncorrected else explanation.logits
+    index = explanation.uncorrected_prediction if uncorrected else explanation.prediction
+    task, name = explanation.task, printable(explanation.classes[index])
+    probability = percent(float(task.probabilities(logits)[index]))
+    if not task.many_labels:
+        return f"{name} ({probability})"
+    state = "present" if task.decide(logits)[index] else "absent"
+    return f"{name}: {state} (probability {probability})"
+
+
+def _before_correction(explanation: Explanation) -> list[str]:
+    if not any(reading.corrected for reading in explanation):
+        return []
+    return [f"Before the correction: {_headline(explanation, uncorrected=True)}"]
+
+
+def _likeliest(explanation: Explanation, top: int) -> list[tuple[str, float]]:
+    return sorted(explanation.probabilities.items(), key=lambda pair: -pair[1])[:top]
+
+
+def _all_labels(explanation: Explanation) -> list[str]:
+    """For a multi-label model, a line that lists the predicted labels."""
+    found = _likeliest(explanation, len(explanation.labels))
+    names = ", ".join(f"{printable(name)} ({percent(chance)})" for name, chance in found)
+    return [f"Labels present: {names or 'none'}."] if explanation.many_labels else []
+
+
+def _suggestions(explanation: Explanation) -> list[str]:
+    lines = []
+    if explanation.next_question is not None:
+        scope = ", for all labels" if explanation.many_labels else ""
+        lines.append(f"Check next{scope}: {printable(explanation.next_question)}.")
+    if (other := explanation.counterfactual) is not None:
+        changes = [printable(f"{name} = {value}") for name, value in other.corrections.items()]
+        rest = f", and {len(changes) - 4} more" if len(changes) > 4 else ""
+        outcome = f"{printable(other.class_name)} ({percent(other.probability)})"
+        if explanation.many_labels:
+            chance = other.probability if other.prediction else 1 - other.probability
+            state = "present" if other.prediction else "absent"
+            outcome = f"{state} (probability {percent(chance)})"
+        lines.append(f"It would be {outcome} with {', '.join(changes[:4])}{rest}.")
+    return lines
+
+
+def _remarks(explanation: Explanation) -> list[str]:
+    f1, name = explanation.validation_f1, printable(explanation.class_name)
+    lines = []
+    if explanation.agrees is False:
+        theirs = printable(explanation.original_name)
+        lines += [f"Your classifier disagrees here: it says {theirs}. These are not its reasons."]
+    if f1 is not None:
+        lines += [f"On the validation split, the F1 of {name} is {percent(f1)}."]
+    return lines + shared_remarks(explanation)
+
+
+def shared_remarks(explanation: Explanation) -> list[str]:
+    """The remarks that hold for every image that the model explains."""
+    lines = [printable(note) for note in explanation.notes]
+    if explanation.validation_accuracy is not None:
+        scope = ", over all labels" if explanation.many_labels else ""
+        accuracy = percent(explanation.validation_accuracy)
+        lines.insert(0, f"The model's accuracy on the validation split is {accuracy}{scope}.")
+    return lines
+
+
+def _concept_rows(explanation: Explanation, top: int) -> list[list[str]]:
+    """A table with its header first. The last column sums to the logit in the last row."""
+    shown, others = _strongest(explanation, top)
+    rows = [["concept", "value", "probability", "validation accuracy", "contribution"]]
+    for c in shown:
+        term = "" if c.contribution is None else signed(c.contribution)
+        rows.append([printable(c.name), shown_value(c), certainty(c), reliability_of(c), term])
+    ends = [(f"({name})", signed(term)) for name, term in others]
+    if not others and len(explanation.concepts) > top:
+        ends.append((f"({len(explanation.concepts) - top} other concepts)", ""))
+    ends.append((f"logit of {printable(explanation.class_name)}", signed(explanation.logit)))
+    return rows + [[name, "", "", "", term] for name, term in ends]
+
+
+def _chart(explanation: Explanation, top: int) -> ExplanationChart:
+    return ExplanationChart(
+        _headline(explanation),
+        "".join(_before_correction(explanation)),
+        _all_labels(explanation) + _suggestions(explanation) + _remarks(explanation),
+        explanation.image,
+        *_strongest(explanation, top),
+        explanation.logit,
+        _likeliest(explanation, top),
+    )
+
+
+def table_row(explanation: Explanation) -> SummaryRow:
+    """The explanation's row in a table. Its reasons push towards the answer, even "absent"."""
+    brief: dict[str, Any] = {"class": explanation.class_name}
+    rest: dict[str, Any] = {}
+    if explanation.many_labels:
+        brief = {"labels": "; ".join(explanation.labels), "explained": explanation.class_name}
+        rest = {f"probability: {name}": p for name, p in explanation.probabilities.items()}
+    brief["probability"] = explanation.probability
+    if explanation.agrees is not None:
+        brief["your classifier"] = explanation.original_name
+    if explanation.contributions:
+        sign = 1 if explanation.present else -1
+        pushes = {c: sign * (c.contribution or 0) for c in explanation.concepts}
+        reasons = [c for c in sorted(pushes, key=lambda c: -pushes[c])[:_REASONS] if pushes[c] > 0]
+        brief["reasons"] = "; ".join(f"{c.name} = {shown_value(c)}" for c in reasons)
+    if explanation.concepts:
+        rest["check next"] = explanation.next_question
+    rest |= {f"value: {c.name}": c.value for c in explanation.concepts}
+    return SummaryRow(
+        brief, rest | {f"contribution: {n}": c for n, c in explanation.contributions.items()}
+    )

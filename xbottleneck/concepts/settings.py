@@ -1,4 +1,4 @@
-"""What `fit` takes for a concept model, and the defaults that follow from the data and backbone."""
+"""The settings of `fit` for a concept model, with defaults that depend on data and backbone."""
 
 import math
 from collections.abc import Iterable
@@ -10,9 +10,8 @@ import pandas as pd
 from torch import Tensor
 
 from xbottleneck.base.errors import UsageError, check_choice, check_count
-from xbottleneck.concepts.loss import RECIPES, Rate
+from xbottleneck.concepts.loss import RECIPES, ConceptLoss, Rate
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.concepts.objective import SCHEDULES
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment
 from xbottleneck.models import Backbone
@@ -22,7 +21,14 @@ from xbottleneck.swaps.subject import SubjectLike
 from xbottleneck.training.batches import flip_and_crop, flip_and_shift
 from xbottleneck.training.settings import Plan, Settings
 
-# "Concept Embedding Models": for its generated tasks, and for CUB.
+# The stages of each schedule.
+SCHEDULES = {
+    "joint": ("joint",),
+    "sequential": ("concepts", "classes"),
+    "independent": ("concepts", "classes from true concepts"),
+}
+
+# The plans of "Concept Embedding Models", for its generated tasks and for CUB.
 _PUBLISHED_ON_VECTORS = Plan(500, 15, 256, 0.01, 0.01, 4e-5, 0.0, optimizer="adam", cut=(0.1, 10))
 _PUBLISHED_ON_IMAGES = replace(_PUBLISHED_ON_VECTORS, epochs=300, batch_size=128, optimizer="sgd")
 
@@ -37,23 +43,23 @@ class ConceptSettings(Settings):
 
     Attributes:
         finetune: Train the model's copy of the backbone too. Otherwise its features are computed
-            once and cached. By default it is as the model was wrapped.
-        recipe: ``"published"`` trains as "Concept Embedding Models" does, wherever a setting is
-            left at None: with its optimiser, its loss weights, RandInt at 0.25 and no swap term.
+            once and cached. The default is the value that the model was wrapped with.
+        recipe: ``"published"`` takes each unset setting from "Concept Embedding Models": its
+            optimiser, its loss weights, RandInt at 0.25 and no swap term.
         schedule: ``"joint"``; ``"sequential"`` (concepts, then classes from predicted concepts);
             or ``"independent"`` (concepts, then classes from true concepts).
-        backbone_learning_rate: For the backbone when fine-tuning.
+        backbone_learning_rate: The backbone's learning rate when fine-tuning.
         dropout: The share of features hidden from the head in each step.
         concept_weight, randint, swap, balance: See `ConceptLoss`.
-        augment: When fine-tuning, a function from one input (a PIL image, or a tensor for
-            `load_tensors`) to a PIL image or a preprocessed tensor; False for none. By default
-            images are flipped and shifted, or by the published recipe flipped and cropped; tensors
-            are left alone.
-        ignore: Cues that the model must do without, such as ``["background"]``: registered names,
-            or your own. It then also trains on images that have those cues from other images.
-        subject: For those, where the subject is, as for `audit`.
-        workers: When fine-tuning, the processes that decode and augment; 0 for none. By default as
-            many as pay. Outside Linux they are threads. The result is the same.
+        augment: The augmentation for fine-tuning, or False for none. It maps one input (a PIL
+            image, or a tensor for `load_tensors`) to a PIL image or a preprocessed tensor. By
+            default images are flipped and shifted, and tensors are left alone. The published
+            recipe flips and crops.
+        ignore: Spurious cues that the model must not use, such as ``["background"]``. It then also
+            trains on images that have those cues from other images. Give names, or your own cues.
+        subject: Where the subject is, for ``ignore``. See `audit`.
+        workers: The number of processes that decode and augment when fine-tuning, or 0 for none.
+            By default it is chosen for speed. Outside Linux they are threads. Results do not vary.
     """
 
     finetune: bool = False
@@ -82,9 +88,9 @@ class ConceptSettings(Settings):
             raise UsageError(f"augment must be a function, or False; got {self.augment!r}.")
 
     def for_incomplete(self, data: Data, rows: Tensor, model: ConceptNetwork) -> Self:
-        """Other defaults for a CEM on frozen features, whose concepts often leave the class open.
+        """Regularise a CEM on frozen features more, if its concepts do not determine the class.
 
-        Its embeddings must then carry the class, and overfit unless they are held back more.
+        Its embeddings must then carry the class, and they overfit under the usual defaults.
         """
         is_usual = self.recipe == "default" and not (self.finetune or model.mimic)
         is_wide = takes_images(model.backbone) and (model.backbone.width or 0) >= _WIDE
@@ -94,6 +100,22 @@ class ConceptSettings(Settings):
             return self
         unset = {n: value for n, value in _FOR_INCOMPLETE.items() if getattr(self, n) is None}
         return replace(self, **unset)
+
+    def loss_for(self, model: ConceptNetwork, data: Data, train: Tensor) -> ConceptLoss:
+        is_published, on_images = self.recipe == "published", takes_images(model.backbone)
+        weight = self.concept_weight
+        if is_published and weight is None and not on_images:
+            weight = min(model.head.default_concept_weight, 1.0)
+        return ConceptLoss(
+            model,
+            concept_weight=weight,
+            randint=self.randint,
+            swap=self.swap,
+            recipe=self.recipe,
+            balance=self.balance or ("ratio" if is_published and on_images else "none"),
+            training_labels=data.labels[train],
+            training_concepts=data.concept_values[train],
+        )
 
     def augmentation(self, data: Data) -> Augment | None:
         if self.augment is None or self.augment is True:
@@ -138,7 +160,7 @@ class ConceptSettings(Settings):
 
 
 def completeness(data: Data, rows: Tensor) -> float:
-    """How often a row's class is the commonest among those with its concepts. 1 if none can say."""
+    """The accuracy of the best lookup from true concepts to the class; 1 if it is undefined."""
     labels, values = data.labels[rows], data.concept_values[rows]
     known = data.task.is_known(labels) & ~values.isnan().any(1)
     if labels.ndim > 1 or not known.any():

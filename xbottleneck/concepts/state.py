@@ -1,8 +1,7 @@
-"""What a concept model's ``state_dict`` holds beside its weights, so that it is used rightly.
+"""The record of names, preprocessing and `fit` results in a concept model's ``state_dict``.
 
-That is one more tensor, with the bytes of a JSON record: names, preprocessing and what `fit` found.
-It is a tensor so that safetensors can hold it. Its length does not change during the user's loop,
-since moving averages copy a ``state_dict`` entry by entry.
+The record is JSON, stored as a tensor of bytes so that safetensors can hold it. Its length does not
+change during the user's loop, since moving averages copy a ``state_dict`` entry by entry.
 """
 
 import dataclasses
@@ -41,10 +40,7 @@ class RecordedNetwork(ConceptNetwork):
         backbone = self.backbone
         steady = {
             "version": _VERSION,
-            "concepts": [dataclasses.asdict(concept) for concept in self.concepts],
-            "classes": self.classes,
-            "classes_settled": self.classes_settled,
-            "many_labels": self.many_labels,
+            **self._schema,
             "form": self._form,
             "preprocessing": saved_transforms.describe(backbone.preprocessing),
             "decoding": dataclasses.asdict(backbone.decoding),
@@ -55,11 +51,21 @@ class RecordedNetwork(ConceptNetwork):
         }
         changing = {"input_shape": backbone.input_shape, "trained": self.is_trained}
         text = f"[{json.dumps(steady, default=float)}, {json.dumps(changing):{_ROOM}}]"
-        # With room to spare in each number, an average of several checkpoints keeps the record.
+        # As int32 the bytes do not overflow when several checkpoints are summed for an average.
         return torch.from_numpy(np.frombuffer(text.encode(), np.uint8).astype(np.int32))
 
     def set_extra_state(self, state: Tensor) -> None:
         """The record is read before any weight is copied, so nothing is left to do here."""
+
+    @property
+    def _schema(self) -> Record:
+        """The entries that the record shares with a saved model's config."""
+        return {
+            "concepts": [dataclasses.asdict(concept) for concept in self.concepts],
+            "classes": self.classes,
+            "classes_settled": self.classes_settled,
+            "many_labels": self.many_labels,
+        }
 
     @property
     def _form(self) -> Record:
@@ -76,7 +82,7 @@ class RecordedNetwork(ConceptNetwork):
                 self._suit_width(len(saved))
             if record is not None:
                 self._take_training(record, state, f"{prefix}head.")
-            elif has_head:  # nothing says that any concept was left untaught
+            elif has_head:  # with no record, assume that every concept was supervised
                 marks = {"taught": torch.ones_like(self.taught)}
         marks = {"own_loop": self.own_loop, "taught": self.taught, _RECORD: None} | marks
         for name, value in marks.items():
@@ -85,7 +91,7 @@ class RecordedNetwork(ConceptNetwork):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _take(self, record: Record, state: dict[str, Any], flag: str) -> None:
-        """Adopt what the wrapper left open. Whatever it says otherwise is refused first."""
+        """Adopt the settings that the wrapper left open. Conflicts are refused before that."""
         concepts, classes = self._names(record)
         backbone, origins = self.backbone, Origins(**record["origins"])
         shape, is_foreign = record["input_shape"], bool(state.get(flag, 0))
@@ -142,7 +148,7 @@ class RecordedNetwork(ConceptNetwork):
         )
 
     def _suit_width(self, saved: int) -> None:
-        """A head of an earlier version reads a home-made model's output, and not its features."""
+        """Accept a head from an earlier version, which read a custom model's final output."""
         backbone, shape = self.backbone, self.backbone.input_shape
         if shape is None or saved == len(self.scaler.mean) or backbone.source.declared.unprobed:
             return
@@ -155,7 +161,7 @@ class RecordedNetwork(ConceptNetwork):
                 return
 
     def _rebuild_head(self) -> None:
-        """The same parameters take the new shapes, since an optimiser may hold them already."""
+        """Reshape the existing parameters in place, since an optimiser may hold them already."""
         earlier = dict(self.head.named_parameters()) if hasattr(self, "head") else {}
         self.reset_head()
         for name, weight in list(self.head.named_parameters()):
@@ -190,12 +196,12 @@ def _is_declared(origins: Origins) -> bool:
 
 
 def _is_settled(origins: Origins) -> bool:
-    """Whether a model was trained with its preprocessing, and did not only assume it."""
+    """Whether the model was trained with its preprocessing, which is then not just a guess."""
     return origins.reads_images and (origins.is_settled or _is_declared(origins))
 
 
 def _function(own: Pipeline, saved: Record) -> Any:
-    """What stands for a saved transform that is the user's own code."""
+    """The function to use for a saved transform that is the user's own code, if it is one."""
     if not saved_transforms.needs_code(saved):
         return None
     return own.function if isinstance(own, Transform) else own
@@ -206,7 +212,7 @@ def _keys(names: list[str]) -> list[str]:
 
 
 def _differences(saved: list[str], own: list[str]) -> tuple[str, str]:
-    """Both lists, from the first name in which they differ."""
+    """Both lists as text, starting from the first name in which they differ."""
     pairs = enumerate(zip(_keys(saved), _keys(own), strict=False))
     at = next((at for at, (first, second) in pairs if first != second), 0)
     first, second = ("…, " * bool(at) + quote_all(names[at:]) for names in (saved, own))

@@ -1,1 +1,1 @@
-"""Concept labels from words and from a few labelled images, and how far to believe them."""
+"""Concept labels from text and from a few labelled images, and checks of their quality."""

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,10 +30,10 @@ from xbottleneck.labelling.checks import check_words
 
 
 class LabelsOutput(Output):
-    """It is there to be edited, so it may also be replaced if the data has all that it holds.
+    """The table that `annotate` writes. It may be replaced only if no label in it would be lost.
 
     Args:
-        data: As it is before annotating.
+        data: The data before annotating.
     """
 
     def __init__(self, path: str | os.PathLike[str], data: Data, overwrite: bool) -> None:
@@ -49,7 +48,7 @@ class LabelsOutput(Output):
         except DataError:
             own = None
         if not (own and own.model and (images := own.table.find(own.image))):
-            return "is no table that annotate wrote"
+            return "is not a table that annotate wrote"
         # Even an unedited table may be the only copy of a person's labels.
         columns = [*own.table.columns, *own.places.values()]
         columns += [] if self.is_unedited() else filter(None, own.model + own.control)
@@ -78,21 +77,16 @@ def _says_same(cell: str, ours: str) -> bool:
 
 def _rows(data: Data) -> Iterator[list[str]]:
     """The header, and then a row for each image."""
-    many, record, points = data.task.many_labels, data.model_labels, data.points
+    task, record, points = data.task, data.model_labels, data.points
     places = points.places if points else []
-    layout = corrections_layout(data.concepts, data.classes if many else None, places, True)
+    layout = corrections_layout(data.concepts, task.label_columns(data.classes), places, True)
     splits = {row: name for name, rows in data.splits.items() for row in rows.tolist()}
     blank = np.full(data.concept_values.shape, np.nan)
     guesses = np.hstack([record.values, record.control] if record else [blank, blank])
     given = data.person_values.numpy()
     yield layout["header"]
     for row, name in enumerate(data.inputs.names()):
-        label: Any = data.labels[row].tolist()
-        cells = (
-            [name, *(["0", "1", ""][one] for one in label)]
-            if many
-            else [name, [*data.classes, ""][label]]
-        )
+        cells = [name, *task.cells(data.labels[row], data.classes)]
         cells += [_answer(c, given[row, data.concepts.span(c.name)]) for c in data.concepts]
         cells += [_points(data, row, at) for at in range(len(places))]
         numbers = ["" if np.isnan(value) else f"{value:.4f}" for value in guesses[row]]
@@ -141,13 +135,13 @@ def annotate(
         data: Pictures or a folder. Its own concepts and labels are kept.
         concepts: A list of phrases (yes/no), a dict of name to values, ``data.concepts``, or a
             text file with one on each line.
-        annotator: One of ``xb.available("annotators")``, or a name and a dict of its options; a
-            transformers image-text model, by name or folder; or an object with ``embed_images``
-            and ``embed_texts``.
+        annotator: One of ``xb.available("annotators")``, or a name and a dict of its options. It
+            may also be the name or folder of a transformers image-text model, or an object with
+            ``embed_images`` and ``embed_texts``.
         template: A sentence with ``{}`` where a phrase goes, or a list of them.
         phrases: One or more phrasings in place of a name, under ``"concept"`` for a yes/no concept
             and under ``"concept=value"`` for a value.
-        control: Annotate meaningless words too, for `evaluate` to compare these with.
+        control: Annotate meaningless words too, as a control for `evaluate`.
         out: A CSV file to write, which a person can edit and `load_images` reads.
         overwrite: Replace that file even if it holds something that ``data`` lacks.
         device: Where the annotator runs. ``"auto"`` takes an accelerator if there is one.
@@ -174,8 +168,7 @@ def annotate(
     def answers(asked: Concepts, phrasings: list[list[str]]) -> Tensor:
         texts = [wording.fill(templates, own) for own in phrasings]
         with seeded(seed):
-            query = Query(data.inputs, asked, texts, neutral, place, cache, progress)
-            return ask(query)
+            return ask(Query(data.inputs, asked, texts, neutral, place, cache, progress))
 
     def merged(new: Tensor, old: Tensor | None) -> Tensor:
         values = (
@@ -209,7 +202,7 @@ def annotate(
 
 
 def _renamed(concepts: Concepts, phrases: list[list[str]]) -> Concepts:
-    """Concepts of the same shape and groups, named by a phrase for each slot."""
+    """Concepts with the same slots and groups, but named by a phrase for each slot."""
     groups, renamed = {name: f"group {at}" for at, name in enumerate(concepts.groups)}, []
     for concept in concepts:
         own = tuple(phrase for (phrase,) in phrases[concepts.span(concept.name)])

@@ -1,4 +1,4 @@
-"""What an annotator is, and the built-in one, which uses an image-text model."""
+"""The annotator interface, and the built-in annotator, which uses an image-text model."""
 
 import os
 from dataclasses import dataclass
@@ -25,14 +25,14 @@ _SHARPNESS, _THRESHOLD = 2.0, 0.5
 
 @dataclass(frozen=True, eq=False)
 class Query:
-    """What an annotator is asked.
+    """The images and concepts that an annotator is asked to label.
 
     Attributes:
         images: ``images[i]`` is a PIL image, and ``len(images)`` is N.
         concepts: The concepts. Each yes/no concept has one of the k slots.
         texts: For each slot, its phrasings, put into the templates.
         neutral: The templates with no phrase in them.
-        device, cache, progress: As the user gave them.
+        device, cache, progress: The arguments of `annotate`.
     """
 
     images: Inputs
@@ -45,7 +45,7 @@ class Query:
 
 
 class Annotator(Protocol):
-    """What an annotator's factory returns."""
+    """A callable that labels concepts in images. An annotator's factory returns one."""
 
     def __call__(self, query: Query, /) -> Tensor:
         """N×k probabilities, NaN for "cannot tell". A categorical concept's sum to 1."""
@@ -76,9 +76,9 @@ class ImageTextAnnotator:
 def soft_labels(scores: Tensor, neutral: Tensor, concepts: Concepts) -> Tensor:
     """N×k probabilities from each slot's score, and the N scores of the bare template.
 
-    An image that fits one text fits most, so a slot is measured against the others of its concept
-    or group, or else against the template. Some texts fit all images better than others do, so it
-    is then measured against the same slot in the other images.
+    An image that matches one text tends to match most. So each slot's score is first compared with
+    the other slots of its concept or group, or else with the template. Some texts also match all
+    images better than others do. So each slot is then standardised over the images.
     """
     layout = SlotLayout(concepts)
     families = [("concept", c.name) if c.values else ("group", c.group) for c in concepts]
@@ -92,7 +92,7 @@ def soft_labels(scores: Tensor, neutral: Tensor, concepts: Concepts) -> Tensor:
 
 
 class CheckedAnnotator:
-    """An annotator from whatever names one, whose answers are checked."""
+    """Builds the annotator that the user named, and validates its output."""
 
     def __init__(self, given: Any) -> None:
         is_name = isinstance(given, str) and given in registry.available("annotators")

@@ -1,9 +1,9 @@
-"""Mending a model's concept labels with a person's labels of a few images.
+"""Calibrating model-labelled concepts with a person's labels of a few images.
 
-Each slot's model label is first shifted and scaled to fit the person's, which discards words that
-say nothing. What it still gets wrong is then carried over to the images that look alike, by kernel
-ridge regression on the backbone's features. The class is not used: a concept that is looked up from
-the class would explain nothing.
+Each slot's values are first shifted and scaled to fit the person's labels, which discards
+uninformative words. Kernel ridge regression on the backbone's features then carries the remaining
+errors over to similar images. The class is not used, since a concept that is looked up from the
+class would explain nothing.
 """
 
 import itertools
@@ -15,32 +15,32 @@ from torch.nn import functional
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.schema import SlotLayout
 
-_MOST_TEACHERS = 1000
+_MOST_LABELLED = 1000
 # Each pair is tried, and judged by leaving out one labelled image at a time.
 _SHARPNESS, _RIDGE = (1.0, 3.0, 6.0), (0.03, 0.3, 3.0)
-# How many images' worth of belief there is in the model's labels as they stand.
+# The weight of the uncalibrated labels as a prior, in images.
 _PRIOR = 2.0
 _MOST_STRETCH = 4.0
 
 
 def calibrated(
-    layout: SlotLayout, given: Tensor, guessed: Tensor, features: Tensor, is_teacher: Tensor
+    layout: SlotLayout, given: Tensor, guessed: Tensor, features: Tensor, is_training: Tensor
 ) -> Tensor:
-    """N×k labels: a person's where ``given`` has them, and elsewhere the mended ``guessed``.
+    """N×k labels: a person's where ``given`` has them, and elsewhere the calibrated ``guessed``.
 
     Args:
         features: N×D, standardised.
-        is_teacher: N: whose labels may be learnt from. The rest are kept for checking.
+        is_training: N: the rows whose labels may be learned from. The rest are held out.
     """
-    teachers = (is_teacher & ~given.isnan().all(1)).nonzero().flatten()
-    teachers, values = sample(teachers, _MOST_TEACHERS, 0), guessed.clone()
+    labelled = (is_training & ~given.isnan().all(1)).nonzero().flatten()
+    labelled, values = sample(labelled, _MOST_LABELLED, 0), guessed.clone()
     unit_features = functional.normalize(features, dim=1)
-    known = (~given[teachers].isnan() & ~guessed[teachers].isnan()).T
-    masks, kinds = known.unique(dim=0, return_inverse=True) if len(teachers) else ((), known)
+    known = (~given[labelled].isnan() & ~guessed[labelled].isnan()).T
+    masks, kinds = known.unique(dim=0, return_inverse=True) if len(labelled) else ((), known)
     for kind, mask in enumerate(masks):
-        rows, slots = teachers[mask], kinds == kind
+        rows, slots = labelled[mask], kinds == kind
         if len(rows) > 1:
-            values[:, slots] = _mended(
+            values[:, slots] = _calibrated_slots(
                 given[rows][:, slots], guessed[:, slots], unit_features, rows
             )
     values = values.clamp(1e-3, 1 - 1e-3)
@@ -48,7 +48,9 @@ def calibrated(
     return given.where(~given.isnan(), values)
 
 
-def _mended(truth: Tensor, guessed: Tensor, unit_features: Tensor, rows: Tensor) -> Tensor:
+def _calibrated_slots(
+    truth: Tensor, guessed: Tensor, unit_features: Tensor, rows: Tensor
+) -> Tensor:
     own, count = guessed[rows], len(rows)
     spread, miss = own - own.mean(0), truth - truth.mean(0)
     weight = _PRIOR * spread.square().mean() + 1e-9
@@ -65,7 +67,7 @@ def _mended(truth: Tensor, guessed: Tensor, unit_features: Tensor, rows: Tensor)
 
     trials = itertools.starmap(solved, itertools.product(_SHARPNESS, _RIDGE))
     _, sharpness, weights = min(trials, key=lambda trial: trial[0])
-    mended = start + (sharpness * (cosines - 1)).exp() @ weights
-    # Regression shrinks all labels to their mean, and a rare value would then never be taught.
-    stretch = (truth.std(0) / mended.std(0).clamp(min=1e-3)).clamp(1, _MOST_STRETCH)
-    return mended.mean(0) + (mended - mended.mean(0)) * stretch
+    fitted = start + (sharpness * (cosines - 1)).exp() @ weights
+    # Regression shrinks all labels to their mean, and a rare value would then never be learned.
+    stretch = (truth.std(0) / fitted.std(0).clamp(min=1e-3)).clamp(1, _MOST_STRETCH)
+    return fitted.mean(0) + (fitted - fitted.mean(0)) * stretch

@@ -1,4 +1,4 @@
-"""Whether a concept means its name, judged by a person's labels of images that taught nothing."""
+"""Checking that a concept means its name, against a person's labels of held-out images."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
@@ -15,19 +15,19 @@ from xbottleneck.data.schema import Concepts, SlotLayout
 PASSED, FAILED, TOO_FEW, UNCHECKED = "passed", "failed", "too few to tell", "not checked"
 # A value is judged only with this many images that have it, and as many that do not.
 _LEAST_IMAGES = 3
-# A concept fails with an AUC under _GOOD. To pass it must also be surely above _POOR.
+# A concept fails with an AUC under _GOOD. To pass it must also be significantly above _POOR.
 _GOOD, _POOR = 0.7, 0.6
 
 
 @dataclass(frozen=True)
 class Check:
-    """One concept against a person's labels.
+    """One concept's score against a person's labels.
 
     Attributes:
         verdict: ``"passed"``, ``"failed"``, ``"too few to tell"`` or ``"not checked"``.
-        images: How many the person labelled for it.
+        images: The number of images in which the person labelled this concept.
         auc: How often an image that has a value is ranked above one that lacks it; 0.5 is chance.
-        low: That is at least this, with 95% confidence.
+        low: The AUC's lower 95% confidence bound.
         accuracy: How often the likeliest value is the person's.
     """
 

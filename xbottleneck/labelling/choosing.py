@@ -29,10 +29,10 @@ def choose_images(
     cache: CacheLike,
     progress: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Training rows to teach with, and random validation rows to check with. All are unlabelled."""
+    """Unlabelled rows for a person to label: typical training rows, and random validation rows."""
     train, val = training_rows(data, 0)
     is_done = ~data.person_values.isnan().any(1) & bool(data.concepts)
-    is_done &= not is_done[train].all()  # then it is the places that are wanted
+    is_done &= not is_done[train].all()  # if all are labelled, points are wanted instead
     rows = torch.cat(
         [train[is_done[train]], sample(train[~is_done[train]], _MOST_CANDIDATES, seed)]
     )

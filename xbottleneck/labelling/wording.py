@@ -26,7 +26,7 @@ class Words(NamedTuple):
 
 
 def as_words(given: WordsLike, known: Concepts, phrases: Phrases | None = None) -> Words:
-    """A bare name that is among the ``known`` concepts keeps the values that it has there."""
+    """Parse the concepts. A bare name that is among the ``known`` ones keeps its values there."""
     words = read_words(Path(given)) if isinstance(given, str | os.PathLike) else None
     listed = words.concepts if words else Concepts(given)  # type: ignore[arg-type]
     if not listed or listed.is_unnamed:

@@ -1,8 +1,8 @@
-"""Class names, labels, and the task that they set: from logits to probabilities, decisions, loss.
+"""Class names, labels, and the task: how logits become probabilities, predictions and a loss.
 
-A model makes D decisions about an input, each among K options. With one class for each input, that
-is one decision among the classes. With many labels, it is one for each label, between absent and
-present. Code that works on `Task.by_decision` and `columns` therefore suits both.
+A model makes D decisions about an input, each among K options. A single-label task has one
+decision, among the classes. A multi-label task has one decision for each label, between absent and
+present. Code that uses `Task.by_decision` and `columns` therefore works for both.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.base.errors import MAX_CLASSES, UsageError, check_count
+from xbottleneck.base.errors import MAX_CLASSES, DataError, UsageError, check_count
 from xbottleneck.base.text import (
     as_number,
     key,
@@ -28,6 +28,8 @@ from xbottleneck.base.text import (
 )
 
 UNKNOWN_CLASS = -1
+# How far probabilities in half precision may be from summing to 1.
+_ROUNDING = 0.02
 
 ClassLike = str | int
 ClassesLike = int | Iterable[str]
@@ -35,13 +37,13 @@ ClassesLike = int | Iterable[str]
 
 @dataclass(frozen=True)
 class Task:
-    """Each input has one class. Labels are N class indices, with -1 where the class is unknown."""
+    """Single-label classification. Labels are N class indices, with -1 where unknown."""
 
     many_labels: ClassVar[bool] = False
     description: ClassVar[str] = "one class for each input"
 
     def unknown(self, size: int, n_classes: int) -> Tensor:
-        """The labels of inputs about which nothing is known."""
+        """Labels that are all unknown."""
         return torch.full((size,), UNKNOWN_CLASS)
 
     def is_known(self, labels: Tensor) -> Tensor:
@@ -60,7 +62,7 @@ class Task:
         return logits.argmax(-1)
 
     def by_decision(self, logits: Tensor) -> Tensor:
-        """…×D×K logits from …×classes, such that a softmax over the last gives probabilities."""
+        """Reshape …×classes logits to …×D×K, so that a softmax over K gives probabilities."""
         return logits[..., None, :]
 
     def options(self, classes: Sequence[str]) -> list[list[str]]:
@@ -97,23 +99,56 @@ class Task:
         return functional.cross_entropy(logits, targets, reduction="none")
 
     def count_right(self, predicted: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """How many of the known labels are predicted rightly, and how many are known."""
+        """The number of known labels that are predicted correctly, and the number known."""
         known = labels != UNKNOWN_CLASS
         return (known & (predicted == labels)).sum(), known.sum()
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Summed over the known labels, which may also be N×classes probabilities."""
+        """The cross-entropy, summed over known labels. They may be N×classes probabilities."""
         if labels.is_floating_point():
             return functional.cross_entropy(logits, labels, reduction="sum")
         return functional.cross_entropy(logits, labels, ignore_index=UNKNOWN_CLASS, reduction="sum")
 
+    def count_known(self, labels: Tensor) -> Tensor:
+        """The number of terms that `loss` sums over."""
+        return (columns(labels)[:, 0] != UNKNOWN_CLASS).sum()
+
+    def harden(self, targets: Tensor) -> Tensor:
+        """The labels that are nearest to N×classes probabilities."""
+        if ((targets.sum(1) - 1).abs() > _ROUNDING).any():
+            raise DataError(
+                "A row of labels must be probabilities that sum to 1, since this model gives one "
+                "class for each input. For multi-label data, wrap with many_labels=True."
+            )
+        return targets.argmax(1)
+
+    def centred(self, logits: Tensor) -> Tensor:
+        """The logits without their common offset, which a softmax ignores."""
+        return logits - logits.mean(-1, keepdim=True)
+
+    def explained(self, logits: Tensor, label: int) -> int:
+        """The output that one input's explanation is about: its class, or the selected label."""
+        return int(logits.argmax())
+
+    def truth_score(self, odds: Tensor, known: Tensor) -> Tensor:
+        """A score that rises with the likelihood of the true labels, from their …×D log-odds."""
+        return odds[..., 0]  # log-odds stay apart where the probabilities would all round to 1
+
+    def label_columns(self, classes: Sequence[str]) -> list[str] | None:
+        """The names of a table's label columns, or None if one column holds the class."""
+        return None
+
+    def cells(self, label: Tensor, classes: Sequence[str]) -> list[str]:
+        """One input's label, as the cells of a table. An unknown label is an empty cell."""
+        return [[*classes, ""][int(label)]]
+
 
 @dataclass(frozen=True)
 class MultiLabel(Task):
-    """Each input has any number of labels. They are N×C: 1 if present, 0 if not, -1 if unknown."""
+    """Multi-label classification. Labels are N×C: 1 if present, 0 if absent, -1 if unknown."""
 
     many_labels: ClassVar[bool] = True
-    description: ClassVar[str] = "many labels for each input"
+    description: ClassVar[str] = "many labels for each input (multi-label)"
 
     def unknown(self, size: int, n_classes: int) -> Tensor:
         return torch.full((size, n_classes), UNKNOWN_CLASS)
@@ -160,6 +195,27 @@ class MultiLabel(Task):
         )
         return (losses * (labels != UNKNOWN_CLASS)).sum()
 
+    def count_known(self, labels: Tensor) -> Tensor:
+        return (labels != UNKNOWN_CLASS).sum()
+
+    def harden(self, targets: Tensor) -> Tensor:
+        return targets.round().long()
+
+    def centred(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def explained(self, logits: Tensor, label: int) -> int:
+        return label
+
+    def truth_score(self, odds: Tensor, known: Tensor) -> Tensor:
+        return (functional.logsigmoid(odds) * known).sum(-1)
+
+    def label_columns(self, classes: Sequence[str]) -> list[str] | None:
+        return list(classes)
+
+    def cells(self, label: Tensor, classes: Sequence[str]) -> list[str]:
+        return [["0", "1", ""][value] for value in label.tolist()]
+
 
 def binary_names(name: str) -> list[str]:
     """The two class names of a yes-or-no output: its absence, then its presence."""
@@ -171,12 +227,12 @@ def task_of(many_labels: bool) -> Task:
 
 
 def find_label(label: object, names: Sequence[str], task: Task) -> int:
-    """The index of the one of many labels that ``label=`` gives, by name or by index."""
+    """The index of the multi-label output that ``label=`` selects, by name or by index."""
     if not task.many_labels:
         raise UsageError(
             f"The label {quote(label)} was asked for, but this model gives one class for each "
-            "input, and that class is what is explained. Leave the label out; or, if it is a "
-            "model of your own whose logits are for sigmoids, use xb.declare(many_labels=True)."
+            "input, and always explains that class. Leave the label out. If it is your own "
+            "multi-label model, say so with xb.declare(many_labels=True)."
         )
     return find_class(label, names, "label")
 
@@ -196,7 +252,7 @@ def find_class(given: object, names: Sequence[str], noun: str = "class") -> int:
 
 
 def has_class(labels: Tensor, index: int | Tensor) -> Tensor:
-    """N: whether each label, or decision, holds the class: one for all, or one for each."""
+    """N: whether each label or prediction includes a class. ``index`` is one class, or N."""
     return labels == index if labels.ndim == 1 else labels[torch.arange(len(labels)), index] == 1
 
 
@@ -206,7 +262,7 @@ def as_marks(labels: Tensor, count: int) -> Tensor:
 
 
 def columns(labels: Tensor) -> Tensor:
-    """N×D from the labels of either task: the option taken in each decision, or -1."""
+    """The labels of either task as N×D: the option taken in each decision, or -1."""
     return labels[:, None] if labels.ndim == 1 else labels
 
 
@@ -229,7 +285,7 @@ def class_names(classes: ClassesLike) -> list[str]:
 
 
 def are_unnamed(classes: Sequence[str]) -> bool:
-    """Whether these came from a count, so that only their positions mean anything."""
+    """Whether the class names came from a count, so that only their positions matter."""
     return all(name == str(index) for index, name in enumerate(classes))
 
 
@@ -244,9 +300,9 @@ def spellings(counts: Counter[str]) -> dict[str, str]:
 def index_labels(
     labels: Sequence[str | None], order: Sequence[str] = ()
 ) -> tuple[list[str], Tensor]:
-    """The class names among written labels, and each label's index. None is unknown.
+    """The class names that occur in written labels, and each label's index. None is unknown.
 
-    Those in ``order`` come first, and the rest in natural order.
+    The names in ``order`` come first, and the rest follow in natural order.
     """
     counts = Counter(label for label in labels if label is not None)
     names = {key(name): name for name in order} | spellings(counts)

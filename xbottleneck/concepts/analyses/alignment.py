@@ -41,8 +41,8 @@ class Alignment(Analysis):
 
     Attributes:
         score: The mean over concepts.
-        floor: The same, with the labels shuffled.
-        per_concept: By name.
+        floor: The score with the labels shuffled, which is its chance level.
+        per_concept: Each concept's score, by name.
         skipped: The concepts that never vary, and so have no score.
         size: How many inputs were used.
     """
@@ -91,17 +91,17 @@ def concept_alignment(
         concepts: N×k true values, each 0, 1 or NaN for unknown.
         mode: ``"reference"`` is the authors' code: 50 cluster counts from 2 to N. ``"paper"`` is
             their text: counts of 2, 52, 102 and so on. Both start from the most central points,
-            which fails where points coincide. ``"default"`` has the counts of the first, merges
-            equal points, and spreads its start.
+            which fails where points coincide. ``"default"`` has the reference's counts, merges
+            equal points, and starts as k-means++ does.
         shared: The representations are N×D, and stand for every concept alike: the latent of a
             model that has no concepts.
-        names: Of the k concepts.
-        clusterer: In place of our k-medoids: a scikit-learn clusterer, or its class, that has
-            ``n_clusters``.
+        names: The names of the k concepts.
+        clusterer: A scikit-learn clusterer with ``n_clusters``, or its class, to use instead of
+            our k-medoids.
         max_samples: With more rows than this, a random subset is used, with a warning. Each job
-            holds a matrix of this many squared.
+            holds a square distance matrix of this size.
         n_jobs: Concepts to work on at once. By default one for each core, up to 8.
-        seed: For the subset, the default mode's start and the floor's shuffles.
+        seed: Seeds the subset, the default mode's start and the floor's shuffles.
     """
     points, truth = as_array(representations, "representations"), as_array(concepts, "concepts")
     if shared and points.ndim == truth.ndim == 2:
@@ -120,7 +120,7 @@ def concept_alignment(
 
 
 def model_alignment(trial: Trial, mode: str = "default", most: int = MOST_SAMPLES) -> Alignment:
-    """Of a model's own representations, for each slot."""
+    """The alignment of a model's own representations, for each slot."""
     require_concepts(trial)
     names, truth = trial.model.concepts.slots, trial.concept_values.numpy()
 

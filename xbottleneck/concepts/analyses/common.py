@@ -24,7 +24,7 @@ _MOST_BARS = 40
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
-    """In double precision if it was, and otherwise in single."""
+    """Convert to a numpy array: float64 if it was already, and otherwise float32."""
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         values = values if values.dtype == torch.float64 else values.float()
@@ -51,45 +51,22 @@ def require_concept_model(model: object, trained: bool = True) -> ConceptNetwork
 
 
 def trial_on(
-    model: ConceptNetwork, data: Data, rows: Tensor, cache: CacheLike, progress: bool
+    model: ConceptNetwork,
+    data: Data,
+    rows: Tensor,
+    cache: CacheLike,
+    progress: bool,
+    features: Tensor | None = None,
 ) -> Trial:
-    return Trial(
-        model,
-        align(data.read_by(model.backbone), model.concepts, model.classes, model.task),
-        rows,
-        None,
-        cache,
-        progress,
-    )
-
-
-def trials_sharing_features(
-    models: Mapping[str, ConceptNetwork], data: Data, rows: Tensor, cache: CacheLike, progress: bool
-) -> dict[str, Trial]:
-    """Models with the same backbone get one pass between them, with or without a cache."""
-    features: dict[object, Tensor] = {}
-    trials = {}
-    for name, model in models.items():
-        backbone = model.backbone
-        aligned = align(data.read_by(model.backbone), model.concepts, model.classes)
-        behaviour = backbone.probe(data.inputs.shape(backbone.preprocessing)).numpy().tobytes()
-        identity = (
-            backbone.fingerprint(),
-            str(backbone.preprocessing),
-            backbone.decoding,
-            behaviour,
-            model.finder,
-        )
-        trials[name] = Trial(model, aligned, rows, features.get(identity), cache, progress)
-        features[identity] = trials[name].features
-    return trials
+    aligned = align(data.read_by(model.backbone), model.concepts, model.classes, model.task)
+    return Trial(model, aligned, rows, features, cache, progress)
 
 
 class Analysis(ABC):
-    """Prints as a table, and draws itself."""
+    """The result of an analysis, which prints as a table and can be plotted."""
 
     def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> Figure:
-        """Draw it, and write the picture to ``path`` if one is given."""
+        """Draw the result, and write the picture to ``path`` if one is given."""
         return canvas.plot(self._draw, path, overwrite)
 
     @abstractmethod
@@ -107,7 +84,7 @@ def draw_bars(
     values: Mapping[str, float],
     marks: Mapping[str, Mapping[str, float]],
 ) -> None:
-    """A bar for each name, or for the highest and the lowest of many, with marks to read it by."""
+    """Draw a bar for each name, with reference marks. Of many, only the extremes are shown."""
     names = sorted(values, key=lambda name: -values[name])
     label = f"The highest and lowest of {len(names)}" if len(names) > _MOST_BARS else ""
     names = names[: _MOST_BARS // 2] + names[_MOST_BARS // 2 :][-_MOST_BARS // 2 :]

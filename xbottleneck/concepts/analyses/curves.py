@@ -1,5 +1,6 @@
-"""Accuracy as a person, right or wrong, answers more and more questions."""
+"""Intervention curves: accuracy as a person, who may be mistaken, answers more questions."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -20,12 +21,7 @@ from xbottleneck.base.errors import (
 from xbottleneck.base.progress import Bar, progress_bar
 from xbottleneck.base.registry import ChoiceLike, choose_all
 from xbottleneck.base.text import printable, quote, quote_all, table_text
-from xbottleneck.concepts.analyses.common import (
-    Analysis,
-    require_concept_model,
-    spaced,
-    trials_sharing_features,
-)
+from xbottleneck.concepts.analyses.common import Analysis, require_concept_model, spaced, trial_on
 from xbottleneck.concepts.inquiry import Inquiry, Questions, policy_named
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
@@ -75,9 +71,8 @@ def answer_sheets(
         if isinstance(source, Data):
             opinions += 1
             name = "second opinion" + (f" {opinions}" if opinions > 1 else "")
-            sheets[name] = align_concepts(source, concepts, source.person_values)[
-                _matching(data, rows, source)
-            ]
+            answers = align_concepts(source, concepts, source.person_values)
+            sheets[name] = answers[_matching(data, rows, source)]
         else:
             chances = {"true": 0.0, "wrong": 1.0, "noisy": noise}
             name = check_choice("answers", source, chances)
@@ -89,8 +84,8 @@ def answer_sheets(
 
 
 def _spoiled(truth: Tensor, layout: SlotLayout, chance: float, seed: int) -> Tensor:
-    """With some chance, each known concept takes one of its other values."""
-    # Not the policy's own seed, or the order of questions would follow the errors.
+    """Give each known concept one of its other values, with the probability ``chance``."""
+    # The seed differs from the policy's, or the order of questions would follow the errors.
     generator, grid = torch.Generator().manual_seed(seed ^ 0x9E3779B9), layout.grid(truth)
     draws = torch.rand(grid.shape, generator=generator).masked_fill(~layout.real, -1)
     other = draws.scatter(2, grid.argmax(2, keepdim=True), -1).argmax(2, keepdim=True)
@@ -101,7 +96,7 @@ def _spoiled(truth: Tensor, layout: SlotLayout, chance: float, seed: int) -> Ten
 
 @dataclass(frozen=True)
 class Curve:
-    """One model's accuracy after each number of questions, from none."""
+    """One model's accuracy after each number of questions, starting from zero."""
 
     model: str
     policy: str
@@ -150,9 +145,8 @@ class Curves(Analysis):
     def _draw(self, figure: Figure) -> None:
         panels: dict[str, list[Series]] = {}
         for curve in self.curves:
-            line = Series(
-                f"{curve.model}, {curve.policy}", range(len(curve.accuracy)), curve.accuracy
-            )
+            steps = range(len(curve.accuracy))
+            line = Series(f"{curve.model}, {curve.policy}", steps, curve.accuracy)
             panels.setdefault(curve.answers, []).append(line)
         axes = f"{self.by.capitalize()}s corrected", f"Accuracy on {self.size:,} inputs"
         draw_panels(figure, [Panel(f"Answers: {n}", *axes, lines) for n, lines in panels.items()])
@@ -174,12 +168,12 @@ def intervention_curves(
     progress: bool = True,
     device: DeviceLike = "auto",
 ) -> Curves:
-    """Accuracy after each number of corrections. Each backbone sees each image once, in all.
+    """Accuracy after each number of interventions. Each backbone sees each image only once.
 
     Args:
-        models: One, or several of the same concepts by name. All get the same random orders and
-            the same wrong answers.
-        data: With classes and concepts.
+        models: One model, or a dict of models with the same concepts. All get the same random
+            orders and the same wrong answers.
+        data: Data with classes and concepts.
         policies: Names from ``xb.available("policies")``, or pairs of a name and its options.
         answers: ``"true"``; ``"wrong"``, where every concept gets another value; ``"noisy"``, where
             some do; or a second opinion, as data over the same images. With that, every curve is
@@ -188,7 +182,7 @@ def intervention_curves(
         noise: The chance that a noisy answer about a concept is wrong.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
         repeats: Average over this many draws.
-        seed: For the draws.
+        seed: Seeds the random orders and the wrong answers.
         cache: As for `fit`.
         progress: Show progress bars on standard error.
     """
@@ -215,12 +209,12 @@ def intervention_curves(
     check_number("noise", noise, 0, 1)
     sheets = [answer_sheets(data, rows, first.concepts, sources, noise, one) for one in seeds]
 
-    trials, curves = trials_sharing_features(named, data, rows, cache, progress), []
+    trials, curves = _trials(named, data, rows, cache, progress), []
     total = len(trials) * len(chosen) * len(sources) * repeats * len(rows)
     with progress_bar("Asking questions", total, progress) as bar:
         for name, trial in trials.items():
             order = [first.concepts.slots.index(slot) for slot in trial.model.concepts.slots]
-            for policy, source in ((p, s) for p in chosen for s in sheets[0]):
+            for policy, source in itertools.product(chosen, sheets[0]):
                 runs = [
                     accuracy_curve(
                         trial, sheet[source][:, order], policy_named(policy), by, one, bar
@@ -230,6 +224,22 @@ def intervention_curves(
                 accuracy = torch.stack(runs).mean(0).tolist()
                 curves.append(Curve(str(name), policy.label, source, accuracy))
     return Curves(curves, by, len(rows))
+
+
+def _trials(
+    models: Mapping[str, ConceptNetwork], data: Data, rows: Tensor, cache: CacheLike, progress: bool
+) -> dict[str, Trial]:
+    """A trial of each model. Models with the same backbone share one pass, even with no cache."""
+    features: dict[object, Tensor] = {}
+    trials = {}
+    for name, model in models.items():
+        backbone = model.backbone
+        output = backbone.probe(data.inputs.shape(backbone.preprocessing)).numpy().tobytes()
+        pixels = str(backbone.preprocessing), backbone.decoding
+        identity = backbone.fingerprint(), pixels, output, model.finder
+        trials[name] = trial_on(model, data, rows, cache, progress, features.get(identity))
+        features[identity] = trials[name].features
+    return trials
 
 
 def accuracy_curve(

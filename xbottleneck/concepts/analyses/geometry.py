@@ -37,12 +37,12 @@ class Neighbours(Analysis):
 
     Attributes:
         rows: Q×n rows of the data, nearest first.
-        distances: Q×n.
+        distances: The Q×n distances from each query to its neighbours.
         values: For each query, the concept's value in it and then in its neighbours; "?" if it is
             unknown.
         agreement: Over the whole split, how often a neighbour shares an input's true value.
-        chance: How often any two inputs do.
-        images: As `values`; None if the inputs are not images.
+        chance: How often two random inputs share their true value.
+        images: The pictures, arranged like `values`. It is None if the inputs are not images.
     """
 
     concept: str
@@ -54,13 +54,10 @@ class Neighbours(Analysis):
     images: list[list[Image.Image]] | None = None
 
     def __repr__(self) -> str:
-        rows = [
-            [
-                f"{printable(own)}:",
-                *(f"{printable(v)} (row {r})" for v, r in zip(rest, found, strict=True)),
-            ]
-            for (own, *rest), found in zip(self.values, self.rows.tolist(), strict=True)
-        ]
+        rows = []
+        for (own, *rest), found in zip(self.values, self.rows.tolist(), strict=True):
+            cells = (f"{printable(v)} (row {row})" for v, row in zip(rest, found, strict=True))
+            rows.append([f"{printable(own)}:", *cells])
         title = f"Nearest in {printable(self.concept)}:"
         return "\n\n".join([title, table_text(rows), self._summary()])
 
@@ -98,8 +95,8 @@ class Projection(Analysis):
 
     Attributes:
         rows: N rows of the data.
-        points: N×2.
-        values: Each one's true value; "?" if it is unknown.
+        points: Their N×2 positions.
+        values: Each row's true value; "?" if it is unknown.
     """
 
     concept: str
@@ -114,9 +111,8 @@ class Projection(Analysis):
     def _draw(self, figure: Figure) -> None:
         figure.set_size_inches(7, 5.5)
         axes, values = figure.subplots(), np.array(self.values)
-        for index, value in enumerate(
-            sorted(set(self.values), key=lambda v: (v == "?", natural_order(v)))
-        ):
+        ordered = sorted(set(self.values), key=lambda v: (v == "?", natural_order(v)))
+        for index, value in enumerate(ordered):
             colour = OTHER if value == "?" else SERIES[index % 7]
             x, y = self.points.numpy()[values == value].T
             sign = "os^D"[index // 7 % 4]
@@ -155,7 +151,7 @@ def concept_neighbours(
 
     Args:
         images: The queries, as for `predict`. By default four from the split, of varied values.
-        n: Neighbours for each.
+        n: The number of neighbours of each query.
         max_samples: The most inputs to search among.
     """
     chosen = require_concept_model(model).concepts[concept]
@@ -178,9 +174,8 @@ def concept_neighbours(
         queries, own = [data.inputs[int(rows[at])] for at in picks], [words[at] for at in picks]
         distances, nearest = distances[picks], nearest[picks]
     else:
-        is_batch = isinstance(images, Tensor) and images.ndim > len(
-            model.backbone.input_shape or ()
-        )
+        shape = model.backbone.input_shape or ()
+        is_batch = isinstance(images, Tensor) and images.ndim > len(shape)
         listed = images if is_batch or isinstance(images, list | tuple) else [images]
         queries, own = [as_item(one, model.backbone) for one in listed], ["?"] * len(listed)
         with torch.no_grad(), evaluating(model):
@@ -226,7 +221,7 @@ def concept_tsne(
 
     Args:
         max_samples: The most inputs to place.
-        perplexity: It is lowered to a third of the inputs if there are few.
+        perplexity: The t-SNE's perplexity. It is capped at a third of the number of inputs.
     """
     chosen = require_concept_model(model).concepts[concept]
     data = as_data(data, split, progress=progress).read_by(model.backbone)
@@ -236,7 +231,6 @@ def concept_tsne(
     points, _, words = _read(trial_on(model, data, rows, cache, progress), chosen)
     perplexity = min(check_number("perplexity", perplexity, 1), (len(rows) - 1) / 3)
     start = "pca" if int((points.std(0) > 0).sum()) > 1 else "random"
-    placed = TSNE(perplexity=perplexity, init=start, random_state=seed).fit_transform(
-        points.numpy()
-    )
-    return Projection(chosen.name, rows, torch.from_numpy(placed), words)
+    tsne = TSNE(perplexity=perplexity, init=start, random_state=seed)
+    placed = torch.from_numpy(tsne.fit_transform(points.numpy()))
+    return Projection(chosen.name, rows, placed, words)

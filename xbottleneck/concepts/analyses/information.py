@@ -19,10 +19,9 @@ from xbottleneck.concepts.analyses.common import (
     require_concept_model,
     require_finite,
     spaced,
+    trial_on,
 )
-from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.settings import ConceptSettings
-from xbottleneck.data.alignment import align
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import some_rows
 from xbottleneck.display.canvas import AGAINST, OTHER
@@ -34,15 +33,15 @@ _VALUES_AT_ONCE = 2**21
 
 
 def mutual_information(code: Any, labels: Any = None, *, variance: float | None = None) -> float:
-    """In bits, between a code with Gaussian noise added and its inputs, or else some labels.
+    """The mutual information, in bits, between a noisy code and its inputs or some labels.
 
-    Memory grows with N, not with N². The estimate cannot pass log₂ N.
+    Memory grows with N, not with N². The estimate cannot exceed log₂ N.
 
     Args:
         code: N×d, or N×k×m.
         labels: N class indices; or N×k concept values, for the mean over concepts. Rows with -1
             or NaN are left out.
-        variance: Of the noise. By default the code's width over 100.
+        variance: The variance of the Gaussian noise. By default the code's width over 100.
     """
     points = as_array(code, "code")
     if not points.size or not points.ndim:
@@ -61,10 +60,11 @@ def mutual_information(code: Any, labels: Any = None, *, variance: float | None 
 def information(
     code: Tensor, labels: Tensor, variance: float | None = None
 ) -> tuple[float, Tensor]:
-    """About the inputs, and about each of N×k columns of labels; NaN if one is all unknown."""
-    variance = (
-        code.shape[1] / 100 if variance is None else check_number("variance", variance, 1e-30)
-    )
+    """Bits about the inputs, and about each column of N×k labels (NaN for an unknown column)."""
+    if variance is None:
+        variance = code.shape[1] / 100
+    else:
+        variance = check_number("variance", variance, 1e-30)
     code, known = code.double() - code.double().mean(0), labels >= 0
     values = labels.double().nan_to_num(-1).round()
     # Two columns for each concept. Classes are compared row by row, since there may be thousands.
@@ -88,13 +88,13 @@ def information(
 
 @dataclass(frozen=True, repr=False)
 class InformationPlane(Analysis):
-    """What a bottleneck knows at each epoch, in bits. Each list has a value for each of `epochs`.
+    """The mutual information in a bottleneck during training, in bits, for each of `epochs`.
 
     Attributes:
-        epochs: Counted over all stages.
-        inputs: About the inputs. It cannot pass log₂ of `size`.
-        labels: About the class; or about each of many labels, on average.
-        concepts: About each concept, on average.
+        epochs: The measured epochs, counted over all stages.
+        inputs: The information about the inputs. It cannot exceed log₂ of `size`.
+        labels: The information about the class. For multi-label data it is the mean over labels.
+        concepts: The mean information about a concept.
         size: How many inputs were used.
     """
 
@@ -115,9 +115,8 @@ class InformationPlane(Analysis):
     def _draw(self, figure: Figure) -> None:
         figure.set_size_inches(9.5, 4)
         grid = figure.subplots(1, 2)
-        for axes, name, bits in zip(
-            grid, ("class", "concepts"), (self.labels, self.concepts), strict=True
-        ):
+        panels = {"class": self.labels, "concepts": self.concepts}
+        for axes, (name, bits) in zip(grid, panels.items(), strict=True):
             axes.plot(self.inputs, bits, color=OTHER, linewidth=0.8, zorder=1)
             dots = axes.scatter(self.inputs, bits, c=self.epochs, cmap="viridis")
             across = f"Bits about the inputs (at most {np.log2(self.size):.1f})"
@@ -145,16 +144,16 @@ def information_plane(
     device: DeviceLike = "auto",
     **settings: Any,
 ) -> InformationPlane:
-    """Train a model as `fit` does, and record what its bottleneck knows as it goes.
+    """Train a model as `fit` does, and record the mutual information in its bottleneck.
 
-    Only three numbers an epoch are kept, and the model ends as it would have without them.
+    Only three numbers are kept for each epoch. Measuring them does not change the training.
 
     Args:
         split: Where to measure. It has no effect on the training.
         max_samples: The most inputs to measure on. The time grows with their square.
-        every: Measure the first epoch, and then one in so many.
-        variance: Of the estimate's noise. By default the paper's: the code's width over 100.
-        settings: For `fit`.
+        every: The number of epochs between measurements, starting with the first epoch.
+        variance: The variance of the estimator's noise. By default the code's width over 100.
+        settings: The settings of `fit`.
     """
     require_concept_model(model, trained=False)
     data = as_data(data, progress=settings.get("progress", True))
@@ -168,8 +167,8 @@ def information_plane(
         nonlocal features, count
         count += 1
         if (count - 1) % every == 0:
-            aligned = align(data.read_by(model.backbone), model.concepts, model.classes)
-            trial = Trial(model, aligned, rows, features, is_frozen and settings.get("cache", True))
+            cache = is_frozen and settings.get("cache", True)
+            trial = trial_on(model, data, rows, cache, False, features)
             features = trial.features if is_frozen else None
             labels = columns(trial.labels)
             truths = torch.cat([labels, trial.value_indices], 1)

@@ -1,7 +1,7 @@
 """k-medoids by alternating updates, for many cluster counts on one matrix of distances.
 
-Each count starts from the first so many of one order of points, and each pass revisits only the
-clusters and the points that the last one could have changed.
+A count of k starts from the first k points of one shared order. Each pass revisits only the
+clusters and the points that the previous pass could have changed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ def spread_out(distances: np.ndarray, weights: np.ndarray, seed: int) -> np.ndar
 def clusterings(
     distances: np.ndarray, order: np.ndarray, counts: Sequence[int], weights: np.ndarray | None
 ) -> Iterator[np.ndarray]:
-    """Each point's cluster, for each of some rising counts."""
+    """Each point's cluster, for each of the counts, which must be in increasing order."""
     size, started = len(distances), 0
     labels, nearest = np.zeros(size, dtype=np.intp), np.full(size, np.inf, dtype=distances.dtype)
     for count in counts:
@@ -98,7 +98,7 @@ def _recentre(
     changed: np.ndarray,
     weights: np.ndarray | None,
 ) -> np.ndarray:
-    """Give each changed cluster its most central member, if that is better. Says which moved."""
+    """Move each changed cluster's medoid to its most central member. Returns which ones moved."""
     sizes, by_cluster = np.bincount(labels, minlength=len(medoids)), labels.argsort(kind="stable")
     starts, moved = sizes.cumsum() - sizes, np.zeros(len(medoids), dtype=bool)
     for size in np.unique(sizes[changed & (sizes > 1)]):

@@ -1,4 +1,4 @@
-"""What a bottleneck holds about concepts that it was never taught."""
+"""Linear probes of a bottleneck, for concepts that it was not trained on."""
 
 from dataclasses import dataclass
 from statistics import fmean
@@ -31,9 +31,9 @@ class Probes(Analysis):
     """How well concepts that a model never saw can be read from it. ``float()`` gives the mean.
 
     Attributes:
-        accuracy: By concept, from the bottleneck.
-        floor: Always naming the concept's commonest value.
-        features: From the backbone's features, before the bottleneck.
+        accuracy: Each concept's accuracy, for a probe on the bottleneck.
+        floor: The accuracy of always predicting the concept's commonest value.
+        features: The accuracy of a probe on the backbone's features, before the bottleneck.
     """
 
     accuracy: dict[str, float]
@@ -72,7 +72,7 @@ def probe_concepts(
     The probes read what the class layer reads. They are fitted on the training split.
 
     Args:
-        model: Trained on some of the data's concepts.
+        model: A model that was trained on some of the data's concepts.
         max_samples: The most inputs to use from each split.
     """
     require_concept_model(model)

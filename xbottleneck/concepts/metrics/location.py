@@ -1,4 +1,4 @@
-"""Whether concepts are read in the right place."""
+"""Metrics of whether each concept is read at its place."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from xbottleneck.base.statistics import rate
 from xbottleneck.base.text import as_truth
 from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.metrics.trial import Trial
-from xbottleneck.concepts.places import PlacesLike, resolve_places
+from xbottleneck.concepts.places import PlacesLike, place_indices, resolve_places
 from xbottleneck.data.dataset import Points
 from xbottleneck.models.probing import evaluating
 
-# As shares of the diagonal of the object's box, or else of two thirds of the image's.
+# Fractions of the diagonal of the object's box. With no box, that is two thirds of the image's.
 _NEAR, _HIDDEN = 0.15, 0.1
 
 
@@ -27,7 +27,7 @@ class Located(NamedTuple):
 
     Attributes:
         at: Its position in the trial.
-        points: For each place's index, those of its points that lie within the input.
+        points: The points that lie within the input, by the index of their place.
     """
 
     at: int
@@ -41,8 +41,8 @@ class _OfPlaces:
     """A metric that needs points.
 
     Attributes:
-        places: For a model that has none of its own: which concepts belong to which place.
-        images: The most to measure on.
+        places: The concepts at each place. By default the model's own places.
+        images: The largest number of images to measure on.
     """
 
     places: PlacesLike | None = None
@@ -58,28 +58,25 @@ class _OfPlaces:
         points = data.points and data.points.within(trial.rows)
         if points is None or not (points.indices_among(list(places)) >= 0).any():
             raise NotApplicable("no image in this split has points")
-        index = {name: at for at, names in enumerate(places.values()) for name in names}
         rows = sample(points.rows.unique(), check_count("images", self.images), trial.seed)
         each = (_locate(trial, points.within(row), list(places)) for row in rows[:, None])
-        return torch.tensor([index.get(name, -1) for name in concepts.names]), each
+        return torch.tensor(place_indices(places, concepts)), each
 
 
 def _locate(trial: Trial, points: Points, places: list[str]) -> Located:
     data, backbone, row = trial.data, trial.model.backbone, int(points.rows[0])
     x = data.inputs.batch([row], backbone.preprocessing).to(backbone.device)
-    box = (
-        torch.tensor([0, 0, *data.inputs.size(row)]) * 2 / 3
-        if data.boxes is None
-        else data.boxes[row]
-    )
+    if data.boxes is None:
+        box = torch.tensor([0, 0, *data.inputs.size(row)]) * 2 / 3
+    else:
+        box = data.boxes[row]
     corners = Points([], points.rows[:1].repeat(2), points.rows[:0], box.view(2, 2))
     size = torch.tensor([x.shape[3], x.shape[2]])
     shares, ends = (one.on_inputs(data.inputs, backbone.preprocessing) for one in (points, corners))
     indices = points.indices_among(places).where(((shares >= 0) & (shares <= 1)).all(1), -1)
     found = {at: shares[indices == at] * size for at in indices[indices >= 0].unique().tolist()}
-    return Located(
-        int((trial.rows == row).nonzero()[0]), x, found, float((ends.diff(dim=0) * size).norm())
-    )
+    diagonal = float((ends.diff(dim=0) * size).norm())
+    return Located(int((trial.rows == row).nonzero()[0]), x, found, diagonal)
 
 
 class Localisation(_OfPlaces):
@@ -109,21 +106,13 @@ class Localisation(_OfPlaces):
                 grids = concept_grids(trial.model, image.x)[1]
             if grids is None:
                 raise NotApplicable("the model has no spatial map")
-            best = (
-                functional.interpolate(grids[None], image.x.shape[2:], mode="bilinear")[0]
-                .flatten(1)
-                .argmax(1)
-            )
+            maps = functional.interpolate(grids[None], image.x.shape[2:], mode="bilinear")[0]
+            best, width = maps.flatten(1).argmax(1), maps.shape[2]
             # An absent concept has no place of its own to be found in.
             truth = trial.value_indices[image.at]
             counts = ~(is_binary & (truth >= 0) & (truth != torch.tensor(yes)))
             counts &= torch.isin(places, torch.tensor(list(image.points)))
-            yield (
-                image,
-                places,
-                counts,
-                torch.stack([best % image.x.shape[3], best // image.x.shape[3]], 1) + 0.5,
-            )
+            yield image, places, counts, torch.stack([best % width, best // width], 1) + 0.5
 
     def _rates(self, trial: Trial) -> tuple[float, float]:
         hits, counted, rows = [], [], []
@@ -152,7 +141,7 @@ class Locality(_OfPlaces):
         return trial.once(self._ratios)[0]
 
     def control(self, trial: Trial) -> float:
-        """The same, with each image's places shuffled."""
+        """The ratio with each image's places shuffled."""
         return trial.once(self._ratios)[1]
 
     def _ratios(self, trial: Trial) -> tuple[float, float]:
@@ -171,9 +160,7 @@ class Locality(_OfPlaces):
                 order[:, None] == places[kept]
                 for order in (indices, sample(indices, None, generator))
             ]
-            found.append(
-                torch.stack([changes[:, kept].flatten(), *(one.flatten() for one in is_own)])
-            )
+            found.append(torch.stack([changes[:, kept], *is_own]).flatten(1))
         if not found:
             raise NotApplicable("no image has points for two places")
         changes, *masks = torch.cat(found, 1)

@@ -1,4 +1,4 @@
-"""Whether concepts steer the answer, leak nothing, and stand in for an original model."""
+"""Metrics of steerability, concept leakage, and fidelity to a mimicked classifier."""
 
 from contextlib import suppress
 
@@ -14,13 +14,13 @@ from xbottleneck.base.errors import NotApplicable, warn
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.statistics import rate
-from xbottleneck.concepts.explain import LOW_STEERABILITY, value_moves
+from xbottleneck.concepts.explain import LOW_STEERABILITY
+from xbottleneck.concepts.inquiry import value_moves
 from xbottleneck.concepts.metrics.scores import classes_from_concepts, require_concepts
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.models.task import UNKNOWN_CLASS, columns
 
 _MOST_ROWS, _LEAST_ROWS = 4000, 20
-
 _MOST_FITTED, _MOST_CORRECTED = 20_000, 100
 
 
@@ -43,7 +43,7 @@ def _donors(trial: Trial) -> Tensor:
 
 
 def _followed(trial: Trial, predicted: Tensor) -> float:
-    """How often the answers are the donors'. Of many labels, only those that differ count."""
+    """How often the predictions are the donors' labels, among the labels that differ."""
     own, wanted = trial.labels[trial.known()], trial.labels[trial.once(_donors)]
     differs = (own != wanted) & (own != UNKNOWN_CLASS) & (wanted != UNKNOWN_CLASS)
     if not differs.any():
@@ -60,26 +60,26 @@ def steered_share(trial: Trial) -> float:
 
 
 def steerability_ceiling(trial: Trial) -> float:
-    """How often a predictor that sees those concepts alone names that other class."""
+    """The steerability of a predictor that sees only the concepts."""
     trial = trial.taught
     donors = trial.once(_donors)
     return _followed(trial, trial.once(classes_from_concepts)[donors])
 
 
 def steerability(trial: Trial) -> float:
-    """Given all concepts of an input of another class, how often the model names that class."""
+    """How often the model predicts another input's class, when given that input's concepts."""
     value = steered_share(trial)
     if value >= LOW_STEERABILITY:
         return value
-    test, answer = "another class's concepts, the model names it", "class"
+    test, answer = "another class's concepts, the model predicts that class", "class"
     if trial.task.many_labels:
         test, answer = "another input's concepts, a label that differs follows them", "labels"
-    note = f"Steerability is low: told {test} {value:.0%} of the time."
+    note = f"Steerability is low: given {test} {value:.0%} of the time."
     with suppress(NotApplicable):
         ceiling = steerability_ceiling(trial)
         if ceiling >= LOW_STEERABILITY:
-            note += f" The concepts alone would give {ceiling:.0%}, so it heeds the input more "
-            note += "than a correction. Train for longer, raise swap=, or use the fuzzy head."
+            note += f" The concepts alone would give {ceiling:.0%}, so the input outweighs a "
+            note += "correction. Train for longer, raise swap=, or use the fuzzy head."
         else:
             note += f" The concepts alone give only {ceiling:.0%}: they do not determine the "
             note += f"{answer}, so corrections cannot decide the answer."
@@ -91,9 +91,8 @@ def steerability(trial: Trial) -> float:
 def _truth(trial: Trial) -> tuple[Tensor, Tensor, list[int]]:
     """Rows whose concepts are all known, their 0/1 slots, and the slots that vary."""
     require_concepts(trial)
-    rows = sample(
-        (~trial.concept_values.isnan().any(1)).nonzero().flatten(), _MOST_ROWS, trial.seed
-    )
+    is_complete = ~trial.concept_values.isnan().any(1)
+    rows = sample(is_complete.nonzero().flatten(), _MOST_ROWS, trial.seed)
     truth = (trial.concept_values[rows] > 0.5).double()
     if len(rows) < _LEAST_ROWS or not (varying := truth.std(0).nonzero().flatten().tolist()):
         raise NotApplicable(
@@ -103,7 +102,7 @@ def _truth(trial: Trial) -> tuple[Tensor, Tensor, list[int]]:
 
 
 def leakage(trial: Trial) -> float:
-    """What a slot's probability says of the class beyond its truth (Parisini et al., 2025)."""
+    """The class information in a slot's probability, beyond its truth (Parisini et al., 2025)."""
     return _leakage(trial, trial.concept_probs[_truth(trial)[0]])
 
 
@@ -119,15 +118,15 @@ def _leakage(trial: Trial, values: Tensor) -> float:
     labels = trial.labels[rows][known].numpy()
     if not (entropy := stats.entropy(np.bincount(labels))):
         raise NotApplicable("this split has only one class")
-    learnt = mutual_info_classif(
+    learned = mutual_info_classif(
         values[known][:, varying].double(), labels, random_state=trial.seed
     )
     true = [mutual_info_score(truth[known, slot].long(), labels) for slot in varying]
-    return float(np.maximum(learnt - true, 0).mean() / entropy)
+    return float(np.maximum(learned - true, 0).mean() / entropy)
 
 
 def oracle_impurity(trial: Trial) -> float:
-    """How much better or worse the slots predict each other than their truths do.
+    """How much better or worse the slots predict each other than their true values do.
 
     After Espinosa Zarlenga et al. (2023), with a linear probe fitted on one half of the rows.
     """
@@ -135,18 +134,18 @@ def oracle_impurity(trial: Trial) -> float:
 
 
 def impurity_of_chance(trial: Trial) -> float:
-    """The same for representations that know nothing: those of other inputs."""
+    """`oracle_impurity` of uninformative representations, which are taken from other inputs."""
     return _impurity(trial, _truth(trial)[0].roll(1))
 
 
 def _impurity(trial: Trial, rows: Tensor) -> float:
     _, truth, varying = _truth(trial)
-    learnt = [
+    learned = [
         _areas(trial.representation(slice(s, s + 1))[rows].double(), truth[:, varying])
         for s in varying
     ]
     true = [_areas(truth[:, slot, None], truth[:, varying]) for slot in varying]
-    return float(2 * np.linalg.norm(np.array(learnt) - np.array(true)) / len(varying))
+    return float(2 * np.linalg.norm(np.array(learned) - np.array(true)) / len(varying))
 
 
 def _areas(x: Tensor, truth: Tensor) -> np.ndarray:
@@ -163,31 +162,25 @@ def _areas(x: Tensor, truth: Tensor) -> np.ndarray:
 
 
 def agreement(trial: Trial) -> float:
-    """How often the model decides as the original does."""
+    """How often the model's prediction is the mimicked classifier's."""
     return trial.rate(trial.task.decide(trial.logits) == trial.task.decide(trial.original_logits))
 
 
-def _centred(trial: Trial, logits: Tensor) -> Tensor:
-    """A softmax sees only the gaps between logits."""
-    return logits if trial.task.many_labels else logits - logits.mean(-1, keepdim=True)
-
-
 def _regression(trial: Trial) -> RidgeCV:
-    """The original's logits from the concepts' values alone, over the training split."""
+    """Fit the mimicked classifier's logits to the concept probabilities, on the training split."""
     train = trial.other("train")
     rows = sample(torch.arange(len(train.labels)), _MOST_FITTED, 0)
-    given = train.concept_probs[rows], _centred(trial, train.original_logits)[rows]
+    given = train.concept_probs[rows], trial.task.centred(train.original_logits)[rows]
     with quiet_fitting():
         return RidgeCV(np.logspace(-1, 3, 5)).fit(*(part.double().numpy() for part in given))
 
 
 def unexplained(trial: Trial) -> float:
-    """The share of the variance of the original's logits that the concepts' values leave."""
-    logits = _centred(trial, trial.original_logits).double().numpy()
+    """The share of the variance of the original's logits that the concepts do not explain."""
+    logits = trial.task.centred(trial.original_logits).double().numpy()
     left = logits - trial.once(_regression).predict(trial.concept_probs.double().numpy())
-    return min(
-        float(np.square(left).sum() / max(np.square(logits - logits.mean(0)).sum(), 1e-12)), 1
-    )
+    total = np.square(logits - logits.mean(0)).sum()
+    return min(float(np.square(left).sum() / max(total, 1e-12)), 1)
 
 
 def effect_agreement(trial: Trial) -> dict[str, float]:
@@ -199,10 +192,9 @@ def effect_agreement(trial: Trial) -> dict[str, float]:
     model = trial.model
     with torch.no_grad():
         encoding = model.encode(trial.features[:_MOST_CORRECTED])
-        moves = value_moves(
-            model.head, encoding, torch.full_like(encoding.logits, torch.nan).float()
-        )
-    ours = _centred(trial, moves.mean(0).cpu())
+        uncorrected = torch.full_like(encoding.logits, torch.nan).float()
+        moves = value_moves(model.head, encoding, uncorrected)
+    ours = trial.task.centred(moves.mean(0).cpu())
     slopes, found = torch.from_numpy(trial.once(_regression).coef_).float().T, {}
     for at, concept in enumerate(model.concepts):
         theirs = slopes[model.concepts.span(concept.name)]

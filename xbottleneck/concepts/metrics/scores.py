@@ -1,4 +1,4 @@
-"""How often a model is right, beside what simpler predictors achieve on the same data."""
+"""A concept model's accuracy, and that of simpler baselines on the same data."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -37,21 +37,21 @@ def intervened_accuracy(trial: Trial) -> float:
 
 def concept_accuracy(trial: Trial) -> dict[str, float]:
     """How often each concept's likeliest value is the true one."""
-    return {name: float(np.mean(p.argmax(1) == truth)) for name, truth, p in _each_concept(trial)}
+    return {name: float(np.mean(p.argmax(1) == truth)) for name, truth, p in trial.once(_varying)}
 
 
 def concept_f1(trial: Trial) -> dict[str, float]:
     """Each concept's F1, averaged over its values."""
     return {
         name: float(f1_score(truth, p.argmax(1), average="macro", zero_division=0))
-        for name, truth, p in _each_concept(trial)
+        for name, truth, p in trial.once(_varying)
     }
 
 
 def concept_auc(trial: Trial) -> dict[str, float]:
     """Each concept's area under the ROC curve, each value against the rest."""
     areas = {}
-    for name, truth, p in _each_concept(trial):
+    for name, truth, p in trial.once(_varying):
         # In single precision 1 − p loses the order of small p, so "yes" stands for both.
         values = np.unique(truth)[1:] if p.shape[1] == 2 else np.unique(truth)
         areas[name] = float(np.mean([roc_auc_score(truth == v, p[:, v]) for v in values]))
@@ -59,8 +59,8 @@ def concept_auc(trial: Trial) -> dict[str, float]:
 
 
 def concept_counts(trial: Trial) -> dict[str, list[float]]:
-    """On how many inputs each concept is scored, and how often its commonest value is right."""
-    return {n: [len(t), float(np.bincount(t).max() / len(t))] for n, t, _ in _each_concept(trial)}
+    """For each concept, the number of scored inputs and the share of its commonest value."""
+    return {n: [len(t), float(np.bincount(t).max() / len(t))] for n, t, _ in trial.once(_varying)}
 
 
 def require_concepts(trial: Trial, values: Tensor | None = None) -> None:
@@ -69,15 +69,11 @@ def require_concepts(trial: Trial, values: Tensor | None = None) -> None:
     if trial.given_values.isnan().all():
         raise NotApplicable("no input in this split has a concept label")
     if (trial.concept_values if values is None else values).isnan().all():
-        raise NotApplicable("this split's concepts are all model-labelled, and so are no truth")
+        raise NotApplicable("this split's concepts are all model-labelled, not ground truth")
 
 
-def _each_concept(trial: Trial) -> list[tuple[str, np.ndarray, np.ndarray]]:
-    return trial.once(_varying_concepts)
-
-
-def _varying_concepts(trial: Trial) -> list[tuple[str, np.ndarray, np.ndarray]]:
-    """Name, true value indices and predicted distributions, over the rows where it is known.
+def _varying(trial: Trial) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    """Each scored concept's name, true value indices and predicted distributions, where known.
 
     A soft label counts as its likeliest value, and a tie as unknown.
     """
@@ -102,7 +98,7 @@ def _varying_concepts(trial: Trial) -> list[tuple[str, np.ndarray, np.ndarray]]:
 
 
 def majority_accuracy(trial: Trial) -> float:
-    """The accuracy of always naming this split's commonest class, or answer for each label."""
+    """The accuracy of always predicting this split's commonest class, or value of each label."""
     commonest = torch.stack([_commonest(column) for column in columns(trial.labels).T])
     return trial.accuracy_of(commonest.expand_as(trial.labels))
 
@@ -119,7 +115,7 @@ def plain_accuracy(trial: Trial) -> float:
 def _plain_accuracy(trial: Trial) -> float:
     if not trial.model.concepts:
         raise NotApplicable("the model has no concepts")
-    width = trial.model.backbone.width  # what is read at places follows the embedding
+    width = trial.model.backbone.width  # this leaves out the places' features
     candidates = [LogisticRegression(C=c, max_iter=300) for c in (0.001, 0.01, 0.1, 1.0)]
     return trial.accuracy_of(
         _best_of(candidates, trial, lambda part: part.features[:, :width], scaled=True)
@@ -127,7 +123,7 @@ def _plain_accuracy(trial: Trial) -> float:
 
 
 def bottleneck_cost(trial: Trial) -> float:
-    """The plain head's accuracy less the model's. Below zero, the concepts helped."""
+    """The plain head's accuracy minus the model's. It is negative if the concepts helped."""
     return plain_accuracy(trial) - accuracy(trial)
 
 
@@ -135,7 +131,7 @@ def concept_ceiling(trial: Trial) -> float:
     """The accuracy of a predictor that sees the true concepts and nothing else."""
     require_concepts(trial)
     if trial.data.model_labels is not None:
-        raise NotApplicable("some concepts are model-labelled, and so are no truth")
+        raise NotApplicable("some concepts are model-labelled, not ground truth")
     return trial.accuracy_of(trial.once(classes_from_concepts))
 
 
@@ -145,7 +141,7 @@ def word_accuracy(trial: Trial) -> float:
 
 
 def meaningless_accuracy(trial: Trial) -> float:
-    """The same for meaningless words. If it is as high, accuracy says nothing for the real ones."""
+    """`word_accuracy` for meaningless words. It is the control for the real words."""
     return _from_words(trial, "control")
 
 
@@ -223,7 +219,7 @@ def _labelled(trial: Trial, inputs: Callable[[Trial], Tensor]) -> _Rows:
 
 
 def _noise(image: Image.Image, row: int) -> Image.Image:
-    """In grains of one 224th of the side, which survive resizing."""
+    """Add Gaussian noise in grains of one 224th of the side, which survive resizing."""
     grains = np.random.default_rng(row).normal(0, 40, (224, 224)).astype(np.float32)
     noise = np.asarray(Image.fromarray(grains).resize(image.size, Image.Resampling.NEAREST))
     return Image.fromarray((np.asarray(image) + noise[..., None]).clip(0, 255).astype(np.uint8))
@@ -253,11 +249,11 @@ class _Shifted(Inputs):
 
 
 class ShiftedAccuracy:
-    """accuracy with every concept corrected, on spoilt images; random is with none corrected
+    """accuracy with every concept corrected, on corrupted images; random is with none corrected
 
     Args:
         shift: ``"noise"``, ``"blur"`` or ``"colour"``.
-        images: The most to measure on.
+        images: The largest number of images to measure on.
     """
 
     many_labels = True

@@ -1,4 +1,4 @@
-"""A model on one split: everything that a metric may ask for, each part computed once."""
+"""`Trial`: a concept model on one split, with everything that a metric needs, computed once."""
 
 import copy
 import dataclasses
@@ -13,7 +13,6 @@ from torch import Tensor
 from xbottleneck.base.errors import DataError, NotApplicable, warn
 from xbottleneck.concepts.heads import Encoding
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.concepts.objective import original_logits
 from xbottleneck.data.alignment import align, describe_missing, require_task
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import SlotLayout
@@ -22,7 +21,7 @@ from xbottleneck.features.cache import CacheLike, cache_root, mapped
 from xbottleneck.models.probing import evaluating
 
 _CHUNK = 1024
-# Alignment asks from several threads, and each sets and restores the head's mode.
+# Alignment runs in several threads, and each sets and restores the head's mode.
 _HEAD_IN_USE = threading.Lock()
 
 
@@ -31,11 +30,11 @@ class Trial(BaseTrial):
 
     Attributes:
         model: The model being measured.
-        labels: N class indices, or N×C for many labels; -1 where unknown.
+        labels: N class indices, or N×C multi-label targets. Unknown ones are -1.
         concept_values: The true concepts, N×k, NaN where unknown or model-labelled.
-        given_values: The same with a model's labels in the gaps. Nothing is scored against those.
-        data: Of which these are some `rows`.
-        seed: For whatever a metric draws at random.
+        given_values: The same, with model-labelled values in the gaps. Do not score against them.
+        data: The whole data set. `rows` are the N rows that are measured.
+        seed: The seed for any random draws of a metric.
         notes: A metric may append what the user should know.
     """
 
@@ -95,15 +94,15 @@ class Trial(BaseTrial):
 
     @cached_property
     def original_logits(self) -> Tensor:
-        """N×classes: those of the classifier that the model mimics."""
+        """The N×classes logits of the classifier that the model mimics."""
         if not self.model.mimic:
             raise NotApplicable("the model does not mimic a classifier")
         how = self._cache, self._progress, self._is_exact
-        return original_logits(self.model, self.data, self.rows, self.features, *how)
+        return self.model.original_logits(self.data, self.rows, self.features, *how)
 
     @cached_property
     def taught(self) -> "Trial":
-        """The trial with the model's own targets: for a mimic, the original's decisions."""
+        """This trial with the model's training targets: for a mimic, the original's predictions."""
         if not self.model.mimic:
             return self
         other = copy.copy(self)
@@ -114,12 +113,12 @@ class Trial(BaseTrial):
 
     @property
     def logits(self) -> Tensor:
-        """N×classes, with no corrections."""
+        """The N×classes logits, with no corrections."""
         return self._uncorrected[0]
 
     @property
     def concept_probs(self) -> Tensor:
-        """N×k, with no corrections."""
+        """The N×k concept probabilities, with no corrections."""
         return self._uncorrected[1]
 
     @cached_property
@@ -143,32 +142,29 @@ class Trial(BaseTrial):
 
     @property
     def code(self) -> Tensor:
-        """N×width: all that the class layer reads."""
+        """The N×width input of the class layer."""
         return self._gather(lambda encoding: self.model.head.code(encoding, None))
 
     def representation(self, slots: slice) -> Tensor:
-        """N×d: what stands for some slots in the bottleneck."""
+        """The N×d representation of some slots in the bottleneck."""
         return self._gather(lambda encoding: self.model.head.representation(encoding, slots))
 
     def corrected_logits(self, corrections: Tensor) -> Tensor:
-        """N×classes, under N×k corrections. The backbone does not run again."""
+        """The N×classes logits under N×k corrections. The backbone does not run again."""
         return self._predict(corrections)[0]
 
     def _predict(self, corrections: Tensor) -> tuple[Tensor, Tensor]:
-        logits, probabilities = [], []
-        with torch.no_grad(), evaluating(self.model):
-            for chunk, given in zip(
-                self.features.split(_CHUNK), corrections.split(_CHUNK), strict=True
-            ):
-                result = self.model.finish(
-                    self.model.encode(chunk), given.to(self.model.backbone.device)
-                )
+        model, logits, probabilities = self.model, [], []
+        with torch.no_grad(), evaluating(model):
+            chunks = zip(self.features.split(_CHUNK), corrections.split(_CHUNK), strict=True)
+            for chunk, given in chunks:
+                result = model.finish(model.encode(chunk), given.to(model.backbone.device))
                 logits.append(result.logits.float().cpu())
                 probabilities.append(result.concepts.float().cpu())
         return torch.cat(logits), torch.cat(probabilities)
 
     def copied(self, values: Tensor, rows: Tensor) -> Tensor:
-        """``values[rows]``, mapped from a file if it is large."""
+        """A copy of ``values[rows]``, which is memory-mapped if it is large."""
         room = mapped((len(rows), *values.shape[1:]), values.dtype, cache_root(self._cache))
         return torch.index_select(values, 0, rows, out=room)
 
@@ -177,7 +173,7 @@ class Trial(BaseTrial):
         return Trial(self.model, data, rows, None, self._cache, self._progress, self.seed)
 
     def lend(self, split: str, rows: Tensor, features: Tensor | None) -> None:
-        """Say what `other` is to give for a split."""
+        """Set the rows, and any known features, that `other` uses for a split."""
         other = Trial(self.model, self.data, rows, features, self._cache, self._progress)
         self._shared[split], other._is_exact = other, split != "train"
 
@@ -187,7 +183,6 @@ class Trial(BaseTrial):
             return parent.other(split).taught
         if split not in self.data.splits:
             raise NotApplicable(f"the data has no {split} split")
-        rows = self.data.rows(split)
         if split not in self._shared:
-            self.lend(split, rows, None)
+            self.lend(split, self.data.rows(split), None)
         return self._shared[split]
