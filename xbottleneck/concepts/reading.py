@@ -84,7 +84,7 @@ class ConceptReading:
 def shown_value(reading: ConceptReading) -> str:
     """The value that the contribution comes from, with "maybe" if it is not the likeliest."""
     if reading.pushing_value is None:
-        return "no single value"
+        return "no one value"
     return "maybe " * (reading.pushing_value != reading.value) + printable(reading.pushing_value)
 
 
