@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -25,17 +24,24 @@ ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 
 
+def briefly(code):
+    """The same code with two epochs of training, which is enough to run every line."""
+    return re.sub(r"(?i)(epochs ?= ?)\w+", r"\g<1>2", code)
+
+
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
 def test_examples(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(script.parent)
-    runpy.run_path(str(script), run_name="__main__")
+    exec(briefly(script.read_text(encoding="utf-8")), {"__name__": "__main__"})
     expected = {"compare_explainers": "Minus gradcam", "debate": "rather than"}
     assert expected.get(script.stem, "Prediction:") in capsys.readouterr().out
 
 
 def test_the_notebook(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", 4)
+    for cell in notebook.cells:
+        cell.source = briefly(cell.source)
     nbclient.execute(notebook, cwd=tmp_path)
     shown = [
         output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
@@ -51,7 +57,7 @@ def test_the_readme(run, shapes_folder, tmp_path, monkeypatch, capsys):
 
     def tiny(name, pretrained=False, **more):
         net = real("test_resnet", **({"num_classes": 9} | more | {"in_chans": 3}))
-        net.pretrained_cfg["input_size"] = (3, 64, 64)
+        net.pretrained_cfg["input_size"] = (3, 32, 32)
         return net
 
     monkeypatch.setattr(timm, "create_model", tiny)
@@ -60,7 +66,7 @@ def test_the_readme(run, shapes_folder, tmp_path, monkeypatch, capsys):
     for name in ("cell", "photo"):
         shutil.copytree(shapes_folder, f"{name}s", ignore=shutil.ignore_patterns("*.csv"))
         Image.open(shapes_folder / table.image[0]).save(f"{name}.jpg")
-    images = ImageFolder("photos", Compose([Resize((64, 64)), ToTensor()]))
+    images = ImageFolder("photos", Compose([Resize((32, 32)), ToTensor()]))
     torch.save(train(images, lambda: tiny("resnet18")).state_dict(), "best.pt")
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     (program,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)

@@ -1,5 +1,6 @@
-"""Concepts that are read from the background: the audit names them, and ignore= mends them."""
+"""Concepts that are read from the background: the audit names them, and ignore= fixes them."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -83,8 +84,8 @@ def test_it_needs_no_concept_labels(planted):
 
 
 def test_explanations_and_the_page_mark_it(planted, tmp_path):
-    _, data, audit = planted
-    model = fitted(data)
+    model, data, audit = planted
+    model = copy.deepcopy(model)
     assert "follows" not in str(model.explain(data.inputs[0]))
     page = xb.report(model, data, tmp_path / "r.html", audit=audit, images=2, baselines=[], **QUIET)
     assert page.read_text().count("follows the background") == 1
@@ -107,15 +108,15 @@ def test_ignoring_the_background_reads_the_foot(finetune):
         else {}
     )
     usual = fitted(data, **how)
-    mended = fitted(data, **how, ignore=["background"], subject="boxes")
+    fixed = fitted(data, **how, ignore=["background"], subject="boxes")
     before, after = (
         xb.evaluate(one, against, "concept_accuracy", split="all", **QUIET).per_concept[
             "concept_accuracy"
         ]
-        for one in (usual, mended)
+        for one in (usual, fixed)
     )
     assert before["webbed"] < 0.5 and min(after.values()) > 0.9
-    assert audited(mended, data).follows == {} and mended.validation["ignored"] == ["background"]
+    assert audited(fixed, data).follows == {} and fixed.validation["ignored"] == ["background"]
 
 
 def test_a_plain_head_ignores_a_cue_and_its_swaps_are_cached(tmp_path, monkeypatch):

@@ -9,7 +9,6 @@ from torch import nn
 from toys import (
     CLASSES,
     CONCEPTS,
-    KINDS,
     pixel_net,
     same_weights,
     vector_data,
@@ -20,11 +19,15 @@ from toys import (
 import xbottleneck as xb
 
 QUICK = {"epochs": 15, "learning_rate": 0.03}
-RUNS = [(kind, "joint") for kind in KINDS] + [
-    (kind, schedule)
-    for kind in KINDS
-    if kind != "no_concepts"
-    for schedule in ("sequential", "independent")
+# Every head, and every schedule. Two stages also test `calibrate` and `class_parameters`.
+RUNS = [
+    ("cem", "joint"),
+    ("fuzzy", "joint"),
+    ("no_concepts", "joint"),
+    ("boolean", "sequential"),
+    ("hybrid", "sequential"),
+    ("cem", "independent"),
+    ("fuzzy_logit", "independent"),
 ]
 
 
@@ -37,7 +40,7 @@ def test_every_head_and_schedule_learns_a_planted_rule(kind, schedule):
     assert (result["concept_accuracy"] >= 0.95) == (kind != "no_concepts")
 
 
-def test_defaults_learn_and_corrections_mend_noisy_inputs():
+def test_defaults_learn_and_corrections_fix_noisy_inputs():
     model, data = vector_model(), vector_data(3000, noise=0.5)
     xb.fit(model, data)
     result = xb.evaluate(model, data)

@@ -1,4 +1,4 @@
-"""Many labels for each input: fitting, metrics, explanations, corrections and files."""
+"""Multi-label models: fitting, metrics, explanations, corrections and files."""
 
 import copy
 import json

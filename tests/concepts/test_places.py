@@ -32,8 +32,8 @@ def placed(data):
 
 
 @pytest.mark.parametrize("kind", ["cem", "fuzzy", "hybrid"])
-def test_parts_that_went_together_in_training_are_told_apart(data, kind):
-    own, plain = (fitted(data, kind, places=places) for places in (PLACES, None))
+def test_parts_that_went_together_in_training_are_told_apart(data, placed, kind):
+    own, plain = placed if kind == "cem" else fitted(data, kind, places=PLACES), fitted(data, kind)
     scores = [
         xb.evaluate(one, data, "concept_accuracy")["concept_accuracy"] for one in (own, plain)
     ]

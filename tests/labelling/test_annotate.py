@@ -1,5 +1,6 @@
 """Concepts from words, with an annotator whose skill is known."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -120,23 +121,27 @@ def test_checks_by_hand():
     assert (checks["good"].auc, checks["bad"].auc) == (1, 0.5)
 
 
-def test_a_few_labels_mend_words_that_say_nothing():
+def test_a_few_labels_fix_words_that_say_nothing():
     features = torch.randn(4, 16).repeat(50, 1) + 0.2 * torch.randn(200, 16)
     truth, guessed = (torch.arange(200) % 4 == 0).float()[:, None], torch.rand(200, 1)
     rows = most_typical(features, torch.zeros(200, dtype=torch.bool), 4, 0)
     assert sorted(rows % 4) == [0, 1, 2, 3]
     given = truth.where(torch.arange(200)[:, None] < 12, torch.nan)
-    mended = calibrated(
-        SlotLayout(xb.Concepts(1)), given, guessed, features, torch.ones(200).bool()
-    )
-    assert torch.equal(mended.round(), truth)
+    fixed = calibrated(SlotLayout(xb.Concepts(1)), given, guessed, features, torch.ones(200).bool())
+    assert torch.equal(fixed.round(), truth)
+
+
+@pytest.fixture(scope="module")
+def classifier(shapes_data):
+    net = xb.wrap_classifier(pixel_net(), input_size=64)
+    xb.fit(net, shapes_data, epochs=30, cache=False)
+    return net
 
 
 @pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 @pytest.mark.parametrize("source", ["wrapped", "timm", "one output"])
-def test_a_mimic_needs_no_class_labels(shapes_data, source, tmp_path):
-    net = xb.wrap_classifier(pixel_net(), input_size=64)
-    xb.fit(net, shapes_data, epochs=30)
+def test_a_mimic_needs_no_class_labels(shapes_data, classifier, source, tmp_path):
+    net = copy.deepcopy(classifier)
     x = shapes_data.inputs.batch(range(90), net.backbone.preprocessing)
     if source != "wrapped":
         features, net = net.backbone(x), net.backbone.net
