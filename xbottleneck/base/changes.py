@@ -1,9 +1,9 @@
-"""Changing several files as one: either all of them change, or none does.
+"""Atomic changes to several files: either all of them change, or none does.
 
-Each new file is first written as a hidden draft beside its target. The folders are then locked, all
-the old files are set aside, and only then do the drafts take their names. So an old file never lies
-beside a new one. A journal in each folder lets the next reader or writer finish those renames if
-the process is killed among them.
+Each new file is first written as a hidden draft beside its target. The folders are then locked, and
+all the old files are set aside before any draft is renamed. An old file therefore never lies beside
+a new one. If the process is killed during the renames, a journal in each folder lets the next
+reader or writer finish them.
 """
 
 import json
@@ -21,7 +21,7 @@ from xbottleneck.base import parallel
 from xbottleneck.base.errors import StorageError, first_line, parse_json
 
 _LOCK, _JOURNAL = ".xbottleneck.lock", ".xbottleneck.journal"
-# The endings of the hidden files: a draft, the mark of a file that is to go, and an old file.
+# The suffixes of the hidden files: a draft, a marker for a file to remove, and an old file.
 _DRAFT, _UNWANTED, _OLD = "partial", "unwanted", "old"
 _current: ContextVar["Transaction | None"] = ContextVar("change", default=None)
 
@@ -39,7 +39,7 @@ def _flush(file: Path) -> None:
 def replacing_file(target: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes ``target`` as soon as the block finishes.
 
-    It is for a file that stands alone, as in a cache, and takes no part in `together`.
+    Use it for a single file, such as a cache entry. It is independent of `together`.
     """
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def replacing_file(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(target: object) -> Iterator[None]:
-    """Turn an error of the file system into one that names the target."""
+    """Turn an `OSError` into a `StorageError` that names the target."""
     try:
         yield
     except OSError as error:
@@ -80,7 +80,7 @@ class Transaction:
     """The files that are to be written or removed together.
 
     Attributes:
-        checks: Each raises if the change would lose something. They run with the folders locked.
+        checks: Functions that raise if the change would lose data. They run under the lock.
     """
 
     token: str = field(default_factory=_token)
@@ -89,7 +89,7 @@ class Transaction:
     _removed_if_empty: set[Path] = field(default_factory=set, compare=False)
 
     def draft(self, target: Path) -> Path:
-        """The path at which to write the new content of ``target``."""
+        """Return the path at which to write the new content of ``target``."""
         return self._add(target, _DRAFT)
 
     def remove(self, target: Path) -> None:
@@ -136,7 +136,7 @@ class Transaction:
                     return
 
     def _renames(self) -> list[tuple[Path, Path]]:
-        """Those that are still to be made. A page is written last, so it goes first."""
+        """List the remaining renames. Old files go in reverse order, so a page goes first."""
         aside: list[tuple[Path, Path]] = []
         into_place = []
         for at, target in enumerate(self.targets):
@@ -167,7 +167,7 @@ class Transaction:
         self._close()
 
     def _close(self) -> None:
-        """The journals go last, so that a kill leaves no old file behind for good."""
+        """Delete the hidden files, and the journals last, so that a kill can be cleaned up."""
         self._delete([*self._all_hidden(_UNWANTED, _OLD), *self._journals()])
 
     def _journals(self) -> list[Path]:
@@ -193,9 +193,9 @@ class Transaction:
 
 @contextmanager
 def together() -> Iterator[Transaction]:
-    """Every output that is written within the block appears at its end, or none does.
+    """Commit all the outputs that are written in the block at its end, or none of them.
 
-    A block within another joins it.
+    A nested block joins the outer one.
     """
     if (change := _current.get()) is not None:
         yield change
@@ -210,7 +210,7 @@ def together() -> Iterator[Transaction]:
 
 
 def _interrupted(folder: Path) -> Transaction | None:
-    """The change that a folder's journal describes, if it has one."""
+    """Read the transaction in a folder's journal. Return None if there is no journal."""
     if not os.path.lexists(file := folder / _JOURNAL):
         return None
     try:

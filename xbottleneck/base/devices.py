@@ -1,4 +1,4 @@
-"""The one place that decides where a model runs, in what batches, and how much it may round."""
+"""Choosing a model's device, batch size and precision."""
 
 import functools
 import inspect
@@ -20,14 +20,14 @@ DeviceLike: TypeAlias = str | torch.device
 P = ParamSpec("P")
 T = TypeVar("T")
 CPU = torch.device("cpu")
-# What a call has settled on, which the calls within it follow.
+# The device that an outer call chose. The calls inside it use the same one.
 _chosen: ContextVar[torch.device | None] = ContextVar("device", default=None)
 _ACCELERATORS = ("cuda", "xpu", "mps")
-# Images of 224 px in a batch, and in one that goes through a backward pass too. A CPU is fastest
-# with batches that stay in its caches, and MPS shares its memory with everything else.
+# Batch sizes for 224 px images, without and with a backward pass. A CPU is fastest with batches
+# that fit in its caches. MPS shares its memory with the rest of the system.
 _IMAGES_IN_A_BATCH = {"cpu": (8, 4), "mps": (32, 16)}
 _IMAGES_ON_OTHERS, _MOST_IN_A_BATCH = (128, 32), (1024, 64)
-# Less work than about 1,000 images of 224 px is quick anyway, and is not worth any rounding.
+# About 1,000 images of 224 px. A smaller job is quick anyway, so it keeps full precision.
 _LARGE_JOB = 150_000_000
 
 
@@ -36,7 +36,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def choose_device(device: DeviceLike, model: nn.Module | None = None) -> torch.device:
-    """``"auto"`` leaves a model on its accelerator, or else takes the best that there is."""
+    """Resolve a device. ``"auto"`` keeps a model's accelerator, or picks the best available."""
     if device == "auto":
         if (chosen := _chosen.get()) is not None:
             return chosen
@@ -54,13 +54,13 @@ def choose_device(device: DeviceLike, model: nn.Module | None = None) -> torch.d
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise UsageError(
             f"device={device!r} cannot be used: {first_line(error)}. "
-            'Give "auto", "cpu", "mps", "cuda" or the like of "cuda:1".'
+            'Pass "auto", "cpu", "mps", "cuda" or a numbered device such as "cuda:1".'
         ) from error
 
 
 @contextmanager
 def placed(model: nn.Module, device: DeviceLike) -> Iterator[torch.device]:
-    """Move a model for the length of a block. It ends where it began, even after an error."""
+    """Move a model to a device inside the block, and move it back even after an error."""
     home, chosen = device_of(model), choose_device(device, model)
     token = _chosen.set(chosen)
     try:
@@ -78,7 +78,7 @@ def _move(model: nn.Module, start: torch.device, end: torch.device) -> None:
 
 
 def on_device(function: Callable[P, T]) -> Callable[P, T]:
-    """Run a function with its ``device``, and with its ``model`` or ``models`` `placed` there."""
+    """Decorate a function so that its ``model`` or ``models`` are `placed` on its ``device``."""
 
     @functools.wraps(function)
     def run(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -94,7 +94,7 @@ def on_device(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in it. Emulated, it is several times slower than float32."""
+    """Whether the hardware supports bfloat16. Emulation is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
@@ -102,7 +102,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def is_large(shape: Sequence[int], count: int) -> bool:
-    """Whether so many inputs are worth a faster copy of the model."""
+    """Whether ``count`` inputs of this shape justify a faster copy of the model."""
     return count * math.prod(shape) >= _LARGE_JOB
 
 
@@ -118,12 +118,12 @@ def batch_size(shape: Sequence[int], device: torch.device, backward: bool = Fals
 
 
 def fastest_layout(device: torch.device) -> torch.memory_format:
-    """On MPS, batch norm's backward pass is wrong in channels-last before torch's 2026 fix."""
+    """Channels-last, except on MPS, where it broke batch norm's gradient until a 2026 fix."""
     return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 def tolerance(device: torch.device) -> float:
-    """How far two runs of one model may differ, as a share of their largest value.
+    """Return how far two runs of one model may differ, relative to their largest value.
 
     By default, CUDA's convolutions round to TF32, which has ten bits of mantissa.
     """
@@ -135,11 +135,11 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On a device, in a type that it has. Going to CUDA, it does not wait for the copy."""
+    """Move a tensor to a device, in a type that it supports. A copy to CUDA is asynchronous."""
     x = x.to(widest_float(device)) if x.dtype == torch.float64 else x
     return x.to(device, non_blocking=device.type == "cuda")
 
 
 def pinned(x: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A new batch, in the memory from which the device copies while it computes."""
+    """Put a batch in pinned memory, so that CUDA can copy it while it computes."""
     return x.pin_memory() if device.type == "cuda" and x.is_cpu else x

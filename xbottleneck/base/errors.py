@@ -25,7 +25,7 @@ MAX_HEAD_WEIGHTS = 2_000_000_000
 MAX_FEATURES = 4096
 MAX_CODES = 65_536
 MAX_JSON_DEPTH = 50
-# In any tensor that loading a model makes, other than its weights.
+# The most values in any tensor that is created while loading a model, other than its weights.
 MAX_PROBE_VALUES = 2**26
 
 
@@ -42,7 +42,7 @@ class UsageError(XBottleneckError, ValueError):
 
 
 class SetupError(UsageError):
-    """The labelled images do not bear out the way in which the model is run."""
+    """The model's accuracy on labelled images does not confirm its preprocessing or weights."""
 
 
 class TrainingError(XBottleneckError, RuntimeError):
@@ -62,11 +62,11 @@ class NotApplicable(XBottleneckError):
 
 
 class XBottleneckWarning(UserWarning):
-    """The work went on, but there is something that the user should know."""
+    """The call succeeded, but there is something that the user should know."""
 
 
 class MapWarning(XBottleneckWarning):
-    """One saliency map is blank, or does not add up."""
+    """A saliency map is blank, or does not sum to the score that it explains."""
 
 
 class IncompleteSaveWarning(XBottleneckWarning):
@@ -82,7 +82,7 @@ def warn(message: str, category: type[XBottleneckWarning] = XBottleneckWarning) 
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's exception, cut down to fit inside one of our messages."""
+    """Shorten another library's exception to fit inside one of our messages."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     lines = str(error).strip().splitlines()
@@ -102,7 +102,7 @@ def blaming(component: str) -> Iterator[None]:
 
 
 def itemize(problems: Sequence[str], most: int = 20) -> str:
-    """Problems as indented lines, to follow a colon."""
+    """Format problems as indented lines, to follow a colon."""
     lines = list(problems[:most])
     if len(problems) > most:
         lines.append(f"... and {len(problems) - most:,} more")

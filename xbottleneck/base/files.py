@@ -1,6 +1,6 @@
-"""Writing files: a write either finishes or leaves what was there, and loses no one's work.
+"""Writing output files atomically, without overwriting anyone's work.
 
-Each output is sealed with its kind and a checksum, so any edit shows.
+Each output gets a seal, which holds its kind and a checksum, so that a later edit is detected.
 """
 
 import hashlib
@@ -14,21 +14,21 @@ from xbottleneck.base import parallel
 from xbottleneck.base.changes import finish_interrupted, replacing_file, together, writing
 from xbottleneck.base.errors import StorageError
 
-# The readers of these pass over a comment at the end. Any other's seal is a hidden file beside it.
+# These formats tolerate a trailing comment. Any other file gets its seal in a hidden file.
 _SEALED_WITHIN = frozenset({".html", ".htm", ".md", ".svg", ".png", ".jpg", ".jpeg"})
 _inputs: ContextVar[tuple[Path, ...]] = ContextVar("inputs", default=())
 
 
 def write_file(target: Path, content: bytes) -> None:
-    """Whatever is there is replaced, so a path that the user chose goes through an `Output`."""
+    """Replace a file unconditionally. For a path that the user chose, use `Output` instead."""
     with writing(target), replacing_file(target) as draft:
         draft.write_bytes(content)
 
 
 def surviving_folder(target: Path) -> Path:
-    """The folder to read for ``target``, even if a process was killed while it wrote there.
+    """Return the folder to read for ``target``, even if a process was killed while writing it.
 
-    Up to format 5, a save set the whole folder aside, and a kill could leave it so.
+    Up to format 5, a save moved the whole folder aside, and a kill could leave it there.
     """
     finish_interrupted(target)
     resolved = target.resolve()
@@ -60,11 +60,11 @@ def refusal(target: object, reason: str) -> StorageError:
 
 
 class Output:
-    """A file that is to be written. Make it before the work, since that is when it is refused.
+    """A file to be written. Create it before the work, so that a bad path is refused early.
 
     Args:
-        kind: What it holds, such as ``"report"``.
-        overwrite: Replace whatever is there.
+        kind: What the file holds, such as ``"report"``.
+        overwrite: Replace an existing file, even one that was edited.
     """
 
     def __init__(self, path: str | os.PathLike[str], kind: str, overwrite: bool = False) -> None:
@@ -81,7 +81,7 @@ class Output:
             raise refusal(self.path, reason)
 
     def loss(self) -> str | None:
-        """Why the file that is there must be kept, if it must."""
+        """Return the reason that the existing file must be kept, or None."""
         if self.is_unedited():
             return None
         return f"is no {self.kind} that xbottleneck wrote, or has been edited since"
@@ -104,7 +104,7 @@ class Output:
         return self.path.with_name(f".{self.path.name[:200]}.xbottleneck")
 
     def write(self, make: Callable[[], bytes]) -> Path:
-        """Of several processes, only the first makes the content and writes it."""
+        """Write what ``make`` returns. With several processes, only the first one calls it."""
 
         def write() -> None:
             content = make()
@@ -120,7 +120,7 @@ class Output:
         return self.path
 
     def discard(self) -> None:
-        """Remove an earlier output that would not match those that are written with it."""
+        """Remove an earlier output that would be stale beside the new ones."""
 
         def discard() -> None:
             with together() as change, writing(self.path):
@@ -135,7 +135,7 @@ class Output:
 
 
 def discard_unedited(paths: Iterable[Path], kind: str) -> None:
-    """Remove those of some files that are our own outputs of a kind, as we wrote them."""
+    """Remove each of these files that is an unedited output of this kind."""
     for path in parallel.from_first(lambda: [one for one in paths if one.is_file()]):
         if parallel.from_first(Output(path, kind, overwrite=True).is_unedited):
             Output(path, kind).discard()

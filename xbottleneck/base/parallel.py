@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 J = TypeVar("J")
 T = TypeVar("T")
 
-# The others wait while the first process writes, which for a large report takes long.
+# The other processes wait while the first one writes, and a large report takes a long time.
 _TIMEOUT = timedelta(hours=2)
 _is_alone = ContextVar("is_alone", default=False)
 
@@ -28,7 +28,7 @@ def _is_cpu_requested() -> bool:
 
 
 def _rank_and_count() -> tuple[int, int]:
-    """This process's rank, and how many there are. Asking does not connect them."""
+    """Return this process's rank and the number of processes, without connecting them."""
     # A scheduler sets MPI's variables for independent jobs too, so they need accelerate's as well.
     if _is_cpu_requested():
         from accelerate.utils import get_cpu_distributed_information
@@ -44,7 +44,7 @@ def is_launched() -> bool:
 
 
 def wants_cpu() -> bool:
-    """accelerate leaves processes unconnected on a machine with no accelerator, unless told."""
+    """Whether to ask accelerate for the CPU. Otherwise it leaves CPU processes unconnected."""
     import torch
 
     has_accelerator = torch.cuda.is_available() or torch.xpu.is_available()
@@ -52,7 +52,7 @@ def wants_cpu() -> bool:
 
 
 def state() -> Any:
-    """accelerate's state. The first call connects the processes."""
+    """Return accelerate's state. The first call connects the processes."""
     from accelerate import PartialState
 
     return PartialState(cpu=wants_cpu(), timeout=_TIMEOUT)
@@ -80,7 +80,7 @@ def alone() -> Iterator[None]:
 
 
 def gathered(compute: Callable[[], T]) -> list[T]:
-    """Every process's result, in order of rank. One process's error is raised in all of them."""
+    """Return every process's result, by rank. An error in one process is raised in all of them."""
     if count() == 1:
         return [compute()]
     from accelerate.utils import gather_object
@@ -107,7 +107,7 @@ def _sendable(error: Exception) -> Exception:
 
 
 def from_first(compute: Callable[[], T]) -> T:
-    """Only the first process computes, or writes. The others wait, and get its result."""
+    """Call ``compute`` in the first process only. The others wait, and get its result."""
     is_first = rank() == 0
     results: list[Any] = gathered(compute if is_first else lambda: None)
     return results[0]
@@ -119,12 +119,12 @@ def sync_weights(module: "nn.Module") -> None:
         from accelerate.utils import broadcast
 
         for name, value in module.state_dict().items():
-            if not name.endswith("_extra_state"):  # that is only a copy, and of any length
+            if not name.endswith("_extra_state"):  # extra state is a copy, and its length varies
                 value.copy_(broadcast(value.to(state().device).contiguous()))
 
 
 def share(size: int) -> tuple[slice, float]:
-    """This process's rows of a batch, and their weight: what sums the shares to the whole."""
+    """Return this process's rows of a batch, and a weight that makes the parts sum to the whole."""
     processes = count()
     if size < 2 * processes:  # batch norm cannot train on one row, so each takes them all
         return slice(0, size), 1 / processes
@@ -132,7 +132,7 @@ def share(size: int) -> tuple[slice, float]:
 
 
 def shared(run: Callable[[Sequence[J]], Iterable[T]], jobs: Sequence[J]) -> Iterator[T]:
-    """``run(jobs)``, which gives a result for each job, with the jobs dealt out among processes.
+    """Split the jobs among the processes. ``run`` must give one result for each job.
 
     Every process gets every result, in order.
     """

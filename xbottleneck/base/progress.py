@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LINES = 20.0
 
 
 class Bar:
-    """One task's progress: a live bar on a terminal, a line now and then in a log."""
+    """One task's progress: a live bar on a terminal, or an occasional line in a log."""
 
     def __init__(self, title: str, total: int, live: Progress | None, log: Console | None) -> None:
         self._title, self._total, self._live, self._log = title, total, live, log

@@ -1,4 +1,4 @@
-"""Repeatable randomness that leaves the caller's own alone."""
+"""Seeded randomness that leaves the caller's random state unchanged."""
 
 import random
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from xbottleneck.base import parallel
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed every global generator, since a user's augmentation may draw from any, then restore."""
+    """Seed all global generators inside the block, since a user's augmentation may use any."""
     device = device or torch.device("cpu")
     before = random_state(device)
     try:
@@ -30,12 +30,12 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 
 def _current(device: torch.device) -> AbstractContextManager[object]:
-    """``manual_seed`` seeds the current one of several devices."""
+    """Make a device the current one, since ``manual_seed`` seeds only that."""
     return getattr(torch, device.type).device(device) if device.index else nullcontext()
 
 
 def per_process_seed() -> AbstractContextManager[None]:
-    """Give each process draws of its own. Outside the block, their generators stay in step."""
+    """Seed each process differently inside the block. Outside, their generators stay in step."""
     if parallel.count() == 1:
         return nullcontext()
     return seeded(int(torch.randint(2**31, ())) + parallel.rank(), parallel.state().device)
@@ -59,13 +59,13 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
 
 
 def sample(rows: Tensor, most: int | None, seed: int | torch.Generator) -> Tensor:
-    """Up to ``most`` of some rows, in a random order that depends only on the seed."""
+    """Draw up to ``most`` of the rows, in a random order that depends only on the seed."""
     generator = seed if isinstance(seed, torch.Generator) else torch.Generator().manual_seed(seed)
     return rows[torch.randperm(len(rows), generator=generator)[:most]]
 
 
 def in_turns(rows: Tensor, classes: Tensor) -> Tensor:
-    """The rows again, such that each class takes its turn. ``classes`` has one for each of them."""
+    """Reorder rows so that the classes alternate. ``classes`` holds each row's class."""
     own, order = classes.sort(stable=True)
     turns = torch.empty_like(order)
     turns[order] = torch.arange(len(rows)) - torch.searchsorted(own, own)

@@ -1,7 +1,7 @@
-"""Every interval, test and correction for several tests.
+"""Every confidence interval, significance test and correction for multiple comparisons.
 
-Images of one patient or lesion are not independent. Where a function takes ``units``, that is a
-number for each value, and values with the same number count together. `Data.units` gives them.
+Images of one patient or lesion are not independent. The ``units`` argument gives each value's
+cluster, such as its patient, as an integer. `Data.units` provides them.
 """
 
 import math
@@ -14,26 +14,26 @@ import torch
 from scipy import special, stats
 from torch import Tensor
 
-# The chance that the truth lies beyond one end of a 95% interval.
+# The probability that the true value lies beyond one end of a 95% interval.
 TAIL = 0.025
-# A few units may agree by luck, so this many are imagined whose values all go together.
+# A few units may look independent by luck, so this many perfectly correlated ones are added.
 _IMAGINED_UNITS = 2
-# The sign-flip test is exact up to this many patterns of signs, and draws as many beyond that.
+# The sign-flip test is exact up to this many sign patterns. Beyond that, it samples this many.
 _SIGN_PATTERNS = 2**14
 _RESAMPLES = 30
-# In cross-validation two neighbours predict each other, and so are right or wrong as a pair.
+# In cross-validation two neighbours predict each other, so their errors come in pairs.
 _CROSS_VALIDATION = 2
 
 Values = Tensor | np.ndarray | Sequence[float]
-# The least and the most that a value can be.
+# The lowest and highest possible values.
 Limits = tuple[float, float]
 UNLIMITED = (-math.inf, math.inf)
 
 
 class Estimate(float):
-    """A number, with the ``low`` and ``high`` ends of its 95% interval.
+    """A number, with the ``low`` and ``high`` ends of its 95% confidence interval.
 
-    ``size`` is how many values it rests on, if that is known.
+    ``size`` is the sample size, if that is known.
     """
 
     low: float
@@ -48,7 +48,7 @@ class Estimate(float):
 
     @property
     def span(self) -> str:
-        """The interval of a rate, in words."""
+        """The interval of a rate as text, such as "28% to 56%"."""
         return f"{self.low:z.0%} to {self.high:z.0%}"
 
     def __getnewargs__(self) -> tuple[Any, ...]:
@@ -56,10 +56,10 @@ class Estimate(float):
 
 
 def effective_size(values: Tensor, *units: Tensor) -> float:
-    """How many independent values would have a mean as certain as that of these shares or signs.
+    """Estimate the effective sample size of clustered values, which are proportions or signs.
 
-    It lies between the number of units and the number of values. Several ``units`` are crossed, as
-    the hosts and the donors of swaps are.
+    It lies between the number of units and the number of values. Several ``units`` are treated as
+    crossed factors, such as the hosts and the donors of swaps.
     """
     gaps = values.cpu().double() - values.cpu().double().mean()
     effect, largest = 1.0, 1.0
@@ -73,18 +73,18 @@ def effective_size(values: Tensor, *units: Tensor) -> float:
 
 
 def share_bounds(share: float, size: float, tail: float = TAIL) -> tuple[float, float]:
-    """Clopper and Pearson's. The truth lies beyond each with a chance of at most ``tail``."""
+    """Return the Clopper-Pearson interval of a proportion, with ``tail`` beyond each end."""
     hits, misses = share * size, (1 - share) * size
-    # These are the quantiles of stats.beta, which is far slower to give them.
+    # stats.beta.ppf gives the same quantiles, but is far slower.
     low = special.betaincinv(hits, misses + 1, tail) if share > 0 else 0
     high = special.betainccinv(hits + 1, misses, tail) if share < 1 else 1
     return float(low), float(high)
 
 
 def rate(hits: Tensor, counted: Tensor | None = None, units: Tensor | None = None) -> Estimate:
-    """The share of true values among the ``counted``.
+    """Estimate the proportion of true values among the ``counted``.
 
-    With N×D values, those of one row may go together, as the labels of one image do.
+    With N×D values, each row is treated as a cluster, like the labels of one image.
     """
     hits = hits.cpu().reshape(len(hits), -1)
     counted = torch.ones_like(hits) if counted is None else counted.cpu().reshape(hits.shape)
@@ -99,12 +99,12 @@ def _of_rows(units: Tensor | None, rows: Tensor) -> Tensor:
 
 
 class Paired(NamedTuple):
-    """How much more often one thing happens than another, to the same images.
+    """The difference between the rates of two events on the same images.
 
     Attributes:
-        gained: The share of the images to which only the first happens.
-        lost: The share to which only the second happens.
-        size: Their effective number.
+        gained: The proportion of images with only the first event.
+        lost: The proportion of images with only the second event.
+        size: The effective number of images.
     """
 
     gained: float
@@ -118,10 +118,10 @@ class Paired(NamedTuple):
         return cls(next(shares), next(shares), effective_size(signs, *units))
 
     def bounds(self, tail: float = TAIL) -> tuple[float, float]:
-        """Those of the two shares, combined by Zou and Donner's method (MOVER)."""
+        """Combine the intervals of the two proportions by Zou and Donner's method (MOVER)."""
         gained, lost, size = self
         first, second = (share_bounds(one, size, tail) for one in (gained, lost))
-        # An image that is gained cannot be lost, so the two shares err in opposite ways.
+        # An image cannot be both gained and lost, so the two proportions are negatively correlated.
         link = math.sqrt(gained * lost / max((1 - gained) * (1 - lost), 1e-12))
         down, up = (
             math.sqrt(a**2 + b**2 + 2 * link * a * b)
@@ -139,14 +139,14 @@ class Paired(NamedTuple):
 def gap_bounds(
     first: tuple[float, float], second: tuple[float, float], tail: float
 ) -> tuple[float, float]:
-    """Of one share minus another that is of other images. Each comes with its effective size."""
+    """Bound the difference of two independent proportions, each given with its effective size."""
     (a, b), (c, d) = (share_bounds(*one, tail) for one in (first, second))
     p, q = first[0], second[0]
     return p - q - math.hypot(p - a, d - q), p - q + math.hypot(b - p, q - c)
 
 
 def difference(first: Estimate, second: Estimate, tests: int = 1) -> Estimate:
-    """Of two independent figures, from their intervals. It is one of so many that are looked at."""
+    """Subtract independent estimates, with Bonferroni's correction for ``tests`` comparisons."""
     scale, gap = stats.norm.isf(corrected(TAIL, tests)) / stats.norm.isf(TAIL), first - second
     down = math.hypot(first - first.low, second.high - second)
     up = math.hypot(first.high - first, second - second.low)
@@ -154,14 +154,14 @@ def difference(first: Estimate, second: Estimate, tests: int = 1) -> Estimate:
 
 
 def corrected(tail: float, *counts: int) -> float:
-    """Bonferroni's: the chance of an error allowed to each of so many tests, or looks at one."""
+    """Apply Bonferroni's correction: divide ``tail`` by the product of the numbers of tests."""
     return tail / max(math.prod(counts), 1)
 
 
 def looks(first: int, count: int) -> list[int]:
-    """The sizes at which a test that may stop early is judged. They double up to ``count``."""
+    """List the sample sizes at which a sequential test may stop. They double up to ``count``."""
     sizes = (first * 2**step for step in range(count.bit_length()))
-    # A look just before the last would cost as much certainty as any other, and save little.
+    # An interim look just before the last one would cost as much power as any, and save little.
     return [*(size for size in sizes if 3 * size <= 2 * count), count]
 
 
@@ -172,10 +172,10 @@ def balanced_rate(
     tail: float = TAIL,
     is_cross_validated: bool = False,
 ) -> Estimate:
-    """The mean over the classes of each one's share of true values.
+    """Estimate the mean over the classes of each class's rate, such as a balanced accuracy.
 
-    Each end is the further of two. The classes' own bounds, combined by MOVER, hold for a rare
-    class. Those of one weighted share hold for many small classes, and for units that span classes.
+    Each end is the wider of two bounds. The classes' own intervals, combined by MOVER, suit a rare
+    class. The interval of one weighted rate suits many small classes, and units that span classes.
     """
     hits, units = hits.cpu().double(), _of_rows(units, torch.arange(len(hits)))
     members = classes.cpu() == classes.cpu().unique()[:, None]
@@ -190,14 +190,14 @@ def balanced_rate(
 
 
 def worst_gain(groups: Sequence[tuple[Tensor, Tensor]], tail: float = TAIL) -> Estimate:
-    """How far the lowest of some groups' shares rises. Which group is the lowest is not known.
+    """Estimate the gain in worst-group accuracy, when the worst group is not known in advance.
 
-    The rise is at least d if every group afterwards lies d above some group before. So each group
-    afterwards is set against all before, with a correction for their number; and the other way
-    round for the upper end.
+    The gain is at least d if every group afterwards lies d above some group before. The lower end
+    therefore compares each group afterwards with all groups before, with Bonferroni's correction.
+    The upper end does the reverse.
 
     Args:
-        groups: For each, 2×n true or false values, before and after; and their n units.
+        groups: For each group, a 2×n tensor of correctness before and after, and the n units.
     """
     tail = corrected(tail, len(groups))
     shares = np.array([hits.double().mean(1).tolist() for hits, _ in groups])
@@ -211,7 +211,7 @@ def worst_gain(groups: Sequence[tuple[Tensor, Tensor]], tail: float = TAIL) -> E
         ]
     )
     down, up = np.abs(ends - shares[..., None]).transpose(2, 1, 0)
-    # A row for each group afterwards, and a column for each group before, as `gap_bounds` has it.
+    # Rows are the groups afterwards and columns the groups before. The bounds are `gap_bounds`'s.
     gaps = shares[:, 1, None] - shares[:, 0]
     lows, highs = gaps - np.hypot(down[1, :, None], up[0]), gaps + np.hypot(up[1, :, None], down[0])
     for at, ((before, after), units) in enumerate(groups):
@@ -220,16 +220,16 @@ def worst_gain(groups: Sequence[tuple[Tensor, Tensor]], tail: float = TAIL) -> E
 
 
 def _by_unit(values: Values, units: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
-    """The values, and the index of each one's unit."""
+    """Return the values as an array, and the index of each one's unit."""
     array = np.asarray(values, dtype=float)
     return array, np.unique(_of_rows(units, torch.arange(len(array))), return_inverse=True)[1]
 
 
 def mean(values: Values, units: Tensor | None = None, tail: float = TAIL) -> float:
-    """The mean, with Student's interval if there are two units or more.
+    """Return the mean, as an `Estimate` with Student's interval if there are two units or more.
 
-    It is for values that are about normal, such as the scores of several seeds. The variance is
-    that between the units, with Bell and McCaffrey's correction for their sizes.
+    Use it for roughly normal values, such as the scores of several seeds. The variance is
+    cluster-robust, with Bell and McCaffrey's correction for the sizes of the units.
     """
     array, which = _by_unit(values, units)
     if len(shares := np.bincount(which) / len(array)) < 2:
@@ -241,9 +241,9 @@ def mean(values: Values, units: Tensor | None = None, tail: float = TAIL) -> flo
 
 
 def ratio(above: Tensor, below: Tensor, first: Tensor, second: Tensor) -> Estimate | None:
-    """Of two means, with the delta method's interval over two crossed kinds of unit.
+    """Estimate a ratio of two means by the delta method, over two crossed kinds of unit.
 
-    It is None unless the second mean is positive, and each kind has two units or more.
+    The result is None unless the denominator is positive, and each kind has two units or more.
     """
     above, below = above.cpu().double(), below.cpu().double()
     counts = [len(units.unique()) for units in (first, second)]
@@ -259,11 +259,11 @@ def ratio(above: Tensor, below: Tensor, first: Tensor, second: Tensor) -> Estima
 def skewed_mean(
     values: Values, units: Tensor | None = None, limits: Limits = UNLIMITED
 ) -> Estimate:
-    """The mean of values with any distribution, such as a score for each image.
+    """Estimate the mean of values with any distribution, such as a score for each image.
 
-    A sample may have missed the rare values that move the mean. So each end allows for one more
-    unit at that limit (Gaffke, 2005), which for values of 0 and 1 is Clopper and Pearson's method.
-    Where there is no limit, that unit lies as far from the mean as the furthest value.
+    A sample may have missed the rare values that move the mean. Each end therefore allows for one
+    more unit at that limit (Gaffke, 2005). For values of 0 and 1, this is the Clopper-Pearson
+    interval. Without a limit, the extra unit lies as far from the mean as the furthest value.
     """
     array, which = _by_unit(values, units)
     if limits in ((0, 1), UNLIMITED) and np.isin(array, (0, 1)).all():
@@ -275,10 +275,10 @@ def skewed_mean(
 def mean_difference(
     gaps: Values, units: Tensor | None = None, most: float = math.inf, tail: float = TAIL
 ) -> Estimate:
-    """`skewed_mean`, for the differences between two measurements of the same images.
+    """Estimate the mean of paired differences, as `skewed_mean` does.
 
-    Such differences are often far smaller than the ``most`` that they could be, so the imagined
-    units follow the sample. If there is a most, they also allow for a reversal of the largest.
+    ``most`` is the largest possible difference. Real ones are often far smaller, so the extra units
+    follow the sample. If ``most`` is finite, they also allow for the largest one changing sign.
     """
     array, which = _by_unit(gaps, units)
     low, high = _beyond(array)
@@ -295,7 +295,7 @@ def _beyond(array: np.ndarray) -> np.ndarray:
 def _with_imagined(
     array: np.ndarray, which: np.ndarray, imagined: np.ndarray, limits: Limits, tail: float
 ) -> Estimate:
-    """Each end is a quantile of the mean under Dirichlet weights, from its first three moments."""
+    """Approximate the mean's quantiles under Dirichlet weights, from its first three moments."""
     value, units = float(array.mean()), torch.from_numpy(which)
     if not which.any():
         return Estimate(value, min(limits[0], value), max(limits[1], value), len(array))
@@ -306,7 +306,7 @@ def _with_imagined(
     errors = np.sqrt(gaps**2 @ weights / (size + 2))
     skews = 2 * (gaps**3 @ weights) / ((size + 2) * (size + 3) * np.maximum(errors, 1e-100) ** 3)
     low, high = centres + errors * stats.pearson3.ppf([tail, 1 - tail], skews)
-    # With a handful of units, their spread is itself in doubt, which Student's interval knows.
+    # With few units the variance is itself uncertain, which Student's interval allows for.
     if isinstance(student := mean(array, units, tail), Estimate):
         low, high = min(low, student.low), max(high, student.high)
     return Estimate(
@@ -315,7 +315,7 @@ def _with_imagined(
 
 
 def sign_flip_test(gaps: Values, units: Tensor | None = None) -> float:
-    """The two-sided p-value of paired differences, if each unit's sign is a coin toss."""
+    """Return the two-sided p-value of paired differences, by flipping each unit's sign."""
     array, which = _by_unit(gaps, units)
     sums, totals, random = np.bincount(which, array), np.zeros(1), np.random.default_rng(0)
     # scipy's permutation_test does the same, but takes seconds for a table of differences.
@@ -329,32 +329,32 @@ def sign_flip_test(gaps: Values, units: Tensor | None = None) -> float:
 
 
 def binomial_test(hits: int, size: int, chance: float) -> float:
-    """The one-sided p-value: that tries with that chance give at least so many hits."""
+    """Return the one-sided p-value of at least ``hits`` successes in ``size`` trials."""
     return float(stats.binom.sf(hits - 1, size, chance))
 
 
 def errors_above(worse: Tensor, better: Tensor) -> float:
-    """How many standard errors the mean of paired differences lies above zero."""
+    """Return how many standard errors the mean of paired differences lies above zero."""
     gaps = worse - better
     error = float(gaps.std()) / math.sqrt(len(gaps)) if len(gaps) > 1 else math.inf
     return float(gaps.mean()) / max(error, 1e-6)
 
 
 def resampled_error(statistic: Callable[[Tensor], float], size: int) -> float:
-    """The bootstrap's standard error of ``statistic(rows)``."""
+    """Return the bootstrap standard error of ``statistic(rows)``."""
     draws = torch.randint(size, (_RESAMPLES, size), generator=torch.Generator().manual_seed(0))
     return float(torch.tensor([statistic(rows) for rows in draws]).std())
 
 
 def beyond_chance(tables: Iterable[Sequence[tuple[Any, Any, int]]], inflation: float = 1) -> float:
-    """In standard deviations: correct answers, minus those if they were dealt out at random.
+    """Return the z-score of the number of correct predictions, against shuffled predictions.
 
-    The variance is that of Cohen's kappa under independence, so always naming the commonest class
-    scores zero. Two correct answers are taken off, which one lucky hit on a rare class gives.
+    The variance is that of Cohen's kappa under independence, so always predicting the commonest
+    class scores zero. A continuity correction of two discounts one lucky hit on a rare class.
 
     Args:
-        tables: Each has the true answer, the given one and their count.
-        inflation: How many answers count as one independent answer.
+        tables: Confusion tables, each a list of (true class, predicted class, count).
+        inflation: The design effect: how many predictions count as one independent prediction.
     """
     excess = variance = 0.0
     for cells in tables:
@@ -372,9 +372,9 @@ def beyond_chance(tables: Iterable[Sequence[tuple[Any, Any, int]]], inflation: f
 
 
 def placements(scores: Tensor, is_positive: Tensor, weights: Tensor) -> Tensor:
-    """For each image, the share of the other side against which it is ranked correctly.
+    """For each image, return the proportion of the opposite class that is ranked correctly.
 
-    A tie counts half. The weighted mean over either side is the AUC (DeLong et al., 1988).
+    A tie counts half. The weighted mean over either class is the AUC (DeLong et al., 1988).
     """
     values, ranks = scores.unique(return_inverse=True)
     ours, theirs = (
@@ -385,12 +385,12 @@ def placements(scores: Tensor, is_positive: Tensor, weights: Tensor) -> Tensor:
 
 
 class Ranking(NamedTuple):
-    """An AUC: how well a class's score ranks its images above others.
+    """The data of one AUC, for an original and a changed model.
 
     Attributes:
-        scores: 2×N, of an original and of a changed model.
-        is_positive: N.
-        groups: N: each image's group on its side, or -1 to leave it out. The groups count alike.
+        scores: The two models' scores, 2×N.
+        is_positive: Whether each of the N images is in the positive class.
+        groups: Each image's group, or -1 to leave it out. A class's groups get equal weight.
     """
 
     title: str
@@ -403,7 +403,7 @@ class Ranking(NamedTuple):
         return len(self.is_positive[self.groups >= 0].unique()) == 2
 
     def measured(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The two AUCs; each image's weight; and its part in the error of their difference."""
+        """Return the two AUCs, each image's weight, and its influence on their difference."""
         used = self.groups >= 0
         sides = self.is_positive[used]
         cells, sizes = (2 * self.groups[used] + sides).unique(
@@ -421,29 +421,29 @@ class Ranking(NamedTuple):
 
 
 def auc_gain(rankings: Sequence[Ranking], shares: Sequence[float], units: Tensor) -> Estimate:
-    """How far a weighted mean of AUCs rises, from each image's part in it (DeLong's method).
+    """Estimate the gain in a weighted mean of AUCs, by DeLong's method.
 
     Args:
-        shares: How much each AUC counts. They sum to one.
+        shares: The weight of each AUC. The weights sum to one.
     """
     aucs, weights, parts = (
         torch.tensor(shares, dtype=torch.double) @ torch.stack(each)
         for each in zip(*(one.measured() for one in rankings), strict=True)
     )
-    # Rounded, so that the same ranking gains exactly nothing.
+    # Rounding makes the gain of an unchanged ranking exactly zero.
     gain, count = round(float(aucs[1] - aucs[0]), 12), int((used := weights > 0).sum())
-    # The most is what one image would add, if it went from the worst rank to the best.
+    # The limit is what one image would add by moving from the worst rank to the best.
     found = mean_difference(count * parts[used], units[used], count * float(weights.max()))
     return Estimate(gain, max(gain + found.low, -1), min(gain + found.high, 1), count)
 
 
 def least_auc(rankings: Sequence[tuple[Tensor, Tensor]], units: Tensor) -> Estimate:
-    """A mean of AUCs on the same images, and the least that it is with 95% confidence.
+    """Estimate a mean of AUCs on the same images, with a one-sided 95% lower bound.
 
-    That is Newcombe's score bound, which stays wide when a few images are ranked perfectly.
+    The bound is Newcombe's score bound, which stays wide when a few images are ranked perfectly.
 
     Args:
-        rankings: For each value of one concept, N scores and whether each image has that value.
+        rankings: For each value of one variable, N scores and whether each image has that value.
     """
     true, aucs, variances = np.linspace(0, 1, 1001), [], []
     shape = (1 - true) / (2 - true) + true / (1 + true)
@@ -452,7 +452,7 @@ def least_auc(rankings: Sequence[tuple[Tensor, Tensor]], units: Tensor) -> Estim
         m, n = (effective_size(each[side], units[side]) for side in (is_positive, ~is_positive))
         aucs.append(float(each[is_positive].mean()))
         variances.append(true * (1 - true) * (1 + ((m + n) / 2 - 1) * shape) / (m * n))
-    # The values of one concept share their images, so two count as only one comparison.
+    # The values of one variable share their images, so two count as only one comparison.
     auc, deviation = np.mean(aucs), np.sqrt(np.mean(variances, 0) / max(len(aucs) - 1, 1))
     low = true[np.argmax(true + stats.norm.isf(2 * TAIL) * deviation >= auc)]
     return Estimate(float(auc), low, 1)

@@ -1,4 +1,4 @@
-"""Users' names and numbers as text: how they are matched, ordered, quoted and tabled."""
+"""Matching, sorting, quoting and formatting the names and numbers that users give."""
 
 import difflib
 import re
@@ -24,23 +24,23 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 
 def legible(name: str) -> str:
-    """A file's name as text that can be written, even if it is stored in Latin-1."""
+    """Make a file name safe to write as text, even if it is stored in Latin-1."""
     return name.translate(_LATIN_1)
 
 
 def without_paths(message: str) -> str:
-    """A message from this machine, for a file that others will read."""
+    """Remove absolute paths from a message that goes into a file for others to read."""
     return _ABSOLUTE_PATH.sub("…", message)
 
 
 def tidy(text: object) -> str:
-    """Text as it should be shown: no stray spaces, one Unicode form."""
+    """Normalise the whitespace and Unicode form of text, for display."""
     whole = unicodedata.normalize("NFC", legible(str(text)))
     return " ".join(whole.translate(_INVISIBLE).split())
 
 
 def key(text: object) -> str:
-    """What is left of a name once case, spacing and underscores are set aside."""
+    """Normalise a name for matching, ignoring case, spacing and underscores."""
     folded = tidy(unicodedata.normalize("NFKC", str(text))).casefold().replace("−", "-")
     # Spreadsheets write the whole number 3 as 3.0 in a column that has an empty cell.
     if whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", folded):
@@ -59,7 +59,7 @@ def is_unknown(text: str) -> bool:
 
 
 def as_number(text: str) -> float | None:
-    """The number in a cell, with a decimal point or comma or a percent sign; else None."""
+    """Parse a number with a decimal point or comma, or a percent sign. Otherwise return None."""
     match = _NUMBER.fullmatch(key(text))
     if match is None:
         return None
@@ -67,7 +67,7 @@ def as_number(text: str) -> float | None:
 
 
 def as_truth(text: str) -> float | None:
-    """How true a cell says that something is, from 0 to 1; None if it says no such thing."""
+    """Parse a yes, a no or a probability as a value from 0 to 1. Otherwise return None."""
     word = key(text)
     if word in _YES or word in _NO:
         return float(word in _YES)
@@ -78,12 +78,12 @@ def as_truth(text: str) -> float | None:
 
 
 def printable(text: object) -> str:
-    """Text with its control characters spelt out, so that it cannot drive a terminal."""
+    """Escape control characters, so that the text cannot control a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def plain(name: str) -> str:
-    """A concept's name for a reader: ``breast_color::grey`` is ``breast color: grey``."""
+    """Make a name readable: ``breast_color::grey`` becomes ``breast color: grey``."""
     return name.replace("::", ": ").replace("_", " ")
 
 
@@ -93,7 +93,7 @@ def quote(text: object) -> str:
 
 
 def quote_all(names: Iterable[object], most: int = 12) -> str:
-    """``"a", "b" and "c"``, cut short when there are many."""
+    """Format names as ``"a", "b" and "c"``, cut short when there are many."""
     quoted = [quote(name) for name in names]
     if len(quoted) > most:
         return f"{', '.join(quoted[:most])} and {len(quoted) - most:,} more"
@@ -101,19 +101,19 @@ def quote_all(names: Iterable[object], most: int = 12) -> str:
 
 
 def joined(words: Sequence[str]) -> str:
-    """``a, b and c``."""
+    """Format words as ``a, b and c``."""
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 def suggest(wrong: object, known: Sequence[str]) -> str:
-    """`` Did you mean "x"?`` for the nearest known name, or nothing if none is near."""
+    """Return `` Did you mean "x"?`` for the nearest known name, or nothing if none is near."""
     by_key = {key(name): name for name in known}
     near = difflib.get_close_matches(key(wrong), by_key, n=1, cutoff=0.5)
     return f" Did you mean {quote(by_key[near[0]])}?" if near else ""
 
 
 def repeated(names: Iterable[str]) -> str | None:
-    """The first name that matches an earlier one."""
+    """Return the first name that matches an earlier one, or None."""
     seen: set[str] = set()
     for name in names:
         if key(name) in seen:
@@ -123,7 +123,7 @@ def repeated(names: Iterable[str]) -> str | None:
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """Namesakes get their position: ImageNet has a crane that flies and a crane that lifts."""
+    """Append the index to duplicate names. ImageNet has two classes called "crane"."""
     uses = Counter(map(key, names))
     return [f"{name} ({at})" if uses[key(name)] > 1 else name for at, name in enumerate(names)]
 
@@ -133,14 +133,14 @@ def shape_text(shape: Sequence[int]) -> str:
 
 
 def table_text(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
-    """Rows in aligned columns; ``right`` holds the columns of numbers."""
+    """Format rows as aligned columns. ``right`` holds the indices of right-aligned columns."""
     sides = ["right" if at in right else "left" for at in range(len(rows[0]) if rows else 0)]
     as_given: dict[str, Any] = {"disable_numparse": True, "preserve_whitespace": True}
     return textwrap.indent(tabulate(rows, tablefmt="plain", colalign=sides, **as_given), "  ")
 
 
 def and_more(rest: int, noun: str = "") -> str:
-    """A last line for a table of which so many rows were left out, if any were."""
+    """Return a last line that counts a table's omitted rows, or nothing if there are none."""
     return f"\n  ... and {rest:,} more {noun}".rstrip() if rest > 0 else ""
 
 
@@ -149,5 +149,5 @@ def percent(rate: float | None) -> str:
 
 
 def signed(value: float) -> str:
-    """With two decimals, and never "-0.00". Windows' usual encodings have no true minus sign."""
+    """Format with a sign and two decimals, never as "-0.00". The minus is ASCII, for Windows."""
     return f"{value:+z.2f}"

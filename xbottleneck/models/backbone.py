@@ -1,4 +1,4 @@
-"""One interface over the user's model."""
+"""`Backbone`: a copy of the user's model that gives its embedding, logits and feature map."""
 
 import hashlib
 import itertools
@@ -25,16 +25,21 @@ from xbottleneck.models.declaration import (
     Setup,
 )
 from xbottleneck.models.first_guess import (
+    first_decoding,
     first_guess,
     likely_inputs,
     said_origins,
-    usual_decoding,
 )
-from xbottleneck.models.graph import leaves
 from xbottleneck.models.preprocessing import OPEN, Decoding, Preprocessing
-from xbottleneck.models.probing import copy_of, evaluating, probe_input, same_output, weights_of
+from xbottleneck.models.probing import (
+    copy_of,
+    evaluating,
+    leaves,
+    probe_input,
+    same_output,
+    weights_of,
+)
 from xbottleneck.models.sources import source_of, unwrap
-from xbottleneck.models.spatial import find_tap
 from xbottleneck.models.task import Task
 from xbottleneck.models.transform import Pipeline, does_as
 
@@ -43,25 +48,25 @@ _SHAPE_ERRORS = (AssertionError, IndexError, RuntimeError, ValueError)
 
 
 class Backbone(nn.Module):
-    """A private copy of the user's model, frozen until `requires_grad_` says otherwise.
+    """A private copy of the user's model, frozen until `requires_grad_` is called.
 
     Calling it gives the B×D embedding. While frozen it stays in evaluation mode, so that batch
     norm statistics do not drift.
 
     Args:
         net: Any module that gives one vector for each input.
-        input_size: One side, or height and width, in place of the model's own size.
-            With the channels too, it is the shape of tensors that are already preprocessed.
-        preprocessing: A transform; or fields of `Preprocessing` to change.
+        input_size: One side, or height and width, to use in place of the model's own size.
+            Three numbers give the shape of tensors that are already preprocessed.
+        preprocessing: A transform, or a dict of the `Preprocessing` fields to change.
 
     Attributes:
         net: The copy.
-        source: What its library says about it.
-        preprocessing: How images become inputs, and
-        decoding: how files become images.
-        width: D. It is None for a plain module of unknown input, until it has seen a batch.
-        recorded_origins: `origins`, whatever the user's own loop has been trained on since.
-        makes_tensors: Whether the user's own loop gets its tensors from `preprocessing`.
+        source: The adapter for the library that the model comes from.
+        preprocessing: Turns an image into an input tensor.
+        decoding: The settings for reading image files.
+        width: D. For a plain module whose input shape is unknown, it is None until measured.
+        recorded_origins: `origins`, without the effect of training in the user's own loop.
+        makes_tensors: Whether the user's own training loop gets its tensors from `preprocessing`.
     """
 
     not_weights = ("foreign_tensors",)
@@ -81,18 +86,18 @@ class Backbone(nn.Module):
         sample = next((w for w in weights if w.is_floating_point()), torch.empty(0))
         # Follows .to(), so that device and dtype are known even for a module with no weights.
         self.register_buffer("_anchor", sample.new_empty(0), persistent=False)
-        # Above zero once it is trained on tensors whose preprocessing is not known. It is a buffer
-        # of floating point so that a moving average of the model takes it over.
+        # Positive after training on tensors whose preprocessing is unknown. It is a floating-point
+        # buffer so that a moving average of the model inherits it.
         self.register_buffer("foreign_tensors", sample.new_zeros(()))
         self.makes_tensors = False
         declared = declared.with_preprocessing(input_size, preprocessing)
         self.source = source_of(self.net, declared)
         self.preprocessing, self.recorded_origins = first_guess(self.source)
-        self.decoding = declared.decoding.over(usual_decoding(declared))
+        self.decoding = first_decoding(declared)
         self._input_shape: tuple[int, ...] | None = None
         self._foreign_shape: tuple[int, ...] | None = None
         self.width: int | None = None
-        # For each shape of input, where its map is, or why it has none.
+        # For each input shape, the location of the feature map or the reason that there is none.
         self._taps: dict[tuple[int, ...], spatial.Tap | str] = {}
         self._colour_scales: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
         self._may_reorder = self.source.is_stock
@@ -104,7 +109,7 @@ class Backbone(nn.Module):
         self.train()
 
     def _study(self, x: Tensor) -> None:
-        """Learn what the user's own code does before and after the library's model."""
+        """Find out what the user's own code does before and after the library's model."""
         source = self.source
         source.study(x)
         if source.is_stock:
@@ -118,19 +123,19 @@ class Backbone(nn.Module):
             self.preprocessing = self.preprocessing.updated({"mean": 0.0, "std": 1 / top})
             self.origins = self.origins.updated({"mean": STORED, "std": STORED})
         if source.is_known:
-            # Their code may call .view() on what is no longer contiguous.
+            # The user's code may call .view(), which fails on a channels-last tensor.
             with torch.no_grad(), suppress(RuntimeError):
                 self.net(torch.cat([x, x]).contiguous(memory_format=torch.channels_last))
                 self._may_reorder = True
 
     @property
     def input_shape(self) -> tuple[int, ...] | None:
-        """That of one input. It is None whenever `width` is."""
+        """The shape of one input, or None if it is not known yet."""
         return self._foreign_shape or self._input_shape
 
     @property
     def origins(self) -> Origins:
-        """Where each part of the set-up came from."""
+        """Where the weights, the class names and each preprocessing setting came from."""
         if self.foreign_tensors > 0:
             return self.recorded_origins.updated(reads_images=False)
         return self.recorded_origins
@@ -140,7 +145,7 @@ class Backbone(nn.Module):
         self.recorded_origins = origins
 
     def note_training(self, shape: Sequence[int]) -> None:
-        """Record that it is trained on tensors of this shape, which the user made."""
+        """Record that the model is being trained on the user's own tensors of this shape."""
         said = {name for name in PREPROCESSING if self.recorded_origins[name] == DECLARED}
         # A declared size may differ on purpose, as when training is on smaller crops.
         is_of_size = "input_size" in said or tuple(shape) == self._input_shape
@@ -161,11 +166,11 @@ class Backbone(nn.Module):
     def declare(
         self, size: int | Sequence[int] | None, given: PreprocessingLike, decoding: Decoding = OPEN
     ) -> None:
-        """Read images as the user says from now on. The size is by default that of its tensors."""
+        """Replace the preprocessing. ``size`` defaults to that of the training tensors."""
         said = Declaration().with_preprocessing(size, given)
         if said.transform is None and said.input_size is None:
             said = replace(said, input_size=(self.input_shape or ())[1:] or None)
-        # A backbone of its own tries the declaration out, so that a wrong one changes nothing here.
+        # Try the declaration on a second backbone, so that a wrong one leaves this one unchanged.
         facts = {name: getattr(self.source.declared, name) for name in ("legacy", "unprobed")}
         said = replace(said, output=self.source.declared.output, decoding=decoding, **facts)
         other = Backbone(Declared(self.net, said))
@@ -187,9 +192,9 @@ class Backbone(nn.Module):
         self.foreign_tensors.zero_()
 
     def take_tensors(self, shape: Sequence[int], transform: Callable[..., Any] | None) -> None:
-        """Before it is fitted on a data set of tensors. The transform is what made them."""
+        """Prepare for training on tensors of this shape, which ``transform`` made, if given."""
         if transform is not None and self.source.declared.transform is None:
-            # A transform that fails on other images than the data set's is of no use for files.
+            # A transform that works only on the data set's own images cannot be used on files.
             with suppress(XBottleneckError):
                 self.declare(tuple(shape), transform)
         self.note_training(shape)
@@ -201,7 +206,7 @@ class Backbone(nn.Module):
 
     @property
     def last_layer(self) -> nn.Linear | None:
-        """The linear layer that is proved to turn the embedding into the logits, if one does."""
+        """The linear layer that turns the embedding into the logits, if a test confirms one."""
         name = self.source.wiring and self.source.wiring.last_layer
         layer = self.net.get_submodule(name) if name else None
         if not isinstance(layer, nn.Linear) or layer.in_features != self.width:
@@ -228,9 +233,9 @@ class Backbone(nn.Module):
         return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Weights that the embedding does not use, such as the old head's, stay frozen.
+        """Freeze or unfreeze the weights that the embedding depends on.
 
-        DistributedDataParallel would wait for their gradients.
+        Others, such as the old head's, stay frozen, or DistributedDataParallel would wait for them.
         """
         weights = [one for one in self.net.parameters() if one.is_floating_point()]
         for weight in weights:
@@ -249,7 +254,7 @@ class Backbone(nn.Module):
     def setup(
         self, classes: Sequence[str], on_tensors: bool = False, own_head: bool = True
     ) -> Setup:
-        """``own_head`` is False if the classes are those of a head that we fitted."""
+        """Describe how the model is run. ``own_head`` is False for a head that we fitted."""
         shape = self.input_shape or ()
         is_on_images = len(shape) == 3 and not on_tensors and self.origins.reads_images
         pipeline = self.preprocessing if is_on_images else None
@@ -257,19 +262,23 @@ class Backbone(nn.Module):
         return Setup.of(pipeline, shape, self.decoding, origins, classes)
 
     def _find_shape(self, size: int | Sequence[int] | None) -> None:
-        """Take the first likely preprocessing, or shape of tensors, that the model runs on."""
-        tries, errors = list(likely_inputs(self.source, self.preprocessing, size)), []
-        for shape, pipeline in tries:
+        """Adopt the first likely input shape that the model accepts, with its preprocessing."""
+        tries, errors = likely_inputs(self.source, self.preprocessing, size), []
+        is_of_tensors = isinstance(size, Sequence) and len(size) == 3
+        for shape, transform in tries.items():
             try:
                 self.measure(shape)
             except DataError as error:
                 errors.append(error.__cause__ or error)
-            else:
-                self.preprocessing = pipeline() if pipeline else self.preprocessing
-                return
+                continue
+            if transform is not None:
+                self.preprocessing = transform
+            elif len(shape) == 3 and not is_of_tensors:
+                self.preprocessing = self.preprocessing.updated({"input_size": shape})
+            return
         # A module of the user's own may take an input that cannot be guessed.
         if size is not None or self.source.is_stock or self.source.declared.transform:
-            shape = tries[0][0]
+            shape = next(iter(tries))
             advice = (
                 "Their channels seem to come last. Move them first, with x.permute(0, 3, 1, 2)."
                 if len(shape) == 3 and shape[2] in (1, 3) and shape[0] > 4
@@ -282,7 +291,7 @@ class Backbone(nn.Module):
             ) from errors[0]
 
     def measure(self, shape: Sequence[int]) -> None:
-        """Adopt the shape of one input, and learn the embedding's width from it."""
+        """Adopt this shape for one input, and measure the embedding's width on it."""
         if not self.source.is_stock:
             self.width = None  # it may depend on the shape
         self.width = self.probe(shape).shape[1]
@@ -291,13 +300,13 @@ class Backbone(nn.Module):
             self.preprocessing = self.preprocessing.updated({"input_size": tuple(shape)})
 
     def adopt(self, pipeline: Pipeline, shape: Sequence[int] | None = None) -> None:
-        """Take another preprocessing, and the shape of its inputs unless one is given."""
+        """Switch to another preprocessing. ``shape`` defaults to the shape that it produces."""
         if (shape := tuple(shape or pipeline.input_size)) != self._input_shape:
             self.measure(shape)
         self.preprocessing, self._foreign_shape = pipeline, None
 
     def take_setup(self, other: "Backbone") -> None:
-        """Read images as another copy of the same model does, unless that defies a declaration."""
+        """Take the preprocessing of another copy of this model, unless another was declared."""
         ours, theirs = self.preprocessing, other.preprocessing
         said = [name for name in PREPROCESSING if self.origins[name] == DECLARED]
         if isinstance(ours, Preprocessing) and isinstance(theirs, Preprocessing):
@@ -306,13 +315,14 @@ class Backbone(nn.Module):
             differs = bool(said) and not does_as(ours, theirs)
         if differs:
             raise UsageError(
-                "audit= was made with other preprocessing than you declared here. Leave either out."
+                "The result that you passed was made with other preprocessing than you declared "
+                "here. Leave out either the result or the declaration."
             )
         self.adopt(theirs, other.input_shape)
         self.decoding, self.origins = other.decoding, other.origins
 
     def declaration(self) -> Declaration:
-        """What makes another backbone, of this model or of one around it, read images alike."""
+        """Return a declaration that gives another backbone this preprocessing and decoding."""
         return replace(
             self.source.declared,
             input_size=None,
@@ -324,7 +334,7 @@ class Backbone(nn.Module):
         )
 
     def probe(self, shape: Sequence[int]) -> Tensor:
-        """The 1×D embedding of a fixed noise input, which tells two backbones' behaviour apart."""
+        """Return the 1×D embedding of a fixed noise input, to compare two backbones by."""
         with torch.no_grad(), evaluating(self):
             return self(probe_input(tuple(shape)).to(self.device)).float().cpu()
 
@@ -337,17 +347,17 @@ class Backbone(nn.Module):
         return embedding
 
     def logits(self, x: Tensor) -> Tensor:
-        """The model's own output, B×classes; or the logits behind it, if that is probabilities."""
+        """Return the model's own B×K logits. A final softmax or sigmoid is undone."""
         x = self.accept(x)
         with self._explaining_shape(x):
             return self.source.run(x, own_logits=True)
 
     def feature_map(self, x: Tensor) -> Tensor:
-        """The last spatial features that the embedding depends on, B×C×H×W."""
+        """Return the last B×C×h×w feature map that the embedding depends on."""
         return self.outputs_and_map(x)[1]
 
     def outputs_and_map(self, x: Tensor, own_logits: bool = False) -> tuple[Tensor, Tensor]:
-        """The embedding, or else the model's own output, and the feature map: both in one pass."""
+        """Return the embedding, or the model's own logits, and the feature map from one pass."""
         x = self.accept(x)
         tap = self.require_tap(x)
         outputs, tapped = spatial.run_tapped(self.source, tap, x, own_logits=own_logits)
@@ -362,7 +372,7 @@ class Backbone(nn.Module):
         return tap
 
     def tap(self, x: Tensor) -> spatial.Tap | None:
-        """Where the spatial map is, for inputs of this shape; None if there is none."""
+        """Locate the feature map for inputs of this shape. Return None if there is none."""
         tap = self._tap_or_cause(x)
         return None if isinstance(tap, str) else tap
 
@@ -370,13 +380,15 @@ class Backbone(nn.Module):
         shape = tuple(x.shape[1:])
         if len(shape) == 3 and shape not in self._taps:
             with torch.inference_mode(False), evaluating(self), self._explaining_shape(x):
-                self._taps[shape] = find_tap(self.source, probe_input(shape).to(self._anchor))
+                self._taps[shape] = spatial.find_tap(
+                    self.source, probe_input(shape).to(self._anchor)
+                )
         return self._taps.get(shape, "they are not images")
 
     def colour_scale(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean colour and the spread of colours, each C×1×1, in the units of a batch.
+        """Return the mean and standard deviation of the colours, each C×1×1, in the units of x.
 
-        They are 0 and 1, unless the model normalises within its own ``forward``.
+        They are 0 and 1, unless the model normalises its input inside its own ``forward``.
         """
         source, shape = self.source, tuple(x.shape[1:])
         if shape not in self._colour_scales:
@@ -389,13 +401,13 @@ class Backbone(nn.Module):
         return mean, spread
 
     def arrange(self, x: Tensor) -> Tensor:
-        """A batch on the model's device, in the memory order that it runs fastest with."""
+        """Move a batch to the model's device, in the memory format that runs fastest."""
         x = moved(x, self.device)
         fast = x.ndim == 4 and self._may_reorder
         return x.contiguous(memory_format=fastest_layout(self.device)) if fast else x.contiguous()
 
     def accept(self, x: Tensor) -> Tensor:
-        """Check a batch, and give it the model's floating-point type."""
+        """Check a batch, and cast it to the model's floating-point type."""
         if not isinstance(x, Tensor):
             raise DataError(
                 f"The model takes a batch as a tensor; got {type(x).__name__}. "
@@ -435,7 +447,7 @@ class Backbone(nn.Module):
         return DataError(message)
 
     def fingerprint(self) -> str:
-        """A digest of the architecture and of every weight."""
+        """Return a hash of the architecture and of every weight."""
         layers = [(name, type(part).__qualname__) for name, part in self.net.named_modules()]
         digest = hashlib.sha256(repr(layers).encode())
         for name, weight in weights_of(self.net).items():

@@ -18,11 +18,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 Function = Callable[..., Any]
 
-# Each is its input times a gate. ReLU and its like are too, and their own gradient is that gate.
+# Each of these is its input times a gate. ReLU needs no rule, since its gradient is that gate.
 _ACTIVATIONS = frozenset(
     {"gelu", "silu", "mish", "hardswish", "elu", "selu", "celu", "relu6", "hardtanh", "square"}
 )
-# What these give is held fixed where it multiplies a signal, and keeps its gradient elsewhere.
+# The output of these is held fixed where it multiplies a signal, and keeps its gradient elsewhere.
 _GATES = frozenset(
     {"softmax", "sigmoid", "hardsigmoid", "tanh", "erf", "exp", "softplus", "sqrt", "rsqrt"}
     | {"reciprocal", "rdiv", "norm", "linalg_vector_norm", "linalg_norm", "std", "var"}
@@ -43,7 +43,7 @@ def _varies(value: object) -> bool:
 
 
 def signals_in(values: Any) -> list[Tensor]:
-    """The tensors that depend on the input, among any nested arguments or results."""
+    """Return the tensors that depend on the input, among nested arguments or results."""
     return list(filter(_varies, tree_leaves(values)))
 
 
@@ -52,7 +52,7 @@ def _held(values: Any) -> Any:
 
 
 def _with_gradient(value: Tensor, linear: Tensor) -> Tensor:
-    """The first one's value, with the second one's gradient."""
+    """Return the value of ``value``, with the gradient of ``linear``."""
     return value + (linear - linear.detach()).to(value.dtype)
 
 
@@ -72,16 +72,16 @@ class Attended(NamedTuple):
 
 
 class Balanced(TorchFunctionMode):
-    """Inside ``with Balanced():``, this thread's calls of torch get balanced gradients.
+    """Inside ``with Balanced():``, this thread's torch calls get balanced gradients.
 
     Args:
-        biases: Keep track of the biases, which costs a little.
+        biases: Track the biases too, at a small cost.
 
     Attributes:
-        one: With ``biases``, the number 1, which multiplies every constant that is added to a
-            signal. An output's gradient for it is the sum of all the bias terms.
-        sums: Each sum of two signals of one shape. In most models that is the residual stream.
-        has_attention: Whether any attention was seen.
+        one: A scalar 1. With ``biases``, it multiplies every constant that is added to a signal,
+            so an output's gradient with respect to it is the sum of all the bias terms.
+        sums: Every sum of two signals of the same shape. In most models, the residual stream.
+        has_attention: Whether any attention ran.
     """
 
     def __init__(self, biases: bool = False) -> None:
@@ -135,7 +135,7 @@ class Balanced(TorchFunctionMode):
         return signals[:1] if name == "to" or name.endswith("_as") else signals
 
     def without_rule(self, function: Function, arguments: Sequence[Any], options: Any) -> Any:
-        """A call that is taken to be linear."""
+        """Run a function that has no rule. It is assumed to be linear."""
         return function(*arguments, **options)
 
     def _rule(self, name: str, function: Function, arguments: Sequence[Any]) -> Function | None:
@@ -173,7 +173,7 @@ class Balanced(TorchFunctionMode):
         return function(shifted, *rest, **options) * self.one
 
     def _product(self, name: str, function: Function, arguments: Any, options: Any) -> Any:
-        """Gates are held, and the other factors share the gradient equally."""
+        """Hold the gates fixed, and share the gradient equally among the other factors."""
         factors = signals_in((arguments, options))
         count = sum(not self._is_gate.get(one) for one in factors)
         if count:
@@ -254,7 +254,7 @@ class Balanced(TorchFunctionMode):
     def _rule_multi_head_attention_forward(
         self, name: str, function: Function, arguments: Any, options: Any
     ) -> Any:
-        """`nn.MultiheadAttention`, whose inner calls a mode does not see."""
+        """The rule for `nn.MultiheadAttention`, whose inner calls a function mode cannot see."""
         given = _named(function, arguments, options)
         given |= {key: _held(given[key]) for key in ("query", "key", "attn_mask")}
         given |= {key: self._bias(given[key]) for key in ("bias_v", "out_proj_bias")}

@@ -33,7 +33,7 @@ Weights = dict[str, Tensor]
 _OWN_MODEL = (
     "If the model is a module of your own, name a function that builds it, as MODULE:FUNCTION."
 )
-# What training scripts save beside a model, and which never runs in it.
+# Modules that training scripts save beside a model, but that its forward never runs.
 _FOR_TRAINING = re.compile(r"\b(\w*_)?(loss|criterion|metrics?|ema|teacher)(_\w*)?\.")
 _TORCHVISION_HEAD = re.compile(r"(?<!AuxLogits\.)\b(fc|head|classifier(\.\d+)?)\.weight$")
 _NOT_A_MODEL = re.compile(r"optim|sched|scaler|callbacks|loops|rng")
@@ -41,8 +41,8 @@ _CLASS_KEYS = re.compile(
     r"(class(es)?|labels?)_?names|classes|labels|names"
     r"|(class|label)(_to_|2)(id|idx|index)|(id|idx|index)(_to_|2)(class|label)"
 )
-# Plain values that scripts put beside the weights: their arguments, and a best score from numpy.
-# A file names the maker of a scalar as the numpy that wrote it does, and numpy 2 moved it.
+# Safe types that scripts save beside the weights, such as their arguments or a numpy score.
+# numpy 2 moved the function that unpickles a scalar, so both of its names are allowed.
 _HARMLESS: list[Any] = [
     argparse.Namespace,
     np.dtype,
@@ -60,7 +60,7 @@ def require_known(name: str) -> None:
 
 
 def create(name: str, *, pretrained: bool, size: int | None = None, **arguments: Any) -> nn.Module:
-    """By timm's name, or ``torchvision:NAME``. ``size`` reaches those built for one input size."""
+    """Create a model from a timm name or ``torchvision:NAME``. Fixed-size models get ``size``."""
     if match := TORCHVISION.fullmatch(name):
         return _from_torchvision(match["name"], pretrained, size, arguments)
     require_known(name)
@@ -94,23 +94,23 @@ def _from_torchvision(
 
 
 def build(blueprint: dict[str, Any]) -> nn.Module:
-    """A model with random weights, from what `describe` gave."""
+    """Build a model with random weights from the result of `describe`."""
     library = LIBRARIES[blueprint["library"]]
     with torch.random.fork_rng(devices=[]):
         return library.build(blueprint["architecture"], blueprint["arguments"])
 
 
 def describe(backbone: Backbone) -> dict[str, Any] | None:
-    """The library, architecture and arguments that rebuild this model; None if none are found.
+    """Return the library, architecture and arguments that rebuild this model, or None.
 
-    A model does not keep its constructor's arguments, so each guess is proved by building it and
+    A model does not keep its constructor's arguments, so each guess is checked by building it and
     comparing outputs.
     """
     source, shape = backbone.source, backbone.input_shape
     if source.core is not source.net or shape is None:
         return None
 
-    # On the CPU, whose rounding is fine enough to tell a near miss from the right guess.
+    # Compare on the CPU, which is precise enough to tell a near miss from the correct guess.
     backbone = backbone if backbone.device == CPU else copy_of(backbone).to(CPU)
 
     def results(model: Backbone) -> list[torch.Tensor]:
@@ -138,7 +138,7 @@ def describe(backbone: Backbone) -> dict[str, Any] | None:
 
 
 def has_transform_input(name: str) -> bool:
-    """Whether the architecture takes that argument, which its weights do not record."""
+    """Whether the architecture takes ``transform_input``, which checkpoints do not record."""
     match = TORCHVISION.fullmatch(name)
     return match is not None and match["name"] in AUXILIARY_LAYERS
 
@@ -150,10 +150,11 @@ def from_checkpoint(
     which: str | None = None,
     transform_input: bool | None = None,
 ) -> nn.Module:
-    """The architecture with the file's weights, and with the file's classes and input channels.
+    """Build an architecture with a checkpoint's weights, class count and input channels.
 
     Args:
-        transform_input: As torchvision takes it. None leaves it to the check of the set-up.
+        which: The key of the weights, if the file has several sets.
+        transform_input: torchvision's argument. None leaves it to the preprocessing check.
     """
     content = _read(path)
     weights = _weights(content, path)
@@ -165,9 +166,8 @@ def from_checkpoint(
 
     for argument, part, axis in (("num_classes", "classifier", 0), ("in_chans", "first_conv", 1)):
         layers: Any = getattr(config, part, None) or ""
-        if (
-            weight := named(f"{layers if isinstance(layers, str) else layers[0]}.weight")
-        ) is not None:
+        layer = layers if isinstance(layers, str) else layers[0]
+        if (weight := named(f"{layer}.weight")) is not None:
             arguments[argument] = weight.shape[axis]
     if TORCHVISION.fullmatch(name):
         heads = [key for key in weights if _TORCHVISION_HEAD.search(key)]
@@ -187,7 +187,7 @@ def from_checkpoint(
 
 
 def with_checkpoint(net: nn.Module, name: str, path: Path, which: str | None = None) -> nn.Module:
-    """A model that is already built, with the file's weights."""
+    """Load a checkpoint's weights into a model that is already built."""
     return _filled(net, _read(path), name, path, which)
 
 
@@ -228,7 +228,7 @@ def _filled(
 
 
 def _layout(content: Any, prefix: str, first: str) -> list[Any]:
-    """As in `Declaration.layouts`, for the weights whose dotted keys begin with a prefix."""
+    """Return the entry of `Declaration.layouts` for the weights under a dotted prefix."""
     for key, inner in content.items():
         rest = prefix.removeprefix(f"{key}.")
         if rest != prefix and rest + first in dict(_entries(inner)):
@@ -240,13 +240,13 @@ CHECKPOINT_NAMES = ("weights.pt", "weights.safetensors")
 
 
 def checkpoint_name(backbone: Backbone) -> str:
-    """For `as_checkpoint`, with the ending of the kind of file that the model came from."""
+    """Return a file name for `as_checkpoint`, in the format of the original checkpoint."""
     is_safetensors = str(backbone.origins.weights).endswith(".safetensors")
     return CHECKPOINT_NAMES[is_safetensors]
 
 
 def as_checkpoint(backbone: Backbone) -> bytes:
-    """A file of the model's weights, under the keys that they had in the user's checkpoint."""
+    """Serialise the model's weights under the keys that they had in the user's checkpoint."""
     *outer, prefix = backbone.source.declared.layouts.get(backbone.origins.weights, [""])
     own = backbone.net.state_dict().items()
     content: Any = {prefix + key: one.cpu().contiguous().clone() for key, one in own}
@@ -259,7 +259,7 @@ def as_checkpoint(backbone: Backbone) -> bytes:
 
 
 def _sets_of_weights(wanted: Weights, content: Any, name: str, path: Path) -> dict[str, Weights]:
-    """Each whole set of the model's weights, by its key. Averages and teachers come last."""
+    """Return each complete set of weights, by key. Moving averages and teachers come last."""
     given = _weights(content, path)
     # Lightning and other wrappers put their own attribute's name before every key.
     first = next(iter(wanted))
@@ -278,7 +278,7 @@ def _sets_of_weights(wanted: Weights, content: Any, name: str, path: Path) -> di
             f"input size. {_OWN_MODEL}"
         )
     placed = {prefix + key for prefix in sets for key in wanted}
-    # A lone tensor beside a state dict, such as the last loss, is no part of a model.
+    # A single tensor beside a state dict, such as the last loss, is not part of the model.
     is_nested = any(isinstance(entry, Mapping) for entry in content.values())
     spare = [key for key in given if key not in placed and not (is_nested and key in content)]
     if extra := [key for key in spare if not _FOR_TRAINING.search(key)]:
@@ -315,7 +315,7 @@ def _read(path: Path) -> Any:
 
 
 def _entries(content: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything within nested dicts, under its dotted key."""
+    """Yield every value in nested dicts, with its dotted key."""
     content = vars(content) if isinstance(content, argparse.Namespace) else content
     for key, value in content.items() if isinstance(content, Mapping) else ():
         yield f"{prefix}{key}", value
@@ -331,7 +331,7 @@ def _weights(content: Any, path: Path) -> Weights:
 
 
 def _stored_classes(content: Any) -> list[str] | None:
-    """From a list of names, or a dict of name to index or of index to name."""
+    """Find class names, stored as a list, or as a dict from name to index or index to name."""
     for key, value in _entries(content):
         if not _CLASS_KEYS.fullmatch(key.rpartition(".")[2].lower()):
             continue

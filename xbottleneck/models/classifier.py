@@ -1,4 +1,4 @@
-"""The one wrapper through which a method scores images with the model that it explains."""
+"""`FrozenClassifier`: the one wrapper between a method and the model that it explains."""
 
 import copy
 from collections.abc import Sequence
@@ -16,36 +16,32 @@ from xbottleneck.models.declaration import STORED, PreprocessingLike, Setup
 from xbottleneck.models.fused import FusedCopy
 from xbottleneck.models.probing import copy_of, weights_of
 from xbottleneck.models.task import Task, binary_names
-from xbottleneck.models.wrapped import (
-    Saved,
-    WrappedModel,
-    as_model,
-)
+from xbottleneck.models.wrapped import Saved, WrappedModel, as_model
 
-# About what LIME, or a deletion curve over a few dozen images, asks of `quickly`.
+# Roughly how many inputs LIME, or a deletion curve over a few dozen images, sends to `quickly`.
 _MANY_PASSES = 1000
 
 
 class _FusedCopies(dict[tuple[int, ...], FusedCopy]):
     def __deepcopy__(self, memo: object) -> "_FusedCopies":
-        return _FusedCopies()  # a classifier is copied in order to be changed
+        return _FusedCopies()  # the copy's weights may be changed, which would make these stale
 
 
 class Selection:
-    """Which of a model's decisions to score. This base class selects its own classes."""
+    """Chooses what a `FrozenClassifier` scores. This base class chooses the model's classes."""
 
     def task(self, own: Task) -> Task:
-        """The task of the selected scores, given the model's own."""
+        """Return the task of the selected scores, given the model's own task."""
         return own
 
     def logits(self, classifier: "FrozenClassifier", outputs: Tensor) -> Tensor:
-        """B×options, or B×1 for a yes-or-no decision, from `FrozenClassifier.outputs`."""
+        """Turn `FrozenClassifier.outputs` into B×K logits, or B×1 for a binary decision."""
         return outputs if classifier.wrapped is None else classifier.wrapped.classify(outputs)
 
 
 @dataclass(frozen=True)
 class OneLabel(Selection):
-    """One output of a multi-label model, against its absence."""
+    """Selects one output of a multi-label model, as a binary decision."""
 
     index: int
 
@@ -57,17 +53,20 @@ class OneLabel(Selection):
 
 
 class FrozenClassifier(nn.Module):
-    """A private, frozen copy of a classifier. Calling it on a batch gives B×outputs scores.
+    """A frozen copy of a classifier, with the same interface for every kind of model.
 
-    The scores are class logits. A model with a single logit z scores -z for no and z for yes.
-    `selecting` gives a second classifier that scores something else with the same weights.
+    Calling it on a preprocessed batch gives B×K scores, one for each class. The scores are the
+    logits, even if the model ends in a softmax or a sigmoid. A model with a single logit z has two
+    scores: -z for no and z for yes. Gradients reach the input, but not the weights.
+
+    Make one with `copying`. The constructor freezes ``model`` in place, and does not copy it.
 
     Attributes:
-        model: A `Backbone` if the user's own head decides, and otherwise a wrapped model.
-        selection: Which of the model's decisions is scored.
-        names: The names of the scores, if they are known.
-        holder: The copy of the result that the model was taken from, if `copying` kept one.
-        has_one_logit: Whether it scores -z and z. That is known once it has run.
+        model: A `Backbone` if the user's own head gives the logits, or else a `WrappedModel`.
+        selection: What is scored. By default, that is the model's classes.
+        names: The names of the K scores. The list is empty if they are unknown.
+        holder: The copy of the `ClassifierHolder` that it came from, if `copying` kept one.
+        has_one_logit: Whether the scores are -z and z. Every call brings it up to date.
     """
 
     def __init__(self, model: Backbone | WrappedModel) -> None:
@@ -76,7 +75,8 @@ class FrozenClassifier(nn.Module):
         known = self.backbone.source.class_names() if self.wrapped is None else self.wrapped.classes
         self.names = binary_names(known[0]) if known and len(known) == 1 else list(known or [])
         self.holder: WrappedModel | None = None
-        self.has_one_logit = False
+        wiring = self.backbone.source.wiring if self.wrapped is None else None
+        self.has_one_logit = (wiring.output_count if wiring else len(known or ())) == 1
         self._fused, self._needs_two = _FusedCopies(), self.backbone.source.needs_two_inputs()
         self.eval()
 
@@ -88,10 +88,13 @@ class FrozenClassifier(nn.Module):
         preprocessing: PreprocessingLike | None = None,
         keep_holder: bool = False,
     ) -> "FrozenClassifier":
-        """Copy any classifier. A wrapped one keeps its own input size and preprocessing.
+        """Copy a model into a new classifier. The original is left unchanged.
 
         Args:
-            keep_holder: If ``model`` only holds a classifier, copy all of it as `holder`.
+            model: The user's module, or a model or result of this library.
+            input_size: As for `Backbone`. A model of this library keeps its own size.
+            preprocessing: As for `Backbone`. A model of this library keeps its own.
+            keep_holder: If ``model`` is a `ClassifierHolder`, copy all of it into `holder`.
         """
         model = as_model(model)
         if isinstance(model, WrappedModel) and not model.has_own_head:
@@ -113,25 +116,30 @@ class FrozenClassifier(nn.Module):
         return cls(backbone)
 
     def selecting(self, selection: Selection, names: Sequence[str]) -> Self:
-        """A classifier with other scores. It shares this one's weights and faster copies."""
+        """Return a classifier that shares these weights, but scores ``selection``.
+
+        ``names`` are the names of the new scores. This classifier is left unchanged.
+        """
         other = copy.copy(self)
         other._modules = dict(self._modules)
         other.selection, other.names = selection, list(names)
         return other
 
     def for_label(self, index: int) -> Self:
-        """A binary classifier for one output of this multi-label one."""
+        """Return a binary classifier for one multi-label output. This one is left unchanged."""
         name = self.names[index] if self.names else str(index)
-        return self.selecting(OneLabel(index), binary_names(name))
+        other = self.selecting(OneLabel(index), binary_names(name))
+        other.has_one_logit = True
+        return other
 
     @property
     def label(self) -> int | None:
-        """The selected multi-label output, or None."""
+        """The index of the selected multi-label output, or None."""
         return self.selection.index if isinstance(self.selection, OneLabel) else None
 
     @property
     def task(self) -> Task:
-        """How its scores become probabilities and predictions."""
+        """The task, which turns logits into probabilities and predictions."""
         return self.selection.task(self.model.task)
 
     @property
@@ -141,15 +149,17 @@ class FrozenClassifier(nn.Module):
 
     @property
     def wrapped(self) -> WrappedModel | None:
+        """The `WrappedModel` that gives the logits, or None if the user's own head does."""
         return None if isinstance(self.model, Backbone) else self.model
 
     @property
     def backbone(self) -> Backbone:
+        """The copy of the user's model, with its preprocessing."""
         return self.model if isinstance(self.model, Backbone) else self.model.backbone
 
     @property
     def trained_on(self) -> Tensor:
-        """As a wrapped model's. The user's own has some once it is repaired."""
+        """A hash of each file that this library has trained the model on."""
         return getattr(self.model, "trained_on", WrappedModel.trained_on)
 
     @trained_on.setter
@@ -157,6 +167,7 @@ class FrozenClassifier(nn.Module):
         self.model.trained_on = ids
 
     def has_weights_of(self, other: nn.Module) -> bool:
+        """Whether ``other`` has exactly the same weights, in the same order."""
         ours, theirs = (list(weights_of(one).values()) for one in (self.model, other))
         pairs = zip(ours, theirs, strict=False)
         return len(ours) == len(theirs) and all(torch.equal(a.cpu(), b.cpu()) for a, b in pairs)
@@ -165,10 +176,14 @@ class FrozenClassifier(nn.Module):
         return super().train(False)
 
     def setup(self, on_tensors: bool) -> Setup:
+        """Describe the weights, preprocessing and class order, for images or for tensors."""
         return self.backbone.setup(self.names, on_tensors, self.has_own_head)
 
     def take_tensors(self, shape: Sequence[int] | None, transform: Any) -> None:
-        """Before a result that can read images later is fitted on tensors of this shape, if any."""
+        """Record that the data are tensors of this shape, which ``transform`` made, if given.
+
+        A ``shape`` of None means image files. See `Backbone.take_tensors`.
+        """
         backbone = self.backbone
         if shape is None or not self.has_own_head or backbone.origins.is_settled:
             return
@@ -182,33 +197,31 @@ class FrozenClassifier(nn.Module):
         return logits
 
     def finish(self, outputs: Tensor) -> Tensor:
-        """Logits, from the backbone's embeddings or, if `has_own_head`, from its logits.
-
-        A single logit becomes that of the second of two classes, so that a softmax applies.
-        """
+        """Turn `outputs` into B×K logits. A single logit z becomes (0, z), to suit a softmax."""
         logits = self._decide(outputs)
         return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """The scores, from what `finish` takes."""
+        """Turn `outputs` into B×K scores. A single logit z becomes (-z, z)."""
         logits = self._decide(outputs)
         return torch.cat([-logits, logits], 1) if logits.shape[1] == 1 else logits
 
     def as_logits(self, scores: Tensor) -> Tensor:
-        """What `finish` would have given, from what `scores` gave."""
+        """Turn B×K scores into B×K logits. The two differ only if `has_one_logit`."""
         return functional.pad(scores[:, 1:], (1, 0)) if self.has_one_logit else scores
 
     def probabilities(self, scores: Tensor) -> Tensor:
-        """From what calling this classifier gave."""
+        """Turn B×K scores into B×K probabilities, in float32."""
         scores = scores.float()
         return scores.sigmoid() if self.has_one_logit else self.task.probabilities(scores)
 
     @property
     def reads_map(self) -> bool:
+        """Whether the model's head reads the feature map, and not only the embedding."""
         return self.wrapped is not None and self.wrapped.reads_map
 
     def pool(self, outputs: Tensor, maps: Tensor) -> Tensor:
-        """`outputs`, from what `Backbone.outputs_and_map` gives."""
+        """Turn the pair that `Backbone.outputs_and_map` returns into `outputs`."""
         return outputs if self.wrapped is None else self.wrapped.pool(outputs, maps)
 
     def _padded(self, x: Tensor) -> Tensor:
@@ -216,21 +229,28 @@ class FrozenClassifier(nn.Module):
         return torch.cat([x, x]) if is_alone and self._needs_two else x
 
     def outputs(self, x: Tensor) -> Tensor:
-        """What `finish` and `scores` take."""
+        """Run the backbone, which is the costly part of a call.
+
+        It gives the model's own logits if `has_own_head`, or else the B×D input of our head.
+        """
         if self.reads_map:
             return self.pool(*self.backbone.outputs_and_map(self._padded(x)))[: len(x)]
         run = self.backbone.logits if self.has_own_head else self.backbone
         return run(self._padded(x))[: len(x)]
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the B×K scores of a preprocessed batch, usually B×C×H×W."""
         return self.scores(self.outputs(x))
 
     def logits(self, x: Tensor) -> Tensor:
-        """What `finish` gives, in single precision."""
+        """Return the B×K logits of a preprocessed batch, in float32. See `finish`."""
         return self.finish(self.outputs(x)).float()
 
     def quickly(self, x: Tensor) -> Tensor:
-        """The scores from a faster copy, for many passes. Without gradients it may use bfloat16."""
+        """Return the B×K scores from a faster copy, which may use bfloat16 without gradients.
+
+        Use it for methods that make many passes.
+        """
         if self.reads_map:
             return self(x)
         shape = tuple(x.shape[1:])
@@ -240,12 +260,16 @@ class FrozenClassifier(nn.Module):
         return self.scores(self._fused[shape](self._padded(x)))[: len(x)]
 
     def logits_and_map(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """`logits`, and the B×C×H×W feature map, in one pass."""
+        """Return the B×K `logits` and the B×C×h×w feature map, from one pass."""
         outputs, maps = self.backbone.outputs_and_map(x, self.has_own_head)
         return self.finish(self.pool(outputs, maps)).float(), maps
 
     def map_and_gradient(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The last spatial map that matters, and the target scores' gradient: each B×C×h×w."""
+        """Return the last feature map, and the gradient of the target scores with respect to it.
+
+        ``target`` holds B indices of scores. Both results are B×C×h×w. It raises a `UsageError` if
+        the model has no feature map.
+        """
         tap = replace(self.backbone.require_tap(x), earlier=())
         with torch.enable_grad():
             outputs, (tapped,) = spatial.run_tapped(
@@ -257,7 +281,7 @@ class FrozenClassifier(nn.Module):
 
 
 class ClassifierHolder(WrappedModel):
-    """A model that leaves the deciding to a classifier that it holds."""
+    """A model whose predictions come from a `FrozenClassifier` that it holds."""
 
     def __init__(self, classifier: FrozenClassifier, classes: Sequence[str]) -> None:
         super().__init__()
@@ -299,7 +323,7 @@ class ClassifierHolder(WrappedModel):
 
     @property
     def _inner(self) -> Any:
-        """The classifier, if it is another method's model. That is saved within this one."""
+        """The held `WrappedModel`, if there is one. It is saved inside this model."""
         return self.classifier.wrapped
 
     def config(self) -> dict[str, Any]:

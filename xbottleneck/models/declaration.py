@@ -1,4 +1,4 @@
-"""How a model is run: what a user declares, and where each part of the set-up came from."""
+"""What the user declares about a model, and where each of its settings came from."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from xbottleneck.models.transform import Pipeline
 
 DECLARED, STORED, FOUND, ASSUMED = "declared", "stored", "found", "assumed"
 PREPROCESSING = tuple(one.name for one in dataclasses.fields(Preprocessing))
-# What weights are called that came from no checkpoint file.
+# The name of weights that did not come from a checkpoint file.
 OWN_WEIGHTS = "the model's own"
 UNCHECKED = "Unchecked: it was not run on labelled images."
 
@@ -23,18 +23,17 @@ PreprocessingLike: TypeAlias = Mapping[str, Any] | Callable[..., Any]
 
 @dataclass(frozen=True)
 class Origins:
-    """What a backbone remembers of its set-up, beside the values themselves.
+    """Where a backbone's weights, class names and preprocessing settings came from.
 
     Attributes:
-        of: For each field of `Preprocessing`, ``weights``, ``classes`` and the decoding, whether it
-            was declared by the user, stored with the model, found by the check, or only assumed.
-        weights: What the weights are called.
-        check: A sentence on what the check showed.
-        is_settled: Whether the set-up is fixed, so that no later check may change it.
-        reads_images: False if the model was trained on tensors, and nothing says how those were
-            made from images.
-        transform_input: That argument of a torchvision model that was built for a checkpoint, which
-            does not record it. It is None for any other model.
+        of: Maps each setting to its origin: declared by the user, stored with the model, found by
+            the preprocessing check, or assumed.
+        weights: The name of the weights.
+        check: A sentence that reports the result of the preprocessing check.
+        is_settled: Whether the settings are final, so that no later check may change them.
+        reads_images: False if the model was trained on tensors with unknown preprocessing.
+        transform_input: The value of torchvision's argument of that name, which checkpoints do not
+            record. It is None unless such a model was built from a checkpoint.
     """
 
     of: Mapping[str, str] = field(default_factory=dict)
@@ -53,14 +52,14 @@ class Origins:
 
 @dataclass(frozen=True, repr=False)
 class Setup:
-    """The set-up that a result was measured with. It prints as one line.
+    """The weights, preprocessing and class order behind a result. It prints as one line.
 
     Attributes:
-        values: ``weights``, ``size``, ``resize``, ``statistics`` and ``classes``; and where they
-            apply, ``transform_input``, ``crop``, ``interpolation``, ``channel_order``, ``decoding``
-            and ``bit_depth``.
-        origins: For each, ``"declared"``, ``"stored"``, ``"found"`` or ``"assumed"``.
-        check: What the check showed, or why there was none.
+        values: The settings, by name. They always include ``weights``, ``size``, ``resize``,
+            ``statistics`` and ``classes``. They may include ``transform_input``, ``crop``,
+            ``interpolation``, ``channel_order``, ``decoding`` and ``bit_depth``.
+        origins: Each setting's origin: ``"declared"``, ``"stored"``, ``"found"`` or ``"assumed"``.
+        check: The result of the preprocessing check, or the reason that it did not run.
     """
 
     values: Mapping[str, Any]
@@ -76,11 +75,15 @@ class Setup:
         origins: Origins,
         classes: Sequence[str],
     ) -> Self:
-        """``pipeline`` is None if the inputs were tensors."""
+        """Collect the settings. ``pipeline`` is None if the inputs were tensors."""
         values: dict[str, Any] = {"weights": origins.weights}
         if origins.transform_input is not None:
             values["transform_input"] = origins.transform_input
-        values |= _values(pipeline, shape) | _channel_order(pipeline, origins)
+        values |= _values(pipeline, shape)
+        # RGB is the default, so it is shown only if the user declared it.
+        is_declared = isinstance(pipeline, Preprocessing) and origins["channel_order"] == DECLARED
+        if pipeline and (is_declared or pipeline.channel_order != "rgb"):
+            values["channel_order"] = pipeline.channel_order
         reading = {"decoding": decoding.mode or "viewer", "bit_depth": decoding.bit_depth}
         values |= {
             name: value for name, value in reading.items() if pipeline and name in origins.of
@@ -116,17 +119,8 @@ def _values(pipeline: Pipeline | None, shape: Sequence[int]) -> dict[str, Any]:
     return {"size": size, "resize": own, "statistics": measured or own}
 
 
-def _channel_order(pipeline: Pipeline | None, origins: Origins) -> dict[str, str]:
-    """RGB goes without saying, unless the user said it."""
-    if isinstance(pipeline, Preprocessing):
-        order, is_said = pipeline.channel_order, origins["channel_order"] == DECLARED
-        return {"channel_order": order} if is_said or order != "rgb" else {}
-    order = pipeline.colours.channel_order if pipeline and pipeline.colours else "rgb"
-    return {} if order == "rgb" else {"channel_order": order}
-
-
 def numbers_text(values: Sequence[float]) -> str:
-    """As ``--mean`` takes them."""
+    """Format one number for each channel, in the form that ``--mean`` takes."""
     texts = [f"{value:.4g}" for value in values]
     return ",".join(texts[:1] if len(set(texts)) == 1 else texts)
 
@@ -143,16 +137,15 @@ def _text(name: str, value: Any) -> str:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What a file held, beside the weights that are in the model.
+    """What a checkpoint file held, apart from the weights that were loaded.
 
     Attributes:
-        name: The file's name, and the key of those weights if it has several sets.
-        is_chosen: Whether the user named that key, or there was no choice.
-        others: The other sets of weights, by such a name.
-        classes: The class names that it stores.
-        input_size: The side that its position embedding was made for.
-        transform_input: The value that a torchvision model was built with, and its origin, if the
-            architecture has that argument.
+        name: The file's name, with the key of the loaded weights if it has several sets.
+        is_chosen: Whether the user named that key, or the file has only one set.
+        others: The other sets of weights, by name.
+        classes: The class names in the file.
+        input_size: The image side that the position embedding was made for.
+        transform_input: The value and the origin of torchvision's argument, if the model takes it.
     """
 
     name: str
@@ -168,18 +161,17 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Declaration:
-    """The arguments of `declare`. None leaves a question to the library.
+    """The arguments of `declare`. A value of None is worked out from the model.
 
     Attributes:
-        legacy: Makes the `Source` that reads the model as saved formats 1 and 2 did.
-        unprobed: Read it as formats up to 5 did, since saved weights were fitted to that. The
-            output of a module from no known library is its embedding, and a map may lie in one
-            branch.
-        preprocessing: Changes to the fields of `Preprocessing`; or, in place of those,
-        transform: the user's own callable.
-        inherited: The whole preprocessing of a saved or wrapped model, with its origins.
-        layouts: Where each set of the checkpoint's weights lay, by its name: the keys of the dicts
-            around it, and then the prefix of its own keys.
+        legacy: Builds the `Source` that reads the model as saved formats 1 and 2 did.
+        unprobed: Read the model as formats up to 5 did, since their saved heads depend on that. A
+            plain module's output is then its embedding, and a feature map may lie in one branch.
+        preprocessing: Changes to the fields of `Preprocessing`.
+        transform: The user's own transform, which is used in place of ``preprocessing``.
+        inherited: The preprocessing of a saved or wrapped model, with its origins.
+        layouts: The location of each set of weights in the checkpoint. Each is a list of the keys
+            of the enclosing dicts, followed by the prefix of the weights' own keys.
     """
 
     output: str | None = None
@@ -200,14 +192,14 @@ class Declaration:
         return self
 
     def config(self) -> dict[str, Any]:
-        """The part that a saved model does not hold elsewhere."""
+        """Return the fields that a saved model does not store elsewhere."""
         names = "output", "many_labels", "legacy", "unprobed", "check", "layouts"
         return {name: getattr(self, name) for name in names} | {"legacy": bool(self.legacy)}
 
     def with_preprocessing(
         self, input_size: int | Sequence[int] | None, given: PreprocessingLike | None
     ) -> Self:
-        """A transform replaces all that was said of the pixels before; a dict adds to it."""
+        """Return a copy. A transform replaces the earlier preprocessing, and a dict updates it."""
         if callable(given):
             return dataclasses.replace(
                 self, input_size=input_size, preprocessing={}, transform=given, inherited=None

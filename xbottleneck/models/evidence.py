@@ -1,4 +1,4 @@
-"""The evidence for a score at each place of a model's last feature map."""
+"""How much each position of a model's last feature map contributes to a score."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -9,27 +9,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.models import Backbone, spatial
+from xbottleneck.models.backbone import Backbone
 from xbottleneck.models.balanced import Attended, Balanced
 from xbottleneck.models.classifier import FrozenClassifier
-
-MOST_PREFIX_TOKENS = 16
+from xbottleneck.models.spatial import MOST_PREFIX_TOKENS, Tap, run_tapped
 
 _GRADIENT_VALUES_AT_ONCE = 2**20
 
 
 class Evidence(NamedTuple):
-    """What `evidence` finds, in single precision and without gradients.
+    """The result of `evidence`, in float32 and without gradients.
 
     Attributes:
-        scores: B×outputs: what calling the classifier gives.
-        target: B: the outputs that the evidence is for.
-        features: B×C×h×w: the last feature map.
-        evidence: B×h×w, in units of the score.
-        gradient: B×C×h×w, such that the evidence is ``(features * gradient).sum(1)``; so it can be
-            measured from another origin, such as the data's mean features. None for a class-token
-            transformer, whose evidence is not that of one map.
-        rival: B: the outputs that it is against, if any.
+        scores: The classifier's B×K scores.
+        target: The B indices of the scores that are explained.
+        features: The last feature map, B×C×h×w.
+        evidence: Each position's contribution, B×h×w, in the units of the score.
+        gradient: The B×C×h×w tensor for which the evidence is ``(features * gradient).sum(1)``.
+            Use it to measure from another baseline, such as the mean features. It is None for a
+            class-token transformer, whose evidence comes from several layers.
+        rival: The B indices of the scores that are subtracted, or None.
     """
 
     scores: Tensor
@@ -44,29 +43,29 @@ class BalancedPass(NamedTuple):
     """A forward pass that is ready for balanced gradients.
 
     Attributes:
-        outputs: The B embeddings, or the model's own outputs.
-        features: The last feature map, B×C×h×w, with its gradient.
-        layers: Whose gradient × activation, averaged, is the evidence: that map alone or, in a
-            class-token transformer, the residual stream in every block. ``tap.as_map`` reads them.
+        outputs: The B embeddings, or the model's own logits.
+        features: The last feature map, B×C×h×w, attached to the graph.
+        layers: The activations that the evidence is read from, through ``tap.as_map``. They are the
+            last feature map or, in a class-token transformer, the residual stream in every block.
         attended: Each call of fused attention.
     """
 
     outputs: Tensor
     features: Tensor
     layers: list[Tensor]
-    tap: spatial.Tap
+    tap: Tap
     attended: list[Attended]
 
 
 def balanced_pass(backbone: Backbone, x: Tensor, own_logits: bool = False) -> BalancedPass:
-    """Run the backbone, in a mode with gradients enabled."""
+    """Run the backbone under `Balanced`. The caller must have gradients enabled."""
     x = backbone.accept(x)
     tap = backbone.require_tap(x)
     # A class token gathers its evidence block by block, and little of it is left in the last.
     has_blocks, tap = bool(tap.earlier), replace(tap, earlier=())
     start = x.detach().clone().requires_grad_(has_blocks)
     with Balanced() as balanced:
-        outputs, (last,) = spatial.run_tapped(
+        outputs, (last,) = run_tapped(
             backbone.source, tap, start, cut=not has_blocks, own_logits=own_logits
         )
     places = tap.grid[0] * tap.grid[1]
@@ -88,17 +87,18 @@ def evidence(
     rival: Tensor | None = None,
     runner_up: bool = False,
 ) -> Evidence:
-    """Each place's evidence for B targets, less that for B rivals.
+    """Compute each position's contribution to the target's score minus the rival's.
 
-    Under average pooling and a linear head, these are the exact terms of the logit, but for its
-    bias. Other heads are followed by their gradient. In a class-token transformer it is what that
-    token gathers from each place, in all blocks. Where attention is not fused, and so cannot be
-    followed, it is gradient × activation averaged over the blocks.
+    With average pooling and a linear head, these are the exact terms of the logit, apart from its
+    bias. For other heads, the gradient is used. In a class-token transformer, the evidence is what
+    that token gathers from each position over all blocks. If attention is not fused, it cannot be
+    traced, and the evidence is gradient × activation averaged over the blocks.
 
     Args:
         x: A preprocessed batch, small enough for a backward pass.
-        target: By default, the highest score.
-        runner_up: Where a rival is None, -1 or the target itself, take the best other score.
+        target: B indices of scores. The default is each input's highest score.
+        rival: B indices of the scores to subtract.
+        runner_up: Use the best other score wherever the rival is None, -1 or the target itself.
     """
     with torch.inference_mode(False), torch.enable_grad():
         outputs, features, layers, tap, attended = balanced_pass(
@@ -132,7 +132,7 @@ def evidence(
 
 
 def _class_token_blocks(layers: list[Tensor], attended: list[Attended]) -> list[Attended]:
-    """The calls of attention that write to a class-token transformer's residual stream."""
+    """Return the attention calls that write to a class-token transformer's residual stream."""
     if len(layers) == 1:
         return []
     return [
@@ -140,8 +140,8 @@ def _class_token_blocks(layers: list[Tensor], attended: list[Attended]) -> list[
     ]
 
 
-def _gathered(score: Tensor, blocks: list[Attended], last: Tensor, tap: spatial.Tap) -> Tensor:
-    """B×h×w: what reaches the score from each place, through attention or from the last block."""
+def _gathered(score: Tensor, blocks: list[Attended], last: Tensor, tap: Tap) -> Tensor:
+    """Return each position's B×h×w contribution, through attention or the last block."""
     prefix = last.shape[1] - tap.grid[0] * tap.grid[1]
     at_end, *gradients = torch.autograd.grad(
         score, [last, *(one.output for one in blocks)], materialize_grads=True
@@ -162,7 +162,7 @@ def _gathered(score: Tensor, blocks: list[Attended], last: Tensor, tap: spatial.
 def batched_gradients(
     output: Tensor, sources: Sequence[Tensor], weights: Tensor | None, keep: Callable[[Any], Tensor]
 ) -> Tensor:
-    """What ``keep`` takes of the gradients for each row of weights, or each output."""
+    """Backpropagate each row of ``weights``, or each output, and join what ``keep`` returns."""
     count, parts = len(output if weights is None else weights), []
     size = max(1, _GRADIENT_VALUES_AT_ONCE // max(sum(map(torch.numel, sources)), 32 * count))
     for rows in torch.arange(count, device=output.device).split(size):
@@ -173,13 +173,16 @@ def batched_gradients(
 
 
 def evidence_along(found: BalancedPass, directions: Tensor) -> Tensor:
-    """n×h×w: one image's evidence for n directions of the embedding, beyond its average place's."""
+    """Compute one image's n×h×w evidence for n directions of the embedding.
+
+    The evidence is measured relative to the image's average position.
+    """
     tap, last = found.tap, found.layers[-1]
     if blocks := _class_token_blocks(found.layers, found.attended):
         at_end = batched_gradients(
             found.outputs, [last], directions[:, None], lambda g: g[0][:, 0, 0].clone()
         )
-        # Only if the first token is what the model pools; otherwise nothing reaches it here.
+        # The gradient reaches the first token only if the model pools that token.
         if at_end.any():
             return tap.as_map(sum(_taken_directly(one, at_end) for one in blocks)[..., None])[:, 0]  # type: ignore[index]
     features = torch.cat([tap.as_map(layer.detach()) for layer in found.layers], dim=1)
@@ -192,10 +195,10 @@ def evidence_along(found: BalancedPass, directions: Tensor) -> Tensor:
 
 
 def _taken_directly(block: Attended, directions: Tensor) -> Tensor:
-    """n×tokens: what the class token takes from each token in one block, along n directions.
+    """Return what the class token takes from each token in one block, as directions×tokens.
 
-    A backward pass for each concept would cost a hundred times the model. These are the direct
-    paths alone. What follows attention treats all tokens alike, so each carries one direction back.
+    A backward pass for each direction could cost a hundred times the model, so only direct paths
+    count. The layers after attention treat all tokens alike, so each token carries one direction.
     """
     query, key, value = (part[0] for part in block.arguments[:3])
     scores = (key @ query[:, 0, :, None])[..., 0] * (

@@ -1,7 +1,6 @@
-"""A model's preprocessing and the shape of its input, before any image is seen."""
+"""The first guess at a model's preprocessing and input shape, before any image is seen."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xbottleneck.base.errors import UsageError, XBottleneckError, check_count
@@ -19,8 +18,8 @@ from xbottleneck.models.preprocessing import Decoding, Preprocessing
 from xbottleneck.models.sources.plain import LIKELY_SIDES, Source
 from xbottleneck.models.transform import Pipeline, Transform, is_processor
 
-# An input's shape; and what gives the preprocessing for it, if that is not just a change of size.
-Try = tuple[tuple[int, ...], Callable[[], Pipeline] | None]
+# Input shapes to try, each with the user's transform that produces it, if there is one.
+Shapes = Mapping[tuple[int, ...], Transform | None]
 
 
 def first_guess(source: Source) -> tuple[Pipeline, Origins]:
@@ -43,14 +42,14 @@ def first_guess(source: Source) -> tuple[Pipeline, Origins]:
     return pipeline, origins.updated(facts, weights=file.name)
 
 
-def usual_decoding(declared: Declaration) -> Decoding:
-    """The user's own training most likely read its files with Pillow alone."""
+def first_decoding(declared: Declaration) -> Decoding:
+    """Use plain Pillow for a model that the user trained, as their training most likely did."""
     is_own = declared.checkpoint or (declared.transform and not is_processor(declared.transform))
-    return Decoding("pillow" if is_own else None)
+    return declared.decoding.over(Decoding("pillow" if is_own else None))
 
 
 def said_origins(source: Source, earlier: Origins) -> dict[str, str]:
-    """The origins of what the user declared, and of the class names."""
+    """Return the origins of the declared settings and of the class names."""
     declared = source.declared
     said = [*(PREPROCESSING if declared.transform else declared.preprocessing)]
     said += ["input_size"] * _says_size(declared)
@@ -63,31 +62,28 @@ def said_origins(source: Source, earlier: Origins) -> dict[str, str]:
 
 
 def _says_size(declared: Declaration) -> bool:
-    """A size with its channels is only that of some tensors."""
+    """Whether an image size was declared. Three numbers are a tensor's shape instead."""
     size = declared.input_size
     return size is not None and not (isinstance(size, Sequence) and len(size) == 3)
 
 
-def likely_inputs(source: Source, own: Pipeline, size: int | Sequence[int] | None) -> Iterator[Try]:
-    """What to try the model on, the likeliest first."""
+def likely_inputs(source: Source, own: Pipeline, size: int | Sequence[int] | None) -> Shapes:
+    """Return the input shapes to try the model on, the most likely first."""
     sides = () if size is None else tuple(size) if isinstance(size, Sequence) else (size, size)
     if size is not None and len(sides) not in (2, 3):
         raise UsageError(f"input_size must be a side, or height and width; got {size!r}.")
     sides = tuple(check_count("input_size", side) for side in sides)
     if source.declared.transform:
-        yield from _of_transform(source.declared.transform, sides)
-    elif len(sides) == 3:
-        yield Preprocessing((sides[0], sides[1], sides[2])).input_size, None
-    else:
-        height, width = sides or own.input_size[1:]
-        full = Preprocessing((own.input_size[0], height, width)).input_size
-        for shape in source.likely_shapes(full) if source.is_known or not sides else [full]:
-            resized = functools.partial(own.updated, {"input_size": shape})
-            yield shape, resized if len(shape) == 3 else None
+        return _of_transform(source.declared.transform, sides)
+    if len(sides) == 3:
+        return {Preprocessing((sides[0], sides[1], sides[2])).input_size: None}
+    height, width = sides or own.input_size[1:]
+    full = Preprocessing((own.input_size[0], height, width)).input_size
+    return dict.fromkeys(source.likely_shapes(full) if source.is_known or not sides else [full])
 
 
-def _of_transform(function: Callable[..., Any], sides: tuple[int, ...]) -> Iterator[Try]:
-    """Its result may follow the image's own size, and its number of channels."""
+def _of_transform(function: Callable[..., Any], sides: tuple[int, ...]) -> Shapes:
+    """Find the shapes that a transform gives, which may depend on the image's size and mode."""
     found: dict[tuple[int, ...], Transform] = {}
     errors = []
     for mode in ("RGB", "L"):
@@ -107,6 +103,5 @@ def _of_transform(function: Callable[..., Any], sides: tuple[int, ...]) -> Itera
             f"{shape_text(first.input_size[1:])}. Leave input_size out."
         )
     if len(sides) == 3:
-        found = {sides: next((one for n, one in found.items() if n[0] == sides[0]), first)}
-    for shape, transform in found.items():
-        yield shape, lambda transform=transform: transform  # type: ignore[misc]
+        return {sides: next((one for n, one in found.items() if n[0] == sides[0]), first)}
+    return found

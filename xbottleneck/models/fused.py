@@ -21,20 +21,20 @@ from xbottleneck.models.probing import copy_of, evaluating, hooked, probe_input,
 
 Pass = Callable[[Backbone, Tensor], Tensor]
 
-# What bfloat16 may change: as a share of the outputs, and of how much they differ between inputs.
+# The largest error of bfloat16, relative to the outputs and to their difference between inputs.
 _MOST_OF_SIZE, _MOST_OF_SPREAD = 0.05, 0.25
 
 
 class FusedCopy:
-    """``run(backbone, x)`` on a copy with batch norm folded in, in the fastest memory order.
+    """Calls ``run(backbone, x)`` on a copy with batch norm folded in and the fastest layout.
 
     Args:
-        shape: Of one input.
-        count: About how many inputs the job has.
+        shape: The shape of one input.
+        count: The approximate number of inputs in the job.
 
     Attributes:
-        uses_bfloat16: For calls that need no gradient. It does if the job is large, and both the
-            hardware and the model bear it. No other rule rounds the user's model.
+        uses_bfloat16: Whether calls without gradients use bfloat16. They do if the job is large,
+            the hardware supports it, and the model's outputs stay accurate.
     """
 
     def __init__(self, backbone: Backbone, run: Pass, shape: Sequence[int], count: int) -> None:
@@ -45,7 +45,7 @@ class FusedCopy:
         x = backbone.arrange(functional.interpolate(noise, tuple(shape[1:]), mode="bilinear"))
         with torch.no_grad(), evaluating(backbone):
             exact = run(backbone, x).float()
-            with suppress(RuntimeError):  # its code may call .view() on what is not contiguous
+            with suppress(RuntimeError):  # the model may call .view() on a channels-last tensor
                 copied = _folded(backbone, x)
                 if same_output(run(copied, x).float(), exact):
                     self.backbone = copied
@@ -60,7 +60,7 @@ class FusedCopy:
 
     @contextmanager
     def unrounded(self) -> Iterator[None]:
-        """Within the block, no call uses bfloat16, in any thread."""
+        """Turn bfloat16 off inside the block, for all threads."""
         before, self.uses_bfloat16 = self.uses_bfloat16, False
         try:
             yield
@@ -89,7 +89,7 @@ def _folded(backbone: Backbone, x: Tensor) -> Backbone:
 
 
 def _pairs(backbone: Backbone, x: Tensor) -> list[tuple[Any, str]]:
-    """Each convolution that feeds a batch norm directly, and that norm's name."""
+    """Find each convolution that feeds a batch norm directly, with that norm's name."""
     names = {module: name for name, module in backbone.named_modules()}
     calls: Counter[nn.Module] = Counter()
     last: list[Any] = [None, None]

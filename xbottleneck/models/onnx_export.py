@@ -1,4 +1,4 @@
-"""Turning a module into an ONNX file, and checking that it gives the same answers."""
+"""Exporting a module to ONNX, and checking that the exported model gives the same outputs."""
 
 import copy
 import importlib.util
@@ -17,7 +17,7 @@ from xbottleneck.base.version import __version__
 from xbottleneck.models.probing import same_output
 
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-# Protocol buffers end at 2 GiB.
+# A protocol buffer holds at most 2 GiB.
 _MOST_BYTES = 2_000_000_000
 
 
@@ -28,11 +28,11 @@ def to_onnx(
     about: Mapping[str, Any],
     edit: Callable[[Any], None] | None = None,
 ) -> bytes:
-    """The file's content. Every input but the first must be optional after ``edit``.
+    """Return the bytes of an ONNX file. After ``edit``, only the first input may be required.
 
     Args:
-        examples: From a batch size to the module's inputs, by name.
-        outputs: Their names, with the logits first.
+        examples: Takes a batch size, and returns example inputs by name.
+        outputs: The names of the outputs, with the logits first.
         about: The metadata.
         edit: Changes the ONNX graph in place.
     """
@@ -60,7 +60,7 @@ def to_onnx(
         raise StorageError(f"torch cannot export this model to ONNX: {cause}.") from error
     proto = program.model_proto
     for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
+        del node.metadata_props[:]  # stack traces, which reveal local paths
     if edit is not None:
         edit(proto.graph)
     about = {**about, "library_version": __version__}
@@ -96,4 +96,6 @@ def _verify(content: bytes, graph: nn.Module, given: dict[str, Tensor]) -> None:
                 f"onnxruntime cannot run this model: {first_line(error)}."
             ) from error
         if not same_output(torch.from_numpy(theirs), graph(*feed.values())[0], 1e-3):
-            raise StorageError("onnxruntime gives other answers than torch, so nothing is written.")
+            raise StorageError(
+                "The outputs of onnxruntime and torch differ, so nothing is written."
+            )

@@ -1,4 +1,4 @@
-"""From an image file to a model's input, and where that input lies on the image."""
+"""Standard preprocessing: decoding an image file, then resizing, cropping and normalising it."""
 
 import dataclasses
 import math
@@ -20,8 +20,8 @@ from xbottleneck.base.errors import (
     check_number,
 )
 
-# The key, in a decoded picture's ``info``, of its bit depth. A picture that has it is not decoded
-# again. With over 8 bits, a grey picture is held in floating point, from 0 to 255.
+# The key of the bit depth in a decoded image's ``info``. An image that has it is not decoded again.
+# A grey image of more than 8 bits is held in floating point, from 0 to 255.
 DECODED = "xbottleneck_bit_depth"
 
 Box = tuple[float, float, float, float]
@@ -34,11 +34,11 @@ _MODES = {1: "L", 3: "RGB"}
 
 @dataclass(frozen=True)
 class Decoding:
-    """None leaves a question open.
+    """The settings for reading image files. None means that a setting is not decided yet.
 
     Attributes:
-        mode: ``"viewer"`` turns an image by its EXIF tag, and lays transparency on white.
-            ``"pillow"`` ignores both, as ``Image.open(file).convert("RGB")`` does.
+        mode: ``"viewer"`` applies the EXIF orientation, and puts transparent images on white.
+            ``"pillow"`` does neither, like ``Image.open(file).convert("RGB")``.
         bit_depth: How many bits of a 16-bit file are in use. Larger values are white.
     """
 
@@ -52,7 +52,7 @@ class Decoding:
             raise UsageError(f"bit_depth must be from 8 to 16; got {self.bit_depth}.")
 
     def over(self, other: "Decoding") -> Self:
-        """This one, with the other's answers to its open questions."""
+        """Return a copy whose undecided settings are taken from ``other``."""
         return type(self)(self.mode or other.mode, self.bit_depth or other.bit_depth)
 
 
@@ -108,11 +108,11 @@ class Preprocessing:
         return dataclasses.replace(self, **changes)
 
     def swapped(self) -> "Preprocessing":
-        """The same in the other channel order."""
+        """Return a copy with the other channel order."""
         return self.updated({"channel_order": "bgr" if self.channel_order == "rgb" else "rgb"})
 
     def _geometry(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
-        """The resized image's width and height, and the crop's left and top within it."""
+        """Return the resized image's width and height, and the crop's left and top within it."""
         (width, height), (_, out_height, out_width) = size, self.input_size
         fit_width, fit_height = (math.floor(n / self.crop_pct) for n in (out_width, out_height))
         if self.crop_mode == "center" and fit_width == fit_height:
@@ -129,7 +129,7 @@ class Preprocessing:
         return fit_width, fit_height, left, top
 
     def crop_box(self, size: tuple[int, int]) -> Box:
-        """Left, top, right and bottom of the model's input, on an image of this width × height."""
+        """Return the crop's left, top, right and bottom on an image of this width and height."""
         fit_width, fit_height, left, top = self._geometry(size)
         x, y = size[0] / fit_width, size[1] / fit_height
         return left * x, top * y, (left + self.input_size[2]) * x, (top + self.input_size[1]) * y
@@ -138,18 +138,18 @@ class Preprocessing:
         return self.crop_box(image.size)
 
     def __call__(self, image: Image.Image) -> Tensor:
-        """An image as a C×H×W tensor."""
+        """Turn an image into a C×H×W tensor."""
         return torch.from_numpy(self.as_array(image)).permute(2, 0, 1)
 
     def as_array(self, image: Image.Image) -> np.ndarray:
-        """The same as H×W×C. It keeps clear of torch, whose threads the model is using."""
+        """Turn an image into an H×W×C array. It avoids torch, whose threads run the model."""
         channels, height, width = self.input_size
         if channels not in _MODES:
             raise DataError(
                 f"The model takes {channels} channels, but images are read with 1 or 3. "
                 "Give it tensors, through xb.load_tensors."
             )
-        # Grey is resized once, and then given to every channel.
+        # A grey image is resized once, and then repeated in every channel.
         is_deep = image.mode == "F" and DECODED in image.info
         is_grey = is_deep or (image.mode == "L" and self.crop_mode != "border")
         image = image if is_grey else image.convert(_MODES[channels])
@@ -174,7 +174,7 @@ class Preprocessing:
         return pixels.reshape(height, width, channels)
 
     def restore(self, x: Tensor) -> Tensor | None:
-        """A preprocessed C×H×W tensor back as RGB from 0 to 1, if it has as many channels."""
+        """Undo the normalisation of a C×H×W tensor. Return None if the channels do not match."""
         if len(x) != len(self.mean):
             return None
         mean, std = (torch.tensor(values)[:, None, None] for values in (self.mean, self.std))
@@ -187,12 +187,9 @@ def swap_red_and_blue(image: Image.Image) -> Image.Image:
 
 
 def crop_share(crop: int, resized: int) -> float:
-    """The ``crop_pct`` that resizes to exactly this many pixels, though sizes are rounded down."""
-    return (
-        crop / resized
-        if math.floor(crop / (crop / resized)) == resized
-        else crop / (resized + 1e-6)
-    )
+    """Return the ``crop_pct`` that gives exactly ``resized`` pixels after rounding down."""
+    share = crop / resized
+    return share if math.floor(crop / share) == resized else crop / (resized + 1e-6)
 
 
 def _per_channel(

@@ -1,7 +1,8 @@
-"""Looking into a model: fixed inputs, and hooks that are safe while other threads run it."""
+"""Tools for inspecting a model: fixed inputs, thread-safe hooks and autograd's graph."""
 
 import copy
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,18 +13,22 @@ from torch import Tensor, nn
 
 from xbottleneck.base.devices import tolerance
 
+Node = Any  # an operation in autograd's graph
 _Module = TypeVar("_Module", bound=nn.Module)
-# Held while a model's hooks change or it is copied, and never while it runs.
+# This lock is held while a model is copied or its hooks change, but never while it runs.
 _changing = threading.RLock()
 
 
 def probe_input(shape: tuple[int, ...], batch: int = 1) -> Tensor:
-    """The same noise on every call. numpy freezes this generator's stream across its versions."""
+    """Return the same noise on every call. numpy keeps this generator stable across versions."""
     return torch.from_numpy(np.random.RandomState(0).randn(batch, *shape)).float()
 
 
-def same_output(got: torch.Tensor, expected: torch.Tensor, allowance: float | None = None) -> bool:
-    """Equal but for rounding, on the scale of the largest value. By default, their device's."""
+def same_output(got: Tensor, expected: Tensor, allowance: float | None = None) -> bool:
+    """Whether two tensors are equal up to rounding, relative to the largest expected value.
+
+    ``allowance`` defaults to the tolerance of their device.
+    """
     allowance = tolerance(got.device) if allowance is None else allowance
     if got.shape != expected.shape:
         return False
@@ -32,7 +37,7 @@ def same_output(got: torch.Tensor, expected: torch.Tensor, allowance: float | No
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Put a module in evaluation mode, and give each part its own mode back afterwards."""
+    """Put a module in evaluation mode, and restore each submodule's mode afterwards."""
     training = [part for part in module.modules() if part.training]
     for part in training:
         part.training = False
@@ -85,16 +90,16 @@ def hooked(
 
 
 def copy_of(module: _Module) -> _Module:
-    """A deep copy, which is safe to take while another thread has the module `hooked`."""
+    """Return a deep copy. It is safe even while another thread has `hooked` the module."""
     # With gradients on, a copy of TorchScript's weights stays tied to the originals.
     with _changing, torch.no_grad():
         return copy.deepcopy(module)
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
-    """Its ``state_dict``, less the entries that its parts list as ``not_weights``.
+    """Return the ``state_dict`` without the entries that submodules list in ``not_weights``.
 
-    Those are what one of our models records about itself, which a saved model keeps in its config.
+    Those entries are metadata, which a saved model keeps in its config.
     """
     left_out = {
         f"{prefix}.{name}".lstrip(".")
@@ -102,3 +107,39 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
         for name in getattr(type(part), "not_weights", ())
     }
     return {name: value for name, value in module.state_dict().items() if name not in left_out}
+
+
+def _sources(node: Node) -> list[Node]:
+    return [source for source, _ in node.next_functions if source is not None]
+
+
+def _reached(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found, waiting = set(), [] if start is None else [start]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += neighbours(node)
+    return found
+
+
+def leaves(output: Tensor) -> set[Tensor]:
+    """Return the weights and inputs that would get a gradient from an output."""
+    nodes = _reached(output.grad_fn, _sources)
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+class Paths:
+    """The operations of one forward pass that lead from its input to its output."""
+
+    def __init__(self, x: Tensor, output: Tensor) -> None:
+        self._users: dict[Node, list[Node]] = defaultdict(list)
+        start = None
+        for node in _reached(output.grad_fn, _sources):
+            start = node if getattr(node, "variable", None) is x else start
+            for source in _sources(node):
+                self._users[source].append(node)
+        self._steps = _reached(start, self._users.__getitem__)
+
+    def beside(self, node: Node) -> set[Node]:
+        """Return the operations on other branches: those neither before nor after a node."""
+        return self._steps - _reached(node, _sources) - _reached(node, self._users.__getitem__)

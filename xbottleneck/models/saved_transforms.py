@@ -1,4 +1,4 @@
-"""A transform as JSON, and back again with no code but that of the installed libraries."""
+"""Saving a transform as JSON, and rebuilding it without running any saved code."""
 
 import dataclasses
 import inspect
@@ -19,7 +19,7 @@ from xbottleneck.models.backbone import Backbone
 from xbottleneck.models.preprocessing import Preprocessing
 from xbottleneck.models.transform import Pipeline, Transform, does_as, is_processor
 
-# A saved model may name these classes and no others. None reads a file or calls what it is given.
+# A saved model may name only these classes. None of them reads a file or runs arbitrary code.
 _NAMES = (
     "Compose Resize CenterCrop Pad Grayscale RGB ToTensor PILToTensor ToImage ToPureTensor ToDtype "
     "ConvertImageDtype Normalize MaybeToTensor MaybePILToTensor ResizeKeepRatio CenterCropOrPad"
@@ -37,7 +37,7 @@ _CONSTANTS = {
 
 
 class AbsentTransform(Transform):
-    """Stands for the user's own code, in a model that was loaded without it."""
+    """A placeholder for the user's own transform, in a model that was loaded without it."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(self._refuse, config["mode"], config["side"])
@@ -59,13 +59,13 @@ class AbsentTransform(Transform):
 
 
 def for_export(backbone: Backbone) -> dict[str, Any] | None:
-    """None if the model does not know how its tensors are made."""
+    """Describe a backbone's preprocessing. Return None if that is unknown."""
     return describe(backbone.preprocessing) if backbone.origins.reads_images else None
 
 
 @lru_cache(maxsize=16)  # a moving average asks for the state_dict at every step
 def describe(pipeline: Pipeline) -> dict[str, Any]:
-    """For a transform, ``steps`` builds it again, or is None if only its code can."""
+    """Describe preprocessing as JSON. A transform's ``steps`` are None if it needs its code."""
     if isinstance(pipeline, Preprocessing):
         return dataclasses.asdict(pipeline)
     if isinstance(pipeline, AbsentTransform):
@@ -82,7 +82,7 @@ def needs_code(config: Mapping[str, Any]) -> bool:
 
 
 def build(config: Mapping[str, Any], given: Callable[..., Any] | None = None) -> Pipeline:
-    """From what `describe` gave. A ``given`` transform must do as the saved one did."""
+    """Rebuild preprocessing from `describe`. A ``given`` transform must match the saved one."""
     if "steps" not in config:
         plain = Preprocessing(**config)
         mode = "L" if plain.input_size[0] == 1 else "RGB"
@@ -103,7 +103,7 @@ def build(config: Mapping[str, Any], given: Callable[..., Any] | None = None) ->
 
 
 def _probe(transform: Transform) -> torch.Tensor:
-    """The mean of each quarter of each channel, for each probe image."""
+    """Return the mean of each quarter of each channel, for each probe image."""
     means = [torch.nn.functional.adaptive_avg_pool2d(x, 2) for x in transform.samples]
     return torch.cat(means).flatten().nan_to_num()
 

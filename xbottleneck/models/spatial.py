@@ -1,4 +1,4 @@
-"""Finding the last map in a model whose places follow the image's, and reading it as it runs."""
+"""Finding a model's last feature map that is aligned with the image, and reading it."""
 
 import functools
 import itertools
@@ -13,39 +13,39 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.models.graph import Node, Paths
-from xbottleneck.models.probing import hooked, probe_input
+from xbottleneck.models.probing import Node, Paths, hooked, probe_input
 from xbottleneck.models.sources.plain import Source
 from xbottleneck.models.wiring import hookable, keeps_places
 
-_MOST_PREFIX_TOKENS = 16
+MOST_PREFIX_TOKENS = 16
 _USABLE_PLACES = 9
-# How much more a quarter of a map must depend on its own quarter of the image than the others do.
+_ACTIVATIONS = nn.ReLU | nn.LeakyReLU | nn.GELU | nn.SiLU
+# Each quarter of the image must affect its own quarter of a map this many times more than others.
 _LEAST_LOCALITY = 1.05
-# How far a grid of tokens may be from the image's proportions, as a logarithm.
+# The largest log ratio between the aspect ratios of a token grid and of the image.
 _MOST_DISTORTION = 0.15
-NO_GRADIENT = (
+_NO_GRADIENT = (
     "no gradient reaches the image. Its forward may use torch.no_grad(), inference_mode or "
     'detach(); remove that, or use a method that needs no gradient, such as "lime"'
 )
-_PIXEL_METHODS = 'Methods that map the pixels, such as "integrated_gradients", still apply'
+_PIXEL_METHODS = 'Pixel-level methods, such as "integrated_gradients", still apply'
 _SEVERAL = (
-    "it runs several image models or branches, or one several times, so no one map holds its "
-    f"evidence. {_PIXEL_METHODS}"
+    "it runs several image models or branches, or one several times, so no single feature map "
+    f"holds all of its evidence. {_PIXEL_METHODS}"
 )
 
 
 @dataclass(frozen=True)
 class Tap:
-    """Where to read a spatial map.
+    """The location of a feature map in a model.
 
     Attributes:
-        module: The name of the module whose output it is; None for ``forward_features``.
-        call: Which of that module's calls, since models reuse activation modules.
+        module: The name of the module that outputs the map, or None for ``forward_features``.
+        call: The index of that module's call, since models reuse activation modules.
         layout: ``"NCHW"``, ``"NHWC"`` or ``"NLC"`` (tokens, with the patches last).
         grid: The map's height and width.
-        earlier: In a class-token model, the same module in the later half of the blocks before it.
-            The class token gathers evidence in each of them, and on a pretrained ViT-B the last
+        earlier: In a class-token model, the same module in the later half of the earlier blocks.
+            The class token gathers evidence in each of them. On a pretrained ViT-B, the last
             block alone points at the object no more often than chance.
     """
 
@@ -56,7 +56,7 @@ class Tap:
     earlier: tuple[str, ...] = ()
 
     def as_map(self, output: Tensor) -> Tensor:
-        """The module's output, or its gradient, as B×C×H×W."""
+        """Reshape the module's output, or its gradient, to B×C×h×w."""
         if self.layout == "NLC":
             output = output[:, -self.grid[0] * self.grid[1] :].unflatten(1, self.grid)
         return output if self.layout == "NCHW" else output.permute(0, 3, 1, 2)
@@ -65,11 +65,11 @@ class Tap:
 def run_tapped(
     source: Source, tap: Tap, x: Tensor, cut: bool = False, own_logits: bool = False
 ) -> tuple[Tensor, list[Tensor]]:
-    """The embedding, and the outputs of the tap's earlier modules and then of its own.
+    """Return the embedding, and the outputs of the tap's earlier modules and then of its own.
 
-    With ``cut``, the graph starts at the first of those outputs, so that they have gradients even
-    in a frozen model and nothing before them is kept. With ``own_logits``, the model's own output
-    comes in place of the embedding.
+    With ``cut``, the graph starts at the first of those outputs. They then have gradients even in
+    a frozen model, and nothing before them is kept. With ``own_logits``, the model's own logits
+    are returned in place of the embedding.
     """
     tapped: list[Tensor] = []
 
@@ -91,24 +91,32 @@ def run_tapped(
 
 
 class _Output(NamedTuple):
-    """Of the module with this name, or of timm's ``forward_features`` for None.
-
-    Attributes:
-        node: The step that made it, since a later one may change the tensor in place.
-    """
+    """One call's output. ``name`` and ``module`` are None for timm's ``forward_features``."""
 
     name: str | None
     call: int
     tensor: Tensor
-    node: Node = None
+    module: nn.Module | None = None
+    node: Node = None  # recorded at once, since a later layer may change the tensor in place
+
+    @property
+    def is_conv(self) -> bool:
+        return isinstance(self.module, nn.Conv2d)
+
+    @property
+    def is_norm(self) -> bool:
+        return "Norm" in type(self.module).__name__
+
+
+_Candidate = tuple[Tap, _Output]
 
 
 def find_tap(source: Source, x: Tensor) -> Tap | str:
-    """The last map that the embedding depends on, 3×3 or more if possible; or why there is none.
+    """Find the last feature map that the embedding depends on, or return why there is none.
 
-    Class-token transformers ignore their final patch tokens, and a small input can end at 1×1, so
-    candidates are tried by their gradient rather than by family name. Unless the library says that
-    a tensor is a map, its places must also be seen to follow the image's.
+    Maps of at least 3×3 are preferred. Class-token transformers ignore their final patch tokens,
+    and a small input can end at 1×1, so candidates are tested by their gradient. Unless the library
+    says that a tensor is a feature map, it must also be shown to be aligned with the image.
     """
     wiring, is_trusting = source.study(x), source.trusts_any_map
     if source.is_scripted and not source.is_known:
@@ -132,21 +140,22 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
         with _recording(source, batch) as outputs, _finding_branches(source, x) as is_bypassed:
             embedding = source.run(x, False, keep)
         if not embedding.requires_grad:
-            return NO_GRADIENT
+            return _NO_GRADIENT
         if not (source.is_stock or is_trusting or keeps_places(source.net, source.core, x)):
             return (
-                "its forward crops, flips or moves the image, so its features do not lie where the "
-                f"pixels do. Leave cropping to preprocessing=. {_PIXEL_METHODS}"
+                "its forward crops, flips or moves the image, so its features are not aligned "
+                f"with the pixels. Leave cropping to preprocessing=. {_PIXEL_METHODS}"
             )
         # A plain sum would be constant after a LayerNorm, and have no gradient.
         score = (embedding * probe_input(embedding.shape[1:]).to(embedding)).sum()
         made_by = {id(one.tensor): one.node for one in outputs if one.node}
         if is_checked:
-            candidates = _guesses(source, outputs, x)
+            candidates = _guesses(outputs, x)
         else:
             candidates = _named_by_library(source, final[0] if final else None, outputs, grid)
         refused, has_branches = None, False
-        for tap, output in sorted(candidates, key=lambda c: math.prod(c[0].grid) < _USABLE_PLACES):
+        for tap, one in sorted(candidates, key=lambda c: math.prod(c[0].grid) < _USABLE_PLACES):
+            output = one.tensor
             if not output.requires_grad or math.prod(tap.grid) == 1:
                 continue
             (gradient,) = torch.autograd.grad(score, output, retain_graph=True, allow_unused=True)
@@ -154,15 +163,17 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
             if matters and is_bypassed(made_by.get(id(output), output.grad_fn)):
                 refused, has_branches = None, True
                 continue
-            is_trusted = is_trusting or (not is_checked and _is_named_as_map(source, tap))
+            # Any other tensor of four dimensions may be attention's heads × tokens × channels.
+            is_map = one.name in (None, *source.stages) or tap.layout == "NLC" or one.is_conv
+            is_trusted = is_trusting or (not is_checked and is_map)
             if matters and (is_trusted or _follows_image(tap.as_map(output), x)):
-                # An activation keeps every value in its place, so the map after it is one too.
+                # An activation is elementwise, so its output is a feature map if its input is.
                 is_next = refused and (refused.layout, refused.grid) == (tap.layout, tap.grid)
                 return refused if refused and is_next else tap
-            refused = tap if matters and _is_activation(source, tap.module) else None
+            refused = tap if matters and isinstance(one.module, _ACTIVATIONS) else None
     if has_branches:
         return _SEVERAL
-    return "none of its layers gives features whose places follow the image's"
+    return "none of its layers gives features that are aligned with the image"
 
 
 @contextmanager
@@ -175,7 +186,7 @@ def _recording(source: Source, batch: int) -> Iterator[list[_Output]]:
 
     def note(module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.ndim in (3, 4) and len(output) == batch:
-            outputs.append(_Output(names[module], calls[module], output, output.grad_fn))
+            outputs.append(_Output(names[module], calls[module], output, module, output.grad_fn))
         calls[module] += 1
 
     with hooked(names, note):
@@ -184,10 +195,10 @@ def _recording(source: Source, batch: int) -> Iterator[list[_Output]]:
 
 @contextmanager
 def _finding_branches(source: Source, x: Tensor) -> Iterator[Callable[[Node], bool]]:
-    """Once the model has run: whether some of its evidence goes round a step, in another branch.
+    """Yield a test of whether another branch bypasses an operation. Call it after the pass.
 
-    That is so if a layer with weights reaches the output, and lies neither before nor after the
-    step. The layers within a known library's model are left to that library.
+    An operation is bypassed if a layer with weights reaches the output, and lies neither before nor
+    after it. The layers inside a known library's model are not counted.
     """
     theirs = set(source.core.modules()) if source.is_known else set()
     parts = [] if source.declared.unprobed or source.trusts_any_map else hookable(source.net)
@@ -207,63 +218,53 @@ def _finding_branches(source: Source, x: Tensor) -> Iterator[Callable[[Node], bo
 
 
 def _last_grid(source: Source, x: Tensor) -> tuple[int, int] | None:
-    """The grid of the last stage, as its library reports it, or else of the last convolution."""
+    """Return the grid of the last stage if the library reports it, or of the last convolution."""
     with torch.no_grad():
         if (last := source.last_stage(x)) is None:
             with _recording(source, len(x)) as outputs:
                 source.run(x, False)
-            last = next((o.tensor for o in reversed(outputs) if _is_conv(source, o.name)), None)
+            last = next((o.tensor for o in reversed(outputs) if o.is_conv), None)
     return None if last is None or last.ndim != 4 else (last.shape[2], last.shape[3])
 
 
 def _named_by_library(
     source: Source, features: Any, outputs: list[_Output], grid: tuple[int, int] | None
-) -> Iterator[tuple[Tap, Tensor]]:
+) -> Iterator[_Candidate]:
     final = [_Output(None, 0, features)] if isinstance(features, Tensor) else []
     backwards = outputs[::-1]
     # In order of execution, so that a map outranks the hidden states of an earlier state-space
     # layer, which can pass for tokens.
-    norms = [
-        one
-        for one in backwards
-        if _is_norm(source, one.name) and (one.tensor.ndim == 3 or one.tensor.shape[2:] == grid)
-    ]
+    norms = [one for one in backwards if one.is_norm]
+    norms = [one for one in norms if one.tensor.ndim == 3 or one.tensor.shape[2:] == grid]
     any_maps = [one for one in backwards if one.tensor.ndim == 4]
     stage_maps = [one for one in any_maps if one.name in source.stages]
     earlier = stage_maps + norms if final and features.ndim == 4 else norms + stage_maps
     for one in final + (earlier if source.is_known else []) + any_maps:
         if one.tensor.ndim == 4:
-            yield _map_tap(one, source.is_channels_last and not _is_conv(source, one.name))
-        elif grid and 0 <= one.tensor.shape[1] - math.prod(grid) <= _MOST_PREFIX_TOKENS:
+            yield _map_tap(one, source.is_channels_last and not one.is_conv)
+        elif grid and 0 <= one.tensor.shape[1] - math.prod(grid) <= MOST_PREFIX_TOKENS:
             yield _token_tap(one, grid, outputs)
 
 
-def _is_named_as_map(source: Source, tap: Tap) -> bool:
-    """Any other tensor of four dimensions may be attention's heads × tokens × channels."""
-    is_stage = tap.module is None or tap.module in source.stages
-    return is_stage or tap.layout == "NLC" or _is_conv(source, tap.module)
-
-
-def _guesses(source: Source, outputs: list[_Output], x: Tensor) -> Iterator[tuple[Tap, Tensor]]:
-    """Every way to read each output as a map, the latest first.
+def _guesses(outputs: list[_Output], x: Tensor) -> Iterator[_Candidate]:
+    """Yield every way to read each output as a feature map, the latest output first.
 
     Tokens are read after a norm if the model has one: within a block they may be values or keys.
     """
     height, width = x.shape[2:]
-    has_norms = any(one.tensor.ndim == 3 and _is_norm(source, one.name) for one in outputs)
+    has_norms = any(one.tensor.ndim == 3 and one.is_norm for one in outputs)
 
     def distortion(grid: tuple[int, int]) -> float:
         return abs(math.log(grid[0] / grid[1] * width / height))
 
     for one in reversed(outputs):
         if one.tensor.ndim == 4:
-            orders = [False] if _is_conv(source, one.name) else [False, True]
+            orders = [False] if one.is_conv else [False, True]
             readings = [_map_tap(one, is_channels_last) for is_channels_last in orders]
             yield min(readings, key=lambda reading: distortion(reading[0].grid))
-        elif _is_norm(source, one.name) or not has_norms:
-            counts = range(
-                one.tensor.shape[1], max(1, one.tensor.shape[1] - _MOST_PREFIX_TOKENS - 1), -1
-            )
+        elif one.is_norm or not has_norms:
+            tokens = one.tensor.shape[1]
+            counts = range(tokens, max(1, tokens - MOST_PREFIX_TOKENS - 1), -1)
             sides = [(count, round(math.sqrt(count * height / width)) or 1) for count in counts]
             grids = [(rows, count // rows) for count, rows in sides if count % rows == 0]
             if grids and distortion(grid := min(grids, key=distortion)) < _MOST_DISTORTION:
@@ -288,16 +289,16 @@ def _follows_image(features: Tensor, x: Tensor) -> bool:
     return bool((table.diag() > _LEAST_LOCALITY * others).all())
 
 
-def _map_tap(one: _Output, is_channels_last: bool) -> tuple[Tap, Tensor]:
+def _map_tap(one: _Output, is_channels_last: bool) -> _Candidate:
     height, width = one.tensor.shape[1:3] if is_channels_last else one.tensor.shape[2:]
     layout = "NHWC" if is_channels_last else "NCHW"
-    return Tap(one.name, one.call, layout, (height, width)), one.tensor
+    return Tap(one.name, one.call, layout, (height, width)), one
 
 
-def _token_tap(one: _Output, grid: tuple[int, int], outputs: list[_Output]) -> tuple[Tap, Tensor]:
+def _token_tap(one: _Output, grid: tuple[int, int], outputs: list[_Output]) -> _Candidate:
     like = (one.call, one.tensor.shape)
     alike = [o.name for o in outputs if o.name and (o.call, o.tensor.shape) == like]
-    return Tap(one.name, one.call, "NLC", grid, _earlier_blocks(one.name, alike)), one.tensor
+    return Tap(one.name, one.call, "NLC", grid, _earlier_blocks(one.name, alike)), one
 
 
 def _earlier_blocks(name: str | None, names: list[str]) -> tuple[str, ...]:
@@ -306,16 +307,3 @@ def _earlier_blocks(name: str | None, names: list[str]) -> tuple[str, ...]:
     pattern = re.sub(r"[._]\d+\.", ".", name)
     alike = [n for n in names[: names.index(name)] if re.sub(r"[._]\d+\.", ".", n) == pattern]
     return tuple(alike[min((len(alike) + 1) // 2, max(len(alike) - 2, 0)) :])
-
-
-def _is_conv(source: Source, name: str | None) -> bool:
-    return name is not None and isinstance(source.net.get_submodule(name), nn.Conv2d)
-
-
-def _is_activation(source: Source, name: str | None) -> bool:
-    kinds = nn.ReLU | nn.LeakyReLU | nn.GELU | nn.SiLU
-    return name is not None and isinstance(source.net.get_submodule(name), kinds)
-
-
-def _is_norm(source: Source, name: str | None) -> bool:
-    return name is not None and "Norm" in type(source.net.get_submodule(name)).__name__

@@ -1,4 +1,4 @@
-"""The user's own transform, or a library's processor: run as it is, and studied from outside."""
+"""Running the user's own transform or a library's processor, and measuring what it does."""
 
 import hashlib
 import itertools
@@ -11,6 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from xbottleneck.base.devices import CPU
 from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
 from xbottleneck.base.seeding import random_state, seeded
 from xbottleneck.base.text import shape_text
@@ -23,12 +24,12 @@ from xbottleneck.models.preprocessing import (
 )
 
 _CONTRACT = "It must take one PIL image, and return a channels×height×width tensor."
-# The mean error, over the input's deviation, of a resize that differs only in its rounding.
+# Two resizes differ only by rounding if their mean error is under this many standard deviations.
 _NEAR = 0.05
 
-# A mark's side, as a share of the image's shorter side.
+# The side of a square mark, as a fraction of the image's shorter side.
 _MARK = 0.06
-# In the input's pixels: how far a mark may lie from where a plain crop and resize would put it.
+# How many input pixels a mark may lie from where a plain crop and resize would put it.
 _MOST_ERROR = 1.5
 
 
@@ -49,12 +50,12 @@ def is_processor(given: object) -> bool:
 
 
 class Transform:
-    """It stands wherever a `Preprocessing` does.
+    """The user's own transform, with the interface of `Preprocessing`.
 
     Args:
-        function: From a PIL image to a tensor; or a transformers processor.
-        mode: That of the images which it is given: ``"RGB"`` or ``"L"``.
-        side: Of the square image whose result is taken for its ``input_size``.
+        function: A callable from a PIL image to a tensor, or a transformers processor.
+        mode: The mode of the images that it is given: ``"RGB"`` or ``"L"``.
+        side: The side of the square image on which ``input_size`` is measured.
     """
 
     def __init__(self, function: Callable[..., Any], mode: str = "RGB", side: int = 224) -> None:
@@ -66,7 +67,7 @@ class Transform:
         return self
 
     def __repr__(self) -> str:
-        """It names cached features, so it changes whenever the transform's work does."""
+        """Cached features are keyed by this text, so it includes a hash of the behaviour."""
         state = hashlib.sha256(b"".join(x.numpy().tobytes() for x in self.samples))
         if code := getattr(self.function, "__code__", None):
             constants = [one for one in code.co_consts if isinstance(one, int | float | str)]
@@ -105,7 +106,17 @@ class Transform:
         return x.detach().as_subclass(Tensor).to("cpu", torch.float32)
 
     def locate(self, image: Image.Image) -> Box | None:
-        return locate(self, image)
+        """Return the input's left, top, right and bottom on the image, or None if it is warped.
+
+        The marks are drawn on the image itself, since a crop may depend on the content. In a
+        mirrored input, left is greater than right. A rotation counts as a warp.
+        """
+        (width, height), short = image.size, min(image.size)
+        near = itertools.product((-0.2 * short, 0.2 * short), repeat=2)
+        central = [(width / 2 + x, height / 2 + y) for x, y in near]
+        shares = np.linspace(0.08, 0.92, 7)
+        everywhere = list(itertools.product(shares * width, shares * height))
+        return _from_marks(self, image, central) or _from_marks(self, image, everywhere)
 
     @cached_property
     def input_size(self) -> tuple[int, int, int]:
@@ -114,7 +125,7 @@ class Transform:
 
     @cached_property
     def samples(self) -> list[Tensor]:
-        """What it makes of `probe_images`."""
+        """The transform's output for each of the `probe_images`."""
         return [self(image) for image in probe_images()]
 
     @property
@@ -122,22 +133,21 @@ class Transform:
         return all(x.shape == self.input_size for x in self.samples)
 
     def require_repeatable(self) -> None:
-        """A random step that is seldom taken still draws a number."""
-        cpu = torch.device("cpu")
+        """Refuse a random transform. Even a rare random step draws a number, which is detected."""
         with seeded(0):
-            before = random_state(cpu)
+            before = random_state(CPU)
             again = [self(image) for image in probe_images()]
-            after = random_state(cpu)
+            after = random_state(CPU)
         has_drawn = not torch.equal(before.pop("torch"), after.pop("torch")) or before != after
         if has_drawn or not all(map(is_close, again, self.samples)):
             raise UsageError(
-                f"The transform {self.name} is random, so an image would have no one answer. Pass "
-                "the transform that you evaluate with, and not the one that you train with."
+                f"The transform {self.name} is random, so predictions would not be repeatable. "
+                "Pass your evaluation transform, not your training transform."
             )
 
     @cached_property
     def _takes_16_bits(self) -> bool:
-        """Whether it was written for 16-bit images. torchvision's steps clip them, or fail."""
+        """Whether the transform is written for 16-bit images. torchvision's clip them or fail."""
         values = np.asarray(probe_images()[0].convert("L")).astype(np.uint16) * 2 + 256
         try:
             x = self._run(Image.fromarray(values))
@@ -149,7 +159,7 @@ class Transform:
 
     @cached_property
     def colours(self) -> Colours | None:
-        """None unless each channel is scaled and shifted, in the same way for every image."""
+        """The normalisation, or None unless it is the same scale and shift for every image."""
 
         def centre(*colour: int) -> Tensor:
             x = self(Image.new("RGB", (self.side, self.side), colour))
@@ -172,24 +182,23 @@ class Transform:
         return self.colours.channel_order if self.colours else "rgb"
 
     def restore(self, x: Tensor) -> Tensor | None:
-        """A preprocessed C×H×W tensor back on the scale of 0 to 1, if that can be done."""
+        """Undo the normalisation of a C×H×W tensor. Return None if that is not possible."""
         if self.colours is None or len(x) != len(self.colours.mean):
             return None
         mean, std = (torch.tensor(values)[:, None, None] for values in self.colours[:2])
-        return (x.float().cpu() * std + mean)[
-            np.argsort(self.colours.sources, kind="stable").tolist()
-        ]
+        order = np.argsort(self.colours.sources, kind="stable").tolist()
+        return (x.float().cpu() * std + mean)[order]
 
     @cached_property
     def nearest(self) -> Preprocessing | None:
-        """Plain values that do the same, but for rounding; None if none do."""
+        """The `Preprocessing` that is equivalent up to rounding, or None if there is none."""
         image, colours = probe_images()[0], self.colours
         box = self.locate(image) if colours and self.has_one_size else None
         if colours is None or box is None or self.input_size[0] not in (1, 3):
             return None
         _, height, width = self.input_size
         shares = abs(box[2] - box[0]) / image.width, abs(box[3] - box[1]) / image.height
-        # A size is a whole number of pixels, and the box is only measured.
+        # The measured box is approximate, so the neighbouring whole sizes are tried too.
         sizes = itertools.product(zip((width, height), shares, strict=True), (-1, 0, 1))
         crops = {crop_share(side, max(round(side / share) + by, 1)) for (side, share), by in sizes}
         statistics, order = (colours.mean, colours.std), self.channel_order
@@ -207,19 +216,19 @@ class Transform:
         return best if best and error(best) < _NEAR else None
 
     def swapped(self) -> "Preprocessing | Transform":
-        """The same with red and blue exchanged, as plain values if any do that."""
+        """Return a version with red and blue exchanged, as a `Preprocessing` if possible."""
         if self.nearest is not None and self.input_size[0] == 3:
             return self.nearest.swapped()
         return Transform(lambda image: self(swap_red_and_blue(image)), "RGB", self.side)
 
     def updated(self, changes: Mapping[str, Any]) -> "Preprocessing | Transform":
-        """A processor cannot be changed from outside, so plain values take its place."""
+        """Apply changes to the equivalent `Preprocessing`, since a callable cannot be edited."""
         if dict(changes) in ({}, {"input_size": self.input_size}):
             return self
         if self.nearest is None:
             raise UsageError(
                 f"{self.name} does more than resize, crop and normalise, so {', '.join(changes)} "
-                "cannot be changed from outside. Change the processor or transform itself, and "
+                "cannot be overridden. Change the processor or transform itself, and "
                 "pass it as preprocessing=."
             )
         return self.nearest.updated(changes)
@@ -229,18 +238,18 @@ Pipeline = Preprocessing | Transform
 
 
 def does_as(first: Pipeline, second: Pipeline) -> bool:
-    """Whether two make the same pixels of every probe image."""
+    """Whether two pipelines give the same tensor for every probe image."""
     return first is second or all(is_close(first(one), second(one)) for one in probe_images())
 
 
 def is_close(first: Tensor, second: Tensor) -> bool:
-    """Equal, but for the rounding of single precision."""
+    """Whether two tensors are equal up to float32 rounding."""
     return first.shape == second.shape and torch.allclose(first, second, 1e-5, 2e-5, True)
 
 
 @cache
 def probe_images() -> list[Image.Image]:
-    """Pictures that set transforms apart: wide, tall, small, large, grey, dim, and with margins."""
+    """Return images that tell transforms apart: wide, tall, small, large, grey, dim and framed."""
     noise = np.random.RandomState(0).randint(0, 256, (9, 12, 3), dtype=np.uint8)
     wide = Image.fromarray(noise).resize((400, 300), Image.Resampling.BICUBIC)
     return [
@@ -254,28 +263,12 @@ def probe_images() -> list[Image.Image]:
     ]
 
 
-def locate(transform: Callable[[Image.Image], Tensor], image: Image.Image) -> Box | None:
-    """The input's left, top, right and bottom edges on the image; None if it is turned or warped.
-
-    The image itself is marked, since a crop may depend on what it shows. If it is mirrored, its
-    left edge lies to the right of its right edge.
-    """
-    (width, height), short = image.size, min(image.size)
-    near = itertools.product((-0.2 * short, 0.2 * short), repeat=2)
-    central = [(width / 2 + x, height / 2 + y) for x, y in near]
-    shares = np.linspace(0.08, 0.92, 7)
-    everywhere = list(itertools.product(shares * width, shares * height))
-    return _from_marks(transform, image, central) or _from_marks(transform, image, everywhere)
-
-
 def _from_marks(
-    transform: Callable[[Image.Image], Tensor],
-    image: Image.Image,
-    places: Sequence[tuple[float, float]],
+    transform: Transform, image: Image.Image, places: Sequence[tuple[float, float]]
 ) -> Box | None:
     side = max(round(_MARK * min(image.size)), 1)
     corners = [(round(x - side / 2), round(y - side / 2)) for x, y in places]
-    # Within the image's own range, so that a transform that stretches the contrast is not upset.
+    # Stay within the image's range of values, in case the transform stretches the contrast.
     low, high = np.quantile(np.asarray(image.convert("L")), [0, 1])
     low, high = (low, high) if high - low >= 32 else (0, 255)
     dark, light = (
@@ -307,7 +300,7 @@ def _from_marks(
 
 
 def _centre(change: np.ndarray) -> tuple[float, float] | None:
-    """The x and y of a mark in an H×W change; None if it is absent, or cut by the edge."""
+    """Locate a mark's x and y in an H×W difference. Return None if it is absent or cut off."""
     # A transform that standardises each image changes every pixel a little.
     weights = np.where(change > 0.1 * change.max(), change, 0)
     if not weights.sum() > 0 or weights[[0, -1]].any() or weights[:, [0, -1]].any():

@@ -1,4 +1,4 @@
-"""What the user's ``forward`` does around the library's model: to the image, and to the output."""
+"""Tracing what the user's ``forward`` does to the input and output of a library's model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,20 +14,19 @@ from xbottleneck.base.errors import UsageError
 from xbottleneck.models.declaration import Declaration
 from xbottleneck.models.probing import hooked, same_output
 
-_ACTIVATIONS = {"sigmoid": "sigmoid", "expit": "sigmoid", "softmax": "softmax"}
-_ACTIVATIONS |= {"log_softmax": "log_softmax", "log_sigmoid": "log_sigmoid"}
 SIGMOIDS = ("sigmoid", "log_sigmoid")
-# Where transformers, and modules that follow it, put a classifier's or an encoder's result.
+_ACTIVATIONS = {name: name for name in (*SIGMOIDS, "softmax", "log_softmax")} | {"expit": "sigmoid"}
+# The keys under which transformers, and modules in its style, return logits or an embedding.
 _KEYS = ("logits", "pooler_output")
 
 _LEVELS = (0.25, 0.75)
-# Two points, as shares of the height and width. No flip, turn or crop leaves both in place.
+# Two points, as fractions of the height and width. Any flip, rotation or crop moves one of them.
 _POINTS = ((0.125, 0.875), (0.875, 0.25))
 _MOST_SHIFT = 0.03
 
 
 def as_vectors(output: Any, batch: int) -> Tensor | None:
-    """The one vector for each input that an output holds, as B×n; None if there is not just one."""
+    """Extract one vector for each input, as B×n. Return None if there are none or several."""
     if isinstance(output, Tensor):
         if output.ndim < 2:  # a single output, squeezed
             return output.reshape(batch, 1) if output.numel() == batch else None
@@ -45,7 +44,7 @@ def as_vectors(output: Any, batch: int) -> Tensor | None:
 
 
 class LastActivation(TorchFunctionMode):
-    """Keeps the name, the input and the result of the last sigmoid or softmax that runs."""
+    """Records the name, the input and the result of the last sigmoid or softmax that runs."""
 
     call: tuple[str, Tensor, Tensor] | None = None
 
@@ -58,12 +57,12 @@ class LastActivation(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Activation:
-    """What turned a model's logits into its output.
+    """The function that turns a model's logits into its output.
 
     Attributes:
-        name: ``"sigmoid"`` or ``"softmax"``, or either after ``log_``; None for logits.
-        is_last: Whether nothing follows it. Its input is then read directly, which is exact even
-            where a probability has been rounded to 0 or 1.
+        name: ``"sigmoid"``, ``"softmax"``, ``"log_sigmoid"``, ``"log_softmax"`` or None.
+        is_last: Whether it is the last operation. Its input is then read directly, which is exact
+            even where a probability has been rounded to 0 or 1.
     """
 
     name: str | None = None
@@ -71,7 +70,7 @@ class Activation:
 
     @classmethod
     def of(cls, output: Tensor, seen: LastActivation, declared: Declaration) -> "Activation":
-        """From the B×n output of one pass, and what was seen during it."""
+        """Identify the activation from one pass's B×n output and the calls that were seen."""
         if declared.output in ("logits", "features"):
             return cls()
         if seen.call and output.max() <= 0 and seen.call[2].numel() == output.numel():
@@ -94,7 +93,7 @@ class Activation:
         return cls("sigmoid" if is_like or declared.output else None)
 
     def undo(self, run: Callable[[], Tensor]) -> Tensor:
-        """The B×n logits behind what ``run`` gives."""
+        """Call ``run``, and return the B×n logits behind its output."""
         if self.name is None:
             return run()
         if self.is_last:
@@ -117,7 +116,7 @@ class _ArrivedError(Exception):
 
 
 def entering(net: nn.Module, core: nn.Module, x: Tensor) -> Tensor | None:
-    """What the first convolution of ``core`` is given when ``net`` runs; None if none runs."""
+    """Run ``net``, and return the input of the first convolution of ``core``, if one runs."""
     seen: list[Tensor] = []
 
     def stop(module: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -132,7 +131,7 @@ def entering(net: nn.Module, core: nn.Module, x: Tensor) -> Tensor | None:
 
 
 def is_passed_on(net: nn.Module, core: nn.Module, x: Tensor) -> bool:
-    """Whether the core begins just as it would if it were given ``x`` itself."""
+    """Whether ``net`` passes ``x`` to its core unchanged."""
     if core is net:
         return False
     with torch.no_grad(), suppress(AssertionError, RuntimeError, ValueError):
@@ -142,16 +141,14 @@ def is_passed_on(net: nn.Module, core: nn.Module, x: Tensor) -> bool:
 
 
 def pixel_range(net: nn.Module, like: Tensor) -> float | None:
-    """1 or 255, if the model normalises pixels of that range itself; otherwise None."""
-    with torch.no_grad():
-        seen = [entering(net, net, torch.full_like(like, level)) for level in _LEVELS]
-    if seen[0] is None or seen[1] is None:
-        return None
-    low, high = (
-        one[0, :, one.shape[2] // 2, one.shape[3] // 2].cpu().double()
-        for one in seen
-        if one is not None
-    )
+    """Return 1 or 255 if the model itself normalises pixels of that range, or else None."""
+    centres = []
+    for level in _LEVELS:
+        with torch.no_grad():
+            if (seen := entering(net, net, torch.full_like(like, level))) is None:
+                return None
+        centres.append(_central_pixels(seen)[0])
+    low, high = centres
     std = (_LEVELS[1] - _LEVELS[0]) / (high - low)
     mean = _LEVELS[0] - low * std
     for top in (1.0, 255.0):
@@ -164,7 +161,7 @@ def pixel_range(net: nn.Module, like: Tensor) -> float | None:
 
 
 class _FirstConvolution(TorchDispatchMode):
-    """Keeps what the first convolution is given. Unlike a hook, it sees inside TorchScript."""
+    """Records the input of the first convolution. Unlike a hook, it sees inside TorchScript."""
 
     given: Tensor | None = None
 
@@ -175,10 +172,10 @@ class _FirstConvolution(TorchDispatchMode):
 
 
 def inner_statistics(net: nn.Module, like: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The mean and the deviation by which a model normalises each channel of its input itself.
+    """Measure the mean and standard deviation with which a model normalises its own input.
 
-    They are found from what its first convolution makes of a few flat colours. It gives None unless
-    the model scales and shifts all of them in the same way.
+    They are inferred from what reaches the first convolution for a few flat colours. The result is
+    None unless the model applies the same scale and shift to all of those colours.
     """
     channels, (low, high) = like.shape[1], _LEVELS
     steps = torch.cat([torch.zeros(1, channels), torch.eye(channels), torch.ones(1, channels) / 2])
@@ -187,7 +184,7 @@ def inner_statistics(net: nn.Module, like: Tensor) -> tuple[Tensor, Tensor] | No
         net(x)
     if (given := first.given) is None or given.ndim != 4 or len(given) != len(x):
         return None
-    seen = given[:, :, given.shape[2] // 2, given.shape[3] // 2].cpu().double()
+    seen = _central_pixels(given)
     changes, halfway = seen[1:-1] - seen[0], seen[-1] - seen[0]
     if not (changes.abs().amax(1) > 0).all() or not same_output(halfway, changes.sum(0) / 2, 0.05):
         return None
@@ -196,12 +193,16 @@ def inner_statistics(net: nn.Module, like: Tensor) -> tuple[Tensor, Tensor] | No
     return -(slopes.pinverse() @ offset).float(), 1 / slopes.abs().amax(0).float()
 
 
+def _central_pixels(x: Tensor) -> Tensor:
+    return x[:, :, x.shape[2] // 2, x.shape[3] // 2].cpu().double()
+
+
 def _within(values: Tensor, least: float, most: float) -> bool:
     return bool(((values >= least) & (values <= most)).all())
 
 
 def keeps_places(net: nn.Module, core: nn.Module, x: Tensor) -> bool:
-    """Whether the core sees the whole image the right way round, at any size."""
+    """Whether the core sees the whole image, possibly resized, but not flipped or rotated."""
     seen = None if is_passed_on(net, core, x) else entering(net, core, x)
     if seen is None:
         return True
@@ -217,7 +218,7 @@ def keeps_places(net: nn.Module, core: nn.Module, x: Tensor) -> bool:
 
 
 def _centre(mass: Tensor) -> Sequence[float]:
-    """The centre of H×W weights, as shares of the height and the width."""
+    """Return the centre of mass of H×W weights, as fractions of the height and the width."""
     totals = mass.sum(1), mass.sum(0)
     places = [(torch.arange(len(one), device=one.device) + 0.5) / len(one) for one in totals]
     return [float(one @ at / one.sum()) for one, at in zip(totals, places, strict=True)]
@@ -225,19 +226,19 @@ def _centre(mass: Tensor) -> Sequence[float]:
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
-    """The core is the model from a known library that the user's model holds, or is.
+    """What one traced pass shows about a model. Its core is as in `Source`.
 
     Attributes:
-        output: What the pass gave, B×n.
-        activation: What turned the logits into it.
-        last_layer: The name of the layer that makes the logits from a vector, if one does.
-        features: The name of the last layer with weights, if the logits are its output, perhaps
-            pooled or scaled, and they are fewer than the features that it is given.
-        has_last_layer: Whether there is such a layer, however many features it is given.
-        core_layer: The name of the layer that makes the core's own output, if the core is called.
-        calls_core: Whether it is called as a whole.
-        equals_core: Whether the output, or the logits behind it, is the core's output.
-        follows_core: Whether that is so, give or take a scale and a shift.
+        output: The B×n output of the pass.
+        activation: The function that turned the logits into the output.
+        last_layer: The name of the layer that turns a vector into the logits, if there is one.
+        features: The name of the last layer with weights, if ``has_last_layer`` is true and the
+            layer has fewer outputs than inputs.
+        has_last_layer: Whether the logits are that layer's output, perhaps pooled or scaled.
+        core_layer: The name of the layer that gives the core's own output, if the core is called.
+        calls_core: Whether the core is called as a whole.
+        equals_core: Whether the output or the logits equal the core's output.
+        follows_core: Whether they equal it up to a scale and a shift.
         core_passes: How many times each image enters the core.
     """
 
@@ -264,7 +265,7 @@ def trace_wiring(
     declared: Declaration,
     is_stock: bool,
 ) -> Wiring:
-    """``run`` calls ``net``, and gives its output as B×n. ``is_stock`` is as in `Source`."""
+    """Trace ``run``, which calls ``net`` and returns B×n. ``is_stock`` is as in `Source`."""
     names = {module: name for name, module in hookable(net)}
     convolutions = {module for module in core.modules() if isinstance(module, nn.Conv2d)}
     layers: list[tuple[str, Tensor]] = []
@@ -314,18 +315,18 @@ def trace_wiring(
 
 
 def hookable(net: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
-    """Its modules by name, but for TorchScript's, which take no hooks."""
+    """List the named submodules, except those in TorchScript, which take no hooks."""
     modules = net.named_modules(prefix=prefix)
     return [(name, part) for name, part in modules if not isinstance(part, torch.jit.ScriptModule)]
 
 
 def _has_linear(module: nn.Module) -> bool:
-    """A linear layer, or one that adds to it, as LoRA's does."""
+    """Whether a module is a linear layer or contains one, as a LoRA layer does."""
     return any(isinstance(part, nn.Linear) for part in module.modules())
 
 
 def pooled(features: Tensor) -> Tensor:
-    """A B×C×H×W map as B×C. Anything else is left as it is."""
+    """Average a B×C×H×W map to B×C. Any other tensor is returned unchanged."""
     return features.mean((2, 3)) if features.ndim == 4 else features
 
 
@@ -336,9 +337,5 @@ def _is_rescaled(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _follows(ours: Tensor, theirs: Tensor) -> bool:
-    if ours.shape != theirs.shape:
-        return False
-    centred = [(one - one.mean(1, keepdim=True)).float() for one in (ours, theirs)]
-    return torch.equal(ours, theirs) or bool(
-        (torch.cosine_similarity(centred[0], centred[1]) > 0.9999).all()
-    )
+    centred = (one - one.mean(1, keepdim=True) for one in (ours, theirs))
+    return torch.equal(ours, theirs) or _is_rescaled(*centred)

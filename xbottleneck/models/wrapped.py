@@ -15,46 +15,46 @@ from xbottleneck.models.preprocessing import Preprocessing
 from xbottleneck.models.sources import inside
 from xbottleneck.models.task import Task
 
-# Compressed crops of the user's images, by the pattern or feature that they show, the best first.
+# Compressed crops of the user's images, keyed by the id of what they show, with the best first.
 CropFiles = dict[int, list[bytes]]
 
 
 class Saveable(ABC):
-    """What `save` writes and `load` gives: one of our models, or a result that holds one."""
+    """An object that `save` writes and `load` returns: a model, or a result that holds one."""
 
     @property
     @abstractmethod
     def network(self) -> "WrappedModel":
-        """The model that has its weights, and that stands for it wherever a model is taken."""
+        """The model that holds the weights. It is used wherever a model is expected."""
 
     def extra_tensors(self) -> dict[str, Tensor]:
-        """What to save beside its weights. `Saved.extra` gives them back."""
+        """Return the tensors to save beside the weights. They come back as `Saved.extra`."""
         return {}
 
     def crops(self, most: int | None) -> CropFiles:
-        """The pictures to save with it: up to so many of each pattern or feature."""
+        """Return the example images to save, with at most ``most`` for each id."""
         return {}
 
     @staticmethod
     def given_names(config: dict[str, Any]) -> dict[int, str]:
-        """Those that a person gave to the patterns of a saved model, by id."""
+        """Read from a saved config the names that the user assigned, by id."""
         return {}
 
 
 def unwrapped(given: Any) -> Any:
-    """One of ours out of a compiled, parallel or averaged wrapper, and anything else as it is."""
+    """Take a `Saveable` out of a compiled, parallel or averaged wrapper. Leave anything else."""
     inner = inside(given) if isinstance(given, nn.Module) else given
     return inner if isinstance(inner, Saveable) else given
 
 
 def as_model(given: Any) -> Any:
-    """The `network` of one of ours, and anything else as it is."""
+    """Return the `network` of a `Saveable`, or anything else unchanged."""
     given = unwrapped(given)
     return given.network if isinstance(given, Saveable) else given
 
 
 def backbone_of(given: Any, input_size: int | None, changes: PreprocessingLike | None) -> Any:
-    """The user's model inside one of ours, on other pixels if need be. Any other is left alone."""
+    """Extract the user's model from a `Saveable`, with new preprocessing. Leave anything else."""
     if not isinstance(given, Saveable):
         return given
     own = given.network.backbone
@@ -62,12 +62,12 @@ def backbone_of(given: Any, input_size: int | None, changes: PreprocessingLike |
 
 
 class WrappedModel(nn.Module, Saveable):
-    """A method's model, on a backbone. `api.protocol` lists what else the library asks of it.
+    """A model that this library builds on a backbone. `api.protocol` lists its other methods.
 
     Attributes:
         classes: The class names.
         task: Single-label or multi-label classification.
-        trained_on: A hash of each file that `fit` or a repair has trained it on.
+        trained_on: A hash of each file that this library has trained it on.
         fit_defaults: The settings of `fit` that were chosen when it was wrapped.
     """
 
@@ -87,7 +87,7 @@ class WrappedModel(nn.Module, Saveable):
 
     @property
     def setup(self) -> Setup:
-        """How it runs the user's model, and where each part of that came from."""
+        """The weights, preprocessing and class order in use, and where each came from."""
         return self.setup_for(on_tensors=False)
 
     def setup_for(self, on_tensors: bool) -> Setup:
@@ -108,7 +108,7 @@ class WrappedModel(nn.Module, Saveable):
 
     @property
     def title(self) -> str:
-        """What a table of comparisons calls it."""
+        """The model's name in a comparison table."""
         return "classifier"
 
     @property
@@ -118,62 +118,62 @@ class WrappedModel(nn.Module, Saveable):
 
     @property
     def many_labels(self) -> bool:
-        """Whether each output is a label that is present or absent, whatever the others are."""
+        """Whether the task is multi-label."""
         return self.task.many_labels
 
     @property
     def decider(self) -> "WrappedModel":
-        """The model that makes its decisions: itself, unless it only comments on another's."""
+        """The model that makes the predictions: this one, unless it only explains another."""
         return self
 
     @property
     def originals(self) -> list[nn.Module]:
-        """The classifiers that it mimics, whose audits and debates may be shown beside it."""
+        """The classifiers that this model mimics. Their results may be shown beside its own."""
         return []
 
     @property
     def seen(self) -> Tensor:
-        """The `trained_on` of whatever makes its decisions."""
+        """The `trained_on` of the model that makes the predictions."""
         return self.trained_on
 
     @property
     def knows_training_images(self) -> bool:
-        """Whether it is known to have been trained on no others than those."""
+        """Whether `seen` is known to cover the whole training set."""
         return False
 
     @property
     def reads_map(self) -> bool:
-        """Whether `classify` takes what `pool` gives, in place of the embeddings."""
+        """Whether `classify` needs the feature map, through `pool`, and not only the embedding."""
         return False
 
     def pool(self, embedding: Tensor, maps: Tensor) -> Tensor:
         return embedding
 
     def classify(self, features: Tensor, /) -> Tensor:
-        """Class logits, from what `pool` gives. Only a model that is its own `decider` has them."""
+        """Turn the result of `pool` into logits. Only a model that is its own `decider` can."""
         raise NotImplementedError
 
     @abstractmethod
     def require_trained(self, verb: str) -> None:
-        """Raise a `UsageError` that says that there is nothing to ``verb`` yet, if that is so."""
+        """If the model is untrained, raise a `UsageError` that there is nothing to ``verb``."""
 
     def unsaved(self) -> list[str]:
-        """A warning for each thing that the user will have to pass to `load` again."""
+        """Return a warning for each thing that the user will have to pass to `load` again."""
         return []
 
     def restore(self, config: dict[str, Any]) -> None:
-        """Take the rest of the saved state, once the weights are in place."""
+        """Restore the rest of the saved state, after the weights are loaded."""
 
 
 class Saved(NamedTuple):
-    """What a method is given, beside its config, to build a saved model again.
+    """What a method needs, apart from its config, to rebuild a saved model.
 
     Attributes:
-        predictor: What the user passed to `load`.
+        predictor: The argument of that name that the user passed to `load`.
         build: Builds another method's model from its config, on the same backbone.
-        extra: What its ``extra_tensors`` gave.
-        crops: What its ``crops`` gave.
-        legacy: Parts of an old file that today's code no longer makes, by name.
+        extra: The saved result of ``extra_tensors``.
+        crops: The saved result of ``crops``.
+        legacy: Parts of an old file that the library no longer writes, by name.
     """
 
     folder: Path

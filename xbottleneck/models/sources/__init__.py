@@ -23,7 +23,7 @@ LIBRARIES: dict[str, type[Source]] = {
 
 
 def source_of(net: nn.Module, declared: Declaration) -> Source:
-    """The adapter for the known model that ``net`` is or holds. It may change ``net``."""
+    """Return the adapter for the library's model that ``net`` is or holds. It may edit ``net``."""
     if declared.legacy:
         return declared.legacy(net, declared)
     found = list(_cores(net, ""))
@@ -39,7 +39,7 @@ def _cores(module: nn.Module, name: str) -> Iterator[tuple[str, type[Source]]]:
         yield name, kind
         return
     for own, child in module.named_children():
-        # Hooks do not reach inside compiled or parallel code, so that runs as it was written.
+        # Hooks do not work inside compiled or parallel wrappers, so those are removed.
         if (inner := inside(child)) is not child:
             setattr(module, own, inner)
         yield from _cores(inner, f"{name}.{own}" if name else own)
@@ -54,7 +54,7 @@ def _is_run(net: nn.Module, name: str, kind: type[Source]) -> bool:
 
 
 def inside(net: nn.Module) -> nn.Module:
-    """The model within torch's compiled, parallel and averaged wrappers."""
+    """Return the model inside torch's compiled, parallel and averaged wrappers."""
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel | AveragedModel):
         return inside(net.module)
     inner = dict(net.named_children()).get("_orig_mod")
@@ -62,7 +62,7 @@ def inside(net: nn.Module) -> nn.Module:
 
 
 def unwrap(net: object) -> tuple[nn.Module, Declaration]:
-    """The model inside parallel and compiled wrappers, and what was declared about it."""
+    """Return the model inside any wrappers, and what the user declared about it."""
     if not isinstance(net, nn.Module):
         make = f" Make one with timm.create_model({net!r})." if isinstance(net, str) else ""
         raise UsageError(f"The model must be an nn.Module; got {type(net).__name__}.{make}")

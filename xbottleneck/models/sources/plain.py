@@ -1,4 +1,4 @@
-"""What the library needs to know about a model, and the answers for a module of unknown make."""
+"""`Source`: the base class of the adapters, which also serves modules from no known library."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,25 +17,24 @@ from xbottleneck.models.transform import Pipeline
 from xbottleneck.models.wiring import SIGMOIDS, Wiring, as_vectors, pooled, trace_wiring
 
 LIKELY_SIDES = (224, 64, 32, 28, 128, 96, 256, 299)
-# Is given the features that the core pools, and returns those to go on with.
+# Receives the features that the core is about to pool, and returns the features to use.
 OnFeatures = Callable[[Any], Any]
 
 
 class Source:
-    """A plain module. Each library's adapter overrides whatever that library can tell.
+    """The adapter for a plain module. A library's adapter overrides what that library knows.
 
     Attributes:
         net: The user's whole model, whose ``forward`` gives the output that is explained.
-        core: The model from the library: ``net`` itself, or the module of it named ``core_name``.
+        core: The model from the library: ``net`` itself, or its submodule named ``core_name``.
         core_count: How many models from known libraries ``net`` runs.
-        library: The name of its package.
-        is_known: Whether the core is an image model from a known library, whose preprocessing can
-            be trusted.
-        pooling_advice: What to do if the model gives no single vector for each input.
-        is_channels_last: Whether its maps are B×H×W×C.
-        trusts_any_map: Whether a map is taken without checking that it follows the image.
-        stages: The names of the modules that end its stages.
-        wiring: None until the model has been run.
+        library: The name of the library's package.
+        is_known: Whether the core is from a known library, whose preprocessing can be trusted.
+        pooling_advice: What to tell the user if the model gives no single vector for each input.
+        is_channels_last: Whether the feature maps are B×H×W×C.
+        trusts_any_map: Whether to accept a feature map without checking its alignment.
+        stages: The names of the modules that end the core's stages.
+        wiring: The result of `study`, or None before the model has run.
     """
 
     library = ""
@@ -58,7 +57,7 @@ class Source:
 
     @staticmethod
     def build(architecture: str, arguments: dict[str, Any]) -> nn.Module:
-        """A model with random weights, from one of `blueprints`. It may read no file or URL."""
+        """Build one of `blueprints` with random weights. It must not read any file or URL."""
         raise NotImplementedError
 
     @property
@@ -69,11 +68,11 @@ class Source:
 
     @property
     def knows_its_maps(self) -> bool:
-        """Whether the library says which tensors are maps, so that they need no checking."""
+        """Whether the library says which tensors are feature maps, so that they need no check."""
         return False
 
     def study(self, x: Tensor) -> Wiring:
-        """The first time, check that the model can be explained, and learn its wiring."""
+        """Check that the model can be explained, and trace its wiring. The result is cached."""
         if self.wiring is not None:
             return self.wiring
         try:
@@ -89,7 +88,7 @@ class Source:
         is_random = first.isfinite().all() and not same_output(wiring.output, first)
         if is_random and not self.declared.unprobed:
             raise UsageError(
-                "The model is random even in evaluation mode: it gave two answers for one input, "
+                "The model is random even in evaluation mode: it gave two outputs for one input, "
                 "so no explanation of it could be repeated. The usual cause is F.dropout without "
                 "training=self.training. Make its forward deterministic after eval()."
             )
@@ -97,7 +96,7 @@ class Source:
         return wiring
 
     def of(self, net: nn.Module) -> Self:
-        """For the model itself, or for one of the replicas that DataParallel makes of it."""
+        """Return the adapter for this model, or for one of its DataParallel replicas."""
         if net is self.net:
             return self
         other = copy.copy(self)
@@ -110,7 +109,7 @@ class Source:
         )
 
     def output(self, x: Tensor) -> Tensor:
-        """What the user's ``forward`` gives, as B×n."""
+        """Return the output of the user's ``forward``, as B×n."""
         return self.vectors(self.net(x), x.shape[0])
 
     def vectors(self, output: Any, batch: int) -> Tensor:
@@ -124,7 +123,7 @@ class Source:
         )
 
     def run(self, x: Tensor, own_logits: bool, on_features: OnFeatures | None = None) -> Tensor:
-        """The model's own logits, or else its embedding."""
+        """Return the model's own logits if ``own_logits``, or else its embedding."""
         if own_logits:
             return self.study(x).activation.undo(lambda: self.output(x))
         if (layer := self.embedding_layer(self.study(x))) is None:
@@ -135,10 +134,10 @@ class Source:
         return pooled(seen[-1])
 
     def embedding_layer(self, wiring: Wiring) -> str | None:
-        """The layer that is given the embedding; None if the output is taken for the embedding.
+        """Name the layer whose input is the embedding, or None if the output is the embedding.
 
-        That is the core's classifier, or else the user's own last layer. In a model of unknown
-        make, a last layer that does not narrow its features loses nothing, and so is kept.
+        That layer is the core's classifier, or else the user's own last layer. In a plain module,
+        a last layer with at least as many outputs as inputs counts as part of the embedding.
         """
         if self.declared.output == "features":
             return None
@@ -165,12 +164,12 @@ class Source:
         return self.core_count == 1 and wiring.core_passes == 1
 
     def last_stage(self, x: Tensor) -> Tensor | None:
-        """The last stage's B×C×H×W map, if its library can give that."""
+        """Return the last stage's B×C×H×W feature map, if the library can give it."""
         return None
 
     @property
     def is_scripted(self) -> bool:
-        """Whether it is, or holds, layers in TorchScript, which take no hooks."""
+        """Whether the model has layers in TorchScript, which take no hooks."""
         scripted = (part for part in self.net.modules() if isinstance(part, torch.jit.ScriptModule))
         return any(next(part.parameters(), None) is not None for part in scripted)
 
@@ -179,15 +178,15 @@ class Source:
         return first.shape[1] if first is not None and first.ndim == 4 else 3
 
     def preprocessing(self) -> Pipeline:
-        """What the model was trained with. If that is unknown, ImageNet's statistics."""
+        """Return the model's training preprocessing. The default has ImageNet's statistics."""
         return Preprocessing((self.input_channels(), 224, 224))
 
     def stores_preprocessing(self, pipeline: Pipeline) -> bool:
-        """Whether what `preprocessing` gave belongs to these weights, and is not only a default."""
+        """Whether `preprocessing` belongs to these weights, and is not only a default."""
         return self.declared.checkpoint is None and self.core_class_names() is not None
 
     def likely_shapes(self, own: tuple[int, int, int]) -> list[tuple[int, ...]]:
-        """Input shapes to try when the user names none, given that of `preprocessing`."""
+        """List the input shapes to try if the user gives none. ``own`` is `preprocessing`'s."""
         if self.is_known:  # the user's module may make three channels from one
             return [own] if self.is_stock else [own, (1, *own[1:])]
         if (first := _first_weight(self.net)) is None:
@@ -197,7 +196,7 @@ class Source:
         return [(first.shape[1],)]
 
     def core_class_count(self) -> int | None:
-        """0 if the core has no classifier; None if that is unknown."""
+        """Count the core's classes. Return 0 if it has no classifier, or None if unknown."""
         count = getattr(self.core, "num_classes", None)
         return count if isinstance(count, int) else None
 
@@ -214,7 +213,7 @@ class Source:
         return 0 if is_encoder else wiring.output_count
 
     def class_names(self) -> list[str] | None:
-        """The names of the outputs: the user's, or else the checkpoint's or the core's."""
+        """Name the outputs, from the declaration, or else the checkpoint, or else the core."""
         given, file = self.declared.classes, self.declared.checkpoint
         for own in filter(None, (given, file.classes if file else None)):
             count = self.wiring.output_count if self.wiring else len(own)
@@ -230,24 +229,24 @@ class Source:
         return distinct(names)
 
     def task(self) -> Task:
-        return task_of(self._is_multi_label())
-
-    def _is_multi_label(self) -> bool:
-        """Whether each output is a label that is present or absent, whatever the others are."""
+        """The task that the user declared, or else the one that the model shows."""
         if self.wiring is not None and self.wiring.output_count == 1:
-            return False
+            return Task()
         if self.declared.many_labels is not None:
-            return self.declared.many_labels
-        return self.wiring is not None and self.wiring.activation.name in SIGMOIDS
+            return task_of(self.declared.many_labels)
+        return task_of(self.wiring is not None and self._looks_multi_label(self.wiring))
+
+    def _looks_multi_label(self, wiring: Wiring) -> bool:
+        return wiring.activation.name in SIGMOIDS
 
     def layer_numbers(self, coarse: bool) -> dict[str, int]:
-        """For layer-wise decay of the learning rate: how deep each weight lies, by its name."""
+        """Map each weight's name to its depth, for layer-wise learning rate decay."""
         names = [name for name, _ in self.net.named_parameters()]
         layers = list(dict.fromkeys(name.rpartition(".")[0] for name in names))
         return {name: layers.index(name.rpartition(".")[0]) for name in names}
 
     def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Guesses at the architecture and the arguments that would build the model again."""
+        """Yield guesses at the architecture and the arguments that would rebuild the model."""
         return iter(())
 
     def needs_two_inputs(self) -> bool:
@@ -262,7 +261,7 @@ class Source:
 
 
 def _first_weight(net: nn.Module) -> Tensor | None:
-    """Shaped as that of the first convolution or linear layer, which may be in TorchScript."""
+    """Return a tensor shaped like the first convolutional or linear weight, even in TorchScript."""
     for part in net.modules():
         if isinstance(part, nn.Conv2d):
             return torch.empty(0, part.in_channels, 0, 0)
@@ -274,5 +273,5 @@ def _first_weight(net: nn.Module) -> Tensor | None:
 
 
 def made_by(module: nn.Module, package: str) -> type | None:
-    """The module's nearest class that a package defines."""
+    """Return the module's class, or its nearest base class, that a package defines."""
     return next((c for c in type(module).__mro__ if c.__module__.startswith(f"{package}.")), None)

@@ -1,4 +1,4 @@
-"""timm's models."""
+"""The adapter for timm's models."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -19,9 +19,9 @@ from xbottleneck.models.declaration import Declaration
 from xbottleneck.models.preprocessing import Preprocessing
 from xbottleneck.models.sources.plain import OnFeatures, Source
 from xbottleneck.models.transform import Pipeline
-from xbottleneck.models.wiring import Wiring, as_vectors, trace_wiring
+from xbottleneck.models.wiring import Wiring, as_vectors
 
-# A saved folder may set these and no others: timm also has arguments that read files.
+# A saved model may set only these, because some of timm's other arguments read files.
 _ARGUMENTS = frozenset(
     {"num_classes", "in_chans", "img_size", "patch_size", "global_pool", "reg_tokens"}
     | {"class_token", "dynamic_img_size", "output_stride", "depth"}
@@ -30,7 +30,7 @@ _listener: ContextVar[Callable[[Tensor, Any], Any] | None] = ContextVar("listene
 
 
 class _Watched:
-    """Stands in for ``forward_features``, which is a method and so takes no hook."""
+    """Wraps ``forward_features``, which is a method and so takes no hook."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
         self.method = method
@@ -47,9 +47,8 @@ class TimmSource(Source):
         'Create it with pooling: not with global_pool="", and not as an "_enc" variant.'
     )
 
-    # Whether the user's forward calls forward_features once; and whether it is proved to be just
-    # that and forward_head, which can then be run in its place.
-    _is_watched = _is_direct = False
+    _is_watched = False  # the user's forward calls forward_features exactly once
+    _is_direct = False  # it equals forward_features then forward_head, so those can run instead
 
     def __init__(
         self, net: Any, declared: Declaration, core_name: str = "", core_count: int = 1
@@ -63,7 +62,7 @@ class TimmSource(Source):
 
     @staticmethod
     def recognises(module: nn.Module) -> bool:
-        # By its class, since PEFT's wrapper passes for the model that it holds.
+        # Check the class, because PEFT's wrapper forwards attributes to the model that it holds.
         has_methods = all(hasattr(type(module), f"forward_{n}") for n in ("features", "head"))
         return has_methods and hasattr(module, "num_features")
 
@@ -87,19 +86,13 @@ class TimmSource(Source):
         return other
 
     def _trace(self, x: Tensor) -> Wiring:
-        outputs: list[Tensor] = []
-
-        def run() -> Tensor:
-            outputs.append(self.output(x))
-            return outputs[0]
-
         with self._watching() as calls:
-            wiring = trace_wiring(self.net, self.core, run, self.declared, self.is_stock)
+            wiring = super()._trace(x)
         self._is_watched = len(calls) == 1 and self.is_alone(wiring)
         if self._is_watched and self.core is self.net:
             given, features = calls[0]
             own = as_vectors(self.core.forward_head(features), len(x))
-            is_same = own is not None and torch.equal(own, outputs[0])
+            is_same = own is not None and torch.equal(own, wiring.output)
             self._is_direct = is_same and given.shape == x.shape and torch.equal(given, x)
         return replace(wiring, equals_core=True, follows_core=True) if self._is_direct else wiring
 
@@ -107,7 +100,7 @@ class TimmSource(Source):
     def _watching(
         self, on_features: OnFeatures | None = None
     ) -> Iterator[list[tuple[Tensor, Any]]]:
-        """Collect what ``forward_features`` is given and gives, in this thread."""
+        """Collect the inputs and outputs of ``forward_features``, in this thread."""
         calls: list[tuple[Tensor, Any]] = []
 
         def listen(x: Tensor, given: Any) -> Any:
@@ -152,7 +145,7 @@ class TimmSource(Source):
         return self.vectors(self.core.forward_head(calls[0][1], pre_logits=True), x.shape[0])
 
     def _gives_embedding(self, wiring: Wiring) -> bool:
-        """Whether the core's own head is in use, so that what it pools is the embedding."""
+        """Whether the core's own head is in use, so that its pooled features are the embedding."""
         is_called = wiring.calls_core or self.core is self.net
         uses_head = wiring.equals_core or (is_called and self.core_class_count())
         return self._is_watched and bool(uses_head)
@@ -192,7 +185,7 @@ class TimmSource(Source):
         return is_same_head and self.declared.checkpoint is None
 
     def core_class_names(self) -> list[str] | None:
-        """Those of its pretrained weights, if it still has their head."""
+        """Return the pretrained weights' class names, if the model still has their head."""
         config, count = getattr(self.core, "pretrained_cfg", None), self.core_class_count()
         if not isinstance(config, dict):
             return None
@@ -245,12 +238,12 @@ def imagenet_names(subset: str | None) -> list[str] | None:
 
 
 def imagenet_synsets() -> list[str]:
-    """The WordNet ids of ImageNet's 1,000 classes, in the order of a model's outputs."""
+    """Return the WordNet ids of ImageNet's 1,000 classes, in the order of a model's outputs."""
     return list(ImageNetInfo("imagenet-1k").label_names())
 
 
 def _built_size(net: nn.Module) -> tuple[int, int] | None:
-    """The ``img_size`` that a model was built with. timm's config does not always follow it."""
+    """Return the ``img_size`` that a model was built with, which its config may not show."""
     for holder in (getattr(net, "patch_embed", None), net):
         size = getattr(holder, "img_size", None)
         if isinstance(size, int):

@@ -1,4 +1,4 @@
-"""torchvision's classifiers. They keep no record of their name, so it is found by their layers."""
+"""The adapter for torchvision's classifiers, whose architecture is recognised by its layers."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -51,7 +51,7 @@ class TorchvisionSource(Source):
 
     @cached_property
     def _architecture(self) -> str:
-        """The member of its family with the same layers before the head, or else the nearest."""
+        """The name of the family member with the same layers before the head, or the nearest."""
         family = getattr(made_by(self.core, "torchvision.models"), "__module__", None)
         names = [
             name
@@ -78,9 +78,8 @@ class TorchvisionSource(Source):
         )
 
     def core_class_names(self) -> list[str] | None:
-        return imagenet_names(
-            "imagenet-1k" if self.core_class_count() == _IMAGENET_CLASSES else None
-        )
+        is_imagenet = self.core_class_count() == _IMAGENET_CLASSES
+        return imagenet_names("imagenet-1k") if is_imagenet else None
 
     def blueprints(self) -> Iterator[tuple[str, dict[str, Any]]]:
         name = self._architecture
@@ -92,7 +91,7 @@ class TorchvisionSource(Source):
 
 
 def auxiliary_outputs(name: str, weights: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """For each auxiliary head that these weights hold, its last layer's number of outputs."""
+    """Count the outputs of each auxiliary head in these weights, by its last layer's name."""
     return {
         layer: len(weight)
         for layer in AUXILIARY_LAYERS[name]
@@ -104,9 +103,9 @@ def auxiliary_outputs(name: str, weights: Mapping[str, torch.Tensor]) -> dict[st
 def inception(
     name: str, num_classes: int, auxiliary: Mapping[str, int], transform_input: bool
 ) -> nn.Module:
-    """Inception v3 or GoogLeNet, with just the heads that `auxiliary_outputs` gave.
+    """Build Inception v3 or GoogLeNet with only the heads that `auxiliary_outputs` found.
 
-    Fine-tuning often replaces only the main head, so theirs may have other numbers of outputs.
+    Fine-tuning often replaces only the main head, so the others may have other output counts.
     """
     options = {"aux_logits": bool(auxiliary), "transform_input": bool(transform_input)}
     net = models.get_model(name, num_classes=num_classes, init_weights=False, **options)
@@ -127,7 +126,7 @@ def _body_shapes(net: nn.Module) -> list[tuple[int, ...]]:
 
 @cache
 def _stock_body(name: str) -> list[tuple[int, ...]]:
-    # RegNet works its widths out with tensors, which the meta device cannot do.
+    # RegNet computes its widths with tensors, which the meta device cannot do.
     device = "cpu" if name.startswith("regnet") else "meta"
     with torch.device(device), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)

@@ -1,4 +1,4 @@
-"""transformers' image models. The package is imported only once the user holds one of them."""
+"""The adapter for transformers' image models. The package is imported only when it is needed."""
 
 import functools
 import json
@@ -13,6 +13,7 @@ from xbottleneck.base.text import quote, quote_all
 from xbottleneck.models.preprocessing import Preprocessing
 from xbottleneck.models.sources.plain import Source, made_by
 from xbottleneck.models.transform import Pipeline, Transform
+from xbottleneck.models.wiring import Wiring
 
 
 class TransformersSource(Source):
@@ -40,7 +41,7 @@ class TransformersSource(Source):
 
     @property
     def _config(self) -> Any:
-        """That of the image part, in a model that has a text part too."""
+        """The core's config, or that of its vision tower if it has a text tower too."""
         return getattr(self.core.config, "vision_config", self.core.config)
 
     def core_class_count(self) -> int:
@@ -53,14 +54,12 @@ class TransformersSource(Source):
         names = [by_index[index] for index in sorted(by_index)]
         return None if names == [f"LABEL_{index}" for index in range(len(names))] else names
 
-    def _is_multi_label(self) -> bool:
-        if self.declared.many_labels is None and self.wiring and self.wiring.follows_core:
-            is_said = self.core.config.problem_type == "multi_label_classification"
-            return (is_said and self.wiring.output_count > 1) or super()._is_multi_label()
-        return super()._is_multi_label()
+    def _looks_multi_label(self, wiring: Wiring) -> bool:
+        problem = self.core.config.problem_type if wiring.follows_core else None
+        return problem == "multi_label_classification" or super()._looks_multi_label(wiring)
 
     def _pretrained_config(self) -> Any:
-        """That which names the repository: the core's, or that of a CLIP or the like around it."""
+        """Find the config that names the repository: the core's, or a parent's such as CLIP's."""
         parts = self.core_name.split(".") if self.core_name else []
         holders = (self.net.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1))
         configs = (holder.config for holder in holders if hasattr(holder, "config"))
@@ -82,7 +81,7 @@ class TransformersSource(Source):
                 advice = "Give it, or its statistics, with xb.declare(model, preprocessing=...)."
                 if (Path(name) / "preprocessor_config.json").is_file():
                     raise UsageError(f"{fault}: {first_line(error)}. {advice}") from error
-                # With no sign that it has one, it is like any module that states no preprocessing.
+                # The model may never have had a processor, so treat it like a plain module.
                 warn(
                     f"{fault} ({first_line(error)}), so ImageNet's statistics are assumed. {advice}"
                 )
@@ -97,10 +96,10 @@ class TransformersSource(Source):
 
 
 def from_pretrained(address: str, needed: str = "all") -> nn.Module:
-    """The classifier in a folder, or at ``hf-hub:owner/name`` with an optional ``@revision``.
+    """Load a classifier from a folder, or from ``hf-hub:owner/name`` with any ``@revision``.
 
     Args:
-        needed: Which weights it must have: ``"all"``, those of its ``"features"``, or ``"none"``.
+        needed: The weights that must be present: ``"all"``, ``"features"`` or ``"none"``.
     """
     name, revision = str(Path(address).expanduser()), ""
     if address.startswith("hf-hub:"):
@@ -121,16 +120,16 @@ def from_pretrained(address: str, needed: str = "all") -> nn.Module:
 
 
 def require_weights(address: str, missing: Collection[str]) -> None:
-    """transformers fills in absent weights at random, and goes on."""
+    """Refuse a model with missing weights, which transformers would initialise at random."""
     if missing:
         raise UsageError(
-            f"{address} has no weights for {quote_all(sorted(missing), 4)}, so its answers would "
-            "be random. Give the folder of the whole, trained model."
+            f"{address} has no weights for {quote_all(sorted(missing), 4)}, so its predictions "
+            "would be random. Give the folder of the whole, trained model."
         )
 
 
 def _inert(config: dict[str, Any]) -> dict[str, Any]:
-    """A config without the keys that can name a path, or code to download."""
+    """Drop the keys of a config that can name a path, or code to download."""
     return {
         name: _inert(value) if isinstance(value, dict) and name.endswith("config") else value
         for name, value in config.items()
