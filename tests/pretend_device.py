@@ -29,6 +29,7 @@ from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 
 _CPU = torch.device("cpu")
+_SEQUENCES = (list, tuple)
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
 _ANY_MIX = {"copy_", "expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type"}
 _NO_SCALARS = {"cat", "stack", "equal", "gather", "index_select"}
@@ -39,10 +40,14 @@ _RANDOM |= {"gumbel_softmax", "exponential_", "random_"}
 
 def _tensors(value):
     if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for one in value:
-            yield from _tensors(one)
+        return [value]
+    found = []
+    for one in value if isinstance(value, _SEQUENCES) else ():
+        if isinstance(one, Tensor):
+            found.append(one)
+        elif isinstance(one, _SEQUENCES):
+            found += _tensors(one)
+    return found
 
 
 def _storage(tensor):
@@ -80,7 +85,7 @@ def _tf32(x):
     if x.dtype != torch.float32:
         return x
     rounded = ((x.detach().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-    return x + (rounded - x.detach())
+    return x + (rounded - x.detach()) if x.requires_grad else rounded
 
 
 class Device:
@@ -116,7 +121,7 @@ class _Mode(TorchFunctionMode):
             return gradients
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._checked(self._moved(name, args[0], args[1:], kwargs))
-        given = list(_tensors([args, list(kwargs.values())]))
+        given = _tensors([*args, *kwargs.values()])
         places = [_is_on(tensor) for tensor in given]
         on = any(places)
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":

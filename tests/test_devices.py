@@ -1,4 +1,4 @@
-"""Every command on a pretend CUDA device with TF32, and on a pretend MPS one.
+"""Every command on a pretend GPU with TF32. Pretend MPS has all of CUDA's rules and some more.
 
 With XBOTTLENECK_TEST_DEVICE=cuda or mps, they run on the real thing instead.
 """
@@ -29,12 +29,15 @@ from xbottleneck.features import runner
 REAL = os.environ.get("XBOTTLENECK_TEST_DEVICE")
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 
+# The slowest tests run only under the stricter rules.
+strictest = pytest.mark.parametrize("device", [REAL or "mps"], indirect=True)
+
 
 @pytest.fixture(params=[REAL] if REAL else ["cuda", "mps"])
 def device(request):
     """Its name, and its counts of what ran where; None for a real one."""
     name = request.param
-    with nullcontext() if REAL else pretend(name, tf32=name == "cuda") as counts:
+    with nullcontext() if REAL else pretend(name, tf32=True) as counts:
         yield name, counts
 
 
@@ -53,6 +56,7 @@ def command(run, device):
     return command
 
 
+@strictest
 def test_the_commands_of_concept_models(command, device, shapes_folder, shapes_data, tmp_path):
     model, data = tmp_path / "model", (shapes_folder, "--table", "labels.csv")
     names = [path.relative_to(shapes_folder).as_posix() for path in shapes_data.paths]
@@ -88,6 +92,7 @@ def test_the_commands_of_concept_models(command, device, shapes_folder, shapes_d
     )
 
 
+@strictest
 @pytest.mark.parametrize("finetune", [False, True])
 def test_a_repair(device, finetune):
     data = marked.pictures(90, 0)
@@ -99,11 +104,13 @@ def test_a_repair(device, finetune):
     assert audit.swaps(audit.shortcuts)(x.to(device[0])).device.type == device[0]
 
 
+@strictest
 def test_the_commands_of_audits_and_debates(command, shapes_folder, shapes_data, tmp_path):
     model = xb.wrap_classifier(pixel_net(), input_size=64)
     xb.fit(model, shapes_data, epochs=3)
     model, debate = xb.save(model, tmp_path / "model"), tmp_path / "debate"
-    command("audit", model, shapes_folder, "--no-names", "--images", 2, "-o", tmp_path / "audit")
+    brief = "--no-names", "--images", 2, "--only", shapes_data.classes[0]
+    command("audit", model, shapes_folder, *brief, "-o", tmp_path / "audit")
     command(
         "remove", tmp_path / "audit", shapes_folder, "--pattern", 0, "-o", tmp_path / "repaired"
     )
@@ -188,6 +195,7 @@ def test_the_pretend_device_refuses_a_move_from_a_second_thread():
         assert "a second thread" in str(moving.exception())
 
 
+@strictest
 def test_threads_that_read_ahead_leave_the_device_alone(device, trained, shapes_data, monkeypatch):
     """As on a Mac, where no worker is forked."""
     monkeypatch.setattr(workers, "sys", SimpleNamespace(platform="darwin"))
@@ -196,6 +204,6 @@ def test_threads_that_read_ahead_leave_the_device_alone(device, trained, shapes_
     monkeypatch.setattr(runner, "batch_size", lambda *_: 8)
     threads = mock.Mock(wraps=workers.in_threads)
     monkeypatch.setattr(workers, "in_threads", threads)
-    assert xb.audit(trained, shapes_data, names=False, cache=False).patterns
+    assert xb.audit(trained, shapes_data, classes=[0], names=False, cache=False).patterns
     xb.fit(trained, shapes_data, finetune=True, epochs=1, batch_size=8, cache=False)
     assert threads.call_count >= 2

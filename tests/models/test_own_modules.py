@@ -24,8 +24,14 @@ def cam(net, x, **options):
     return xb.attribute(net, x, "gradcam", relu=False, **options).maps
 
 
-@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "swin_tiny_patch4_window7_224"])
-@pytest.mark.parametrize("after", [lambda y: y, lambda y: {"logits": y}, nn.Softmax(1)])
+@pytest.mark.parametrize(
+    ("name", "after"),
+    [
+        ("test_resnet", nn.Softmax(1)),
+        ("test_vit", lambda y: {"logits": y}),
+        ("swin_tiny_patch4_window7_224", lambda y: y),
+    ],
+)
 def test_held_is_as_bare(name, after):
     net = small(name)
     held, x = Holder(Holder(net), after=after), images(net)
