@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import xbottleneck as xb
 from xbottleneck.data.interventions import as_corrections
 from xbottleneck.data.schema import SlotLayout
-from xbottleneck.data.tables.table import one_slip_apart
+from xbottleneck.data.tables.table import one_typo_apart
 
 NAN = math.nan
 BIRD = xb.Concepts(
@@ -119,6 +119,6 @@ def test_bad_corrections(intervene, message):
         as_corrections(BIRD, intervene, 2)
 
 
-def test_one_slip():
-    assert all(one_slip_apart("yes", slip) for slip in ("yse", "ye", "yess", "yex", "es", "eys"))
-    assert not any(one_slip_apart("yes", other) for other in ("yes", "no", "sey", "y", "yesss"))
+def test_one_typo():
+    assert all(one_typo_apart("yes", typo) for typo in ("yse", "ye", "yess", "yex", "es", "eys"))
+    assert not any(one_typo_apart("yes", other) for other in ("yes", "no", "sey", "y", "yesss"))

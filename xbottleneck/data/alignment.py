@@ -10,7 +10,7 @@ from torch import Tensor
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.text import key, quote, quote_all, suggest
 from xbottleneck.data.dataset import Data, lay_under
-from xbottleneck.data.schema import Concept, Concepts
+from xbottleneck.data.schema import Concept, Concepts, positions
 from xbottleneck.models.task import UNKNOWN_CLASS, Task, are_unnamed, as_marks, binary_names
 
 _FEWEST_TO_TELL = 10
@@ -58,11 +58,9 @@ def one_label(data: Data, options: Sequence[str]) -> Data:
 
     Other data is left as it is, as is data that lacks the label.
     """
-    names = list(map(key, data.classes))
-    if not data.task.many_labels or key(options[1]) not in names:
+    if not data.task.many_labels or (at := positions(options[1:], data.classes)[0]) < 0:
         return data
-    labels = data.labels[:, names.index(key(options[1]))]
-    return dataclasses.replace(data, labels=labels, classes=list(options), task=Task())
+    return dataclasses.replace(data, labels=data.labels[:, at], classes=list(options), task=Task())
 
 
 def describe_missing(data: Data, concepts: Concepts) -> str | None:
@@ -78,22 +76,56 @@ def describe_missing(data: Data, concepts: Concepts) -> str | None:
 
 
 def _align_labels(data: Data, classes: Sequence[str]) -> Tensor:
-    position = {key(name): index for index, name in enumerate(classes)}
-    by_name = all(key(name) in position for name in data.classes)
-    if not by_name and (are_unnamed(classes) or are_unnamed(data.classes)):
+    outputs, absent = _match_classes(data, classes)
+    if not absent:
+        return data.task.renumbered(data.labels, outputs, len(classes))
+    if are_unnamed(classes) or are_unnamed(data.classes):
         if len(data.classes) != len(classes):
             raise class_count_error(len(classes), data)
         return data.labels
-    for name in data.classes:
-        if key(name) not in position:
-            where = data.origins.get(("", key(name)), "The data")
-            raise DataError(
-                f"{where} has the class {quote(name)}, one of {len(data.classes)}; the model's "
-                f"{len(classes)} are {quote_all(classes)}.{suggest(name, classes)} "
-                "Mend the label, or wrap with classes=data.classes."
-            )
-    positions = [position[key(name)] for name in data.classes]
-    return data.task.renumbered(data.labels, positions, len(classes))
+    where = data.origins.get(("", key(absent[0])), "The data")
+    raise DataError(
+        f"{where} has the class {quote(absent[0])}, one of {len(data.classes)}; the model's "
+        f"{len(classes)} are {quote_all(classes)}.{suggest(absent[0], classes)} "
+        "Fix the label, or wrap with classes=data.classes."
+    )
+
+
+def match_labels(data: Data, names: Sequence[str], task: Task) -> tuple[Tensor, list[str]]:
+    """The labels in a model's class order, and notes for the user on how they were matched.
+
+    Unlike `align`, this accepts classes that the model lacks: their labels become -1.
+    """
+    if data.task.many_labels and not task.many_labels:
+        if len(data.classes) != 1:
+            raise UsageError("The data is multi-label, but the model predicts one class per image.")
+        data = one_label(data, binary_names(data.classes[0]))
+    (outputs, absent), notes = _match_classes(data, names), []
+    if len(absent) == len(data.classes) == len(names):
+        outputs = list(range(len(names)))
+        if not (are_unnamed(names) or are_unnamed(data.classes)):
+            notes.append("The data's classes have other names, so they were matched by position.")
+    elif absent:
+        notes.append(
+            f"The model has no class called {quote_all(absent, 5)}, so those labels were not used. "
+            "To name its outputs, use xb.declare(model, classes=...)."
+        )
+    labels = data.labels
+    if not task.many_labels:
+        return task.renumbered(labels, outputs, len(names)), notes
+    # Bytes, since a model may have thousands of outputs. Position -1 selects the extra column.
+    matched = torch.full((len(labels), len(names) + 1), UNKNOWN_CLASS, dtype=torch.int8)
+    if data.task.many_labels:
+        matched[:, outputs] = labels.to(torch.int8)
+    else:
+        matched[torch.arange(len(labels)), data.task.renumbered(labels, outputs, len(names))] = 1
+    return matched[:, :-1], notes
+
+
+def _match_classes(data: Data, names: Sequence[str]) -> tuple[list[int], list[str]]:
+    """The model's output for each of the data's classes, or -1; and the classes with none."""
+    outputs = positions(data.classes, names)
+    return outputs, [name for name, at in zip(data.classes, outputs, strict=True) if at < 0]
 
 
 def class_count_error(count: int, data: Data) -> DataError:
@@ -144,40 +176,6 @@ def _convert(data: Data, values: Tensor, wanted: Concept) -> Tensor:
             )
         moves.append(slots or [0.0] * len(wanted.slots))
     return block @ torch.tensor(moves)
-
-
-def match_labels(data: Data, names: Sequence[str], task: Task) -> tuple[Tensor, list[str]]:
-    """The labels, with -1 for any class that the model lacks; and what to tell the user of that.
-
-    They are N class indices or, for a multi-label task, N×classes.
-    """
-    labels, classes, notes = data.labels, data.classes, []
-    if labels.ndim == 2 and labels.shape[1] == 1 and not task.many_labels:
-        labels, classes = labels[:, 0], binary_names(classes[0])
-    position = {key(name): index for index, name in enumerate(names)}
-    cells = [position.get(key(name), UNKNOWN_CLASS) for name in classes]
-    absent = [name for name in classes if key(name) not in position]
-    if len(absent) == len(classes) == len(names):
-        cells = list(range(len(names)))
-        if not (are_unnamed(names) or are_unnamed(classes)):
-            notes.append("The data's classes have other names, so they were matched by position.")
-    elif absent:
-        notes.append(
-            f"The model has no class called {quote_all(absent, 5)}, so those labels were not used. "
-            "To name its outputs, use xb.declare(model, classes=...)."
-        )
-    # The last entry, or column, is where -1 lands.
-    moves = torch.tensor([*cells, UNKNOWN_CLASS])
-    if not task.many_labels:
-        if labels.ndim == 2:
-            raise UsageError("The data has many labels for each image, but the model gives one.")
-        return moves[labels], notes
-    matched = torch.full((len(labels), len(names) + 1), UNKNOWN_CLASS, dtype=torch.int8)
-    if labels.ndim == 2:
-        matched[:, moves[:-1]] = labels.to(torch.int8)
-    else:
-        matched[torch.arange(len(labels)), moves[labels]] = 1
-    return matched[:, :-1], notes
 
 
 def check_names(names: Sequence[str], labels: Tensor, decisions: Tensor) -> None:

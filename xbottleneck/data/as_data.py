@@ -14,25 +14,114 @@ from torch.utils.data import DataLoader, Dataset
 
 from xbottleneck.base.errors import DataError, UsageError, check_seed, warn
 from xbottleneck.base.seeding import seeded
-from xbottleneck.base.text import quote
 from xbottleneck.data.dataset import Data, Rows, rows_by_split
-from xbottleneck.data.foreign.order import Order, is_vector, require_usual_order
+from xbottleneck.data.foreign.items import Order, is_vector, label_names, require_usual_order
+from xbottleneck.data.foreign.parts import Part, parts_of
 from xbottleneck.data.foreign.reading import Read, read_parts
-from xbottleneck.data.foreign.rows import Part, label_names, parts_of
 from xbottleneck.data.load_images import load_images, report_leaks
 from xbottleneck.data.load_tensors import read_concept_values, read_labels
 from xbottleneck.data.schema import Concept, Concepts, ConceptsLike
-from xbottleneck.data.splits import SPLITS, require_split, stratified
+from xbottleneck.data.splits import by_split, require_split, stratified
 from xbottleneck.data.tables.nested import flattened
 from xbottleneck.data.tables.reading import read_tables
 from xbottleneck.data.tables.values import Meanings, named_columns, read_concepts
-from xbottleneck.models.task import UNKNOWN_CLASS, ClassesLike, MultiLabel, Task, class_names
+from xbottleneck.models.task import UNKNOWN_CLASS, ClassesLike, class_names, task_of
 
 _OneSet: TypeAlias = Dataset[Any] | DataLoader[Any] | Iterable[Any]
 DataLike: TypeAlias = Data | str | os.PathLike[str] | _OneSet | Mapping[str, _OneSet]
 
 
-def joined_labels(
+def as_data(
+    data: DataLike,
+    split: str | None = None,
+    *,
+    image: str | None = None,
+    label: str | Sequence[str] | None = None,
+    many_labels: bool | None = None,
+    classes: ClassesLike | None = None,
+    concepts: ConceptsLike | None = None,
+    order: Order | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Data:
+    """`Data` from a folder, a torch ``Dataset`` or ``DataLoader``, or a Hugging Face data set.
+
+    Every call that takes data does this itself. Do it first to read the set only once, to see what
+    was read, or to settle something with the arguments below.
+
+    Args:
+        data: One of those, or a dict of data sets under ``"train"``, ``"val"`` and ``"test"``. An
+            item is an input, (input, label), (input, label, concepts), or a dict. Pictures get the
+            model's preprocessing; tensors are taken as already preprocessed.
+        split: The split that all rows of a single data set belong to. By default it is divided
+            70/10/20, as a folder with no splits of its own always is.
+        image: For items that are dicts, the field with the input.
+        label: The field with the label, or a list of 0/1 fields.
+        many_labels: Whether an input can have several labels, if no row shows it.
+        classes: The class names in the order of the labels, in place of the data set's own.
+        concepts: The fields that are concepts; or the names of the numbers in an item's concepts.
+        order: For items that are tuples, what each part is: ``"input"``, ``"label"``,
+            ``"concepts"``, or None to leave it out.
+        seed: Seeds the split.
+        progress: Show a progress bar on standard error.
+    """
+    if isinstance(data, Data | str | os.PathLike):
+        if any(one is not None for one in (image, label, many_labels, classes, concepts, order)):
+            raise UsageError(
+                "image=, label=, many_labels=, classes=, concepts= and order= describe a torch or "
+                "Hugging Face data set. For a folder and its table, use xb.load_images."
+            )
+        return data if isinstance(data, Data) else load_images(data, seed=seed, progress=progress)
+    columns = _names_of(concepts)
+    with seeded(check_seed(seed)):
+        owners, parts = _parts_by_split(data, split)
+        inputs, reads = read_parts(parts, image, label, columns, order, progress)
+    for one in reads:
+        if order is None and one.keys.labels == [1] and not isinstance(one.part.dataset, Rows):
+            listed = one.part.classes if classes is None else class_names(classes)
+            counts = len(listed or ()), len(Concepts(concepts or ()).slots)
+            require_usual_order(one.values, one.part.indices, *counts, many_labels)
+    names, labels = _joined_labels(reads, classes, many_labels)
+    if columns and all(columns[0] in one.values for one in reads):
+        table = flattened(read_tables(_concept_frame(reads, columns), Path()))
+        read = read_concepts(table, named_columns(table, concepts or ()), Meanings(), ask=False)
+        schema, values = read.concepts, torch.from_numpy(read.values)
+    else:
+        schema, values = _concept_vectors(reads, concepts, order is not None)
+    paths = getattr(inputs, "paths", None)
+    identities = paths or [inputs.stamp(row) for row in range(len(inputs))]
+    notes: tuple[str, ...] = ()
+    if owners[0] is None:
+        splits = stratified(labels.numpy(), seed, identities)
+    else:
+        splits = np.repeat(np.array(owners), [one.count for one in reads])
+        notes = report_leaks(paths or [f"Row {n}" for n in range(len(inputs))], identities, splits)
+    rows, task = rows_by_split(splits), task_of(labels.ndim == 2)
+    return Data(inputs, labels, values, schema, names, rows, notes=notes, task=task)
+
+
+def _names_of(concepts: ConceptsLike | None) -> list[str]:
+    if not isinstance(concepts, Iterable):
+        return []
+    items = [concepts] if isinstance(concepts, str) else concepts
+    return [item.name if isinstance(item, Concept) else item for item in items]
+
+
+def _parts_by_split(data: Any, split: str | None) -> tuple[list[str | None], list[Part]]:
+    sets: Sequence[tuple[str | None, Any]] = [(None, data)]
+    if isinstance(data, Mapping):
+        sets = by_split(data, "data")
+    elif split is not None:
+        sets = [(require_split("test" if split == "all" else split, f"split is {split!r}"), data)]
+    pairs = [(name, part) for name, one in sets for part in parts_of(one)]
+    pairs = [(name, part) for name, part in pairs if part.indices is None or len(part.indices)]
+    if not pairs:
+        raise UsageError("The data set has no rows.")
+    stand_ins: dict[int, Any] = {}
+    return [name for name, _ in pairs], [replace(part, stand_ins=stand_ins) for _, part in pairs]
+
+
+def _joined_labels(
     reads: Sequence[Read], classes: ClassesLike | None, many: bool | None
 ) -> tuple[list[str], Tensor]:
     labelled = [read for read in reads if read.keys.labels]
@@ -46,11 +135,8 @@ def joined_labels(
     for read, theirs in zip(labelled, own, strict=True):
         cells = [read.values[name] for name in read.keys.labels]
         column = cells[0] if len(cells) == 1 else list(zip(*cells, strict=True))
-        if (
-            names
-            and hasattr(read.part.features.get(str(read.keys.labels[0])), "feature")
-            and theirs
-        ):
+        holds_lists = hasattr(read.part.features.get(str(read.keys.labels[0])), "feature")
+        if names and theirs and holds_lists:
             many, column = True, [_multi_hot(indices, len(names)) for indices in column]
         elif classes is None and theirs and theirs != names:
             # Each ImageFolder numbers the classes that it has, and a split may lack some.
@@ -96,7 +182,7 @@ def _renumbered(column: Sequence[Any], theirs: list[str], names: list[str]) -> l
     return torch.tensor([*map(position.get, theirs), UNKNOWN_CLASS])[own].tolist()
 
 
-def concept_vectors(
+def _concept_vectors(
     reads: Sequence[Read], names: ConceptsLike | None, is_stated: bool
 ) -> tuple[Concepts, Tensor]:
     """From a part of each item, or its field "concepts".
@@ -119,7 +205,7 @@ def concept_vectors(
         return read_concept_values(None, None, count)
 
 
-def concept_frame(reads: Sequence[Read], columns: Sequence[str]) -> pd.DataFrame:
+def _concept_frame(reads: Sequence[Read], columns: Sequence[str]) -> pd.DataFrame:
     """Named fields as a table, with a ``ClassLabel``'s names in place of its numbers."""
     table: dict[str, list[Any]] = {name: [] for name in columns}
     for read in reads:
@@ -128,112 +214,3 @@ def concept_frame(reads: Sequence[Read], columns: Sequence[str]) -> pd.DataFrame
             cells += map(words.get, read.values[name]) if words else read.values[name]
     # With a named index, a row in which all is unknown does not pass for an empty line.
     return pd.DataFrame(table).rename_axis("(row)")
-
-
-def as_data(
-    data: DataLike,
-    split: str | None = None,
-    *,
-    image: str | None = None,
-    label: str | Sequence[str] | None = None,
-    many_labels: bool | None = None,
-    classes: ClassesLike | None = None,
-    concepts: ConceptsLike | None = None,
-    order: Order | None = None,
-    seed: int = 0,
-    progress: bool = True,
-) -> Data:
-    """`Data` from a folder, a torch ``Dataset`` or ``DataLoader``, or a Hugging Face data set.
-
-    Every call that takes data does this itself. Do it first to read the set only once, to see what
-    was read, or to settle something with the arguments below.
-
-    Args:
-        data: One of those, or a dict of data sets under ``"train"``, ``"val"`` and ``"test"``. An
-            item is an input, (input, label), (input, label, concepts), or a dict. Pictures get the
-            model's preprocessing; tensors are taken as already preprocessed.
-        split: The split that all rows of a single data set belong to. By default it is divided
-            70/10/20, as a folder with no splits of its own always is.
-        image: For items that are dicts, the field with the input.
-        label: The field with the label, or a list of 0/1 fields.
-        many_labels: Whether an input can have several labels, if no row shows it.
-        classes: The class names in the order of the labels, in place of the data set's own.
-        concepts: The fields that are concepts; or the names of the numbers in an item's concepts.
-        order: For items that are tuples, what each part is: ``"input"``, ``"label"``,
-            ``"concepts"``, or None to leave it out.
-        seed: Seeds the split.
-        progress: Show a progress bar on standard error.
-    """
-    if isinstance(data, Data | str | os.PathLike):
-        if any(
-            given is not None for given in (image, label, many_labels, classes, concepts, order)
-        ):
-            raise UsageError(
-                "image=, label=, many_labels=, classes=, concepts= and order= describe a torch or "
-                "Hugging Face data set. For a folder and its table, use xb.load_images."
-            )
-        return data if isinstance(data, Data) else load_images(data, seed=seed, progress=progress)
-    columns = _names_of(concepts)
-    with seeded(check_seed(seed)):
-        owners, parts = _parts_by_split(data, split)
-        inputs, reads = read_parts(parts, image, label, columns, order, progress)
-    if order is None:
-        _require_usual_order(reads, classes, concepts, many_labels)
-    names, labels = joined_labels(reads, classes, many_labels)
-    if columns and all(columns[0] in one.values for one in reads):
-        table = flattened(read_tables(concept_frame(reads, columns), Path()))
-        read = read_concepts(table, named_columns(table, concepts or ()), Meanings(), ask=False)
-        schema, values = read.concepts, torch.from_numpy(read.values)
-    else:
-        schema, values = concept_vectors(reads, concepts, order is not None)
-    paths = getattr(inputs, "paths", None)
-    identities = paths or [inputs.stamp(row) for row in range(len(inputs))]
-    notes: tuple[str, ...] = ()
-    if owners[0] is None:
-        splits = stratified(labels.numpy(), seed, identities)
-    else:
-        splits = np.repeat(np.array(owners), [one.count for one in reads])
-        notes = report_leaks(paths or [f"Row {n}" for n in range(len(inputs))], identities, splits)
-    task = MultiLabel() if labels.ndim == 2 else Task()
-    return Data(
-        inputs, labels, values, schema, names, rows_by_split(splits), notes=notes, task=task
-    )
-
-
-def _require_usual_order(
-    reads: Sequence[Read],
-    classes: ClassesLike | None,
-    concepts: ConceptsLike | None,
-    many_labels: bool | None,
-) -> None:
-    for read in reads:
-        if read.keys.labels != [1] or isinstance(read.part.dataset, Rows):
-            continue
-        names = read.part.classes if classes is None else class_names(classes)
-        counts = len(names or ()), len(Concepts(concepts or ()).slots)
-        seconds, thirds = read.values[1], read.values.get(2)
-        require_usual_order(seconds, thirds, read.part.indices, *counts, many_labels)
-
-
-def _names_of(concepts: ConceptsLike | None) -> list[str]:
-    if not isinstance(concepts, Iterable):
-        return []
-    items = [concepts] if isinstance(concepts, str) else concepts
-    return [item.name if isinstance(item, Concept) else item for item in items]
-
-
-def _parts_by_split(data: Any, split: str | None) -> tuple[list[str | None], list[Part]]:
-    sets: list[tuple[str | None, Any]]
-    if isinstance(data, Mapping):
-        sets = [(require_split(n, f"data has the key {quote(n)}"), one) for n, one in data.items()]
-        sets.sort(key=lambda pair: SPLITS.index(str(pair[0])))
-    elif split is None:
-        sets = [(None, data)]
-    else:
-        sets = [(require_split("test" if split == "all" else split, f"split is {split!r}"), data)]
-    pairs = [(name, part) for name, one in sets for part in parts_of(one)]
-    pairs = [(name, part) for name, part in pairs if part.indices is None or len(part.indices)]
-    if not pairs:
-        raise UsageError("The data set has no rows.")
-    stand_ins: dict[int, Any] = {}
-    return [name for name, _ in pairs], [replace(part, stand_ins=stand_ins) for _, part in pairs]

@@ -16,11 +16,11 @@ from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import and_more, key, printable, quote, quote_all, table_text
 from xbottleneck.data.images import image_size, unturned
 from xbottleneck.data.inputs import Augment, ImageFiles, Inputs, as_tensor, require_box
-from xbottleneck.data.schema import Concepts, SlotLayout
+from xbottleneck.data.schema import Concepts, SlotLayout, positions
 from xbottleneck.data.splits import SPLITS, split_named, stratified
 from xbottleneck.models import Backbone, Pipeline
 from xbottleneck.models.declaration import DECLARED
-from xbottleneck.models.task import UNKNOWN_CLASS, Task, are_unnamed
+from xbottleneck.models.task import Task, are_unnamed
 from xbottleneck.models.wrapped import as_model
 
 # For an image and a place: its points, or none if a person looked and could not see it.
@@ -98,8 +98,7 @@ class Points:
 
     def indices_among(self, places: Sequence[str]) -> Tensor:
         """M: each point's place as an index into other places, or -1."""
-        position = {key(name): at for at, name in enumerate(places)}
-        return torch.tensor([position.get(key(name), -1) for name in self.places])[self.indices]
+        return torch.tensor(positions(self.places, places))[self.indices]
 
     def within(self, rows: Tensor) -> Self:
         """Those in some rows."""
@@ -171,7 +170,7 @@ class Data:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(rows):,} {name}" for name, rows in self.splits.items())
-        kind = "labels, any number for each" if self.labels.ndim == 2 else "classes"
+        kind = "labels (multi-label)" if self.task.many_labels else "classes"
         parts = [f"{len(self):,} inputs: {sizes}", f"{len(self.classes):,} {kind}"]
         if self.concepts:
             parts.append(f"{len(self.concepts):,} concepts in {len(self.concepts.slots):,} slots")
@@ -184,8 +183,8 @@ class Data:
         return {
             "splits": {name: len(rows) for name, rows in self.splits.items()},
             "columns": dict(self.roles),
-            "classes": class_counts(self.classes, self.labels, self.splits),
-            "concepts": concept_counts(self.concepts, self.concept_values),
+            "classes": _class_counts(self),
+            "concepts": _concept_counts(self),
             "left_out": list(self.left_out),
             "notes": list(self.notes),
         }
@@ -194,10 +193,10 @@ class Data:
         counts, is_model_labelled = self.to_dict(), self.model_labels is not None
         blocks = [
             repr(self),
-            self.roles and columns_text(self.roles),
-            counts["classes"] and classes_text(counts["classes"]),
-            self.concepts and concepts_text(counts["concepts"], is_model_labelled),
-            self.points and points_text(self.points),
+            self.roles and _columns_text(self.roles),
+            counts["classes"] and _classes_text(counts["classes"]),
+            self.concepts and _concepts_text(counts["concepts"], is_model_labelled),
+            self.points and _points_text(self.points),
             "\n".join(map(printable, self.left_out + self.notes)),
         ]
         return "\n\n".join(str(block) for block in blocks if block)
@@ -255,9 +254,8 @@ class Data:
             "classes": (self.classes, [] if are_unnamed(model.classes) else model.classes),
         }
         for name, (ours, theirs) in orders.items():
-            pairs = zip(map(key, ours), map(key, theirs), strict=False)
-            known = {key(one) for one in theirs}
-            if any(own != other and own in known for own, other in pairs):
+            found = positions(ours[: len(theirs)], theirs)
+            if any(other not in (own, -1) for own, other in enumerate(found)):
                 raise DataError(
                     f"The data has its {name} in the order {quote_all(ours)}, but the model has "
                     f"{quote_all(theirs)}. Wrap with data.concepts and classes=data.classes."
@@ -336,45 +334,48 @@ def _cell(parts: Sequence[str]) -> str:
     return ", ".join(parts[:_MOST_IN_A_CELL]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def columns_text(roles: Mapping[str, str]) -> str:
+def _columns_text(roles: Mapping[str, str]) -> str:
     by_role = defaultdict(list)
     for column, role in roles.items():
         by_role[role].append(column)
     return _table([["taken as", "columns"], *([r, _cell(names)] for r, names in by_role.items())])
 
 
-def class_counts(
-    classes: Sequence[str], labels: Tensor, splits: Mapping[str, Tensor]
-) -> dict[str, dict[str, int]]:
-    """By class, how many images of each split have it. Those with no label come last."""
+def _tally(indices: Tensor, count: int) -> list[int]:
+    """How often each of ``count`` indices occurs, followed by how often -1 does."""
+    return (indices + 1).bincount(minlength=count + 1).roll(-1).tolist()
+
+
+def _class_counts(data: Data) -> dict[str, dict[str, int]]:
+    """The number of images of each class in each split. Unlabelled images come last."""
     counts: dict[str, dict[str, int]] = defaultdict(dict)
-    for split, rows in splits.items():
-        own = labels[rows]
-        if own.ndim == 2:
-            totals = [*(own == 1).sum(0).tolist(), int((own == UNKNOWN_CLASS).all(1).sum())]
+    for split, rows in data.splits.items():
+        labels = data.labels[rows]
+        if data.task.many_labels:
+            totals = [*(labels == 1).sum(0).tolist(), int((~data.task.is_known(labels)).sum())]
         else:
-            totals = (own + 1).bincount(minlength=len(classes) + 1).roll(-1).tolist()
-        for name, total in zip([*classes, "(no label)"], totals, strict=True):
+            totals = _tally(labels, len(data.classes))
+        for name, total in zip([*data.classes, "(no label)"], totals, strict=True):
             counts[name][split] = total
-    return {name: own for name, own in counts.items() if name in classes or any(own.values())}
+    return {name: own for name, own in counts.items() if name in data.classes or any(own.values())}
 
 
-def classes_text(counts: Mapping[str, Mapping[str, int]]) -> str:
+def _classes_text(counts: Mapping[str, Mapping[str, int]]) -> str:
     splits = list(next(iter(counts.values())))
     rows = [[name, *(f"{count:,}" for count in own.values())] for name, own in counts.items()]
     return _table([["class", *splits], *rows], range(1, len(splits) + 1))
 
 
-def concept_counts(concepts: Concepts, values: Tensor) -> dict[str, dict[str, int]]:
-    """By concept, how many images have each value. A soft label counts as its likeliest."""
-    counts = {}
-    for concept, own in zip(concepts, SlotLayout(concepts).indices(values).T, strict=True):
-        totals = (own + 1).bincount(minlength=len(concept.choices) + 1).roll(-1).tolist()
-        counts[concept.name] = dict(zip([*concept.choices, "(unknown)"], totals, strict=True))
-    return counts
+def _concept_counts(data: Data) -> dict[str, dict[str, int]]:
+    """The number of images with each concept value. A soft label counts as its likeliest value."""
+    indices = SlotLayout(data.concepts).indices(data.concept_values).T
+    return {
+        c.name: dict(zip([*c.choices, "(unknown)"], _tally(own, len(c.choices)), strict=True))
+        for c, own in zip(data.concepts, indices, strict=True)
+    }
 
 
-def concepts_text(counts: Mapping[str, Mapping[str, int]], is_model_labelled: bool) -> str:
+def _concepts_text(counts: Mapping[str, Mapping[str, int]], is_model_labelled: bool) -> str:
     rows = [["concept", "unknown", "values" + ", model-labelled too" * is_model_labelled]]
     for name, own in counts.items():
         *values, (_, unknown) = own.items()
@@ -382,7 +383,7 @@ def concepts_text(counts: Mapping[str, Mapping[str, int]], is_model_labelled: bo
     return _table(rows, [1])
 
 
-def points_text(points: Points) -> str:
+def _points_text(points: Points) -> str:
     rows = [["place", "images with points", "not seen"]]
     for at, place in enumerate(points.places):
         own, hidden = points.indices == at, points.xy[:, 0].isnan()

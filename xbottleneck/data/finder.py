@@ -55,7 +55,7 @@ def has_image_suffix(text: str) -> bool:
     return "." + text.rpartition(".")[2].lower() in SUFFIXES and "." in text
 
 
-def _are_masks(files: Sequence[Path], root: Path) -> list[bool]:
+def _find_masks(files: Sequence[Path], root: Path) -> dict[Path, None]:
     """``masks/a.png`` beside ``images/``, and ``a_mask.png`` beside ``a.png``.
 
     A class may be called "mask" too, so a folder counts only beside one that is called "images", or
@@ -74,7 +74,7 @@ def _are_masks(files: Sequence[Path], root: Path) -> list[bool]:
         own = (folder for folder in file.parents if folder in named) if named else ()
         return any(one.parent in beside_images or (one.parent, stem) in stems for one in own)
 
-    return list(map(is_mask, files))
+    return dict.fromkeys(filter(is_mask, files))
 
 
 class ImageFinder:
@@ -90,27 +90,23 @@ class ImageFinder:
         self._bases = list(dict.fromkeys([folder, *others]))
 
     @cached_property
-    def _walked(self) -> tuple[list[Path], list[Path]]:
-        return walk(self.folder)
-
-    @cached_property
-    def _files_and_masks(self) -> tuple[list[Path], list[Path]]:
-        is_mask = _are_masks(self._walked[0], self.folder)
-        pairs = list(zip(self._walked[0], is_mask, strict=True))
-        return [file for file, mask in pairs if not mask], [file for file, mask in pairs if mask]
+    def _walked(self) -> tuple[list[Path], list[Path], list[Path]]:
+        found, unread = walk(self.folder)
+        masks = _find_masks(found, self.folder)
+        return [file for file in found if file not in masks], list(masks), unread
 
     @property
     def files(self) -> list[Path]:
-        return self._files_and_masks[0]
+        return self._walked[0]
 
     @property
     def masks(self) -> list[Path]:
-        """The files that mark a part of another image, and so are not among `files`."""
-        return self._files_and_masks[1]
+        """The files that are masks of other images. They are not among `files`."""
+        return self._walked[1]
 
     @property
     def unread(self) -> list[Path]:
-        return self._walked[1]
+        return self._walked[2]
 
     @cached_property
     def _by_number(self) -> dict[str, Path]:

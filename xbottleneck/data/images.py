@@ -25,8 +25,6 @@ SUFFIXES = frozenset(
 )
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
 _TOO_LARGE = f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels; scale it down"
-
-
 # Images that Pillow cannot read as it comes.
 _UNREAD = frozenset(
     {".heic", ".heif", ".jxl", ".dcm", ".dicom", ".nii", ".svs", ".ndpi", ".czi", ".exr", ".svg"}
@@ -80,9 +78,8 @@ def describe_unread(paths: Sequence[Path], folder: Path) -> list[str]:
     """A sentence for each kind of file that `walk` could not read."""
     kinds: dict[str, list[Path]] = {}
     for path in paths:
-        kinds.setdefault(path.suffix.lower() if path.suffix.lower() in _UNREAD else "", []).append(
-            path
-        )
+        suffix = path.suffix.lower()
+        kinds.setdefault(suffix if suffix in _UNREAD else "", []).append(path)
     sentences = []
     for suffix, own in kinds.items():
         what, advice = f"{suffix} files", "Convert them to PNG or JPEG."
@@ -243,8 +240,8 @@ def _facts(image: Image.Image) -> FileFacts:
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else 255
     has_alpha = bool(np.min(np.asarray(alpha)) < 255)
     is_ambiguous = values is not None or has_alpha or _orientation(image) in range(2, 9)
-    is_whole = values is not None and image.mode != "F"
-    return FileFacts(is_ambiguous, _bits_for(np.max(values)) if is_whole else None)  # type: ignore[arg-type]
+    depth = None if values is None or image.mode == "F" else _bits_for(values.max())
+    return FileFacts(is_ambiguous, depth)
 
 
 def file_facts(path: Path) -> FileFacts:

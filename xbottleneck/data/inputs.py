@@ -122,8 +122,9 @@ class ImageFiles(Inputs):
         stated: Decoding = OPEN,
         folder: Path | None = None,
         copies: np.ndarray | None = None,
+        mask_values: tuple[int, ...] | None = None,
     ) -> None:
-        self.folder, self.copies = folder, copies
+        self.folder, self.copies, self.mask_values = folder, copies, mask_values
         self.paths, self._digests = list(paths), dict(enumerate(digests))
         self._facts, self.stated, self._wanted = dict(enumerate(facts)), stated, OPEN
 
@@ -173,9 +174,8 @@ class ImageFiles(Inputs):
     def content_ids(self, rows: Sequence[int]) -> Tensor:
         """A number for each file, which follows its content wherever it is moved."""
         digests = (self._digests.get(row) or file_digest(self.paths[row]) for row in rows)
-        return torch.tensor(
-            [int.from_bytes(one[:8], signed=True) for one in digests], dtype=torch.long
-        )
+        ids = [int.from_bytes(one[:8], signed=True) for one in digests]
+        return torch.tensor(ids, dtype=torch.long)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -292,6 +292,24 @@ def as_batch(source: object, backbone: Backbone) -> Tensor:
     return torch.stack([moved(tensor, backbone.device) for tensor in tensors])
 
 
+def one_input(x: Tensor, shape: tuple[int, ...] | None) -> Tensor:
+    if shape is None or x.ndim != len(shape) + 1:
+        return x[None]
+    if len(x) != 1:
+        raise DataError(
+            f"explain takes one input, but this tensor has shape {shape_text(x.shape)}. "
+            "Pass x[0], or use predict for a batch."
+        )
+    return x
+
+
+def crop_box(backbone: Backbone, item: Item, x: Tensor) -> Box | None:
+    """`Inputs.input_box` for one item. ``x`` is that item, preprocessed, as a batch of one."""
+    if isinstance(item, Image.Image):
+        return backbone.preprocessing.locate(item)
+    return (0.0, 0.0, float(x.shape[3]), float(x.shape[2])) if x.ndim == 4 else None
+
+
 def encode_picture(picture: Image.Image, quality: int | None = 92) -> bytes:
     """A JPEG; or a PNG, if it is very small or has no ``quality``.
 
@@ -309,17 +327,6 @@ def decode_picture(content: bytes) -> ImageFile.ImageFile:
     return Image.open(io.BytesIO(content), formats=["PNG", "JPEG"])
 
 
-def one_input(x: Tensor, shape: tuple[int, ...] | None) -> Tensor:
-    if shape is None or x.ndim != len(shape) + 1:
-        return x[None]
-    if len(x) != 1:
-        raise DataError(
-            f"explain takes one input, but this tensor has shape {shape_text(x.shape)}. "
-            "Pass x[0], or use predict for a batch."
-        )
-    return x
-
-
 def as_picture(backbone: Backbone, x: Tensor, from_pixels: bool) -> Image.Image | None:
     if x.ndim != 3:
         return None
@@ -331,6 +338,12 @@ def as_picture(backbone: Backbone, x: Tensor, from_pixels: bool) -> Image.Image 
     return as_image(pixels)
 
 
+def picture_of(backbone: Backbone, item: Item) -> Any:
+    """`as_picture`, for an input as a data set holds it."""
+    is_image = isinstance(item, Image.Image)
+    return as_picture(backbone, as_tensor(item, backbone.preprocessing), is_image)
+
+
 def as_image(pixels: Tensor, side: int | None = None) -> Image.Image:
     """From C×H×W values from 0 to 1, with no side over ``side``."""
     pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)
@@ -339,14 +352,6 @@ def as_image(pixels: Tensor, side: int | None = None) -> Image.Image:
     if side is not None:
         image.thumbnail((side, side))
     return image
-
-
-def crop_box(
-    backbone: Backbone, item: Image.Image | Tensor, x: Tensor
-) -> tuple[float, float, float, float] | None:
-    if isinstance(item, Image.Image):
-        return backbone.preprocessing.locate(item)
-    return (0.0, 0.0, float(x.shape[3]), float(x.shape[2])) if x.ndim == 4 else None
 
 
 def smoothed(maps: Tensor, share: float) -> Tensor:
@@ -375,9 +380,3 @@ def filled(x: Tensor, holes: Tensor) -> Tensor:
     usual = (x * kept).sum((2, 3), keepdim=True) / kept.sum((2, 3), keepdim=True).clamp(min=1)
     fill = (smoothed(x * kept, 1 / 16) + 1e-3 * usual) / (smoothed(kept, 1 / 16) + 1e-3)
     return fill.lerp(x.float(), kept).to(x)
-
-
-def picture_of(backbone: Backbone, item: Image.Image | Tensor) -> Any:
-    """`as_picture`, for an input as a data set holds it."""
-    is_image = isinstance(item, Image.Image)
-    return as_picture(backbone, as_tensor(item, backbone.preprocessing), is_image)

@@ -1,8 +1,7 @@
 """Which image has which labels, from folders or from a table, before any image is opened."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,25 +12,14 @@ from xbottleneck.base.text import key, natural_order, quote, quote_all, suggest
 from xbottleneck.data.dataset import Clicks
 from xbottleneck.data.finder import ImageFinder, has_image_suffix
 from xbottleneck.data.images import SUFFIXES, describe_unread
-from xbottleneck.data.schema import Concepts, ConceptsLike
+from xbottleneck.data.schema import Concepts, select_columns
+from xbottleneck.data.splits import first_rows
 from xbottleneck.data.tables import long, values
-from xbottleneck.data.tables.labels import (
-    Labels,
-    holds_vectors,
-    read_classes,
-    read_label_columns,
-    refuse_slips,
-)
-from xbottleneck.data.tables.roles import (
-    Roles,
-    assign_roles,
-    names_subjects,
-    names_the_class,
-    read_splits,
-)
-from xbottleneck.data.tables.table import Column, Table, holds_lists
-from xbottleneck.data.tables.values import Meanings
-from xbottleneck.models.task import UNKNOWN_CLASS
+from xbottleneck.data.tables.labels import LIST_CLASSES, read_labels
+from xbottleneck.data.tables.roles import Roles, assign_roles, names_subjects, read_splits
+from xbottleneck.data.tables.table import Column, Table
+from xbottleneck.data.tables.values import TableSpec
+from xbottleneck.models.task import UNKNOWN_CLASS, Task, task_of
 
 
 @dataclass
@@ -61,14 +49,17 @@ class Listing:
     missing: list[str] = field(default_factory=list)
     label_names: list[str] = field(default_factory=list)
     label_matrix: np.ndarray | None = None
-    model_values: np.ndarray | None = None
-    control_values: np.ndarray | None = None
+    annotated: list[np.ndarray] = field(default_factory=list)
     clicks: Clicks = field(default_factory=dict)
     subjects: dict[str, np.ndarray] = field(default_factory=dict)
     roles: dict[str, str] = field(default_factory=dict)
     columns: dict[str, pd.Categorical] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     is_per_class: bool = False
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.label_matrix is not None)
 
 
 def from_folders(finder: ImageFinder) -> Listing:
@@ -92,70 +83,46 @@ def from_folders(finder: ImageFinder) -> Listing:
     return Listing(paths, finder.classes_of(paths), splits, values, left_out=left_out)
 
 
-@dataclass(frozen=True)
-class Columns:
-    """What the user said of a table, in the arguments of `load_images`.
-
-    Attributes:
-        classes: The class names, if they are known.
-        value: A long table's column of answers; "" if it has none.
-        is_sparse: Few cells may be filled, as in corrections, so one value alone is no bad sign.
-    """
-
-    image: str | None = None
-    label: str | Sequence[str] | None = None
-    many_labels: bool | None = None
-    concepts: ConceptsLike | None = None
-    group: str | None = None
-    meanings: Meanings = field(default_factory=Meanings)
-    classes: Sequence[str] = ()
-    attribute: str | None = None
-    value: str | None = None
-    is_sparse: bool = False
-
-
-def widened(finder: ImageFinder, table: Table, said: Columns) -> tuple[Table, Columns]:
+def widened(finder: ImageFinder, table: Table, spec: TableSpec) -> tuple[Table, TableSpec]:
     """A long table with a column for each attribute or label, and the roles of those columns."""
-    if not (said.attribute or said.value):
-        return long.pivoted(table) if said.value is None else table, said
-    named = [table.column(name) for name in (said.attribute, said.value) if name]
-    taken = [c for c in named if not isinstance(said.label, str) or c is not table.find(said.label)]
-    roles = assign_roles(table, finder, said.image, said.label, taken)
+    if not (spec.attribute or spec.value):
+        return long.pivoted(table) if spec.value is None else table, spec
+    named = [table.column(name) for name in (spec.attribute, spec.value) if name]
+    taken = [c for c in named if not isinstance(spec.label, str) or c is not table.find(spec.label)]
+    roles = assign_roles(table, finder, spec.image, spec.label, taken)
     if not roles.images:
         raise DataError(f"{table.name} needs a column of images. Name it with image=.")
     label = roles.labels[0] if len(roles.labels) == 1 else None
-    wide, labels = long.pivoted_as_told(table, roles.images[0], label, said.attribute, said.value)
+    wide, labels = long.pivoted_as_told(table, roles.images[0], label, spec.attribute, spec.value)
     if label is None or labels is None:
-        return wide, said
-    refuse_slips(table, label, set(map(key, said.classes)))
-    return wide, dataclasses.replace(said, label=sorted(labels, key=natural_order))
+        return wide, spec
+    table.refuse_typos(label, set(map(key, spec.classes)), LIST_CLASSES)
+    return wide, replace(spec, label=sorted(labels, key=natural_order))
 
 
-def from_table(finder: ImageFinder, table: Table, said: Columns) -> Listing:
+def from_table(finder: ImageFinder, table: Table, spec: TableSpec) -> Listing:
     """The listing has a row for each of the table's, unless that has one for each class."""
-    said.meanings.check(table)
-    wanted = None if said.concepts is None else values.named_columns(table, said.concepts)
-    group = [table.column(said.group)] if said.group else []
-    roles = assign_roles(table, finder, said.image, said.label, [*(wanted or ()), *group])
+    spec.meanings.check(table)
+    wanted = None if spec.concepts is None else values.named_columns(table, spec.concepts)
+    group = [table.column(spec.group)] if spec.group else []
+    roles = assign_roles(table, finder, spec.image, spec.label, [*(wanted or ()), *group])
     if roles.images:
         _check_rows_name_images(finder, table, roles.images[0])
-    elif group or said.many_labels or len(roles.labels) > 1:
+    elif group or spec.many_labels or len(roles.labels) > 1:
         raise DataError(f"{table.name} needs a column of images. Name it with image=.")
     reasons = dict.fromkeys(roles.free, "it was not asked for")
     if wanted is None:
-        wanted, reasons = values.likely_columns(roles.free, said.meanings, not roles.images)
-    if roles.images and said.value is None:
-        _ask_if_long(table, roles, said, wanted)
-    if said.concepts is None:
+        wanted, reasons = values.likely_columns(roles.free, spec.meanings, not roles.images)
+    if roles.images and spec.value is None:
+        _ask_if_long(table, roles, spec, wanted)
+    if spec.concepts is None:
         _report_left_out(table, reasons)
-    read = values.read_concepts(table, wanted, said.meanings, not said.is_sparse)
+    read = values.read_concepts(table, wanted, spec.meanings, not spec.is_sparse)
     if roles.images:
-        listing = _per_image(finder, table, roles, said, read.values)
+        listing = _per_image(finder, table, roles, spec, read.values)
         subjects = group or filter(names_subjects, reasons)
         listing.subjects = {column.name: column.ids for column in subjects}
-        renamed = [c for c in roles.twins if names_the_class(c, roles.labels[0])]
-        taken = [*roles.images, *roles.labels, *renamed, roles.split]
-        listing.columns = {c.name: c.categorical() for c in table.columns if c not in taken}
+        listing.columns = {c.name: c.categorical() for c in table.columns if roles.is_metadata(c)}
     else:
         listing = _per_class(finder, table, roles.labels, read.values)
     listing.concepts = read.concepts
@@ -165,17 +132,17 @@ def from_table(finder: ImageFinder, table: Table, said: Columns) -> Listing:
     described |= dict.fromkeys(wanted, "concept") | dict.fromkeys(group, "group")
     described |= dict.fromkeys(roles.images[1:], "left out: another column of files")
     described |= dict.fromkeys(roles.images[:1], "image")
-    described |= dict.fromkeys(roles.labels, "label" if said.many_labels else "class")
+    described |= dict.fromkeys(roles.labels, "label" if spec.many_labels else "class")
     described |= dict.fromkeys(roles.twins, "the class again")
     listing.roles = {column.name: described.get(column, "split") for column in table.columns}
     return listing
 
 
-def _ask_if_long(table: Table, roles: Roles, said: Columns, concepts: Collection[Column]) -> None:
+def _ask_if_long(table: Table, roles: Roles, spec: TableSpec, concepts: Collection[Column]) -> None:
     image, label = roles.images[0], roles.labels[0] if len(roles.labels) == 1 else None
-    if said.many_labels and label and not (label.is_yes_no or holds_lists(label)):
+    if spec.many_labels and label and not (label.is_yes_no or label.holds_lists):
         long.ask_about_presence(table, image, label, roles.free)
-    if said.concepts is None:
+    if spec.concepts is None:
         long.ask_about_attributes(table, image, concepts, roles.free)
 
 
@@ -212,23 +179,10 @@ def _origins(table: Table, columns: list[tuple[str, Column]]) -> dict[tuple[str,
     return origins
 
 
-def _labels(finder: ImageFinder, table: Table, roles: Roles, said: Columns) -> Labels:
-    if said.many_labels and not roles.labels:
-        raise DataError(f"{table.name} needs one or more columns of labels. Name them with label=.")
-    if not roles.labels:
-        return Labels([None] * len(table))
-    real = {key(name) for name in (*finder.classes_of(finder.files), *said.classes) if name}
-    is_one_hot = said.many_labels is False and holds_vectors(roles.labels[0])
-    if said.many_labels or len(roles.labels) > 1 or is_one_hot:
-        many, ask = bool(said.many_labels), not said.is_sparse
-        return read_label_columns(table, roles.labels, said.meanings, many, ask, said.classes, real)
-    return read_classes(table, roles, said.meanings, said.many_labels, real)
-
-
 def _per_image(
-    finder: ImageFinder, table: Table, roles: Roles, said: Columns, slots: np.ndarray
+    finder: ImageFinder, table: Table, roles: Roles, spec: TableSpec, slots: np.ndarray
 ) -> Listing:
-    labels, image, splits = _labels(finder, table, roles, said), roles.images[0], table.splits
+    labels, image, splits = read_labels(finder, table, roles, spec), roles.images[0], table.splits
     if splits is None and roles.split is not None:
         splits = read_splits(table, roles.split)
     paths, missing = [], []
@@ -246,7 +200,7 @@ def _per_image(
     unread = describe_unread(finder.unread, finder.folder)
     listing = Listing(paths, labels.cells, splits, slots, left_out=unread)
     listing.label_names, listing.label_matrix = labels.names, labels.matrix
-    if said.label is None and not roles.labels:
+    if spec.label is None and not roles.labels:
         listing.labels = _labels_from_folders(finder, table, listing)
     if unlisted := sorted(set(finder.files) - set(paths)):
         listing.left_out.append(
@@ -314,21 +268,15 @@ def with_classes(listing: Listing, classes: Sequence[str]) -> Listing:
                 "list it in classes=[...]."
             )
     if matrix is not None:
-        position = {key(name): at for at, name in enumerate(own)}
-        padded = np.pad(matrix, ((0, 0), (0, 1)), constant_values=UNKNOWN_CLASS)
-        matrix = padded[:, [position.get(name, -1) for name in names]]
+        matrix = select_columns(matrix, own, classes, UNKNOWN_CLASS)
     labels = [label and names[key(label)] for label in listing.labels]
-    return dataclasses.replace(
-        listing, labels=labels, label_names=list(classes), label_matrix=matrix
-    )
+    return replace(listing, labels=labels, label_names=list(classes), label_matrix=matrix)
 
 
 def merge_repeats(listing: Listing, table: Table) -> Listing:
     """One row for each image in each split. Its concepts are the mean of the answers given."""
     splits = [None] * len(listing.paths) if listing.splits is None else listing.splits
-    first: dict[object, int] = {}
-    pairs = enumerate(zip(listing.paths, splits, strict=True))
-    leaders = np.array([first.setdefault(pair, row) for row, pair in pairs])
+    leaders = first_rows(zip(listing.paths, splits, strict=True))
     labels, kept = _one_class_each(listing, table), np.unique(leaders)
     if len(kept) == len(leaders):
         return listing
@@ -343,15 +291,14 @@ def merge_repeats(listing: Listing, table: Table) -> Listing:
     )
     matrix = None if listing.label_matrix is None else _merged_labels(listing, table, leaders)
     warn(f"{sentence} For instance, {table.where(again)} repeats {listing.paths[again].name}.")
-    return dataclasses.replace(
+    return replace(
         listing,
         paths=[listing.paths[row] for row in kept],
         labels=[labels[row] for row in kept],
         splits=None if listing.splits is None else listing.splits[kept],
         values=mean(listing.values),
         label_matrix=matrix,
-        model_values=None if listing.model_values is None else mean(listing.model_values),
-        control_values=None if listing.control_values is None else mean(listing.control_values),
+        annotated=list(map(mean, listing.annotated)),
         subjects={name: ids[kept] for name, ids in listing.subjects.items()},
         columns={name: values[kept] for name, values in listing.columns.items()},
         left_out=[*listing.left_out, sentence],

@@ -1,8 +1,8 @@
 """Data sets over images on disk, and one check of them for what no single column shows."""
 
-import dataclasses
 import os
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from xbottleneck.data.dataset import Data, Points, lay_under, rows_by_split
 from xbottleneck.data.duplicates import near_duplicates
 from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.images import check_images
+from xbottleneck.data.inputs import ImageFiles
 from xbottleneck.data.listing import (
-    Columns,
     Listing,
     from_folders,
     from_table,
@@ -25,19 +25,25 @@ from xbottleneck.data.listing import (
     widened,
     with_classes,
 )
-from xbottleneck.data.masks import FolderImages, checked_values
+from xbottleneck.data.masks import checked_values
 from xbottleneck.data.relabelling import corrected, from_own_table
 from xbottleneck.data.schema import ConceptsLike, SlotLayout
-from xbottleneck.data.splits import joined_groups, kept_together, split_named, stratified
+from xbottleneck.data.splits import (
+    first_rows,
+    joined_groups,
+    kept_together,
+    split_named,
+    stratified,
+)
 from xbottleneck.data.tables.corrections import read_corrections, read_points
 from xbottleneck.data.tables.formats import read_text
 from xbottleneck.data.tables.nested import flattened
 from xbottleneck.data.tables.reading import TableLike, read_tables
 from xbottleneck.data.tables.roles import LABEL_NAMES, OTHER_LABEL_NAMES, names_a_case, one_to_one
 from xbottleneck.data.tables.table import Table
-from xbottleneck.data.tables.values import Meaning, Meanings
+from xbottleneck.data.tables.values import Meaning, Meanings, TableSpec
 from xbottleneck.models.preprocessing import Decoding
-from xbottleneck.models.task import ClassesLike, class_names, index_labels, task_of
+from xbottleneck.models.task import ClassesLike, class_names, index_labels
 
 _ROBOFLOW = "_classes.csv"
 # Each file, and the column of images by which it is known.
@@ -46,47 +52,6 @@ _TABLES = {_ROBOFLOW: "filename", "metadata.csv": "file_name", "metadata.jsonl":
 # In fewer rows than this, a column may be constant, or match the class, by chance.
 _LEAST_ROWS = 12
 _LEAST_SUBJECTS = 5
-
-
-def read_exported(
-    finder: ImageFinder, said: Columns, unknown: Collection[str] | None
-) -> tuple[Table, Columns] | None:
-    """The folder's own table, if it has one with labels; and the roles of its columns."""
-    above = {folder for file in finder.files for folder in file.parents}
-    folders = sorted(folder for folder in above if folder.is_relative_to(finder.folder))
-    for name, image in _TABLES.items():
-        files = [folder / name for folder in folders if (folder / name).is_file()]
-        if name != _ROBOFLOW:  # other tables are called "metadata" too
-            files = [file for file in files if image in read_text(file).casefold()]
-        if not files:
-            continue
-        by_split = {file.parent.name: file for file in files if split_named(file.parent.name)}
-        if len(files) > max(len(by_split), 1):
-            raise DataError(
-                f"There are several tables, {quote_all(files, 3)}, and not one for each split. "
-                "Join them, and pass the result as the table."
-            )
-        table = read_tables(by_split or files[0], finder.folder, unknown)
-        said = dataclasses.replace(said, image=said.image or image)
-        if name == _ROBOFLOW:
-            return table, said if said.label is not None else _with_label_columns(table, said)
-        has_label = not (LABEL_NAMES | OTHER_LABEL_NAMES).isdisjoint(map(key, table.names))
-        has_class_folders = len(set(finder.classes_of(finder.files)) - {None}) > 1
-        if has_label or said.label is not None or not has_class_folders:
-            return table, said
-    return None
-
-
-def _with_label_columns(table: Table, said: Columns) -> Columns:
-    """Roboflow has a 0/1 column for each class, whether an image has one label or many."""
-    columns = [column for column in table.columns if column is not table.find(str(said.image))]
-    rows = zip(*(column.cells for column in columns), strict=True)
-    is_many = any(sum(as_truth(cell) == 1 for cell in row) > 1 for row in rows)
-    many_labels = is_many if said.many_labels is None else said.many_labels
-    # It writes a row of zeros for an image that has not been labelled.
-    meanings = dataclasses.replace(said.meanings, zeros=said.meanings.zeros or "unknown")
-    names = [column.name for column in columns]
-    return dataclasses.replace(said, label=names, many_labels=many_labels, meanings=meanings)
 
 
 def load_images(
@@ -162,9 +127,9 @@ def load_images(
         raise DataError(f"{folder} {state}. Give the folder that holds the images.")
     listed = [] if classes is None else class_names(classes)
     meanings = Meanings(blank, minus_one, zeros)
-    said = Columns(image, label, many_labels, concepts, group, meanings, listed, attribute, value)
+    spec = TableSpec(image, label, many_labels, concepts, group, meanings, listed, attribute, value)
     stated = Decoding(decoding, bit_depth)
-    listing, is_ours = _listing(root, table, said, unknown)
+    listing, is_sparse = _listing(root, table, spec, unknown)
     paths = listing.paths
     digests, broken, facts, signatures = check_images(paths if verify else [], progress and verify)
     if problems := listing.missing + broken:
@@ -175,10 +140,8 @@ def load_images(
         )
     listing = with_classes(listing, listed) if listed else listing
     identities: Sequence[Hashable] = digests or paths
-    groups, copies = (
-        _groups(listing, identities, group),
-        near_duplicates(signatures) if verify else None,
-    )
+    groups = _groups(listing, identities, group)
+    copies = near_duplicates(signatures) if verify else None
     splits = listing.splits
     if splits is None:
         splits = _split(listing, identities if groups is None else groups.tolist(), copies, seed)
@@ -191,20 +154,17 @@ def load_images(
         listing = corrected(listing, root, tables)
     names, labels = _indexed(listing)
     values, model_labels = torch.from_numpy(listing.values), None
-    if listing.model_values is not None and listing.control_values is not None:
-        guesses = map(torch.from_numpy, (listing.model_values, listing.control_values))
-        values, model_labels = lay_under(values, *guesses)
-    inputs = FolderImages(paths, digests, facts, stated, root, copies)
-    inputs.mask_values = checked_values(mask_values)
+    if listing.annotated:
+        values, model_labels = lay_under(values, *map(torch.from_numpy, listing.annotated))
     data = Data(
-        inputs=inputs,
+        inputs=ImageFiles(paths, digests, facts, stated, root, copies, checked_values(mask_values)),
         labels=labels,
         concept_values=values,
         concepts=listing.concepts,
         classes=names,
         splits=rows_by_split(splits),
         origins=listing.origins,
-        task=task_of(listing.label_matrix is not None),
+        task=listing.task,
         groups=None if groups is None else torch.from_numpy(groups),
         points=Points.of(listing.clicks, paths) if listing.clicks else None,
         model_labels=model_labels,
@@ -213,28 +173,69 @@ def load_images(
         left_out=tuple(listing.left_out),
         has_own_splits=listing.splits is not None,
     )
-    notes = report_leaks(paths, identities, splits) + review(data, listing, splits, is_ours)
-    return dataclasses.replace(data, notes=notes)
+    notes = report_leaks(paths, identities, splits) + _review(data, listing, splits, is_sparse)
+    return replace(data, notes=notes)
 
 
 def _listing(
-    root: Path, table: Any, said: Columns, unknown: Collection[str] | None
+    root: Path, table: Any, spec: TableSpec, unknown: Collection[str] | None
 ) -> tuple[Listing, bool]:
     """The listing, and whether it comes from a table that we wrote."""
     finder = ImageFinder(root)
     if table is not None:
         read = read_tables(table, root, unknown)
         finder = ImageFinder(root, read.folders)
-    elif exported := read_exported(finder, said, unknown):
-        read, said = exported
-    elif dataclasses.replace(said, many_labels=said.many_labels or None, classes=()) != Columns():
+    elif exported := _read_exported(finder, spec, unknown):
+        read, spec = exported
+    elif replace(spec, many_labels=spec.many_labels or None, classes=()) != TableSpec():
         raise UsageError("image=, label=, concepts= and the like describe a table. Give one.")
     else:
         return from_folders(finder), False
     own = read_corrections(read)
-    read, said = (own.table, said) if own else widened(finder, flattened(read), said)
-    listing = from_own_table(finder, own, said) if own else from_table(finder, read, said)
+    read, spec = (own.table, spec) if own else widened(finder, flattened(read), spec)
+    listing = from_own_table(finder, own, spec) if own else from_table(finder, read, spec)
     return (listing if listing.missing else merge_repeats(listing, read)), own is not None
+
+
+def _read_exported(
+    finder: ImageFinder, spec: TableSpec, unknown: Collection[str] | None
+) -> tuple[Table, TableSpec] | None:
+    """The folder's own table, if it has one with labels; and the roles of its columns."""
+    above = {folder for file in finder.files for folder in file.parents}
+    folders = sorted(folder for folder in above if folder.is_relative_to(finder.folder))
+    for name, image in _TABLES.items():
+        files = [folder / name for folder in folders if (folder / name).is_file()]
+        if name != _ROBOFLOW:  # other tables are called "metadata" too
+            files = [file for file in files if image in read_text(file).casefold()]
+        if not files:
+            continue
+        by_split = {file.parent.name: file for file in files if split_named(file.parent.name)}
+        if len(files) > max(len(by_split), 1):
+            raise DataError(
+                f"There are several tables, {quote_all(files, 3)}, and not one for each split. "
+                "Join them, and pass the result as the table."
+            )
+        table = read_tables(by_split or files[0], finder.folder, unknown)
+        spec = replace(spec, image=spec.image or image)
+        if name == _ROBOFLOW:
+            return table, spec if spec.label is not None else _with_label_columns(table, spec)
+        has_label = not (LABEL_NAMES | OTHER_LABEL_NAMES).isdisjoint(map(key, table.names))
+        has_class_folders = len(set(finder.classes_of(finder.files)) - {None}) > 1
+        if has_label or spec.label is not None or not has_class_folders:
+            return table, spec
+    return None
+
+
+def _with_label_columns(table: Table, spec: TableSpec) -> TableSpec:
+    """Roboflow has a 0/1 column for each class, whether an image has one label or many."""
+    columns = [column for column in table.columns if column is not table.find(str(spec.image))]
+    rows = zip(*(column.cells for column in columns), strict=True)
+    is_many = any(sum(as_truth(cell) == 1 for cell in row) > 1 for row in rows)
+    many_labels = is_many if spec.many_labels is None else spec.many_labels
+    # It writes a row of zeros for an image that has not been labelled.
+    meanings = replace(spec.meanings, zeros=spec.meanings.zeros or "unknown")
+    names = [column.name for column in columns]
+    return replace(spec, label=names, many_labels=many_labels, meanings=meanings)
 
 
 def _groups(listing: Listing, identities: Sequence[Hashable], group: str | None) -> Any:
@@ -242,7 +243,7 @@ def _groups(listing: Listing, identities: Sequence[Hashable], group: str | None)
     kept = {
         name: ids
         for name, ids in listing.subjects.items()
-        if group or (group is None and is_subject(name, ids))
+        if group or (group is None and _is_subject(name, ids))
     }
     listing.roles |= dict.fromkeys(kept, "group")
     return joined_groups(identities, *kept.values()) if kept else None
@@ -264,13 +265,12 @@ def _split(
     own = [identities[row] for row in order]
     splits[order] = stratified(labels[order], seed, own)
     if copies is not None:
-        splits[order] = kept_together(
-            splits[order], joined_groups(own, copies[order]), labels[order]
-        )
+        groups = joined_groups(own, copies[order])
+        splits[order] = kept_together(splits[order], groups, labels[order])
     return splits
 
 
-def review(data: Data, listing: Listing, splits: np.ndarray, is_sparse: bool) -> tuple[str, ...]:
+def _review(data: Data, listing: Listing, splits: np.ndarray, is_sparse: bool) -> tuple[str, ...]:
     """Warn of each fault. Returns those that a reader of scores must know."""
     unlabelled = (~data.task.is_known(data.labels)).nonzero().flatten().tolist()
     has_column = not {"class", "label"}.isdisjoint(listing.roles.values())
@@ -283,11 +283,8 @@ def review(data: Data, listing: Listing, splits: np.ndarray, is_sparse: bool) ->
         )
     if not is_sparse:
         _review_concepts(data, listing.is_per_class)
-    return tuple(
-        note
-        for name, ids in listing.subjects.items()
-        for note in _review_subjects(name, ids, splits)
-    )
+    notes = (_review_subjects(name, ids, splits) for name, ids in listing.subjects.items())
+    return tuple(filter(None, notes))
 
 
 def _review_concepts(data: Data, is_per_class: bool) -> None:
@@ -315,31 +312,29 @@ def _review_concepts(data: Data, is_per_class: bool) -> None:
         )
 
 
-def is_subject(name: str, ids: np.ndarray) -> bool:
+def _is_subject(name: str, ids: np.ndarray) -> bool:
     """A site's or a camera's id is no subject, and nor is a column with a handful of values."""
     return names_a_case(name) and len(np.unique(ids[ids >= 0])) >= _LEAST_SUBJECTS
 
 
-def _review_subjects(name: str, ids: np.ndarray, splits: np.ndarray) -> list[str]:
+def _review_subjects(name: str, ids: np.ndarray, splits: np.ndarray) -> str | None:
     counts = pd.Series(splits[ids >= 0]).groupby(ids[ids >= 0]).nunique()
     # A column with a handful of values, such as a site's id, is no subject.
     if not (shared := int((counts > 1).sum())) or len(counts) < _LEAST_SUBJECTS:
-        return []
+        return None
     note = (
         f"{shared:,} of the {len(counts):,} values of {quote(name)} are in more than one split. "
         "If it tells whom an image is of, that flatters the scores."
     )
     warn(f"{note} Keep each in one split; where the split is ours, pass group={quote(name)}.")
-    return [note]
+    return note
 
 
 def report_leaks(
     paths: Sequence[object], identities: Sequence[Hashable], splits: np.ndarray
 ) -> tuple[str, ...]:
-    first: dict[Hashable, int] = {}
     leaks = []
-    for row, identity in enumerate(identities):
-        earlier = first.setdefault(identity, row)
+    for row, earlier in enumerate(first_rows(identities).tolist()):
         if splits[earlier] != splits[row]:
             again = "also" if paths[earlier] == paths[row] else f"a copy, {paths[row]}, is"
             leak = f"{paths[earlier]} is in {splits[earlier]}, and {again} in {splits[row]}."

@@ -16,15 +16,8 @@ from xbottleneck.data.inputs import ImageArrays, Inputs, Tensors
 from xbottleneck.data.interventions import find_impossible
 from xbottleneck.data.schema import Concepts, ConceptsLike
 from xbottleneck.data.splits import require_split, stratified
-from xbottleneck.data.tables.table import find_slip
-from xbottleneck.models.task import (
-    UNKNOWN_CLASS,
-    ClassesLike,
-    MultiLabel,
-    Task,
-    class_names,
-    index_labels,
-)
+from xbottleneck.data.tables.table import find_typo
+from xbottleneck.models.task import UNKNOWN_CLASS, ClassesLike, class_names, index_labels, task_of
 
 
 def load_tensors(
@@ -69,7 +62,7 @@ def load_tensors(
         splits = stratified(indices.numpy(), check_seed(seed))
     else:
         splits = _given_splits(split, len(x))
-    task = MultiLabel() if indices.ndim == 2 else Task()
+    task = task_of(indices.ndim == 2)
     return Data(_inputs(x), indices, values, schema, names, rows_by_split(splits), task=task)
 
 
@@ -191,10 +184,10 @@ def _label_columns(
 
 def _named_labels(labels: list[str | None], names: list[str] | None) -> tuple[list[str], Tensor]:
     if names is None:
-        if slip := find_slip(Counter(filter(None, labels))):
+        if typo := find_typo(Counter(filter(None, labels))):
             raise DataError(
-                f"labels, row {labels.index(slip[0])}: it is {quote(slip[0])}. Did you mean "
-                f"{quote(slip[1])}? Correct it; or, if both are real, list the classes with "
+                f"labels, row {labels.index(typo[0])}: it is {quote(typo[0])}. Did you mean "
+                f"{quote(typo[1])}? Correct it; or, if both are real, list the classes with "
                 "classes=[...]."
             )
         return index_labels(labels)
@@ -251,11 +244,10 @@ def _given_splits(split: str | Sequence[str] | Mapping[str, Any], count: int) ->
     names = np.full(count, "", dtype=object)
     for given, rows in split.items():
         name = require_split(given, f"split has {quote(given)}")
+        index = rows.cpu() if isinstance(rows, Tensor) else rows
         try:
             chosen = np.arange(count)[
-                rows
-                if isinstance(rows, slice)
-                else np.ravel(rows.cpu() if isinstance(rows, Tensor) else rows).tolist()
+                index if isinstance(rows, slice) else np.ravel(index).tolist()
             ]
         except IndexError as error:
             raise DataError(

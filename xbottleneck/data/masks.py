@@ -26,16 +26,6 @@ _MOST_OF_THE_EDGE = 0.9
 _SAY = "Say which values mark the object with mask_values=[...] in xb.load_images."
 
 
-class FolderImages(ImageFiles):
-    """The images of `load_images`.
-
-    Attributes:
-        mask_values: The values that mark the object in their masks, if the user said.
-    """
-
-    mask_values: tuple[int, ...] | None = None
-
-
 class _Levels(NamedTuple):
     """One file's pixels, as H×W.
 
@@ -146,7 +136,7 @@ def mask_files(data: Data, rows: list[int], folder: Path) -> dict[int, MaskFiles
     paths = [path for own in found.values() for path in own]
     some = list(map(_Levels.of, paths[:: len(paths) // _MOST_SURVEYED + 1]))
     is_soft = _are_soft(some)
-    values = data.inputs.mask_values if isinstance(data.inputs, FolderImages) else None
+    values = data.inputs.mask_values if isinstance(data.inputs, ImageFiles) else None
     _check_reading(MaskFiles((), values, is_soft), some, folder)
     return {row: MaskFiles(own, values, is_soft) for row, own in found.items()}
 

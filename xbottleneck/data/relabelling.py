@@ -1,8 +1,8 @@
 """Reading the tables that we write, and laying them over a data set's own labels."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -11,37 +11,35 @@ import numpy as np
 from xbottleneck.base.errors import DataError, itemize
 from xbottleneck.base.text import key, quote, quote_all
 from xbottleneck.data.finder import ImageFinder
-from xbottleneck.data.listing import Columns, Listing, from_table
-from xbottleneck.data.schema import Concepts
+from xbottleneck.data.listing import Listing, from_table
+from xbottleneck.data.schema import Concepts, select_columns
 from xbottleneck.data.tables.corrections import CorrectionsTable, read_corrections
 from xbottleneck.data.tables.reading import TableLike, read_tables
 from xbottleneck.data.tables.roles import LABEL_NAMES
 from xbottleneck.data.tables.table import Table
+from xbottleneck.data.tables.values import TableSpec
 from xbottleneck.models.task import UNKNOWN_CLASS, task_of
 
 
-def from_own_table(finder: ImageFinder, own: CorrectionsTable, said: Columns) -> Listing:
+def from_own_table(finder: ImageFinder, own: CorrectionsTable, spec: TableSpec) -> Listing:
     """`from_table`, with the roles that the table gives itself, its points and its model labels."""
-    said = dataclasses.replace(
-        said,
-        image=said.image or own.image,
-        label=said.label or own.label,
-        many_labels=bool(said.many_labels or own.label_names),
-        concepts=own.concepts if said.concepts is None else said.concepts,
+    spec = replace(
+        spec,
+        image=spec.image or own.image,
+        label=spec.label or own.label,
+        many_labels=bool(spec.many_labels or own.label_names),
+        concepts=own.concepts if spec.concepts is None else spec.concepts,
         is_sparse=True,
     )
-    listing = from_table(finder, own.table, said)
+    listing = from_table(finder, own.table, spec)
     if listing.missing:
         return listing
     listing.clicks = own.clicks(listing.paths)
     if own.model:
-        # -1 lands on a last column of NaN, for a slot that was asked for but not annotated.
-        position = {key(slot): at for at, slot in enumerate(own.concepts.slots)}
-        chosen = [position.get(key(slot), -1) for slot in listing.concepts.slots]
-        listing.model_values, listing.control_values = (
-            np.pad(own.values(columns), ((0, 0), (0, 1)), constant_values=np.nan)[:, chosen]
+        listing.annotated = [
+            select_columns(own.values(columns), own.concepts.slots, listing.concepts.slots, np.nan)
             for columns in (own.model, own.control)
-        )
+        ]
     return listing
 
 
@@ -59,10 +57,8 @@ def corrected(listing: Listing, root: Path, tables: Sequence[TableLike]) -> List
     for given in read:
         table, found = _read(listing, root, given)
         clicks |= found.clicks
-        problems = found.missing + [
-            f"{p} is not in the data." for p in found.paths if p not in rows
-        ]
-        if problems:
+        absent = [f"{path} is not in the data." for path in found.paths if path not in rows]
+        if problems := found.missing + absent:
             raise DataError(f"{table.name} corrects images that are absent:{itemize(problems)}")
         for at, (path, name) in enumerate(zip(found.paths, found.labels, strict=True)):
             if name is not None and classes and key(name) not in classes:
@@ -72,15 +68,14 @@ def corrected(listing: Listing, root: Path, tables: Sequence[TableLike]) -> List
                 if name is not None and key(name) != key(listing.labels[row]):
                     labels[row] = name
                 if not (matrix is None or found.label_matrix is None):
-                    said = found.label_matrix[at]
+                    new = found.label_matrix[at]
                     shown = cast(np.ndarray, listing.label_matrix)[row]
-                    np.copyto(matrix[row], said, where=(said != UNKNOWN_CLASS) & (said != shown))
+                    np.copyto(matrix[row], new, where=(new != UNKNOWN_CLASS) & (new != shown))
                 for concept in found.concepts:
                     cells = found.values[at, found.concepts.span(concept.name)]
                     if not np.isnan(cells).all():
                         values[row, listing.concepts.span(concept.name)] = cells
-    changes = {"labels": labels, "values": values, "label_matrix": matrix, "clicks": clicks}
-    return dataclasses.replace(listing, **changes)  # type: ignore[arg-type]
+    return replace(listing, labels=labels, values=values, label_matrix=matrix, clicks=clicks)
 
 
 def _with_concepts(listing: Listing, tables: Sequence[Table]) -> Listing:
@@ -88,19 +83,19 @@ def _with_concepts(listing: Listing, tables: Sequence[Table]) -> Listing:
     named = {c.name: c for own in map(read_corrections, tables) if own for c in own.concepts}
     concepts = Concepts(named.values())
     values = np.full((len(listing.paths), len(concepts.slots)), np.nan, dtype=np.float32)
-    return dataclasses.replace(listing, concepts=concepts, values=values)
+    return replace(listing, concepts=concepts, values=values)
 
 
 def _read(listing: Listing, root: Path, table: Table) -> tuple[Table, Listing]:
     """A table of corrections, with many labels in the order of the listing's."""
-    many = listing.label_matrix is not None
+    many = listing.task.many_labels
     label: str | list[str] | None
     if own := read_corrections(table):
         table, label, names = own.table, own.label, own.label_names
         if bool(names) != many:
             raise DataError(
                 f"{table.name} comes from a model with {task_of(not many).description}, but the "
-                f"data has {task_of(many).description}. Load the data as it was for that model."
+                f"data has {listing.task.description}. Load the data as it was for that model."
             )
         lacking = [c.name for c in own.concepts if c not in listing.concepts]
         has = set(map(key, listing.label_names))
@@ -118,10 +113,9 @@ def _read(listing: Listing, root: Path, table: Table) -> tuple[Table, Listing]:
         raise DataError(f'{table.name} needs a column "label", with the class of each image.')
     finder = ImageFinder(root, table.folders)
     classes = [name for name in dict.fromkeys(listing.labels) if name]
-    said = Columns(None, label, many, listing.concepts, classes=classes, is_sparse=True)
-    found = from_own_table(finder, own, said) if own else from_table(finder, table, said)
+    spec = TableSpec(None, label, many, listing.concepts, classes=classes, is_sparse=True)
+    found = from_own_table(finder, own, spec) if own else from_table(finder, table, spec)
     if found.label_matrix is not None:
-        position = {key(name): at for at, name in enumerate(names)}
-        padded = np.pad(found.label_matrix, ((0, 0), (0, 1)), constant_values=UNKNOWN_CLASS)
-        found.label_matrix = padded[:, [position.get(key(n), -1) for n in listing.label_names]]
+        matrix = select_columns(found.label_matrix, names, listing.label_names, UNKNOWN_CLASS)
+        found.label_matrix = matrix
     return table, found

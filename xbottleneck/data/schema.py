@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,6 +17,20 @@ NO_YES = ("no", "yes")
 
 # Far enough below any real logit to vanish in a softmax, and still finite in half precision.
 _NEVER = -3e4
+
+
+def positions(names: Iterable[str], among: Iterable[str]) -> list[int]:
+    """The index of each name in another list, or -1. Case and spacing are ignored."""
+    index = {key(name): at for at, name in enumerate(among)}
+    return [index.get(key(name), -1) for name in names]
+
+
+def select_columns(
+    matrix: np.ndarray, names: Iterable[str], wanted: Iterable[str], missing: float
+) -> np.ndarray:
+    """Reorder a matrix's named columns. A wanted column that it lacks is all ``missing``."""
+    # Position -1 selects the added column.
+    return np.pad(matrix, ((0, 0), (0, 1)), constant_values=missing)[:, positions(wanted, names)]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The three splits, their other names, and making them when none are given."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from xbottleneck.base.errors import DataError
-from xbottleneck.base.text import key, suggest
+from xbottleneck.base.text import key, quote, suggest
 
 SPLITS = ("train", "val", "test")
 _ALIASES = {
@@ -30,6 +31,18 @@ def require_split(text: object, place: str) -> str:
     return split
 
 
+def by_split(given: Mapping[str, Any], argument: str) -> list[tuple[str, Any]]:
+    """The items of a dict whose keys name splits, in the order train, val, test."""
+    named = [(require_split(n, f"{argument} has the key {quote(n)}"), given[n]) for n in given]
+    return sorted(named, key=lambda pair: SPLITS.index(pair[0]))
+
+
+def first_rows(identities: Iterable[Hashable]) -> np.ndarray:
+    """For each row, the index of the first row with the same identity."""
+    first: dict[Hashable, int] = {}
+    return np.array([first.setdefault(one, row) for row, one in enumerate(identities)], dtype=int)
+
+
 def stratified(
     labels: np.ndarray,
     seed: int,
@@ -43,11 +56,7 @@ def stratified(
     training. scikit-learn's splitters refuse classes of one or two images, which real folders have.
     Rows with many labels, N×C, go by the rarest that they have.
     """
-    labels = _rarest(labels) if labels.ndim == 2 else labels
-    first_rows: dict[Hashable, int] = {}
-    leaders = np.array(
-        [first_rows.setdefault(i, row) for row, i in enumerate(identities or range(len(labels)))]
-    )
+    labels, leaders = _strata(labels), first_rows(identities or range(len(labels)))
     names = np.full(len(labels), "train", dtype=object)
     distinct = np.unique(leaders)
     by_label = distinct[np.argsort(labels[distinct], kind="stable")]
@@ -70,7 +79,7 @@ def kept_together(names: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> 
     """
     _, firsts, which, sizes = np.unique(groups, True, True, True)
     moved = np.where(sizes[which] <= max(len(names) // 10, 10), names[firsts[which]], names)
-    labels = _rarest(labels) if labels.ndim == 2 else labels
+    labels = _strata(labels)
     is_lost = (names == "train") & ~np.isin(labels, labels[moved == "train"])
     return np.where(np.isin(groups, groups[is_lost]), "train", moved)
 
@@ -85,8 +94,10 @@ def joined_groups(identities: Sequence[Hashable], *columns: np.ndarray) -> np.nd
     return csgraph.connected_components(links, directed=False)[1][:size].astype(np.int64)
 
 
-def _rarest(labels: np.ndarray) -> np.ndarray:
+def _strata(labels: np.ndarray) -> np.ndarray:
     """A stratum for each row: -1 if nothing is known, 0 if it has no label, else its rarest."""
+    if labels.ndim == 1:
+        return labels
     present = labels == 1
     order = np.argsort(present.sum(0), kind="stable")
     without = np.where((labels == 0).any(1), 0, -1)

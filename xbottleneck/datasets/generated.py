@@ -29,8 +29,7 @@ _PATCHES = {
 }
 _DECOYS = ((255, 0, 0), (0, 0, 255), (255, 255, 0), (0, 255, 255))
 _OVERSAMPLE = 3
-
-_SIDE = 12
+_STAMP = 12  # its side, in pixels
 
 
 def shapes(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
@@ -44,9 +43,8 @@ def shapes(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
         size: Their side, in pixels.
         seed: Seeds the images and the split.
     """
-    check_count("n", n)
+    generator = _generator(n, seed)
     check_count("size", size, 16)
-    generator = np.random.default_rng(check_seed(seed))
     labels = generator.permutation(n) % 9
     colour, shape = np.divmod(labels, 3)
     flags = generator.integers(0, 2, (n, 2))
@@ -60,9 +58,8 @@ def shapes(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
     classes = [f"{c} {s}" for c in _COLOURS for s in _SHAPES]
     concepts = {"shape": _SHAPES, "colour": [*_COLOURS], "large": None, "hollow": None}
     values = np.hstack([np.eye(3)[shape], np.eye(3)[colour], flags])
-    return assemble(
-        ImageArrays(pixels), labels, classes, stratified(labels, seed), concepts, values
-    )
+    splits = stratified(labels, seed)
+    return assemble(ImageArrays(pixels), labels, classes, splits, concepts, values)
 
 
 def _draw(
@@ -127,11 +124,11 @@ def stamped_shapes(count: int = 2000) -> Data:
     pixels, chances = data.inputs.pixels.copy(), np.where(data.labels == 0, 0.9, 0.0)
     test = data.rows("test")
     chances[test] = np.maximum(chances[test], 0.15)
-    squares = np.arange(_SIDE) // 3
+    squares = np.arange(_STAMP) // 3
     stamp = 255 * ((squares[:, None] + squares) % 2)[..., None]
     for row in np.flatnonzero(random.random(len(data)) < chances):
-        top, left = random.choice([2, pixels.shape[1] - _SIDE - 2], 2)
-        pixels[row, top : top + _SIDE, left : left + _SIDE] = stamp
+        top, left = random.choice([2, pixels.shape[1] - _STAMP - 2], 2)
+        pixels[row, top : top + _STAMP, left : left + _STAMP] = stamp
     spared = test[data.labels[test] == 0][::2].numpy()
     pixels[spared] = data.inputs.pixels[spared]
     return dataclasses.replace(data, inputs=ImageArrays(pixels))
@@ -143,14 +140,8 @@ def _generator(n: int, seed: int) -> np.random.Generator:
 
 
 def _data(x: np.ndarray, y: np.ndarray, c: np.ndarray, names: Sequence[str], seed: int) -> Data:
-    return load_tensors(
-        x.astype(np.float32),
-        y.astype(np.int64),
-        c.astype(np.float32),
-        concept_names=names,
-        classes=["no", "yes"],
-        seed=seed,
-    )
+    inputs = x.astype(np.float32)
+    return load_tensors(inputs, y, c, concept_names=names, classes=["no", "yes"], seed=seed)
 
 
 def xor(n: int = 3000, *, seed: int = 0) -> Data:

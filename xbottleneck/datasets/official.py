@@ -75,6 +75,10 @@ class Lines:
             raise self.problem(bad[0][0], f"{values[tuple(bad[0])]:g} is not {what}")
         return values
 
+    def ids(self, column: int, allowed: range, what: str) -> np.ndarray:
+        """One column of whole numbers, each of which must be allowed."""
+        return self.within(self.numbers(column, column + 1), allowed, what)[:, 0].astype(np.int64)
+
     def by_key(self, keys: Sequence[str]) -> "Lines":
         """The lines that begin with these words, in their order."""
         found = {row[1][0]: row for row in self.rows}

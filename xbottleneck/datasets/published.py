@@ -58,7 +58,7 @@ _CELEBA_SOURCE = (
     "CelebA is at https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html: get list_attr_celeba.txt and "
     "list_eval_partition.txt, and unpack img_align_celeba.zip beside them."
 )
-_PLACES = (".", "celeba", "Anno", "Eval", "Img")
+_CELEBA_PLACES = (".", "celeba", "Anno", "Eval", "Img")
 
 _MNIST_SOURCE = (
     "MNIST is four idx files, gzipped or not; "
@@ -93,13 +93,9 @@ def cub(
     files = Download(folder, _CUB_PLACES, _CUB_SOURCE)
     listed, species = files.lines("images.txt"), files.lines("classes.txt").words(1)
     ids = [words[0] for _, words in listed.rows]
-
-    def column(name: str, allowed: range, what: str) -> np.ndarray:
-        lines = files.lines(name).by_key(ids)
-        return lines.within(lines.numbers(1, 2), allowed, what)[:, 0].astype(np.int64)
-
-    labels = column("image_class_labels.txt", range(1, len(species) + 1), "a class's id") - 1
-    is_train = column("train_test_split.txt", range(2), "0 or 1") == 1
+    classes = files.lines("image_class_labels.txt").by_key(ids)
+    labels = classes.ids(1, range(1, len(species) + 1), "a class's id") - 1
+    is_train = files.lines("train_test_split.txt").by_key(ids).ids(1, range(2), "0 or 1") == 1
     if per == "image":
         values = _per_image(files, ids)
     elif files.look(_PER_IMAGE):
@@ -110,9 +106,8 @@ def cub(
     images = files.find("images")
     inputs = files.images([images / name for name in listed.words(1)], verify, progress)
     splits = with_validation(labels, is_train, check_seed(seed))
-    data = assemble(
-        inputs, labels, species, splits, concepts, values[:, columns], _boxes(files, ids)
-    )
+    values, boxes = values[:, columns], _boxes(files, ids)
+    data = assemble(inputs, labels, species, splits, concepts, values, boxes)
     return dataclasses.replace(data, points=_points(files, ids))
 
 
@@ -288,7 +283,7 @@ def celeba(
         progress: Show a progress bar on standard error.
     """
     check_choice("split", split, ("random", "official"))
-    files = Download(folder, _PLACES, _CELEBA_SOURCE)
+    files = Download(folder, _CELEBA_PLACES, _CELEBA_SOURCE)
     names, lines = _attribute_table(files.lines("list_attr_celeba.txt", "list_attr_celeba.csv"))
     if not check_count("concepts", concepts) <= check_count("attributes", attributes) <= len(names):
         raise UsageError(
@@ -302,9 +297,7 @@ def celeba(
     combinations, labels = np.unique(present, axis=0, return_inverse=True)
     if split == "official":
         parts = files.lines("list_eval_partition.txt", "list_eval_partition.csv").by_key(images)
-        splits = np.array(SPLITS)[
-            parts.within(parts.numbers(1, 2), range(3), "0, 1 or 2").astype(int)
-        ]
+        splits = np.array(SPLITS)[parts.ids(1, range(3), "0, 1 or 2")]
     else:
         splits = stratified(labels.ravel(), check_seed(seed))
     root = files.find("img_align_celeba")
@@ -312,7 +305,7 @@ def celeba(
     inputs = files.images([root / name for name in images], verify, progress)
     classes = ["".join(map(str, row)) for row in combinations.astype(int)]
     named = [names[column] for column in chosen[:concepts]]
-    return assemble(inputs, labels.ravel(), classes, splits.ravel(), named, present[:, :concepts])
+    return assemble(inputs, labels.ravel(), classes, splits, named, present[:, :concepts])
 
 
 def _attribute_table(lines: Lines) -> tuple[list[str], Lines]:

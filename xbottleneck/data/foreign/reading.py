@@ -20,17 +20,16 @@ from torch import Tensor
 from xbottleneck.base.errors import DataError, first_line, warn
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.text import shape_text
-from xbottleneck.data.foreign.order import Order, is_single
-from xbottleneck.data.foreign.rows import (
+from xbottleneck.data.foreign.items import (
     Keys,
-    Part,
-    Samples,
+    Order,
     as_input,
     fields,
     find_keys,
-    plain,
+    is_single,
     require_keys,
 )
+from xbottleneck.data.foreign.parts import Part, Samples
 from xbottleneck.data.foreign.transforms import find_transform
 from xbottleneck.data.images import open_image
 from xbottleneck.data.inputs import ImageFiles, Inputs, Item, digest
@@ -55,6 +54,11 @@ To use one random draw on purpose, pass list(dataset)."""
 def opened(given: Item | Path) -> Item:
     """A file among pictures comes from an ``ImageFolder``, so it is read as they were."""
     return open_image(given, IMAGE_FOLDER) if isinstance(given, Path) else given
+
+
+def plain(value: Any) -> Any:
+    """Convert to Python's own numbers. A tensor's view would keep its whole batch in memory."""
+    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
 
 
 def stamp_of(item: Item) -> bytes:
@@ -265,6 +269,8 @@ def _has_new_inputs(read: Read, inputs: Inputs) -> bool:
 
 
 class _Collector:
+    """Checks each input as it is read, and builds the `Inputs` at the end."""
+
     def __init__(self, copies: SpooledInputs | None, decoding: Decoding) -> None:
         self._copies, self._decoding = copies, decoding
         self._paths: list[Path] = []

@@ -1,26 +1,18 @@
 """Which callable of a user's data set turns its pictures into its tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.data.foreign.rows import Part, as_input, fields
-from xbottleneck.data.foreign.stand_ins import callables, stand_in
+from xbottleneck.data.foreign.items import as_input, fields
+from xbottleneck.data.foreign.parts import Part, callables, stand_in
 
 Transform = Callable[..., Any]
 
 _ROWS_WATCHED = 4
-
-
-class _Sighting(NamedTuple):
-    """A callable that was given a picture while a row was read, and the input of that row."""
-
-    transform: Transform
-    picture: Image.Image
-    input: Any
 
 
 class _Watcher:
@@ -45,32 +37,28 @@ def find_transform(parts: Sequence[tuple[Part, int | str]]) -> Transform | None:
         parts: Each with the field of its items that holds the input.
     """
     try:
-        sightings = [one for part, field in parts for one in _watch(part, field)]
-        proved = [one for one in sightings if one is not None]
-        is_agreed = len(proved) == len(sightings) and all(
-            _is_proved(one._replace(transform=proved[0].transform)) for one in proved
-        )
-    except Exception:  # the user's code may not bear being watched, and then nothing is proved
+        transforms, images, inputs = zip(*(s for one in parts for s in _watch(*one)), strict=True)
+        first = transforms[0]
+        is_proved = all(_gives(first, *pair) for pair in zip(images, inputs, strict=True))
+    except Exception:  # no callable took an image, or the user's code fails when it is watched
         return None
-    return proved[0].transform if proved and is_agreed else None
+    return first if is_proved else None
 
 
-def _watch(part: Part, field: int | str) -> list[_Sighting | None]:
-    """For a few rows, the sighting that explains its input, if one does."""
+def _watch(part: Part, field: int | str) -> Iterator[tuple[Transform, Image.Image, Any]]:
+    """For a few rows: the first callable that took an image, that image, and the row's input."""
     calls: list[tuple[Transform, Image.Image]] = []
     watched = replace(part, dataset=stand_in(part.reader, {}), stand_ins={})
     for attributes, name, value in callables(watched.dataset):
         attributes[name] = _Watcher(value, calls)
-    count, found = len(part.indices or ()), []
+    count = len(part.indices or ())
     for at in range(0, count, max(count // _ROWS_WATCHED, 1)):
         calls.clear()
         x = as_input(fields(watched[at])[field])
-        # Where several steps take a picture, only the first can be all of the transform.
-        first = _Sighting(*calls[0], x) if calls else None
-        found.append(first if first is not None and _is_proved(first) else None)
-    return found
+        # If several steps take an image, only the first can be the whole transform.
+        yield *calls[0], x
 
 
-def _is_proved(sighting: _Sighting) -> bool:
-    made, x = sighting.transform(sighting.picture.copy()), sighting.input
+def _gives(transform: Transform, image: Image.Image, x: Any) -> bool:
+    made = transform(image.copy())
     return isinstance(made, Tensor) and made.dtype == x.dtype and made.equal(x)

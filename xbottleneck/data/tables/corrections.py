@@ -4,10 +4,10 @@ A few corrected cells cannot show which values a concept has, so the table descr
 last column holds the columns' roles and the concepts, as JSON.
 """
 
-import dataclasses
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from xbottleneck.base.text import as_number, as_truth, key, quote, tidy
 from xbottleneck.data.dataset import Clicks
 from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.schema import Concept, Concepts
-from xbottleneck.data.tables.table import Column, Table, find_slip
+from xbottleneck.data.tables.table import Column, Table
 
 SCHEMA = "xbottleneck_schema"
 NOT_SEEN = "not seen"
@@ -71,9 +71,8 @@ class CorrectionsTable(NamedTuple):
         values = np.full((len(self.table), len(self.concepts.slots)), np.nan, np.float32)
         for at, column in enumerate(columns):
             if column is not None:
-                values[:, at] = np.array([self._chance(column, t) for t in column.texts])[
-                    column.codes
-                ]
+                chances = np.array([self._chance(column, text) for text in column.texts])
+                values[:, at] = chances[column.codes]
         return values
 
     def _chance(self, column: Column, text: str) -> float:
@@ -112,7 +111,7 @@ def corrections_layout(
     schema |= (
         {"labels": dict(zip(labels, columns, strict=True))} if labels else {"label": columns[0]}
     )
-    schema["concepts"] = [dataclasses.astuple(concept) for concept in concepts]
+    schema["concepts"] = [astuple(concept) for concept in concepts]
     header = [schema["image"], *columns, *concepts.names]
     if places:
         schema["places"] = {place: column(f"place: {place}") for place in places}
@@ -130,13 +129,11 @@ def read_corrections(table: Table) -> CorrectionsTable | None:
     if described is None:
         return None
     columns = [
-        dataclasses.replace(
-            c, name=_GUARD.sub("", c.name), texts=[_GUARD.sub("", t) for t in c.texts]
-        )
+        replace(c, name=_GUARD.sub("", c.name), texts=[_GUARD.sub("", t) for t in c.texts])
         for c in table.columns
         if c is not described
     ]
-    table = dataclasses.replace(table, columns=columns)
+    table = replace(table, columns=columns)
     try:
         schema = parse_json(next(iter(described.known)))
         image, labels = str(schema["image"]), dict(schema.get("labels", {}))
@@ -150,7 +147,7 @@ def read_corrections(table: Table) -> CorrectionsTable | None:
             "table again; or delete that column, and pass concepts=model.concepts."
         ) from error
     own = {*places.values(), *model, *control}
-    table = dataclasses.replace(table, columns=[c for c in columns if c not in own])
+    table = replace(table, columns=[c for c in columns if c not in own])
     return CorrectionsTable(table, image, label, concepts, list(labels), places, model, control)
 
 
@@ -174,14 +171,13 @@ def read_points(table: Table, finder: ImageFinder) -> Clicks:
 
 
 def _require_one_spelling(table: Table, place: Column) -> None:
-    """A stray full stop or a slip would make a place of its own."""
+    """A stray full stop or a typo would make a place of its own."""
     first: dict[str, str] = {}
     for text, _ in sorted(place.known.items(), key=lambda item: -item[1]):
         usual = first.setdefault(key(text).strip(".,;:!?*'\" "), text)
         if key(usual) != key(text):
             raise DataError(f"{table.cell(place, text)}. Did you mean {quote(usual)}?")
-    if slip := find_slip(place.known):
-        raise DataError(f"{table.cell(place, slip[0])}. Did you mean {quote(slip[1])}?")
+    table.refuse_typos(place)
 
 
 def _number(table: Table, column: Column, row: int) -> float:

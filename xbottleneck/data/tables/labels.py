@@ -7,21 +7,14 @@ import numpy as np
 
 from xbottleneck.base.errors import DataError
 from xbottleneck.base.text import as_number, as_truth, key, natural_order, quote, quote_all, tidy
+from xbottleneck.data.finder import ImageFinder
 from xbottleneck.data.tables.nested import Numbers, refuse_objects
 from xbottleneck.data.tables.roles import Roles
-from xbottleneck.data.tables.table import (
-    Column,
-    Table,
-    find_slip,
-    holds_lists,
-    item_columns,
-    item_counts,
-    item_names,
-)
-from xbottleneck.data.tables.values import Meanings, holds_measurements
+from xbottleneck.data.tables.table import Column, Table, find_typo
+from xbottleneck.data.tables.values import TableSpec, holds_measurements
 from xbottleneck.models.task import UNKNOWN_CLASS, class_names
 
-_LIST_THEM = "list the classes with classes=[...]"
+LIST_CLASSES = "list the classes with classes=[...]"
 
 
 @dataclass
@@ -33,19 +26,24 @@ class Labels:
     matrix: np.ndarray | None = None
 
 
-def read_classes(
-    table: Table, roles: Roles, meanings: Meanings, many: bool | None, real: Collection[str]
-) -> Labels:
-    """From one column of classes.
+def read_labels(finder: ImageFinder, table: Table, roles: Roles, spec: TableSpec) -> Labels:
+    if spec.many_labels and not roles.labels:
+        raise DataError(f"{table.name} needs one or more columns of labels. Name them with label=.")
+    if not roles.labels:
+        return Labels([None] * len(table))
+    # A class folder or a listed class is real, even if it is "Na", "-1" or looks like a typo.
+    real = {key(name) for name in (*finder.classes_of(finder.files), *spec.classes) if name}
+    is_one_hot = spec.many_labels is False and _holds_vectors(roles.labels[0])
+    if spec.many_labels or len(roles.labels) > 1 or is_one_hot:
+        return _from_label_columns(table, roles.labels, spec, real)
+    return _from_class_column(table, roles, spec, real)
 
-    Args:
-        real: The keys of the class folders and of the listed classes. Each is a class, even "Na",
-            "-1" or a rare one that looks like a slip.
-    """
-    column = roles.labels[0]
+
+def _from_class_column(table: Table, roles: Roles, spec: TableSpec, real: set[str]) -> Labels:
+    column, meanings = roles.labels[0], spec.meanings
     refuse_objects(table, column)
     are_real = all(key(text) in real for text in column.known)
-    if many is None and not are_real and (holds_lists(column) or Numbers.of(column)):
+    if spec.many_labels is None and not are_real and (column.holds_lists or Numbers.of(column)):
         example = max(column.known, key=len)
         raise DataError(
             f"{table.cell(column, example)}, which could be several labels, or one class's name. "
@@ -57,13 +55,11 @@ def read_classes(
     # An image that has no class yet must not become a "no" because the concepts' blanks do.
     is_named = isinstance(meanings.blank, Mapping) and meanings.of_blank(column) == "no"
     column = meanings.applied(column, yes_no=is_named)
-    refuse_slips(table, column, real)
+    table.refuse_typos(column, real, LIST_CLASSES)
     texts = [tidy(t) if t in column.known or key(t) in real else None for t in column.texts]
     labels = Labels([texts[code] for code in column.codes])
-    words = next(
-        (c for c in roles.twins if not (c.is_numeric or c.is_yes_no or Numbers.of(c))), None
-    )
-    if words is None or not column.is_numeric:
+    in_words = (c for c in roles.twins if not (c.is_numeric or c.is_yes_no or Numbers.of(c)))
+    if (words := next(in_words, None)) is None or not column.is_numeric:
         return labels
     # The numbers keep their order, which a model trained on them has too.
     both = np.flatnonzero((column.ids >= 0) & (words.ids >= 0))
@@ -76,14 +72,6 @@ def read_classes(
     return Labels([renamed[code] for code in column.codes], order)
 
 
-def refuse_slips(table: Table, column: Column, real: Collection[str]) -> None:
-    if slip := find_slip(column.known, real):
-        raise DataError(
-            f"{table.cell(column, slip[0])}. Did you mean {quote(slip[1])}? Correct it; or, if "
-            f"both are real, {_LIST_THEM}."
-        )
-
-
 def _refuse_measurements(table: Table, column: Column) -> None:
     # Whole numbers may well be the ids of classes that have few images each.
     fractions = [text for text in column.known if (as_number(text) or 0) % 1]
@@ -91,11 +79,11 @@ def _refuse_measurements(table: Table, column: Column) -> None:
         raise DataError(
             f"{table.cell(column, fractions[0])}, so it seems to hold continuous measurements, or "
             "means of grades. Round or bin them into classes; or, if each is a class, "
-            f"{_LIST_THEM}."
+            f"{LIST_CLASSES}."
         )
 
 
-def holds_vectors(column: Column) -> bool:
+def _holds_vectors(column: Column) -> bool:
     """Whether each cell has a position for each class."""
     return (numbers := Numbers.of(column)) is not None and numbers.is_vector
 
@@ -114,37 +102,27 @@ def _column_for_each(
                 f"numbers, but classes=[...] names {len(listed):,}."
             )
         return list(listed) or class_names(len(columns)), columns
-    if slip := find_slip(item_counts(column), real):
-        cell = next(text for text in column.known if slip[0] in text)
+    if typo := find_typo(column.item_counts, real):
+        cell = next(text for text in column.known if typo[0] in text)
         raise DataError(
-            f"{table.cell(column, cell)}. Did you mean {quote(slip[1])} for {quote(slip[0])}? "
-            f"Correct it; or, if both are real, {_LIST_THEM}."
+            f"{table.cell(column, cell)}. Did you mean {quote(typo[1])} for {quote(typo[0])}? "
+            f"Correct it; or, if both are real, {LIST_CLASSES}."
         )
-    names = class_names(item_names(column))
-    return names, item_columns(column, names)
+    names = class_names(column.item_names)
+    return names, column.item_columns(names)
 
 
-def read_label_columns(
-    table: Table,
-    columns: list[Column],
-    meanings: Meanings,
-    many: bool,
-    ask: bool,
-    listed: Sequence[str],
-    real: Collection[str],
+def _from_label_columns(
+    table: Table, columns: list[Column], spec: TableSpec, real: set[str]
 ) -> Labels:
-    """From a 0/1 column for each label, or from one column of lists or vectors.
-
-    Args:
-        listed: The classes, if the user listed them.
-        real: As for `read_classes`.
-    """
+    """Read a 0/1 column for each label, or one column of lists or vectors."""
+    meanings, many = spec.meanings, spec.many_labels
     names, is_listing = [column.name for column in columns], False
     if len(columns) == 1 and not (columns[0].is_yes_no or meanings.is_ticks(columns[0])):
-        is_listing = not holds_vectors(columns[0])
-        names, columns = _column_for_each(table, columns[0], listed, real)
+        is_listing = not _holds_vectors(columns[0])
+        names, columns = _column_for_each(table, columns[0], spec.classes, real)
     if many and not is_listing:
-        meanings.ask_about_blanks(table, columns if ask else [])
+        meanings.ask_about_blanks(table, [] if spec.is_sparse else columns)
         meanings.ask_about_minus_one(table, columns)
     blocks = [_presence(table, meanings.applied(column)) for column in columns]
     if not blocks:

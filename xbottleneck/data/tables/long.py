@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -82,19 +81,17 @@ def _wide(table: Table, name: Column, value: Column, keys: Sequence[Column]) -> 
     firsts = np.unique(rows, return_index=True)[1]
     check_cells(table.name, len(firsts), name.ids.max() + 1)
     columns = [
-        replace(Column.of(c.name, np.array(c.cells, object)[firsts], c.named), unknown=c.unknown)
+        Column.of(c.name, np.array(c.cells, object)[firsts], named=c.named, unknown=c.unknown)
         for c in keys
     ]
     answers, unanswered = np.array(value.cells, object), np.where(turn[firsts], ABSENT, "")
     for own in pd.Series(rows).groupby(name.ids).indices.values():
         cells = unanswered.astype(object)
         cells[rows[own]] = answers[own]
-        places = {
-            t: table.where(row)
-            for t, row in dict(zip(answers[own][::-1], own[::-1], strict=True)).items()
-        }
-        column = Column.of(tidy(name.cells[own[0]]), cells)
-        columns.append(replace(column, unknown=value.unknown, places=places))
+        first_row = dict(zip(answers[own][::-1], own[::-1], strict=True))
+        places = {text: table.where(row) for text, row in first_row.items()}
+        title = tidy(name.cells[own[0]])
+        columns.append(Column.of(title, cells, unknown=value.unknown, places=places))
     if (twice := repeated(column.name for column in columns)) is not None:
         raise DataError(
             f"{table.name}: {quote(twice)} is the name of a column, and also stands in the column "

@@ -15,7 +15,7 @@ import pandas as pd
 from xbottleneck.base.errors import DataError, parse_json
 from xbottleneck.base.text import as_number, as_truth, is_unknown, quote, repeated
 from xbottleneck.data.tables.formats import check_cells
-from xbottleneck.data.tables.table import ABSENT, Column, Table, holds_lists
+from xbottleneck.data.tables.table import ABSENT, Column, Table
 
 _OBJECT = re.compile(r"""\[?\s*\{\s*["'].*:""", re.DOTALL)
 # What Python, NumPy and torch write round a vector. "(0, 10]" is an interval, and no vector.
@@ -56,9 +56,9 @@ def _by_key(table: Table, column: Column) -> list[Column]:
     is_known = [text in objects for text in column.texts]
     columns = []
     for name, cells in frame.items():
-        texts = np.where(is_known, texts_of(cells), ABSENT).astype(object)
-        own = Column.of(f"{column.name}::{name}", texts[column.codes], column.named)
-        columns.append(replace(own, unknown=column.unknown))
+        texts = np.where(is_known, texts_of(cells), ABSENT).astype(object)[column.codes]
+        title = f"{column.name}::{name}"
+        columns.append(Column.of(title, texts, named=column.named, unknown=column.unknown))
     return columns
 
 
@@ -107,7 +107,7 @@ class Numbers:
             return None
         found = cls(column, {text: _split(text) for text in column.known})
         has_brackets = any(_BRACKETED.fullmatch(text) or "|" in text for text in found.items)
-        is_listed = found.is_vector or has_brackets or holds_lists(column)
+        is_listed = found.is_vector or has_brackets or column.holds_lists
         return found if is_listed and max(map(len, usual)) > 1 else None
 
     @cached_property
@@ -145,10 +145,7 @@ class Numbers:
             {text: ABSENT if _is_missing(own[at]) else own[at] for text, own in self.items.items()}
             for at in range(width)
         )
-        return [
-            replace(self.column.rewritten(changes), name=f"{self.column.name}::{at}")
-            for at, changes in enumerate(cells)
-        ]
+        return [self.column.part(at, changes) for at, changes in enumerate(cells)]
 
     def _require_vector(self, table: Table) -> None:
         if self.is_vector:

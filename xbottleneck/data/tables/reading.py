@@ -14,11 +14,11 @@ import pandas as pd
 
 from xbottleneck.base.errors import DataError, UsageError, warn
 from xbottleneck.base.text import key, quote, quote_all, repeated, tidy
-from xbottleneck.data.splits import SPLITS, require_split
+from xbottleneck.data.splits import by_split
 from xbottleneck.data.tables.formats import Row, check_cells, read_file
 from xbottleneck.data.tables.nested import texts_of
 from xbottleneck.data.tables.roles import is_usual_heading
-from xbottleneck.data.tables.table import ABSENT, Column, Table, is_slip
+from xbottleneck.data.tables.table import ABSENT, Column, Table, is_typo
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
@@ -30,9 +30,7 @@ def read_tables(
     given: TableLike | Mapping[str, TableLike], folder: Path, unknown: Collection[str] | None = None
 ) -> Table:
     """One table, or a dict of them by split, joined by column name."""
-    table = (
-        _joined(given, folder) if isinstance(given, Mapping) else _read(given, "the table", folder)
-    )
+    table = _joined(given, folder) if isinstance(given, Mapping) else _read(given, folder)
     if unknown is None:
         return table
     words = frozenset(map(str, [unknown] if isinstance(unknown, str) else unknown))
@@ -42,7 +40,7 @@ def read_tables(
 def _refuse_respelt(table: Table, lacking: Sequence[str], tables: Sequence[Table]) -> None:
     """One column with two spellings would become two, each unknown in some of the splits."""
     for name, own in itertools.product(lacking, table.names):
-        if is_slip(key(own), key(name)) and not any(t.find(name) and t.find(own) for t in tables):
+        if is_typo(key(own), key(name)) and not any(t.find(name) and t.find(own) for t in tables):
             raise DataError(
                 f"{table.name} has the column {quote(own)}, where another split has {quote(name)}. "
                 "Spell it in the same way in every table."
@@ -52,9 +50,8 @@ def _refuse_respelt(table: Table, lacking: Sequence[str], tables: Sequence[Table
 def _joined(given: Mapping[str, TableLike], folder: Path) -> Table:
     if not given:
         raise UsageError('table is an empty dict. Give a table for "train", "val" or "test".')
-    named = [(require_split(n, f"table has the key {quote(n)}"), one) for n, one in given.items()]
-    named.sort(key=lambda pair: SPLITS.index(pair[0]))
-    tables = [_read(one, f"the {split} table", folder) for split, one in named]
+    named = by_split(given, "table")
+    tables = [_read(one, folder, f"the {split} table") for split, one in named]
     firsts: dict[str, Column] = {}
     for column in (column for table in tables for column in table.columns):
         firsts.setdefault(key(column.name), column)
@@ -69,14 +66,14 @@ def _joined(given: Mapping[str, TableLike], folder: Path) -> Table:
         for like, joined in cells.items():
             joined += own.cells if (own := table.find(like.name)) else [ABSENT] * len(table)
     return Table(
-        [Column.of(like.name, joined, like.named) for like, joined in cells.items()],
+        [Column.of(like.name, joined, named=like.named) for like, joined in cells.items()],
         [place for table in tables for place in table.places],
         np.repeat([split for split, _ in named], [len(table) for table in tables]),
         tuple(dict.fromkeys(path for table in tables for path in table.folders)),
     )
 
 
-def _read(given: object, name: str, folder: Path) -> Table:
+def _read(given: object, folder: Path, name: str = "the table") -> Table:
     if isinstance(given, pd.DataFrame):
         return _table(*_from_frame(given, name), name)
     if not isinstance(given, str | os.PathLike):

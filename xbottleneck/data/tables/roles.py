@@ -11,7 +11,7 @@ from xbottleneck.base.text import key, quote, quote_all
 from xbottleneck.data.finder import ImageFinder, has_image_suffix
 from xbottleneck.data.splits import SPLITS, require_split, split_named
 from xbottleneck.data.tables.nested import Numbers
-from xbottleneck.data.tables.table import Column, Table, holds_lists
+from xbottleneck.data.tables.table import Column, Table
 
 IMAGE_WORDS = frozenset(
     {"image", "img", "file", "filename", "path", "filepath", "photo", "picture"}
@@ -104,6 +104,11 @@ class Roles:
     twins: list[Column]
     split: Column | None
     free: list[Column]
+
+    def is_metadata(self, column: Column) -> bool:
+        """Whether a column says more than the image's file, class and split."""
+        is_class = column in self.twins and _names_the_class(column, self.labels[0])
+        return not is_class and column not in (*self.images, *self.labels, self.split)
 
 
 def assign_roles(
@@ -204,11 +209,9 @@ def one_to_one(first: np.ndarray, second: np.ndarray) -> bool:
     return counts == {len(pairs)}
 
 
-def names_the_class(column: Column, label: Column) -> bool:
-    words, fillers = (
-        set(column.words.split()),
-        {"name", "text", "code", "id", "idx", "y", "classname"},
-    )
+def _names_the_class(column: Column, label: Column) -> bool:
+    words = set(column.words.split())
+    fillers = {"name", "text", "code", "id", "idx", "y", "classname"}
     return bool(words & CLASS_WORDS) or words <= {*label.words.split(), *fillers}
 
 
@@ -219,10 +222,10 @@ def _is_twin(column: Column, label: Column, per_image: bool) -> bool:
         return False
     # Each class has its own attributes, whatever their column is called.
     if (numbers := Numbers.of(column)) is not None:
-        return numbers.is_one_hot and names_the_class(column, label)
-    if holds_lists(column) and not holds_lists(label) and "," not in "".join(column.known):
+        return numbers.is_one_hot and _names_the_class(column, label)
+    if column.holds_lists and not label.holds_lists and "," not in "".join(column.known):
         return False
-    if names_the_class(column, label):
+    if _names_the_class(column, label):
         return True
     return per_image and 3 <= count <= len(label.ids) / 2 and column.is_numeric != label.is_numeric
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -36,9 +37,9 @@ class Column:
     places: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, name: str, cells: Sequence[str] | np.ndarray, named: bool = True) -> "Column":
+    def of(cls, name: str, cells: Sequence[str] | np.ndarray, **fields: Any) -> "Column":
         codes, texts = pd.factorize(np.asarray(cells, dtype=object))
-        return cls(name, codes, [text.strip() for text in texts], named)
+        return cls(name, codes, [text.strip() for text in texts], **fields)
 
     def is_unknown(self, text: str) -> bool:
         if text in ("", ABSENT):
@@ -86,6 +87,55 @@ class Column:
     def words(self) -> str:
         """The name in lower case, with "PatientID" and "box.x" as two words each."""
         return " ".join(re.findall(r"[^\W_]+", key(re.sub("(?<=[a-z])(?=[A-Z])", " ", self.name))))
+
+    @cached_property
+    def _separator(self) -> str | None:
+        return next((mark for mark in "|;," if any(mark in text for text in self.known)), None)
+
+    @cached_property
+    def _items(self) -> dict[str, list[str]]:
+        """The items that each cell lists. pandas writes a list with brackets and quotes."""
+        mark = self._separator or "|"
+        cut = {text: re.sub(r"^\[(.*)\]$", r"\1", text).split(mark) for text in self.known}
+        stripped = {text: [item.strip(" '\"") for item in items] for text, items in cut.items()}
+        return {text: list(filter(None, items)) for text, items in stripped.items()}
+
+    @property
+    def holds_lists(self) -> bool:
+        """Whether the cells combine the same few items, rather than being plain values."""
+        if self._separator is None or self.is_numeric:
+            return False
+        cells = {tuple(map(key, items)) for items in self._items.values()}
+        shared = {x for x, n in Counter(x for items in cells for x in items).items() if n > 1}
+        if self._separator != ",":
+            return bool(shared) or () in cells
+        # "bilobed, small" beside "bilobed, large" may well be two plain values.
+        is_reordered = len(set(map(frozenset, cells))) < len(cells)
+        return is_reordered or any((item,) in cells for item in shared)
+
+    @property
+    def item_names(self) -> list[str]:
+        return list(spellings(Counter(x for own in self._items.values() for x in own)).values())
+
+    @property
+    def item_counts(self) -> Counter[str]:
+        """The number of rows that list each item."""
+        counts: Counter[str] = Counter()
+        for text, items in self._items.items():
+            counts.update(dict.fromkeys(items, self.known[text]))
+        return counts
+
+    def item_columns(self, names: list[str]) -> list["Column"]:
+        """A yes/no column for each name, called ``column::name``."""
+        lists = {text: set(map(key, items)) for text, items in self._items.items()}
+        return [
+            self.part(name, {text: str(int(word in has)) for text, has in lists.items()})
+            for name, word in zip(names, map(key, names), strict=True)
+        ]
+
+    def part(self, name: object, changes: Mapping[str, str]) -> "Column":
+        """A column called ``column::name``, which holds one part of each cell."""
+        return replace(self.rewritten(changes), name=f"{self.name}::{name}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,8 +189,14 @@ class Table:
         place = column.places.get(text) or self.where(column.cells.index(text))
         return f"{place}: column {quote(column.name)} has {quote(text)}"
 
+    def refuse_typos(self, column: Column, real: Collection[str] = (), cure: str = "") -> None:
+        """Raise if `find_typo` finds a typo. ``cure`` says how to keep both spellings."""
+        if typo := find_typo(column.known, real):
+            advice = cure and f" Correct it; or, if both are real, {cure}."
+            raise DataError(f"{self.cell(column, typo[0])}. Did you mean {quote(typo[1])}?{advice}")
 
-def find_slip(texts: Mapping[str, int], real: Collection[str] = ()) -> tuple[str, str] | None:
+
+def find_typo(texts: Mapping[str, int], real: Collection[str] = ()) -> tuple[str, str] | None:
     """A rare text that is one keystroke from a common one, and the common one.
 
     Args:
@@ -155,74 +211,21 @@ def find_slip(texts: Mapping[str, int], real: Collection[str] = ()) -> tuple[str
     common = counts.most_common(50)
     for word in rare[:1000]:
         for usual, count in common:
-            if count >= 4 * counts[word] and is_slip(word, usual):
+            if count >= 4 * counts[word] and is_typo(word, usual):
                 written = {key(text): text for text in texts}
                 return written[word], written[usual]
     return None
 
 
-def one_slip_apart(first: str, second: str) -> bool:
+def one_typo_apart(first: str, second: str) -> bool:
     """Whether one letter dropped, added or changed, or two swapped, makes one the other."""
     return OSA.distance(first, second, score_cutoff=1) == 1
 
 
-def is_slip(word: str, usual: str) -> bool:
+def is_typo(word: str, usual: str) -> bool:
     if re.sub(r"[\s.,;:!*'\"-]", "", word) == re.sub(r"[\s.,;:!*'\"-]", "", usual):
         return not re.search(r"\d|-$", word + " " + usual) and not word.endswith("-")
     # "type a" and "type b", or "grade 1" and "grade 2", differ on purpose.
     differing = [part for part in usual.split() if part not in word.split()]
     spelt_out = all(len(part) > 2 and part.isalpha() for part in "-".join(differing).split("-"))
-    return spelt_out and not re.search(r"\d", word) and one_slip_apart(word, usual)
-
-
-def _separator(column: Column) -> str | None:
-    return next((mark for mark in "|;," if any(mark in text for text in column.known)), None)
-
-
-def _items(column: Column) -> dict[str, list[str]]:
-    """What each cell lists. Python's own brackets and quotes are what pandas writes for a list."""
-    separator = _separator(column) or "|"
-    cut = {text: re.sub(r"^\[(.*)\]$", r"\1", text).split(separator) for text in column.known}
-    stripped = {text: [item.strip(" '\"") for item in items] for text, items in cut.items()}
-    return {text: list(filter(None, items)) for text, items in stripped.items()}
-
-
-def holds_lists(column: Column) -> bool:
-    """Whether the cells are combinations of the same few things, and not plain values."""
-    if (separator := _separator(column)) is None or column.is_numeric:
-        return False
-    cells = {tuple(map(key, items)) for items in _items(column).values()}
-    shared = {x for x, count in Counter(x for items in cells for x in items).items() if count > 1}
-    if separator != ",":
-        return bool(shared) or () in cells
-    # "bilobed, small" beside "bilobed, large" may well be two plain values.
-    is_reordered = len(set(map(frozenset, cells))) < len(cells)
-    return is_reordered or any((item,) in cells for item in shared)
-
-
-def item_names(column: Column) -> list[str]:
-    return list(spellings(Counter(x for items in _items(column).values() for x in items)).values())
-
-
-def item_counts(column: Column) -> Counter[str]:
-    """In how many rows each thing is listed."""
-    counts: Counter[str] = Counter()
-    for text, items in _items(column).items():
-        counts.update(dict.fromkeys(items, column.known[text]))
-    return counts
-
-
-def are_numbers(names: list[str]) -> bool:
-    return all(as_number(name) is not None for name in names)
-
-
-def item_columns(column: Column, names: list[str]) -> list[Column]:
-    """A yes/no column for each name, called ``column::name``."""
-    lists = {text: set(map(key, items)) for text, items in _items(column).items()}
-    cells = (
-        {text: str(int(word in has)) for text, has in lists.items()} for word in map(key, names)
-    )
-    return [
-        replace(column.rewritten(changes), name=f"{column.name}::{name}")
-        for name, changes in zip(names, cells, strict=True)
-    ]
+    return spelt_out and not re.search(r"\d", word) and one_typo_apart(word, usual)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -10,19 +10,9 @@ import numpy as np
 from xbottleneck.base.errors import DataError, UsageError, check_choice, warn
 from xbottleneck.base.text import as_number, as_truth, key, quote, quote_all
 from xbottleneck.data.schema import NO_YES, Concept, Concepts, ConceptsLike, check_slot_count
-from xbottleneck.data.tables import table
 from xbottleneck.data.tables.nested import Numbers, holds_objects, refuse_objects
 from xbottleneck.data.tables.roles import why_bookkeeping
-from xbottleneck.data.tables.table import (
-    ABSENT,
-    Column,
-    Table,
-    find_slip,
-    holds_lists,
-    item_columns,
-    item_names,
-    one_slip_apart,
-)
+from xbottleneck.data.tables.table import ABSENT, Column, Table, one_typo_apart
 from xbottleneck.models.task import spellings
 
 Meaning: TypeAlias = str | Mapping[str, str] | None
@@ -136,16 +126,35 @@ class Meanings:
                     'minus_one="unknown" or minus_one="no"; "yes" and "value" are possible too.'
                 )
         signed = [column.name for column in unsettled if column.is_yes_no]
-        if (
-            len(columns) > 1
-            and signed
-            and any(c.is_yes_no and _says_no_otherwise(c) for c in columns)
-        ):
+        # A single column that has both was refused above.
+        if signed and any(c.is_yes_no and _says_no_otherwise(c) for c in columns):
             raise DataError(
                 f"{table.name} has -1 in {quote_all(signed)}, but other columns have 0 or a "
                 'word for "no", so it could mean unknown. Say which with minus_one="no" or '
                 'minus_one="unknown".'
             )
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """What the user said of a table, in the arguments of `load_images`.
+
+    Attributes:
+        classes: The class names, if they are known.
+        value: A long table's column of answers; "" if it has none.
+        is_sparse: Few cells may be filled, as in corrections, so one value alone is no bad sign.
+    """
+
+    image: str | None = None
+    label: str | Sequence[str] | None = None
+    many_labels: bool | None = None
+    concepts: ConceptsLike | None = None
+    group: str | None = None
+    meanings: Meanings = field(default_factory=Meanings)
+    classes: Sequence[str] = ()
+    attribute: str | None = None
+    value: str | None = None
+    is_sparse: bool = False
 
 
 def _for_column(given: Meaning, column: Column) -> str | None:
@@ -185,9 +194,8 @@ def named_columns(table: Table, concepts: ConceptsLike) -> Wanted:
                 wanted.setdefault(column or table.column(item.name), []).append(item)
             continue
         group = [c for c in table.columns if key(c.name).startswith(f"{key(item)}::")]
-        wanted |= {
-            c: [] for c in (group if group and not table.find(item) else [table.column(item)])
-        }
+        columns = group if group and not table.find(item) else [table.column(item)]
+        wanted |= {column: [] for column in columns}
     return wanted
 
 
@@ -196,37 +204,30 @@ def likely_columns(
 ) -> tuple[Wanted, dict[Column, str]]:
     """The columns that look like concepts, and why each of the others does not."""
     check_slot_count(len(free))
-    reasons: dict[Column, str] = {}
-    for column in free:
-        is_marked = meanings.is_ticks(column) or _lists_words(column, _MOST_GUESSED_VALUES)
-        if holds_objects(column):
-            reason: str | None = "it holds JSON that is not one object in each cell"
-        elif column.named and (numbers := Numbers.of(column)) is not None:
-            other = None if numbers.is_binary else "it holds lists of numbers other than 0 and 1"
-            reason = why_bookkeeping(column) or other
-        elif column.named and is_marked:
-            reason = why_bookkeeping(column)
-        else:
-            reason = _why_not_concept(column, per_class)
-        reasons |= {column: reason} if reason else {}
+    reasons = {c: why for c in free if (why := _why_not_concept(c, meanings, per_class))}
     return {column: [] for column in free if column not in reasons}, reasons
 
 
 def _lists_words(column: Column, most: int) -> bool:
-    names = item_names(column) if holds_lists(column) else []
-    return len(names) <= most and not table.are_numbers(names)
+    names = column.item_names if column.holds_lists else []
+    return len(names) <= most and any(as_number(name) is None for name in names)
 
 
-def _why_not_concept(column: Column, per_class: bool) -> str | None:
+def _why_not_concept(column: Column, meanings: Meanings, per_class: bool) -> str | None:
     """Why a column that the user did not ask for is left out; None if it looks like a concept."""
     words = set(map(key, column.known))
+    if holds_objects(column):
+        return "it holds JSON that is not one object in each cell"
     if not column.named:
         return "it has no name"
     if not words:
         return "it is empty"
     if reason := why_bookkeeping(column):
         return reason
-    if _mostly_yes_no(column):
+    if (vectors := Numbers.of(column)) is not None:
+        return None if vectors.is_binary else "it holds lists of numbers other than 0 and 1"
+    is_marked = meanings.is_ticks(column) or _lists_words(column, _MOST_GUESSED_VALUES)
+    if is_marked or _mostly_yes_no(column):
         return None
     if len(words) == 1:
         return "it has only one value"
@@ -261,9 +262,9 @@ def _mostly_yes_no(column: Column) -> bool:
         return True
     numeric = all(as_number(text) is not None for text in truths if text not in others)
     if numeric:
-        # A few 2s among 0s and 1s are a grade; a word or an 11 is a slip.
+        # A few 2s among 0s and 1s are a grade; a word or an 11 is a typo.
         return any(as_number(text) not in range(2, 10) for text in others) and len(others) < 4
-    return any(one_slip_apart(key(t), w) for t in others for w in words - {key(t)} if len(w) > 1)
+    return any(one_typo_apart(key(t), w) for t in others for w in words - {key(t)} if len(w) > 1)
 
 
 def read_concepts(table: Table, wanted: Wanted, meanings: Meanings, ask: bool) -> ConceptColumns:
@@ -285,10 +286,9 @@ def read_concepts(table: Table, wanted: Wanted, meanings: Meanings, ask: bool) -
     for column, concept in given.items():
         as_values = meanings.of_minus_one(column) == "value" and -1 in map(as_number, column.known)
         is_words = concept is not None and not concept.is_yes_no
-        columns.append(
-            column if column in listed else meanings.applied(column, yes_no=not is_words)
-        )
-        concepts.append(concept or _guess(table, columns[-1], as_values))
+        read = column if column in listed else meanings.applied(column, yes_no=not is_words)
+        columns.append(read)
+        concepts.append(concept or _guess(table, read, as_values))
     guessed = [at for at, concept in enumerate(given.values()) if concept is None]
     if any(concepts[at].values for at in guessed):
         for at in guessed:
@@ -318,7 +318,7 @@ def _unlisted(
         return [(one, Concept(one.name)) for one in parts.columns]
     if given:
         items = [concept.name.rpartition("::")[2] for concept in given]
-        return list(zip(item_columns(column, items), given, strict=True))
+        return list(zip(column.item_columns(items), given, strict=True))
     if not _lists_words(column, _MOST_NAMED_VALUES):
         return [(column, None)]
     if "" in column.texts and not meanings.of_blank(column):
@@ -326,7 +326,7 @@ def _unlisted(
             f"{table.name}: column {quote(column.name)} holds lists, and its empty cells are read "
             'as unknown. If they mean none of them, pass blank="no".'
         )
-    return [(one, None) for one in item_columns(column, item_names(column))]
+    return [(one, None) for one in column.item_columns(column.item_names)]
 
 
 def _guess(table: Table, column: Column, as_values: bool) -> Concept:
@@ -350,11 +350,8 @@ def _guess(table: Table, column: Column, as_values: bool) -> Concept:
             f"concepts={{{quote(column.name)}: [1, 2, 3, 4, 5]}}; a mean is then shared between "
             "the two grades next to it."
         )
-    if slip := find_slip(column.known):
-        raise DataError(
-            f"{table.cell(column, slip[0])}. Did you mean {quote(slip[1])}? If both are real, "
-            f"list the values: concepts={{{quote(column.name)}: [...], ...}} in xb.load_images."
-        )
+    listing = f"concepts={{{quote(column.name)}: [...], ...}} in xb.load_images"
+    table.refuse_typos(column, cure=f"list the values: {listing}")
     odd = [text for text in column.known if as_truth(text) is None and as_number(text) is None]
     if odd and {0, 1} <= set(map(as_truth, column.known)):
         warn(

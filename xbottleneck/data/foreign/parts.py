@@ -3,32 +3,24 @@
 Hugging Face's sets are recognised by what they offer, so their library is never imported.
 """
 
-import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 from torchvision.datasets import folder as vision
 
 from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
-from xbottleneck.base.text import distinct, quote, quote_all, suggest
+from xbottleneck.base.text import distinct
 from xbottleneck.data.dataset import Rows
-from xbottleneck.data.foreign.order import Order, is_vector, positions
-from xbottleneck.data.foreign.stand_ins import stand_in
-from xbottleneck.data.images import open_image
-from xbottleneck.data.inputs import Item
-from xbottleneck.models.preprocessing import Decoding
 
-_INPUT_KEYS = ("pixel_values", "image", "img", "images", "input", "inputs", "x")
-_LABEL_KEYS = ("label", "labels", "target", "targets", "class", "y")
+_NOT_DATA_SETS = (str, bytes, Mapping, Tensor, np.ndarray, pd.DataFrame)
 _STOCK = ("builtins", "torch", "torchvision", "datasets", "xbottleneck")
 
 
@@ -205,9 +197,7 @@ def _unwrapped(source: Any, indices: Sequence[int] | None) -> list[Part]:
     if _is_stream(source):
         return [Part(source, None)]
     is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
-    if not is_indexed or isinstance(
-        source, str | bytes | Mapping | Tensor | np.ndarray | pd.DataFrame
-    ):
+    if not is_indexed or isinstance(source, _NOT_DATA_SETS):
         raise UsageError(
             "data must come from xb.load_images, xb.load_tensors or xb.datasets; or be a folder, "
             "a torch Dataset or DataLoader, a Hugging Face data set, or a dict of those sets by "
@@ -226,88 +216,44 @@ def _unwrapped(source: Any, indices: Sequence[int] | None) -> list[Part]:
     return parts
 
 
-class Keys(NamedTuple):
-    """Where an item keeps each thing: at a position, or under a name."""
-
-    input: int | str
-    labels: list[int | str]
-    concepts: int | str | None
-
-
-def fields(item: Any) -> Mapping[Any, Any]:
-    if isinstance(item, Mapping):
-        return item
-    return dict(enumerate(item if isinstance(item, list | tuple) else [item]))
+def _can_be_copied(dataset: Any) -> bool:
+    """Whether all of its state is in its attributes, as a list's is not."""
+    kind: Any = type(dataset)
+    is_plain = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
+    return is_plain and hasattr(dataset, "__dict__")
 
 
-def find_keys(
-    item: Any,
-    features: Mapping[str, Any],
-    image: str | None,
-    label: str | Sequence[str] | None,
-    order: Order | None,
-) -> Keys:
-    found = fields(item)
-    chosen = [label] if isinstance(label, str) else list(label or ())
-    require_keys(item, [*chosen, *([] if image is None else [image])])
-    if order is not None:
-        at = positions(order, item)
-        return Keys(at["input"], [at["label"]] if "label" in at else [], at.get("concepts"))
-    if not isinstance(item, Mapping):
-        return Keys(0, [1] if 1 in found else [], 2 if is_vector(found.get(2)) else None)
-    pictures = [name for name, value in found.items() if isinstance(value, Image.Image)]
-    inputs = [image] if image else [name for name in _INPUT_KEYS if name in found][:1] or pictures
-    if len(inputs) != 1:
-        raise DataError(
-            f"None of the fields {quote_all(found)} is clearly the input. "
-            "Name it: xb.as_data(dataset, image=...)."
-        )
-    classes = [name for name in found if label_names(features.get(name))]
-    labels = chosen or [name for name in _LABEL_KEYS if name in found] or classes
-    if len(labels) > 1 and not chosen:
-        raise DataError(
-            f"Each of {quote_all(labels)} could be the class. "
-            "Choose one: xb.as_data(dataset, label=...)."
-        )
-    return Keys(inputs[0], list(labels), "concepts" if "concepts" in found else None)
+def stand_in(dataset: Any, made: dict[int, Any]) -> Any:
+    """A shallow copy of a data set, and of the data sets, lists and dicts that it holds.
+
+    Whatever it opens on first use stays with the copy.
+
+    Args:
+        made: The copies so far, by the id of their original. A database such as LMDB may be opened
+            only once in a process, so splits of one data set share one copy.
+    """
+    kind = type(dataset)
+    if not _can_be_copied(dataset):
+        return dataset
+    if id(dataset) in made:
+        return made[id(dataset)]
+    if hasattr(kind, "__del__"):
+        # The copy must not close the files that it shares with the original.
+        kind = type(kind.__name__, (kind,), {"__del__": lambda _: None})
+    # copy.copy never returns for a wrapper whose __getattr__ asks the data set inside it.
+    other = made[id(dataset)] = object.__new__(kind)
+    for name, value in vars(dataset).items():
+        if isinstance(value, torch_data.Dataset):
+            value = stand_in(value, made)
+        vars(other)[name] = copy.copy(value) if type(value) in (list, dict) else value
+    return other
 
 
-def require_keys(item: Any, names: Collection[str]) -> None:
-    known = [name for name in fields(item) if isinstance(name, str)]
-    for name in names:
-        if name not in known:
-            raise DataError(
-                f"The data set's items have no field {quote(name)}.{suggest(name, known)} "
-                f"Their named fields are: {quote_all(known)}."
-            )
-
-
-def label_names(feature: Any) -> list[str] | None:
-    """The names of a Hugging Face ``ClassLabel``, or of a list of them."""
-    return getattr(getattr(feature, "feature", feature), "names", None)
-
-
-def plain(value: Any) -> Any:
-    """Python's own numbers, which keep no batch alive as a tensor's view would."""
-    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
-
-
-def as_input(value: Any) -> Item | Path:
-    """A file, a picture, or a preprocessed tensor. Bytes in the shape of an image are a picture."""
-    if isinstance(value, str | os.PathLike):
-        return Path(value).expanduser().absolute()
-    if isinstance(value, Image.Image):
-        # The data set has decoded it, so an EXIF tag that is left on it was meant to be ignored.
-        return open_image(value, Decoding("pillow", 16))
-    try:
-        x = value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise DataError(
-            "An input must be a PIL image, a path, a tensor or an array; "
-            f"the data set gives {type(value).__name__}."
-        ) from error
-    if x.dtype == torch.uint8 and x.ndim in (2, 3):
-        pixels = x.permute(1, 2, 0) if x.ndim == 3 and len(x) in (1, 3, 4) else x
-        if pixels.ndim == 2 or pixels.shape[2] in (1, 3, 4):
-            return open_image(Image.fromarray(pixels.squeeze(-1).numpy()))
-    return x.as_subclass(Tensor)
+def callables(dataset: Any) -> Iterator[tuple[dict[str, Any], str, Callable[..., Any]]]:
+    """Each callable attribute of a stand-in and of those inside it, with where it is kept."""
+    attributes = vars(dataset) if _can_be_copied(dataset) else {}
+    for name, value in list(attributes.items()):
+        if isinstance(value, torch_data.Dataset):
+            yield from callables(value)
+        elif callable(value):
+            yield attributes, name, value
