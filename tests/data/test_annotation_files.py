@@ -1,4 +1,4 @@
-"""Tables as real data sets have them. Each is read rightly, or refused with its cause."""
+"""Tables as real data sets have them. Each is read correctly, or refused with its cause."""
 
 import json
 import warnings
@@ -166,7 +166,7 @@ def test_json(folder, tmp_path, layout):
     [
         ('<?xml version="1.0"?>\n<images/>', "is XML"),
         (json.dumps({"images": [], "annotations": []}), "COCO"),
-        ('[{"image": "0001.png"', "not whole JSON"),
+        ('[{"image": "0001.png"', "not valid JSON"),
         ("image,label,wing,\n,,red,blue\n0001.png,a,1,0\n0002.png,b,0,1\n", "second row of the"),
         ("id,label\n1,a\n2,b\n3,a\n", "leading zeros"),
     ],

@@ -35,7 +35,7 @@ def test_unreadable_formats_are_counted(folder, suffix):
 
 def test_a_link_to_itself(folder):
     (folder / "loop").symlink_to("loop")
-    with pytest.warns(xb.XBottleneckWarning, match="links that lead nowhere"):
+    with pytest.warns(xb.XBottleneckWarning, match="broken links"):
         assert len(xb.load_images(folder)) == 40
 
 

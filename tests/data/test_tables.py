@@ -224,7 +224,7 @@ REFUSED = {
     "empty": ("", "is empty"),
     "UTF-16 with no mark": (TEXT.encode("utf-16-le"), "UTF-16 with its byte-order mark"),
     "not text": (bytes(range(256)), "not text"),
-    "cut workbook": (b"PK\x03\x04abc", "not a whole .xlsx"),
+    "cut workbook": (b"PK\x03\x04abc", "not a valid .xlsx"),
     "old workbook": (b"\xd0\xcf\x11\xe0abc", "old .xls"),
 }
 

@@ -69,7 +69,7 @@ def test_other_vectors_are_read_only_when_named_or_are_refused(folder):
         xb.load_images(folder, frame(a=(TRUTH + 2).tolist()), concepts=["a"])
     with refuses('row 1.*has "unseen" in it'):
         xb.load_images(folder, frame(a=["unseen", *TRUTH[1:].tolist()]), concepts=["a"])
-    with refuses("row 48.*not of the usual 3"):
+    with refuses("row 48.*does not have the usual length of 3"):
         xb.load_images(folder, frame(a=[*TRUTH[1:].tolist(), [1, 1]]), concepts=["a"])
 
 

@@ -1,1 +1,1 @@
-"""Images, tensors and tables as data sets; their concepts; and the task that their labels set."""
+"""Loading images, tensors, tables and torch data sets as `Data`, with labels and concepts."""

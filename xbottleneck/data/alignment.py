@@ -1,4 +1,4 @@
-"""Putting a data set's labels into a model's order, by name and never by luck of position."""
+"""Put a data set's classes and concepts in a model's order, matching them by name."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from xbottleneck.data.dataset import Data, lay_under
 from xbottleneck.data.schema import Concept, Concepts, positions
 from xbottleneck.models.task import UNKNOWN_CLASS, Task, are_unnamed, as_marks, binary_names
 
-_FEWEST_TO_TELL = 10
+_FEWEST_IMAGES = 10
 
 
 def align(data: Data, concepts: Concepts, classes: Sequence[str], task: Task | None = None) -> Data:
-    """The same data with a model's concepts and classes. Concepts that it lacks are unknown.
+    """The same data with a model's concepts and classes. Missing concepts are unknown.
 
     Args:
-        task: The model's. Data that has no labels suits either.
+        task: The model's task. Unlabelled data suits any task.
     """
     task = task or data.task
     if task != data.task and not data.task.is_known(data.labels).any():
@@ -54,9 +54,9 @@ def require_task(data: Data, task: Task) -> None:
 
 
 def one_label(data: Data, options: Sequence[str]) -> Data:
-    """Data with many labels as two classes: a label's absence and its presence, so named.
+    """Reduce multi-label data to the two classes in ``options``: a label's absence and presence.
 
-    Other data is left as it is, as is data that lacks the label.
+    Data that is single-label, or that lacks the label, is returned unchanged.
     """
     if not data.task.many_labels or (at := positions(options[1:], data.classes)[0]) < 0:
         return data
@@ -142,7 +142,7 @@ def _by_position(data: Data, concepts: Concepts) -> bool:
 
 
 def align_concepts(data: Data, concepts: Concepts, given: Tensor) -> Tensor:
-    """N×k values in the data's slots, moved to those of other concepts."""
+    """Move N×k values from the data's concept slots to the slots of ``concepts``."""
     if _by_position(data, concepts):
         if len(concepts.slots) != len(data.concepts.slots):
             raise DataError(
@@ -179,17 +179,17 @@ def _convert(data: Data, values: Tensor, wanted: Concept) -> Tensor:
 
 
 def check_names(names: Sequence[str], labels: Tensor, decisions: Tensor) -> None:
-    """Refuse labels under which the model's decisions show that classes have changed places."""
+    """Raise if the model's predictions show that the data's classes are in another order."""
     truth, given = (as_marks(one, len(names)).float() for one in (labels, decisions))
     shares = (truth.T @ given / truth.sum(0).clamp(min=1)[:, None]).numpy()
     _, order = linear_sum_assignment(shares, maximize=True)
     moved = [at for at, other in enumerate(order) if other != at and truth[:, at].any()]
-    # One class that is often taken for another is only a weak model.
+    # A single class that is often predicted as another only shows a weak model.
     swapped = [at for at in moved if shares[at, order[at]] > max(0.5, 2 * shares[at, at])]
-    if len(swapped) > 1 and truth[:, swapped].sum() >= _FEWEST_TO_TELL:
+    if len(swapped) > 1 and truth[:, swapped].sum() >= _FEWEST_IMAGES:
         first = swapped[0]
         raise DataError(
-            f"The model calls most images that stand for {quote(names[first])} "
+            f"Most images matched to {quote(names[first])} are predicted as "
             f"{quote(names[order[first]])}, so the data's classes seem to be named or ordered "
             f"otherwise. Name them as the model does: {quote_all(names, 5)}."
         )

@@ -1,4 +1,4 @@
-"""`as_data`: whatever a user holds their images in, as `Data`."""
+"""`as_data`: convert a folder, a torch data set or a Hugging Face data set to `Data`."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,22 +44,22 @@ def as_data(
     seed: int = 0,
     progress: bool = True,
 ) -> Data:
-    """`Data` from a folder, a torch ``Dataset`` or ``DataLoader``, or a Hugging Face data set.
+    """Load a folder, a torch ``Dataset`` or ``DataLoader``, or a Hugging Face data set.
 
-    Every call that takes data does this itself. Do it first to read the set only once, to see what
-    was read, or to settle something with the arguments below.
+    Every function that takes data calls this. Call it yourself to read the data set only once, to
+    see what was read, or to resolve an ambiguity with the arguments below.
 
     Args:
-        data: One of those, or a dict of data sets under ``"train"``, ``"val"`` and ``"test"``. An
-            item is an input, (input, label), (input, label, concepts), or a dict. Pictures get the
-            model's preprocessing; tensors are taken as already preprocessed.
+        data: A folder, a data set, or a dict of data sets under ``"train"``, ``"val"`` and
+            ``"test"``. An item is an input, (input, label), (input, label, concepts), or a dict.
+            Images get the model's preprocessing. Tensors count as already preprocessed.
         split: The split that all rows of a single data set belong to. By default it is divided
             70/10/20, as a folder with no splits of its own always is.
         image: For items that are dicts, the field with the input.
         label: The field with the label, or a list of 0/1 fields.
-        many_labels: Whether an input can have several labels, if no row shows it.
+        many_labels: Whether the task is multi-label. Needed only if no row has several labels.
         classes: The class names in the order of the labels, in place of the data set's own.
-        concepts: The fields that are concepts; or the names of the numbers in an item's concepts.
+        concepts: The fields that hold concepts, or the names of an item's concept values.
         order: For items that are tuples, what each part is: ``"input"``, ``"label"``,
             ``"concepts"``, or None to leave it out.
         seed: Seeds the split.
@@ -185,10 +185,10 @@ def _renumbered(column: Sequence[Any], theirs: list[str], names: list[str]) -> l
 def _concept_vectors(
     reads: Sequence[Read], names: ConceptsLike | None, is_stated: bool
 ) -> tuple[Concepts, Tensor]:
-    """From a part of each item, or its field "concepts".
+    """Read concepts from a position in each tuple, or from the field "concepts".
 
     Args:
-        is_stated: Whether the user said which part that is.
+        is_stated: Whether the user gave that position with ``order=``.
     """
     count = sum(read.count for read in reads)
     given = [None if r.keys.concepts is None else r.values[r.keys.concepts] for r in reads]
@@ -201,7 +201,7 @@ def _concept_vectors(
     except DataError as error:
         if names is not None or is_stated:
             raise
-        warn(f"Each item has a third part, which is left out as it is not concepts. {error}")
+        warn(f"The third part of each item is left out, as it is not concepts. {error}")
         return read_concept_values(None, None, count)
 
 
@@ -212,5 +212,5 @@ def _concept_frame(reads: Sequence[Read], columns: Sequence[str]) -> pd.DataFram
         for name, cells in table.items():
             words = dict(enumerate(label_names(read.part.features.get(name)) or ()))
             cells += map(words.get, read.values[name]) if words else read.values[name]
-    # With a named index, a row in which all is unknown does not pass for an empty line.
+    # With a named index, a row of unknown values is not dropped as an empty line.
     return pd.DataFrame(table).rename_axis("(row)")

@@ -1,4 +1,4 @@
-"""The one kind of object that every loader returns, and how it prints."""
+"""`Data`, which every loader returns, and the summary that it prints."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from xbottleneck.models.declaration import DECLARED
 from xbottleneck.models.task import Task, are_unnamed
 from xbottleneck.models.wrapped import as_model
 
-# For an image and a place: its points, or none if a person looked and could not see it.
+# The points of each (image, place). An empty list means that the place is not visible.
 Clicks: TypeAlias = dict[tuple[Path, str], list[tuple[float, float]]]
 
 _MOST_ROWS, _MOST_IN_A_CELL = 60, 12
@@ -31,12 +31,12 @@ _MOST_ROWS, _MOST_IN_A_CELL = 60, 12
 
 @dataclass(frozen=True, eq=False)
 class ModelLabels:
-    """Each is N×k, in the order of the data's slots.
+    """Concept labels from an annotator model. Each tensor is N×k, in the data's slot order.
 
     Attributes:
-        values: What the annotator said, even where a person has answered; NaN if nothing.
-        used: True where that stands in ``concept_values``, for want of a person's label.
-        control: What it said of meaningless words in the concepts' place; NaN if it was not asked.
+        values: The annotator's labels, even where a person gave one. NaN if it gave none.
+        used: True where ``concept_values`` holds the annotator's label, because no person gave one.
+        control: The annotator's scores for meaningless words. NaN if it was not asked.
     """
 
     values: Tensor
@@ -45,7 +45,7 @@ class ModelLabels:
 
 
 def lay_under(given: Tensor, values: Tensor, control: Tensor) -> tuple[Tensor, ModelLabels | None]:
-    """A person's N×k labels with a model's in the gaps, and the record of which are which."""
+    """Fill the gaps in a person's N×k labels with a model's, and record which were filled."""
     if values.isnan().all():
         return given, None
     used = given.isnan() & ~values.isnan()
@@ -54,13 +54,13 @@ def lay_under(given: Tensor, values: Tensor, control: Tensor) -> tuple[Tensor, M
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    """M points. A place that is a region has several in one image.
+    """M annotated points, such as birds' beaks. A region has several points in one image.
 
     Attributes:
-        places: The places' names.
-        rows: M: each point's row in the data, and
-        indices: M: its place.
-        xy: M×2, in the pixels of the original, upright image. NaN where the place is not seen.
+        places: The names of the places.
+        rows: Each point's row in the data.
+        indices: Each point's index in ``places``.
+        xy: M×2, in the pixels of the original, upright image. NaN where the place is not visible.
     """
 
     places: list[str]
@@ -87,7 +87,7 @@ class Points:
         return cls(places, table[:, 0].long(), table[:, 1].long(), xy)
 
     def on_inputs(self, inputs: Inputs, preprocessing: Pipeline) -> Tensor:
-        """M×2, as shares of the model's input. Those outside its crop are not from 0 to 1."""
+        """M×2 positions on the model's input, from 0 to 1. Cropped points fall outside that."""
         rows, xy = self.rows.tolist(), self.xy
         boxes = {row: require_box(inputs, row, preprocessing) for row in set(rows)}
         if isinstance(inputs, ImageFiles) and inputs.decoding.mode == "pillow":
@@ -97,11 +97,11 @@ class Points:
         return (xy - box[:, :2]) / (box[:, 2:] - box[:, :2])
 
     def indices_among(self, places: Sequence[str]) -> Tensor:
-        """M: each point's place as an index into other places, or -1."""
+        """Each point's index in another list of places, or -1."""
         return torch.tensor(positions(self.places, places))[self.indices]
 
     def within(self, rows: Tensor) -> Self:
-        """Those in some rows."""
+        """The points in the given rows."""
         kept = torch.isin(self.rows, rows)
         return type(self)(self.places, self.rows[kept], self.indices[kept], self.xy[kept])
 
@@ -124,20 +124,20 @@ class Data:
 
     Attributes:
         inputs: ``inputs[i]`` is a PIL image, or a tensor for `load_tensors`.
-        labels: N class indices; -1 where the class is unknown. With many labels for each input,
-            N×C: 1 if present, 0 if not, -1 if unknown.
+        labels: N class indices, with -1 where the class is unknown. Multi-label data has N×C
+            values: 1 if present, 0 if absent, -1 if unknown.
         concept_values: N×k, from 0 to 1, in the order of ``concepts.slots``; NaN where unknown.
         concepts: The concepts.
         classes: The class names.
         splits: The row indices of each split that has any.
         boxes: Where each object lies, if that is known: N×4, as left, top, right and bottom.
-        notes: What a reader of scores on this data should know.
-        groups: N numbers, if ``group=`` was given. Rows with one number stay in one split.
+        notes: Caveats for any score on this data, such as an image that is in two splits.
+        groups: A group id for each row, if there are groups. Each group stays in one split.
         points: Where named places are in some of the images, if that is known.
         model_labels: Which of ``concept_values`` are model-labelled, if any are. See `annotate`.
-        roles: What each column of the table was taken for.
+        roles: The role of each table column, such as "image", "class" or "concept".
         columns: The table's other columns, such as the hospital, as pandas categoricals.
-        left_out: The files and rows that were passed over, in sentences.
+        left_out: Sentences that describe the files and rows that were skipped.
         has_own_splits: Whether its folders or its table gave the splits.
     """
 
@@ -147,7 +147,7 @@ class Data:
     concepts: Concepts
     classes: list[str]
     splits: Mapping[str, Tensor]
-    # Where each (concept, value) first stands in a table, for messages. Classes are under "".
+    # Where each (concept, value) first appears in a table, for messages. Classes are under "".
     origins: Mapping[tuple[str, str], str] = field(default_factory=dict)
     boxes: Tensor | None = None
     notes: tuple[str, ...] = ()
@@ -165,7 +165,7 @@ class Data:
 
     @property
     def units(self) -> Tensor:
-        """N numbers, shared by rows that are not independent, such as one patient's images."""
+        """An id for each row. Dependent rows, such as one patient's images, share an id."""
         return torch.arange(len(self)) if self.groups is None else self.groups
 
     def __repr__(self) -> str:
@@ -203,7 +203,7 @@ class Data:
 
     @property
     def person_values(self) -> Tensor:
-        """``concept_values`` with NaN for whatever is model-labelled: all that counts as true."""
+        """The ground truth: ``concept_values``, with NaN in place of model-labelled values."""
         if self.model_labels is None:
             return self.concept_values
         return self.concept_values.masked_fill(self.model_labels.used, torch.nan)
@@ -231,7 +231,7 @@ class Data:
         return exists and bool(self.task.is_known(self.labels[self.rows(split)]).any())
 
     def read_by(self, backbone: Backbone) -> "Data":
-        """The same data, with its files decoded as a model's are."""
+        """The same data, with its image files decoded as the model expects."""
         if self.inputs.tensor_shape is None:
             backbone.require_images()
         if not isinstance(self.inputs, ImageFiles):
@@ -240,8 +240,8 @@ class Data:
         is_stated = files.stated.bit_depth or backbone.origins["bit_depth"] == DECLARED
         if not is_stated and 8 < (depth := files.decoding.bit_depth or 16) < (files.bit_depth or 0):
             raise DataError(
-                f"The model was set up on images of {depth} bits, but these use {files.bit_depth}, "
-                "so their bright parts would be lost. Say how to read them with bit_depth=."
+                f"The model expects images of {depth} bits, but these use {files.bit_depth}, so "
+                "their bright parts would be clipped. Say how to read them with bit_depth=."
             )
         return replace(self, inputs=files)
 
@@ -297,9 +297,9 @@ def require_data(data: object) -> Data:
 
 
 def training_rows(data: Data, seed: int) -> tuple[Tensor, Tensor]:
-    """Training and validation rows. If the data has none of the latter, a tenth is held out.
+    """Training and validation rows. With no validation split, a tenth of training is held out.
 
-    Validation rows with no class count as none, unless the training rows have no class either.
+    An unlabelled validation split is ignored, unless the training split is unlabelled too.
     """
     train = data.rows("train")
     if data.is_labelled("val") or ("val" in data.splits and not data.is_labelled("train")):
@@ -316,7 +316,7 @@ def some_rows(data: Data, split: str, most: int, seed: int) -> Tensor:
 
 
 def image_shape(data: Data) -> tuple[int, ...] | None:
-    """C×H×W if the inputs are tensors; None for pictures, which any model can resize."""
+    """C×H×W if the inputs are tensors. None for PIL images, which any model can resize."""
     shape = data.inputs.tensor_shape
     if shape is not None and len(shape) != 3:
         raise DataError("Maps and reports need images, so inputs must be N×C×H×W.")

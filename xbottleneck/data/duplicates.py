@@ -1,4 +1,4 @@
-"""Near-duplicates: copies of one picture that were saved again, or at another size."""
+"""Near-duplicates: copies of an image that were compressed again or resized."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,12 @@ from PIL import Image
 from scipy import sparse
 from scipy.sparse import csgraph
 
-# An image need be decoded at no more than this side.
+# A signature needs no more pixels on a side than this.
 SIGNATURE_SIDE = 128
 _HASH_SIDE, _THUMBNAIL_SIDE = 16, 8
 _HASH_BYTES = _HASH_SIDE**2 // 8
-# What copies may differ by: in bits of the 256 of their perceptual hashes; and, from 0 to 255, in
-# any value of their thumbnails, and in its mean. The hash alone is blind to colour.
+# The largest differences between copies: in the 256 bits of their hashes, in any thumbnail value
+# (0 to 255), and in the thumbnail's mean. Thumbnails are needed because the hash ignores colour.
 _MOST_BITS, _MOST_IN_A_VALUE, _MOST_IN_MEAN = 24, 12, 2
 _BLOCK = 512
 
@@ -26,10 +26,10 @@ def signature(image: Image.Image) -> bytes:
 
 
 def near_duplicates(signatures: Sequence[bytes]) -> np.ndarray:
-    """A number for each image, which its near-duplicates share."""
+    """A group id for each image. Near-duplicates share an id."""
     every = np.frombuffer(b"".join(signatures), np.uint8).reshape(len(signatures), -1)
     table, which = np.unique(every, axis=0, return_inverse=True)
-    # Copies are equally bright, so in that order each is compared only with its neighbours.
+    # Copies are equally bright, so after sorting by brightness only neighbours are compared.
     means = table[:, _HASH_BYTES:].mean(1)
     order = means.argsort(kind="stable")
     table, means, links = table[order], means[order], []

@@ -1,4 +1,4 @@
-"""From an image's name in a table to its file."""
+"""Find the image file that a table's cell names, and its class and split folders."""
 
 import hashlib
 import itertools
@@ -33,16 +33,16 @@ def _shared_start(trails: Iterable[tuple[str, ...]]) -> list[str]:
 
 
 def alias(file: Path) -> str:
-    """A name by which `ImageFinder` finds a file, and from which its own cannot be guessed."""
+    """An anonymous name that `ImageFinder` can resolve. It does not reveal the file's name."""
     content = file_digest(file) + os.fsencode(file.name)
     return f"image {hashlib.sha256(content).hexdigest()[:12]}"
 
 
 def relative_names(files: Sequence[Path], folder: Path | None = None) -> list[str]:
-    """Absolute paths, as they are written: from the deepest folder that holds them all.
+    """Paths relative to the deepest folder that holds all the files.
 
     Args:
-        folder: The data's. Nothing above it is named, even if some files lie outside it.
+        folder: The data's folder. No folder above it is named, even if some files lie outside it.
     """
     parents = {file.parent for file in files if file.is_absolute()}
     root = Path(os.path.commonpath(parents)) if parents else Path()
@@ -56,10 +56,10 @@ def has_image_suffix(text: str) -> bool:
 
 
 def _find_masks(files: Sequence[Path], root: Path) -> dict[Path, None]:
-    """``masks/a.png`` beside ``images/``, and ``a_mask.png`` beside ``a.png``.
+    """The masks, such as ``masks/a.png`` beside ``images/``, or ``a_mask.png``.
 
-    A class may be called "mask" too, so a folder counts only beside one that is called "images", or
-    if its files are named after those in the folder above.
+    A class may be called "mask" too. So a folder counts only if it lies beside one called "images",
+    or if its files are named after those in the folder above.
     """
     stems = {(file.parent, file.stem) for file in files}
     folders = {above for parent, _ in stems for above in (parent, *parent.parents)}
@@ -150,7 +150,7 @@ class ImageFinder:
         return set(_parts("/".join(tops))) - set(_parts(self.folder.name))
 
     def find(self, text: str, label: str | None = None, split: str | None = None) -> list[Path]:
-        """The files that a cell could mean. Its row's label and split choose between namesakes."""
+        """The files that a cell could mean. The label and split choose among equal file names."""
         wanted = _parts(text)
         if not wanted:
             return []
@@ -176,7 +176,7 @@ class ImageFinder:
         return path if os.path.isfile(path) else None  # noqa: PTH113
 
     def _fits(self, folders: tuple[str, ...], file: Path) -> bool:
-        """The written folders end the file's path, or the other way round (another machine's).
+        """Whether one list of folders ends the other. A path from another machine is longer.
 
         A matching name is not enough: "cats/1.jpg" must not find "dogs/1.jpg".
         """
@@ -196,7 +196,7 @@ class ImageFinder:
         return file.parts[len(root) : -1] if file.parts[: len(root)] == root else ()
 
     def trail(self, file: Path) -> tuple[str, ...]:
-        """The folders above a file, without outer ones that hold everything, as archives leave."""
+        """The folders above a file, without the wrapper folders that an archive leaves."""
         return self.folders_of(file)[self._outer :]
 
     @cached_property
@@ -207,7 +207,7 @@ class ImageFinder:
 
     @cached_property
     def has_split_folders(self) -> bool:
-        """As opposed to class folders, of which one may well be called "train"."""
+        """Whether the top folders are splits. A class folder may be called "train" too."""
         trails = {self.trail(file) for file in self.files} - {()}
         inside = [trail for trail in trails if split_named(trail[0])]
         return len(inside) == len(trails) > 0 or len({t[:2] for t in inside if len(t) > 1}) > 1
@@ -217,7 +217,7 @@ class ImageFinder:
         return split_named(trail[0]) if trail and self.has_split_folders else None
 
     def classes_of(self, files: Sequence[Path]) -> list[str | None]:
-        """Each file's folder, at the first level below the splits that tells the files apart."""
+        """Each file's class: its folder at the first level below the splits where files differ."""
         trails = [self.trail(file)[bool(self.split_of(file)) :] for file in files]
         level = len(_shared_start(trail for trail in trails if trail))
         return [legible(trail[level]) if trail else None for trail in trails]

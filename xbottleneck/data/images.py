@@ -25,7 +25,7 @@ SUFFIXES = frozenset(
 )
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
 _TOO_LARGE = f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels; scale it down"
-# Images that Pillow cannot read as it comes.
+# Image formats that Pillow cannot read without a plugin.
 _UNREAD = frozenset(
     {".heic", ".heif", ".jxl", ".dcm", ".dicom", ".nii", ".svs", ".ndpi", ".czi", ".exr", ".svg"}
     | {".psd", ".raw", ".cr2", ".cr3", ".nef", ".arw", ".dng", ".orf", ".raf", ".rw2"}
@@ -33,9 +33,9 @@ _UNREAD = frozenset(
 
 
 def walk(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Every image under a folder, sorted; and the images and links that cannot be read.
+    """The sorted images under a folder, and the unsupported images and broken links.
 
-    Hidden files and archive litter are passed over.
+    Hidden files and folders such as ``__MACOSX`` are skipped.
     """
     found: list[Path] = []
     unread: list[Path] = []
@@ -66,7 +66,7 @@ def walk(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def such_as(file: Path) -> str:
-    """An example within a sentence, which `without_example` can take out again."""
+    """A clause that names an example file. `without_example` removes it again."""
     return f", such as {quote(file.as_posix())},"
 
 
@@ -86,7 +86,7 @@ def describe_unread(paths: Sequence[Path], folder: Path) -> list[str]:
         if suffix in (".heic", ".heif"):
             advice += " Or install pillow-heif, and call its register_heif_opener() first."
         elif not suffix:
-            what, advice = "links that lead nowhere", "Mend or remove them."
+            what, advice = "broken links", "Fix or remove them."
         example = such_as(own[0].relative_to(folder))
         sentences.append(f"{len(own):,} {what}{example} cannot be read and are left out. {advice}")
     return sentences
@@ -121,10 +121,10 @@ def open_image(
     decoding: Decoding = OPEN,
     least_side: int | None = None,
 ) -> Image.Image:
-    """An image in grey or RGB, from 0 to 255. Grey with over 8 bits is in floating point.
+    """Decode an image to grey or RGB, from 0 to 255. Grey with over 8 bits is floating-point.
 
     Args:
-        decoding: By default as a viewer shows it, and with the fewest bits that hold its values.
+        decoding: By default, decode as a viewer does, with the fewest bits that hold the values.
         least_side: A JPEG may be decoded at a reduced size, with no side below this.
     """
     if not isinstance(source, Image.Image):
@@ -188,7 +188,7 @@ def _bits_for(largest: float) -> int:
 
 
 def _scaled(image: Image.Image, values: np.ndarray, depth: int) -> Image.Image:
-    """The scale is not the image's own, since stretching would erase differences in brightness."""
+    """Scale by the bit depth. Stretching each image's own range would erase its brightness."""
     if values.ndim == 3:
         scaled = Image.fromarray((values >> (depth - 8)).clip(max=255).astype(np.uint8))
         if image.mode == "RGBA":
@@ -224,11 +224,11 @@ def unturned(path: Path, x: float, y: float) -> tuple[float, float]:
 
 
 class FileFacts(NamedTuple):
-    """Why loaders may read a file differently.
+    """The properties of a file that make image loaders disagree.
 
     Attributes:
-        is_ambiguous: Whether it has transparency, an EXIF turn, or over 8 bits.
-        bit_depth: If it has 16 bits, the fewest that hold its values.
+        is_ambiguous: Whether the file has transparency, an EXIF rotation, or over 8 bits.
+        bit_depth: For a 16-bit file, the fewest bits that hold its values.
     """
 
     is_ambiguous: bool
@@ -250,7 +250,7 @@ def file_facts(path: Path) -> FileFacts:
 
 
 def file_properties(path: Path) -> tuple[int, int, str, float]:
-    """Its width and height; its format and colour mode; and a JPEG's mean quantization step."""
+    """An image's width, height, format with colour mode, and mean JPEG quantization step."""
     with opened(path) as image:
         steps = getattr(image, "quantization", {}).get(0, [0])
         return image.width, image.height, f"{image.format} {image.mode}", float(np.mean(steps))
@@ -265,7 +265,7 @@ def file_digest(path: Path) -> bytes:
 
 
 class Checked(NamedTuple):
-    """Of each readable file its digest, facts and `signature`; and a line for each of the rest."""
+    """The digest, facts and `signature` of each readable file, and an error for each broken one."""
 
     digests: list[bytes]
     broken: list[str]

@@ -30,7 +30,7 @@ Item = Image.Image | Tensor
 Augment = Callable[[Any], Item]
 _MOST_UNVERIFIED, _MOST_COMPARED = 200, 16
 
-# A picture with no longer side keeps every pixel.
+# Pictures with no side longer than this are encoded losslessly.
 _MOST_LOSSLESS = 32
 
 
@@ -38,8 +38,8 @@ class Inputs(ABC):
     """A sequence of PIL images, or of tensors that are already preprocessed.
 
     Attributes:
-        tensor_shape: That of each input, if they are tensors. None for images.
-        transform: What made those tensors from PIL images, if a user's data set was seen to use it.
+        tensor_shape: The shape of each input, if they are tensors. None for images.
+        transform: The user's transform from PIL images to those tensors, if it is known.
         workers: 0 if only this process may read them. None allows as many workers as pay off.
     """
 
@@ -67,21 +67,21 @@ class Inputs(ABC):
         return (item.shape[-1], item.shape[-2]) if isinstance(item, Tensor) else item.size
 
     def names(self) -> list[str]:
-        """What pages and tables call each input."""
+        """The name of each input in reports and tables."""
         return [f"row {row}" for row in range(len(self))]
 
     def alias(self, row: int) -> str:
-        """Another name, which tells nothing of a file's own."""
+        """An anonymous name for an input, which does not reveal the file's name."""
         return f"row {row}"
 
     def identity(self) -> str:
-        """Tells these inputs, in this order, from others, wherever they are kept."""
+        """A fingerprint of the inputs and their order. Moving the files does not change it."""
         items = (self[row] for row in range(0, len(self), max(len(self) // _MOST_COMPARED, 1)))
         parts = (digest("", one) if isinstance(one, Tensor) else one.tobytes() for one in items)
         return f"{len(self)} {hashlib.sha256(b''.join(parts)).hexdigest()[:16]}"
 
     def reduced(self, row: int, preprocessing: Pipeline) -> Item:
-        """The input, perhaps smaller, but with all the detail that the model can use."""
+        """The input, perhaps decoded at a smaller size that keeps all that the model can use."""
         return self[row]
 
     def shape(self, preprocessing: Pipeline) -> tuple[int, ...]:
@@ -107,11 +107,12 @@ class ImageFiles(Inputs):
     """Images on disk.
 
     Args:
-        digests: Those of the files' contents, if they are known already, and likewise
-        facts: their `FileFacts`.
-        stated: What the user said of their decoding.
-        folder: That which the user gave.
-        copies: What `near_duplicates` gives, if the files were verified.
+        digests: The hash of each file's content, if already known.
+        facts: The `FileFacts` of each file, if already known.
+        stated: The decoding that the user asked for.
+        folder: The folder that the user gave.
+        copies: The ids from `near_duplicates`, if the files were verified.
+        mask_values: The values that mark the object in these images' masks, if the user gave them.
     """
 
     def __init__(
@@ -130,10 +131,10 @@ class ImageFiles(Inputs):
 
     @property
     def facts(self) -> dict[int, FileFacts]:
-        """By row. If the files were not verified, only some, spread over all of them."""
+        """Each row's facts. If the files were not verified, an evenly spaced sample is read."""
         if not self._facts:
             for row in range(0, len(self), max(len(self) // _MOST_UNVERIFIED, 1)):
-                with suppress(DataError):  # it is named when it is needed
+                with suppress(DataError):  # a broken file is reported when it is read
                     self._facts[row] = file_facts(self.paths[row])
         return self._facts
 
@@ -147,7 +148,7 @@ class ImageFiles(Inputs):
         return self.stated.over(self._wanted).over(Decoding(None, self.bit_depth))
 
     def decoded(self, wanted: Decoding) -> Self:
-        """The same files as a model reads them, in whatever the user has not stated."""
+        """The same files with a model's decoding. What the user stated takes precedence."""
         other = copy.copy(self)
         other._wanted = wanted
         return other
@@ -172,7 +173,7 @@ class ImageFiles(Inputs):
         return digest("files", self.content_ids(range(len(self)))).hex()[:16]
 
     def content_ids(self, rows: Sequence[int]) -> Tensor:
-        """A number for each file, which follows its content wherever it is moved."""
+        """A 64-bit id of each file's content. Moving a file does not change it."""
         digests = (self._digests.get(row) or file_digest(self.paths[row]) for row in rows)
         ids = [int.from_bytes(one[:8], signed=True) for one in digests]
         return torch.tensor(ids, dtype=torch.long)
@@ -261,7 +262,7 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def as_item(source: object, backbone: Backbone) -> Item:
-    """One input, as a user may give it."""
+    """Convert a path, a PIL image or a tensor to one input."""
     if isinstance(source, Tensor):
         return source
     if isinstance(source, str | os.PathLike | Image.Image):
@@ -311,10 +312,10 @@ def crop_box(backbone: Backbone, item: Item, x: Tensor) -> Box | None:
 
 
 def encode_picture(picture: Image.Image, quality: int | None = 92) -> bytes:
-    """A JPEG; or a PNG, if it is very small or has no ``quality``.
+    """Encode as JPEG, or as PNG if the picture is very small or ``quality`` is None.
 
-    It is made from the pixels alone. Pillow would carry over a file's comment and colour profile,
-    which can name a patient.
+    Only the pixels are kept. Pillow would copy a file's comment and colour profile, which can name
+    a patient.
     """
     bare = Image.fromarray(np.asarray(picture.convert("L" if picture.mode in "LF" else "RGB")))
     is_lossless = quality is None or max(bare.size) <= _MOST_LOSSLESS
@@ -328,6 +329,7 @@ def decode_picture(content: bytes) -> ImageFile.ImageFile:
 
 
 def as_picture(backbone: Backbone, x: Tensor, from_pixels: bool) -> Image.Image | None:
+    """Undo the normalisation of a C×H×W input, for display. None for any other shape."""
     if x.ndim != 3:
         return None
     pixels = backbone.preprocessing.restore(x)
@@ -345,7 +347,7 @@ def picture_of(backbone: Backbone, item: Item) -> Any:
 
 
 def as_image(pixels: Tensor, side: int | None = None) -> Image.Image:
-    """From C×H×W values from 0 to 1, with no side over ``side``."""
+    """Convert C×H×W values from 0 to 1 to a PIL image, with no side over ``side``."""
     pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)
     array = np.rint(pixels.clamp(0, 1).permute(1, 2, 0).numpy() * 255).astype(np.uint8)
     image = Image.fromarray(np.ascontiguousarray(array))
@@ -355,7 +357,7 @@ def as_image(pixels: Tensor, side: int | None = None) -> Image.Image:
 
 
 def smoothed(maps: Tensor, share: float) -> Tensor:
-    """…×H×W under a Gaussian whose deviation is a share of the shorter side. Flat stays flat."""
+    """Gaussian blur of …×H×W maps, with sigma as a share of the shorter side. Flat stays flat."""
     deviation = share * min(maps.shape[-2:])
     for _ in range(2):
         steps = torch.arange(maps.shape[-1], device=maps.device)
@@ -365,12 +367,12 @@ def smoothed(maps: Tensor, share: float) -> Tensor:
 
 
 def blurred(x: Tensor) -> Tensor:
-    """Images with their colours left, and no detail."""
+    """Blur images so that they keep their colours and lose their detail."""
     return smoothed(x, 1 / 16)
 
 
 def enlarged(masks: Tensor, x: Tensor) -> Tensor:
-    """B×h×w masks of places, as B×1×H×W weights from 0 to 1 for a batch."""
+    """Upsample B×h×w masks to B×1×H×W weights at the size of the batch ``x``."""
     return functional.interpolate(masks[:, None].to(x), x.shape[-2:], mode="nearest-exact")
 
 

@@ -1,4 +1,4 @@
-"""What a person says about concepts, turned into a B×k tensor with NaN for "leave alone"."""
+"""Convert concept interventions to a B×k tensor. NaN leaves a predicted value unchanged."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -49,8 +49,8 @@ def find_impossible(concepts: Concepts, values: Tensor) -> str | None:
     if len(outside):
         row, column = outside[0].tolist()
         return (
-            f"row {row}: {quote(concepts.slots[column])} is {float(values[row, column]):g}. "
-            "Values run from 0 to 1, with NaN where there is nothing to say."
+            f"row {row}: {quote(concepts.slots[column])} is {float(values[row, column]):g}. Values "
+            "run from 0 to 1, with NaN for unknown."
         )
     for concept in (concept for concept in concepts if concept.values):
         block = values[:, concepts.span(concept.name)]

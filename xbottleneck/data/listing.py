@@ -1,4 +1,4 @@
-"""Which image has which labels, from folders or from a table, before any image is opened."""
+"""List each image with its labels, from folders or from a table, before any image is opened."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,17 +27,16 @@ class Listing:
     """A row for each image that was found.
 
     Attributes:
-        labels: Each row's class. With many labels for each image they are all None, and
-        label_matrix: is N×C in the order of ``label_names``: 1 if present, 0 if not, -1 if unknown.
-        label_names: Otherwise the order of the classes, if the table gives one.
-        values: N×k: the concepts, as a person gave them.
-        model_values: N×k: as an annotator gave them, and
-        control_values: what it gave for meaningless words.
-        missing: A line for each image that was not found.
-        subjects: For each column that may say whom an image is of, a number for each row, or -1.
-        roles: What each column of the table was taken for.
-        columns: All but the images, the classes and the split.
-        left_out: What was passed over, in sentences.
+        labels: Each row's class. All are None for multi-label data.
+        values: N×k concept labels from a person.
+        missing: An error line for each image that was not found.
+        label_names: The classes in order, if the table gives an order.
+        label_matrix: N×C multi-label targets: 1 if present, 0 if absent, -1 if unknown.
+        annotated: The ``values`` and ``control`` of `ModelLabels`, if the table has them.
+        subjects: Each row's id, or -1, in each column that may identify a patient or the like.
+        roles: The role of each table column.
+        columns: The table's columns other than the image, class and split.
+        left_out: Sentences that describe what was skipped.
     """
 
     paths: list[Path]
@@ -84,7 +83,7 @@ def from_folders(finder: ImageFinder) -> Listing:
 
 
 def widened(finder: ImageFinder, table: Table, spec: TableSpec) -> tuple[Table, TableSpec]:
-    """A long table with a column for each attribute or label, and the roles of those columns."""
+    """Pivot a long table to a column for each attribute or label, and update the spec to match."""
     if not (spec.attribute or spec.value):
         return long.pivoted(table) if spec.value is None else table, spec
     named = [table.column(name) for name in (spec.attribute, spec.value) if name]
@@ -101,7 +100,7 @@ def widened(finder: ImageFinder, table: Table, spec: TableSpec) -> tuple[Table, 
 
 
 def from_table(finder: ImageFinder, table: Table, spec: TableSpec) -> Listing:
-    """The listing has a row for each of the table's, unless that has one for each class."""
+    """List a table that has a row for each image, or a row for each class."""
     spec.meanings.check(table)
     wanted = None if spec.concepts is None else values.named_columns(table, spec.concepts)
     group = [table.column(spec.group)] if spec.group else []
@@ -133,7 +132,7 @@ def from_table(finder: ImageFinder, table: Table, spec: TableSpec) -> Listing:
     described |= dict.fromkeys(roles.images[1:], "left out: another column of files")
     described |= dict.fromkeys(roles.images[:1], "image")
     described |= dict.fromkeys(roles.labels, "label" if spec.many_labels else "class")
-    described |= dict.fromkeys(roles.twins, "the class again")
+    described |= dict.fromkeys(roles.twins, "duplicate of the class")
     listing.roles = {column.name: described.get(column, "split") for column in table.columns}
     return listing
 
@@ -257,7 +256,7 @@ def _per_class(
 
 
 def with_classes(listing: Listing, classes: Sequence[str]) -> Listing:
-    """The same labels, among the classes that the user listed and in their order."""
+    """Put the labels in the order of the classes that the user listed, and refuse any others."""
     names = {key(name): name for name in classes}
     matrix, own = listing.label_matrix, listing.label_names
     for name in own if matrix is not None else dict.fromkeys(filter(None, listing.labels)):
@@ -274,7 +273,7 @@ def with_classes(listing: Listing, classes: Sequence[str]) -> Listing:
 
 
 def merge_repeats(listing: Listing, table: Table) -> Listing:
-    """One row for each image in each split. Its concepts are the mean of the answers given."""
+    """Keep one row for each image in each split. Its concepts are the mean of its rows."""
     splits = [None] * len(listing.paths) if listing.splits is None else listing.splits
     leaders = first_rows(zip(listing.paths, splits, strict=True))
     labels, kept = _one_class_each(listing, table), np.unique(leaders)
@@ -313,14 +312,14 @@ def _one_class_each(listing: Listing, table: Table) -> list[str | None]:
         if earlier != row and key(labels[earlier]) != key(label):
             raise DataError(
                 f"{table.where(row)} labels {path} {quote(label)}, but {table.where(earlier)} "
-                f"labels it {quote(labels[earlier])}. Keep one row, or mend the image's name; or, "
+                f"labels it {quote(labels[earlier])}. Keep one row, or fix the image's name; or, "
                 "if an image can have several labels, pass many_labels=True."
             )
     return [labels[first.get(path, row)] for row, path in enumerate(listing.paths)]
 
 
 def _merged_labels(listing: Listing, table: Table, leaders: np.ndarray) -> np.ndarray:
-    """Rows that each list some labels add up. Rows with a 0/1 column for each must agree."""
+    """Merge multi-label rows. Lists of labels are joined, but 0/1 columns must agree."""
     assert listing.label_matrix is not None
     matrix = pd.DataFrame(listing.label_matrix).groupby(leaders).transform("max").to_numpy()
     clashes = np.argwhere((listing.label_matrix == 0) & (matrix == 1))

@@ -1,4 +1,4 @@
-"""Data sets over images on disk, and one check of them for what no single column shows."""
+"""`load_images`: load images from disk, split them, and warn of leaks and unusable labels."""
 
 import os
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -46,7 +46,7 @@ from xbottleneck.models.preprocessing import Decoding
 from xbottleneck.models.task import ClassesLike, class_names, index_labels
 
 _ROBOFLOW = "_classes.csv"
-# Each file, and the column of images by which it is known.
+# The tables that other tools export, each with the name of its image column.
 _TABLES = {_ROBOFLOW: "filename", "metadata.csv": "file_name", "metadata.jsonl": "file_name"}
 
 # In fewer rows than this, a column may be constant, or match the class, by chance.
@@ -88,17 +88,17 @@ def load_images(
         table: A CSV, xlsx, Parquet or JSON file or a DataFrame, with a row for each image or for
             each class; or a dict of them under ``"train"``, ``"val"`` and ``"test"``.
         image: The column of image paths, where the guess would be ambiguous.
-        label: The column of classes, likewise; or a list of 0/1 columns, one for each class.
-        many_labels: An image can have several labels. ``label`` is then a list of 0/1 columns, or
+        label: The column of classes, or a list of 0/1 columns with one for each class.
+        many_labels: Whether the task is multi-label. ``label`` is then a list of 0/1 columns, or
             one column with cells such as ``Mass|Nodule``.
-        classes: The class names, in the order that they are to have. No other is then allowed.
+        classes: The class names, in order. Any other class is then refused.
         concepts: The concept columns, as a list of names, a dict of name to allowed values (None
             for binary), or ``model.concepts``. By default, every column that looks like one.
         attribute: In a long table, the column that names each row's concept.
         value: In a long table, the column of answers: the concept's value, or whether the row's
             label is present. ``""`` if there is none.
-        group: A column, such as the patient. Rows with one value of it stay in one split. By
-            default, columns named like a patient's or a lesion's id; ``""`` for none.
+        group: A column, such as the patient, whose rows stay in one split. By default, columns
+            named like a patient's or a lesion's id. ``""`` turns grouping off.
         blank: What an empty cell of a yes/no column means: ``"no"`` or ``"unknown"``; or a dict of
             those by column.
         minus_one: What -1 means: ``"no"``, ``"yes"``, ``"unknown"`` or ``"value"``; or such a dict.
@@ -106,12 +106,12 @@ def load_images(
             ``"unknown"``.
         unknown: The words that mean unknown, in place of NA, ? and the like.
         points: A table of ``image``, ``place``, ``x`` and ``y``, in the original image's pixels.
-        corrections: A table from the report or the labelling page, or a list of them, to lay over
-            these labels.
+        corrections: A table from the report or the labelling page, or a list of them. Their filled
+            cells replace these labels.
         mask_values: Which values mark the object in these images' masks, where a call is given a
             folder of masks. It is needed for masks that have more than an object and a background.
-        decoding: ``"viewer"`` turns images by their EXIF tag and lays transparency on white;
-            ``"pillow"`` ignores both, as ``ImageFolder`` does. By default, as the model needs.
+        decoding: ``"viewer"`` applies the EXIF rotation and puts transparency on white.
+            ``"pillow"`` ignores both, as ``ImageFolder`` does. By default, the model's own.
         bit_depth: How many bits of 16-bit files are in use, such as 12. By default the model's, or
             else the fewest that hold every value.
         seed: Seeds the stratified 70/10/20 split that is made when none is given.
@@ -135,8 +135,8 @@ def load_images(
     if problems := listing.missing + broken:
         count = "1 image is" if len(problems) == 1 else f"{len(problems):,} images are"
         raise DataError(
-            f"{count} missing or broken. Mend or remove each file or row:"
-            f"{itemize(listing.missing)}{itemize(broken)}"
+            f"{count} missing or broken. Fix or remove each file or "
+            f"row:{itemize(listing.missing)}{itemize(broken)}"
         )
     listing = with_classes(listing, listed) if listed else listing
     identities: Sequence[Hashable] = digests or paths
@@ -180,7 +180,7 @@ def load_images(
 def _listing(
     root: Path, table: Any, spec: TableSpec, unknown: Collection[str] | None
 ) -> tuple[Listing, bool]:
-    """The listing, and whether it comes from a table that we wrote."""
+    """The listing, and whether its table was written by this library and so may be sparse."""
     finder = ImageFinder(root)
     if table is not None:
         read = read_tables(table, root, unknown)
@@ -200,7 +200,7 @@ def _listing(
 def _read_exported(
     finder: ImageFinder, spec: TableSpec, unknown: Collection[str] | None
 ) -> tuple[Table, TableSpec] | None:
-    """The folder's own table, if it has one with labels; and the roles of its columns."""
+    """Find a Roboflow or Hugging Face table in the folder, with the roles of its columns."""
     above = {folder for file in finder.files for folder in file.parents}
     folders = sorted(folder for folder in above if folder.is_relative_to(finder.folder))
     for name, image in _TABLES.items():
@@ -232,14 +232,14 @@ def _with_label_columns(table: Table, spec: TableSpec) -> TableSpec:
     rows = zip(*(column.cells for column in columns), strict=True)
     is_many = any(sum(as_truth(cell) == 1 for cell in row) > 1 for row in rows)
     many_labels = is_many if spec.many_labels is None else spec.many_labels
-    # It writes a row of zeros for an image that has not been labelled.
+    # Roboflow writes a row of zeros for an image that has not been labelled.
     meanings = replace(spec.meanings, zeros=spec.meanings.zeros or "unknown")
     names = [column.name for column in columns]
     return replace(spec, label=names, many_labels=many_labels, meanings=meanings)
 
 
 def _groups(listing: Listing, identities: Sequence[Hashable], group: str | None) -> Any:
-    """A number for each row, shared by those of one patient or the like; None if there are none."""
+    """A group id for each row, shared by one patient's images. None if there are no groups."""
     kept = {
         name: ids
         for name, ids in listing.subjects.items()
@@ -271,7 +271,7 @@ def _split(
 
 
 def _review(data: Data, listing: Listing, splits: np.ndarray, is_sparse: bool) -> tuple[str, ...]:
-    """Warn of each fault. Returns those that a reader of scores must know."""
+    """Warn of missing labels, unusable concepts and leaks. Returns the caveats for scores."""
     unlabelled = (~data.task.is_known(data.labels)).nonzero().flatten().tolist()
     has_column = not {"class", "label"}.isdisjoint(listing.roles.values())
     if unlabelled and not is_sparse and (has_column or len(unlabelled) < len(data)):
@@ -300,33 +300,33 @@ def _review_concepts(data: Data, is_per_class: bool) -> None:
     if constant:
         warn(
             f"Only one value of {quote_all(constant)} is ever given, so a model cannot learn to "
-            "tell it, and it gets no score. Leave it out with concepts=; or, if an empty cell "
+            "predict it, and it gets no score. Leave it out with concepts=; or, if an empty cell "
             'means no, pass blank="no".'
         )
     if twins:
         warn(
-            f"The values of {quote_all(twins)} match the classes one to one. If that is where "
-            "or how the images were taken, a model can learn it in place of the class: see "
-            "xb.check_data. If it is the class under another name, it is no concept: choose the "
-            "concepts with concepts=."
+            f"The values of {quote_all(twins)} match the classes one to one. If that is where or "
+            "how the images were taken, a model can learn it in place of the class, as a spurious "
+            "correlation: see xb.check_data. If it is the class under another name, it is not a "
+            "concept: choose the concepts with concepts=."
         )
 
 
 def _is_subject(name: str, ids: np.ndarray) -> bool:
-    """A site's or a camera's id is no subject, and nor is a column with a handful of values."""
+    """Whether a column identifies a patient or the like, rather than a site or a camera."""
     return names_a_case(name) and len(np.unique(ids[ids >= 0])) >= _LEAST_SUBJECTS
 
 
 def _review_subjects(name: str, ids: np.ndarray, splits: np.ndarray) -> str | None:
     counts = pd.Series(splits[ids >= 0]).groupby(ids[ids >= 0]).nunique()
-    # A column with a handful of values, such as a site's id, is no subject.
+    # A column with a handful of values, such as a site's id, is not a subject.
     if not (shared := int((counts > 1).sum())) or len(counts) < _LEAST_SUBJECTS:
         return None
     note = (
-        f"{shared:,} of the {len(counts):,} values of {quote(name)} are in more than one split. "
-        "If it tells whom an image is of, that flatters the scores."
+        f"{shared:,} of the {len(counts):,} values of {quote(name)} are in more than one split. If "
+        "it identifies the subject, this leak inflates the scores."
     )
-    warn(f"{note} Keep each in one split; where the split is ours, pass group={quote(name)}.")
+    warn(f"{note} Keep each in one split; if the split is automatic, pass group={quote(name)}.")
     return note
 
 
@@ -341,6 +341,6 @@ def report_leaks(
             leaks.append(printable(leak))
     if not leaks:
         return ()
-    note = f"The same image is in two splits ({len(leaks):,} in all), which flatters the scores."
+    note = f"The same image is in two splits ({len(leaks):,} in all), which inflates the scores."
     warn(f"{note} Keep each in one split:{itemize(leaks, 5)}")
     return (note,)

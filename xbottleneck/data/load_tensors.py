@@ -1,4 +1,4 @@
-"""Data sets over tensors in memory."""
+"""`load_tensors`: load tensors or arrays that are in memory."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ def load_tensors(
         classes: The class names, or their count.
         split: A split name for each row, one name for all rows, or a dict of split name to row
             indices or a mask. By default a stratified 70/10/20 split is made.
-        many_labels: Whether an input can have several of N×C labels. It is needed only if none has.
+        many_labels: Whether N×C labels are multi-label. Needed only if no row has several.
         seed: Seeds the split.
     """
     x = _tensor("inputs", inputs)
@@ -67,7 +67,7 @@ def load_tensors(
 
 
 def _inputs(x: Tensor) -> Inputs:
-    """Bytes in the shape of images are pictures, as they are in a data set."""
+    """uint8 arrays in the shape of images count as images, as they do in a torch data set."""
     is_colour = x.ndim == 4 and 3 in (x.shape[1], x.shape[3])
     if is_colour and x.dtype != torch.uint8 and not x.is_floating_point():
         raise DataError(
@@ -169,8 +169,8 @@ def _label_columns(
     several = (counts > 1).nonzero()
     if many is None and not len(several):
         raise DataError(
-            "No row of labels has more than one 1, so they could be one class for each input, or "
-            "many labels. Say which with many_labels=False or many_labels=True."
+            "No row of labels has more than one 1, so they could be one-hot classes or multi-label "
+            "targets. Say which with many_labels=False or many_labels=True."
         )
     if many is not False:
         return names, numbers.long()

@@ -1,4 +1,4 @@
-"""A user's own masks and boxes, as they lie on the model's input."""
+"""Read a user's segmentation masks and boxes, and map them onto the model's input."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -65,7 +65,7 @@ class _Levels(NamedTuple):
 
 
 def _are_soft(files: Sequence[_Levels]) -> bool:
-    """Whether the levels fade from white, as with smooth edges, JPEG, or a mean of annotators."""
+    """Whether the levels fade from white, as with antialiasing, JPEG, or a mean of annotators."""
     levels = np.unique(np.concatenate([np.unique(one.shown) for one in files]))
     return len(levels) >= 5 and levels[-1] >= 250 and levels[-2] >= 0.74 * levels[-1]
 
@@ -75,8 +75,8 @@ class MaskFiles:
     """The files that together mark the object in one image.
 
     Attributes:
-        values: Those that mark it, if the user said.
-        is_soft: Whether the grey levels are shares of the object, and not the numbers of regions.
+        values: The pixel values that mark the object, if the user gave them.
+        is_soft: Whether the grey levels are coverage fractions, rather than region ids.
     """
 
     paths: Sequence[Path]
@@ -84,7 +84,7 @@ class MaskFiles:
     is_soft: bool
 
     def read(self, size: tuple[int, int]) -> np.ndarray:
-        """H×W, for an image of that width and height."""
+        """The H×W boolean mask, resized to a (width, height)."""
         each = (Image.fromarray(self.marked(_Levels.of(path))) for path in self.paths)
         return np.any([np.asarray(one.resize(size, Image.Resampling.NEAREST)) for one in each], 0)
 
@@ -115,7 +115,7 @@ def checked_values(values: int | Iterable[int] | None) -> tuple[int, ...] | None
 
 
 def mask_files(data: Data, rows: list[int], folder: Path) -> dict[int, MaskFiles]:
-    """For each row that has any, the files with its image's name."""
+    """Find each row's masks by its image's name. Rows with no mask are omitted."""
     if data.paths is None or not folder.is_dir():
         raise DataError(f"masks must be a folder, and the inputs files; got {folder}.")
     by_stem: dict[str, list[Path]] = defaultdict(list)
@@ -131,7 +131,7 @@ def mask_files(data: Data, rows: list[int], folder: Path) -> dict[int, MaskFiles
             found[row] = own
     if not found:
         raise DataError(
-            f"{folder} has no mask named as an image, such as {data.paths[rows[0]].stem}."
+            f"{folder} has no mask named after an image, such as {data.paths[rows[0]].stem}."
         )
     paths = [path for own in found.values() for path in own]
     some = list(map(_Levels.of, paths[:: len(paths) // _MOST_SURVEYED + 1]))
@@ -142,7 +142,7 @@ def mask_files(data: Data, rows: list[int], folder: Path) -> dict[int, MaskFiles
 
 
 def _nearest(image: Path, named: Sequence[Path], has_namesake: bool) -> list[Path]:
-    """Those in the folders that are named most like the image's own."""
+    """Keep the masks whose folders are named most like the image's folders."""
     folders = {path.parent for path in named}
     if len(folders) == 1 and not has_namesake:
         return list(named)
@@ -191,7 +191,7 @@ def _check_reading(reading: MaskFiles, files: Sequence[_Levels], folder: Path) -
 def object_mask(
     data: Data, row: int, files: MaskFiles | None, backbone: Backbone, x: Tensor
 ) -> Tensor:
-    """H×W for a B×C×H×W batch: from a mask's files, or the row's box; else all false."""
+    """The H×W mask for a B×C×H×W batch, from mask files or the row's box. Empty if neither."""
     item, (height, width) = data.inputs[row], x.shape[2:]
     inside = np.zeros((height, width), dtype=bool)
     if files is None and data.boxes is None:

@@ -1,4 +1,4 @@
-"""Reading the tables that we write, and laying them over a data set's own labels."""
+"""Read the corrections tables that this library writes, and apply them to a data set's labels."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from xbottleneck.models.task import UNKNOWN_CLASS, task_of
 
 
 def from_own_table(finder: ImageFinder, own: CorrectionsTable, spec: TableSpec) -> Listing:
-    """`from_table`, with the roles that the table gives itself, its points and its model labels."""
+    """`from_table` for a corrections table, which also holds roles, points and model labels."""
     spec = replace(
         spec,
         image=spec.image or own.image,
@@ -44,7 +44,7 @@ def from_own_table(finder: ImageFinder, own: CorrectionsTable, spec: TableSpec) 
 
 
 def corrected(listing: Listing, root: Path, tables: Sequence[TableLike]) -> Listing:
-    """Each filled cell replaces the image's own. Of several tables, the later has the last word."""
+    """Replace labels with the tables' filled cells. Later tables override earlier ones."""
     read = [read_tables(given, root) for given in tables]
     if not listing.concepts:
         listing = _with_concepts(listing, read)
@@ -64,7 +64,7 @@ def corrected(listing: Listing, root: Path, tables: Sequence[TableLike]) -> List
             if name is not None and classes and key(name) not in classes:
                 raise DataError(f"{table.where(at)}: the data has no class {quote(name)}.")
             for row in rows[path]:
-                # A table repeats the labels that it was shown, which must not undo another's.
+                # A table repeats the unchanged labels. They must not undo an earlier correction.
                 if name is not None and key(name) != key(listing.labels[row]):
                     labels[row] = name
                 if not (matrix is None or found.label_matrix is None):
@@ -87,7 +87,7 @@ def _with_concepts(listing: Listing, tables: Sequence[Table]) -> Listing:
 
 
 def _read(listing: Listing, root: Path, table: Table) -> tuple[Table, Listing]:
-    """A table of corrections, with many labels in the order of the listing's."""
+    """List a table of corrections. Multi-label columns are put in the order of ``listing``."""
     many = listing.task.many_labels
     label: str | list[str] | None
     if own := read_corrections(table):

@@ -1,4 +1,4 @@
-"""The names of concepts and of their values, their slots, and arithmetic on those."""
+"""Concepts and their values, their slots in a B×k tensor, and arithmetic on those slots."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Concept:
     """One concept.
 
     Attributes:
-        name: What the user calls it.
+        name: The concept's name.
         values: A categorical concept's values, one slot each. None for a binary concept, which has
             one slot.
         group: Concepts of one group are asked about together. By default, the part of the name
@@ -78,7 +78,7 @@ class Concept:
 
     @property
     def choices(self) -> tuple[str, ...]:
-        """The values that it can take: "no" and "yes" for a binary concept."""
+        """The possible values: "no" and "yes" for a binary concept."""
         return self.values or NO_YES
 
     @property
@@ -87,7 +87,7 @@ class Concept:
         return len(self.choices) == 2 and {as_truth(value) for value in self.choices} == {0, 1}
 
     def encode(self, answer: str) -> list[float] | None:
-        """The slot values that a written answer stands for, or None if it is not one of ours."""
+        """The slot values for a written answer, or None if the concept has no such value."""
         if self.values is not None:
             matches = [float(key(value) == key(answer)) for value in self.values]
             if any(matches):
@@ -284,10 +284,10 @@ class SlotLayout(nn.Module):
         return self._spread(slots, 0.0).sum(-1)
 
     def correct(self, logits: Tensor, corrections: Tensor | None) -> Tensor:
-        """B×k probabilities, with the given values in place wherever they are not NaN.
+        """B×k probabilities after an intervention. Corrections that are NaN change nothing.
 
-        Where only some slots of a categorical concept are given, the others share what is left, in
-        the model's own proportions.
+        If only some slots of a categorical concept are given, the others share the remaining
+        probability in the model's own proportions.
         """
         if corrections is None:
             return self.probabilities(logits)
@@ -303,9 +303,9 @@ class SlotLayout(nn.Module):
 
 @runtime_checkable
 class HasConcepts(Protocol):
-    """A model that predicts concepts, as the methods that only read it need it."""
+    """The interface of a concept model, for methods that only read its concepts."""
 
     concepts: Concepts
 
     def concept_logits(self, features: Tensor) -> Tensor:
-        """B×k, from the features that its classes are predicted from."""
+        """B×k logits, from the features that the model predicts its classes from."""

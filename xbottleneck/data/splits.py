@@ -1,4 +1,4 @@
-"""The three splits, their other names, and making them when none are given."""
+"""The train, validation and test splits: their names, and how they are made."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def split_named(text: object) -> str | None:
 
 
 def require_split(text: object, place: str) -> str:
-    """The split that a text names. ``place`` begins the message if it names none."""
+    """The split that a text names. If there is none, ``place`` begins the error message."""
     split = split_named(text)
     if split is None:
         raise DataError(f'{place}; a split is "train", "val" or "test".{suggest(text, SPLITS)}')
@@ -52,9 +52,9 @@ def stratified(
 ) -> np.ndarray:
     """A split name for each row, with every class in about the same shares.
 
-    Rows of one identity (copies of one image) stay together, and every class keeps a row in
+    Rows with one identity (copies of one image) stay together, and every class keeps a row in
     training. scikit-learn's splitters refuse classes of one or two images, which real folders have.
-    Rows with many labels, N×C, go by the rarest that they have.
+    Multi-label rows are stratified by their rarest label.
     """
     labels, leaders = _strata(labels), first_rows(identities or range(len(labels)))
     names = np.full(len(labels), "train", dtype=object)
@@ -72,10 +72,10 @@ def stratified(
 
 
 def kept_together(names: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Each row moves to the split of its group's first, so that no other row has to move.
+    """Move each row to the split of its group's first row. No other row changes split.
 
-    A group is left as it is if it is a tenth of the data, as a video's frames may be: no split
-    could take it. One that would leave a class with no training image goes to training.
+    A group of over a tenth of the data, such as a video's frames, is not moved: no split could take
+    it. A group goes to training if moving it would leave a class with no training image.
     """
     _, firsts, which, sizes = np.unique(groups, True, True, True)
     moved = np.where(sizes[which] <= max(len(names) // 10, 10), names[firsts[which]], names)
@@ -85,7 +85,7 @@ def kept_together(names: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> 
 
 
 def joined_groups(identities: Sequence[Hashable], *columns: np.ndarray) -> np.ndarray:
-    """A number for each row, shared by rows that a group or an identity links. -1 is no group."""
+    """A group id for each row. Rows that share an identity, or an id other than -1, are joined."""
     size, copies = len(identities), pd.factorize(np.array(identities, dtype=object))[0]
     ids = np.stack([copies, *columns])
     which, starts = np.nonzero(ids >= 0)
@@ -95,7 +95,7 @@ def joined_groups(identities: Sequence[Hashable], *columns: np.ndarray) -> np.nd
 
 
 def _strata(labels: np.ndarray) -> np.ndarray:
-    """A stratum for each row: -1 if nothing is known, 0 if it has no label, else its rarest."""
+    """Each row's class. For multi-label rows: -1 if unknown, 0 if none, else 1 + the rarest."""
     if labels.ndim == 1:
         return labels
     present = labels == 1

@@ -22,21 +22,21 @@ from torch.utils.data import DataLoader, Dataset
 A = TypeVar("A")
 B = TypeVar("B")
 RowList = Sequence[int]
-# Makes a batch of some rows, from their items. Those come one at a time, so that no batch of large
-# originals is ever in memory.
+# Makes a batch from its rows and their items. The items come one at a time, so that a batch of
+# full-size images is never in memory.
 Collate = Callable[[RowList, Iterator[Any]], B]
 
 _MOST_WORKERS = 16
-# A worker takes a moment to start, so each must have at least so much reading to do.
+# A worker takes a moment to start, so each must have at least this much reading to do.
 _SECONDS_FOR_A_WORKER = 0.25
 _LEAST_SHARED_MEMORY = 2**33
 # torch's threads spin whenever they run out of work, or one of them is held up. So workers on the
-# same cores hand over several batches at once, and give way.
+# same cores hand over several batches at once, and run at a low priority.
 _BATCHES_TOGETHER, _NICENESS = 8, 19
 
 
 def core_count() -> int:
-    """This process's share of the machine's."""
+    """This process's share of the machine's CPU cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
 
@@ -55,7 +55,7 @@ def read_batches(
     would run the user's script again. Threads only ``read``, so ``collate`` may draw at random.
 
     Args:
-        workers: 0 for none. By default as many as the time of the first batch calls for.
+        workers: 0 for none. By default, the number is chosen by timing the first batch.
         fork: False for batches that are too large to send between processes.
         shares_cores: Whether a model runs on the CPU meanwhile.
     """
@@ -84,13 +84,13 @@ class _BatchMaker(Dataset[Any]):
         return self._collate(rows, map(self._read, rows))
 
     def __getitem__(self, rows: RowList) -> Any:
-        """In a worker. A container often has too little shared memory to send tensors through."""
+        """Runs in a worker. It pickles the batch if shared memory is scarce, as in a container."""
         try:
             batch = self.make(rows)
             has_room = shutil.disk_usage("/dev/shm").free >= _LEAST_SHARED_MEMORY
             return batch if has_room and isinstance(batch, Tensor) else pickle.dumps(batch)
         except Exception:
-            return None  # DataLoader would bury the message, so the main process meets it itself
+            return None  # DataLoader would bury the message, so the main process retries
 
     def in_processes(
         self, batches: Sequence[RowList], workers: int, shares_cores: bool
@@ -125,7 +125,7 @@ def _start_worker(niceness: int) -> None:
 
 
 def in_threads(work: Callable[[A], B], jobs: Iterable[A], threads: int) -> Iterator[B]:
-    """``map(work, jobs)``, a few jobs ahead. Pillow and torch work without Python's lock."""
+    """``map(work, jobs)``, a few jobs ahead. Pillow and torch release the GIL."""
     pool, waiting = ThreadPoolExecutor(threads), deque[Future[B]]()
     try:
         for job in jobs:

@@ -1,4 +1,4 @@
-"""Known data sets, as the same kind of object that `load_images` returns."""
+"""Published and generated data sets. Each function returns `Data`, as `load_images` does."""
 
 from xbottleneck.datasets.generated import dot, planted, shapes, trig, xor
 from xbottleneck.datasets.published import awa2, celeba, cub, cub_places, mnist, waterbirds

@@ -87,13 +87,14 @@ def _draw(
 
 
 def planted(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
-    """Images whose class only a small patch gives away, so that the right explanation is known.
+    """Images whose class depends only on a small patch, so that the correct explanation is known.
 
-    Each is an image of `shapes`, which has nothing to do with the class, with a square patch of a
-    fifth of its side at a random place. The patch's colour is the class, and ``boxes`` says where
-    it lies. A second patch, as vivid, means nothing, so that finding contrast is not enough. The
-    last class, "no patch", has NaN for a box: without it, a classifier could ignore one colour and
-    name it whenever it saw no other. The arguments are those of `shapes`.
+    Each is an image from `shapes`, which is unrelated to the class, with a square patch of a fifth
+    of its side at a random place. The patch's colour is the class, and ``boxes`` gives its
+    position. A second, equally vivid patch is a decoy, so that finding contrast is not enough.
+
+    The last class, "no patch", has NaN for a box. Without it, a classifier could ignore one colour
+    and predict it whenever it saw no other. The arguments are those of `shapes`.
     """
     scenes = shapes(n, size=size, seed=seed).inputs
     assert isinstance(scenes, ImageArrays)
@@ -115,9 +116,10 @@ def planted(n: int = 3000, *, size: int = 64, seed: int = 0) -> Data:
 
 
 def stamped_shapes(count: int = 2000) -> Data:
-    """A chequered stamp is on nine in ten of the first class, and a few other test images.
+    """`shapes` with a spurious correlation: a chequered stamp on 90% of the first class.
 
-    Half of that class's test images are left without it, so that a repair can be judged on them.
+    A few other test images have the stamp too. Half of the first class's test images lack it, so
+    that a repair can be evaluated on them.
     """
     data, random = shapes(count), np.random.default_rng(0)
     assert isinstance(data.inputs, ImageArrays)
@@ -179,7 +181,7 @@ def dot(n: int = 3000, *, seed: int = 0) -> Data:
 
 
 def write_images(data: Data, folder: Path, table: Path, overwrite: bool = False) -> Data:
-    """The same fully labelled data, over the files."""
+    """Write fully labelled data as PNG files and a table, and return it over those files."""
     paths = [folder.absolute() / f"shape-{row:04}.png" for row in range(len(data))]
     splits = np.empty(len(data), dtype=object)
     for name, rows in data.splits.items():

@@ -42,7 +42,7 @@ def assemble(
 
 @dataclass(frozen=True)
 class Lines:
-    """The words on each line of a file that has any, with the line's number."""
+    """The words on each non-empty line of a file, with the line's number."""
 
     path: Path
     rows: list[tuple[int, list[str]]]
@@ -70,7 +70,7 @@ class Lines:
         return values
 
     def within(self, values: np.ndarray, allowed: Sequence[float], what: str) -> np.ndarray:
-        """Values read from this file, once each is known to be allowed."""
+        """Check that values read from this file are all allowed, and return them."""
         if len(bad := np.argwhere(~np.isin(values, allowed))):
             raise self.problem(bad[0][0], f"{values[tuple(bad[0])]:g} is not {what}")
         return values
@@ -140,7 +140,7 @@ class Download:
 
 
 def with_validation(labels: np.ndarray, is_train: np.ndarray, seed: int) -> np.ndarray:
-    """An official split in two, with a tenth of its training rows set aside for validation."""
+    """Split names for an official train/test split, with a tenth of training for validation."""
     names = np.full(len(labels), "test", dtype=object)
     if is_train.any():
         names[is_train] = stratified(labels[is_train], seed, test=0.0)

@@ -112,7 +112,7 @@ def cub(
 
 
 def _attributes(files: Download, count: int) -> tuple[list[str], list[int]]:
-    """Their names, and their columns among all."""
+    """The kept attributes' names, and their columns among all 312."""
     kept = _USUAL.split() if count == 112 else [str(id) for id in range(1, _ALL + 1)]
     names = files.lines("attributes.txt", "attributes/attributes.txt").by_key(kept).words(1)
     return [name.removeprefix("has_") for name in names], [int(id) - 1 for id in kept]
@@ -175,7 +175,7 @@ def cub_places(concepts: Concepts) -> dict[str, list[str]]:
 
 
 def _points(files: Download, ids: list[str]) -> Points | None:
-    """Left and right are one place, which is not seen only if neither is."""
+    """The part locations. Left and right are one place, which is hidden only if both are."""
     if not files.look("parts/part_locs.txt"):
         return None
     names = [name.split()[-1] for name in files.lines("parts/parts.txt").words(1)]
@@ -228,7 +228,7 @@ def awa2(
 
     Args:
         folder: ``Animals_with_Attributes2``, or the folder that holds it.
-        seed: For the split.
+        seed: Seeds the split.
         verify: Decode every image now.
         progress: Show a progress bar on standard error.
     """
@@ -273,12 +273,12 @@ def celeba(
 
     Args:
         folder: Holds ``list_attr_celeba.txt`` (or ``.csv``) and ``img_align_celeba``.
-        attributes: How many make up the class.
+        attributes: How many attributes make up the class.
         concepts: How many of them are concepts, the most balanced first.
-        every: Use one image in so many.
+        every: Use every n-th image.
         split: ``"random"`` for the paper's 70/10/20, or ``"official"`` for the partition file's,
             in which no person is in two splits.
-        seed: For the random split.
+        seed: Seeds the random split.
         verify: Decode every image now.
         progress: Show a progress bar on standard error.
     """

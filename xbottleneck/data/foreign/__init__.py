@@ -1,1 +1,1 @@
-"""Data sets of other libraries: torch's and Hugging Face's."""
+"""Readers for torch and Hugging Face data sets."""

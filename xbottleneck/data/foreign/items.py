@@ -1,4 +1,4 @@
-"""Which part of a tuple is the input, which the label, and which the concepts."""
+"""Find the input, the label and the concepts in a data set's items, which are tuples or dicts."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -21,12 +21,12 @@ Order = Sequence[str | None]
 _INPUT_KEYS = ("pixel_values", "image", "img", "images", "input", "inputs", "x")
 _LABEL_KEYS = ("label", "labels", "target", "targets", "class", "y")
 _ROLES = ("input", "label", "concepts")
-# In so many rows, numbers that never repeat are ids and not classes.
+# In more rows than this, numbers that never repeat are ids rather than classes.
 _LEAST_IDS = 100
 
 
 class Keys(NamedTuple):
-    """Where an item keeps each thing: at a position, or under a name."""
+    """The position or field name of an item's input, labels and concepts."""
 
     input: int | str
     labels: list[int | str]
@@ -87,7 +87,7 @@ def label_names(feature: Any) -> list[str] | None:
 
 
 def as_input(value: Any) -> Item | Path:
-    """A file, a picture, or a preprocessed tensor. Bytes in the shape of an image are a picture."""
+    """A path, a PIL image or a preprocessed tensor. uint8 in the shape of an image is an image."""
     if isinstance(value, str | os.PathLike):
         return Path(value).expanduser().absolute()
     if isinstance(value, Image.Image):
@@ -108,7 +108,7 @@ def as_input(value: Any) -> Item | Path:
 
 
 def _positions(order: Order, item: Any) -> dict[str, int]:
-    """Where an item keeps each role that ``order=`` names."""
+    """The position of each role that ``order=`` names."""
     roles = [role for role in order if role is not None]
     if "input" not in roles or sorted(map(str, roles)) != sorted(set(roles) & set(_ROLES)):
         raise UsageError(
@@ -142,7 +142,7 @@ def require_usual_order(
     slot_count: int,
     many_labels: bool | None,
 ) -> None:
-    """Ask about items that could be (input, concepts, label) as well as (input, label, concepts).
+    """Raise if the items could be (input, concepts, label) as well as (input, label, concepts).
 
     Args:
         parts: The values at position 1 and, if they are numbers, words or vectors, at position 2.

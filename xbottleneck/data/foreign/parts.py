@@ -1,6 +1,6 @@
-"""The rows behind a torch or Hugging Face data set, and each one's input, label and concepts.
+"""Unwrap loaders, subsets and concatenations into parts: some rows of one data set each.
 
-Hugging Face's sets are recognised by what they offer, so their library is never imported.
+Hugging Face data sets are recognised by their attributes, so that library is never imported.
 """
 
 import copy
@@ -59,13 +59,13 @@ class Part:
         return (self[at] for at in range(len(self.indices)))
 
     @property
-    def bears_workers(self) -> bool:
-        """The user's own code may hold a connection, which forked workers would share."""
+    def allows_workers(self) -> bool:
+        """Whether forking is safe. The user's code may hold a connection that would be shared."""
         return self.has_workers or _is_stock(self.dataset)
 
     @property
     def reader(self) -> Any:
-        """Only workers read the original, so each opens for itself what it opens on first use."""
+        """The data set to index. Only workers use the original, so each opens its own files."""
         is_worker = torch_data.get_worker_info() is not None
         if is_worker or _is_stock(self.dataset):
             return self.dataset
@@ -76,7 +76,7 @@ class Part:
 
     @cached_property
     def classes(self) -> list[str] | None:
-        """What the labels are called, in torchvision's convention; None if that is not sure."""
+        """The class names, by torchvision's convention. None if they are uncertain."""
         source = self.dataset
         if getattr(source, "target_transform", None) is not None:
             return None
@@ -153,7 +153,7 @@ def _reads_like(source: object, kind: type[Any]) -> bool:
 
 
 def _is_stock(source: Any) -> bool:
-    """Whether it is read by the code of torch, torchvision or Hugging Face, or by ours."""
+    """Whether only code from torch, torchvision, Hugging Face or this library reads the rows."""
     if isinstance(source, Rows):
         return source.data.inputs.workers != 0
     module = getattr(type(source).__getitem__, "__module__", "builtins").partition(".")[0]
@@ -217,7 +217,7 @@ def _unwrapped(source: Any, indices: Sequence[int] | None) -> list[Part]:
 
 
 def _can_be_copied(dataset: Any) -> bool:
-    """Whether all of its state is in its attributes, as a list's is not."""
+    """Whether an object keeps all of its state in attributes. A list does not."""
     kind: Any = type(dataset)
     is_plain = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
     return is_plain and hasattr(dataset, "__dict__")
@@ -226,7 +226,7 @@ def _can_be_copied(dataset: Any) -> bool:
 def stand_in(dataset: Any, made: dict[int, Any]) -> Any:
     """A shallow copy of a data set, and of the data sets, lists and dicts that it holds.
 
-    Whatever it opens on first use stays with the copy.
+    Reading the copy leaves the original unchanged, even if it opens a file on first use.
 
     Args:
         made: The copies so far, by the id of their original. A database such as LMDB may be opened

@@ -1,4 +1,4 @@
-"""One pass over a user's data sets, which finds their labels; and reading their inputs again."""
+"""Read a user's data sets once to collect their labels, and read single inputs again later."""
 
 import bisect
 import itertools
@@ -40,7 +40,7 @@ from xbottleneck.models.preprocessing import IMAGE_FOLDER, OPEN, Decoding
 ONE_READER = threading.RLock()
 
 _ROWS_READ_TWICE = _ROWS_IN_A_BATCH = 16
-# A step that is taken for one image in a hundred shows itself in so many reads.
+# A step that is taken for one image in a hundred shows up within this many reads.
 _MOST_READS = 512
 _RANDOM = """\
 The data set's transform is random, so a row does not give the same input twice, and scores and \
@@ -52,7 +52,7 @@ To use one random draw on purpose, pass list(dataset)."""
 
 
 def opened(given: Item | Path) -> Item:
-    """A file among pictures comes from an ``ImageFolder``, so it is read as they were."""
+    """Open a path as ``ImageFolder`` would, to match the other images of its data set."""
     return open_image(given, IMAGE_FOLDER) if isinstance(given, Path) else given
 
 
@@ -68,10 +68,10 @@ def stamp_of(item: Item) -> bytes:
 
 
 class DatasetInputs(Inputs):
-    """Stamped by content, since nothing else shows that a transform has changed.
+    """A data set's inputs. Each is stamped by its content, to detect a changed transform.
 
     Args:
-        shape: That of every input, if they are tensors.
+        shape: The shape of every input, if they are tensors.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class DatasetInputs(Inputs):
 
 
 class Rereader:
-    """Reads a row of several parts, laid end to end."""
+    """Reads one row of the concatenated parts."""
 
     def __init__(self, parts: Sequence[Part], keys: Sequence[Keys]) -> None:
         self._parts, self._keys = parts, keys
@@ -140,7 +140,7 @@ class SpooledInputs:
 
 @dataclass
 class Read:
-    """What one part holds, besides its inputs: a list of values for each field that was wanted."""
+    """The result of reading one part: a list of values for each wanted field but the input."""
 
     part: Part
     keys: Keys
@@ -154,7 +154,7 @@ class Read:
 
 
 class _Summary(NamedTuple):
-    """All that the first pass needs of an input. Its range is NaN if it is no usable tensor."""
+    """What the first pass keeps of an input. The range is NaN for an empty or scalar tensor."""
 
     stamp: bytes
     shape: tuple[int, ...] | None = None
@@ -177,7 +177,7 @@ def _in_workers(read: Read) -> Iterator[tuple[_Summary | Path, list[Any]]]:
 
     rows = range(len(read.part.indices or ()))
     batches = [rows[start : start + _ROWS_IN_A_BATCH] for start in rows[::_ROWS_IN_A_BATCH]]
-    workers = None if read.part.bears_workers else 0
+    workers = None if read.part.allows_workers else 0
     summaries = read_batches(summarise, lambda _, each: list(each), batches, workers)
     return itertools.chain.from_iterable(summaries)
 
@@ -226,7 +226,7 @@ def read_parts(
         if any(_has_new_inputs(read, inputs) for read in reads if read.part.indices is None):
             raise DataError(_RANDOM)
         return inputs, reads
-    if isinstance(inputs, DatasetInputs) and not all(part.bears_workers for part in parts):
+    if isinstance(inputs, DatasetInputs) and not all(part.allows_workers for part in parts):
         inputs.workers = 0
     if inputs.tensor_shape:
         inputs.transform = find_transform([(read.part, read.keys.input) for read in reads])
@@ -244,9 +244,10 @@ def _stamps(read: Read, items: Iterable[Any]) -> list[object]:
 
 
 def _is_random(read: Read) -> bool:
-    """A step that is seldom taken still draws a number, and then the rows are read more often.
+    """Whether reading a row twice gives different inputs.
 
-    A draw alone proves nothing: Albumentations makes one even for a step that is always taken.
+    A rarely applied step still draws a random number, so a draw leads to more reads. A draw alone
+    proves nothing: Albumentations makes one even for a step that is always applied.
     """
     rows = range(min(len(read.part.indices or ()), _ROWS_READ_TWICE))
     first = _stamps(read, map(read.part.__getitem__, rows))

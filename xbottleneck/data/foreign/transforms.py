@@ -1,4 +1,4 @@
-"""Which callable of a user's data set turns its pictures into its tensors."""
+"""Find the transform that a user's data set applies to its PIL images."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ _ROWS_WATCHED = 4
 
 
 class _Watcher:
-    """Takes a callable's place, and records each picture that is its only argument."""
+    """Wraps a callable, and records each call whose only argument is a PIL image."""
 
     def __init__(self, watched: Transform, calls: list[tuple[Transform, Image.Image]]) -> None:
         self._watched, self._calls = watched, calls
@@ -31,10 +31,10 @@ class _Watcher:
 
 
 def find_transform(parts: Sequence[tuple[Part, int | str]]) -> Transform | None:
-    """The callable that gives exactly the inputs of every part, from the pictures behind them.
+    """The callable that reproduces every part's inputs exactly from their images, if any does.
 
     Args:
-        parts: Each with the field of its items that holds the input.
+        parts: Each part, with the field of its items that holds the input.
     """
     try:
         transforms, images, inputs = zip(*(s for one in parts for s in _watch(*one)), strict=True)

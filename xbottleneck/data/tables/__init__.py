@@ -1,1 +1,1 @@
-"""Tables as people save them: from bytes to rows, to named columns, to concepts."""
+"""Table readers: from bytes to rows, to named columns, to labels and concepts."""

@@ -1,7 +1,7 @@
-"""Tables of what a person gave: points, and the corrections that our pages and `annotate` write.
+"""The formats of points tables, and of the corrections that reports and `annotate` write.
 
-A few corrected cells cannot show which values a concept has, so the table describes itself: its
-last column holds the columns' roles and the concepts, as JSON.
+A few corrected cells cannot show which values a concept has, so a corrections table describes
+itself. Its last column holds the columns' roles and the concepts, as JSON.
 """
 
 import json
@@ -27,15 +27,15 @@ _GUARD = re.compile(r"^'(?='*[=+\-@])")
 
 
 class CorrectionsTable(NamedTuple):
-    """A table, with what it says of itself.
+    """A corrections table, with the roles that its schema column gives.
 
     Attributes:
-        table: All but the columns below.
-        label: The column of classes; or with many labels, their columns, and
-        label_names: their names.
+        table: The table, without the columns of ``places``, ``model`` and ``control``.
+        label: The column of classes, or the column of each label for multi-label data.
+        label_names: The names of those labels. Empty for single-label data.
         places: Each place's column of points.
-        model: For each slot, the column of an annotator's values; empty if there are none, and
-        control: that of its values for meaningless words.
+        model: For each slot, the column of an annotator's values. Empty if there are none.
+        control: For each slot, the column of the annotator's values for meaningless words.
     """
 
     table: Table
@@ -91,11 +91,11 @@ def corrections_layout(
     places: Sequence[str] = (),
     annotated: bool = False,
 ) -> dict[str, Any]:
-    """What a writer needs: the table's header, and its description.
+    """The header and the JSON schema with which to write a corrections table.
 
     Args:
-        labels: If an image has many, their names. Each gets a column of 0 and 1.
-        places: Each gets a column of points.
+        labels: The label names of multi-label data. Each gets a column of 0 and 1.
+        places: The place names. Each gets a column of points.
         annotated: Add columns for the split, and for an annotator's values.
     """
     taken = set(map(key, [*concepts.names, SCHEMA]))
@@ -124,7 +124,7 @@ def corrections_layout(
 
 
 def read_corrections(table: Table) -> CorrectionsTable | None:
-    """The table with its roles and concepts, if we wrote it."""
+    """Parse a corrections table. None if the table has no schema column."""
     described = table.find(SCHEMA)
     if described is None:
         return None
@@ -152,7 +152,7 @@ def read_corrections(table: Table) -> CorrectionsTable | None:
 
 
 def read_points(table: Table, finder: ImageFinder) -> Clicks:
-    """A row with no x and y, or with 0 under ``visible``, says that the place cannot be seen."""
+    """Read a points table. Empty x and y, or 0 under ``visible``, mean that a place is hidden."""
     image, place, x, y = map(table.column, ("image", "place", "x", "y"))
     visible = table.find("visible")
     _require_one_spelling(table, place)

@@ -1,4 +1,4 @@
-"""Each file format, read into rows of text. Nothing is converted, so ``007`` keeps its zeros."""
+"""Read CSV, JSON, xlsx and Parquet files. Cells stay text, so ``007`` keeps its zeros."""
 
 import csv
 import functools
@@ -47,7 +47,7 @@ def read_text(path: Path) -> str:
 
 
 def read_file(path: Path) -> list[Row] | pd.DataFrame:
-    """A file's rows, by its content rather than its suffix. Parquet already has a header."""
+    """Read a table, detecting its format from its content. JSON and Parquet give a DataFrame."""
     content = _content(path)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise DataError(f"{path} is an old .xls or a locked workbook. Save it as .xlsx or CSV.")
@@ -71,7 +71,7 @@ def read_file(path: Path) -> list[Row] | pd.DataFrame:
     except Exception as error:
         kind = "Parquet file" if is_parquet else ".xlsx workbook"
         raise DataError(
-            f"{path} is not a whole {kind} ({first_line(error)}). Save it again, or as CSV."
+            f"{path} is not a valid {kind} ({first_line(error)}). Save it again, or as CSV."
         ) from error
 
 
@@ -166,7 +166,7 @@ def _read_json(text: str, path: Path) -> pd.DataFrame:
     except DataError:
         raise
     except ValueError as error:
-        raise DataError(f"{path} is not whole JSON: {first_line(error)}.") from error
+        raise DataError(f"{path} is not valid JSON: {first_line(error)}.") from error
     if isinstance(found, dict) and [type(one) for one in found.values()] == [list]:
         (found,) = found.values()
     elif isinstance(found, dict) and found and all(map(has_image_suffix, found)):
@@ -181,7 +181,7 @@ def _read_json(text: str, path: Path) -> pd.DataFrame:
 
 
 def _is_space_separated(text: str) -> bool:
-    """As opposed to a single column, of file names that may have spaces in them."""
+    """Whether spaces separate columns, rather than being part of file names in a single column."""
     lines = [line for line in text[:100_000].splitlines()[:60] if line.strip()]
     return sum(" " in line.strip() for line in lines) >= max(2, len(lines) - 1)
 
@@ -214,8 +214,8 @@ def _read_workbook(content: bytes, path: Path) -> list[Row]:
     advice = "pass pandas.read_excel(path, sheet_name, dtype=str) as the table."
     if len(alike := [one.title for one in sheets if one.first_row == sheet.first_row]) > 1:
         raise DataError(
-            f"{path} has the sheets {quote_all(alike)}, which start alike, so any may be the table "
-            f"or a part of it. Join them; or, to choose, {advice}"
+            f"{path} has the sheets {quote_all(alike)}, which have the same first row, so any may "
+            f"be the table or a part of it. Join them; or, to choose, {advice}"
         )
     if len(sheets) > 1:
         warn(
@@ -239,7 +239,7 @@ def _read_workbook(content: bytes, path: Path) -> list[Row]:
 
 
 class _Sheet:
-    """The cells that hold something. One that is only formatted may lie a million rows down."""
+    """A sheet's non-empty cells. A cell that is only formatted may lie a million rows down."""
 
     def __init__(self, values: Any, as_typed: Any) -> None:
         as_typed.reset_dimensions()

@@ -1,4 +1,4 @@
-"""Classes and labels, from one column or from a column for each."""
+"""Read classes or multi-label targets, from one column or from a column for each label."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ LIST_CLASSES = "list the classes with classes=[...]"
 
 @dataclass
 class Labels:
-    """As in `Listing`."""
+    """The ``labels``, ``label_names`` and ``label_matrix`` of a `Listing`."""
 
     cells: list[str | None]
     names: list[str] = field(default_factory=list)

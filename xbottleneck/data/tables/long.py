@@ -21,7 +21,7 @@ def _named(table: Table, pattern: re.Pattern[str]) -> Column | None:
 
 
 def pivoted(table: Table) -> Table:
-    """A table whose headings show it to be long, as a wide one. Any other is returned as it is."""
+    """Pivot a table whose headings show that it is long. Any other table is returned unchanged."""
     name, value = _named(table, roles.ATTRIBUTE), _named(table, roles.VALUE)
     rest = [column for column in table.columns if column not in (name, value)]
     keys = [c for c in rest if c.named and not roles.ABOUT_ANSWER.fullmatch(c.words)] or rest
@@ -33,7 +33,7 @@ def pivoted(table: Table) -> Table:
 def pivoted_as_told(
     table: Table, image: Column, label: Column | None, attribute: str | None, value: str | None
 ) -> tuple[Table, list[str] | None]:
-    """The wide table; and the names of its new columns, if those are the labels.
+    """Pivot by the columns that the user named. Also returns the new columns if they are labels.
 
     Args:
         label: The column of classes or labels, if there is one.
@@ -57,7 +57,7 @@ def pivoted_as_told(
 
 
 def _owners(table: Table, keys: Sequence[Column]) -> "pd.Series[int]":
-    """For each row, a number that it shares with the rows of its split that have the same keys."""
+    """An id for each row, shared by the rows of one split that have the same keys."""
     frame = pd.DataFrame({c.name: c.codes for c in keys}).assign(**{"": table.splits})
     return frame.groupby(list(frame), sort=False, dropna=False).ngroup()
 
@@ -71,7 +71,7 @@ def _is_annotator(column: Column) -> bool:
 
 
 def _wide(table: Table, name: Column, value: Column, keys: Sequence[Column]) -> Table:
-    """A pair that has no row becomes an empty cell."""
+    """Pivot the table. A pair of image and attribute that has no row becomes an empty cell."""
     owner = _owners(table, keys)
     if (name.ids < 0).any():
         raise DataError(f"{table.cell(name, name.cells[name.ids.argmin()])}; name the attribute.")
@@ -102,7 +102,7 @@ def _wide(table: Table, name: Column, value: Column, keys: Sequence[Column]) -> 
 
 
 def ask_about_presence(table: Table, image: Column, label: Column, free: Sequence[Column]) -> None:
-    """Where each row names one of many labels, another column may say that the label is absent.
+    """Raise if each row names a label, and another column could say that the label is absent.
 
     Args:
         free: The columns that the user has given no role.
@@ -133,11 +133,11 @@ def ask_about_presence(table: Table, image: Column, label: Column, free: Sequenc
 def ask_about_attributes(
     table: Table, image: Column, concepts: Collection[Column], free: Sequence[Column]
 ) -> None:
-    """A column that never repeats for an image may name attributes, and not be a concept itself.
+    """Raise if a column never repeats for an image, so that it could name attributes.
 
     Args:
         concepts: The columns that look like concepts.
-        free: Those, and the other columns that have no role.
+        free: The columns that have no other role, including ``concepts``.
     """
     is_repeated = _owners(table, [image]).duplicated(keep=False).mean() > 0.5
     if not is_repeated or _is_by_annotator(table, image) or any(map(roles.is_box, free)):

@@ -75,7 +75,7 @@ def _parsed(text: str) -> dict[Any, Any] | None:
 
 
 def holds_objects(column: Column) -> bool:
-    """Whether it has JSON that `flattened` could not turn into columns."""
+    """Whether a column has JSON that `flattened` could not turn into columns."""
     return any(_OBJECT.match(text) for text in column.known)
 
 
@@ -89,7 +89,7 @@ def refuse_objects(table: Table, column: Column) -> None:
 
 @dataclass(frozen=True)
 class Numbers:
-    """A column whose cells are lists of numbers, give or take some that are mistakes.
+    """A column whose cells are lists of numbers. A few cells may be mistakes.
 
     Attributes:
         items: For each distinct cell, its numbers as they are written.
@@ -117,7 +117,7 @@ class Numbers:
 
     @property
     def is_vector(self) -> bool:
-        """Whether each position says how true something is."""
+        """Whether all cells have the same length, and each item is yes, no or a probability."""
         return len(set(map(len, self.items.values()))) == 1 and None not in self._truths
 
     @property
@@ -155,11 +155,15 @@ class Numbers:
         for text, items in self.items.items():
             odd = [one for one in items if as_truth(one) is None and not _is_missing(one)]
             if odd or len(items) != usual:
-                cause = f"has {quote(odd[0])} in it" if odd else f"is not of the usual {usual}"
+                cause = (
+                    f"has {quote(odd[0])} in it"
+                    if odd
+                    else (f"does not have the usual length of {usual}")
+                )
                 raise DataError(
                     f"{table.cell(self.column, text)}, a vector that {cause}. A vector is read if "
-                    "every cell has as many numbers, each from 0 to 1. Otherwise give each "
-                    "position a column of its own."
+                    "every cell has the same count of numbers, each from 0 to 1. Otherwise give "
+                    "each position a column of its own."
                 )
 
 

@@ -1,4 +1,4 @@
-"""From a file, a DataFrame or a dict of them to a `Table` with a row for each image or class."""
+"""Read a file, a DataFrame or a dict of them as one `Table`, and find its header."""
 
 import itertools
 import os
@@ -134,7 +134,7 @@ def _from_rows(rows: list[Row], name: str) -> tuple[list[str], list[Row]]:
 
 
 def _header_position(rows: list[Row]) -> int:
-    """Titles above a header leave most columns empty, or lack the words that headers use."""
+    """The index of the header. Title rows above it are mostly empty, or lack the usual headings."""
     top = [[cell for cell in cells if cell.strip()] for _, cells in rows[:_MOST_TITLE_ROWS]]
     usual = Counter(len(cells) for _, cells in rows[:200]).most_common(1)[0][0]
     widest = max(len(cells) for cells in top)

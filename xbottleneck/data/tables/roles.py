@@ -1,4 +1,4 @@
-"""Which column names the images, which the classes, and which the splits."""
+"""Decide which columns of a table hold the images, the classes and the splits."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -57,7 +57,7 @@ def sounds_like_images(column: Column) -> bool:
 
 
 def names_subjects(column: Column) -> bool:
-    """Whether it says whom or what each image is of. "lesion" with yes and no does not."""
+    """Whether a column identifies a patient or the like. A yes/no column "lesion" does not."""
     if ANNOTATOR.fullmatch(column.words) or set(column.words.split()) & CLASS_WORDS:
         return False
     if re.fullmatch(rf".+ u?id|{_SUBJECT} ?(id|no|number)", column.words):
@@ -72,7 +72,7 @@ def names_a_case(name: str) -> bool:
 
 
 def is_box(column: Column) -> bool:
-    """Whether its name is that of a box, or of one of its sides or corners."""
+    """Whether a column is named like a bounding box or one of its coordinates."""
     return bool(_BOX.fullmatch(column.words))
 
 
@@ -95,8 +95,8 @@ class Roles:
     Attributes:
         images: The column to find images by, then any others of files. Empty for a row per class.
         labels: The class column, or a column for each label.
-        twins: Columns that say the class again.
-        free: Those that have no role, and may be concepts.
+        twins: Columns that duplicate the class under another name.
+        free: Columns with no role yet, which may be concepts.
     """
 
     images: list[Column]
@@ -118,7 +118,7 @@ def assign_roles(
     label: str | Sequence[str] | None,
     taken: Collection[Column],
 ) -> Roles:
-    """``taken`` are the columns that the user has given another role."""
+    """Find each role's column. ``taken`` are the columns that the user has given another role."""
     labels = list(map(table.column, [label] if isinstance(label, str) else label or ()))
     if both := [column.name for column in labels if column in taken]:
         raise UsageError(f"{quote(both[0])} cannot be both the label and a concept or group.")
@@ -216,7 +216,7 @@ def _names_the_class(column: Column, label: Column) -> bool:
 
 
 def _is_twin(column: Column, label: Column, per_image: bool) -> bool:
-    """As a concept, the class under another name would hand the model its answer."""
+    """Whether a column duplicates the class. As a concept, it would leak the label."""
     count = label.ids.max() + 1
     if column.ids.max() + 1 != count or not count or not one_to_one(label.ids, column.ids):
         return False

@@ -1,4 +1,4 @@
-"""A table as named columns of text, in which every row knows where it came from."""
+"""A table as named columns of text. Each row keeps its source and number, for error messages."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ from xbottleneck.base.errors import DataError
 from xbottleneck.base.text import as_number, as_truth, is_unknown, key, quote, quote_all, suggest
 from xbottleneck.models.task import spellings
 
-# Stands where a table has no cell at all, which is unknown whatever an empty cell means.
+# Marks a cell that the table does not have. It is always unknown, whatever an empty cell means.
 ABSENT = "(no such cell)"
 
 
@@ -55,7 +55,7 @@ class Column:
 
     @cached_property
     def known(self) -> Counter[str]:
-        """How often each text stands, leaving out those that mean unknown."""
+        """How often each text occurs, leaving out those that mean unknown."""
         counts: Counter[str] = Counter()
         for text, count in zip(self.texts, np.bincount(self.codes).tolist(), strict=True):
             if not self.is_unknown(text):
@@ -80,7 +80,7 @@ class Column:
 
     @cached_property
     def is_yes_no(self) -> bool:
-        """Whether every cell says how true something is."""
+        """Whether every known cell is yes, no or a probability."""
         return all(as_truth(text) is not None for text in self.known)
 
     @cached_property
@@ -197,11 +197,11 @@ class Table:
 
 
 def find_typo(texts: Mapping[str, int], real: Collection[str] = ()) -> tuple[str, str] | None:
-    """A rare text that is one keystroke from a common one, and the common one.
+    """Find a rare text that is one keystroke from a common one. Returns both.
 
     Args:
-        texts: How often each stands.
-        real: The keys of those that are known to be meant.
+        texts: How often each text occurs.
+        real: The keys of texts that are known not to be typos.
     """
     counts: Counter[str] = Counter()
     for text, count in texts.items():

@@ -1,4 +1,4 @@
-"""What a column's cells say: concepts, and what an empty cell and -1 mean."""
+"""Read concepts from a table's columns, and resolve what empty cells and -1 mean."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -33,7 +33,7 @@ Wanted = dict[Column, list[Concept]]
 
 @dataclass(frozen=True)
 class Meanings:
-    """What the user said that some cells mean. None stands where nothing is said.
+    """The user's meanings for ambiguous cells. None means that the user gave none.
 
     Attributes:
         blank, minus_one: One meaning for all columns, or a dict of them by column.
@@ -60,7 +60,7 @@ class Meanings:
         return None if meaning in ("no", "yes") and not column.is_yes_no else meaning
 
     def is_ticks(self, column: Column) -> bool:
-        """Whether its cells are either empty or one mark."""
+        """Whether every cell of a column is empty or holds the same tick mark."""
         marks = set(map(key, column.known))
         if len(marks) != 1 or "" not in column.texts or column.is_yes_no:
             return False
@@ -68,7 +68,7 @@ class Meanings:
         return is_named or marks <= _TICKS | {key(column.name)}
 
     def applied(self, column: Column, yes_no: bool = True) -> Column:
-        """The column with what the user has said written into its cells.
+        """The column, with the user's meanings written into its cells.
 
         Args:
             yes_no: False to leave marks and empty cells alone.
@@ -102,7 +102,7 @@ class Meanings:
     def ask_about_minus_one(
         self, table: Table, columns: Sequence[Column], listed: Collection[Column] = ()
     ) -> None:
-        """-1 means no only in a table that never puts it beside another way of saying no.
+        """Raise if -1 is ambiguous. It means no only if the table has no other way to say no.
 
         Args:
             listed: Columns whose values the user has listed, which settles them.
@@ -137,12 +137,13 @@ class Meanings:
 
 @dataclass(frozen=True)
 class TableSpec:
-    """What the user said of a table, in the arguments of `load_images`.
+    """The arguments of `load_images` that describe a table.
 
     Attributes:
         classes: The class names, if they are known.
         value: A long table's column of answers; "" if it has none.
-        is_sparse: Few cells may be filled, as in corrections, so one value alone is no bad sign.
+        is_sparse: Whether few cells may be filled, as in corrections. A column with a single value
+            is then accepted.
     """
 
     image: str | None = None
@@ -268,13 +269,14 @@ def _mostly_yes_no(column: Column) -> bool:
 
 
 def read_concepts(table: Table, wanted: Wanted, meanings: Meanings, ask: bool) -> ConceptColumns:
-    """A table of yes/no columns alone gives binary concepts.
+    """Read the wanted columns as concepts.
 
-    Beside categorical columns, a yes/no column is one more categorical concept, with the values
-    "no" and "yes". Either way its spelling (0/1, true/false, ...) makes no difference.
+    A table of yes/no columns alone gives binary concepts. Beside categorical columns, a yes/no
+    column is categorical too, with the values "no" and "yes". Its spelling (0/1, true/false, ...)
+    makes no difference.
 
     Args:
-        ask: False where few cells may be filled, as in corrections, so that one value is no sign.
+        ask: Whether to refuse a column of only ticks and blanks. False for sparse corrections.
     """
     given = {
         c: concept for pair in wanted.items() for c, concept in _unlisted(table, *pair, meanings)
@@ -332,7 +334,7 @@ def _unlisted(
 def _guess(table: Table, column: Column, as_values: bool) -> Concept:
     for text in column.known:
         if _SPREADSHEET_ERROR.fullmatch(key(text)):
-            raise DataError(f"{table.cell(column, text)}, a spreadsheet error. Mend or empty it.")
+            raise DataError(f"{table.cell(column, text)}, a spreadsheet error. Fix or empty it.")
     if not as_values and (_mostly_yes_no(column) or not column.known):
         return Concept(column.name)
     values = spellings(column.known)
@@ -362,7 +364,7 @@ def _guess(table: Table, column: Column, as_values: bool) -> Concept:
 
 
 def holds_measurements(column: Column) -> bool:
-    """Whether its numbers lie on a scale. A few, such as 0, 0.5, 1 and 2, are grades."""
+    """Whether a column is continuous. A few numbers, such as 0, 0.5, 1 and 2, are grades."""
     numbers = {number for number in map(as_number, column.known) if number is not None}
     if len(numbers) <= column.ids.max() / 2:
         return False
