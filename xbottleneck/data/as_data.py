@@ -20,12 +20,12 @@ from xbottleneck.data.foreign.parts import Part, parts_of
 from xbottleneck.data.foreign.reading import Read, read_parts
 from xbottleneck.data.load_images import load_images, report_leaks
 from xbottleneck.data.load_tensors import read_concept_values, read_labels
-from xbottleneck.data.schema import Concept, Concepts, ConceptsLike
+from xbottleneck.data.schema import Concept, Concepts, ConceptsLike, positions
 from xbottleneck.data.splits import by_split, require_split, stratified
 from xbottleneck.data.tables.nested import flattened
 from xbottleneck.data.tables.reading import read_tables
 from xbottleneck.data.tables.values import Meanings, named_columns, read_concepts
-from xbottleneck.models.task import UNKNOWN_CLASS, ClassesLike, class_names, task_of
+from xbottleneck.models.task import UNKNOWN_CLASS, ClassesLike, Task, class_names, task_of
 
 _OneSet: TypeAlias = Dataset[Any] | DataLoader[Any] | Iterable[Any]
 DataLike: TypeAlias = Data | str | os.PathLike[str] | _OneSet | Mapping[str, _OneSet]
@@ -178,8 +178,7 @@ def _renumbered(column: Sequence[Any], theirs: list[str], names: list[str]) -> l
     own = read_labels(column, theirs, len(column), None)[1]
     if own.ndim > 1:
         raise DataError("The data sets name their labels differently. Give all the same classes.")
-    position = {name: index for index, name in enumerate(names)}
-    return torch.tensor([*map(position.get, theirs), UNKNOWN_CLASS])[own].tolist()
+    return Task().renumbered(own, positions(theirs, names), len(names)).tolist()
 
 
 def _concept_vectors(

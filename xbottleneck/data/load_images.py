@@ -135,8 +135,8 @@ def load_images(
     if problems := listing.missing + broken:
         count = "1 image is" if len(problems) == 1 else f"{len(problems):,} images are"
         raise DataError(
-            f"{count} missing or broken. Fix or remove each file or "
-            f"row:{itemize(listing.missing)}{itemize(broken)}"
+            f"{count} missing or broken. Fix or remove each file or row:"
+            f"{itemize(listing.missing)}{itemize(broken)}"
         )
     listing = with_classes(listing, listed) if listed else listing
     identities: Sequence[Hashable] = digests or paths

@@ -191,14 +191,14 @@ def _named_labels(labels: list[str | None], names: list[str] | None) -> tuple[li
                 "classes=[...]."
             )
         return index_labels(labels)
-    position = {key(name): index for index, name in enumerate(names)}
+    listed = set(map(key, names))
     for row, label in enumerate(labels):
-        if label is not None and key(label) not in position:
+        if label is not None and key(label) not in listed:
             raise DataError(
                 f"labels, row {row}: {quote(label)} is not among the classes "
                 f"{quote_all(names)}.{suggest(label, names)}"
             )
-    return names, torch.tensor([UNKNOWN_CLASS if x is None else position[key(x)] for x in labels])
+    return index_labels(labels, names)
 
 
 def read_concept_values(
