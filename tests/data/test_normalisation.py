@@ -49,7 +49,7 @@ def test_a_new_head_takes_the_values_that_it_was_fitted_on():
         model = xb.wrap_classifier(
             xb.declare(net(0)[:-1], output="features"), input_size=8, classes=2
         )
-        xb.fit(model, TensorDataset(x, LABELS), cache=False)
+        xb.fit(model, TensorDataset(x, LABELS), epochs=10, learning_rate=0.1, cache=False)
         own = (model.eval()(x).argmax(1) == LABELS).float().mean().item()
         assert accuracy(model, x) == pytest.approx(own) and own > 0.9
     with pytest.raises(xb.SetupError, match="not normalised"):

@@ -74,9 +74,9 @@ layouts = st.builds(
 
 
 @st.composite
-def cells(draw, values, may_be_unknown=True):
+def cells(draw, values):
     """A cell for each image. Every value occurs, so that the table shows what the values are."""
-    count, choices = N - len(values), [*values, *[None] * may_be_unknown]
+    count, choices = N - len(values), [*values, None]
     rest = draw(st.lists(st.sampled_from(choices), min_size=count, max_size=count))
     return draw(st.permutations([*values, *rest]))
 
@@ -84,8 +84,8 @@ def cells(draw, values, may_be_unknown=True):
 names = st.lists(st.sampled_from(WORDS), min_size=2, max_size=4, unique=True)
 flags = cells([True, False])
 truths = st.fixed_dictionaries(
-    {"label": names.flatmap(cells), "spotted": flags},
-    optional={"tail": flags, "colour": names.flatmap(cells)},
+    {"label": names.flatmap(cells), "spotted": flags, "tail": flags},
+    optional={"colour": names.flatmap(cells)},
 )
 
 
