@@ -56,3 +56,11 @@ def trained_net(data, outputs=3, loss=nn.functional.cross_entropy):
         loss(net(x), data.labels).backward()
         optimizer.step()
     return net.eval()
+
+
+def write(data, folder):
+    """As files in a folder for each class."""
+    for row, label in enumerate(data.labels):
+        (folder / data.classes[label]).mkdir(parents=True, exist_ok=True)
+        data.inputs[row].save(folder / data.classes[label] / f"{row}.png")
+    return folder

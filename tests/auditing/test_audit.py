@@ -132,7 +132,7 @@ def test_confusions_name_the_mark(net):
     contrast = audit.contrast("green", "red")
     assert contrast.behind["green"][0].pattern is worst.behind
     assert not is_on_mark(contrast.telling["green"][0].pattern)
-    assert "are called red, because of" in str(contrast)
+    assert "are predicted as red, because of" in str(contrast)
 
 
 def test_no_labels_some_classes_and_one_seed(audit, net, data):
@@ -203,7 +203,7 @@ def test_names_are_marked_as_guesses_and_can_be_set(net, data, tmp_path):
 
 def test_only_what_is_shown_is_named_and_a_debate_names_nothing(net, data, monkeypatch):
     asked = []
-    monkeypatch.setattr(auditing, "Embedder", lambda *_: asked.append("loaded") or True)
+    monkeypatch.setattr(auditing, "load_namer", lambda *_: asked.append("loaded") or True)
     monkeypatch.setattr(auditing, "guess_names", lambda patterns, *_: asked.append(patterns))
     xb.fit(xb.wrap_with_debate(xb.declare(net, input_size=96, check=False)), data, epochs=1)
     assert not asked

@@ -3,20 +3,22 @@
 import functools
 import json
 import re
+import types
 
 import marked
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from cues.test_groups import QUICK, written
 
 import xbottleneck as xb
 from xbottleneck.base.statistics import difference, ratio
 from xbottleneck.confounds.groups import Answers, Groups
+from xbottleneck.models.task import Task
 from xbottleneck.swaps import cue, experiment
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
+QUICK = {"names": False, "effects": False, "progress": False}
 WORDS = {
     0: ("pass", "Pass: ", "Yes, as far as these tests go"),
     3: ("shortcut", "Shortcut found: ", "No, do not ship it yet"),
@@ -41,7 +43,7 @@ def flipped(images):
 
 @pytest.fixture
 def gate(run, tmp_path):
-    written(marked.pictures(150, 0), tmp_path / "images")
+    marked.write(marked.pictures(150, 0), tmp_path / "images")
 
     def gate(model, out, *options, folder="images"):
         """The exit status and the JSON, once the page and the saved audit have agreed with them."""
@@ -72,7 +74,7 @@ def test_a_baseline_accepts_only_what_it_has_and_is_never_replaced(gate, tmp_pat
     for baseline in (good, good / "audit"):
         assert "would replace the baseline" in gate("biased", "good", "--baseline", baseline)[1]
     assert (good / "audit" / "config.json").read_bytes() == before
-    written(marked.pictures(150, 1), tmp_path / "others")
+    marked.write(marked.pictures(150, 1), tmp_path / "others")
     assert "other images" in gate("biased", "again", "--baseline", bad, folder="others")[1]
     assert "has no config.json" in gate("biased", "again", "--baseline", tmp_path / "images")[1]
 
@@ -164,7 +166,7 @@ def simulated(sizes, each, control, effect, runs):
         rows = torch.from_numpy(random.permutation(len(labels)))
         pairing = experiment.Pairing(rows, labels, scores, units)
         test = experiment.Test(whole, 1, pairing.towards(1, pairing.members(1)))
-        classifier = type("", (), {"many_labels": False})
+        classifier = types.SimpleNamespace(task=Task())
         yield experiment.Experiment(coins, scores, classifier, "ab", 0.1, 0, units).run(
             [test], False
         )[0]

@@ -7,7 +7,7 @@ import pytest
 
 import xbottleneck as xb
 from xbottleneck.auditing.marks import Allowed
-from xbottleneck.repair.request import chosen_by
+from xbottleneck.auditing.removal import chosen_by
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 FINE = {"cue": "border", "class": "red", "mark": "fine"}

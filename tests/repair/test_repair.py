@@ -13,7 +13,7 @@ from toys import same_weights
 
 import xbottleneck as xb
 from xbottleneck.confounds.data_check import Duplicates
-from xbottleneck.repair import judging, lessons, verdict
+from xbottleneck.repair import judging, preparation, verdict
 from xbottleneck.repair.last_layer import LastLayer
 from xbottleneck.training import checkpoints, loop
 
@@ -66,7 +66,7 @@ def test_a_repair_mends_the_true_worst_group_and_says_so(audit, net, data, how):
     assert torch.equal(repaired.model.body[0].weight, net.body[0].weight) == (how != "finetune")
     assert not any(weight.requires_grad for weight in repaired.parameters())
     if how == "by":
-        (shown,) = (c for c in repaired.changes if c.what == "Right on red where mark is False")
+        (shown,) = (c for c in repaired.changes if c.what == "Accuracy on red where mark is False")
         x = marked.batch(data)[240::6]
         rates = [float((one(x).argmax(1) == 0).float().mean()) for one in (net, repaired)]
         assert list(shown[1:]) == pytest.approx([*rates, 30])
@@ -161,10 +161,10 @@ def test_it_is_judged_on_images_that_it_did_not_learn_from(audit, data):
     copies = xb.check_data(data)
     copies.copies.extend(Duplicates(rows, [], []) for rows in ([0, 3, 6, 9], [12, 240]))
     for seed in range(5):
-        parts = lessons.parts_of(data, data.labels, data.labels, copies, [0], seed)
-        learnt, tested, judged = (set(rows.tolist()) for rows in parts)
-        assert learnt | tested == set(range(240)) and not learnt & tested
-        assert judged == set(range(241, 420)) and len({0, 3, 6, 9} & learnt) in (0, 4)
+        parts = preparation.parts_of(data, data.labels, data.labels, copies, [0], seed)
+        learned, tested, judged = (set(rows.tolist()) for rows in parts)
+        assert learned | tested == set(range(240)) and not learned & tested
+        assert judged == set(range(241, 420)) and len({0, 3, 6, 9} & learned) in (0, 4)
 
 
 def test_the_swaps_in_your_own_loop(audit, data):

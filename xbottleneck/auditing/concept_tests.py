@@ -1,7 +1,7 @@
-"""The swap test, read on a concept model's concepts. It uses the swaps of the classes' tests.
+"""The swap test for a concept model's concepts. It reuses the swaps of the classes' tests.
 
-Each host was given the cues of two other images. It counts for a concept if one of those has
-another value of the concept than the host, and the other has the same: that one is the control.
+Each host image was given the cues of two other images. The host counts for a concept if exactly one
+of those two has a different value of the concept. The one with the host's value is the control.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from xbottleneck.swaps.experiment import LEAST_DONORS, Experiment, Outcomes, Pai
 from xbottleneck.swaps.findings import Finding
 from xbottleneck.swaps.judging import ERROR_RATE
 
-# The classes' tests stop early where they find nothing, so their swaps are made up to so many.
+# The classes' tests stop early where they find nothing, so swaps are added up to this number.
 _LEAST_HOSTS = 192
 
 
@@ -42,12 +42,12 @@ def concept_findings(
     labelled: Tensor,
     read: Callable[[Tensor], Tensor],
 ) -> list[Finding]:
-    """One for each cue and concept that has enough swaps.
+    """A finding for each cue and concept that has enough swaps.
 
     Args:
-        rows: Shuffled.
-        labelled: The concepts' values in every row of the data. The model's own fill any gaps.
-        read: From rows to their concept logits.
+        rows: The audited rows, shuffled.
+        labelled: The concepts' values in every row of the data. Predictions fill any gaps.
+        read: Maps rows to their concept logits.
     """
     layout, findings = SlotLayout(concepts), []
     swaps = [_swaps(experiment, cue, rows) for cue in cues]
@@ -74,7 +74,7 @@ def concept_findings(
 
 
 def _outcomes(pairs: Pairs, readings: Tensor) -> Outcomes:
-    """From 4×N×values log-probabilities: the swapped hosts, the controls, the hosts, the donors."""
+    """``readings`` has 4×N×values log-probabilities: swapped hosts, controls, hosts and donors."""
     rows = torch.arange(len(pairs.hosts))
     swapped, control, host, donor = (
         readings[:, rows, pairs.targets] - readings[:, rows, pairs.origins]

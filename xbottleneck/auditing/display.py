@@ -1,13 +1,12 @@
-"""An audit in words, and its patterns as rows of crops."""
-
-from __future__ import annotations
+"""An audit as text, and its patterns as rows of crops."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from matplotlib.figure import Figure
 
+from xbottleneck.auditing.contents import AuditContents
 from xbottleneck.auditing.results import ConfusedPair
 from xbottleneck.auditing.verdict import PASS, SHORTCUT
 from xbottleneck.base.errors import UsageError
@@ -28,21 +27,18 @@ from xbottleneck.patterns.search import EXAMPLES
 from xbottleneck.swaps import display as cues
 from xbottleneck.swaps.findings import UNCLEAR, Finding, strongest_first
 
-if TYPE_CHECKING:
-    from xbottleneck.auditing.audit import Audit
-
-
 CAUTION = (
     "An audit cannot show that a model is free of shortcuts: it tests only these cues, on these "
     "images. A mark on the subject needs your eye."
 )
 KEY = (
-    "Share is of the class's evidence. Flips are other images that are given to the class when the "
-    "pattern is pasted on them, with the control's in brackets. A name with ? is a machine's guess."
+    "Share is the pattern's part of the class's evidence. Flips are other images that switch to "
+    "the class when the pattern is pasted on them, with the control's rate in brackets. A name "
+    "with ? is a machine's guess."
 )
 _EFFECT_KEY = (
-    " Effect is the fall in the class's score when the pattern is hidden, and random that for the "
-    "same area elsewhere."
+    " Effect is the fall in the class's score when the pattern is hidden. Random is the fall when "
+    "the same area is hidden elsewhere."
 )
 MOST_LISTED, _ROW = 12, 1.3
 _MOST_DRAWN, _MOST_DOUBTS = 4, 6
@@ -50,21 +46,19 @@ _MOST_DRAWN, _MOST_DOUBTS = 4, 6
 Drawn: TypeAlias = ClassLike | Iterable[Pattern] | Finding | Iterable[Finding] | None
 
 
-def headline(audit: Audit) -> str:
+def headline(audit: AuditContents) -> str:
     return " ".join(verdict(audit)[:2])
 
 
-def verdict(audit: Audit) -> list[str]:
-    """The verdict in one sentence; and then its proof, its doubts, or what was tested."""
+def verdict(audit: AuditContents) -> list[str]:
+    """The verdict in one sentence, followed by its evidence, its doubts or what was tested."""
     answer, shortcuts, doubts, accepted = audit.ruling
     has_baseline = audit.results.older is not None
     if answer == SHORTCUT:
         beyond = ", more than the baseline did" * has_baseline
         lines = [f"Shortcut found: the model relies on {cues.cue_names(shortcuts)}{beyond}."]
-        lines += [
-            shortcuts[0].sentence,
-            *(f"It is weak on {g}." for g in audit.results.weak_groups[:1]),
-        ]
+        lines.append(shortcuts[0].sentence)
+        lines += [f"It is weak on {group}." for group in audit.results.weak_groups[:1]]
     elif answer == PASS:
         what = "new or larger shortcut" if has_baseline else "shortcut"
         lines = cues.passed(audit.findings, what, audit.results.threshold)
@@ -76,25 +70,20 @@ def verdict(audit: Audit) -> list[str]:
     return lines + cues.asides(audit.findings)
 
 
-def unsound_concepts(audit: Audit) -> list[str]:
-    """For a concept model, its concepts' verdict and the strongest proof."""
+def unsound_concepts(audit: AuditContents) -> list[str]:
+    """For a concept model, which concepts follow a cue, and the strongest evidence of that."""
     if not (findings := audit.concept_findings):
         return []
     if not (follows := audit.follows):
-        tested, unclear = (
-            {one.concept for one in findings},
-            sum(f.verdict == UNCLEAR for f in findings),
-        )
-        names = cues.cue_names(findings)
+        tested, names = {one.concept for one in findings}, cues.cue_names(findings)
+        unclear = sum(one.verdict == UNCLEAR for one in findings)
         doubt = f" Of the {len(findings):,} tests, {unclear:,} are unclear." * bool(unclear)
         return [f"None of {len(tested):,} concepts was shown to follow {names}.{doubt}"]
     listed = [f"{name} ({joined(own)})" for name, own in follows.items()]
+    shown = ", ".join(listed[:MOST_LISTED])
     more = f", and {len(listed) - MOST_LISTED} more" * (len(listed) > MOST_LISTED)
     proof = strongest_first(one for one in findings if one.is_shortcut)[0].sentence
-    return [
-        printable(f"Concepts that follow a cue: {', '.join(listed[:MOST_LISTED])}{more}."),
-        proof,
-    ]
+    return [printable(f"Concepts that follow a cue: {shown}{more}."), proof]
 
 
 def facts(pattern: Pattern) -> list[str]:
@@ -104,25 +93,19 @@ def facts(pattern: Pattern) -> list[str]:
     if pattern.off_subject is not None:
         lines.append(f"{pattern.off_subject:.0%} of that lies off the subject")
     if pattern.effect is not None and pattern.random_effect is not None:
-        effects = (signed(-effect) for effect in (pattern.effect, pattern.random_effect))
-        lines.append(
-            "Hiding it moves the class's score by {}; hiding elsewhere, by {}".format(*effects)
-        )
+        own, other = signed(-pattern.effect), signed(-pattern.random_effect)
+        lines.append(f"Hiding it moves the class's score by {own}; hiding elsewhere, by {other}")
     return lines
 
 
-def pattern_rows(audit: Audit, patterns: Sequence[Pattern]) -> list[list[str]]:
+def pattern_rows(audit: AuditContents, patterns: Sequence[Pattern]) -> list[list[str]]:
     """A table with its header first, and no empty column."""
-    tests = {
-        one.pattern: f"{one.flips:.0%} ({one.control_flips:.0%})"
-        for one in audit.findings
-        if one.pattern
-    }
+    tested = [one for one in audit.findings if one.pattern]
+    tests = {one.pattern: f"{one.flips:.0%} ({one.control_flips:.0%})" for one in tested}
     rows = [["pattern", "class", "share", "in images", "off subject", "flips", "effect", "random"]]
     for one in patterns:
-        shares = [
-            "" if v is None else f"{v:.0%}" for v in (one.share, one.coverage, one.off_subject)
-        ]
+        rates = one.share, one.coverage, one.off_subject
+        shares = ["" if v is None else f"{v:.0%}" for v in rates]
         effects = ["" if v is None else f"{v:z.2f}" for v in (one.effect, one.random_effect)]
         rows.append([one.title, printable(one.class_name), *shares, tests.get(one, ""), *effects])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
@@ -130,33 +113,35 @@ def pattern_rows(audit: Audit, patterns: Sequence[Pattern]) -> list[list[str]]:
 
 
 def confusion(pair: ConfusedPair) -> str:
-    why = f", mostly for {pair.behind.title}" if pair.behind else ""
+    why = f", mostly because of {pair.behind.title}" if pair.behind else ""
     return printable(
-        f"{pair.true_class} is called {pair.predicted_class} in {pair.mistakes:,} of its audited "
-        f"images ({pair.rate:.0%}){why}."
+        f"{pair.true_class} is predicted as {pair.predicted_class} in {pair.mistakes:,} of its "
+        f"audited images ({pair.rate:.0%}){why}."
     )
 
 
-def remarks(audit: Audit) -> list[str]:
-    stability, accuracy = audit.stability, audit.accuracy
-    counts, held_out = audit.image_history.counts, audit.held_out_accuracy
-    right = "" if accuracy is None else f" The model is right on {percent(accuracy)} of them."
+def remarks(audit: AuditContents) -> list[str]:
+    record, accuracy, held_out = audit.record, audit.accuracy, audit.held_out_accuracy
+    images = f"{len(record.rows):,} images, {describe_history(audit.image_history.counts)}"
+    lines = [f"{len(audit.patterns):,} patterns were found in {images}."]
+    if not audit.patterns:
+        lines = [f"The audit used {images}."]
     if held_out is not None:
-        right = (
-            f" The model is right on {percent(held_out)} of the {len(audit.record.held_out):,} "
-            f"that are held out, and on {percent(accuracy)} with the training images."
+        lines[0] += (
+            f" The model's accuracy is {percent(held_out)} on the {len(record.held_out):,} that "
+            f"are held out, and {percent(accuracy)} with the training images."
         )
-    return [
-        f"{len(audit.patterns):,} patterns were found in {len(audit.record.rows):,} images, "
-        f"{describe_history(counts)}.{right}",
-        f"They come back with an overlap of {stability['seeds']:.0%} from another seed, and of "
-        f"{stability['halves']:.0%} from half of the images.",
-        *(printable(without_paths(note)) for note in audit.notes),
-        CAUTION,
-    ]
+    elif accuracy is not None:
+        lines[0] += f" The model's accuracy on them is {percent(accuracy)}."
+    if audit.patterns:
+        overlaps = (
+            "an overlap of {seeds:.0%} from another seed, and {halves:.0%} from half the images"
+        )
+        lines.append(f"The patterns are reproduced with {overlaps.format(**audit.stability)}.")
+    return [*lines, *(printable(without_paths(note)) for note in audit.notes), CAUTION]
 
 
-def audit_text(audit: Audit) -> str:
+def audit_text(audit: AuditContents) -> str:
     untested = map(printable, audit.results.untested)
     first = [*verdict(audit), *unsound_concepts(audit), *untested]
     blocks = ["\n".join(first), str(audit.setup)]
@@ -166,30 +151,35 @@ def audit_text(audit: Audit) -> str:
         overlap = f" {cues.OVERLAP}" * (len({one.cue for one in audit.shortcuts}) > 1)
         blocks += [table + and_more(rest, "tests"), cues.KEY + overlap]
     blocks += [str(audit.groups) if audit.groups else "", "\n".join(audit.data.summary())]
-    shown = listed_patterns(audit.patterns)[:MOST_LISTED]
-    more = and_more(len(audit.patterns) - len(shown), "patterns")
-    blocks += [
-        "What each class relies on most:",
-        table_text(pattern_rows(audit, shown), range(2, 8)) + more,
-        KEY + _EFFECT_KEY * any(one.effect is not None for one in shown),
-    ]
+    if shown := listed_patterns(audit.patterns)[:MOST_LISTED]:
+        more = and_more(len(audit.patterns) - len(shown), "patterns")
+        table = table_text(pattern_rows(audit, shown), range(2, 8)) + more
+        key = KEY + _EFFECT_KEY * any(one.effect is not None for one in shown)
+        blocks += ["What each class relies on most:", table, key]
     if suspects := audit.suspects[:MOST_LISTED]:
         blocks.append("\n".join(printable(f"{p.title} is suspect: {p.suspect}.") for p in suspects))
     blocks += ["\n".join(map(confusion, audit.confusions)), "\n".join(remarks(audit))]
     return "\n\n".join(filter(None, blocks))
 
 
-def draw(figure: Figure, audit: Audit, which: Drawn = None) -> None:
+def draw(figure: Figure, audit: AuditContents, which: Drawn = None) -> None:
     chosen: Any = which
     if which is None:
-        chosen = cues.one_of_each_first([f for f in audit.shortcuts if f.examples])[:_MOST_DRAWN]
+        findings = audit.shortcuts if audit.patterns else cues.worth_showing(audit.findings)
+        chosen = cues.one_of_each_first([f for f in findings if f.examples])[:_MOST_DRAWN]
         chosen = chosen or listed_patterns(audit.patterns)[:MOST_LISTED]
+        if not chosen:
+            raise UsageError(
+                "There is nothing to draw. This audit has no patterns, and no finding has "
+                "pictures. A saved audit keeps none."
+            )
     elif isinstance(which, str | int):
         chosen = audit[which]
     listed: list[Any] = list(chosen) if isinstance(chosen, Iterable) else [chosen]
     if listed and all(isinstance(one, Finding) for one in listed):
         cues.draw(figure, listed)
     else:
+        audit.require_patterns()
         _draw_patterns(figure, list(map(audit.pattern, listed)))
 
 

@@ -1,20 +1,19 @@
-"""An audit's experiments: which tests it runs, on the cues and on its patterns."""
+"""The tests that an audit runs: swaps of cues and patterns, and accuracy in groups."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+import itertools
+from dataclasses import replace
 
-import pandas as pd
 import torch
 from PIL import Image
 from torch import Tensor
 
 from xbottleneck.auditing import verdict
 from xbottleneck.auditing.concept_tests import concept_findings
-from xbottleneck.auditing.marks import Allowed, AllowLike
-from xbottleneck.auditing.results import Record
-from xbottleneck.auditing.verdict import GROUPS, SOURCES, Baseline, Doubt, same_group
+from xbottleneck.auditing.marks import Allowed
+from xbottleneck.auditing.results import AuditPlan, Record, Results
+from xbottleneck.auditing.results import saved_baseline as saved_baseline
+from xbottleneck.auditing.verdict import GROUPS, SOURCES, Doubt, same_group
 from xbottleneck.base import parallel
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.statistics import balanced_rate
@@ -22,12 +21,11 @@ from xbottleneck.base.text import quote_all
 from xbottleneck.confounds.data_check import DataCheck, checked_data
 from xbottleneck.confounds.groups import LEAST_FOR_WORST, Answers, Group, Groups, guessed_column
 from xbottleneck.data.alignment import align_concepts
-from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_image
 from xbottleneck.models.task import UNKNOWN_CLASS
 from xbottleneck.patterns.cells import CellReader, pooled
 from xbottleneck.patterns.pattern import Pattern, by_rank, identity_of
-from xbottleneck.patterns.search import Regions
+from xbottleneck.patterns.search import FoundPatterns, Regions
 from xbottleneck.repair.judging import one_source
 from xbottleneck.swaps.cue import PATTERN, WHOLE_REGION, Background, CheckedCue
 from xbottleneck.swaps.experiment import (
@@ -39,238 +37,123 @@ from xbottleneck.swaps.experiment import (
     Test,
 )
 from xbottleneck.swaps.findings import RELIES, Finding
-from xbottleneck.swaps.judging import THRESHOLD
 from xbottleneck.swaps.pixels import Pixels
-from xbottleneck.swaps.subject import MAYBE, SubjectLike, feathered
+from xbottleneck.swaps.subject import MAYBE, feathered
 
 # The images on which it is judged whether a pattern lies off the subject.
 _PLACED_ON = 8
-# A pattern on the subject is never accused, so only the largest are tested, and on few images.
+# A pattern on the subject is never a shortcut, so only the largest are tested, on a few images.
 _MOST_ON_SUBJECT, _PASTED_ON = 12, 16
 _MASKS_SHOWN, _MASK_SIDE = 8, 160
 
 
-@dataclass(frozen=True)
-class AuditPlan:
-    """What `audit` was asked to test."""
-
-    cues: list[CheckedCue]
-    tests_patterns: bool
-    subject: SubjectLike
-    allow: AllowLike
-    columns: dict[str, pd.Categorical]
-    threshold: float
-    baseline: Baseline | None = None
-
-
-@dataclass(frozen=True)
-class Results:
-    """What the experiments gave.
-
-    Attributes:
-        concepts: For a concept model, a finding for each concept and cue.
-        untested: What could not be tested, in sentences.
-        masks: A few images, with all but the subject dimmed. They are not saved.
-        subject: Where those came from: ``"auto"``, ``"given"``, or None if there were none.
-        plan: What the audit was asked, and
-        audited: its data. Neither is saved.
-        gaps: What a pass needs, and was neither tested nor waived.
-        weak_groups: Those that are significantly far behind, and were not accepted.
-        older: The baseline's findings, if there was one.
-        fine: What files of marks allowed, as patterns' ids or as pairs of a cue and a class.
-    """
-
-    findings: list[Finding] = field(default_factory=list)
-    groups: Groups = field(default_factory=Groups)
-    data: DataCheck = field(default_factory=lambda: DataCheck([], []))
-    threshold: float = THRESHOLD
-    untested: list[str] = field(default_factory=list)
-    masks: list[Image.Image] = field(default_factory=list)
-    subject: str | None = None
-    plan: AuditPlan | None = None
-    audited: Data | None = None
-    concepts: list[Finding] = field(default_factory=list)
-    gaps: list[Doubt] = field(default_factory=list)
-    weak_groups: list[Group] = field(default_factory=list)
-    older: list[Finding] | None = None
-    fine: list[Any] = field(default_factory=list)
-
-    def config(self) -> dict[str, Any]:
-        # The older model's patterns are not kept, and they are all compared as one cue.
-        older = [one.to_dict() | {"sentence": None, "pattern": None} for one in self.older or ()]
-        return {
-            "findings": [one.to_dict() | {"sentence": None} for one in self.findings],
-            "concepts": [one.to_dict() | {"sentence": None} for one in self.concepts],
-            "groups": [one.to_dict() for one in self.groups],
-            "data": self.data.config(),
-            "threshold": self.threshold,
-            "untested": self.untested,
-            "subject": self.subject,
-            "gaps": self.gaps,
-            "weak_groups": [self.groups.index(one) for one in self.weak_groups],
-            "older": older or None,
-            "fine": self.fine,
-        }
-
-    def as_baseline(self, data: str | None) -> Baseline:
-        weak = [one for one in self.groups if one.behind > self.threshold]
-        return Baseline(self.findings, weak, data)
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any] | None, patterns: Sequence[Pattern]) -> Self:
-        if config is None:
-            return cls()
-        findings = [Finding.from_dict(one, patterns) for one in config["findings"]]
-        groups, data = Groups.from_config(config["groups"]), DataCheck.from_config(config["data"])
-        untested, subject = config["untested"], config.get("subject")
-        concepts = [Finding.from_dict(one, ()) for one in config.get("concepts", ())]
-        more: dict[str, Any] = {"subject": subject, "concepts": concepts}
-        older = config.get("older")
-        more |= {
-            "gaps": [Doubt(*one) for one in config.get("gaps", [verdict.EARLIER_VERSION])],
-            "weak_groups": [groups[at] for at in config.get("weak_groups", ())],
-            "older": older and [Finding.from_dict(one, ()) for one in older],
-            "fine": config.get("fine", []),
-        }
-        return cls(findings, groups, data, config["threshold"], untested, **more)
-
-
-def saved_baseline(config: dict[str, Any]) -> Baseline:
-    """From a saved audit's config alone. Its patterns have no crops."""
-    patterns = [Pattern(**one | {"examples": []}) for one in config.get("patterns", ())]
-    results = Results.from_config(config["results"], patterns)
-    return results.as_baseline(config["data"])
-
-
 class Trials:
-    """Make it before the patterns are searched for, so that a wrong argument does not wait.
+    """Runs an audit's tests. It is built before the pattern search, so bad arguments fail early.
 
     Args:
-        rows: Those that are audited.
-        names: Of the model's classes.
+        rows: The rows that are audited.
+        names: The names of the model's classes.
+        chosen: The indices of the classes to test.
     """
 
     def __init__(
-        self,
-        plan: AuditPlan,
-        reader: CellReader,
-        data: Data,
-        rows: Tensor,
-        names: list[str],
-        seed: int,
+        self, plan: AuditPlan, reader: CellReader, rows: Tensor, names: list[str], chosen: list[int]
     ) -> None:
-        self._plan, self._data, self._names, self._seed = plan, data, names, seed
+        self._plan, self._names, self._chosen, data = plan, names, chosen, plan.data
         cues = [*(cue.name for cue in plan.cues), PATTERN]
-        self._allowed, self._rows = (
-            Allowed(plan.allow, [*cues, GROUPS, SOURCES], names),
-            sample(rows, None, seed),
-        )
-        # Whether the model is worth a faster copy depends on the swaps, and not on the images.
-        swaps = 2 * min(len(rows), MOST_IF_ALLOWED) * len(cues)
-        self._reader = (
-            reader if reader.is_large else CellReader(reader.classifier, data.inputs, swaps)
-        )
-        self._score = functools.partial(self._reader.scores, with_concepts=True)
-        self._pixels = Pixels(self._reader, self._score, self._rows)
-        needs_masks = plan.tests_patterns or any(cue.takes_masks for cue in plan.cues)
+        self._allowed = Allowed(plan.allow, [*cues, GROUPS, SOURCES], names)
+        self._rows = sample(rows, None, plan.seed)
+        self._tests_patterns = plan.tests_patterns and reader.has_map
+        if not reader.is_large:
+            # Whether a faster copy of the model pays off depends on the number of swaps.
+            swaps = 2 * min(len(rows), MOST_IF_ALLOWED) * len(cues)
+            reader = CellReader(reader.classifier, data.inputs, swaps)
+        self._reader, self._score = reader, functools.partial(reader.scores, with_concepts=True)
+        self._pixels = Pixels(reader, self._score, self._rows)
+        needs_masks = any(cue.takes_masks or cue.needs_subject for cue in plan.cues)
+        needs_masks |= self._tests_patterns
         self._untested = self._pixels.find_subject(plan.subject, data, rows) if needs_masks else []
+        self._cues = [c for c in plan.cues if self._pixels.has_subject or not c.needs_subject]
 
-    def run(
-        self,
-        record: Record,
-        scores: Tensor,
-        chosen: Sequence[int],
-        patterns: Sequence[Pattern],
-        regions: Sequence[Regions],
-        progress: bool,
-    ) -> Results:
-        """It also sets where each pattern lies, and which are suspects."""
-        plan, units = self._plan, self._data.units
-        pairing = Pairing(self._rows, record.classes, scores, units)
-        seen = self._allowed.patterns_of(identity_of(patterns))
-        tests: list[tuple[Test, Pattern | None]] = [
-            (t, None) for t in self._cue_tests(pairing, chosen)
-        ]
-        if plan.tests_patterns:
-            tests += self._pattern_tests(pairing, patterns, regions)
-        tests = [pair for pair in tests if len(pair[0].pairs.hosts) >= LEAST_DONORS]
-        if not tests and (plan.cues or plan.tests_patterns):
-            self._untested.append(
-                f"A test needs {LEAST_DONORS} images of a class, and as many others."
-            )
-        classifier = self._reader.classifier
+    def run(self, record: Record, found: FoundPatterns) -> Results:
+        """Run every test. This also sets each pattern's ``off_subject`` and ``suspect``."""
+        plan, units, classifier = self._plan, self._plan.data.units, self._reader.classifier
         experiment = Experiment(
-            self._pixels, scores, classifier, self._names, plan.threshold, self._seed, units
+            self._pixels, found.scores, classifier, self._names, plan.threshold, plan.seed, units
         )
-
-        def is_allowed(test: Test, pattern: Pattern | None) -> bool:
-            is_seen = pattern is not None and pattern.id in seen
-            return is_seen or self._allowed.has(test.cue.name, test.class_index)
-
-        run = [t.only(slice(MOST_IF_ALLOWED)) if is_allowed(t, one) else t for t, one in tests]
-        findings = experiment.run(run, progress)
-        for finding, (test, pattern) in zip(findings, tests, strict=True):
-            is_fair = pattern is not None and not test.can_accuse
-            finding.allowed = is_fair or is_allowed(test, pattern)
-            finding.pattern = pattern
-            if pattern is not None and not is_fair and finding.verdict == RELIES:
-                pattern.suspicion = finding.extra_flips.low
-                pattern.suspect = (
-                    f"it lies off the subject, and {finding.flips:.0%} of other images are given "
-                    f"this class once they have it, against {finding.control_flips:.0%} of controls"
-                )
-        concepts = self._concept_findings(experiment, scores.shape[1])
+        fine = self._allowed.patterns_of(identity_of(found.patterns))
+        pairing = Pairing(self._rows, record.classes, found.scores, units)
+        findings = self._findings(experiment, pairing, found, fine)
+        concepts = self._concept_findings(experiment, found.scores.shape[1])
         groups = parallel.from_first(lambda: self._groups(record))
         if plan.columns and not groups:
             self._untested.append("No group was measured: no image has both a label and a value.")
-        data = checked_data(self._data, plan.cues, self._seed, progress)
+        check = checked_data(plan.data, plan.cues, plan.seed, plan.progress)
         is_auto = isinstance(plan.subject, str) and plan.subject == "auto"
-        subject = ("auto" if is_auto else "given") if self._pixels.has_subject else None
-        masks = self._shown_masks(), subject
         return Results(
-            findings,
-            groups,
-            data,
-            plan.threshold,
-            self._untested,
-            *masks,
-            plan,
-            self._data,
-            concepts,
-            self._gaps(record, chosen, findings, groups, data),
-            self._weak(groups),
-            plan.baseline and plan.baseline.findings,
-            [*map(list, self._allowed.marked), *seen],
+            findings=findings,
+            concepts=concepts,
+            groups=groups,
+            data=check,
+            threshold=plan.threshold,
+            untested=self._untested,
+            masks=self._shown_masks(),
+            subject=("auto" if is_auto else "given") if self._pixels.has_subject else None,
+            plan=plan,
+            gaps=self._gaps(record, findings, groups, check),
+            weak_groups=self._weak(groups),
+            older=plan.baseline.findings if plan.baseline else None,
+            fine=[*map(list, self._allowed.marked), *fine],
         )
 
+    def _findings(
+        self, experiment: Experiment, pairing: Pairing, found: FoundPatterns, fine: list[int]
+    ) -> list[Finding]:
+        """Test the cues and the patterns. ``fine`` has the ids of the patterns that are allowed."""
+        tests: list[tuple[Test, Pattern | None]] = [(t, None) for t in self._cue_tests(pairing)]
+        tests += self._pattern_tests(pairing, found) if self._tests_patterns else []
+        tests = [pair for pair in tests if len(pair[0].pairs.hosts) >= LEAST_DONORS]
+        if not tests and (self._plan.cues or self._tests_patterns):
+            least = LEAST_DONORS
+            self._untested.append(f"A test needs {least} images of a class, and as many others.")
+
+        def is_allowed(test: Test, pattern: Pattern | None) -> bool:
+            is_marked = pattern is not None and pattern.id in fine
+            return is_marked or self._allowed.has(test.cue.name, test.class_index)
+
+        run = [t.only(slice(MOST_IF_ALLOWED)) if is_allowed(t, one) else t for t, one in tests]
+        findings = experiment.run(run, self._plan.progress)
+        for finding, (test, pattern) in zip(findings, tests, strict=True):
+            is_on_subject = pattern is not None and not test.can_accuse
+            finding.allowed, finding.pattern = is_on_subject or is_allowed(test, pattern), pattern
+            if pattern is not None and not is_on_subject and finding.verdict == RELIES:
+                pattern.suspicion = finding.extra_flips.low
+                pattern.suspect = (
+                    f"it lies off the subject, and {finding.flips:.0%} of other images switch to "
+                    f"this class once they have it, against {finding.control_flips:.0%} of controls"
+                )
+        return findings
+
     def _gaps(
-        self,
-        record: Record,
-        chosen: Sequence[int],
-        findings: list[Finding],
-        groups: Groups,
-        data: DataCheck,
+        self, record: Record, findings: list[Finding], groups: Groups, check: DataCheck
     ) -> list[Doubt]:
-        """Passing ``subject=None`` waives the tests that need a subject."""
+        """What a pass needs and was not tested. ``subject=None`` waives tests that need masks."""
         plan, pixels, names = self._plan, self._pixels, self._names
-        wanted = [(cue, at) for cue in plan.cues for at in chosen if cue.has_donor]
+        wanted = [(cue, at) for cue in plan.cues for at in self._chosen if cue.has_donor]
         wanted = [(cue, at) for cue, at in wanted if not self._allowed.has(cue.name, at)]
         is_masked = pixels.has_subject and pixels.unmasked <= plan.threshold * len(self._rows)
         blind = [cue.name for cue, _ in wanted if cue.needs_subject and not is_masked]
         gaps = [verdict.no_subject(blind)] if blind and plan.subject is not None else []
         done = {(one.cue, one.class_name) for one in findings}
-        lacking = [
-            names[at]
-            for cue, at in wanted
-            if (cue.name, names[at]) not in done and (pixels.has_subject or not cue.needs_subject)
-        ]
+        runnable = [(cue.name, names[at]) for cue, at in wanted if cue in self._cues]
+        lacking = [name for cue, name in runnable if (cue, name) not in done]
         gaps += [verdict.too_few_images(list(dict.fromkeys(lacking)))] if lacking else []
         is_measured = any(len(one.rows) >= LEAST_FOR_WORST for one in groups)
         if plan.columns and not (is_measured or self._allowed.has_whole(GROUPS)):
             gaps.append(verdict.NO_GROUPS)
-        if (reason := one_source(data)) and not self._allowed.has_whole(SOURCES):
+        if (reason := one_source(check)) and not self._allowed.has_whole(SOURCES):
             gaps.append(verdict.separate_sources(reason))
-        return gaps + [verdict.NO_SKILL] * _may_be_guessing(record, self._data.units)
+        return gaps + [verdict.NO_SKILL] * _may_be_guessing(record, self._plan.data.units)
 
     def _weak(self, groups: Groups) -> list[Group]:
         baseline = self._plan.baseline
@@ -284,20 +167,14 @@ class Trials:
 
     def _concept_findings(self, experiment: Experiment, outputs: int) -> list[Finding]:
         concepts = getattr(self._reader.classifier.wrapped, "concepts", None)
-        cues = [
-            cue
-            for cue in self._plan.cues
-            if cue.has_donor and (self._pixels.has_subject or not cue.needs_subject)
-        ]
+        cues, data = [cue for cue in self._cues if cue.has_donor], self._plan.data
         if not (concepts and cues):
             return []
 
         def read(rows: Tensor) -> Tensor:
-            return torch.cat(
-                list(self._reader.each(rows, lambda _, x: self._score(x)[:, outputs:]))
-            )
+            return torch.cat([*self._reader.each(rows, lambda _, x: self._score(x)[:, outputs:])])
 
-        labelled = align_concepts(self._data, concepts, self._data.person_values)
+        labelled = align_concepts(data, concepts, data.person_values)
         findings = concept_findings(experiment, cues, self._rows, concepts, labelled, read)
         for finding in findings:
             finding.allowed = self._allowed.has_whole(finding.cue)
@@ -306,8 +183,8 @@ class Trials:
             self._untested.append(f"Too few images differ in {quote_all(rare, 3)} to test that.")
         return findings
 
-    def _cue_tests(self, pairing: Pairing, chosen: Sequence[int]) -> list[Test]:
-        members = {at: own for at in chosen if len(own := pairing.members(at))}
+    def _cue_tests(self, pairing: Pairing) -> list[Test]:
+        members = {at: own for at in self._chosen if len(own := pairing.members(at))}
         each: dict[int | None, Pairs] = {
             at: pairing.towards(at, own) for at, own in members.items() if len(own) >= LEAST_DONORS
         }
@@ -318,34 +195,28 @@ class Trials:
                 f"With under {LEAST_DONORS} images each, {names} had no tests of their own."
             )
         tests = []
-        for cue in self._plan.cues:
-            for at, pairs in (
-                each.items() if self._pixels.has_subject or not cue.needs_subject else ()
-            ):
-                if not cue.has_donor:
-                    changed = (pairs.targets, pairs.donors) if at is None else (at, members[at])
-                    pairs = pairing.unpaired(*changed)
-                tests.append(Test(cue, at, pairs, can_accuse=cue.has_donor))
+        for cue, (at, pairs) in itertools.product(self._cues, each.items()):
+            if not cue.has_donor:
+                changed = (pairs.targets, pairs.donors) if at is None else (at, members[at])
+                pairs = pairing.unpaired(*changed)
+            tests.append(Test(cue, at, pairs, can_accuse=cue.has_donor))
         return tests
 
-    def _pattern_tests(
-        self, pairing: Pairing, patterns: Sequence[Pattern], regions: Sequence[Regions]
-    ) -> list[tuple[Test, Pattern | None]]:
-        """Off the subject, neither image's subject takes part. On it, all of a region moves."""
-        for pattern, share in zip(
-            patterns, parallel.shared_map(self._off_subject, regions), strict=True
-        ):
+    def _pattern_tests(self, pairing: Pairing, found: FoundPatterns) -> list[tuple[Test, Pattern]]:
+        """A pattern off the subject is swapped without either subject. Any other moves whole."""
+        patterns, regions = found.patterns, [one for own in found.by_class for one in own.regions]
+        shares = parallel.shared_map(self._off_subject, regions)
+        for pattern, share in zip(patterns, shares, strict=True):
             pattern.off_subject = share
         off = CheckedCue(Background(), PATTERN)
         listed = by_rank(one for one in patterns if not one.is_off_subject)[:_MOST_ON_SUBJECT]
-        tests: list[tuple[Test, Pattern | None]] = []
+        tests = []
         for pattern, own in zip(patterns, regions, strict=True):
             if pattern.is_off_subject or pattern in listed:
                 at = self._names.index(pattern.class_name)
                 pairs = pairing.towards(at, own.rows)
-                test = Test(
-                    off, at, pairs, own.masks[torch.arange(len(pairs.hosts)) % len(own.rows)]
-                )
+                masks = own.masks[torch.arange(len(pairs.hosts)) % len(own.rows)]
+                test = Test(off, at, pairs, masks)
                 if not pattern.is_off_subject:
                     test = replace(test, cue=WHOLE_REGION, can_accuse=False).only(slice(_PASTED_ON))
                 tests.append((test, pattern))
@@ -362,7 +233,7 @@ class Trials:
         columns, answers = self._plan.columns, (record.labels, record.decisions)
         if not columns and self._pixels.has_subject and record.labels.ndim == 1:
             columns = guessed_column(self._pixels, self._reader.embeddings, self._rows, *answers)
-        each = Answers(*answers, self._data.units, self._names)
+        each = Answers(*answers, self._plan.data.units, self._names)
         return Groups.of(columns, each, record.rows, record.held_out)
 
     def _shown_masks(self) -> list[Image.Image]:
@@ -374,7 +245,7 @@ class Trials:
 
 
 def _may_be_guessing(record: Record, units: Tensor) -> bool:
-    """A model that always gives one answer has no flips, and would pass every test."""
+    """A model that always predicts one class has no flips, and would pass every test."""
     labels, decisions = record.labels[record.rows], record.decisions[record.rows]
     known = labels != UNKNOWN_CLASS
     if (count := len(labels[known].unique())) < 2:

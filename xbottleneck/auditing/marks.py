@@ -1,4 +1,4 @@
-"""What a user says of the cues: ``allow=``, and the file of marks that an audit's page writes."""
+"""Reading ``allow=``, and the file of marks that a user downloads from an audit's page."""
 
 import json
 import os
@@ -22,10 +22,10 @@ class Marks(NamedTuple):
 
     Attributes:
         audit: The `Audit.identity`, which the patterns' ids belong to.
-        names: By pattern's id, and
-        patterns: their marks.
-        findings: By cue and class, which is None for the small classes' joint test.
-        has_findings: False for version 1, whose page could not mark them.
+        names: The name that the reader gave to each pattern id.
+        patterns: The mark of each pattern id.
+        findings: The mark of each cue and class. The class is None for the small classes' test.
+        has_findings: False for version 1, whose page could not mark findings.
     """
 
     audit: str
@@ -41,9 +41,7 @@ class Marks(NamedTuple):
             content = parse_json(path.read_bytes())
             if content["format"] != FORMAT or content["version"] not in range(1, VERSION + 1):
                 found = json.dumps([content["format"], content["version"]])
-                raise ValueError(
-                    f"its format and version, {found}, are unknown; upgrade xbottleneck"
-                )
+                raise ValueError(f"its format and version {found} are unknown; upgrade xbottleneck")
             return cls._of(content)
         except (OSError, ValueError, KeyError, TypeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
@@ -53,7 +51,7 @@ class Marks(NamedTuple):
     def _of(cls, content: dict[str, Any]) -> Self:
         is_first, patterns = content["version"] == 1, content["patterns"]
         findings = [] if is_first else content["findings"]
-        names = {one["id"]: _checked(one, "name", str | None, "text") for one in patterns}
+        names = {one["id"]: _checked(one, "name", str | None) for one in patterns}
         if is_first:
             marked = (p for p in patterns if _checked(p, "irrelevant", bool, "true or false"))
             marks = {one["id"]: SHORTCUT for one in marked}
@@ -62,9 +60,7 @@ class Marks(NamedTuple):
         if twice := repeated(map(_title, patterns + findings)):
             raise ValueError(f"it has {twice} twice")
         tests = {
-            (_checked(one, "cue", str, "text"), _checked(one, "class", str | None, "text")): _mark(
-                one
-            )
+            (_checked(one, "cue", str), _checked(one, "class", str | None)): _mark(one)
             for one in findings
         }
         given = {index: name for index, name in names.items() if name}
@@ -77,7 +73,7 @@ def _title(entry: dict[str, Any]) -> str:
     return f"{quote(entry['cue'])} for {quote(entry['class'])}"
 
 
-def _checked(entry: dict[str, Any], name: str, kind: Any, wanted: str) -> Any:
+def _checked(entry: dict[str, Any], name: str, kind: Any, wanted: str = "text") -> Any:
     if not isinstance(entry[name], kind):
         raise ValueError(f'{_title(entry)} has "{name}": {json.dumps(entry[name])}, not {wanted}')
     return entry[name]
@@ -85,16 +81,15 @@ def _checked(entry: dict[str, Any], name: str, kind: Any, wanted: str) -> Any:
 
 def _mark(entry: dict[str, Any]) -> str:
     if (mark := entry["mark"]) not in (SHORTCUT, FINE):
-        raise ValueError(
-            f'{_title(entry)} has "mark": {json.dumps(mark)}, not "shortcut" or "fine"'
-        )
+        given = json.dumps(mark)
+        raise ValueError(f'{_title(entry)} has "mark": {given}, not "shortcut" or "fine"')
     return mark
 
 
 class Allowed:
-    """What ``allow=`` says: each entry is a cue, ``"cue:class"``, or a file of marks.
+    """The parsed ``allow=`` argument. Each entry is a cue, ``"cue:class"``, or a file of marks.
 
-    A file allows only the patterns that its reader saw, which are those of its own audit.
+    A file's marks on patterns apply only to the audit that the file came from.
 
     Attributes:
         marked: The cues and classes that files mark as fine.

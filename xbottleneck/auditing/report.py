@@ -1,14 +1,12 @@
 """An audit's part of a report."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
 
 from xbottleneck.auditing import display, marks
-from xbottleneck.auditing.confusions import contrast
+from xbottleneck.auditing.contents import AuditContents
 from xbottleneck.auditing.verdict import CANNOT_TELL, PASS, SHORTCUT
 from xbottleneck.base.statistics import rate
 from xbottleneck.base.text import joined, percent, printable
@@ -30,9 +28,6 @@ from xbottleneck.repair.judging import one_source
 from xbottleneck.swaps import display as cues
 from xbottleneck.swaps.findings import NO_SIGN, UNCLEAR, Finding
 
-if TYPE_CHECKING:
-    from xbottleneck.auditing.audit import Audit
-
 # These keep the page small. A suspect is always shown, with all of its crops.
 _MOST_PATTERNS, _CROPS, _CROP_SIDE, _PHOTO_SIDE = 400, 4, 104, 160
 _MOST_MEASURED, _MOST_FINDINGS, _MOST_IN_THE_TABLE = 2000, 12, 200
@@ -42,7 +37,7 @@ _MOST_PHOTOS, _MOST_COPIES, _TELLING = 8, 4, 2
 class AuditSection(AccuracySection):
     package, priority = __package__, 3
 
-    def __init__(self, request: ReportRequest, audit: Audit) -> None:
+    def __init__(self, request: ReportRequest, audit: AuditContents) -> None:
         super().__init__(request, audit.network, _MOST_MEASURED)
         self._audit, self._has_images = audit, audit.is_of(request.data)
         self._reader = CellReader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
@@ -93,7 +88,7 @@ class AuditSection(AccuracySection):
         }
 
     def _lead_with_held_out(self) -> None:
-        """An audit takes in the user's training split, on which the accuracy means little."""
+        """Show the held-out accuracy first, since the audit includes the training split."""
         record, figures = self._audit.record, self.overview.get("figures")
         rows = record.held_out
         is_known = record.labels[rows] != UNKNOWN_CLASS
@@ -115,7 +110,7 @@ class AuditSection(AccuracySection):
         return [picture_uri(picture_of(backbone, inputs[row]), _PHOTO_SIDE) for row in shown]
 
     def _copies(self) -> list[list[tuple[str, str, str | None]]]:
-        """Some pictures that are in two splits or have two labels, with each split and label."""
+        """Some duplicates that are in two splits or have two labels, with each split and label."""
         faulty = [one for one in self._audit.data.copies if one.is_leak or one.is_conflict]
         groups = []
         for one in faulty[:_MOST_COPIES] if self._has_images else []:
@@ -125,35 +120,30 @@ class AuditSection(AccuracySection):
         return groups
 
     def _worst(self) -> dict[str, Any] | None:
-        """The worst group; or with no groups, the worst class."""
+        """The worst group and its mistakes. Without groups, it is the worst class."""
         audit, record = self._audit, self._audit.record
         if (group := audit.groups.worst) is None:
             whole = {"": pd.Categorical([""] * len(record.labels))}
-            units = (
-                self.request.data.units if self._has_images else torch.arange(len(record.labels))
-            )
+            rows = torch.arange(len(record.labels))
+            units = self.request.data.units if self._has_images else rows
             answers = Answers(record.labels, record.decisions, units, audit.classes)
             group = Groups.of(whole, answers, record.rows, record.held_out).worst
         if group is None or not group.mistakes:
             return None
-        photos = [
-            (
-                uri,
-                "missed"
-                if audit.task.many_labels
-                else f"called {audit.classes[record.decisions[row]]}",
-            )
-            for uri, row in zip(self._photos(group.mistakes), group.mistakes, strict=False)
-        ]
-        return {"group": group, "photos": photos}
+        captions = (
+            "missed" if audit.task.many_labels else f"called {audit.classes[decision]}"
+            for decision in record.decisions[group.mistakes]
+        )
+        photos = zip(self._photos(group.mistakes), captions, strict=False)
+        return {"group": group, "photos": list(photos)}
 
     def _confused_pairs(self) -> list[list[dict[str, Any]]]:
-        """For both classes of each pair: its telling patterns, and its mistaken images."""
+        """For both classes of each confused pair, the distinguishing patterns and the mistakes."""
         audit, pairs = self._audit, {}
-        for pair in audit.confusions if self._has_images else []:
+        for pair in audit.confusions if self._has_images and audit.patterns else []:
             if frozenset(pair[:2]) not in pairs:
                 first, second = map(audit.classes.index, pair[:2])
-                found = contrast(audit, self.request.data.inputs, first, second, _MOST_PHOTOS)
+                found = audit.contrast_in(self.request.data.inputs, first, second, _MOST_PHOTOS)
                 pairs[frozenset(pair[:2])] = [
                     {
                         "name": name,
@@ -167,8 +157,10 @@ class AuditSection(AccuracySection):
         return list(pairs.values())
 
     def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
-        """The patterns of each image's own answer that it has."""
+        """For each image, the patterns of its predicted class that it has."""
         audit, cases = self._audit, []
+        if not audit.patterns:
+            return super().cases(rows, items)
         cells, scores = self._reader.read(torch.tensor(rows), as_batch(items, audit.backbone))
         for at, class_index in enumerate(scores.argmax(1).tolist()):
             ids, weights = shares_of(cells.only(slice(at, at + 1)), audit.dictionary, class_index)
@@ -179,11 +171,11 @@ class AuditSection(AccuracySection):
 
 
 def _doubt(finding: Finding) -> tuple[bool, bool, float]:
-    """The unclear tests first, and those of whole cues before those of patterns."""
+    """A sort key that puts unclear tests first, and whole cues before patterns."""
     return finding.verdict != UNCLEAR, finding.pattern is not None, -finding.extra_flips
 
 
-def _ruling(audit: Audit) -> Advice:
+def _ruling(audit: AuditContents) -> Advice:
     answer, shortcuts, doubts, _ = audit.ruling
     if answer == SHORTCUT:
         each = [f"the {one.cue}" for one in shortcuts if not one.pattern]
@@ -197,10 +189,9 @@ def _ruling(audit: Audit) -> Advice:
     return Advice(Level.UNKNOWN, doubts[0].reason, "#findings")
 
 
-def _advice(audit: Audit) -> list[Advice]:
-    advice = [
-        Advice(Level.CARE, f"it is weak on {g}", "#worst") for g in audit.results.weak_groups[:1]
-    ]
+def _advice(audit: AuditContents) -> list[Advice]:
+    weak = audit.results.weak_groups
+    advice = [Advice(Level.CARE, f"it is weak on {group}", "#worst") for group in weak[:1]]
     if audit.suspects and not audit.findings:
         reason = "some of the patterns that it relies on may be shortcuts"
         advice.append(Advice(Level.STOP, reason, "#patterns"))

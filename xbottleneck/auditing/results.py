@@ -1,30 +1,139 @@
-"""What an audit finds, and what it remembers of each image."""
+"""The parts of an audit: its plan, its test results, and its record of each image."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
 
+from xbottleneck.auditing.marks import AllowLike
+from xbottleneck.auditing.verdict import EARLIER_VERSION, Baseline, Doubt
 from xbottleneck.base.text import printable
+from xbottleneck.confounds.data_check import DataCheck
+from xbottleneck.confounds.groups import Group, Groups
+from xbottleneck.data.dataset import Data
 from xbottleneck.models.task import UNKNOWN_CLASS
 from xbottleneck.patterns.pattern import Pattern
+from xbottleneck.patterns.search import FoundPatterns
+from xbottleneck.swaps.cue import CheckedCue
+from xbottleneck.swaps.findings import Finding
+from xbottleneck.swaps.judging import THRESHOLD
+from xbottleneck.swaps.subject import SubjectLike
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditPlan:
+    """The checked arguments of `audit` that its tests need. They are not saved."""
+
+    data: Data
+    cues: list[CheckedCue]
+    tests_patterns: bool
+    subject: SubjectLike
+    allow: AllowLike
+    columns: dict[str, pd.Categorical]
+    threshold: float
+    baseline: Baseline | None
+    seed: int
+    progress: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    """The results of an audit's tests.
+
+    Attributes:
+        concepts: For a concept model, a finding for each concept and cue.
+        untested: Sentences that say what could not be tested.
+        masks: A few images, with all but the subject dimmed. They are not saved.
+        subject: Where the masks came from: ``"auto"``, ``"given"``, or None if there were none.
+        plan: What the audit was asked to test. A loaded audit has None.
+        gaps: The tests that a pass needs, and that were neither run nor waived.
+        weak_groups: The groups that are significantly far behind, and were not accepted.
+        older: The baseline's findings, if there was a baseline.
+        fine: What the files of marks allowed, as pattern ids or as pairs of a cue and a class.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    concepts: list[Finding] = field(default_factory=list)
+    groups: Groups = field(default_factory=Groups)
+    data: DataCheck = field(default_factory=lambda: DataCheck([], []))
+    threshold: float = THRESHOLD
+    untested: list[str] = field(default_factory=list)
+    masks: list[Image.Image] = field(default_factory=list)
+    subject: str | None = None
+    plan: AuditPlan | None = None
+    gaps: list[Doubt] = field(default_factory=list)
+    weak_groups: list[Group] = field(default_factory=list)
+    older: list[Finding] | None = None
+    fine: list[Any] = field(default_factory=list)
+
+    def as_baseline(self, data: str | None) -> Baseline:
+        weak = [one for one in self.groups if one.behind > self.threshold]
+        return Baseline(self.findings, weak, data)
+
+    def config(self) -> dict[str, Any]:
+        return {
+            "findings": list(map(as_saved, self.findings)),
+            "concepts": list(map(as_saved, self.concepts)),
+            "groups": [one.to_dict() for one in self.groups],
+            "data": self.data.config(),
+            "threshold": self.threshold,
+            "untested": self.untested,
+            "subject": self.subject,
+            "gaps": self.gaps,
+            "weak_groups": [self.groups.index(one) for one in self.weak_groups],
+            # The older model's patterns are not kept, and they are all compared as one cue.
+            "older": [as_saved(one) | {"pattern": None} for one in self.older or ()] or None,
+            "fine": self.fine,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any] | None, patterns: Sequence[Pattern]) -> Self:
+        if config is None:
+            return cls()
+        groups = Groups.from_config(config["groups"])
+        return cls(
+            findings=[Finding.from_dict(one, patterns) for one in config["findings"]],
+            concepts=[Finding.from_dict(one, ()) for one in config.get("concepts", ())],
+            groups=groups,
+            data=DataCheck.from_config(config["data"]),
+            threshold=config["threshold"],
+            untested=config["untested"],
+            subject=config.get("subject"),
+            gaps=[Doubt(*one) for one in config.get("gaps", [EARLIER_VERSION])],
+            weak_groups=[groups[at] for at in config.get("weak_groups", ())],
+            older=[Finding.from_dict(one, ()) for one in config.get("older") or ()] or None,
+            fine=config.get("fine", []),
+        )
+
+
+def as_saved(finding: Finding) -> dict[str, Any]:
+    """A finding without its sentence, which changes when its pattern is renamed."""
+    return finding.to_dict() | {"sentence": None}
+
+
+def saved_baseline(config: dict[str, Any]) -> Baseline:
+    """A baseline from a saved audit's config alone. Its patterns have no crops."""
+    patterns = [Pattern(**one | {"examples": []}) for one in config.get("patterns", ())]
+    return Results.from_config(config["results"], patterns).as_baseline(config["data"])
 
 
 class Record(NamedTuple):
-    """All is on the CPU.
+    """What an audit keeps about each image, as tensors on the CPU.
 
     Attributes:
-        rows: Those that were audited.
-        labels: Of every row of the data, in the model's order of classes, and
-        decisions: the model's own, in the same form.
-        rows_with_pattern: One pattern's after another's, the strongest first;
-        amounts: the pattern's evidence in each of them; and
-        ends: where each pattern's rows end.
-        trained: Those of ``rows`` that the model is known to have been trained on.
-        held_out: The others, or only those in the data's own test split if it has one. It is empty
-            if that would be all of ``rows``.
+        rows: The rows that were audited.
+        labels: The label of every row of the data, in the model's order of classes.
+        decisions: The model's predictions, in the same form.
+        rows_with_pattern: The rows that have each pattern, concatenated, the strongest first.
+        amounts: The pattern's evidence in each of those rows.
+        ends: Where each pattern's rows end.
+        trained: The audited rows that the model is known to have been trained on.
+        held_out: The other audited rows, or only those in the data's own test split if it has one.
+            It is empty if that would be all of ``rows``.
     """
 
     rows: Tensor
@@ -38,19 +147,15 @@ class Record(NamedTuple):
 
     @classmethod
     def of(
-        cls, rows: Tensor, labels: Tensor, decisions: Tensor, each: Sequence[tuple[Tensor, Tensor]]
+        cls, data: Data, rows: Tensor, labels: Tensor, found: FoundPatterns, is_trained: Tensor
     ) -> Self:
-        rows_with_pattern, amounts = map(
-            torch.cat, zip((rows[:0], torch.zeros(0)), *each, strict=True)
-        )
+        each = found.rows_with_pattern
+        having, amounts = map(torch.cat, zip((rows[:0], torch.zeros(0)), *each, strict=True))
         ends = torch.tensor([len(own) for own, _ in each], dtype=torch.long).cumsum(0)
-        return cls(rows, labels, decisions, rows_with_pattern, amounts, ends, rows[:0], rows[:0])
-
-    def without(self, trained: Tensor, tested: Tensor) -> Self:
-        """Given the rows that the model was trained on, and those that were set aside for tests."""
-        left = self.rows[torch.isin(self.rows, tested) & ~torch.isin(self.rows, trained)]
-        is_part = len(left) < len(self.rows)
-        return self._replace(trained=trained, held_out=left if is_part else left[:0])
+        splits = data.splits if data.has_own_splits else {}
+        held_out = rows[torch.isin(rows, splits.get("test", splits.get("val", rows))) & ~is_trained]
+        held_out = held_out if len(held_out) < len(rows) else rows[:0]
+        return cls(rows, labels, found.decisions, having, amounts, ends, rows[is_trained], held_out)
 
     def with_pattern(self, index: int) -> tuple[Tensor, Tensor]:
         span = slice(int(self.ends[index - 1]) if index else 0, int(self.ends[index]))
@@ -58,24 +163,39 @@ class Record(NamedTuple):
 
     @property
     def classes(self) -> Tensor:
-        """The labels, with the model's decisions where they are unknown."""
+        """The labels, with the model's predictions where they are unknown."""
         return self.labels.where(self.labels != UNKNOWN_CLASS, self.decisions)
 
     def mistakes(self) -> Tensor:
-        """The rows that the model gives to another class than their label. None for many labels."""
+        """The rows that are predicted as the wrong class. It is empty for multi-label data."""
         if self.labels.ndim == 2:
             return self.rows[:0]
         labels = self.labels[self.rows]
         return self.rows[(labels != UNKNOWN_CLASS) & (labels != self.decisions[self.rows])]
 
+    def accuracy(self, rows: Tensor) -> float | None:
+        known = self.labels[rows] != UNKNOWN_CLASS
+        hits = (self.labels[rows] == self.decisions[rows])[known]
+        return float(hits.double().mean()) if len(hits) else None
+
+    def strongest_in(self, rows: Tensor, patterns: Sequence[Pattern]) -> Pattern | None:
+        """The pattern that has most evidence in some rows, if any has some."""
+
+        def amount(pattern: Pattern) -> float:
+            having, amounts = self.with_pattern(pattern.id)
+            return float(amounts[torch.isin(having, rows)].sum())
+
+        best = max(patterns, key=amount, default=None)
+        return best if best and amount(best) else None
+
 
 class ConfusedPair(NamedTuple):
-    """Images of one class that the model calls another.
+    """The images of one class that are predicted as another.
 
     Attributes:
-        mistakes: How many.
+        mistakes: The number of those images.
         rate: Their share of the true class's images.
-        rows: Which.
+        rows: Their rows in the data.
         behind: The predicted class's pattern that brings most evidence in them, if any does.
     """
 
@@ -102,10 +222,10 @@ class Contrast:
     """What sets two classes apart, in the model's view.
 
     Attributes:
-        classes: The two names.
-        telling: By class: its patterns that speak for it, and against the other, in its images.
-        mistakes: By true class: the rows that were called the other.
-        behind: By true class: the other's patterns that speak in those rows.
+        classes: The two class names.
+        telling: For each class, the patterns in its images that favour it over the other class.
+        mistakes: For each true class, the rows that are predicted as the other class.
+        behind: For each true class, the other class's patterns that have evidence in those rows.
     """
 
     classes: tuple[str, str]
@@ -132,7 +252,7 @@ class Contrast:
             lines.append(f"{own} rather than {other} rests on {listed(self.telling[own])}.")
             if rows := self.mistakes[own]:
                 lines.append(
-                    f"  {len(rows):,} of {own}'s images are called {other}, because of "
+                    f"  {len(rows):,} of {own}'s images are predicted as {other}, because of "
                     f"{listed(self.behind[own])}."
                 )
         return "\n".join(map(printable, [*lines, "Weights are in logits, for an average image."]))

@@ -1,21 +1,21 @@
 """`audit`: from a classifier and some images to a verdict, and what each class relies on."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from xbottleneck.auditing.audit import Audit, AuditedData
+from xbottleneck.auditing.audit import Audit
+from xbottleneck.auditing.contents import AuditedData
 from xbottleneck.auditing.display import MOST_LISTED
-from xbottleneck.auditing.experiments import AuditPlan, Results, Trials
+from xbottleneck.auditing.experiments import Trials
 from xbottleneck.auditing.marks import AllowLike
-from xbottleneck.auditing.results import Record
+from xbottleneck.auditing.results import AuditPlan, Record, Results
 from xbottleneck.auditing.verdict import Baseline
 from xbottleneck.base import parallel
-from xbottleneck.base.devices import DeviceLike, device_of, placed
+from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import (
-    DataError,
     UsageError,
     check_count,
     check_number,
@@ -26,19 +26,19 @@ from xbottleneck.base.text import quote_all, without_paths
 from xbottleneck.confounds.groups import ByLike, named_columns
 from xbottleneck.data.alignment import match_labels
 from xbottleneck.data.as_data import DataLike, as_data
-from xbottleneck.data.dataset import Data, image_shape
+from xbottleneck.data.dataset import image_shape
 from xbottleneck.data.images import without_example
 from xbottleneck.evaluation.classifier import BareClassifier
 from xbottleneck.evaluation.results import ImageHistory
+from xbottleneck.evaluation.runs import digest
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.features.image_text import SIGLIP, Embedder, ImageTextLike
 from xbottleneck.models.classifier import FrozenClassifier
-from xbottleneck.models.probing import probe_input
 from xbottleneck.models.task import ClassLike, are_unnamed, class_names, find_class
 from xbottleneck.patterns.cells import CellReader, drops
 from xbottleneck.patterns.naming import VOCABULARY, guess_names, load_namer
-from xbottleneck.patterns.pattern import Pattern, listed_patterns
-from xbottleneck.patterns.search import EXAMPLES, ClassPatterns, find_patterns
+from xbottleneck.patterns.pattern import identity_of, listed_patterns
+from xbottleneck.patterns.search import EXAMPLES, ClassPatterns, FoundPatterns, find_patterns
 from xbottleneck.setup_check.check import check_classifier
 from xbottleneck.swaps.audited import require_audit
 from xbottleneck.swaps.cue import PATTERN, CueLike, checked_cues, listed_cues
@@ -48,22 +48,14 @@ from xbottleneck.swaps.subject import SubjectLike
 # The images in which each pattern is hidden.
 _HIDDEN_IN = 3
 _FEW_IMAGES = 10
-
-
-@dataclass(frozen=True)
-class Options:
-    """As in `audit`. With no ``plan``, it only finds patterns."""
-
-    classes: ClassLike | Iterable[ClassLike] | None = None
-    names: bool | Iterable[str] = True
-    namer: ImageTextLike = SIGLIP
-    effects: bool = True
-    patterns: int = 8
-    seed: int = 0
-    cache: CacheLike = True
-    progress: bool = True
-    named: int | None = None
-    plan: AuditPlan | None = None
+_NO_MAP = (
+    "The model has no spatial map, so it has no patterns, and the pattern test does not apply. "
+    "The tests of the other cues do not need a map."
+)
+_NO_PATTERN = (
+    "No pattern was found. A class needs at least two images that have its label, or that are "
+    "predicted as that class. Give more images, or check classes=."
+)
 
 
 def audit(
@@ -89,33 +81,35 @@ def audit(
     cache: CacheLike = True,
     progress: bool = True,
 ) -> Audit:
-    """Test a classifier for shortcuts, and find the patterns that each class relies on.
+    """Test a classifier for shortcuts (spurious correlations), and find what each class relies on.
+
+    A model with no spatial map, such as an MLP, gets every test except that of the patterns.
 
     Args:
         classifier: Anything that `attribute` takes. It is left as it was.
-        data: Images, best those that it was trained on. Labels are optional.
+        data: Images, ideally those that the model was trained on. Labels are optional.
         cues: What to test: registered names, or your own `Cue` objects and functions. By default
             ``"background"``, ``"border"``, ``"tone"``, ``"grain"`` and ``"pattern"``.
-        subject: Where it is. ``"auto"`` finds it with DINOv2. Or give a folder of masks named as
-            the images, N×4 boxes, ``"boxes"`` for the data's own, or None to take the middle and
-            waive the test of the background.
-        allow: Cues that are fair evidence in this task, as ``"tone"`` or ``"tone:CLASS"``; or the
-            page's file of marks, for the findings that it marks as fine. Their tests are waived,
-            and ``"groups"`` waives the comparison of groups.
-        baseline: An older model's audit of the same images. The shortcuts and the weak groups that
-            it has too then do not count against the verdict.
+        subject: Where the subject is. ``"auto"`` finds it with DINOv2. You can also give a folder
+            of masks named as the images, N×4 boxes, or ``"boxes"`` for the data's own. None uses
+            the centre of each image, and waives the test of the background.
+        allow: Cues that are fair evidence in this task, as ``"tone"`` or ``"tone:CLASS"``. Their
+            tests are waived. The page's file of marks allows the findings that it marks as fine.
+            ``"groups"`` waives the comparison of groups.
+        baseline: An older model's audit of the same images. Shortcuts and weak groups that the
+            older model also has do not count against the verdict.
         by: Columns of the table, such as the hospital, within which to measure accuracy; or a dict
             with a value for every row. By default, groups are guessed from the background.
-        threshold: A cue is relied on if it flips significantly over this share of images more than
-            its control. A pass needs significantly under twice that share.
+        threshold: The model relies on a cue if the cue's flip rate minus its control's is
+            significantly above this. A pass needs it significantly below twice this.
         classes: The classes to audit, by name or index. By default all that the images show.
         names: Guess names from a built-in vocabulary, or from your own list of phrases; or False.
         named: How many patterns to name, suspects and the largest first; None for all.
-        seed: For the clustering, and for the images that it samples.
-        namer: The image-text model for that: a transformers name or folder.
+        seed: Seeds the clustering and the sampling of images.
+        namer: The image-text model that guesses names, as a transformers name or folder.
         effects: Measure what hiding each pattern does to the model, at about seven passes each.
-        patterns: The most for each class.
-        examples: The most crops that each pattern keeps, and swaps that each finding does.
+        patterns: The maximum number of patterns for each class.
+        examples: The maximum number of crops for each pattern, and of swaps for each finding.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
         device: Where the models run. ``"auto"`` takes an accelerator if there is one.
         cache: False to keep none of the namer's embeddings, or a folder to keep them in.
@@ -126,33 +120,46 @@ def audit(
     phrases, named = _phrases(names), None if named is None else check_count("named", named, 0)
     listed, threshold = listed_cues(cues), check_number("threshold", threshold, 0, 1)
     checked, data = checked_cues(listed), as_data(data, split, progress=progress)
-    if baseline is not None:
-        older = (
-            baseline
-            if isinstance(baseline, Baseline)
-            else require_audit(baseline, "baseline=").as_baseline()
-        )
-        baseline = older.require_same_images(data.inputs.identity())
+    if not isinstance(baseline, Baseline | None):
+        baseline = require_audit(baseline, "baseline=").as_baseline()
+    older = baseline.require_same_images(data.inputs.identity()) if baseline else None
     columns = named_columns(by, data)
-    plan = AuditPlan(checked, PATTERN in listed, subject, allow, columns, threshold, baseline)
-    options = Options(classes, phrases, namer, effects, most, seed, cache, progress, named, plan)
+    naming = _Naming(phrases, named, namer, cache)
     with torch.inference_mode(False):
         frozen = FrozenClassifier.copying(classifier, image_shape(data))
-        frozen.backbone.require_tap(probe_input(data.inputs.shape(frozen.backbone.preprocessing)))
         with placed(frozen, device):
             frozen.take_tensors(data.inputs.tensor_shape, data.inputs.transform)
-            data = check_classifier(frozen, data, device, progress)
-            result = run_audit(frozen, data, data.rows(split), options)
-    if not result.patterns:
-        raise DataError(
-            "No pattern was found. A class needs at least two images that have its label, or that "
-            "the model gives to it. Give more images, or check classes=."
-        )
-    for pattern in result.patterns:
-        del pattern.examples[examples:]
-    for finding in result.findings:
-        del finding.examples[examples:]
+            plan = AuditPlan(
+                data=check_classifier(frozen, data, device, progress),
+                cues=checked,
+                tests_patterns=PATTERN in listed,
+                subject=subject,
+                allow=allow,
+                columns=columns,
+                threshold=threshold,
+                baseline=older,
+                seed=seed,
+                progress=progress,
+            )
+            result = _run(frozen, plan, split, classes, most, effects, naming)
+    for one in (*result.patterns, *result.findings):
+        del one.examples[examples:]
     return result
+
+
+class _Naming(NamedTuple):
+    """The arguments of `audit` that say how patterns are named."""
+
+    names: bool | list[str]
+    count: int | None
+    namer: ImageTextLike
+    cache: CacheLike
+
+    def load(self, reader: CellReader, progress: bool, notes: list[str]) -> Embedder | None:
+        if not self.names or self.count == 0 or not reader.has_map:
+            return None
+        is_default, device = self.names is True and self.namer == SIGLIP, reader.backbone.device
+        return load_namer(self.namer, is_default, device, self.cache, progress, notes)
 
 
 def _phrases(names: object) -> bool | list[str]:
@@ -164,78 +171,82 @@ def _phrases(names: object) -> bool | list[str]:
     return list(dict.fromkeys(listed))
 
 
-def run_audit(classifier: FrozenClassifier, data: Data, rows: Tensor, options: Options) -> Audit:
-    """On the classifier's own device. The audit holds that classifier itself."""
+def _run(
+    classifier: FrozenClassifier,
+    plan: AuditPlan,
+    split: str,
+    classes: ClassLike | Iterable[ClassLike] | None,
+    most_patterns: int,
+    effects: bool,
+    naming: _Naming,
+) -> Audit:
+    """Audit a classifier on its own device. The result holds that same classifier."""
+    data, rows, progress = plan.data, plan.data.rows(split), plan.progress
     parallel.sync_weights(classifier)
     reader = CellReader(classifier, data.inputs, len(rows))
     classifier.backbone.measure(reader.shape)
-    names, chosen = name_and_choose(classifier.names, reader.outputs, options.classes)
+    names, chosen = _name_and_choose(classifier.names, reader.outputs, classes)
     labels, notes = match_labels(data, names, classifier.task)
-    # The user's own namer is loaded first, so that a wrong name does not wait for the images. Ours
-    # is loaded once the experiments have freed their memory.
-    embedder = None if options.namer == SIGLIP else _embedder(classifier, options, notes)
-    trials = options.plan and Trials(options.plan, reader, data, rows, names, options.seed)
-    search = options.patterns, options.seed, options.progress
-    found = find_patterns(reader, rows, labels, names, chosen, *search)
-    patterns, by_class = found.patterns, found.by_class
+    # The user's own namer is loaded first, so that a wrong name fails early. The default one is
+    # loaded after the tests have freed their memory.
+    embedder = None if naming.namer == SIGLIP else naming.load(reader, progress, notes)
+    trials = Trials(plan, reader, rows, names, chosen)
+    found = find_patterns(reader, rows, labels, names, chosen, most_patterns, plan.seed, progress)
     history = ImageHistory.of(BareClassifier(classifier, names), data.inputs, rows)
-    record = Record.of(rows, labels, found.decisions, found.rows_with_pattern)
-    own_splits = [
-        data.splits[n] for n in ("test", "val") if data.has_own_splits and n in data.splits
-    ]
-    record = record.without(rows[history.seen], next(iter(own_splits), rows))
-    regions = [one for own in by_class for one in own.regions]
-    results = (
-        trials.run(record, found.scores, chosen, patterns, regions, options.progress)
-        if trials
-        else Results()
-    )
-    if options.effects:
-        _measure_effects(reader, by_class, patterns, options)
+    record = Record.of(data, rows, labels, found, history.seen)
+    results = trials.run(record, found)
+    if effects and found.patterns:
+        _measure_effects(reader, found, plan)
     del trials
-    if options.namer == SIGLIP:
-        embedder = _embedder(classifier, options, notes)
-    if embedder is not None and (shown := listed_patterns(patterns)[: options.named]):
-        phrases = VOCABULARY if isinstance(options.names, bool) else options.names
-        guess_names(shown, patterns, list(phrases), embedder)
-    sizes = {names[one.class_index]: len(one.rows) for one in by_class}
+    if naming.namer == SIGLIP and found.patterns:
+        embedder = naming.load(reader, progress, notes)
+    if embedder is not None and (shown := listed_patterns(found.patterns)[: naming.count]):
+        phrases = VOCABULARY if isinstance(naming.names, bool) else naming.names
+        guess_names(shown, found.patterns, phrases, embedder)
+    notes += _pattern_notes(found, names, chosen) if reader.has_map else [_NO_MAP]
+    source = AuditedData(data.inputs.identity(), data.inputs.tensor_shape, history.is_complete)
+    return Audit(
+        classifier=classifier,
+        classes=names,
+        identity=_identity(found, rows, source, results),
+        results=results,
+        record=record,
+        patterns=found.patterns,
+        dictionary=found.dictionary,
+        image_source=found.image_source,
+        source=source,
+        # A file's name can be private, and notes are saved and shown.
+        notes=[*map(without_paths, notes), *map(without_example, data.left_out)],
+    )
+
+
+def _identity(found: FoundPatterns, rows: Tensor, source: AuditedData, results: Results) -> str:
+    """A digest of the patterns. Without any, it is of the images, the scores and the findings."""
+    if found.patterns:
+        return identity_of(found.patterns)
+    scores = [round(mean, 3) for mean in found.scores[rows].mean(0).tolist()]
+    return digest([source.data, scores, [(f.key, round(f.flips, 3)) for f in results.findings]])
+
+
+def _pattern_notes(found: FoundPatterns, names: list[str], chosen: list[int]) -> list[str]:
+    if not found.patterns:
+        return [_NO_PATTERN]
+    notes, sizes = [], {names[one.class_index]: len(one.rows) for one in found.by_class}
     if few := [name for name, size in sizes.items() if size < _FEW_IMAGES]:
-        notes.append(
-            f"With under {_FEW_IMAGES} images, {quote_all(few, 5)} may show chance patterns."
-        )
+        listed = quote_all(few, 5)
+        notes.append(f"With under {_FEW_IMAGES} images, {listed} may show chance patterns.")
     if missing := [names[at] for at in chosen if names[at] not in sizes]:
         notes.append(
             f"{len(missing):,} of {len(chosen):,} classes have too few images to audit, such as "
             f"{quote_all(missing[:3])}."
         )
-    source = AuditedData(data.inputs.identity(), data.inputs.tensor_shape, history.is_complete)
-    # A file's name can be private, and notes are saved and shown.
-    notes = [*map(without_paths, notes), *map(without_example, data.left_out)]
-    return Audit(
-        classifier,
-        names,
-        found.dictionary,
-        record,
-        found.image_source,
-        patterns,
-        notes,
-        source,
-        results,
-    )
+    return notes
 
 
-def _embedder(classifier: FrozenClassifier, options: Options, notes: list[str]) -> Embedder | None:
-    if not options.names or options.named == 0:
-        return None
-    is_default = options.names is True and options.namer == SIGLIP
-    device = device_of(classifier)
-    return load_namer(options.namer, is_default, device, options.cache, options.progress, notes)
-
-
-def name_and_choose(
+def _name_and_choose(
     own: Sequence[str], count: int, given: ClassLike | Iterable[ClassLike] | None
 ) -> tuple[list[str], list[int]]:
-    """The names of a model's outputs, and which of them to audit."""
+    """The names of a model's outputs, and the indices of those to audit."""
     listed = [given] if isinstance(given, str | int) else None if given is None else list(given)
     names = list(own) or class_names(count)
     if listed == []:
@@ -248,25 +259,19 @@ def name_and_choose(
     return list(names), sorted(chosen)
 
 
-def _measure_effects(
-    reader: CellReader,
-    by_class: Sequence[ClassPatterns],
-    patterns: Sequence[Pattern],
-    options: Options,
-) -> None:
+def _measure_effects(reader: CellReader, found: FoundPatterns, plan: AuditPlan) -> None:
+    """Set each pattern's ``effect`` and ``random_effect``."""
+
     def measure(own: ClassPatterns) -> list[tuple[float, float]]:
         rows = [one.rows[:_HIDDEN_IN] for one in own.regions]
-        masks, counts = (
-            torch.cat([one.masks[:_HIDDEN_IN] for one in own.regions]),
-            [*map(len, rows)],
-        )
-        hidden, moved = drops(reader, own.class_index, torch.cat(rows), masks, options.seed)
-        pairs = zip(hidden.split(counts), moved.split(counts), strict=True)
-        return [(float(first.mean()), float(second.mean())) for first, second in pairs]
+        masks = torch.cat([one.masks[:_HIDDEN_IN] for one in own.regions])
+        both = drops(reader, own.class_index, torch.cat(rows), masks, plan.seed)
+        pairs = zip(*(one.split([*map(len, rows)]) for one in both), strict=True)
+        return [(float(hidden.mean()), float(moved.mean())) for hidden, moved in pairs]
 
-    waiting = iter(patterns)
-    with progress_bar("Hiding patterns", len(patterns), options.progress) as bar:
-        for effects in parallel.shared_map(measure, by_class):
+    waiting = iter(found.patterns)
+    with progress_bar("Hiding patterns", len(found.patterns), plan.progress) as bar:
+        for effects in parallel.shared_map(measure, found.by_class):
             for pair, pattern in zip(effects, waiting, strict=False):
                 pattern.effect, pattern.random_effect = pair
             bar.advance(len(effects))

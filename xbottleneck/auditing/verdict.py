@@ -1,7 +1,7 @@
-"""An audit's one verdict, which the text, the exit status, the JSON and the page all give.
+"""An audit's verdict. The text, the exit status, the JSON and the page all give the same one.
 
 A pass needs evidence: each test ran or was waived, each effect is bounded, and no group is
-significantly far behind. Whatever stands in the way is a `Doubt`, which says what would settle it.
+significantly far behind. Each obstacle to a pass is a `Doubt`, which says what would settle it.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import joined, key, printable, quote_all
 from xbottleneck.confounds.groups import Group
+from xbottleneck.swaps.display import cue_names
 from xbottleneck.swaps.findings import UNCLEAR, Differences, Finding, strongest_first
 
 PASS, SHORTCUT, CANNOT_TELL = "pass", "shortcut", "cannot tell"
@@ -21,7 +22,7 @@ _MOST_NAMED = 3
 
 
 class Doubt(NamedTuple):
-    """``reason`` is a clause, and ``remedy`` says in sentences what would settle it."""
+    """An obstacle to a pass. ``reason`` is a clause, and ``remedy`` says what would settle it."""
 
     reason: str
     remedy: str
@@ -91,7 +92,7 @@ class Baseline(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """The answer, with the shortcuts or the doubts that it rests on.
+    """The answer, with the shortcuts or the doubts behind it.
 
     Attributes:
         accepted: The shortcuts that do not count, since the baseline has them too.
@@ -119,14 +120,10 @@ class Verdict(NamedTuple):
             worse = {one.key for one in (*changes.new, *(own for _, own in changes.larger))}
             counted = [one for one in shortcuts if one.key in worse]
         tests = [one for one in findings if one.has_control]
-        unclear = [
-            f for f in tests if f.verdict == UNCLEAR and not f.allowed and f.key not in known
-        ]
-        doubts = [
-            *gaps,
-            *([_weak(weak_groups)] if weak_groups else []),
-            *([_open(unclear, images)] if unclear else []),
-        ]
+        doubts = [*gaps, _weak(weak_groups)] if weak_groups else list(gaps)
+        binding = [one for one in tests if not one.allowed and one.key not in known]
+        if unclear := [one for one in binding if one.verdict == UNCLEAR]:
+            doubts.append(_open(unclear, images))
         doubts = doubts or [NOTHING_TESTED] * (not tests)
         answer = SHORTCUT if counted else CANNOT_TELL if doubts else PASS
         return cls(answer, counted, doubts, [one for one in shortcuts if one not in counted])
@@ -154,10 +151,9 @@ def _open(unclear: list[Finding], images: int) -> Doubt:
     flags = list(dict.fromkeys(_allow(one.cue, one.class_name) for one in ranked))
     if len(flags) > _MOST_NAMED:
         flags = list(dict.fromkeys(_allow(one.cue, None) for one in ranked))
-    cues = joined(list(dict.fromkeys(one.cue for one in ranked)))
     count, them = (f"{len(ranked):,} tests", "them") if ranked[1:] else ("a test", "it")
     return Doubt(
-        f"{count} of {cues} {'are' if ranked[1:] else 'is'} unclear",
+        f"{count} of {cue_names(ranked)} {'are' if ranked[1:] else 'is'} unclear",
         f"{ranked[0].sentence} {more} would settle {them}. "
         f"To waive {them}, pass {' '.join(flags)}.",
     )

@@ -1,4 +1,4 @@
-"""Reading images cell by cell of the feature map: features, evidence, and hiding cells."""
+"""The cells of a feature map: reading their features and evidence, and hiding them."""
 
 import math
 from collections.abc import Sequence
@@ -22,12 +22,12 @@ _MOST_SIDE = 16
 
 
 class Cells(NamedTuple):
-    """B images, each read for one class. All is on the CPU.
+    """The feature maps of B images, each with the evidence for one class, on the CPU.
 
     Attributes:
-        rows: B, in the data.
-        unit_features: B×places×C `directions`.
-        evidence: B×places, beyond that of an average place.
+        rows: The images' B rows in the data.
+        unit_features: B×cells×C `directions`.
+        evidence: B×cells: each cell's evidence minus that of an average cell.
     """
 
     rows: Tensor
@@ -43,12 +43,12 @@ class Cells(NamedTuple):
 
 
 def grid_of(height: int, width: int) -> tuple[int, int]:
-    """A finer map is pooled, since patterns are parts and not pixels."""
+    """The size of the grid of cells. Fine maps are pooled, since patterns are parts, not pixels."""
     return min(height, _MOST_SIDE), min(width, _MOST_SIDE)
 
 
 def pooled(maps: Tensor, grid: tuple[int, int]) -> Tensor:
-    """…×H×W as means over a coarser grid, by products, which every device has."""
+    """Average-pool …×H×W maps to a grid. It uses matrix products, which every device supports."""
     maps = maps.float()
     for side in grid[::-1]:
         if maps.shape[-1] != side:
@@ -57,11 +57,15 @@ def pooled(maps: Tensor, grid: tuple[int, int]) -> Tensor:
     return maps
 
 
+def require_finite(*outputs: Tensor) -> None:
+    if not math.isfinite(sum(one.sum() for one in outputs)):
+        raise DataError("The model's output is NaN or infinite. Check the model and its inputs.")
+
+
 def features_and_terms(found: Evidence, mean: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
-    """B×places×C `directions` from a mean, and B×places: the evidence beyond an origin's."""
+    """B×cells×C `directions` from ``mean``, and B×cells evidence relative to ``origin``."""
     terms, mean = found.evidence, mean.to(found.evidence)
-    if not math.isfinite(found.scores.sum() + terms.sum()):
-        raise DataError("The model's output is NaN or infinite. Check it and its inputs.")
+    require_finite(found.scores, terms)
     if found.gradient is not None:
         terms = terms - torch.einsum("bchw,c->bhw", found.gradient, origin.to(mean))
     grid = grid_of(*terms.shape[1:])
@@ -72,9 +76,11 @@ def features_and_terms(found: Evidence, mean: Tensor, origin: Tensor) -> tuple[T
 class CellReader(Runner):
     """Runs a classifier over some inputs, and reads its feature map cell by cell.
 
+    `outputs`, `scores` and `embeddings` also work for a model with no spatial map.
+
     Args:
         count: About how many inputs will be read.
-        mean: The features of an average place. Without it, call `calibrate` first.
+        mean: The features of an average cell. Without it, call `calibrate` first.
     """
 
     def __init__(
@@ -84,19 +90,24 @@ class CellReader(Runner):
         self.classifier, self._mean = classifier, None if mean is None else mean.cpu()
 
     @cached_property
-    def _probed(self) -> tuple[Tensor, Tensor]:
-        """Only when needed, since a model with no feature map can still be scored."""
-        with torch.no_grad():
-            return self.classifier.logits_and_map(probe_input(self.shape).to(self.backbone.device))
+    def has_map(self) -> bool:
+        return self.backbone.tap(probe_input(self.shape)) is not None
 
-    @property
+    @cached_property
+    @torch.no_grad()
+    def _probed(self) -> tuple[Tensor, Tensor]:
+        return self.classifier.logits_and_map(probe_input(self.shape).to(self.backbone.device))
+
+    @cached_property
+    @torch.no_grad()
     def outputs(self) -> int:
         """How many scores the classifier gives."""
-        return self._probed[0].shape[1]
+        x = probe_input(self.shape).to(self.backbone.device)
+        return (self._probed[0] if self.has_map else self.classifier(x)).shape[1]
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The height and width of the map of places."""
+        """The height and width of the grid of cells."""
         return grid_of(*self._probed[1].shape[2:])
 
     @property
@@ -104,7 +115,7 @@ class CellReader(Runner):
         return torch.zeros(self._probed[1].shape[1]) if self._mean is None else self._mean
 
     def scores(self, x: Tensor, with_concepts: bool = False) -> Tensor:
-        """Without gradients. Small data is scored exactly. Any concepts' logits come last."""
+        """B×outputs scores, then any concept logits. Only a large job may use lower precision."""
         classifier, is_quick = self.classifier, self.is_large and not self.classifier.reads_map
 
         def score(part: Tensor) -> Tensor:
@@ -118,26 +129,28 @@ class CellReader(Runner):
             return torch.cat([*map(score, x.split(self.batch_size))]).float().cpu()
 
     def embeddings(self, x: Tensor) -> Tensor:
-        """B×C: the mean of each feature map."""
+        """B×C: the feature map's mean, or the backbone's embedding if there is no map."""
         with torch.no_grad(), self.rounding():
+            if not self.has_map:
+                return torch.cat([*map(self.backbone, x.split(self.batch_size))]).float().cpu()
             maps = [self.classifier.logits_and_map(part)[1] for part in x.split(self.batch_size)]
         return torch.cat([one.float().mean((2, 3)) for one in maps]).cpu()
 
     def calibrate(self, rows: Tensor) -> None:
-        """Take the average place from a sample."""
+        """Estimate the average cell from a sample of rows."""
         self._mean = torch.cat(list(self.each(rows, lambda _, x: self.embeddings(x)))).mean(0)
 
     def read(
         self, rows: Tensor, x: Tensor, target: Tensor | None = None, rival: Tensor | None = None
     ) -> tuple[Cells, Tensor]:
-        """The places, for the targets or else the predicted classes; and the B×outputs scores."""
+        """The cells and the B×outputs scores. The target is by default the predicted class."""
         with self.rounding():
             found = evidence(self.classifier, x, target, rival)
         parts = features_and_terms(found, self.mean, self.mean)
         return Cells(rows, *(part.cpu() for part in parts)), found.scores.cpu()
 
     def read_all(self, rows: Tensor, target: int, rival: int | None = None) -> Cells:
-        """The places of a few rows, for one class."""
+        """The cells of a few rows, with the evidence for one class."""
 
         def read(part: Tensor, x: Tensor) -> Cells:
             against = None if rival is None else torch.full_like(part, rival)
@@ -147,12 +160,12 @@ class CellReader(Runner):
 
 
 def hidden(x: Tensor, masks: Tensor) -> Tensor:
-    """With each h×w mask of places `filled`."""
+    """A batch in which each image's h×w mask of cells is `filled`."""
     return filled(x, enlarged(masks, x))
 
 
 def moved_at_random(masks: Tensor, seed: int) -> Tensor:
-    """Each of B×h×w regions, shifted at random. It may overlap where it was."""
+    """Shift each of B×h×w regions at random. A region may overlap its old position."""
     (height, width), generator = masks.shape[1:], torch.Generator().manual_seed(seed)
     shifts = torch.randint(1, height * width, (len(masks),), generator=generator).tolist()
     moved = [mask.roll(divmod(by, width), (0, 1)) for mask, by in zip(masks, shifts, strict=True)]
@@ -160,7 +173,7 @@ def moved_at_random(masks: Tensor, seed: int) -> Tensor:
 
 
 def moved_apart(masks: Tensor, seed: int) -> Tensor:
-    """Each of B×h×w regions, at a random one of the places where it overlaps itself least."""
+    """Shift each of B×h×w regions at random, with the least overlap with its old position."""
     generator, moved = torch.Generator().manual_seed(seed), []
     for mask in masks:
         shifts = torch.randperm(mask.numel(), generator=generator).tolist()
@@ -172,7 +185,7 @@ def moved_apart(masks: Tensor, seed: int) -> Tensor:
 def drops(
     reader: CellReader, class_index: int, rows: Tensor, masks: Tensor, seed: int
 ) -> tuple[Tensor, Tensor]:
-    """The fall in a class's score when each region is hidden, and when it is first moved at random.
+    """How far a class's score falls when each region is hidden, and when a shifted copy is.
 
     Args:
         masks: An h×w region for each of the rows.

@@ -1,4 +1,4 @@
-"""The dictionary: for each class, the few kinds of place that carry its evidence."""
+"""Clustering feature-map cells into the few patterns that carry each class's evidence."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -8,24 +8,24 @@ from sklearn.cluster import KMeans
 from torch import Tensor, nn
 from torch.nn import functional
 
-# Two patterns whose centres have a higher cosine are one.
+# Two patterns merge if the cosine between their centres is above this.
 _DUPLICATE = 0.8
-# So are two that are fairly alike and seldom in one image, as a ruler upright and on its side is.
+# Fairly similar patterns also merge if they seldom share an image, like a ruler in two positions.
 _VARIANT, _SELDOM = 0.45, 0.3
-# A place has a pattern if it is at least this much as like it as the pattern's usual place is.
+# A cell shows a pattern if its cosine is at least this share of the pattern's median cosine.
 _FLOOR = 0.6
 _LEAST_SHARE = 0.03
 _MOST_FITTED = 2048
 
 
 class Dictionary(nn.Module):
-    """P patterns, as directions among a model's C features. It holds no model and no image.
+    """P patterns, as directions in a model's C-dimensional feature space.
 
     Attributes:
-        mean: C: the features of an average place, from which directions are measured.
+        mean: C: the features of an average cell, from which directions are measured.
         centres: P×C unit vectors.
         class_indices: P: the class of each pattern.
-        min_cosine: P: the least cosine at which a place counts as having the pattern.
+        min_cosine: P: the least cosine at which a cell counts as showing the pattern.
     """
 
     TENSORS = ("mean", "centres", "class_indices", "min_cosine")
@@ -45,7 +45,7 @@ class Dictionary(nn.Module):
 
     @classmethod
     def blank(cls, count: int, width: int) -> Self:
-        """One of a known size, for `load_state_dict` to fill."""
+        """An empty dictionary of a known size, for `load_state_dict` to fill."""
         class_indices = torch.zeros(count, dtype=torch.long)
         return cls(torch.zeros(width), torch.zeros(count, width), class_indices, torch.zeros(count))
 
@@ -69,18 +69,18 @@ class Dictionary(nn.Module):
 
 
 def directions(features: Tensor, mean: Tensor) -> Tensor:
-    """How each place looks: B×places×C unit vectors, from a B×C×h×w map."""
+    """B×cells×C unit vectors from the mean to each cell of a B×C×h×w map."""
     return functional.normalize(features.flatten(2).mT - mean, dim=-1)
 
 
-def cluster_places(
+def cluster_cells(
     unit_features: Tensor, evidence: Tensor, most: int, seed: int
 ) -> tuple[Tensor, Tensor]:
-    """One class's centres and least cosines, largest share first.
+    """The centres and least cosines of one class's patterns, the largest share first.
 
     Args:
-        unit_features: N×places×C `directions`, in N of its images.
-        evidence: N×places, as `strong` gives it.
+        unit_features: N×cells×C `directions`, from N images of the class.
+        evidence: N×cells, as `strong` gives it.
     """
     points, weights, images = _strongest(unit_features, evidence, seed)
     if not len(points):
@@ -105,7 +105,7 @@ def cluster_places(
 
 
 def strong(evidence: Tensor) -> Tensor:
-    """N×places: the positive evidence of the top 40% of each image's places, and elsewhere 0.
+    """N×cells: the positive evidence of the top 40% of each image's cells, and elsewhere 0.
 
     A deep layer spreads a little of the subject's evidence over all of the background.
     """
@@ -113,7 +113,7 @@ def strong(evidence: Tensor) -> Tensor:
 
 
 def _strongest(unit_features: Tensor, evidence: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A sample of the places that have evidence, that evidence, and the image of each."""
+    """The features, evidence and image index of a sample of the cells that have evidence."""
     images, cells = evidence.nonzero(as_tuple=True)
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
     images, cells = images[order[:_MOST_FITTED]], cells[order[:_MOST_FITTED]]
@@ -121,7 +121,7 @@ def _strongest(unit_features: Tensor, evidence: Tensor, seed: int) -> tuple[Tens
 
 
 def _merged(sums: Tensor, by_image: Tensor) -> Tensor:
-    """Centres, from each cluster's summed features and its evidence in each image."""
+    """Merge near-duplicates, given each cluster's summed features and evidence per image."""
     while True:
         centres, spreads = (functional.normalize(one, dim=1) for one in (sums, by_image))
         least = torch.where(spreads @ spreads.T < _SELDOM, _VARIANT, _DUPLICATE)
@@ -136,9 +136,9 @@ def _merged(sums: Tensor, by_image: Tensor) -> Tensor:
 
 
 def overlap(unit_features: Tensor, evidence: Tensor, centres: Tensor, others: Tensor) -> Tensor:
-    """How well each pattern comes back among ``others``, from 0 to 1.
+    """How well each pattern is reproduced among ``others``, from 0 to 1.
 
-    It is the Jaccard index of its places, weighted by evidence, with those of its best match.
+    This is the Jaccard index between its cells and those of its best match, weighted by evidence.
     """
     if not len(others):
         return torch.zeros(len(centres))

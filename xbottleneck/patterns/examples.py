@@ -1,8 +1,8 @@
-"""An audit's pictures: crops that are cut from its images, or that a saved audit kept."""
+"""The crops that show a pattern. They are cut from the images, or read from a saved audit."""
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, cast
 
 from PIL import Image
 from torch import Tensor
@@ -13,8 +13,9 @@ from xbottleneck.models.preprocessing import Box as InputBox
 
 Box = tuple[int, int, int, int]
 
-# A crop's side, as a share of the shorter side of the model's input; and its picture's, in pixels.
+# A crop's side, as a share of the shorter side of the model's input.
 CROP = 0.36
+# The range of a displayed crop's longer side, in pixels.
 _LEAST_SHOWN, _MOST_SHOWN = 96, 256
 
 
@@ -26,16 +27,6 @@ class Spot(NamedTuple):
     y: float
 
 
-class Crops(Protocol):
-    def box(self, spot: Spot) -> Box: ...
-
-    def crop(self, spot: Spot) -> Image.Image:
-        """What is in the box. It is never enlarged."""
-
-    def file(self, spot: Spot) -> bytes:
-        """The same, compressed."""
-
-
 def shown(crop: Image.Image, least: int = _LEAST_SHOWN, most: int = _MOST_SHOWN) -> Image.Image:
     longest = max(crop.size)
     side = min(max(longest, least), most)
@@ -43,7 +34,7 @@ def shown(crop: Image.Image, least: int = _LEAST_SHOWN, most: int = _MOST_SHOWN)
 
 
 class ImageSource:
-    """It reads an image only when it is asked for, so an audit holds none in memory."""
+    """Cuts crops from the data's images on demand, so an audit holds no image in memory."""
 
     def __init__(self, inputs: Inputs, backbone: Backbone) -> None:
         self.inputs, self._backbone = inputs, backbone
@@ -58,7 +49,7 @@ class ImageSource:
         return self._boxes[row]
 
     def _picture(self, row: int) -> Image.Image:
-        """The image; or the model's input, if that does not lie square on the image."""
+        """The original image, or the model's input if the preprocessing rotates or warps it."""
         item = self.inputs[row]
         if isinstance(item, Tensor) or self._input_box(row) is None:
             x = as_tensor(item, self._backbone.preprocessing)
@@ -90,7 +81,7 @@ class ImageSource:
 
 
 class KeptCrops:
-    """Those of a saved audit: each spot's box and file."""
+    """The crops of a saved audit: each spot's box and compressed file."""
 
     def __init__(self, kept: Mapping[Spot, tuple[Box, bytes]]) -> None:
         self._kept = kept

@@ -1,4 +1,4 @@
-"""Guessing a name for each pattern, from its crops. The phrases are of parts, not of subjects."""
+"""Naming patterns with an image-text model. The phrases describe parts, not whole objects."""
 
 import hashlib
 from collections.abc import Sequence
@@ -49,11 +49,11 @@ rust, shiny metal, glass, wood grain, woven fabric, leather, curly fur, striped 
 a triangle, a circle, a square, a star, a cross
 """
 
-# In standard deviations of a crop's scores over the phrases: what the best phrase must reach on
-# average, and on all crops but one.
+# The score that the best phrase must reach on average, and on all crops but one. Both are in
+# standard deviations of a crop's scores over the phrases.
 _STANDS_OUT, _AGREES = 2.35, 1.2
-# A phrase that suits every crop says little of any one, so most of its mean score is taken off.
-# Taking all of it would let phrases from another field win, such as "a blue head" for a cell.
+# A phrase that suits every crop says little of any one, so most of its mean score is subtracted.
+# Subtracting all of it would let phrases from another field win, such as "a blue head" for a cell.
 _USUAL = 0.7
 # With fewer patterns than this, their mean is no fair measure of a phrase's usual score.
 _ENOUGH = 12
@@ -104,7 +104,7 @@ def guess_names(
     for pattern, best in zip(named, found, strict=False):
         pattern.guess = None
         if best is not None:
-            # From close by, a stained cell passes for feathers.
+            # In a tight crop, a stained cell can look like feathers.
             wider = scores([example.image for example in pattern.examples[:2]]).mean(0)
             pattern.guess = phrases[best] if (wider > wider[best]).sum() < _IN_CONTEXT else None
 
@@ -114,7 +114,7 @@ def _middle(crop: Image.Image) -> Image.Image:
 
 
 def best_phrases(scores: Tensor, counts: list[int], classes: list[str]) -> list[int | None]:
-    """From crops×phrases scores, and each pattern's number of crops and its class."""
+    """Each pattern's best phrase or None, given crops×phrases scores and its count and class."""
     lead = scores - _USUAL * scores.mean(0) * min(len(counts) / _ENOUGH, 1)
     lead = functional.layer_norm(lead, lead.shape[1:], eps=1e-12)
     # Among a few phrases, none can be many deviations above the rest.

@@ -11,7 +11,7 @@ from PIL import Image
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import printable, tidy
 from xbottleneck.evaluation.runs import digest
-from xbottleneck.patterns.examples import Box, Crops, Spot, shown
+from xbottleneck.patterns.examples import Box, ImageSource, KeptCrops, Spot, shown
 
 
 @dataclass(frozen=True)
@@ -19,24 +19,24 @@ class Example:
     """Where a pattern is in one image. The image is read when `box` or `image` is asked for."""
 
     spot: Spot
-    source: Crops = field(repr=False, compare=False)
+    source: ImageSource | KeptCrops = field(repr=False, compare=False)
 
     @property
     def row(self) -> int:
-        """In the data that was audited."""
+        """The image's row in the audited data."""
         return self.spot.row
 
     @property
     def box(self) -> Box:
         """Left, top, right and bottom, in the pixels of the original image.
 
-        If the model's transform turns or warps the image, they are in those of the model's input.
+        If the preprocessing rotates or warps the image, they are pixels of the model's input.
         """
         return self.source.box(self.spot)
 
     @property
     def image(self) -> Image.Image:
-        """What is in the box, with a side of 96 to 256 pixels."""
+        """The crop, with a side of 96 to 256 pixels."""
         return shown(self.source.crop(self.spot))
 
     def to_dict(self) -> dict[str, Any]:
@@ -45,22 +45,22 @@ class Example:
 
 @dataclass(eq=False, repr=False)
 class Pattern:
-    """One kind of place from which the model draws evidence for a class.
+    """A recurring kind of image region from which the model draws evidence for a class.
 
     Attributes:
         id: Its position in ``audit.patterns``.
-        share: Of the class's evidence in the strongest 40% of each image's places, from 0 to 1.
+        share: Its share of the class's evidence in the strongest 40% of each image, from 0 to 1.
         coverage: The share of the class's images that have it.
-        examples: Its best, each from another image.
-        seed_overlap: How well it comes back from another seed, from 0 to 1, and
-        half_overlap: from each half of the class's images.
+        examples: Its clearest examples, each from a different image.
+        seed_overlap: How well another seed reproduces it, from 0 to 1.
+        half_overlap: How well each half of the class's images reproduces it, from 0 to 1.
         effect: The mean fall in the class's logit when it is hidden; None if that was not measured.
-        random_effect: The same, when an area of the same shape is hidden elsewhere.
+        random_effect: The mean fall when an area of the same shape is hidden elsewhere.
         guess: The name that the image-text model gave, if it was sure enough.
         given_name: The name that the user gave.
         off_subject: The share of its evidence that lies off the subject; None if that is unknown.
-        suspect: If it lies off the subject and is shown to push its class, that proof in words.
-        suspicion: What suspects are ranked by: the least that their `Finding.extra_flips` may be.
+        suspect: If it lies off the subject and the model relies on it, the evidence in words.
+        suspicion: The lower bound of its `Finding.extra_flips`, by which suspects are ranked.
     """
 
     id: int
@@ -114,17 +114,17 @@ class Pattern:
 
 
 def by_rank(patterns: Iterable[Pattern]) -> list[Pattern]:
-    """Every class's largest, then every class's second, and so on."""
+    """Every class's largest pattern, then every class's second, and so on."""
     ranks: dict[str, Iterator[int]] = defaultdict(itertools.count)
     largest = sorted(patterns, key=lambda pattern: -pattern.share)
     return sorted(largest, key=lambda pattern: next(ranks[pattern.class_name]))
 
 
 def listed_patterns(patterns: Iterable[Pattern]) -> list[Pattern]:
-    """In the order in which they are shown and named: suspects, and then each class's largest."""
+    """The order in which patterns are shown and named: suspects first, and then `by_rank`."""
     return sorted(by_rank(patterns), key=lambda one: -one.suspicion if one.suspect else 0)
 
 
 def identity_of(patterns: Sequence[Pattern]) -> str:
-    """That of an audit, within which alone a pattern's id means something."""
+    """A digest that identifies one search. A pattern's id is valid only within that search."""
     return digest([(p.class_name, p.examples[0].row, round(p.share, 3)) for p in patterns])

@@ -1,14 +1,14 @@
-"""One pass over the images, which finds every class's patterns in bounded memory.
+"""Finding every class's patterns in one pass over the images, in bounded memory.
 
-A class's images are those that have its label, and those that the model gives to it. The first of
-them wait on disk until there are enough to find patterns in; the rest are only counted.
+A class's images are those that have its label, and those that are predicted as that class. The
+first ones wait on disk until there are enough to cluster. The rest are only counted.
 """
 
 import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +21,8 @@ from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.base.seeding import in_turns, sample
 from xbottleneck.features.cache import mapped
 from xbottleneck.models.task import as_marks
-from xbottleneck.patterns.cells import CellReader, Cells
-from xbottleneck.patterns.dictionary import Dictionary, cluster_places, overlap, strong
+from xbottleneck.patterns.cells import CellReader, Cells, require_finite
+from xbottleneck.patterns.dictionary import Dictionary, cluster_cells, overlap, strong
 from xbottleneck.patterns.examples import ImageSource, Spot
 from xbottleneck.patterns.pattern import Example, Pattern
 
@@ -37,7 +37,7 @@ _LEAST_REFERENCE, _MOST_REFERENCE = 48, 128
 
 
 class Regions(NamedTuple):
-    """Some rows that have a pattern, and N×h×w: its evidence at their places."""
+    """N rows that have a pattern, and its N×h×w evidence in their cells."""
 
     rows: Tensor
     weights: Tensor
@@ -47,13 +47,12 @@ class Regions(NamedTuple):
         return region_of(self.weights.flatten(1)).view_as(self.weights)
 
 
-@dataclass(frozen=True)
-class Search:
-    """What every class's search shares.
+class Search(NamedTuple):
+    """The settings that are the same for every class.
 
     Attributes:
-        most: Patterns for each class, before near-duplicates merge.
-        mean: The features of an average place.
+        most: The number of clusters for each class, before near-duplicates merge.
+        mean: The features of an average cell.
     """
 
     most: int
@@ -63,7 +62,7 @@ class Search:
 
 
 def shares_of(cells: Cells, dictionary: Dictionary, class_index: int) -> tuple[Tensor, Tensor]:
-    """The ids of a class's k patterns, and B×places×k: the `strong` evidence that each takes."""
+    """The ids of a class's k patterns, and B×cells×k: the `strong` evidence that each takes."""
     (ids,) = (dictionary.class_indices.cpu() == class_index).nonzero(as_tuple=True)
     if not len(ids):
         return ids, torch.zeros(*cells.evidence.shape, 0)
@@ -72,33 +71,26 @@ def shares_of(cells: Cells, dictionary: Dictionary, class_index: int) -> tuple[T
 
 
 def region_of(weights: Tensor) -> Tensor:
-    """Where a pattern is, from its evidence at …×places. A faint fringe is left out."""
+    """Where a pattern is, from its evidence at …×cells. A faint fringe is left out."""
     return weights >= _REGION * weights.amax(-1, keepdim=True)
 
 
-def best_cells(cells: Cells, weights: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-    """The images that show a pattern best, as positions in ``cells``, and the place in each.
+def _spots(cells: Cells, weights: Tensor, centre: Tensor, grid: tuple[int, int]) -> list[Spot]:
+    """A pattern's best examples, each centred on the evidence around its best cell.
 
-    They go by likeness alone. The places with most evidence lie beside the subject, whatever the
-    pattern is.
+    They are ranked by similarity alone. The cells with most evidence lie beside the subject,
+    whatever the pattern is.
     """
-    score, at = ((weights > 0) * (cells.unit_features @ centre).square()).max(1)
-    images = score.topk(min(EXAMPLES, int((score > 0).sum()))).indices
-    return images, at[images]
-
-
-def spots_of(cells: Cells, weights: Tensor, centre: Tensor, grid: tuple[int, int]) -> list[Spot]:
-    """`best_cells`, each moved to the centre of the evidence around it."""
-    images, at = best_cells(cells, weights, centre)
+    score, peaks = ((weights > 0) * (cells.unit_features @ centre).square()).max(1)
     return [
-        Spot(int(cells.rows[image]), *centre_near(weights[image].view(grid), peak))
-        for image, peak in zip(images, at.tolist(), strict=True)
+        Spot(int(cells.rows[image]), *centre_near(weights[image].view(grid), int(peaks[image])))
+        for image in score.topk(min(EXAMPLES, int((score > 0).sum()))).indices
     ]
 
 
-def centre_near(weights: Tensor, place: int) -> tuple[float, float]:
-    """The centre of h×w weights around one place, as shares from the left and from the top."""
-    peak = functional.one_hot(torch.tensor(place), weights.numel()).view(1, *weights.shape)
+def centre_near(weights: Tensor, cell: int) -> tuple[float, float]:
+    """The centre of h×w weights around one cell, as shares from the left and from the top."""
+    peak = functional.one_hot(torch.tensor(cell), weights.numel()).view(1, *weights.shape)
     near = functional.max_pool2d(peak.float(), 3, 1, 1)[0] * weights.square()
     x, y = (
         float(profile @ (torch.arange(len(profile)) + 0.5) / profile.sum() / len(profile))
@@ -111,17 +103,17 @@ class ClassPatterns:
     """A class's k patterns, found in a sample of its images. `add` counts them in any others.
 
     Attributes:
-        dictionary: Of this class alone.
+        dictionary: The dictionary of this class alone.
         least: k: the evidence at which an image counts as having the pattern.
         spots: For each pattern, its best examples.
         regions: For each pattern, where it is in the sample.
-        seeds: k: each pattern's `overlap` with those found from another seed, and
-        halves: with those found in each half of the sample.
+        seeds: k: each pattern's `overlap` with those found from another seed.
+        halves: k: each pattern's `overlap` with those found in each half of the sample.
     """
 
     def __init__(self, class_index: int, sample: Cells, search: Search) -> None:
         unit_features, evidence = sample.unit_features, strong(sample.evidence)
-        centres, min_cosine = cluster_places(unit_features, evidence, search.most, search.seed)
+        centres, min_cosine = cluster_cells(unit_features, evidence, search.most, search.seed)
         self.class_index, class_indices = class_index, torch.full((len(centres),), class_index)
         self.dictionary = Dictionary(search.mean, centres, class_indices, min_cosine)
         self._rows: list[Tensor] = []
@@ -134,7 +126,7 @@ class ClassPatterns:
         self.regions: list[Regions] = []
         for at, centre in enumerate(centres):
             own, has = weights[..., at], amounts[:, at] >= self.least[at]
-            self.spots.append(spots_of(sample, own, centre, search.grid))
+            self.spots.append(_spots(sample, own, centre, search.grid))
             self.regions.append(
                 Regions(sample.rows[has], own[has].unflatten(1, search.grid).bfloat16())
             )
@@ -142,7 +134,7 @@ class ClassPatterns:
         def again(part: slice, seed: int) -> Tensor:
             if not len(centres):
                 return torch.zeros(0)
-            found, _ = cluster_places(unit_features[part], evidence[part], search.most, seed)
+            found, _ = cluster_cells(unit_features[part], evidence[part], search.most, seed)
             return overlap(unit_features, evidence, centres, found)
 
         self.seeds = again(slice(None), (search.seed + 1) % 2**32)
@@ -172,29 +164,29 @@ class FoundPatterns:
     """What `find_patterns` gives.
 
     Attributes:
-        patterns: Every pattern, in order of id.
-        dictionary: Their directions in feature space.
-        by_class: Each class that has a pattern, with its images and regions.
-        rows_with_pattern: For each pattern, the rows that have it, and its evidence in each.
+        dictionary: The patterns' directions in feature space.
         image_source: Where the examples are cropped from.
         decisions: The model's predictions, in the form of labels. Rows that were not read have -1.
-        scores: Its rows×outputs scores. They are kept in a file if they are many.
+        scores: The model's rows×outputs scores. They are kept in a file if they are many.
+        by_class: Each class that has a pattern, with its images and regions.
+        patterns: Every pattern, in order of id.
+        rows_with_pattern: For each pattern, the rows that have it, and its evidence in each.
     """
 
-    patterns: list[Pattern]
     dictionary: Dictionary
-    by_class: list[ClassPatterns]
-    rows_with_pattern: list[tuple[Tensor, Tensor]]
     image_source: ImageSource
     decisions: Tensor
     scores: Tensor
+    by_class: list[ClassPatterns] = field(default_factory=list)
+    patterns: list[Pattern] = field(default_factory=list)
+    rows_with_pattern: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
 
 class _Waiting:
-    """Each class's first images, in bfloat16. They are in a file if they are many.
+    """The cells of each class's first images, in bfloat16. If they are many, they go to a file.
 
     Attributes:
-        enough: How many a class waits for.
+        enough: How many images a class waits for.
         slots: For each class, where each of its rows is.
     """
 
@@ -229,11 +221,13 @@ def find_patterns(
     progress: bool,
 ) -> FoundPatterns:
     """Find up to ``most`` patterns for each of the ``chosen`` classes. It calibrates the reader."""
+    if not reader.has_map:
+        return _only_scores(reader, rows, labels, progress)
     rows, task = sample(rows, None, seed), reader.classifier.task
     reference = rows if labels.ndim == 2 else in_turns(rows, labels[rows])
     reader.calibrate(reference[: min(max(len(rows) // 12, _LEAST_REFERENCE), _MOST_REFERENCE)])
-    search, decisions = Search(most, seed, reader.grid, reader.mean), torch.full_like(labels, -1)
-    every = mapped((len(labels), reader.outputs), torch.float32, Path(tempfile.gettempdir()))
+    search = Search(most, seed, reader.grid, reader.mean)
+    decisions, every = _unread(labels, reader.outputs)
     is_chosen = torch.isin(torch.arange(reader.outputs), torch.tensor(chosen))
     found: dict[int, ClassPatterns] = {}
 
@@ -252,7 +246,7 @@ def find_patterns(
             found[class_index].add(cells)
 
     def read(part: Tensor, x: Tensor) -> tuple[Tensor, Tensor, list[tuple[Cells, Tensor]]]:
-        # When every class is wanted, the pass that decides can also give the evidence.
+        # When every class is wanted, the pass that predicts can also give the evidence.
         is_one_pass = labels.ndim == 1 and bool(is_chosen.all())
         cells, scores = reader.read(part, x) if is_one_pass else (None, reader.scores(x))
         own = task.decide(scores)
@@ -263,7 +257,7 @@ def find_patterns(
             filed.append((reader.read(part[at], x[at], class_indices)[0], class_indices))
         return part, scores, filed
 
-    # An image stands for its label and for the model's decision; or for any of many labels.
+    # An image counts for its label and its predicted class, or for any multi-label output.
     waiting = _Waiting(search, len(chosen), len(rows) * (2 if labels.ndim == 1 else len(chosen)))
     turn = torch.zeros(len(labels), dtype=torch.long).index_copy(0, rows, torch.arange(len(rows)))
     with quiet_fitting(), reader.unrounded():
@@ -282,33 +276,43 @@ def find_patterns(
                 bar.advance()
     by_class = [found[at] for at in sorted(found) if len(found[at].dictionary)]
     source = ImageSource(reader.inputs, reader.backbone)
-    patterns, rows_with_pattern = _patterns(by_class, names, source)
     dictionary = Dictionary.joined(reader.mean, [one.dictionary for one in by_class])
-    return FoundPatterns(
-        patterns, dictionary, by_class, rows_with_pattern, source, decisions, every
-    )
-
-
-def _patterns(
-    by_class: Sequence[ClassPatterns], names: Sequence[str], image_source: ImageSource
-) -> tuple[list[Pattern], list[tuple[Tensor, Tensor]]]:
-    """The patterns; and for each, the rows that have it, with its evidence in each."""
-    patterns: list[Pattern] = []
-    rows_with_pattern = []
+    result = FoundPatterns(dictionary, source, decisions, every, by_class)
     for own in by_class:
-        for at, amounts in enumerate(own.amounts.T):
-            order = amounts.argsort(descending=True, stable=True)
-            order = order[amounts[order] >= own.least[at]]
-            rows_with_pattern.append((own.rows[order], amounts[order]))
-            patterns.append(
-                Pattern(
-                    id=len(patterns),
-                    class_name=names[own.class_index],
-                    share=float(amounts.sum()) / own.total,
-                    coverage=len(order) / len(amounts),
-                    examples=[Example(spot, image_source) for spot in own.spots[at]],
-                    seed_overlap=float(own.seeds[at]),
-                    half_overlap=float(own.halves[at]),
-                )
-            )
-    return patterns, rows_with_pattern
+        _add_patterns(result, own, names[own.class_index])
+    return result
+
+
+def _only_scores(reader: CellReader, rows: Tensor, labels: Tensor, progress: bool) -> FoundPatterns:
+    """The result for a model with no spatial map, which has predictions but no patterns."""
+    decisions, scores = _unread(labels, reader.outputs)
+    title = "Reading images" if progress else None
+    with reader.unrounded():
+        for part, own in reader.each(rows, lambda part, x: (part, reader.scores(x)), title):
+            require_finite(own)
+            decisions[part], scores[part] = reader.classifier.task.decide(own).to(decisions), own
+    source = ImageSource(reader.inputs, reader.backbone)
+    return FoundPatterns(Dictionary.blank(0, 0), source, decisions, scores)
+
+
+def _unread(labels: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
+    """Room for the predictions and the scores of every row."""
+    scores = mapped((len(labels), outputs), torch.float32, Path(tempfile.gettempdir()))
+    return torch.full_like(labels, -1), scores
+
+
+def _add_patterns(found: FoundPatterns, own: ClassPatterns, class_name: str) -> None:
+    for at, amounts in enumerate(own.amounts.T):
+        order = amounts.argsort(descending=True, stable=True)
+        order = order[amounts[order] >= own.least[at]]
+        pattern = Pattern(
+            id=len(found.patterns),
+            class_name=class_name,
+            share=float(amounts.sum()) / own.total,
+            coverage=len(order) / len(amounts),
+            examples=[Example(spot, found.image_source) for spot in own.spots[at]],
+            seed_overlap=float(own.seeds[at]),
+            half_overlap=float(own.halves[at]),
+        )
+        found.patterns.append(pattern)
+        found.rows_with_pattern.append((own.rows[order], amounts[order]))

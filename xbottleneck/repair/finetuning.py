@@ -8,18 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from xbottleneck.base.seeding import seeded
-from xbottleneck.data.dataset import Data
+from xbottleneck.data.inputs import digest
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.probing import has_batch_norm
-from xbottleneck.repair.lessons import losses
+from xbottleneck.models.task import as_marks
+from xbottleneck.patterns.cells import CellReader
+from xbottleneck.repair.judging import ScoreBoth
+from xbottleneck.repair.preparation import Preparation
 from xbottleneck.swaps.augmentation import Swaps
+from xbottleneck.swaps.experiment import LEAST_DONORS
 from xbottleneck.swaps.pixels import Pixels
 from xbottleneck.training.batches import Batch, Batches
 from xbottleneck.training.loop import Stage, Tally, run_stage, training
 from xbottleneck.training.settings import Plan, Settings
 
 _BATCH, _STEPS, _MOST_EPOCHS = 16, 300, 12
-# With batch norm, and without it: there a ResNet's rate would wreck the weights.
+# The learning rates with batch norm and without it. A ResNet's rate would wreck a transformer.
 _RATES = 5e-4, 3e-5
 # The share of images that are left as they are, so that the model still knows real ones.
 _UNCHANGED = 0.1
@@ -27,7 +31,7 @@ _UNCHANGED = 0.1
 
 @dataclass(eq=False)
 class SwappedBatches(Batches):
-    """Each epoch draws its rows by their shares, and a new donor for each."""
+    """Each epoch samples rows in proportion to their shares, and draws a new donor for each."""
 
     pixels: Pixels
     swaps: Swaps
@@ -58,36 +62,34 @@ class _Objective(nn.Module):
         self.classifier = classifier
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
-        scores, labels = self.classifier(batch.x).float(), batch.labels[batch.own]
-        if labels.ndim == 1:
-            labels = nn.functional.one_hot(labels, scores.shape[1])
-        return losses(self.classifier, scores, labels.float()).sum() / len(batch.labels), {}
+        classifier = self.classifier
+        logits = classifier.as_logits(classifier(batch.x).float())
+        targets = as_marks(batch.labels[batch.own], logits.shape[1]).float()
+        return classifier.task.soft_losses(logits, targets).sum() / len(batch.labels), {}
 
 
 def finetune(
-    classifier: FrozenClassifier,
-    batches: SwappedBatches,
-    settings: Settings,
-    *about: object,
-) -> None:
-    """It stays in evaluation mode, so that batch norm keeps the statistics of real images.
-
-    Args:
-        about: What is removed, as part of the name under which the run is resumed.
-    """
-    data: Data = batches.data
+    classifier: FrozenClassifier, job: Preparation, swaps: Swaps, settings: Settings
+) -> ScoreBoth:
+    """Train in evaluation mode, so that batch norm keeps the statistics of real images."""
+    data, rows, shares = replace(job.request.data, labels=job.classes), job.learned, job.weights()
+    # A run is resumed under a name made from these. Cues and masks are code that cannot be
+    # compared, so a few of their swaps stand in for them.
+    titles = [(job.request.title(t), [one.id for one in t.patterns]) for t in job.targets]
+    shown = swaps.between(rows[:LEAST_DONORS], rows[:LEAST_DONORS].roll(1))
+    about = titles, digest("", (16 * shown).round()), rows.tolist(), shares.tolist()
     backbone, size = classifier.backbone, settings.batch_size or _BATCH
-    epochs = settings.epochs or min(math.ceil(_STEPS * size / len(batches.rows)), _MOST_EPOCHS)
+    epochs = settings.epochs or min(math.ceil(_STEPS * size / len(rows)), _MOST_EPOCHS)
     rate = _RATES[backbone.source.is_known and not has_batch_norm(backbone.net)]
     plan = Plan(epochs, epochs, size, rate, rate, 0.0, 0.0, one_cycle=True, keep_last=True)
     plan, dtype = settings.over(plan), backbone.dtype
     weights = [one for one in classifier.float().parameters() if one.is_floating_point()]
     group = {"params": weights, "lr": plan.learning_rate, "weight_decay": plan.weight_decay}
-    batches = replace(batches, size=size)
+    batches = SwappedBatches(data, rows, size, True, job.pixels, swaps, shares)
     stage = Stage("repair", _Objective(classifier), classifier, [group], batches, None, plan)
-    about += batches.rows.tolist(), batches.shares.tolist()
     with training(settings, classifier, backbone, data, *about) as trainer, torch.enable_grad():
         for weight in weights:
             weight.requires_grad_()
         run_stage(stage, trainer)
-    classifier.requires_grad_(False).to(dtype)
+    after = CellReader(classifier.requires_grad_(False).to(dtype), data.inputs, 0)
+    return lambda x: torch.stack([job.reader.scores(x), after.scores(x)], 1)

@@ -1,8 +1,8 @@
 """Refitting a classifier's last layer, whatever its kind.
 
-The last layer is the last matrix of weights that the model uses. All that the model does from then
-on is recorded, and run again on cached features. So a 1×1 convolution, a cosine and a log-softmax
-need no code of their own.
+The last layer is the last matrix of weights that the model uses. Every later operation is recorded,
+and replayed on cached features. So a 1×1 convolution, a cosine head and a log-softmax need no
+special code.
 """
 
 import math
@@ -20,14 +20,14 @@ from xbottleneck.base.seeding import seeded
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.probing import probe_input, same_output
 from xbottleneck.patterns.cells import CellReader
-from xbottleneck.repair.lessons import losses
 
-# How strongly the weights may be held to the model's own. Held-out swaps choose among these.
+# L2 penalties on the distance from the model's own weights. Held-out swaps choose among them.
 _PENALTIES = (1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
 # The other classes have nothing to unlearn, and swapped images would only blur what they know.
 _OTHERS_MOVE = 0.25
 _MOST_STEPS, _FOLDS = 100, 5
-# A weight that may only fall does so by the square of its step, which at zero has no gradient.
+# A weight that may only fall does so by the square of its step. That has no gradient at zero, so
+# the step starts here.
 _FIRST_ROOT = 0.1
 
 
@@ -126,13 +126,13 @@ class _LastMatrix(TorchFunctionMode):
 
 
 class LastLayer:
-    """Found by running the classifier, so it may be anywhere in a user's module, or in our head.
+    """A classifier's last layer. It is found by running the model, so it may be in any module.
 
     Args:
-        reader: For the shape, the batch size and the precision.
+        reader: Gives the input's shape, the batch size and the precision.
 
     Attributes:
-        weights: The model's own: the matrix, and any bias.
+        weights: The model's own weight matrix, and any bias.
     """
 
     def __init__(self, classifier: FrozenClassifier, reader: CellReader) -> None:
@@ -172,7 +172,7 @@ class LastLayer:
         return recorder
 
     def features(self, x: Tensor) -> Tensor:
-        """B×D, on the CPU: all that the recorded calls take from the rest of the model."""
+        """B×D, on the CPU: the inputs that the recorded calls take from the rest of the model."""
         found = []
         for part in x.split(self._reader.batch_size):
             with torch.no_grad(), self._reader.rounding():
@@ -185,7 +185,7 @@ class LastLayer:
         return one.mean((2, 3), keepdim=True) if self._pools and one.ndim == 4 else one
 
     def _run(self, features: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        """The scores, from the recorded calls. Those took one image, so they are mapped."""
+        """Replay the recorded calls. They were recorded for one image, so they go through vmap."""
         constants = {slot: _single(one) for slot, one in self._alone.given.items()}
         shapes = [self._pooled(constants[slot]).shape for slot in self._inputs]
 
@@ -201,15 +201,15 @@ class LastLayer:
         return torch.vmap(of_one)(features).float()
 
     def scores(self, features: Tensor, weights: Sequence[Tensor] | None = None) -> Tensor:
-        """What calling the classifier gives, on the CPU; with other weights if they are given."""
+        """The classifier's scores, on the CPU. It uses the model's own weights by default."""
         own = [one.float() for one in weights or self.weights]
         with torch.no_grad():
             return self._run(features.to(own[0].device), own).cpu()
 
     def can_protect(self, features: Tensor, protected: Sequence[int]) -> bool:
-        """Whether `refit` can guarantee that some classes lose no image, without seeing any.
+        """Whether `refit` can guarantee that some classes' accuracy does not fall, on any image.
 
-        Their own weights stay as they are, which is enough for labels that are decided one by one.
+        Their own weights stay as they are, which is enough for a multi-label model.
         Where the classes compete, the others' weights only fall. If the layer is linear and no
         feature is negative, as after a ReLU, no other class can then overtake them on any image.
         """
@@ -240,14 +240,14 @@ class LastLayer:
         classes: Sequence[int],
         protected: Sequence[int] = (),
     ) -> None:
-        """Change the model's weights, as little as the lessons call for.
+        """Change the model's weights, as little as the targets require.
 
         Args:
             targets: N×outputs probabilities.
-            shares: N: how much each counts.
-            cases: N: those with one number come from one image, and are held out together.
-            classes: Those that are repaired.
-            protected: Classes that must lose no image, for which `can_protect` holds.
+            shares: N sample weights.
+            cases: N numbers. Samples from one image share a number, and are held out together.
+            classes: The classes that are repaired.
+            protected: The classes whose accuracy must not fall. `can_protect` must hold for them.
         """
         start = [one.detach().float().clone() for one in self.weights]
         x, targets, shares = (one.to(start[0].device) for one in (features, targets, shares))
@@ -266,7 +266,8 @@ class LastLayer:
             return list(map(torch.addcmul, start, sizes, map(change, steps)))
 
         def loss(x: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-            return losses(classifier, self._run(x, moved()), targets) @ (shares / shares.mean())
+            logits = classifier.as_logits(self._run(x, moved()))
+            return classifier.task.soft_losses(logits, targets) @ (shares / shares.mean())
 
         def fit(penalty: float, *given: Tensor) -> None:
             def closure() -> Tensor:
@@ -281,11 +282,11 @@ class LastLayer:
             with torch.enable_grad():
                 optimizer.step(closure)
 
-        learnt, held = ([one[at] for one in (x, targets, shares)] for at in (~is_held, is_held))
+        learned, held = ([one[at] for one in (x, targets, shares)] for at in (~is_held, is_held))
         best = math.inf, _PENALTIES[0], [one.detach().clone() for one in steps]
         with torch.no_grad():
             for penalty in _PENALTIES:
-                fit(penalty, *learnt)
+                fit(penalty, *learned)
                 if (found := float(loss(*held))) >= best[0]:
                     break
                 best = found, penalty, [one.clone() for one in steps]

@@ -1,4 +1,4 @@
-"""A repaired classifier, with the verdict on its repair."""
+"""A repaired classifier, with the verdict on its repair and its section of a report."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -8,14 +8,28 @@ from torch import Tensor, nn
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import percent, printable, table_text
 from xbottleneck.evaluation.classifier import BareClassifier
-from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.evaluation.section import AccuracySection, Advice, Level, ReportRequest, Section
 from xbottleneck.models import saved_transforms
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.onnx_export import to_onnx
 from xbottleneck.models.probing import probe_input
 from xbottleneck.models.wrapped import Saved
-from xbottleneck.repair.report import RepairSection
-from xbottleneck.repair.verdict import Change, RepairVerdict, Retest
+from xbottleneck.repair.verdict import (
+    CANNOT_TELL,
+    MENDED,
+    NO_BETTER,
+    PARTLY,
+    Change,
+    RepairVerdict,
+    Retest,
+)
+
+_MOST_MEASURED, _MOST_PICTURED = 600, 4
+_ADVICE = {
+    PARTLY: Advice(Level.CARE, "the repair worked only in part"),
+    CANNOT_TELL: Advice(Level.UNKNOWN, "real images do not confirm that the repair worked"),
+    NO_BETTER: Advice(Level.STOP, "the repair did not help"),
+}
 
 
 class _LogitsGraph(nn.Module):
@@ -28,15 +42,15 @@ class _LogitsGraph(nn.Module):
 
 
 class Repaired(BareClassifier):
-    """What `Audit.remove` gives. Calling it gives logits, and it prints as its verdict.
+    """The model that `Audit.remove` returns. Calling it gives logits. Printing shows its verdict.
 
     Attributes:
         classes: The class names.
         verdict: ``"mended"``, ``"partly"``, ``"no better"`` or ``"cannot tell"``.
-        reason: Why, in sentences, and what data would settle it.
-        is_worse: Whether it is surely worse. It is then saved only after `accept`.
-        changes: A `Change` for each thing that the repair mended or cost.
-        notes: What to know before believing them.
+        reason: The reason for the verdict, and what data would settle any doubt.
+        is_worse: Whether it is significantly worse. It is then saved only after `accept`.
+        changes: A `Change` for each figure that was measured before and after the repair.
+        notes: Caveats about those figures.
         retests: The swap tests, with their pictures. They are not saved.
     """
 
@@ -63,7 +77,7 @@ class Repaired(BareClassifier):
         return self.classifier.wrapped or self.backbone.net
 
     def accept(self) -> Self:
-        """Let it be saved and exported although it is worse."""
+        """Allow the model to be saved and exported although it is worse."""
         self._is_accepted = True
         return self
 
@@ -95,9 +109,9 @@ class Repaired(BareClassifier):
 
     def to_onnx(self, corrections: bool) -> bytes:
         self.require_accepted()
-        shape, about = self.backbone.input_shape or (), {"classes": self.classes}
-        preprocessing = saved_transforms.for_export(self.backbone)
-        facts = {**about, "many_labels": self.many_labels, "preprocessing": preprocessing}
+        shape = self.backbone.input_shape or ()
+        facts: dict[str, Any] = {"classes": self.classes, "many_labels": self.many_labels}
+        facts["preprocessing"] = saved_transforms.for_export(self.backbone)
         return to_onnx(
             _LogitsGraph(self), lambda n: {"input": probe_input(shape, n)}, ["logits"], facts
         )
@@ -112,3 +126,24 @@ class Repaired(BareClassifier):
         changes = [Change(**change) for change in config["changes"]]
         classifier = cls.saved_classifier(config, saved)
         return cls(classifier, config["classes"], verdict, changes, config["notes"]).accept()
+
+
+class RepairSection(AccuracySection):
+    """A repair's part of a report."""
+
+    package, priority = __package__, 4
+    # A repair tests only the classes that it changed.
+    unaudited = "the new model still needs an audit of its own"
+
+    def __init__(self, request: ReportRequest, repaired: Repaired) -> None:
+        super().__init__(request, repaired, _MOST_MEASURED)
+        if repaired.verdict == MENDED:
+            self.unaudited = f"the repair worked, but {self.unaudited}"
+        elif repaired.changes:
+            self.advice.append(_ADVICE[repaired.verdict])
+        else:
+            self.advice.append(Advice(Level.UNKNOWN, "the repair had nothing to remove"))
+        pictured = [one for one in repaired.retests if one.before.examples]
+        pictured.sort(key=lambda one: -one.before.extra_flips)
+        self.overview |= {"repaired": repaired, "retests": pictured[:_MOST_PICTURED]}
+        self.overview["recheck"] = request.commands["recheck"].plain

@@ -1,199 +1,58 @@
-"""The arguments of `Audit.remove`. What is left out is taken from the audit."""
+"""What a repair is asked to do. `auditing.removal` builds the request from an audit."""
 
-from __future__ import annotations
-
-import os
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
-import torch
 
-from xbottleneck.auditing.marks import FINE, SHORTCUT, Marks
-from xbottleneck.base.errors import DataError, UsageError
-from xbottleneck.base.registry import available
-from xbottleneck.base.text import key, quote
-from xbottleneck.confounds.groups import ByLike, named_columns
-from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.confounds.data_check import DataCheck
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.schema import Concepts
-from xbottleneck.patterns.pattern import Pattern
-from xbottleneck.setup_check.labels import with_own_names
+from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.swaps.augmentation import Target
-from xbottleneck.swaps.cue import DEFAULT_CUES, CheckedCue, CueLike, checked_cues
-from xbottleneck.swaps.findings import NO_SIGN, Finding
+from xbottleneck.swaps.cue import CheckedCue
 from xbottleneck.swaps.subject import SubjectLike
 
-if TYPE_CHECKING:
-    from xbottleneck.auditing.audit import Audit
 
-_One: TypeAlias = Finding | Pattern | int | str | os.PathLike[str]
-WhatLike: TypeAlias = _One | Iterable[_One]
-AS_AUDITED = "as audited"
-
-
-class RepairRequest(NamedTuple):
-    """What is to be removed, and from which images.
+@dataclass(frozen=True, kw_only=True)
+class RepairRequest:
+    """What to remove from a classifier, and on which images.
 
     Attributes:
-        is_audited: Whether the data is that of the audit.
-        cues: All that are tested again, but for
-        fair: the `Finding.key` of each that is allowed, or is marked as fine.
-        spared: The classes that the user lets rely on a cue. None stands for the small classes.
-        protect_missing: Whether classes with too few images to measure must keep their accuracy.
+        classes: The names of the model's classes.
+        small_classes: The classes of a target whose ``class_index`` is None.
+        dictionary: The dictionary that locates the targets' patterns.
+        check: The result of `check_data` for ``data``, if it is already known.
+        cues: The cues that are tested again after the repair.
+        allowed: The `Finding.key` of each test that is not run again, since its cue is allowed.
+        spared: The classes that the user allows to rely on a cue.
+        has_distinct_subject: Whether ``subject="auto"`` is known to work on such images.
+        columns: The groups that are balanced, and on which the repair is judged.
     """
 
     targets: list[Target]
+    classes: list[str]
+    small_classes: list[int]
+    dictionary: Dictionary
     data: Data
-    is_audited: bool
+    check: DataCheck | None
     cues: list[CheckedCue]
+    allowed: set[tuple[str, str]]
+    spared: set[int]
     subject: SubjectLike
+    has_distinct_subject: bool
     columns: dict[str, pd.Categorical]
-    fair: set[tuple[str, str]]
-    spared: set[int | None]
-    protect_missing: bool = True
+    threshold: float
+
+    def classes_of(self, *targets: Target) -> list[int]:
+        """The classes that some targets are removed for."""
+        each = (self.small_classes if t.class_index is None else [t.class_index] for t in targets)
+        return sorted(set().union(*each))
+
+    def title(self, target: Target) -> str:
+        at = target.class_index
+        return f"{target.title} of {'the small classes' if at is None else self.classes[at]}"
 
 
-def chosen_by(audit: Audit, what: WhatLike) -> tuple[list[Finding | Pattern], list[Finding]]:
-    """The audit's own findings and patterns to remove; and its findings that are marked as fine."""
-    chosen: list[Finding | Pattern] = []
-    fine: list[Finding] = []
-    for one in what if isinstance(what, Iterable) and not isinstance(what, str) else [what]:
-        if isinstance(one, str | os.PathLike):
-            marked = _marked(audit, one)
-            chosen, fine = chosen + marked[0], fine + marked[1]
-        else:
-            chosen.append(
-                _own_finding(audit, one) if isinstance(one, Finding) else audit.pattern(one)
-            )
-    return list(dict.fromkeys(chosen)), fine
-
-
-def _own_finding(audit: Audit, given: Finding) -> Finding:
-    """An audit that was saved and loaded has the same findings."""
-    wanted = given.to_dict() | {"sentence": None}
-    for own in audit.findings:
-        if own.to_dict() | {"sentence": None} == wanted:
-            return own
-    raise UsageError(f"{given!r} is from another audit.")
-
-
-def _marked(
-    audit: Audit, path: str | os.PathLike[str]
-) -> tuple[list[Finding | Pattern], list[Finding]]:
-    """As `chosen_by`. It also gives the audit the file's names."""
-    marks = Marks.read(path)
-    if marks.audit != audit.identity:
-        raise DataError(f"{path} is about another audit. Load the one that its report came from.")
-    by_key = {(key(cue), key(name or "")): mark for (cue, name), mark in marks.findings.items()}
-    tested = {one.key for one in audit.findings}
-    for cue, name in (test for test, mark in by_key.items() if mark == SHORTCUT):
-        if (cue, name) not in tested:
-            raise DataError(f"{path} marks {quote(cue)} for {quote(name)}, which was not tested.")
-    patterns = [audit.pattern(at) for at, mark in marks.patterns.items() if mark == SHORTCUT]
-    for index, name in marks.names.items():
-        audit.pattern(index).name = name
-
-    def mark_of(one: Finding) -> str | None:
-        given = marks.patterns.get(one.pattern.id) if one.pattern else by_key.get(one.key)
-        return given or (SHORTCUT if one.is_shortcut and marks.has_findings else None)
-
-    shortcuts = [one for one in audit.findings if mark_of(one) == SHORTCUT]
-    return [*shortcuts, *patterns], [one for one in audit.findings if mark_of(one) == FINE]
-
-
-def request_of(
-    audit: Audit,
-    what: WhatLike,
-    data: DataLike | None,
-    cues: CueLike | Iterable[CueLike] | None,
-    subject: SubjectLike,
-    by: ByLike,
-    progress: bool,
-) -> RepairRequest:
-    plan, (chosen, fine) = audit.results.plan, chosen_by(audit, what)
-    if not chosen:
-        raise UsageError("No shortcut or pattern was given or marked, so none can be removed.")
-    if data is None:
-        given = _audited_data(audit)
-    else:
-        given = as_data(data, "train", progress=progress).read_by(audit.backbone)
-        given = with_own_names(given, audit.classes)
-    is_audited = data is None or audit.is_of(given)
-    # A saved audit keeps only the names of its cues.
-    names = {one.cue for one in audit.findings} & set(available("cues")) or DEFAULT_CUES
-    own = plan.cues if plan else checked_cues(sorted(names))
-    known = {key(cue.name): cue for cue in (*own, *checked_cues(cues or ()))}
-    if isinstance(subject, str) and subject == AS_AUDITED:
-        subject = _audited_subject(audit, is_audited)
-    if by is None and plan and is_audited:
-        columns = plan.columns
-    else:
-        by = [n for n in given.columns if n in {g.by for g in audit.groups}] if by is None else by
-        columns = named_columns(by, given)
-    targets = _targets(audit, chosen, known)
-    fair = {one.key for one in audit.findings if one.allowed or one in fine}
-    spared = _spared(audit, fine, targets)
-    return RepairRequest(
-        targets, given, is_audited, list(known.values()), subject, columns, fair, spared
-    )
-
-
-def _spared(audit: Audit, fine: list[Finding], targets: list[Target]) -> set[int | None]:
-    """A waived test that showed no sign spares its class only if that cue is to be swapped."""
-    swapped = {key(one.cue_name) for one in targets}
-    return {
-        None if one.class_name is None else audit.classes.index(one.class_name)
-        for one in audit.findings
-        # A pattern on the subject is allowed by the audit itself, and the swaps keep the subject.
-        if one in fine or (one.allowed and (one.pattern is None or one.pattern.suspect))
-        if one.has_control and (one.verdict != NO_SIGN or key(one.cue) in swapped)
-    }
-
-
-def _audited_data(audit: Audit) -> Data:
-    inputs, record = audit.require_images().inputs, audit.record
-    if audit.results.audited is not None:
-        return audit.results.audited
-    splits = {"train": record.rows[torch.isin(record.rows, inputs.available())]}
-    none, task = torch.empty(len(inputs), 0), audit.task
-    return Data(inputs, record.labels.long(), none, Concepts(), audit.classes, splits, task=task)
-
-
-def _audited_subject(audit: Audit, is_audited: bool) -> SubjectLike:
-    plan, kind = audit.results.plan, audit.results.subject
-    if kind != "given":
-        return kind
-    if plan and (is_audited or isinstance(plan.subject, str | os.PathLike)):
-        return plan.subject
-    raise UsageError(
-        "The audit was given masks or boxes, which it does not hold for these images. Give them "
-        "again, with subject= or --subject."
-    )
-
-
-def _targets(
-    audit: Audit, what: list[Finding | Pattern], cues: dict[str, CheckedCue]
-) -> list[Target]:
-    """A class's patterns are one target, since each may be only a part of a frame or a tint."""
-    targets: list[Target] = []
-    patterns: dict[str, dict[Pattern, None]] = defaultdict(dict)
-    for one in what:
-        if not isinstance(one, Finding):
-            patterns[one.class_name][one] = None
-        elif one.pattern is not None:
-            patterns[one.pattern.class_name][one.pattern] = None
-        elif key(one.cue) in cues:
-            at = None if one.class_name is None else audit.classes.index(one.class_name)
-            targets.append(Target(at, cues[key(one.cue)], is_shown=one.is_shown))
-        else:
-            raise UsageError(
-                f"The cue {quote(one.cue)} has options or code that a saved audit does not hold. "
-                "Give it again, with cues= or --cue."
-            )
-    shown = [one.pattern for one in audit.findings if one.is_shown]
-    for name, own in patterns.items():
-        is_shown = any(one in shown for one in own)
-        targets.append(Target(audit.classes.index(name), None, tuple(own), is_shown))
-    return targets
+def chosen_by(audit: Any, what: Any) -> Any:
+    """For cli/remove.py, until it imports this from `auditing.removal`."""
+    return audit._chosen_by(what)

@@ -1,4 +1,4 @@
-"""Whether a repair worked. Real images decide, since a repair passes the test that taught it."""
+"""Whether a repair worked. Real images decide, since it passes the swaps that it trained on."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from xbottleneck.swaps.findings import UNCLEAR, Finding
 MENDED, PARTLY, NO_BETTER, CANNOT_TELL = "mended", "partly", "no better", "cannot tell"
 _MOST_SHOWN = 8
 # With fewer mistakes than this in its worst group, the original has met no counter-example, or
-# knows them all by heart. Any repair then looks worse.
+# has memorised them all. Any repair then looks worse.
 _LEAST_MISTAKES = 5
 
 
@@ -45,9 +45,9 @@ class Retest(NamedTuple):
     def changes(self) -> list[Change]:
         old, new, name = self.before, self.after, self.before.class_name or "a small class"
         if old.control_flips is None or new.control_flips is None:
-            what = f"With {self.title}, the answer for {name} changes"
+            what = f"Predictions for {name} that change with {self.title}"
             return [Change(what, float(old.flips), float(new.flips), old.images)]
-        what, control = f"Given {self.title} of {name}, others are called so", "  The control"
+        what, control = f"Others predicted as {name}, given {self.title} of {name}", "  The control"
         return [
             Change(what, float(old.flips), float(new.flips), old.images),
             Change(control, float(old.control_flips), float(new.control_flips), old.images),
@@ -58,8 +58,8 @@ class RealGroup(NamedTuple):
     """Some of the N judged images.
 
     Attributes:
-        members: N.
-        is_right: 2×N: whether the original is right about each image, and the repaired model.
+        members: An N mask of the images in the group.
+        is_right: 2×N: whether the original and the repaired model are correct on each image.
     """
 
     title: str
@@ -68,10 +68,10 @@ class RealGroup(NamedTuple):
 
 
 class RealImageResults:
-    """What real images say. Its intervals are paired by image.
+    """The changes in accuracy and AUC on real images. The intervals are paired by image.
 
     Args:
-        groups: Those that have too few images are left out.
+        groups: The groups of images. Any that is too small is left out.
         across: AUCs in which each group counts alike. Moving a threshold does not change them.
         within: AUCs within each value of a column.
         units: N numbers, which the images of one patient or lesion share.
@@ -93,12 +93,12 @@ class RealImageResults:
         self.accuracies = torch.stack([hits.double().mean(1) for hits, _ in each], 1)
         self.gain, self._sizes = worst_gain(each), [len(own) for _, own in each]
         for at in self.accuracies.amin(0).argsort(stable=True)[:_MOST_SHOWN].tolist():
-            what, (before, after) = f"Right on {self.groups[at].title}", self.accuracies[:, at]
+            what, (before, after) = f"Accuracy on {self.groups[at].title}", self.accuracies[:, at]
             self.changes.append(Change(what, float(before), float(after), self._sizes[at]))
         self.across, self.within = (self._auc_gain(one, units) for one in (across, within))
 
     def _auc_gain(self, rankings: Sequence[Ranking], units: Tensor) -> Estimate:
-        """That of the mean. Rankings with one title are shown as one, and count as one."""
+        """The gain in the mean AUC. Rankings with the same title are shown and counted as one."""
         by_title: dict[str, list[Ranking]] = {}
         for one in (defined := [one for one in rankings if one.is_defined]):
             by_title.setdefault(one.title, []).append(one)
@@ -119,7 +119,7 @@ class RealImageResults:
 
     @property
     def is_level(self) -> bool:
-        """Whether the worst group has made up half of its way to the mean of the groups."""
+        """Whether the worst group's gap to the mean of the groups has halved."""
         before, after = self.accuracies.mean(1) - self.accuracies.amin(1)
         return bool(after <= before / 2)
 
@@ -127,9 +127,15 @@ class RealImageResults:
     def sentence(self) -> str:
         before, after = self.accuracies.amin(1).tolist()
         return (
-            f"On real images, the worst group went from {before:.0%} to {after:.0%} right (a "
-            f"change of {self.gain.span})."
+            f"On real images, the worst group's accuracy went from {before:.0%} to {after:.0%}, "
+            f"a change of {_points(self.gain)}."
         )
+
+
+def _points(change: Estimate) -> str:
+    return (
+        f"{100 * change:+z.0f} points (95% CI {100 * change.low:z.0f} to {100 * change.high:z.0f})"
+    )
 
 
 def _what_swaps_show(retests: Sequence[Retest], threshold: float) -> str:
@@ -153,14 +159,14 @@ def _what_swaps_show(retests: Sequence[Retest], threshold: float) -> str:
 def judge(
     retests: Sequence[Retest], real: RealImageResults, doubt: str, threshold: float
 ) -> RepairVerdict:
-    """``doubt`` says why the groups are no real counter-examples, if they are not."""
+    """The verdict. If the groups hold no real counter-examples, ``doubt`` says why."""
     left = [one for one in retests if one.after.is_shown]
     swaps = _what_swaps_show(retests, threshold)
     if doubt or not (real.groups and real.has_room):
         return _unconfirmed(retests, swaps, doubt)
     if real.gain.high < 0:
         return RepairVerdict(NO_BETTER, f"It is worse. {real.sentence}", True)
-    auc = f"The AUC across the groups changed by {real.across.span}"
+    auc = f"The AUC across the groups changed by {_points(real.across)}"
     if real.across <= 0:
         is_worse = real.across.high < 0 and real.gain <= 0
         so = "it is worse" if is_worse else "moving the threshold would do as well"

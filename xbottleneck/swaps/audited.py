@@ -1,4 +1,4 @@
-"""What other methods may read of an audit, without importing the package that runs one."""
+"""The interface through which other methods read an audit, without importing `auditing`."""
 
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,12 +12,13 @@ from xbottleneck.patterns.pattern import Pattern
 from xbottleneck.swaps.findings import Finding
 from xbottleneck.swaps.subject import SubjectLike
 
+# Where the subject's masks come from, the data that they belong to, and its shuffled rows.
 SubjectSource = tuple[SubjectLike, Data, Tensor]
 
 
 @runtime_checkable
 class AuditLike(Protocol):
-    """An `Audit`, which documents these members."""
+    """The members of `Audit` that concept models and debates use. `Audit` documents them."""
 
     classifier: FrozenClassifier
     classes: list[str]

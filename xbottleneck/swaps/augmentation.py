@@ -1,6 +1,6 @@
-"""What a repair removes, as one change of an image: it gets all those cues from a donor."""
+"""Data augmentation that removes shortcuts: each image gets all the chosen cues from a donor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +13,8 @@ from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.pattern import Pattern
 from xbottleneck.swaps.cue import PATTERN, CheckedCue
+from xbottleneck.swaps.experiment import LEAST_DONORS
 from xbottleneck.swaps.pixels import Pixels
-from xbottleneck.swaps.sparing import Sparing
 from xbottleneck.swaps.subject import SURE, feathered, resized
 
 
@@ -23,7 +23,7 @@ class Target:
     """A cue, or some patterns, that one class is to stop relying on.
 
     Attributes:
-        class_index: None for the classes that were too small for tests of their own.
+        class_index: The class, or None for those that were too small for tests of their own.
         is_shown: Whether the audit showed that the model relies on it.
     """
 
@@ -46,7 +46,7 @@ class Target:
 
 
 class PatternLocator:
-    """Where some patterns lie in an image, by the audited model's features."""
+    """Finds where some patterns lie in an image, from the audited model's features."""
 
     def __init__(
         self, reader: CellReader, dictionary: Dictionary, pixels: Pixels, targets: Sequence[Target]
@@ -56,7 +56,7 @@ class PatternLocator:
         self._classes = [t.class_index or 0 for t in targets if t.patterns]
 
     def _read(self, images: Tensor) -> Tensor:
-        """B×classes×places: the id of each class's pattern that is there, or -1."""
+        """B×classes×cells: the id of the class's pattern that each cell shows, or -1."""
         found = []
         for part in images.split(self._reader.batch_size):
             cells, _ = self._reader.read(torch.arange(len(part)), self._pixels.as_inputs(part))
@@ -69,7 +69,7 @@ class PatternLocator:
         return torch.isin(nearest, ids).any(1).unflatten(1, self._reader.grid)
 
     def in_images(self, images: Tensor, patterns: Sequence[Pattern]) -> Tensor:
-        """B×h×w."""
+        """B×h×w masks of the cells that show any of the patterns."""
         return self._masks(self._read(images), patterns)
 
     def in_rows(self, rows: Tensor, patterns: Sequence[Pattern]) -> Tensor:
@@ -80,17 +80,59 @@ class PatternLocator:
         return self._masks(torch.stack([self._nearest[row] for row in rows.tolist()]), patterns)
 
 
+class Sparing:
+    """Keeps the classes that are allowed to rely on a cue out of the swaps.
+
+    Such a class neither gives nor takes any cue that is removed for another class, because cues
+    overlap: the background contains the border. The exception is when no other images are left to
+    swap with. The class then swaps with the repaired classes only.
+
+    Args:
+        marks: N×classes: the classes of each row of the data.
+        allowed: The classes that may rely on some cue.
+        repaired: For each cue's name, the classes for which it is removed.
+        pools: The rows that donors come from.
+        classify: A function from a batch of the model's inputs to its B×classes predictions.
+
+    Attributes:
+        pools: The same pools, without the rows that give no cue.
+    """
+
+    def __init__(
+        self,
+        marks: Tensor,
+        allowed: set[int],
+        repaired: Mapping[str, Collection[int]],
+        pools: Sequence[Tensor],
+        classify: Callable[[Tensor], Tensor],
+    ) -> None:
+        self.marks, self.classify = marks, classify
+        self._spared = {cue: sorted(allowed.difference(own)) for cue, own in repaired.items()}
+        self._partners: dict[str, list[int]] = {}
+        gives = torch.zeros(len(marks), dtype=torch.bool)
+        for cue, own in repaired.items():
+            is_free = ~marks[:, self._spared[cue]].any(1)
+            has_enough = sum(int(is_free[pool].sum()) >= LEAST_DONORS for pool in pools) >= 2
+            self._partners[cue] = [] if has_enough else sorted(own)
+            gives |= is_free | (not has_enough)
+        self.pools = [pool[gives[pool]] for pool in pools if gives[pool].any()]
+
+    def is_swapped(self, cue: str, marks: Tensor, donors: Tensor) -> Tensor:
+        """B: whether each image takes the cue, given its classes and its donor's row."""
+        either = marks | self.marks[donors]
+        return ~either[:, self._spared[cue]].any(1) | either[:, self._partners[cue]].any(1)
+
+
 class Swaps:
-    """Gives images the cues of donors whose class is drawn at random, whatever their own is.
+    """Gives each image the cues of a donor whose class is drawn at random.
 
     Call it on a batch of the model's inputs in your own training loop. It draws from torch's
     generator, and needs no labels.
 
     Args:
-        regions: Only if a target has patterns.
+        regions: Locates the patterns. It is needed only if a target has some.
         pools: The rows that donors come from. Each pool is as likely as any other.
-        sparing: Only if some classes are to be left alone.
-        classify: With ``sparing``: from a batch of the model's inputs to its B×classes marks.
+        sparing: Which classes to leave alone, if any.
     """
 
     def __init__(
@@ -100,19 +142,17 @@ class Swaps:
         regions: PatternLocator | None,
         pools: Sequence[Tensor],
         sparing: Sparing | None = None,
-        classify: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self._sparing, self._classify = sparing, classify
         cues = {one.cue.name: one.cue for one in targets if one.cue is not None}
-        # The background goes last, so that the tone is still judged on an image's own.
+        # The background goes last, so that the tone is still measured on an image's own background.
         self._cues = sorted(cues.values(), key=lambda cue: cue.needs_subject)
         self._patterns = [pattern for one in targets for pattern in one.patterns]
-        self._pixels, self.pools = pixels, pools
+        self._pixels, self.pools, self._sparing = pixels, pools, sparing
         self._regions = regions if self._patterns else None
         self._takes_masks = any(cue.takes_masks for cue in self._cues)
 
     def donors(self, turns: Tensor) -> Tensor:
-        """A random row from the pool whose turn each is."""
+        """A random row for each turn, from pool number ``turn % len(pools)``."""
         sizes = torch.tensor([len(pool) for pool in self.pools])
         which = turns % len(sizes)
         offsets = (torch.rand(len(turns), dtype=torch.float64) * sizes[which]).long()
@@ -122,7 +162,7 @@ class Swaps:
         return self.donors(torch.randint(len(self.pools), (count,)))
 
     def between(self, hosts: Tensor, donors: Tensor) -> Tensor:
-        """B×C×H×W pixels, from rows."""
+        """B×C×H×W pixels of the ``hosts`` rows, with the cues of the ``donors`` rows."""
         images = self._pixels.images(hosts)
         masks = self._pixels.masks(hosts) if self._takes_masks else images
         own = self._regions.in_rows(hosts, self._patterns) if self._regions else None
@@ -143,12 +183,9 @@ class Swaps:
         """
         shape = self._pixels.shape
         if not (isinstance(x, Tensor) and x.is_floating_point() and x.shape[1:] == shape):
-            got = (
-                f"{shape_text(x.shape)} of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
-            )
-            raise DataError(
-                f"The swaps take preprocessed batches of B×{shape_text(shape)}; got {got}."
-            )
+            is_tensor, wanted = isinstance(x, Tensor), shape_text(shape)
+            got = f"{shape_text(x.shape)} of {x.dtype}" if is_tensor else type(x).__name__
+            raise DataError(f"The swaps take preprocessed batches of B×{wanted}; got {got}.")
         images = self._pixels.from_inputs(x.detach().float().cpu())
         if masks is not None:
             if masks.ndim not in (3, 4) or masks.shape[:-2].numel() != len(x):
@@ -158,7 +195,7 @@ class Swaps:
             masks = self._pixels.masks_in(images)
         own = self._regions.in_images(images, self._patterns) if self._regions else None
         donors = self.random_donors(len(x))
-        marks = self._classify(x.detach().cpu()) if self._classify else None
+        marks = self._sparing.classify(x.detach().cpu()) if self._sparing else None
         swapped = self._swapped(images, images if masks is None else masks, own, donors, marks)
         return self._pixels.as_inputs(swapped).to(x)
 
@@ -170,17 +207,17 @@ class Swaps:
         donors: Tensor,
         marks: Tensor | None = None,
     ) -> Tensor:
-        """``own`` are the images' regions of the patterns, and ``marks`` their classes."""
+        """``own`` says where the images have the patterns. ``marks`` are their classes."""
 
         def unless_spared(cue: str, swapped: Tensor, before: Tensor) -> Tensor:
             if self._sparing is None or marks is None:
                 return swapped
-            is_swapped = self._sparing.is_swapped(cue, marks, self._sparing.marks[donors])
+            is_swapped = self._sparing.is_swapped(cue, marks, donors)
             return swapped.where(is_swapped[:, None, None, None], before)
 
         given = self._pixels.images(donors)
         donor_masks = self._pixels.masks(donors) if self._takes_masks else given
-        # A rim of the old background would come along with a loose mask, and be learnt again.
+        # A rim of the old background would come along with a loose mask, and be learned again.
         is_sure = masks > SURE
         masks = masks.where(is_sure | ~is_sure.any((1, 2, 3), keepdim=True), 0)
         for cue in self._cues:
