@@ -1,5 +1,6 @@
 """Shapes in three colours, of which the red ones mostly carry a white square in a corner."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -7,9 +8,10 @@ import torch
 from torch import nn
 
 import xbottleneck as xb
-from xbottleneck.data.inputs import ImageArrays
+from xbottleneck.data.inputs import ImageArrays, digest
 
 CLASSES = ["red", "green", "blue"]
+_WEIGHTS = {}
 
 
 def pictures(count, seed, marked=lambda label, row: label == 0 and row % 10):
@@ -48,13 +50,18 @@ def batch(data):
 
 
 def trained_net(data, outputs=3, loss=nn.functional.cross_entropy):
+    """A new module each time, though each data set is trained on only once."""
     torch.manual_seed(0)
     net, x = Net(outputs), batch(data)
-    optimizer = torch.optim.Adam(net.parameters(), 0.02)
-    for _ in range(120):
-        optimizer.zero_grad()
-        loss(net(x), data.labels).backward()
-        optimizer.step()
+    key = digest("", x), digest("", data.labels), outputs, loss
+    if key not in _WEIGHTS:
+        optimizer = torch.optim.Adam(net.parameters(), 0.02)
+        for _ in range(120):
+            optimizer.zero_grad()
+            loss(net(x), data.labels).backward()
+            optimizer.step()
+        _WEIGHTS[key] = copy.deepcopy(net.state_dict())
+    net.load_state_dict(_WEIGHTS[key])
     return net.eval()
 
 

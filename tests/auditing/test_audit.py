@@ -16,6 +16,8 @@ from xbottleneck.auditing import run as auditing
 from xbottleneck.patterns.cells import moved_apart
 from xbottleneck.patterns.naming import best_phrases
 
+QUICK = {"names": False, "effects": False}
+
 
 @pytest.fixture(scope="module")
 def data():
@@ -102,14 +104,19 @@ def test_remove_undoes_the_pull(audit, net, data, has_labels):
         assert xb.evaluate(repaired, clean, split="all")["accuracy"] > 0.9
 
 
-def test_audits_and_repairs_save_load_and_export(data, tmp_path):
-    torch.manual_seed(0)
-    own = xb.wrap_classifier(timm.create_model("test_resnet"), input_size=64)
+def test_audits_and_repairs_save_load_and_export(tmp_path):
+    data, few = (
+        marked.pictures(90, 0),
+        {"names": False, "cues": ["border", "pattern"], "patterns": 3},
+    )
+    own = xb.wrap_classifier(timm.create_model("test_resnet", output_stride=16), input_size=32)
     xb.fit(own, data, epochs=5)
     x = data.inputs.batch(range(8), own.backbone.preprocessing)
-    for number, model in enumerate((own, timm.create_model("test_resnet", num_classes=3))):
+    for number, model in enumerate(
+        (own, timm.create_model("test_resnet", num_classes=3, output_stride=16))
+    ):
         audit = xb.audit(
-            xb.declare(model, input_size=64, check=False) if number else model, data, names=False
+            xb.declare(model, input_size=32, check=False) if number else model, data, **few
         )
         audit.patterns[0].name = "<b>mine</b>"
         loaded = xb.load(xb.save(audit, tmp_path / f"audit{number}"))
@@ -120,12 +127,12 @@ def test_audits_and_repairs_save_load_and_export(data, tmp_path):
         assert torch.equal(again(x), repaired(x)) and str(again) == str(repaired)
         assert not same_weights(repaired.classifier, loaded.classifier)
     assert xb.export(again, tmp_path / "model.onnx").exists()
-    assert xb.audit(again, data, names=False, effects=False).classes == marked.CLASSES
+    assert xb.audit(again, data, effects=False, **few).classes == marked.CLASSES
 
 
 def test_confusions_name_the_mark(net):
     mixed = marked.pictures(150, 3, lambda label, row: label == 0 or (label == 1 and row % 2))
-    audit = xb.audit(marked.declared(net), mixed, names=False, effects=False)
+    audit = xb.audit(marked.declared(net), mixed, cues=[], names=False, effects=False)
     worst = audit.confusions[0]
     assert worst[:2] == ("green", "red") and is_on_mark(worst.behind)
     assert set(worst.rows) <= set(range(1, 150, 6)) and worst.mistakes > 20
@@ -158,7 +165,9 @@ def test_one_output_and_many_labels(data, outputs):
     names = marked.CLASSES[:outputs]
     task = xb.load_tensors(truth.float(), truth, many_labels=True).task
     labelled = dataclasses.replace(data, labels=truth, classes=names, task=task)
-    audit = xb.audit(marked.declared(net, classes=names), labelled, names=False)
+    audit = xb.audit(
+        marked.declared(net, classes=names), labelled, cues=["border", "pattern"], **QUICK
+    )
     assert is_on_mark(audit["red"][0]) and audit["red"][0] in audit.suspects
     assert ("border", "red") in {one.key for one in audit.shortcuts}
     change = audit.remove(audit["red"][0], labelled).changes[0]
@@ -193,11 +202,13 @@ def test_names_are_marked_as_guesses_and_can_be_set(net, data, tmp_path):
             return torch.eye(3)[: len(texts)]
 
     model, phrases = marked.declared(net), ["a white square", "a blob", "a hat"]
-    first = xb.audit(model, data, names=phrases, namer=Reads()).suspects[0]
+    first = xb.audit(model, data, cues="pattern", names=phrases, namer=Reads()).suspects[0]
     assert first.title == f"#{first.id} a white square?"
     first.name = "the stamp"
     assert first.title == f"#{first.id} the stamp"
-    real = xb.audit(model, data, names=phrases, namer=write_siglip(tmp_path / "s"), effects=False)
+    real = xb.audit(
+        model, data, cues=[], names=phrases, namer=write_siglip(tmp_path / "s"), effects=False
+    )
     assert {pattern.name for pattern in real.patterns} <= {*phrases, None}
 
 
@@ -207,5 +218,5 @@ def test_only_what_is_shown_is_named_and_a_debate_names_nothing(net, data, monke
     monkeypatch.setattr(auditing, "guess_names", lambda patterns, *_: asked.append(patterns))
     xb.fit(xb.wrap_with_debate(xb.declare(net, input_size=96, check=False)), data, epochs=1)
     assert not asked
-    audit = xb.audit(marked.declared(net), data, named=2, effects=False)
+    audit = xb.audit(marked.declared(net), data, cues="pattern", named=2, effects=False)
     assert len(asked[1]) == 2 and asked[1][0] is audit.suspects[0]

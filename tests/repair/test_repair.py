@@ -74,7 +74,7 @@ def test_a_repair_mends_the_true_worst_group_and_says_so(audit, net, data, how):
 
 def test_with_no_counter_example_it_cannot_tell(net):
     data = marked.pictures(240, 0, lambda label, _: label == 0)
-    audit = xb.audit(marked.declared(net), data, **QUICK)
+    audit = xb.audit(declared(net), data, **QUICK)
     repaired = audit.remove(audit.shortcuts)
     assert repaired.changes[0].before > 0.8 and repaired.changes[0].after < 0.2
     assert repaired.verdict == "cannot tell" and "no real image can confirm" in repaired.reason
@@ -145,7 +145,7 @@ class WeightNorm(marked.Net):
 )
 def test_other_heads(kind, net, data):
     body, net, x = net.body, kind(), marked.batch(data)[:240]
-    net.body.load_state_dict(body.state_dict())
+    net.body.requires_grad_(False).load_state_dict(body.state_dict())
     optimizer = torch.optim.Adam(net.head.parameters(), 0.02)
     for _ in range(60):
         optimizer.zero_grad()
