@@ -32,6 +32,7 @@ def register_bottlenecks(register):
 @xb.hookimpl
 def register_metrics(register):
     register("rows", lambda: lambda trial: len(trial.logits))
+    register("plain rows", lambda trial, times=1: times * len(trial.logits))
 """
 HOOK = "import xbottleneck as xb\n@xb.hookimpl\ndef {}(register):\n    {}\n"
 FAULTY = {
@@ -77,6 +78,8 @@ def test_a_plugins_head_and_metric_get_everything_else(install, tmp_path):
     assert loaded.explain(torch.tensor([1.0, 0, 0, 1, 0]), {"spotted": 0}).class_name == "plain red"
     assert xb.evaluate(loaded, data, ["rows"]) == {"rows": len(data.rows("test"))}
     assert "rows" not in xb.evaluate(loaded, data)
+    doubled = xb.evaluate(loaded, data, ("plain rows", {"times": 2}))
+    assert doubled == {"plain rows times=2": 2 * len(data.rows("test"))}
 
 
 @pytest.mark.parametrize("name", FAULTY)

@@ -121,7 +121,7 @@ def retraining(trial):
         ("policies", lambda: lambda asking: asking.corrections.zero_()[:, :2], "in place"),
     ],
 )
-def test_a_faulty_component_is_told_what_to_mend(kind, factory, advice):
+def test_a_faulty_component_is_told_what_to_fix(kind, factory, advice):
     before = xb.available(kind)
     with pytest.raises(testing.ConformanceError, match=advice):
         CHECKS[kind](factory)

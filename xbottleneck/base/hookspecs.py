@@ -6,7 +6,6 @@ from typing import Any
 import pluggy
 
 PROJECT = "xbottleneck"
-KINDS = ("bottlenecks", "metrics", "players", "explainers", "policies", "annotators", "cues")
 
 Register = Callable[[str, Callable[..., Any]], None]
 
@@ -21,7 +20,7 @@ def register_bottlenecks(register: Register) -> None:
 
 @hookspec
 def register_metrics(register: Register) -> None:
-    """Add metrics: ``factory(**options)`` gives a `Metric`."""
+    """Add metrics: a function of a trial, or a factory that gives a `Metric`."""
 
 
 @hookspec
@@ -31,19 +30,19 @@ def register_players(register: Register) -> None:
 
 @hookspec
 def register_explainers(register: Register) -> None:
-    """Add explainers: ``factory(**options)`` gives an `Explainer`."""
+    """Add explainers: a function of a `Request`, or a factory that gives an `Explainer`."""
 
 
 @hookspec
 def register_policies(register: Register) -> None:
-    """Add policies: ``factory(**options)`` gives a `Policy`."""
+    """Add policies: a function of an `Inquiry`, or a factory that gives a `Policy`."""
 
 
 @hookspec
 def register_annotators(register: Register) -> None:
-    """Add annotators: ``factory(**options)`` gives an `Annotator`."""
+    """Add annotators: a function of a `Query`, or a factory that gives an `Annotator`."""
 
 
 @hookspec
 def register_cues(register: Register) -> None:
-    """Add cues for the audit: ``factory(**options)`` gives a `Cue`."""
+    """Add cues for the audit: a function of images and donors, or a factory that gives a `Cue`."""

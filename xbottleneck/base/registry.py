@@ -1,8 +1,9 @@
-"""Named components, gathered from every installed plugin. The built-ins arrive the same way."""
+"""The registry of named components. Built-in components and plugins both register here."""
 
 import functools
+import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -19,42 +20,121 @@ from xbottleneck.base.errors import (
     first_line,
     warn,
 )
-from xbottleneck.base.hookspecs import KINDS, PROJECT
+from xbottleneck.base.hookspecs import PROJECT
 from xbottleneck.base.text import quote, quote_all, suggest
 
 SWITCH = "XBOTTLENECK_NO_PLUGINS"
-# In place of a package's name.
+# The package name of a component that was added by `register`.
 UNPACKAGED = "xb.register"
 
 ChoiceLike: TypeAlias = str | tuple[str, Mapping[str, Any]]
 
-_SINGULAR = {
+# Each kind of component, with its singular.
+KINDS = {
+    "bottlenecks": "bottleneck",
+    "metrics": "metric",
     "players": "player",
     "explainers": "explainer",
-    "metrics": "metric",
     "policies": "policy",
     "annotators": "annotator",
     "cues": "cue",
 }
+# The kinds that may be plain functions, with the first argument that such a function receives.
+_FIRST_ARGUMENTS = {
+    "metrics": "trial",
+    "explainers": "request",
+    "policies": "inquiry",
+    "annotators": "query",
+    "cues": "images",
+}
+_CUE_ARGUMENTS = ("donors", "masks", "donor_masks")
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    # A torch module's own signature is (*args, **kwargs).
+    return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+
+
+def _is_input(parameter: inspect.Parameter, options: Container[str]) -> bool:
+    """Whether the parameter is positional, and has neither a default nor a value in ``options``."""
+    is_positional = parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+    return is_positional and parameter.default is parameter.empty and parameter.name not in options
+
+
+def _is_class(given: object) -> bool:
+    return _is_class(given.func) if isinstance(given, functools.partial) else inspect.isclass(given)
+
+
+def is_plain_function(given: Callable[..., Any], options: Container[str] = ()) -> bool:
+    """Whether a callable still needs its first argument after the options. A factory does not."""
+    return not _is_class(given) and any(_is_input(one, options) for one in _parameters(given)[:1])
+
+
+def _is_usable(kind: str, given: object) -> bool:
+    return callable(given) or (kind == "cues" and hasattr(given, "swap"))
+
+
+class _WithOptions(functools.partial[Any]):
+    """A plain function with its options bound. It keeps the function's public attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.func, name)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        result = super().__call__(*arguments, **keywords)
+        if callable(result):
+            first = _parameters(self.func)[0].name
+            raise PluginError(
+                f"{quote(getattr(self.func, '__name__', self.func))} was called as a plain "
+                f"function, because its parameter {quote(first)} is required, but it returned "
+                f"another callable. If it is a factory, pass the option {first}, or give that "
+                "parameter a default."
+            )
+        return result
 
 
 @dataclass(frozen=True)
 class Component:
+    """A registered component. ``factory`` is what was registered: it may be a plain function."""
+
     kind: str
     name: str
     factory: Callable[..., Any]
     package: str
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name and _is_usable(self.kind, self.factory)):
+            raise UsageError(
+                f"register takes a name and a callable; got {self.name!r} and {self.factory!r}."
+            )
+
+    def factory_for(self, options: Container[str] = ()) -> Callable[..., Any]:
+        """The factory to call with these options. A plain function is wrapped in one."""
+        given = self.factory
+        if self.kind == "cues" and hasattr(given, "swap") and not inspect.isclass(given):
+            return lambda: given
+        if self.kind not in _FIRST_ARGUMENTS or not is_plain_function(given, options):
+            return given
+        rest = _parameters(given)[1:]
+        if self.kind == "cues":  # it may also receive donors, under any name, and masks
+            rest = rest[1:] if rest and _is_input(rest[0], options) else rest
+            rest = [one for one in rest if one.name not in _CUE_ARGUMENTS]
+        factory: Any = functools.partial(_WithOptions, given)
+        factory.__signature__ = inspect.Signature(rest)
+        return factory
+
     def example(self) -> object:
-        """What the factory makes with no arguments; or the factory itself, if it needs some."""
+        """The component with its default options, or its factory if that needs arguments."""
         try:
-            return self.factory()
+            return self.factory_for()()
         except Exception:
             return self.factory
 
 
 def describe(component: object) -> str:
-    """What a component says of itself: its ``description``, or its docstring's first line."""
+    """A component's ``description``, or else the first line of its docstring."""
     if isinstance(component, functools.partial):
         return describe(component.func)
     text = getattr(component, "description", None) or component.__doc__ or ""
@@ -103,24 +183,23 @@ class Registry:
             getattr(manager.hook, hook)(register=functools.partial(self._register, kind, package))
 
     def _register(self, kind: str, package: str, name: str, factory: Callable[..., Any]) -> None:
-        if not isinstance(name, str) or not callable(factory):
-            raise TypeError(f"register takes a name and a callable; got {name!r} and {factory!r}")
+        component = Component(kind, name, factory, package)
         if taken := self.components[kind].get(name):
             cause = f"{quote(name)} is already among the {kind}, from {taken.package}"
             self.failures.append(Failure(package, cause))
         else:
-            self.components[kind][name] = Component(kind, name, factory, package)
+            self.components[kind][name] = component
 
     def get(self, kind: str, name: str) -> Component:
         known = self.components[kind]
         if isinstance(name, str) and name in known:
             return known[name]
         failed = "".join(f" The plugin {f.package} failed: {f.cause}." for f in self.failures)
-        mend = "" if known else " Install xbottleneck with pip, which registers its built-ins."
-        mend += f" {SWITCH} is set, so outside plugins are off." if plugins_are_off() else ""
+        advice = "" if known else " Install xbottleneck with pip, which registers its built-ins."
+        advice += f" {SWITCH} is set, so outside plugins are off." if plugins_are_off() else ""
         raise PluginError(
             f"{quote(name)} is not among the {kind}; there are {quote_all(sorted(known), 30)}."
-            f"{suggest(name, list(known))}{failed}{mend}"
+            f"{suggest(name, list(known))}{failed}{advice}"
         )
 
 
@@ -149,7 +228,7 @@ def available(kind: str) -> list[str]:
 
 
 def require_saved(kind: str, name: str, package: str, holder: str) -> None:
-    """Refuse a saved model whose component is absent, and say where that comes from."""
+    """Refuse a saved model whose component is not registered, and name the missing package."""
     if name in installed().components[kind]:
         return
     if package == UNPACKAGED:
@@ -157,18 +236,19 @@ def require_saved(kind: str, name: str, package: str, holder: str) -> None:
             f"{holder} {quote(name)}, which was registered in Python. "
             f"Call xb.register({kind!r}, {name!r}, ...) before loading it."
         )
-    mend = "Install that; `xbottleneck plugins` shows if it failed."
-    mend = f"Unset {SWITCH}, which turns it off." if plugins_are_off() else mend
-    raise PluginError(f"{holder} {quote(name)}, from the package {quote(package)}. {mend}")
+    advice = "Install that; `xbottleneck plugins` shows if it failed."
+    advice = f"Unset {SWITCH}, which turns it off." if plugins_are_off() else advice
+    raise PluginError(f"{holder} {quote(name)}, from the package {quote(package)}. {advice}")
 
 
 @dataclass(frozen=True)
 class Registration:
-    """What `register` returns. `undo` removes the component, as does the end of a ``with``."""
+    """The result of `register`. Use it in a ``with`` block to register temporarily."""
 
     component: Component
 
     def undo(self) -> None:
+        """Remove the component, unless it has been replaced."""
         known = installed().components[self.component.kind]
         if known.get(self.component.name) is self.component:
             del known[self.component.name]
@@ -181,6 +261,7 @@ class Registration:
 
 
 def _unpackaged(kind: str, name: str) -> dict[str, Component]:
+    """The components of a kind, after checking that no installed package owns the name."""
     known = installed().components[check_choice("kind", kind, KINDS)]
     if name in known and known[name].package != UNPACKAGED:
         raise PluginError(
@@ -191,15 +272,15 @@ def _unpackaged(kind: str, name: str) -> dict[str, Component]:
 
 
 def register(kind: str, name: str, factory: Callable[..., Any]) -> Registration:
-    """Add a component to this process, with no package. Running the call again replaces it.
+    """Register a component in this process, without a package. A repeated call replaces it.
 
     Args:
         kind: As for `available`.
-        name: What to call it by.
-        factory: What a plugin's hook would register.
+        name: The name by which users choose the component.
+        factory: A class or function that builds the component from its options. An explainer,
+            metric, policy, annotator or cue may instead be a plain function. Its further
+            parameters are then its options.
     """
-    if not (isinstance(name, str) and name and callable(factory)):
-        raise UsageError(f"register takes a name and a callable; got {name!r} and {factory!r}.")
     component = _unpackaged(kind, name)[name] = Component(kind, name, factory, UNPACKAGED)
     return Registration(component)
 
@@ -218,7 +299,7 @@ class Choice(NamedTuple):
 
     @property
     def label(self) -> str:
-        """What a table calls it."""
+        """The name and options, as tables show them."""
         brief = {
             name: value if isinstance(value, str | int | float) else type(value).__name__
             for name, value in self.options.items()
@@ -238,7 +319,7 @@ def choose(kind: str, given: Any) -> Choice:
     parts: Any = (given, {}) if isinstance(given, str) else given
     if not _is_pair(parts):
         raise UsageError(
-            f"Each {_SINGULAR[kind]} is a name, or a name and a dict of options; got {given!r}."
+            f"Each {KINDS[kind]} is a name, or a name and a dict of options; got {given!r}."
         )
     installed().get(kind, parts[0])
     return Choice(parts[0], dict(parts[1]))
@@ -250,14 +331,27 @@ def choose_all(kind: str, given: ChoiceLike | Iterable[ChoiceLike]) -> list[Choi
 
 
 def checked_factory(kind: str, choice: Choice, arguments: int = 0) -> Callable[..., Any]:
-    """A component's factory, once the options are known to suit it."""
-    factory = installed().get(kind, choice.name).factory
+    """A component's factory, after checking that it accepts the options."""
+    factory = installed().get(kind, choice.name).factory_for(choice.options)
     check_options(quote(choice.name), factory, choice.options, arguments)
     return factory
 
 
 def make(kind: str, choice: Choice, *arguments: object) -> Any:
-    """Call a component's factory."""
+    """Build a component with its options."""
     factory = checked_factory(kind, choice, len(arguments))
-    with blaming(f"The {_SINGULAR[kind]} {quote(choice.name)}"):
-        return factory(*arguments, **choice.options)
+    title = f"The {KINDS[kind]} {quote(choice.name)}"
+    try:
+        with blaming(title):
+            made = factory(*arguments, **choice.options)
+        if kind in _FIRST_ARGUMENTS and not _is_usable(kind, made):
+            raise PluginError(f"{title} must be callable; its factory gave {type(made).__name__}.")
+    except PluginError as error:
+        if kind not in _FIRST_ARGUMENTS or _is_class(factory) or not _parameters(factory):
+            raise
+        raise PluginError(
+            f"{error} It was called as a factory. If it is a plain function, its first parameter "
+            f"must receive the {_FIRST_ARGUMENTS[kind]}, so that cannot have a default, be *args "
+            "or be given as an option."
+        ) from error
+    return made

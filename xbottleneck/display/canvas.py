@@ -1,4 +1,4 @@
-"""What every picture shares: its style, its colours, and how it reaches a file or a notebook."""
+"""The style and colours of every figure, and its output to a file or a notebook."""
 
 import base64
 import io
@@ -21,7 +21,7 @@ from xbottleneck.base.text import printable, quote
 
 PathLike = str | os.PathLike[str]
 
-# Okabe and Ito's palette, which survives colour blindness.
+# Okabe and Ito's palette, which is legible with colour blindness.
 FOR, AGAINST, OTHER, INK, FAINT = "#0072b2", "#d55e00", "#a0a0a0", "#222222", "#666666"
 SERIES = (FOR, AGAINST, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", INK, OTHER)
 _DPI = 130

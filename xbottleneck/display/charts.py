@@ -17,7 +17,7 @@ from xbottleneck.data.schema import SlotLayout
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FAINT, SERIES, PathLike, short
 from xbottleneck.models import Backbone
-from xbottleneck.models.task import columns
+from xbottleneck.models.task import as_marks
 
 _MARKERS = "osD^vP*X"
 _PANELS_ACROSS = 3
@@ -38,7 +38,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Panel:
-    """``rates`` names the axes that hold fractions, to be shown as percentages."""
+    """One chart. ``rates`` names the axes whose fractions are shown as percentages."""
 
     title: str
     xlabel: str
@@ -55,7 +55,7 @@ def tidy(axes: Axes, title: str, xlabel: str, ylabel: str) -> None:
 
 
 def draw_panels(figure: Figure, panels: Sequence[Panel]) -> None:
-    """A name has one colour and one marker in every panel, and one legend serves them all."""
+    """Draw panels with one legend. A series keeps its colour and marker in every panel."""
     names = list(dict.fromkeys(series.name for panel in panels for series in panel.series))
     styles = dict(zip(names, itertools.cycle(zip(SERIES, _MARKERS, strict=True))))
     across = min(len(panels), _PANELS_ACROSS)
@@ -116,10 +116,8 @@ def plot_sample(data: Data, backbone: Backbone, path: PathLike, overwrite: bool 
 
 
 def _label(data: Data, row: int) -> str:
-    options, taken = data.task.options(data.classes), columns(data.labels)[row].tolist()
-    least = int(data.task.many_labels)
-    names = [own[at] for own, at in zip(options, taken, strict=True) if at >= least]
-    return ", ".join(names) or "(no label)"
+    marks = as_marks(data.labels[row, None], len(data.classes))[0].tolist()
+    return ", ".join(itertools.compress(data.classes, marks)) or "(no label)"
 
 
 def _concepts(data: Data, values: list[int]) -> str:

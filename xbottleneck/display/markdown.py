@@ -1,4 +1,4 @@
-"""Tables as Markdown and as CSV, in which a user's names stay text."""
+"""Tables as Markdown and as CSV, escaped so that a user's names stay plain text."""
 
 import csv
 import io
@@ -34,7 +34,7 @@ def tables_markdown(tables: Sequence[MarkdownTable]) -> str:
 
 
 def records_csv(records: Sequence[Mapping[str, Any]]) -> str:
-    """Lists and dicts are left out. A spreadsheet takes no cell for a formula."""
+    """Records as CSV, without lists and dicts. Text that looks like a formula is escaped."""
 
     def cell(value: object) -> object:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))

@@ -1,1 +1,1 @@
-"""Running metrics, intervals, and studies that can be resumed. No method is known here."""
+"""What every method shares: metrics, lists of explanations, report sections and studies."""

@@ -16,7 +16,7 @@ from xbottleneck.models.classifier import ClassifierHolder
 
 
 class ClassifierTrial(BaseTrial):
-    """A held classifier's own answers."""
+    """The trial of a classifier with no concepts or debate."""
 
     kinds: ClassVar[tuple[str, ...]] = ("classes",)
     subject = "a classifier with no concepts or debate"
@@ -45,14 +45,14 @@ class LabelsTrial(ClassifierTrial):
 
 
 class BareClassifier(ClassifierHolder):
-    """A classifier as it is: the user's own, an audited one or a repaired one."""
+    """A plain classifier: the user's own, an audited one or a repaired one."""
 
     @property
     def trial_type(self) -> type[ClassifierTrial]:
         return LabelsTrial if self.many_labels else ClassifierTrial
 
     def require_trained(self, verb: str) -> None:
-        """It is finished when it is made."""
+        """A bare classifier needs no training."""
 
     def section(self, request: ReportRequest) -> Section:
         return AccuracySection(request, self)

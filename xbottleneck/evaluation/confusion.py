@@ -1,4 +1,4 @@
-"""Which answers a model gives for each true one."""
+"""Confusion matrices, and their counterpart for multi-label tasks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from xbottleneck.models.task import UNKNOWN_CLASS
 
 _MOST_PRINTED, _MOST_IN_JSON = 10, 200
 _WIDEST = 100
-# The true answer and the given one.
+# The true value and the predicted value of each cell.
 _CELLS = {
     "true_positives": (1, 1),
     "false_negatives": (1, 0),
@@ -23,7 +23,7 @@ _CELLS = {
 
 
 def _inflation(predicted: Tensor, labels: Tensor, units: Tensor | None) -> float:
-    """How many images count as one, since a patient's are right or wrong together."""
+    """The design effect: how many images count as one, as a patient's errors are correlated."""
     known = (labels != UNKNOWN_CLASS).reshape(len(labels), -1).any(1)
     if units is None or not known.any():
         return 1.0
@@ -33,7 +33,7 @@ def _inflation(predicted: Tensor, labels: Tensor, units: Tensor | None) -> float
 
 @dataclass(frozen=True, repr=False)
 class Confusion:
-    """A confusion matrix. It prints whole when it is small, and otherwise as its worst pairs.
+    """A confusion matrix. A large one prints only its most confused pairs.
 
     Attributes:
         classes: The class names.
@@ -69,16 +69,16 @@ class Confusion:
 
     @property
     def mistakes(self) -> list[tuple[str, str, int]]:
-        """Those of `pairs` that are off the diagonal."""
+        """The `pairs` that are off the diagonal."""
         return [pair for pair in self.pairs if pair[0] != pair[1]]
 
     def beyond_chance(self, if_perfect: bool = False) -> float:
-        """In standard deviations, of these answers or of a perfect model's."""
+        """How many standard deviations above chance these predictions are, or perfect ones."""
         table = [(t, t if if_perfect else p, n) for t, p, n in self.pairs]
         return beyond_chance([table], self._inflation)
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON. Beyond 200 classes the matrix is None, and the pairs say it all."""
+        """Ready for JSON. Beyond 200 classes the matrix is None, and only the pairs are given."""
         return {
             "classes": self.classes,
             "matrix": self.matrix.tolist() if len(self.classes) <= _MOST_IN_JSON else None,
@@ -100,8 +100,8 @@ class Confusion:
 
     def _worst(self) -> str:
         if not (mistakes := self.mistakes):
-            return "No class is taken for another."
-        rows = [["true class", "taken for", "inputs"]]
+            return "No class is predicted as another."
+        rows = [["true class", "predicted as", "inputs"]]
         for true, given, count in mistakes[:_MOST_PRINTED]:
             size = sum(pair[2] for pair in self.pairs if pair[0] == true)
             rows.append([printable(true), printable(given), f"{count:,} of {size:,}"])
@@ -110,10 +110,10 @@ class Confusion:
 
 @dataclass(frozen=True, repr=False)
 class LabelCounts:
-    """What stands for a confusion matrix where an input has many labels.
+    """The multi-label counterpart of a confusion matrix.
 
     Attributes:
-        counts: By label, its ``true_positives``, ``false_negatives``, ``false_positives`` and
+        counts: Each label's ``true_positives``, ``false_negatives``, ``false_positives`` and
             ``true_negatives``, among the inputs for which it is known.
     """
 
@@ -132,7 +132,7 @@ class LabelCounts:
         return cls(counts, _inflation(predicted, labels, units))
 
     def beyond_chance(self, if_perfect: bool = False) -> float:
-        """As a `Confusion`'s, over all labels."""
+        """As `Confusion.beyond_chance`, over all labels."""
         tables = (
             [(t, t if if_perfect else p, own[cell]) for cell, (t, p) in _CELLS.items()]
             for own in self.counts.values()
@@ -143,7 +143,7 @@ class LabelCounts:
         return {"counts": self.counts}
 
     def __repr__(self) -> str:
-        rows = [["label", "found", "missed", "false alarms", "rightly absent"]]
+        rows = [["label", "found", "missed", "false alarms", "correctly absent"]]
         for name, cells in self.counts.items():
             rows.append([printable(name), *(f"{count:,}" for count in cells.values())])
         return table_text(rows, range(1, 5))

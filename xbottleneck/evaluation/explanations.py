@@ -41,7 +41,7 @@ class _Later(NamedTuple):
 
 
 def later(make: Callable[[], T]) -> T:
-    """Stands for ``make()`` in a field that `deferring` names."""
+    """A placeholder for a `deferring` field. ``make()`` is called when the field is first read."""
     return _Later(make)  # type: ignore[return-value]
 
 
@@ -65,12 +65,12 @@ def deferring(name: str) -> Callable[[type[T]], type[T]]:
 
 @dataclass(frozen=True)
 class ExplainOptions:
-    """The options of the ``explain`` command. A method refuses those that it has no use for.
+    """The options of the ``explain`` command. A method refuses those that it does not use.
 
     Attributes:
-        corrections: As typed: ``CONCEPT=VALUE``.
+        corrections: The interventions, each typed as ``CONCEPT=VALUE``.
         maps: Whether the result will be drawn.
-        label: Which of many labels to explain.
+        label: The output of a multi-label model to explain.
     """
 
     corrections: Sequence[str]
@@ -84,7 +84,7 @@ class ExplainOptions:
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """One input. It holds no pixels but those of the caller's own ``source``."""
+    """One input to explain. It keeps the caller's ``source``, and no decoded copy."""
 
     source: Any
     backbone: Backbone
@@ -92,13 +92,13 @@ class Input:
 
     @classmethod
     def open(cls, source: Any, backbone: Backbone) -> tuple[Self, Tensor]:
-        """The input, and itself as a batch of one for the model."""
+        """The input, and its tensor as a batch of one."""
         x, box = _read(source, backbone)
         return cls(source, backbone, box), _for_model(x, backbone)
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """What messages call this input."""
         return printable(self.source) if _is_path(self.source) else "this input"
 
     def reopen(self) -> Tensor:
@@ -109,7 +109,7 @@ class Input:
         return as_picture(self.backbone, x[0], from_pixels=not isinstance(self.source, Tensor))
 
     def close_up(self, box: Box) -> Image.Image:
-        """A box, in shares of the model's input; from the original image, which may be sharper."""
+        """Crop the original image, which may be sharper. ``box`` is in shares of the input."""
         whole = None if isinstance(self.source, Tensor) else self.crop_box
         picture = as_item(self.source, self.backbone) if whole else self.picture()
         assert isinstance(picture, Image.Image)
@@ -118,24 +118,24 @@ class Input:
         return picture.crop((*np.floor(corners[0]), *np.ceil(corners[1]))).convert("RGB")
 
     def class_among(self, classes: Sequence[str]) -> int | None:
-        """That of its folder's name, for a file."""
+        """The index of the class that the file's folder is named after, or None."""
         folder = key(Path(self.source).absolute().parent.name) if _is_path(self.source) else None
         return next((at for at, name in enumerate(classes) if key(name) == folder), None)
 
 
 def require_unchanged(now: Tensor, before: Tensor) -> None:
-    """Maps that are made late must still be of the answer that they stand beside."""
+    """Refuse to make a deferred map if the prediction has changed since `explain`."""
     # Loose enough for the rounding of another batch size, in half precision.
     if not same_output(now.float().cpu(), before.float().cpu(), 0.05):
         raise UsageError(
-            "The model or the image has changed since explain was called, so this map would be of "
-            "another answer. Call explain again."
+            "The model or the image has changed since explain was called, so this map would not "
+            "match the prediction. Call explain again."
         )
 
 
 def is_many(source: object) -> bool:
     if isinstance(source, str | os.PathLike):
-        # Unlike Path.is_dir, this takes "" for no folder, and does not raise on a long name.
+        # Unlike Path.is_dir, this is false for "", and does not raise on a long name.
         return os.path.isdir(os.path.expanduser(source))  # noqa: PTH111, PTH112
     return isinstance(source, Sequence | Iterator) and not isinstance(source, bytes)
 
@@ -155,7 +155,7 @@ def listed(source: Any, progress: bool) -> tuple[list[str], list[Any]]:
         raise DataError("The list to explain is empty.")
     names, sources = [name for name, _ in named], [one for _, one in named]
     if broken := check_images(list(filter(_is_path, sources)), progress).broken:
-        raise DataError(f"Some images are missing or broken. Mend or remove them:{itemize(broken)}")
+        raise DataError(f"Some images are missing or broken. Fix or remove them:{itemize(broken)}")
     return names, sources
 
 
@@ -222,12 +222,12 @@ class SummaryRow(NamedTuple):
 class Explanations(Sequence[T]):
     """A result for each image, by position or by name. It prints as one table.
 
-    Only a few numbers are kept of each image. A result's picture and maps are made when they are
+    Only a few numbers are kept for each image. A result's picture and maps are made when they are
     first read, from the image and the model, which must not have changed meanwhile.
 
     Attributes:
         names: Each image's path in the folder or as it was given, or else ``"input 3"``.
-        notes: What to know before believing any of them.
+        notes: Caveats that apply to all the results.
     """
 
     def __init__(

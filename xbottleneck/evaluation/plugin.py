@@ -1,6 +1,5 @@
-"""The metrics that suit every method, registered as any plugin's are."""
+"""The built-in metrics of classification, which suit every method."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,12 +8,12 @@ from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.hookspecs import Register, hookimpl
 from xbottleneck.base.text import quote_all
-from xbottleneck.evaluation.trial import BaseTrial, BuiltinMetric, accuracy, register_all
+from xbottleneck.evaluation.trial import BaseTrial, MetricTraits, accuracy, registering
 from xbottleneck.models.task import UNKNOWN_CLASS
 
 
 def exact_match(trial: BaseTrial) -> float:
-    """The share of inputs on which every known label is predicted rightly."""
+    """The share of inputs on which every known label is predicted correctly."""
     right = (trial.task.decide(trial.logits) == trial.labels) | (trial.labels == UNKNOWN_CLASS)
     return trial.rate(right.all(1), trial.known())
 
@@ -43,7 +42,7 @@ def _each_label(
 
 
 def _varying(trial: BaseTrial) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The known truths and the logits of each label that is both present and absent."""
+    """The known true values and the logits of each label that is both present and absent."""
     trial.known()
     found = {}
     for name, truth, logits in zip(
@@ -63,13 +62,10 @@ def _varying(trial: BaseTrial) -> dict[str, tuple[np.ndarray, np.ndarray]]:
 
 @hookimpl
 def register_metrics(register: Register) -> None:
-    of_labels = functools.partial(BuiltinMetric, models=("labels",))
-    per_label = functools.partial(of_labels, per_label=True)
-    register_all(
-        register,
-        BuiltinMetric(accuracy, "the class, or each label, is predicted rightly", ("classes",)),
-        of_labels(exact_match, "all of an input's labels are predicted rightly"),
-        per_label(label_f1, "F1, mean over labels"),
-        per_label(label_auc, "ROC AUC, mean over labels"),
-        per_label(label_average_precision, "average precision, mean over labels"),
-    )
+    add = registering(register, MetricTraits(default=True, many_labels=True, controlled=False))
+    add(accuracy, "the class, or each label, is predicted correctly", models=("classes",))
+    add(exact_match, "all of an input's labels are predicted correctly", models=("labels",))
+    add = registering(register, MetricTraits(models=("labels",), default=True, per_label=True))
+    add(label_f1, "F1, mean over labels")
+    add(label_auc, "ROC AUC, mean over labels")
+    add(label_average_precision, "average precision, mean over labels")

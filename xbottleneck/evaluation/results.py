@@ -1,7 +1,7 @@
-"""Running metrics on a trial, and what `evaluate` hands back."""
+"""Running metrics on a trial, and the result of `evaluate`."""
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +15,7 @@ from xbottleneck.base.statistics import Estimate
 from xbottleneck.base.text import printable, quote, table_text
 from xbottleneck.data.inputs import ImageFiles, Inputs
 from xbottleneck.evaluation.confusion import Confusion, LabelCounts
-from xbottleneck.evaluation.trial import BaseTrial
+from xbottleneck.evaluation.trial import BaseTrial, MetricTraits
 from xbottleneck.models.declaration import Setup
 from xbottleneck.models.wrapped import WrappedModel
 
@@ -23,10 +23,12 @@ HELD_OUT = "held_out_accuracy"
 
 
 class ImageHistory(NamedTuple):
-    """Files are recognised by their content. Any other input is of unknown history.
+    """Which images were in the training set.
+
+    Files are recognised by their content. Any other input may have been in the training set.
 
     Attributes:
-        seen: N: whether the model is known to have been trained on each image.
+        seen: Whether the model is known to have been trained on each image.
         is_complete: Whether it is known not to have been trained on the others.
     """
 
@@ -43,7 +45,7 @@ class ImageHistory(NamedTuple):
 
     @property
     def counts(self) -> dict[str, int]:
-        """Of the unseen images, those of unknown history, and the seen ones."""
+        """The numbers of unseen images, possibly seen (unknown) images, and seen images."""
         seen, others = int(self.seen.sum()), int((~self.seen).sum())
         unseen = others * self.is_complete
         return {"unseen": unseen, "unknown": others - unseen, "seen": seen}
@@ -60,8 +62,12 @@ class ImageHistory(NamedTuple):
 
 
 def describe_history(counts: dict[str, int]) -> str:
-    """As in "62 unseen and 170 seen in training", or "all of unknown history"."""
-    words = {"unseen": "unseen", "unknown": "of unknown history", "seen": "seen in training"}
+    """As in "62 unseen and 170 seen in training", or "all possibly in the training set"."""
+    words = {
+        "unseen": "unseen",
+        "unknown": "possibly in the training set",
+        "seen": "seen in training",
+    }
     kinds = [kind for kind in words if counts.get(kind)]
     return " and ".join(
         f"{f'{counts[kind]:,}' if len(kinds) > 1 else 'all'} {words[kind]}" for kind in kinds
@@ -69,13 +75,14 @@ def describe_history(counts: dict[str, int]) -> str:
 
 
 def are_among(ids: Tensor, inputs: Inputs, rows: Tensor) -> Tensor:
+    """Whether each row's file has one of these content ids."""
     if not (isinstance(inputs, ImageFiles) and len(ids)):
         return torch.zeros(len(rows), dtype=torch.bool)
     return torch.isin(inputs.content_ids(rows.tolist()), ids)
 
 
 def with_rows(ids: Tensor, inputs: Inputs, rows: Tensor) -> Tensor:
-    """A model's ``trained_on``, once it has been trained on these too."""
+    """A model's ``trained_on``, with the content ids of these rows added."""
     if not isinstance(inputs, ImageFiles):
         return ids
     return torch.cat([ids, inputs.content_ids(rows.tolist())]).unique()
@@ -86,18 +93,20 @@ class Evaluation(dict[str, float]):
 
     Attributes:
         per_concept: For each metric that is a mean over concepts, its value by concept name.
-        per_label: Likewise, for each metric that is a mean over many labels.
-        confusion: If accuracy was measured, a `Confusion`; or with many labels, `LabelCounts`.
-        controls: What a metric is by chance: with random players, or with shuffled labels.
+        per_label: For each metric that is a mean over multi-label outputs, its value by label.
+        confusion: A `Confusion`, or `LabelCounts` for a multi-label model. None unless accuracy
+            was measured.
+        controls: Each metric's value by chance, such as with random players or shuffled labels.
         intervals: The 95% interval of each metric that has one.
-        descriptions: What each metric measures, in its own words.
-        notes: What to know before believing these.
+        descriptions: What each metric measures.
+        notes: Caveats about these values.
         skipped: For each default metric that does not apply, the reason.
-        mistakes: If accuracy was measured, the positions within the split that it got wrong.
+        mistakes: The positions in the split of the wrong predictions, if accuracy was measured.
         setup: How the model was run.
         split: The split that was measured.
-        size: How many of its inputs were.
-        image_history: How many of those were ``unseen``, of ``unknown`` history, and ``seen``.
+        size: The number of inputs that were measured.
+        image_history: How many inputs were ``unseen`` or ``seen`` in training, and how many may
+            have been in the training set (``unknown``).
     """
 
     def __init__(self, split: str = "test", size: int = 0) -> None:
@@ -126,7 +135,20 @@ class Evaluation(dict[str, float]):
         return {**self, **vars(self), **{n: part and part.to_dict() for n, part in parts.items()}}
 
     def __str__(self) -> str:
-        return _text(self)
+        blocks = [
+            f"{self.heading}:",
+            _metric_table(self),
+            *map(printable, self.notes),
+            *([str(self.setup)] if self.setup else []),
+        ]
+        if self.confusion is not None:
+            blocks.append(str(self.confusion))
+        for title, each in (("label", self.per_label), ("concept", self.per_concept)):
+            blocks += [_breakdown(title, each)] if each else []
+        for reason in dict.fromkeys(self.skipped.values()):
+            names_skipped = ", ".join(n for n, why in self.skipped.items() if why == reason)
+            blocks.append(printable(f"Not measured, because {reason}: {names_skipped}."))
+        return "\n\n".join(blocks)
 
 
 def _metric_table(evaluation: Evaluation) -> str:
@@ -149,23 +171,6 @@ def _breakdown(title: str, each: dict[str, dict[str, float]]) -> str:
     return table_text(rows, range(1, len(each) + 1))
 
 
-def _text(evaluation: Evaluation) -> str:
-    blocks = [
-        f"{evaluation.heading}:",
-        _metric_table(evaluation),
-        *map(printable, evaluation.notes),
-        *([str(evaluation.setup)] if evaluation.setup else []),
-    ]
-    if evaluation.confusion is not None:
-        blocks.append(str(evaluation.confusion))
-    for title, each in (("label", evaluation.per_label), ("concept", evaluation.per_concept)):
-        blocks += [_breakdown(title, each)] if each else []
-    for reason in dict.fromkeys(evaluation.skipped.values()):
-        names_skipped = ", ".join(n for n, why in evaluation.skipped.items() if why == reason)
-        blocks.append(printable(f"Not measured, because {reason}: {names_skipped}."))
-    return "\n\n".join(blocks)
-
-
 def measure(
     trial: BaseTrial,
     metrics: Mapping[str, Any],
@@ -182,10 +187,12 @@ def measure(
             _record(result, HELD_OUT, held_out, False)
             result.descriptions[HELD_OUT] = "accuracy without the images that it was trained on"
     for name, metric in metrics.items():
+        traits = MetricTraits.of(metric)
         try:
+            if not traits.supports(trial.task):
+                raise NotApplicable("it does not declare many_labels = True")
             with blaming(f"The metric {quote(name)}"):
-                _require_task(metric, trial)
-                _record(result, name, metric(trial), getattr(metric, "per_label", False))
+                _record(result, name, metric(trial), traits.per_label)
         except NotApplicable as reason:
             if were_named:
                 raise NotApplicable(f"{quote(name)} cannot be measured: {reason}.") from reason
@@ -197,23 +204,16 @@ def measure(
             warn(str(error))  # nobody asked for it by name, so it must not stop the others
             result.skipped[name] = "it failed"
             continue
-        result.descriptions[name] = registry.describe(metric)
-        if control := getattr(metric, "control", None):
-            result.controls[name] = float(control(trial))
-        elif trial.control is not None and getattr(metric, "controlled", True):
+        result.descriptions[name] = traits.description
+        if traits.control:
+            result.controls[name] = float(traits.control(trial))
+        elif trial.control is not None and traits.controlled:
             with suppress(NotApplicable):
                 result.controls[name] = float(metric(trial.control))
     if "accuracy" in result:
         result.confusion, result.mistakes = trial.confusion(), trial.mistakes()
     result.notes += trial.notes
     return result
-
-
-def _require_task(metric: Any, trial: BaseTrial) -> None:
-    """A metric that was written for one class would take a softmax over labels, in silence."""
-    is_for_labels = "labels" in getattr(metric, "models", ())
-    if trial.task.many_labels and not getattr(metric, "many_labels", is_for_labels):
-        raise NotApplicable("it does not declare many_labels = True")
 
 
 def _record(result: Evaluation, name: str, value: Any, per_label: bool) -> None:
@@ -231,35 +231,25 @@ def _record(result: Evaluation, name: str, value: Any, per_label: bool) -> None:
 def choose_metrics(
     names: ChoiceLike | Iterable[ChoiceLike] | None, trial_type: Any
 ) -> dict[str, Any]:
-    """The metrics named, or else every default one that suits a type of trial."""
-
-    def suits(metric: object) -> bool:
-        return any(kind in trial_type.kinds for kind in getattr(metric, "models", ("concepts",)))
-
-    def is_wanted(metric: Any) -> bool:
-        """A ``default`` that is a tuple names the kinds of model for which it holds."""
-        kinds = metric.default if isinstance(metric.default, tuple) else trial_type.kinds
-        return suits(metric) and any(kind in trial_type.kinds for kind in kinds)
-
+    """The metrics named, or else every default metric that suits a type of trial."""
     if names is None:
-        return {name: metric for name, metric in _default_metrics().items() if is_wanted(metric)}
+        return dict(_default_metrics(trial_type.kinds))
     metrics = {one.label: make("metrics", one) for one in choose_all("metrics", names)}
-    for name in (name for name, metric in metrics.items() if not suits(metric)):
-        raise NotApplicable(
-            f"{quote(name)} cannot be measured: it is not for {trial_type.subject}."
-        )
+    for name, metric in metrics.items():
+        if not MetricTraits.of(metric).suits(trial_type.kinds):
+            raise NotApplicable(
+                f"{quote(name)} cannot be measured: it is not for {trial_type.subject}."
+            )
     return metrics
 
 
-def _default_metrics() -> dict[str, Any]:
-    metrics = {}
+def _default_metrics(kinds: Collection[str]) -> Iterator[tuple[str, Any]]:
     for name, component in registry.installed().components["metrics"].items():
         try:
-            metric = component.factory()
+            metric = component.factory_for()()
         except Exception as error:
             # A plugin's metric that nobody asked for must not stop the others.
             warn(f"The metric {quote(name)} of {component.package} failed: {first_line(error)}.")
             continue
-        if getattr(metric, "default", False):
-            metrics[name] = metric
-    return metrics
+        if MetricTraits.of(metric).is_default_for(kinds):
+            yield name, metric

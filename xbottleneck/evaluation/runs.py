@@ -1,4 +1,4 @@
-"""A study's runs: a file each, so that an interruption loses one at most; and their summaries."""
+"""Resumable studies. Each run is stored in its own file, so an interruption loses at most one."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ class Study:
     Attributes:
         runs: Each run's settings and results. ``pandas.DataFrame(study.runs)`` makes a table.
         tables: The summaries over seeds.
-        files: What was written: the tables, the runs as CSV, and any pictures.
+        files: The files written: the tables, the runs as CSV, and any pictures.
     """
 
     runs: list[dict[str, Any]]
@@ -66,14 +66,14 @@ def identity(data: Data) -> str:
 
 
 def subset(data: Data, sizes: Mapping[str, int]) -> Data:
-    """At most so many rows of each split. Every call gives the same ones."""
+    """The data with at most ``sizes`` rows in each split. Every call gives the same rows."""
     generator = torch.Generator().manual_seed(0)
     splits = {name: sample(rows, sizes[name], generator) for name, rows in data.splits.items()}
     return dataclasses.replace(data, splits=splits)
 
 
 class RunFolder:
-    """Runs are filed by their settings, so several processes can fill one folder.
+    """A folder of runs, named by their settings so that several processes can fill it.
 
     Args:
         summaries: The names of the files that will be written when the runs are done.
@@ -147,7 +147,7 @@ def distinct(runs: Iterable[Record], *names: str) -> list[Record]:
 def cell(
     runs: Sequence[Record], name: str, digits: int = 2, scale: float = 1.0, interval: bool = False
 ) -> str:
-    """The mean over seeds; with ``interval``, ± half of its 95% interval."""
+    """A table cell with the mean over seeds. ``interval`` adds ± half of its 95% interval."""
     values = [run[name] for run in runs if run.get(name) is not None]
     if not values:
         return ""

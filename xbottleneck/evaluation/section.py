@@ -26,14 +26,14 @@ from xbottleneck.models.wrapped import WrappedModel
 
 _MAP_SIDE = 112
 
-# In standard deviations: guessing does this well once in a hundred. A model that does not is called
-# no better than guessing only if a perfect one would have been twice as far from it.
+# Guessing is this many standard deviations above chance once in a hundred times. A model below it
+# is called no better than guessing only if a perfect model would have reached twice this.
 _BEYOND_CHANCE = 2.33
 _ENOUGH = 2 * _BEYOND_CHANCE
 
 
 class Headline(NamedTuple):
-    """A large figure at the top of the overview. ``images`` says which it was measured on."""
+    """A large figure at the top of the overview. ``images`` says what it was measured on."""
 
     value: str
     title: str
@@ -62,19 +62,19 @@ _TOO_FEW = Advice(
 
 
 class Command(NamedTuple):
-    """Something to copy and run: as it is, and once the reader has made marks."""
+    """A command to copy. ``marked`` replaces ``plain`` once the reader has marked findings."""
 
     plain: str
     marked: str = ""
 
 
 def map_uri(heat: Tensor | np.ndarray, side: int = _MAP_SIDE) -> str:
-    """An H×W map in 0..1, as a grey picture."""
+    """An H×W map in 0..1, as the data URI of a grey picture."""
     return picture_uri(Image.fromarray(np.rint(255 * np.asarray(heat)).astype(np.uint8)), side)
 
 
 def picture_uri(picture: Image.Image, side: int = 384) -> str:
-    """With no side over ``side``."""
+    """A picture as a data URI, reduced so that no side exceeds ``side``."""
     picture = picture.copy()
     picture.thumbnail((side, side))
     content = encode_picture(picture, 80)
@@ -97,8 +97,8 @@ class ReportRequest:
     """What `report` was asked for.
 
     Attributes:
-        model: That whose answers the page shows, and
-        classifier: a frozen copy of it.
+        model: The model whose predictions the page shows.
+        classifier: A frozen copy of that model.
         evaluate: `evaluate`, with the report's seed, cache and progress.
         follows: The concepts that the page's audit shows to follow a cue, with those cues.
         commands: How to ``"repair"`` the audited model, ``"gate"`` the next, and ``"recheck"`` a
@@ -121,16 +121,16 @@ class Section(ABC):
     """One method's part of the page. It takes its measurements when it is made.
 
     Attributes:
-        package: Whose ``templates/`` has its ``section.html``, with a block for each slot of the
-            page that it fills, and any ``section.js``. None if it has nothing of its own to show.
-        priority: Higher comes first, on the page and among the advice.
+        package: The package whose ``templates/`` holds ``section.html`` and any ``section.js``, or
+            None. The template has a block for each part of the page that it fills.
+        priority: A higher priority comes first, on the page and among the advice.
         overview: Variables for the page's templates.
         payload: Data for the page's scripts.
-        warnings: What the reader must know. `cases` may add to any of the three.
-        advice: What bears on the verdict.
-        ruling: A verdict of the method's own, which is the page's if the page is about that method.
-        is_test: Whether it has tested the model for shortcuts, and
-        unaudited: the advice if no section has.
+        warnings: Warnings for the reader. `cases` may add to these, `overview` and `payload`.
+        advice: Reasons that affect the page's verdict.
+        ruling: The method's own verdict. A page about that method uses it as the page's verdict.
+        is_test: Whether this section tested the model for shortcuts.
+        unaudited: The advice to give if no section tested for shortcuts.
         wanted: Lists of rows that are worth showing, each with the best first.
     """
 
@@ -160,7 +160,7 @@ class Section(ABC):
         return scores
 
     def show_accuracy(self, scores: Evaluation, more: Iterable[Headline] = ()) -> None:
-        """Head the page with the scores of the model that it shows."""
+        """Put the model's scores at the top of the page."""
         history = describe_history(scores.image_history)
         self.overview |= {
             "figures": [*_accuracy_headlines(scores), *more],
@@ -172,7 +172,7 @@ class Section(ABC):
             if own < _BEYOND_CHANCE:
                 self.advice.append(_NO_SKILL if best >= _ENOUGH else _TOO_FEW)
         if scores.get("accuracy", 1) < scores.get("majority_accuracy", 0):
-            reason = "always giving the commonest answer would be right more often"
+            reason = "always predicting the most common class would be more accurate"
             self.advice.append(Advice(Level.CARE, reason))
 
     @abstractmethod
@@ -188,9 +188,9 @@ def beside(scores: Evaluation, name: str, words: str) -> str:
 def _accuracy_headlines(scores: Evaluation) -> list[Headline]:
     if "accuracy" not in scores:
         return []
-    title, commonest = "of images get the right class", "naming the commonest class"
+    title, commonest = "of images get the right class", "predicting the most common class"
     if isinstance(scores.confusion, LabelCounts):
-        title, commonest = "of all labels are right", "giving each label's commonest answer"
+        title, commonest = "of all labels are right", "predicting each label's usual value"
 
     def headline(metric: str, counts: dict[str, int], more: str = "") -> Headline:
         low, high = map(percent, scores.intervals[metric])
@@ -210,7 +210,7 @@ def _accuracy_headlines(scores: Evaluation) -> list[Headline]:
 
 
 def _label_rows(scores: Evaluation) -> list[tuple[str, ...]]:
-    """For each of many labels, weakest first: how often it is found, its false alarms, its F1."""
+    """Each multi-label output's true positives, false positives and F1, weakest first."""
     if not isinstance(scores.confusion, LabelCounts):
         return []
     counts, f1 = scores.confusion.counts, scores.per_label.get("label_f1", {})
@@ -224,7 +224,7 @@ def _label_rows(scores: Evaluation) -> list[tuple[str, ...]]:
 
 
 class AccuracySection(Section):
-    """For a model that has nothing to show but how often it is right."""
+    """The section of a model that has only its accuracy to show."""
 
     def __init__(self, request: ReportRequest, model: Any, most: int | None = None) -> None:
         super().__init__(request)

@@ -32,7 +32,6 @@ from xbottleneck.data.images import list_images
 from xbottleneck.data.inputs import as_batch, as_item, as_picture, as_tensor, blurred, crop_box
 from xbottleneck.models import Backbone
 from xbottleneck.models.classifier import FrozenClassifier
-from xbottleneck.saliency.methods import at_once
 from xbottleneck.saliency.request import (
     CheckedMaps,
     ConceptValues,
@@ -40,6 +39,9 @@ from xbottleneck.saliency.request import (
     Margin,
     Request,
     Shares,
+    at_once,
+    in_batches,
+    is_rounded,
     selected_concept,
 )
 from xbottleneck.saliency.results import Attribution, Maps
@@ -50,7 +52,7 @@ _ROUNDING = "Rounding may be the cause: try the model in float32, without autoca
 
 
 def as_baselines(given: Any, x: Tensor, backbone: Backbone, seed: int) -> Tensor | None:
-    """B×R×C×H×W, as a view where inputs share them. A set is shared by every input."""
+    """The baselines as B×R×C×H×W. Several baselines are shared by every input, as a view."""
     if given is None:
         return None
     if isinstance(given, Real):
@@ -77,9 +79,8 @@ def as_baselines(given: Any, x: Tensor, backbone: Backbone, seed: int) -> Tensor
 def choose_targets(
     score: FrozenClassifier, x: Tensor, target: Any, rival: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """B targets, by default the highest scores other than the rivals'; and B rivals, or None."""
-    with torch.no_grad():
-        scores = torch.cat([score(part) for part in x.split(2 * at_once(x))])
+    """The B targets and the B rivals, if any. A default target is the best non-rival class."""
+    scores = in_batches(score, x)
     if not scores.isfinite().all():
         raise DataError("The model's output is NaN or infinite. Check the input.")
     rivals = None if rival is None else _indices("rival", rival, score, scores)
@@ -135,24 +136,24 @@ def attribute(
     device: DeviceLike = "auto",
     **options: Any,
 ) -> Attribution:
-    """Saliency maps for any classifier or wrapped model, which is left as it was.
+    """Compute saliency maps for any classifier or wrapped model. The model is not changed.
 
     Args:
-        model: It needs no layer names.
+        model: The model to explain. No layer names are needed.
         x: A preprocessed batch or single input, one or more paths or PIL images, or a folder.
         method: One of ``xb.available("explainers")``.
         target: A class's index or name, or one for each input. By default the predicted class,
-            or the most probable of many labels.
-        rival: Another class, given in the same way. The maps then explain the target's logit less
+            or the most probable label of a multi-label model.
+        rival: Another class, given in the same way. The maps then explain the target's logit minus
             the rival's, and the default target is the best of the other classes.
         concept: Explain a concept's logit in place of a class's: ``"spotted"``, ``"colour=red"``,
             or ``"colour"`` for its predicted value.
         baseline: What an input is compared with: a number, ``"blur"``, an image or tensor, several
             of those, or a data set to draw 16 from. By default the mean colour, or for the SHAP
             methods eight flat colours.
-        seed: For methods that draw at random.
+        seed: The seed for methods that draw random samples.
         device: Where it runs, as for `fit`. The results are on the model's own device.
-        options: For the method, such as ``steps``.
+        options: The method's options, such as ``steps``.
     """
     explainer, seed = make("explainers", Choice(method, options)), check_seed(seed)
     with torch.inference_mode(False):
@@ -172,10 +173,9 @@ def attribute(
             boxes.append(crop_box(backbone, item, tensors[-1][None]))
         batch = backbone.accept(as_batch(tensors, backbone)).detach()
         baselines = as_baselines(baseline, batch, backbone, seed)
-        is_paired = baselines is not None and baselines.shape[1] == len(batch) > 1
-        if is_paired and not getattr(explainer, "takes_many_baselines", False):
-            assert baselines is not None
-            baselines = baselines[0, :, None]
+        takes_many = getattr(explainer, "takes_many_baselines", False)
+        if baselines is not None and baselines.shape[1] == len(batch) > 1 and not takes_many:
+            baselines = baselines[0, :, None]  # one for each input
         targets, rivals = choose_targets(score, batch, target, rival)
         found = run_explainer(
             method, explainer, score, batch, targets, baselines, seed, rivals, _is_folder(x)
@@ -230,10 +230,10 @@ def run_explainer(
     rival: Tensor | None = None,
     share: bool = False,
 ) -> Maps:
-    """The maps; and, where the method has them, its values and their relative error.
+    """Run an explainer in batches, check its results, and warn if they break its sum rule.
 
     Args:
-        share: Every launched process has these same inputs, and takes its part of them.
+        share: Whether to divide the inputs among the launched processes, which all have them.
     """
     seeds = [zlib.crc32(one.float().cpu().contiguous().numpy().data, seed) for one in x]
 
@@ -253,10 +253,10 @@ def run_explainer(
     )
 
     def joined(field: str) -> Tensor:
-        return torch.cat([getattr(answer, field) for answer in answers]).detach().float()
+        return torch.cat([getattr(answer, field) for answer in answers]).float()
 
     if isinstance(answers[0], Tensor):
-        return Maps(torch.cat(answers).detach().float().to(x.device))
+        return Maps(torch.cat(answers).float().to(x.device))
     if isinstance(answers[0], CheckedMaps):
         maps, values, sums = joined("maps"), None, joined("sums")
     else:
@@ -271,18 +271,17 @@ def run_explainer(
     noise = joined("standard_error") / scale if is_sampled else None
     found = Maps(*(_to(one, x.device) for one in (maps, values, error, noise)))
     if misses := list(filter(None, found.misses)):
-        is_rounded = x.dtype.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
         warn(
             f"The values of {quote(name)} do not sum to the change in the score: they miss by more "
             f"than 5% on {len(misses)} of {len(x)} inputs, and by up to "
-            f"{max(misses):.0%}. {_ROUNDING if is_rounded else answers[0].advice}",
+            f"{max(misses):.0%}. {_ROUNDING if is_rounded(x) else answers[0].advice}",
             MapWarning,
         )
     return found
 
 
 def _requests(x: Tensor, target: Tensor, rival: Tensor | None) -> Iterator[slice]:
-    """A few rows at a time. With rivals, the rows of one request share their two classes."""
+    """The rows of each request. With rivals, they share their target and their rival."""
     pairs = [None] * len(x) if rival is None else torch.stack([target, rival], 1).tolist()
     start, size = 0, at_once(x)
     for _, run in itertools.groupby(pairs):

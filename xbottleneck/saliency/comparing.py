@@ -1,4 +1,4 @@
-"""`compare`: explainers by metrics, on the same images and seeds."""
+"""`compare`: measuring several explainers on the same images and seeds."""
 
 import dataclasses
 import functools
@@ -37,12 +37,13 @@ from xbottleneck.data.masks import MaskFiles, mask_files, object_mask
 from xbottleneck.evaluation import runs
 from xbottleneck.evaluation.results import choose_metrics
 from xbottleneck.evaluation.runs import Record, RunFolder
+from xbottleneck.evaluation.trial import MetricTraits
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.probing import weights_of
 from xbottleneck.models.wrapped import WrappedModel
 from xbottleneck.saliency.attribution import as_baselines, run_explainer
 from xbottleneck.saliency.comparison import Comparison, Row
-from xbottleneck.saliency.metrics import MapTrial, is_like_regression
+from xbottleneck.saliency.metrics import Explain, MapTrial, is_like_regression
 from xbottleneck.saliency.request import MOST_ERROR
 from xbottleneck.saliency.results import Maps, visible
 from xbottleneck.setup_check.check import check_classifier
@@ -70,18 +71,18 @@ def compare(
     """Measure explainers on the predicted class. One that fails becomes a row with the reason.
 
     Args:
-        models: One, or several by name. A debate stands for its classifier too.
+        models: A model, or a dict of models by name. A debate also stands for its classifier.
         data: The images. Their ``boxes``, if any, say where the objects are.
         explainers: Names, or pairs of a name and its options, which may hold a ``baseline``. By
             default every registered one that applies.
         metrics: Names of metrics of maps. By default all that apply.
-        images: How many to draw from the split.
+        images: How many images to draw from the split.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
         masks: A folder of masks named as the images, in place of the boxes.
         reference: The explainer that the printed differences are taken from.
-        seed: For the choice of images, and for the explainers.
+        seed: The seed for the choice of images and for the explainers.
         out: A folder for the table, as CSV and JSON, and the picture. Finished work is kept there,
-            so the same call goes on after an interruption.
+            so the same call resumes after an interruption.
         overwrite: Replace whatever is there, and not only an unedited output of this kind.
         progress: Show a progress bar on standard error.
         device: As for `fit`.
@@ -113,16 +114,15 @@ def compare(
             parallel.sync_weights(score.to(choose_device(device, score)))
             job = _Job(score, own_data[model], rows, files, measures, seed, run_folder)
             for choice in choices:
-                (name, options), label = choice, without_paths(choice.label)
+                label = without_paths(choice.label)
                 bar.advance(0, f"{label} on {model}")
                 try:
-                    found.append(job.row(model, label, name, options, bar.advance))
+                    found.append(job.row(model, label, choice, bar.advance))
                 except Exception as error:
                     if explainers is not None or not isinstance(error, NotApplicable):
-                        found.append(
-                            Row(model, label, failure=without_paths(first_line(error)) + ".")
-                        )
-    directions = {name: getattr(metric, "higher_wins", None) for name, metric in measures.items()}
+                        cause = without_paths(first_line(error))
+                        found.append(Row(model, label, failure=f"{cause}."))
+    directions = {name: MetricTraits.of(metric).higher_wins for name, metric in measures.items()}
     setups = {name: one.setup(shape is not None) for name, one in classifiers.items()}
     result = Comparison(found, directions, rows, reference, setups)
     if run_folder is not None:
@@ -142,7 +142,7 @@ def _digest(*tensors: Tensor) -> str:
 
 @dataclasses.dataclass
 class _Job:
-    """The work on one model, in chunks that are filed by their content."""
+    """The work on one model. Each chunk of images is stored under a digest of its content."""
 
     score: FrozenClassifier
     data: Data
@@ -168,56 +168,35 @@ class _Job:
         x = self.data.inputs.batch(rows, backbone.preprocessing)
         return backbone.accept(x.to(backbone.device))
 
-    def row(
-        self,
-        model: str,
-        label: str,
-        name: str,
-        options: dict[str, Any],
-        advance: Callable[[int], None],
-    ) -> Row:
-        backbone, rows, options = self.score.backbone, self.rows, dict(options)
+    def row(self, model: str, label: str, choice: Choice, advance: Callable[[int], None]) -> Row:
+        backbone, rows, options = self.score.backbone, self.rows, dict(choice.options)
         baseline, chunks, pictures = options.pop("baseline", None), [], []
-        explainer = make("explainers", Choice(name, options))
+        explainer = make("explainers", Choice(choice.name, options))
+        shared = {
+            "model": self.identity,
+            "explainer": choice.name,
+            "options": runs.digest(repr(options)),
+            "metrics": repr(list(self.measures)),
+        } | ({"output": "regression"} if self.is_like_regression else {})
 
         def explain(score: FrozenClassifier, x: Tensor, target: Tensor) -> Maps:
             baselines = as_baselines(baseline, x, backbone, self.seed)
-            return run_explainer(name, explainer, score, x, target, baselines, self.seed)
+            return run_explainer(choice.name, explainer, score, x, target, baselines, self.seed)
 
         def chunk(start: int) -> tuple[Record, list[Any]]:
-            own, shown = rows[start : start + _CHUNK], []
-            x = self._batch(own)
-            masks = torch.stack(
-                [object_mask(self.data, r, self.files.get(r), backbone, x) for r in own]
-            )
-            given = as_baselines(baseline, x[:1], backbone, self.seed)
-            content = _digest(x, masks, *([] if given is None else [given]))
-            settings = {
-                "model": self.identity,
-                "explainer": name,
-                "options": runs.digest(repr(options)),
-            }
-            settings |= {"metrics": repr(list(self.measures)), "content": content}
-            settings |= {"output": "regression"} if self.is_like_regression else {}
-            settings |= {"part": f"{start} with seed {self.seed}"}
-            trial = functools.partial(
-                MapTrial,
-                explain,
-                self.score,
-                x,
-                masks.to(x.device),
-                self.seed,
-                not start,
-                self.is_like_regression,
-            )
-            compute = functools.partial(self._measure, trial)
-            folder = self.run_folder
+            x = self._batch(own := rows[start : start + _CHUNK])
+            masks = [object_mask(self.data, r, self.files.get(r), backbone, x) for r in own]
+            stacked, given = torch.stack(masks), as_baselines(baseline, x[:1], backbone, self.seed)
+            content = _digest(x, stacked, *([] if given is None else [given]))
+            settings = shared | {"content": content, "part": f"{start} with seed {self.seed}"}
+
+            def compute(_: Record) -> Record:
+                return self._measure(explain, x, stacked.to(x.device), not start)
+
+            folder, from_pixels = self.run_folder, not self.data.inputs.tensor_shape
             found = folder.results([settings], compute, False)[0] if folder else compute({})
-            for one, heat in zip(x, found["shown"], strict=False):
-                image = as_picture(backbone, one, not self.data.inputs.tensor_shape)
-                assert image is not None
-                shown.append((image, np.array(heat) / 255))
-            return found, shown
+            pairs = zip(x, np.array(found["shown"]) / 255, strict=False)
+            return found, [(as_picture(backbone, one, from_pixels), heat) for one, heat in pairs]
 
         for found, shown in parallel.shared_map(chunk, range(0, len(rows), _CHUNK)):
             chunks.append(found)
@@ -233,16 +212,18 @@ class _Job:
             notes.append(
                 f"Its values miss their sum by more than 5% on {missed} of {len(rows)} images."
             )
-        limits = {name: one.limits for name, one in self.measures.items() if hasattr(one, "limits")}
+        limits = {name: MetricTraits.of(one).limits for name, one in self.measures.items()}
         return Row(model, label, values, None, notes, pictures, self.data.units[rows], limits)
 
-    def _measure(self, make_trial: Callable[[], MapTrial], settings: Record) -> Record:
+    def _measure(self, explain: Explain, x: Tensor, masks: Tensor, is_first: bool) -> Record:
         values, notes = {}, []
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", XBottleneckWarning)  # the row's notes count them up
-            trial = make_trial()
+            warnings.simplefilter("ignore", XBottleneckWarning)  # the row's notes summarise them
+            trial = MapTrial(
+                explain, self.score, x, masks, self.seed, is_first, self.is_like_regression
+            )
             for name, metric in self.measures.items():
-                own = torch.full((len(trial.x),), torch.nan)
+                own = torch.full((len(x),), torch.nan)
                 try:
                     own = torch.as_tensor(metric(trial)).cpu().double().reshape(len(own))
                 except NotApplicable:
@@ -252,5 +233,5 @@ class _Job:
                 values[name] = own.where(own.isfinite(), torch.nan).tolist()
         size = [min(side, _SHOWN_SIDE) for side in trial.maps.shape[1:]]
         small = functional.adaptive_avg_pool2d(trial.maps[:_SHOWN].relu().cpu(), size).numpy()  # type: ignore[arg-type]
-        shown = [(255 * visible(heat)).astype(int).tolist() for heat in small if trial.is_first]
+        shown = [(255 * visible(heat)).astype(int).tolist() for heat in small if is_first]
         return {"values": values, "notes": notes, "errors": trial.misses, "shown": shown}

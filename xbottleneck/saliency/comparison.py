@@ -1,4 +1,4 @@
-"""Explainers by metrics, with the intervals that say whether a difference is real."""
+"""The result of `compare`: a table of explainers by metrics, with intervals and tests."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ from xbottleneck.saliency.results import draw_grid
 _SUMMARY = ("mean", "low", "high", "size")
 
 _BETTER = {True: "higher wins", False: "lower wins", None: ""}
-# So that a table fits a terminal.
+# Metrics in one printed table, so that it fits a terminal.
 _COLUMNS = 3
 
 
@@ -39,12 +39,12 @@ class Row:
     """One explainer on one model.
 
     Attributes:
-        values: For each metric, a value for each image; NaN where there is none.
+        values: Each metric's value for each image, or NaN where there is none.
         failure: Why there are no values, if the explainer failed.
         notes: Why a metric failed, and what the explainer warned of.
-        pictures: Its maps over the first few images.
-        units: For each image, a number that the images of one patient or lesion share.
-        limits: The least and the most that each metric can be, where it says so.
+        pictures: The first few images, each with its map.
+        units: A group number for each image. The images of one patient or lesion share a number.
+        limits: Each metric's lowest and highest possible values.
     """
 
     model: str
@@ -67,13 +67,13 @@ class Row:
         return values[known], None if self.units is None else self.units[known]
 
     def _gaps(self, other: "Row", metric: str) -> tuple[np.ndarray, Tensor | None, float]:
-        """Its values minus the other's, their units, and the most that one could be."""
+        """This row's values minus the other's, their groups, and the largest possible gap."""
         a, b = self.values.get(metric), other.values.get(metric)
         least, most = self.limits.get(metric, UNLIMITED)
         return *self._known(np.empty(0) if a is None or b is None else a - b), most - least
 
     def overlays(self) -> list[Any]:
-        """Each of its pictures, with the map laid over the image."""
+        """Each picture, with its map laid over it."""
         smooth = Image.Resampling.BILINEAR
         return [
             canvas.overlay(
@@ -88,8 +88,8 @@ class Comparison:
     """The result of `compare`. It prints as a table.
 
     Attributes:
-        rows: One for each model and explainer.
-        metrics: For each, whether higher is better; None if neither is.
+        rows: A row for each model and explainer.
+        metrics: Whether higher is better for each metric, or None if neither direction is.
         images: The rows of the data that were explained.
         reference: The explainer that the printed differences are taken from.
         setups: How each model was run.
@@ -102,6 +102,7 @@ class Comparison:
     setups: dict[str, Setup] = field(default_factory=dict)
 
     def row(self, explainer: str, model: str | None = None) -> Row:
+        """An explainer's row. ``model`` is needed only if several models were compared."""
         found = [r for r in self.rows if r.explainer == explainer and model in (None, r.model)]
         if len(found) != 1:
             known = quote_all(f"{row.explainer} of {row.model}" for row in self.rows)
@@ -116,7 +117,7 @@ class Comparison:
         return mean_difference(gaps, units, most) if len(gaps) else None
 
     def _test(self, model: str, explainer: str, metric: str, tests: int) -> dict[str, Any]:
-        """Against the reference. The sign-flip test alone takes skewed differences for a shift."""
+        """Test against the reference. A sign-flip test alone mistakes skew for a shift."""
         rows = self.row(explainer, model), self.row(self.reference, model)
         (gaps, units, most), tail = Row._gaps(*rows, metric), corrected(TAIL, tests)
         p_value, gap = sign_flip_test(gaps, units), mean_difference(gaps, units, most, tail)
@@ -124,7 +125,7 @@ class Comparison:
         return {"p_value": p_value, "significant": is_significant}
 
     def records(self) -> list[dict[str, Any]]:
-        """A line for each row and metric, with its difference from the reference's.
+        """A record for each row and metric, with its difference from the reference.
 
         A difference is ``significant`` if its ``p_value`` is under 5% and its interval excludes
         zero, both after a correction for the number of explainers on that model and metric.
@@ -151,7 +152,7 @@ class Comparison:
         for line in paired:
             model, metric = line["model"], line["metric"]
             line |= self._test(model, line["explainer"], metric, counts[model, metric])
-        # One patient's images can leave an interval without ends, and JSON has no infinity.
+        # One patient's images can give an unbounded interval, and JSON has no infinity.
         return [{n: None if v in UNLIMITED else v for n, v in line.items()} for line in lines]
 
     def to_dict(self) -> dict[str, Any]:
@@ -178,60 +179,47 @@ class Comparison:
         return canvas.plot(lambda figure: draw_grid(figure, titles, labels, cells), path, overwrite)
 
     def __repr__(self) -> str:
-        return comparison_text(**self.to_dict())
+        records = self.records()
+        blocks = [
+            f"Means over {len(self.images):,} images, with their 95% intervals:",
+            self._tables(records, "mean"),
+        ]
+        if any("difference" in line for line in records):
+            blocks.append(
+                f"Minus {printable(self.reference)} on the same model, image by image. * is "
+                "significant at 5%, corrected for the number of explainers:"
+            )
+            blocks.append(self._tables(records, "difference"))
+        notes = [(row, row.failure) for row in self.rows if row.failure]
+        notes += [(row, note) for row in self.rows for note in row.notes]
+        said = [printable(f"{row.explainer} on {row.model}: {note}") for row, note in notes]
+        said += [f"{printable(model)}. {setup}" for model, setup in self.setups.items()]
+        return "\n\n".join(blocks + ["\n".join(said)] * bool(said))
+
+    def _tables(self, records: list[dict[str, Any]], value: str) -> str:
+        """The means or the differences, with a few metrics in each table."""
+        lines = {(one["model"], one["explainer"], one.get("metric")): one for one in records}
+        measured = [name for name in self.metrics if any(key[2] == name for key in lines)]
+        tables = []
+        for start in range(0, max(len(measured), 1), _COLUMNS):
+            names = measured[start : start + _COLUMNS]
+            rows = [["model", "explainer", *map(printable, names)]]
+            rows.append(["", "", *(_BETTER[self.metrics[name]] for name in names)])
+            for model, explainer in dict.fromkeys(key[:2] for key in lines):
+                cells = [_cell(lines.get((model, explainer, name), {}), value) for name in names]
+                failed = " (failed)" * ((model, explainer, None) in lines)
+                if any(cells) or (failed and value == "mean"):
+                    rows.append([printable(model), printable(explainer) + failed, *cells])
+            tables.append(table_text(rows, range(2, len(rows[0]))))
+        return "\n\n".join(tables)
 
 
-def _cell(line: dict[str, Any] | None, value: str, low: str, high: str, sign: str) -> str:
-    if line is None or value not in line:
+def _cell(line: dict[str, Any], value: str) -> str:
+    if value not in line:
         return ""
+    prefix, sign = ("", "") if value == "mean" else ("difference_", "+")
+    low, high = line[f"{prefix}low"], line[f"{prefix}high"]
     digits = 0 if abs(line[value]) >= 100 else 2 if abs(line[value]) >= 1 else 3
-    text, ends = f"{line[value]:{sign}.{digits}f}", (line[low], line[high])
-    span = (
-        "" if None in ends else " ({:z.{digits}f} to {:z.{digits}f})".format(*ends, digits=digits)
-    )
-    return text + span + ("*" if line.get("significant") else " ") * len(sign)
-
-
-def comparison_text(
-    metrics: dict[str, bool | None],
-    images: list[int],
-    reference: str,
-    records: list[dict[str, Any]],
-    notes: list[dict[str, Any]],
-    setups: dict[str, dict[str, Any]],
-) -> str:
-    """From the items of `Comparison.to_dict`."""
-    lines = {(one["model"], one["explainer"], one.get("metric")): one for one in records}
-    measured = [name for name in metrics if any(key[2] == name for key in lines)]
-
-    def table(*columns: str) -> str:
-        starts = range(0, max(len(measured), 1), _COLUMNS)
-        return "\n\n".join(part(measured[at : at + _COLUMNS], columns) for at in starts)
-
-    def part(names: list[str], columns: tuple[str, ...]) -> str:
-        rows = [["model", "explainer", *map(printable, names)]]
-        rows.append(["", "", *(_BETTER[metrics[name]] for name in names)])
-        for model, explainer in dict.fromkeys(key[:2] for key in lines):
-            cells = [_cell(lines.get((model, explainer, name)), *columns) for name in names]
-            failed = (model, explainer, None) in lines
-            if any(cells) or (failed and columns[0] == "mean"):
-                rows.append([printable(model), printable(explainer) + " (failed)" * failed, *cells])
-        return table_text(rows, range(2, len(rows[0])))
-
-    blocks = [
-        f"Means over {len(images):,} images, with their 95% intervals:",
-        table("mean", "low", "high", ""),
-    ]
-    if any("difference" in line for line in lines.values()):
-        blocks.append(
-            f"Minus {printable(reference)} on the same model, image by image. * is significant at "
-            "5%, corrected for the number of explainers:"
-        )
-        blocks.append(table("difference", "difference_low", "difference_high", "+"))
-    said = [
-        printable(f"{line['explainer']} on {line['model']}: {note}")
-        for line in [*records, *notes]
-        if (note := line.get("failure") or line.get("note"))
-    ]
-    said += [f"{printable(model)}. {setup['text']}" for model, setup in setups.items()]
-    return "\n\n".join(blocks + ["\n".join(said)] * bool(said))
+    span = "" if None in (low, high) else f" ({low:z.{digits}f} to {high:z.{digits}f})"
+    star = "" if value == "mean" else "*" if line.get("significant") else " "
+    return f"{line[value]:{sign}.{digits}f}{span}{star}"

@@ -1,9 +1,9 @@
 """DeepLIFT's rules, applied to torch's functions rather than to modules.
 
 Module hooks miss whatever a model does by a function call, such as a squeeze-and-excite product,
-and go wrong when one module is used twice. Here the model runs on the baseline while the input of
-each nonlinear call is noted, and then on the input, where each such call's gradient is replaced by
-a multiplier that carries the whole difference between the two. Linear calls need no rule.
+and go wrong when one module is used twice. Here the model first runs on the baseline, and the input
+of each nonlinear call is recorded. It then runs on the input, and each such call's gradient is
+replaced by a multiplier that carries the whole difference. Linear calls need no rule.
 """
 
 from collections import deque
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from xbottleneck.base.devices import widest_float
 from xbottleneck.base.errors import NotApplicable
-from xbottleneck.saliency.request import MOST_ERROR
+from xbottleneck.saliency.request import MOST_ERROR, is_rounded, of_target
 
 _ELEMENTWISE = frozenset(
     {"relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"}
@@ -60,8 +60,8 @@ def _log_mean(a: Tensor, b: Tensor) -> Tensor:
 class _Rules(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.is_noting = True
-        self._noted: deque[Tensor] = deque()
+        self.is_recording = True
+        self._recorded: deque[Tensor] = deque()
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), options: Any = None
@@ -91,13 +91,13 @@ class _Rules(TorchFunctionMode):
         return first.copy_(result) if in_place else result
 
     def _at_baseline(self, tensor: Tensor) -> Tensor | None:
-        """What this tensor was for the baseline; None while the baseline runs."""
-        if self.is_noting:
-            self._noted.append(tensor.detach().clone())
+        """This tensor's value in the baseline's pass, or None during that pass."""
+        if self.is_recording:
+            self._recorded.append(tensor.detach().clone())
             return None
-        if not self._noted or self._noted[0].shape != tensor.shape:
+        if not self._recorded or self._recorded[0].shape != tensor.shape:
             raise NotApplicable("the model takes another path for the baseline than for the input")
-        return self._noted.popleft()
+        return self._recorded.popleft()
 
     def _rescale(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         base, plain = self._at_baseline(x), x.detach().requires_grad_()
@@ -122,7 +122,7 @@ class _Rules(TorchFunctionMode):
         return through_a + _Multiplied.apply(b, torch.zeros_like(y), (a.detach() + base_a) / 2)
 
     def _softmax(self, x: Tensor, dim: int) -> Tensor:
-        """As exp(x − logsumexp x)."""
+        """The rule for a softmax, written as exp(x − logsumexp x)."""
         base, y = self._at_baseline(x), x.detach().to(widest_float(x.device))
         total = y.logsumexp(dim, keepdim=True)
         slopes = y.softmax(dim)
@@ -156,14 +156,13 @@ def deeplift(
     with torch.enable_grad():
         with rules:
             before = score(baseline.detach().requires_grad_()).detach()
-            rules.is_noting = False
+            rules.is_recording = False
             after = score(inputs)
-        (multipliers,) = torch.autograd.grad(after.gather(1, target[:, None]).sum(), inputs)
+        (multipliers,) = torch.autograd.grad(of_target(after, target).sum(), inputs)
     values = multipliers * (x - baseline)
-    after, before = (one.detach().gather(1, target[:, None])[:, 0] for one in (after, before))
-    # The rules are exact, so in full precision a miss shows a nonlinear call that has none.
-    is_rounded = x.dtype.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
+    after, before = of_target(after.detach(), target), of_target(before, target)
+    # The rules are exact, so in full precision an error means a nonlinear call without a rule.
     misses = (values.flatten(1).sum(1) - (after - before)).abs()
-    if not is_rounded and (misses > MOST_ERROR * (after.abs() + before.abs())).any():
+    if not is_rounded(x) and (misses > MOST_ERROR * (after.abs() + before.abs())).any():
         raise NotApplicable(f"DeepLIFT has no rule for some step of this model. {_INSTEAD}")
     return values, after - before

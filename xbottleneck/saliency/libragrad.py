@@ -19,15 +19,15 @@ from xbottleneck.models.spatial import Tap
 from xbottleneck.saliency.request import CheckedMaps, Request, require_python
 
 _Layouts = dict[torch.Size, Tap]
-# Along a side. In the fine early stages of a Swin, single places swing widely and cancel out.
+# The most cells along a side. In a Swin's fine early stages, single cells swing widely and cancel.
 _MOST_CELLS = 16
-_ADVICE = "Part of the model has no rule, or hides from the rules, as TorchScript does."
+_ADVICE = "Part of the model has no rule, or is hidden from the rules, as TorchScript is."
 
 _LEAST_SIDE = 3
 
 
 class _Survey(Balanced):
-    """Also tests each call that has no rule: if it is linear, twice the input gives twice as much.
+    """Tests each call that has no rule for linearity: twice the input must double the output.
 
     Attributes:
         nonlinear: The name and the output of each call that fails.
@@ -79,7 +79,7 @@ class LibraGrad:
 def _explain(
     score: FrozenClassifier, x: Tensor, target: Tensor, layouts: _Layouts, tap: Tap | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One input's map, the sum of its terms and the biases', and the score that this should be."""
+    """One input's map, the sum of its input and bias terms, and the score it should equal."""
     x = x.detach().requires_grad_()
     with Balanced(biases=True) as balanced:
         total = score(x)[0, target]
@@ -100,7 +100,7 @@ def _explain(
 
 
 def _spread(grid: Tensor, most_cells: int, size: torch.Size) -> Tensor:
-    """1×h×w as 1×H×W, with about the same sum."""
+    """Enlarge a 1×h×w grid to 1×H×W, keeping about the same sum."""
     cells = functional.avg_pool2d(grid, math.ceil(max(grid.shape) / most_cells), ceil_mode=True)
     enlarged = functional.interpolate(cells[None], size, mode="bilinear")[0]
     return enlarged * (grid.numel() / size.numel())
@@ -134,9 +134,9 @@ def default_explainer(classifier: FrozenClassifier, x: Tensor) -> str:
 
 
 def find_layouts(x: Tensor, sums: Sequence[Tensor]) -> dict[torch.Size, Tap]:
-    """How to read each shape of tensor that was computed from one 1×C×H×W input.
+    """The spatial layout of each shape of tensor that was computed from one 1×C×H×W input.
 
-    A shape is left out unless its places follow the image's, which windows and heads do not.
+    A shape is left out unless its positions match the image's. Those of windows and heads do not.
     """
     firsts = {one.shape: one for one in reversed(sums)}
     found = {
@@ -163,7 +163,7 @@ def _readings(shape: torch.Size, x: Tensor) -> Iterator[Tap]:
 
 
 def _follows(layer: Tensor, x: Tensor) -> bool:
-    """Whether a place near the top right, and one near the bottom left, depend most on there."""
+    """Whether cells near the top right and the bottom left depend most on the pixels there."""
     rows, columns = layer.shape[2:]
     places = ((rows // 5, columns - 1 - columns // 5), (rows - 1 - rows // 5, columns // 5))
     # A plain sum over the channels would be constant after a LayerNorm.

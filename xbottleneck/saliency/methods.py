@@ -1,4 +1,4 @@
-"""Grad-CAM, DeepLIFT, the SHAPs, Integrated Gradients and LIME; and controls that know no model."""
+"""Grad-CAM, DeepLIFT, DeepSHAP, GradientSHAP, Integrated Gradients, LIME, and two controls."""
 
 import copy
 import functools
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from xbottleneck.base.devices import batch_size
 from xbottleneck.base.errors import (
     MapWarning,
     NotApplicable,
@@ -26,7 +25,14 @@ from xbottleneck.base.errors import (
 from xbottleneck.base.seeding import seeded
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.deeplift import deeplift
-from xbottleneck.saliency.request import MOST_ERROR, Request, Shares, require_python
+from xbottleneck.saliency.request import (
+    MOST_ERROR,
+    Request,
+    Shares,
+    at_once,
+    of_target,
+    require_python,
+)
 
 _FLAT_COLOURS = 8
 _FIRST_PIECES, _STEPS_IN_A_PIECE = 4, 4
@@ -35,17 +41,12 @@ _CELLS = 7
 
 
 def captum() -> Any:
-    """Imported on first use: the registry loads this module for every command."""
+    """Import Captum on first use, because the registry loads this module for every command."""
     return importlib.import_module("captum.attr")
 
 
-def at_once(x: Tensor) -> int:
-    """How many inputs like these to put through a backward pass together."""
-    return batch_size(x.shape[1:], x.device, backward=True)
-
-
 def one_baseline(request: Request) -> Tensor:
-    """B×C×H×W. By default the mean colour."""
+    """The B×C×H×W baselines. The default is the mean colour."""
     if request.baselines is None:
         return request.mean_colour
     if request.baselines.shape[1] != 1:
@@ -57,7 +58,7 @@ def one_baseline(request: Request) -> Tensor:
 
 
 def many_baselines(request: Request) -> Tensor:
-    """B×R×C×H×W. By default a few flat colours, the same for every input."""
+    """The B×R×C×H×W baselines. The default is a few flat colours, the same for every input."""
     if request.baselines is not None:
         return request.baselines
     x, generator = request.x, torch.Generator().manual_seed(0)
@@ -67,18 +68,18 @@ def many_baselines(request: Request) -> Tensor:
 
 
 def _change(request: Request, baselines: Tensor) -> Tensor:
-    """B: each target score, less its mean over B×R baselines."""
+    """Each input's target score minus the mean target score of its R baselines."""
     with torch.no_grad():
         after, size = request.score(request.x), at_once(request.x)
         before = [torch.cat(list(map(request.score, own.split(size)))).mean(0) for own in baselines]
-    return (after - torch.stack(before)).gather(1, request.target[:, None])[:, 0]
+    return of_target(after - torch.stack(before), request.target)
 
 
 class GradCam:
     """Selvaraju et al. (2017), at the last map that the score depends on.
 
     Args:
-        relu: False keeps what speaks against the target too.
+        relu: False also keeps negative evidence.
     """
 
     title, description = "Grad-CAM", "the last feature map, weighted by its mean gradient"
@@ -92,7 +93,7 @@ class GradCam:
         grid = grid.relu() if self._relu else grid
         if self._relu and not grid.flatten(1).any(1).all():
             warn(
-                "A Grad-CAM map is blank: every place counts against the target. Try relu=False.",
+                "A Grad-CAM map is blank: every position counts against the target. Try relu=False.",
                 MapWarning,
             )
         return functional.interpolate(grid, request.x.shape[2:], mode="bilinear")[:, 0]
@@ -160,15 +161,15 @@ def _stock_deeplift(
                 f'Captum\'s rules fail on this model ({first_line(error)}); use rules="full"'
             ) from error
     with torch.no_grad():
-        return values.detach(), (score(x) - score(baseline)).gather(1, target[:, None])[:, 0]
+        return values.detach(), of_target(score(x) - score(baseline), target)
 
 
 class IntegratedGradients:
     """Sundararajan et al. (2017), along the straight path from the baseline.
 
     Args:
-        steps: How many points of the path to take. By default, as many as the sum rule needs, up to
-            ``most_steps`` for each input.
+        steps: A fixed number of points on the path. By default, as many as the sum rule needs.
+        most_steps: The limit on that default, for each input.
     """
 
     title, description = "Integrated Gradients", "gradients along the path from a baseline"
@@ -188,10 +189,10 @@ class IntegratedGradients:
         return Shares(values, _change(request, baseline[:, None]), advice)
 
     def _refined(self, score: FrozenClassifier, x: Tensor, baseline: Tensor, target: int) -> Tensor:
-        """Cut the path into pieces, and halve those that miss their own change in the score most.
+        """Cut the path into pieces, and keep halving the piece with the largest completeness error.
 
-        The pieces' misses must be small in their root sum of squares too, and not only in their
-        sum, which can be small by luck.
+        The errors can cancel by luck, so their root sum of squares must be small as well as their
+        sum.
         """
 
         def point(share: float) -> Tensor:
@@ -271,14 +272,16 @@ def _closeness(original: Tensor, changed: Tensor, kept: Tensor, **_: object) -> 
 
 
 class Lime:
-    """Ridge regression of the logit on which superpixels are kept; Lasso would depend on its scale.
+    """Ribeiro et al. (2016): a regression of the logit on which superpixels are kept.
+
+    It uses ridge regression, because Lasso would depend on the logit's scale.
 
     Args:
-        segments: About how many superpixels.
-        samples: How many forward passes for each input.
+        segments: The approximate number of superpixels.
+        samples: The number of forward passes for each input.
     """
 
-    title, description = "LIME", "a linear fit to what hiding superpixels does"
+    title, description = "LIME", "a linear fit to the effect of hiding superpixels"
 
     def __init__(self, segments: int = 40, samples: int = 300) -> None:
         self._segments = check_count("segments", segments, 2)
@@ -310,7 +313,7 @@ class Lime:
 
 
 class RandomMap:
-    """Smooth noise, as coarse as a ResNet's map: scattered pixels would wreck any decision."""
+    """Noise as coarse as a ResNet's map. Deleting scattered pixels would ruin any prediction."""
 
     title, description = "A random map", "a control: smooth noise"
 
@@ -321,6 +324,6 @@ class RandomMap:
 
 
 def centre(request: Request) -> Tensor:
-    """A bump in the middle, where photographers put things."""
+    """A control: a bump in the middle, where photographers put the subject."""
     down, across = (torch.linspace(-1, 1, side) for side in request.x.shape[2:])
     return torch.exp(-2 * (down[:, None] ** 2 + across**2)).repeat(len(request.x), 1, 1)

@@ -1,4 +1,4 @@
-"""Whether a saliency map says something true of the model that it explains."""
+"""Metrics of saliency maps: faithfulness, localisation, sanity checks and cost."""
 
 import copy
 import time
@@ -16,33 +16,40 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from xbottleneck.base.errors import NotApplicable, UsageError
 from xbottleneck.data.inputs import blurred
 from xbottleneck.models.classifier import FrozenClassifier
-from xbottleneck.saliency.methods import at_once
+from xbottleneck.saliency.request import in_batches, of_target
 from xbottleneck.saliency.results import Maps
 
-# Closer at first, where good and bad maps differ most.
-SHARES = (0.0, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
+# Runs the explainer that is being measured, given a classifier, inputs and targets.
+Explain = Callable[[FrozenClassifier, Tensor, Tensor], Maps]
+
+# The shares of pixels that a curve changes. Steps are small at first, where maps differ most.
+_SHARES = (0.0, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
 # A probability that leaves no room to tell two maps apart.
 _SATURATED = 0.99
 
 
 class MapTrial:
-    """Tensors are on the model's device. A metric returns B values, NaN where it has none.
+    """What a metric of saliency maps receives. Tensors are on the model's device.
+
+    The metric returns B values, with NaN for an image that it cannot measure.
 
     Attributes:
-        score: The model being explained: from a batch to its class logits.
-        x: B×C×H×W inputs.
-        target: B: the classes that the model predicts.
-        maps: B×H×W.
-        completeness_error: B, or None.
-        seconds: What the maps took, in all.
+        score: The model being explained. It maps a batch to class logits.
+        x: The B×C×H×W inputs.
+        target: The B predicted classes.
+        maps: The B×H×W maps.
+        completeness_error: The B relative errors, or None for a method with no sum rule.
+        seconds: The time taken to make all B maps.
+        seed: The seed for a metric that draws at random.
         is_first: Whether these are the first images, for a metric too slow to run on all.
     """
 
     kinds, subject = ("maps",), "saliency maps"
+    score: FrozenClassifier
 
     def __init__(
         self,
-        explain: Callable[[FrozenClassifier, Tensor, Tensor], Maps],
+        explain: Explain,
         score: FrozenClassifier,
         x: Tensor,
         masks: Tensor,
@@ -61,21 +68,18 @@ class MapTrial:
         self.seconds = time.perf_counter() - started
 
     def logits(self, x: Tensor) -> Tensor:
-        with torch.no_grad():
-            parts = x.split(2 * at_once(x))
-            return torch.cat([self.score(self.score.backbone.arrange(p)) for p in parts]).float()
+        """The B×classes logits of any inputs."""
+        return in_batches(lambda part: self.score(self.score.backbone.arrange(part)), x).float()
 
     def probability(self, x: Tensor) -> Tensor:
-        """B: of each target, for B altered inputs."""
+        """Each target's probability, for B altered inputs."""
         if self._is_like_regression:
             raise UsageError(
                 "it needs class probabilities, but the model seems to be a regression model: it "
                 "never changes its answer, even for a blank image. If its outputs are logits, pass "
                 'xb.declare(model, output="logits")'
             )
-        with torch.no_grad():
-            logits = torch.cat([self.score.quickly(part) for part in x.split(2 * at_once(x))])
-        return self.score.probabilities(logits).gather(1, self.target[:, None])[:, 0]
+        return of_target(self.score.probabilities(in_batches(self.score.quickly, x)), self.target)
 
     def explain(
         self,
@@ -83,7 +87,7 @@ class MapTrial:
         count: int | None = None,
         x: Tensor | None = None,
     ) -> Tensor:
-        """The maps again: for another model, of the first ``count`` inputs, or of altered ones."""
+        """Run the explainer again, on another model, the first ``count`` inputs or altered ones."""
         x = self.x if x is None else x
         return self._explain(score or self.score, x[:count], self.target[:count])[0]
 
@@ -96,7 +100,7 @@ class MapTrial:
 
     @cached_property
     def ranks(self) -> Tensor:
-        """B×H×W: each pixel's place from 0, the most important, to 1. Ties fall at random."""
+        """B×H×W: each pixel's rank, from 0 (most important) to 1. Ties are broken at random."""
         flat = self.maps.flatten(1)
         generator = torch.Generator().manual_seed(self.seed)
         shuffle = torch.randperm(flat.shape[1], generator=generator).to(flat.device)
@@ -113,7 +117,7 @@ class MapTrial:
 
 
 def is_like_regression(score: FrozenClassifier, batches: Iterable[Tensor]) -> bool:
-    """Whether nothing says that the outputs are logits, and they never behave as logits do.
+    """Whether the outputs are not declared to be logits, and never behave as logits do.
 
     An age, taken for a logit, means "yes" for every image, so no map can change its probability.
     """
@@ -134,9 +138,9 @@ def is_like_regression(score: FrozenClassifier, batches: Iterable[Tensor]) -> bo
 
 
 def _area(trial: MapTrial, start: Tensor, end: Tensor) -> Tensor:
-    steps = (torch.where(trial.ranks[:, None] < share, end, start) for share in SHARES)
+    steps = (torch.where(trial.ranks[:, None] < share, end, start) for share in _SHARES)
     curve = torch.stack([trial.probability(x) for x in steps], dim=1)
-    return torch.trapezoid(curve, curve.new_tensor(SHARES))
+    return torch.trapezoid(curve, curve.new_tensor(_SHARES))
 
 
 def deletion(trial: MapTrial) -> Tensor:
@@ -145,7 +149,7 @@ def deletion(trial: MapTrial) -> Tensor:
 
 
 def insertion(trial: MapTrial) -> Tensor:
-    """Its mean probability, as they come back into a blurred image in that order."""
+    """The class's mean probability, as a blurred image gets its pixels back, the best first."""
     return _area(trial, blurred(trial.x), trial.x)
 
 
@@ -167,7 +171,7 @@ def energy(trial: MapTrial) -> Tensor:
 
 
 def weight_sensitivity(trial: MapTrial) -> Tensor:
-    """1 less the rank correlation of its size with that of a model with shuffled weights.
+    """1 minus the absolute rank correlation with the map of a model with shuffled weights.
 
     Near 0, the map shows the image and not the model (Adebayo et al., 2018).
     """
@@ -180,7 +184,7 @@ def weight_sensitivity(trial: MapTrial) -> Tensor:
 
 
 def sparsity(trial: MapTrial) -> Tensor:
-    """The Gini index of the map's size: 0 if it is even, and near 1 if it is all in one pixel."""
+    """The Gini index of the absolute map: 0 if it is flat, and near 1 if it is all in one pixel."""
     sizes = trial.maps.flatten(1).abs().cpu().double().sort(1).values
     count = sizes.shape[1]
     weights = 2 * torch.arange(1, count + 1).to(sizes) - count - 1
@@ -194,7 +198,7 @@ def completeness_error(trial: MapTrial) -> Tensor:
 
 
 def seconds(trial: MapTrial) -> Tensor:
-    """For each image."""
+    """The time taken for each image."""
     return torch.full((len(trial.x),), trial.seconds / len(trial.x))
 
 

@@ -1,4 +1,4 @@
-"""The heat maps' part of a report."""
+"""The saliency section of a report."""
 
 import warnings
 from typing import Any

@@ -1,5 +1,6 @@
-"""What an explainer is given, and what it gives back."""
+"""The interface of an explainer: its request, its results, and helpers for writing one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, cast
 
@@ -7,16 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from xbottleneck.base.devices import batch_size
 from xbottleneck.base.errors import NotApplicable, UsageError
 from xbottleneck.base.text import quote
 from xbottleneck.data.schema import Concept, HasConcepts
 from xbottleneck.models.classifier import FrozenClassifier, Selection
 from xbottleneck.models.task import Task
 
-# The share of the change in the score by which a sum rule may be missed.
+# The largest completeness error that is accepted, as a share of the change in the score.
 MOST_ERROR = 0.05
 
-# No softmax gives this any weight, and half precision can hold it.
+# A logit that gets no weight from a softmax, and still fits in half precision.
 _RULED_OUT = -1e4
 
 
@@ -25,13 +27,13 @@ class Request:
     """A few inputs to explain.
 
     Attributes:
-        score: From a batch to B×outputs scores, with gradients for the input.
-        x: B×C×H×W, preprocessed, on the model's device.
+        score: The classifier. It maps a batch to B×outputs scores, with gradients for the input.
+        x: The B×C×H×W preprocessed inputs, on the model's device.
         target: B indices of the outputs to explain.
-        baselines: B×R×C×H×W: R references for each input; None if the user gave none.
-        seeds: One for each input. It depends on the input, and not on its place in a batch.
-        rival: The index of the output that the target is set against, if any. `score` already gives
-            the margin, so only an explainer that reads `model` in its place needs this.
+        baselines: B×R×C×H×W, with R references for each input. None if the user gave none.
+        seeds: A seed for each input. It depends on the pixels, not on the position in the batch.
+        rival: The index of the output that the target is contrasted with, or None. `score` already
+            gives the margin, so only an explainer that uses `model` instead needs this.
     """
 
     score: FrozenClassifier
@@ -58,13 +60,13 @@ class Request:
 
 
 class Shares(NamedTuple):
-    """An explainer's answer, if it has a value for each input element.
+    """The result of an explainer that attributes a value to each input element.
 
     Attributes:
-        values: B×C×H×W.
-        total: B: what each input's values should sum to, if the method promises that.
-        advice: What to do if they do not.
-        standard_error: B: that of their sum, if they are estimated from random samples.
+        values: The B×C×H×W attributions.
+        total: The B sums that the attributions should have, if the method promises completeness.
+        advice: What the user should do if the sums are wrong.
+        standard_error: The B standard errors of the sums, if the method draws random samples.
     """
 
     values: Tensor
@@ -74,13 +76,13 @@ class Shares(NamedTuple):
 
 
 class CheckedMaps(NamedTuple):
-    """An explainer's answer, if its sum rule is about other terms than those in its maps.
+    """The result of an explainer whose sum rule covers terms that are not in its maps.
 
     Attributes:
-        maps: B×H×W.
-        sums: B: what those terms sum to, and
-        total: B: what they should.
-        advice: What to do if they do not.
+        maps: The B×H×W maps.
+        sums: The B sums of all terms.
+        total: The B values that those sums should have.
+        advice: What the user should do if the sums are wrong.
     """
 
     maps: Tensor
@@ -90,15 +92,36 @@ class CheckedMaps(NamedTuple):
 
 
 class Explainer(Protocol):
-    """What an explainer's factory returns. It raises `NotApplicable` for a model it cannot take."""
+    """A callable that makes saliency maps. It raises `NotApplicable` for an unsupported model."""
 
     def __call__(self, request: Request, /) -> Tensor | Shares | CheckedMaps:
         """B×H×W maps, or values for each input element."""
         ...
 
 
+def at_once(x: Tensor) -> int:
+    """The batch size for a backward pass on inputs like these."""
+    return batch_size(x.shape[1:], x.device, backward=True)
+
+
+def in_batches(score: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """``score(x)`` without gradients, in batches that fit in memory."""
+    with torch.no_grad():
+        return torch.cat([score(part) for part in x.split(2 * at_once(x))])
+
+
+def of_target(scores: Tensor, target: Tensor) -> Tensor:
+    """The B target scores, from B×outputs scores."""
+    return scores.gather(1, target[:, None])[:, 0]
+
+
+def is_rounded(x: Tensor) -> bool:
+    """Whether a model runs on this input in less than single precision."""
+    return x.dtype.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
+
+
 def require_python(score: FrozenClassifier, method: str) -> None:
-    """For a method that changes the backward pass, which it cannot do inside TorchScript."""
+    """Refuse a TorchScript model, because its backward pass cannot be changed."""
     if score.backbone.source.is_scripted:
         raise NotApplicable(
             f"{method} cannot see inside TorchScript. Pass the module that it was scripted from, "
@@ -108,7 +131,7 @@ def require_python(score: FrozenClassifier, method: str) -> None:
 
 @dataclass(frozen=True)
 class ConceptValues(Selection):
-    """Scores each value of a concept by its lead over the mean of the other values."""
+    """Scores each value of a concept by its logit minus the mean logit of the other values."""
 
     concept: Concept
 
@@ -133,7 +156,7 @@ class Margin(Selection):
     """Scores the target by its logit minus the rival's, the rival by 0, and rules out the rest.
 
     An explainer that reads the target's score gets the margin. One that takes a softmax first gets
-    the target's probability, given that the answer is one of the two.
+    the target's probability, given that the prediction is one of the two.
     """
 
     among: Selection
@@ -147,7 +170,7 @@ class Margin(Selection):
         logits = self.among.logits(classifier, outputs)
         logits = functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
         margin, count = logits[:, self.target] - logits[:, self.rival], logits.shape[1]
-        if isinstance(self.among, ConceptValues):  # undo the scale of a lead over the mean
+        if isinstance(self.among, ConceptValues):  # undo the scaling by ConceptValues
             margin = margin * (count - 1) / count
         place = torch.arange(count, device=logits.device)
         rest = (place != self.rival).to(logits.dtype) * _RULED_OUT

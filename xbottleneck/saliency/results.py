@@ -1,4 +1,4 @@
-"""What `attribute` hands back, and maps as pictures."""
+"""The result of `attribute`, and drawing saliency maps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,15 +9,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from xbottleneck.base.text import shape_text
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FAINT, PathLike, short
 from xbottleneck.models.declaration import Setup
 from xbottleneck.saliency.request import MOST_ERROR
 
-KEY = "Yellow speaks most for the class. Each map has its own scale; negatives are not drawn."
+_KEY = "Yellow is the strongest evidence. Each map has its own scale. Negatives are not drawn."
 
 _MOST_IMAGES = 8
-# A sum of random samples is off if it misses by so many standard errors. Their tails are heavy.
+# A sampled sum is wrong only beyond this many standard errors, because its tails are heavy.
 _STANDARD_ERRORS = 4
 
 
@@ -45,11 +46,11 @@ def draw_grid(
         if column == 0:
             label = _fitted(labels[row], 22)
             axes.set_ylabel(label, rotation=0, ha="right", va="center", fontsize=9)
-    figure.supxlabel(KEY, fontsize=8, color=FAINT)
+    figure.supxlabel(_KEY, fontsize=8, color=FAINT)
 
 
 class Maps(NamedTuple):
-    """An explainer's checked answer. The fields are as in `Attribution`."""
+    """An explainer's checked result. The fields are as in `Attribution`."""
 
     maps: Tensor
     values: Tensor | None = None
@@ -58,7 +59,7 @@ class Maps(NamedTuple):
 
     @property
     def misses(self) -> list[float]:
-        """For each input, its error if that breaks the sum rule, and else zero."""
+        """Each input's completeness error if it breaks the sum rule, and otherwise zero."""
         if (error := self.completeness_error) is None:
             return [0.0] * len(self.maps)
         noise = 0 if self.standard_error is None else _STANDARD_ERRORS * self.standard_error
@@ -70,18 +71,19 @@ class Attribution:
     """Saliency maps for a batch.
 
     Attributes:
-        maps: B×H×W, on the method's own scale. Positive speaks for the target.
-        values: B×C×H×W, where the method has a value for each input element. `maps` is their sum.
-        completeness_error: B: how far those miss the change in the score, as a share of it; None
-            for a method with no sum rule.
-        target: B indices of the outputs explained, and `target_names`.
+        maps: B×H×W, on the method's own scale. Positive values are evidence for the target.
+        values: B×C×H×W, if the method attributes to each input element. `maps` sums its channels.
+        completeness_error: How far each input's values miss the change in the score, as a share of
+            that change. None for a method with no sum rule.
+        target: B indices of the outputs explained. `target_names` has their names.
         images: The model's inputs, as pictures.
         crop_boxes: Left, top, right and bottom of each input on its original, upright image.
-        rival: B indices of the outputs that the targets were set against, and `rival_names`.
+        rival: B indices of the outputs that the targets are contrasted with, or None.
+            `rival_names` has their names.
         paths: Each input's file, or None.
         setup: How the model was run.
-        standard_error: B: that of the values' sum, as a share of the change in the score, for a
-            method that draws random samples.
+        standard_error: The standard error of each sum of values, as a share of the change in the
+            score. None unless the method draws random samples.
     """
 
     method: str
@@ -113,6 +115,4 @@ class Attribution:
         missed = "" if error is None else f"; completeness error up to {float(error.max()):.2%}"
         if self.standard_error is not None:
             missed += f", with a standard error of up to {float(self.standard_error.max()):.0%}"
-        return (
-            f"Attribution({self.method!r}, maps of {'×'.join(map(str, self.maps.shape))}{missed})"
-        )
+        return f"Attribution({self.method!r}, maps of {shape_text(self.maps.shape)}{missed})"

@@ -1,7 +1,8 @@
 """The conformance kit: one check for each kind of component.
 
-Each takes a registered name or a factory, and that component's options. It returns nothing, or
-raises a `ConformanceError` that says what to mend. None needs data, a download or pytest.
+Each check takes a registered name, or anything that `register` takes, and the component's options.
+It returns nothing, or raises a `ConformanceError` that says what to fix. No check needs data, a
+download or pytest.
 """
 
 from xbottleneck.testing.checks import (

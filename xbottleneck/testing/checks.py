@@ -1,7 +1,6 @@
 """The check of each kind of component."""
 
 import functools
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,6 +21,7 @@ from xbottleneck.data.inputs import ImageArrays
 from xbottleneck.data.schema import Concepts
 from xbottleneck.debate.model import Debater
 from xbottleneck.debate.players import is_trainable
+from xbottleneck.evaluation.trial import MetricTraits
 from xbottleneck.labelling.annotators import CheckedAnnotator, Query
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.attribution import run_explainer
@@ -45,11 +45,9 @@ from xbottleneck.testing.harness import (
     untouched,
 )
 
-_KINDS = ("concepts", "debate", "maps", "classes", "labels", "mimic", "places", "model_labels")
-
 
 def check_bottleneck(bottleneck: Candidate, **options: Any) -> None:
-    """Shapes, gradients, corrections that take effect, training, determinism, and save and load."""
+    """Shapes, gradients, effective interventions, training, determinism, and save and load."""
     with examining("bottlenecks", bottleneck) as name:
         data = examples.data()
         x, truth = examples.inputs(6), data.concept_values[:6]
@@ -241,13 +239,8 @@ def check_metric(metric: Candidate, **options: Any) -> None:
     with examining("metrics", metric) as name:
         with step("building it"):
             made = make("metrics", Choice(name, options))
-        require(callable(made), "The factory must return a callable: register(name, lambda: f).")
-        kinds = getattr(made, "models", ("concepts",))
-        require(
-            kinds and set(kinds) <= set(_KINDS),
-            f"models is {kinds!r}. Make it a tuple of some of {_KINDS}.",
-        )
-        for kind in kinds:
+            (traits := MetricTraits.of(made)).check_models()
+        for kind in traits.models:
             trial = _maps() if kind == "maps" else _on_test_split(kind)
             names = ("x", "maps", "target") if kind == "maps" else ("logits", "labels")
             shared = {f"trial.{one}": getattr(trial, one) for one in names}
@@ -271,9 +264,8 @@ def _maps() -> Any:
     x = examples.inputs(3)
     masks = torch.zeros_like(x[:, 0], dtype=torch.bool)
     masks[:, 4:16, 8:20] = True
-    return MapTrial(
-        explain, FrozenClassifier.copying(examples.usual("concepts")), x, masks, 0, True
-    )
+    score = FrozenClassifier.copying(examples.usual("concepts"))
+    return MapTrial(explain, score, x, masks, 0, True)
 
 
 def _value(metric: Any, trial: Any) -> Tensor:
@@ -347,26 +339,14 @@ def check_annotator(annotator: Candidate, **options: Any) -> None:
 def check_cue(cue: Candidate | Cue, **options: Any) -> None:
     """Shapes and range, determinism, no effect of the batch, and that the donor matters.
 
-    It also takes a `Cue` itself, or a plain function of images and donors.
+    ``cue`` may also be an instance of `Cue`.
     """
-    is_made = not isinstance(cue, str | type) and not options and _takes_images(cue)
-    factory: Any = (lambda: cue) if is_made else cue
-    with examining("cues", factory) as name, step("swapping"):
+    with examining("cues", cue) as name, step("swapping"):
         (checked,) = checked_cues([(name, options)])
         # Noise over coarse blocks, so that the images differ in their colours and their detail.
         blocks = torch.rand(8, 3, 4, 5).repeat_interleave(12, 2).repeat_interleave(12, 3)
         mixed = (0.8 * blocks + 0.2 * torch.rand_like(blocks)) ** (0.5 + torch.rand(8, 1, 1, 1))
         _check_swaps(checked, *mixed.split(4))
-
-
-def _takes_images(cue: Any) -> bool:
-    """A factory needs no argument that has not been given."""
-    if hasattr(cue, "swap"):
-        return True
-    return any(
-        p.default is p.empty and p.kind < p.VAR_POSITIONAL
-        for p in inspect.signature(cue).parameters.values()
-    )
 
 
 def _check_swaps(cue: CheckedCue, images: Tensor, donors: Tensor) -> None:
@@ -375,7 +355,7 @@ def _check_swaps(cue: CheckedCue, images: Tensor, donors: Tensor) -> None:
     def swap(x: Tensor, given: Tensor) -> Tensor:
         return cue.swap(x, given, masks[: len(x)], masks[: len(x)])
 
-    swapped = repeated(lambda: swap(images, donors), "A swap must follow from its images alone.")
+    swapped = repeated(lambda: swap(images, donors), "A swap must depend only on its images.")
     require(
         swapped.min() > -0.01 and swapped.max() < 1.01,
         f"swap gave values from {swapped.min():.3g} to {swapped.max():.3g}. Keep them from 0 to 1.",
@@ -383,7 +363,7 @@ def _check_swaps(cue: CheckedCue, images: Tensor, donors: Tensor) -> None:
     require(not close(swapped, images.double()), "swap changed nothing.")
     require(
         close(swap(images[1:2], donors[1:2]).double(), swapped[1:2], 1e-3),
-        "An image is changed otherwise in a batch than alone. Give each only its own donor's cue.",
+        "An image changes differently in a batch than alone. Use only its own donor.",
     )
     if cue.has_donor:
         require(
@@ -395,8 +375,10 @@ def _check_swaps(cue: CheckedCue, images: Tensor, donors: Tensor) -> None:
             "swap keeps nothing of the images. It must leave their subject where it is.",
         )
     if cue.can_measure:
-        measured = repeated(lambda: cue.measure(images, masks), "It must follow from the images.")
+        measured = repeated(
+            lambda: cue.measure(images, masks), "It must depend only on the images."
+        )
         require(
             close(cue.measure(images[1:2], masks[:1]).double(), measured[1:2], 1e-3),
-            "An image measures otherwise in a batch than alone.",
+            "An image measures differently in a batch than alone.",
         )

@@ -1,4 +1,4 @@
-"""Tiny data and models, for components to be tried on."""
+"""Tiny data and models on which the checks try components."""
 
 import copy
 import dataclasses

@@ -18,7 +18,7 @@ Candidate: TypeAlias = str | Callable[..., Any]
 
 
 class ConformanceError(PluginError, AssertionError):
-    """A component breaks its contract. The message says what to mend."""
+    """A component breaks its contract. The message says what to fix."""
 
 
 def require(holds: object, message: str) -> None:
@@ -28,6 +28,7 @@ def require(holds: object, message: str) -> None:
 
 @contextmanager
 def step(doing: str) -> Iterator[None]:
+    """Turn any exception into a `ConformanceError` that says what was being done."""
     try:
         yield
     except ConformanceError:
@@ -39,13 +40,13 @@ def step(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def examining(kind: str, candidate: Candidate) -> Iterator[str]:
+def examining(kind: str, candidate: Any) -> Iterator[str]:
     """Yield the candidate's name, under which it is registered for as long as the block lasts."""
     with ExitStack() as stack:
         name = candidate
         if not isinstance(name, str):
             name = f"{getattr(candidate, '__name__', 'candidate')} (under test)"
-            stack.enter_context(registry.register(kind, name, candidate))  # type: ignore[arg-type]
+            stack.enter_context(registry.register(kind, name, candidate))
         registry.installed().get(kind, name)
         stack.enter_context(seeded(0))
         stack.enter_context(torch.inference_mode(False))
@@ -61,7 +62,7 @@ def close(first: Tensor, second: Tensor, tolerance: float = 1e-4) -> bool:
 
 
 def repeated(compute: Callable[[], Tensor], source: str) -> Tensor:
-    """The result, which must not follow the global generators."""
+    """The result of ``compute``, which must not depend on the global random generators."""
     results = []
     for seed in (1, 2):
         with seeded(seed):
@@ -72,7 +73,7 @@ def repeated(compute: Callable[[], Tensor], source: str) -> Tensor:
 
 @contextmanager
 def untouched(model: nn.Module, **tensors: Tensor) -> Iterator[None]:
-    """The block must leave a model, and the tensors named, as they were."""
+    """Check that the block changes neither the model nor the named tensors."""
 
     def traits() -> dict[str, list[Any]]:
         parts, weights = list(model.modules()), list(model.parameters())
@@ -102,6 +103,6 @@ def reloaded(model: Any) -> Any:
 
 
 UNSAVED = (
-    "A saved and loaded model behaves differently. Keep whatever is learnt or drawn at random in "
+    "A saved and loaded model behaves differently. Keep whatever is learned or drawn at random in "
     "parameters or in buffers (register_buffer), not in plain attributes."
 )
