@@ -93,7 +93,7 @@ class GradCam:
         grid = grid.relu() if self._relu else grid
         if self._relu and not grid.flatten(1).any(1).all():
             warn(
-                "A Grad-CAM map is blank: every position counts against the target. Try relu=False.",
+                "A Grad-CAM map is blank: every cell counts against the target. Try relu=False.",
                 MapWarning,
             )
         return functional.interpolate(grid, request.x.shape[2:], mode="bilinear")[:, 0]
