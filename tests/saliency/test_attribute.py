@@ -244,8 +244,16 @@ def test_grad_modes_batches_and_seeds_change_nothing_and_nothing_is_left(method,
     assert not any(part._forward_hooks or part._backward_hooks for part in suited.modules())
 
 
+@pytest.fixture
+def only_new_objects():
+    """Hide older objects from the collector, which takes a second to walk them all."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.mark.parametrize("method", EXPLAINERS)
-def test_a_loop_keeps_no_tensors(method, suited):
+def test_a_loop_keeps_no_tensors(method, suited, only_new_objects):
     counts = []
     for _ in range(2):
         maps_of(suited, torch.randn(3, 64, 64), method)
@@ -277,7 +285,8 @@ def test_odd_models_need_no_hint_and_maps_follow_the_class(
     result = xb.attribute(model, x, method, target=[0, 1], **QUICK.get(method, {}))
     assert result.maps.shape == (2, *size) and result.maps.std() > 0
     assert torch.equal(*result.maps) == (method in CONTROLS)
-    result.plot(tmp_path / "maps.png")
+    if method in ("gradcam", "debate"):  # drawing depends on the image, and not on the method
+        result.plot(tmp_path / "maps.png")
 
 
 @pytest.mark.parametrize("method", sorted(set(EXPLAINERS) - {*CONTROLS, "concepts", "gradcam"}))

@@ -96,7 +96,10 @@ def test_functions_and_factories_give_the_same_maps(registered):
 )
 def test_a_callable_with_two_readings_gets_an_error_that_gives_both(registered, message):
     net, x = nn.Sequential(nn.Flatten(), nn.Linear(48, 2)), torch.randn(2, 3, 4, 4)
-    with xb.register("explainers", "mine", registered), pytest.raises(xb.PluginError, match=message):
+    with (
+        xb.register("explainers", "mine", registered),
+        pytest.raises(xb.PluginError, match=message),
+    ):
         xb.attribute(net, x, "mine")
 
 
@@ -110,6 +113,7 @@ def test_a_plain_function_is_listed_with_its_description(run):
         assert "The mean of the channels." in run("plugins")[1]
 
 
+@pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")  # the model is untrained
 def test_traits_decorate_a_copy_of_a_function_and_survive_its_options():
     model, data = vector_model(), vector_data()
     model.mark_trained(True)
