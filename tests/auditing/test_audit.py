@@ -35,7 +35,7 @@ def audit(net, data):
 
 
 def pull(model):
-    """The share of green and blue images, given the mark, that are called red."""
+    """The share of green and blue images, given the mark, that are predicted as red."""
     others = marked.pictures(90, 1, lambda label, row: True)
     return float((model(marked.batch(others)[others.labels > 0]).argmax(1) == 0).float().mean())
 

@@ -45,9 +45,10 @@ def flipped(images):
 def gate(run, tmp_path):
     marked.write(marked.pictures(150, 0), tmp_path / "images")
 
-    def gate(model, out, *options, folder="images"):
+    def gate(model, out, *options, folder="images", examples=0):
         """The exit status and the JSON, once the page and the saved audit have agreed with them."""
         quick = "--no-names", "--no-effects", "--no-debate", "--images", 1, "--fail", "--json"
+        quick += "--examples", examples  # drawing them takes half of the time
         where = tmp_path / folder, "-o", tmp_path / out
         status, text, error = run("audit", f"{__file__}:{model}", *where, *quick, *options)
         if status == 1:
@@ -63,7 +64,7 @@ def gate(run, tmp_path):
 
 def test_a_baseline_accepts_only_what_it_has_and_is_never_replaced(gate, tmp_path):
     border, bad, good = ("--cue", "border"), tmp_path / "bad", tmp_path / "good"
-    assert gate("biased", "bad", *border)[0] == 3 and (bad / "findings.png").exists()
+    assert gate("biased", "bad", *border, examples=1)[0] == 3 and (bad / "findings.png").exists()
     assert gate("biased", "again", *border, "--baseline", bad, "--seed", 1)[0] == 0
     status, result = gate("sound", "good", *border, "--baseline", bad)
     assert status == 0 and result["against"]["gone"][0]["class_name"] == "red"

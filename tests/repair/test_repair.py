@@ -317,6 +317,7 @@ def test_the_command_writes_the_checkpoints_own_keys(net, folder, run, name, tmp
     setup = "--checkpoint", file, "--classes", tmp_path / "classes.txt", "--input-size", 48
     setup += "--crop-pct", 1
     quick = "--no-names", "--no-effects", "--no-debate", "--images", 1, "--cue", "border"
+    quick += "--examples", 0
     assert run("audit", "marked:Net", folder, *setup, *quick, "-o", tmp_path / "audit")[0] == 0
     command = "remove", tmp_path / "audit", folder, "--backbone", "marked:Net", "-o"
     status, text, error = run(*command, out, *["--only", "border:red"] * is_nested)

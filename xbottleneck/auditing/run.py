@@ -142,8 +142,10 @@ def audit(
                 progress=progress,
             )
             result = _run(frozen, plan, split, classes, most, effects, naming)
-    for one in (*result.patterns, *result.findings):
-        del one.examples[examples:]
+    for pattern in result.patterns:
+        del pattern.examples[examples:]
+    for finding in result.findings:
+        del finding.examples[examples:]
     return result
 
 
@@ -151,12 +153,12 @@ class _Naming(NamedTuple):
     """The arguments of `audit` that say how patterns are named."""
 
     names: bool | list[str]
-    count: int | None
+    most: int | None
     namer: ImageTextLike
     cache: CacheLike
 
     def load(self, reader: CellReader, progress: bool, notes: list[str]) -> Embedder | None:
-        if not self.names or self.count == 0 or not reader.has_map:
+        if not self.names or self.most == 0 or not reader.has_map:
             return None
         is_default, device = self.names is True and self.namer == SIGLIP, reader.backbone.device
         return load_namer(self.namer, is_default, device, self.cache, progress, notes)
@@ -200,7 +202,7 @@ def _run(
     del trials
     if naming.namer == SIGLIP and found.patterns:
         embedder = naming.load(reader, progress, notes)
-    if embedder is not None and (shown := listed_patterns(found.patterns)[: naming.count]):
+    if embedder is not None and (shown := listed_patterns(found.patterns)[: naming.most]):
         phrases = VOCABULARY if isinstance(naming.names, bool) else naming.names
         guess_names(shown, found.patterns, phrases, embedder)
     notes += _pattern_notes(found, names, chosen) if reader.has_map else [_NO_MAP]
