@@ -20,7 +20,7 @@ from xbottleneck.base.seeding import sample
 from xbottleneck.base.statistics import mean, rate
 from xbottleneck.data.inputs import enlarged, smoothed
 from xbottleneck.debate import hiding
-from xbottleneck.debate.display import LEAST_WEIGHT
+from xbottleneck.debate.transcript import LEAST_WEIGHT
 from xbottleneck.features.image_text import SIGLIP, Embedder
 from xbottleneck.patterns.naming import VOCABULARY, guess_names
 

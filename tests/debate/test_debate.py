@@ -224,10 +224,12 @@ def test_a_second_fit_reads_the_cache_and_repeats_the_first(patch_classifier, pl
         ({"players": ("learnt", "greedy")}, 'Did you mean "learned"'),
         ({"players": (("greedy", {"depth": 2}), "greedy")}, "do not suit"),
         ({"codebook": 8}, 'Did you mean "codebook_size"'),
-        ({"distance": "manhattan"}, "euclidean"),
-        ({"distance": "euclidean"}, 'need recipe="published"'),
-        ({"hessian_weight": 0.1}, 'need recipe="published"'),
-        ({"surrogate": "evidence"}, "still open, but can no longer be fitted"),
+        ({"surrogate": "free", "distance": "manhattan"}, "euclidean"),
+        ({"distance": "euclidean"}, "With surrogate=.patterns., distance must be one of 'cosine'"),
+        ({"hessian_weight": 0.1}, 'hessian_weight does not apply.*options are.*"subject"'),
+        ({"recipe": "published", "names": True}, 'names does not apply.*are.*"hessian_weight"'),
+        ({"surrogate": "free", "subject": False}, "subject does not apply"),
+        ({"surrogate": "evidence"}, "surrogate must be one of 'patterns', 'free'"),
         ({"contrastive_epochs": 3}, "for players that learn"),
         ({"rounds": 0}, "rounds"),
     ],
@@ -235,6 +237,27 @@ def test_a_second_fit_reads_the_cache_and_repeats_the_first(patch_classifier, pl
 def test_wrong_arguments(options, message):
     with pytest.raises(xb.XBottleneckError, match=message):
         xb.wrap_with_debate(pixel_net(), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ("patterns", "greedy", 8, "cosine", None)),
+        ({"distance": "cosine", "names": True}, ("patterns", "greedy", 8, "cosine", None)),
+        ({"surrogate": "free"}, ("free", "learned", 8, "euclidean", 0)),
+        ({"recipe": "published"}, ("free", "learned", 30, "euclidean", 0.1)),
+        ({"recipe": "published", "hessian_weight": 0}, ("free", "learned", 30, "euclidean", 0)),
+        (
+            {"recipe": "published", "surrogate": "patterns"},
+            ("patterns", "greedy", 30, "cosine", None),
+        ),
+    ],
+)
+def test_a_recipe_sets_the_options_that_are_not_given(options, expected):
+    config = xb.wrap_with_debate(pixel_net(), input_size=32, **options).config()
+    recipe, player = config["recipe"], config["players"][0]["name"]
+    rest = map(recipe.get, ("contrastive_epochs", "distance", "hessian_weight"))
+    assert (recipe["surrogate"], player, *rest) == expected
 
 
 def test_wrong_uses(debater, planted):

@@ -1,6 +1,8 @@
 """Debates over patterns, against sums that are worked out from the classifier's own weights."""
 
 import copy
+import dataclasses
+import functools
 
 import marked
 import pytest
@@ -39,10 +41,27 @@ def fitted(net, data, **options):
     return debater
 
 
+@pytest.fixture(scope="module")
+def with_rounds(net, data, audit):
+    """Gives a copy of the audit's debate, which is fitted once for each number of rounds."""
+    once = functools.cache(lambda rounds: fitted(net, data, audit=audit, rounds=rounds))
+    return lambda rounds: copy.deepcopy(once(rounds))
+
+
+@pytest.fixture
+def debater(with_rounds):
+    return with_rounds(4)
+
+
+@pytest.fixture(scope="module")
+def green():
+    """A green disc with the red class's stamp."""
+    return marked.pictures(3, 5, lambda *_: True).inputs[1]
+
+
 @pytest.mark.parametrize("players", [None, ("random", "random")])
-def test_weights_are_the_classifiers_own_and_add_up(net, data, audit, players):
-    x = marked.batch(data)[:40]
-    debater = fitted(net, data, audit=audit, rounds=8)
+def test_weights_are_the_classifiers_own_and_add_up(net, data, with_rounds, players):
+    debater, x = with_rounds(8), marked.batch(data)[:40]
     games = debater.predict(x, players=players)
     with torch.no_grad():
         usual = net.head(debater.surrogate.mean)
@@ -67,9 +86,8 @@ def test_weights_are_the_classifiers_own_and_add_up(net, data, audit, players):
 
 
 @one_round
-def test_the_story_names_the_reason(net, data, audit):
-    green = marked.pictures(3, 5, lambda *_: True).inputs[1]
-    debate = fitted(net, data, audit=audit, rounds=1).explain(green, rival="green")
+def test_the_story_names_the_reason(with_rounds, green):
+    debate = with_rounds(1).explain(green, rival="green")
     first, second = debate.arguments
     assert debate.claim_names == ("red", "green") and first.name == "the stamp"
     assert first.map[1:9, 39:47].max() == 1 and second.map[1:9, 39:47].max() == 0
@@ -108,12 +126,8 @@ def test_a_rival_with_no_patterns(net, data):
     assert debate.arguments[0].examples == []
 
 
-def test_a_place_that_looks_like_no_pattern_is_a_plain_region(net, data, audit):
+def test_a_place_that_looks_like_no_pattern_is_a_plain_region(debater, green):
     """Without the stamp's pattern, the stamp is argued in full, but under no other's name."""
-    debater, green = (
-        fitted(net, data, audit=audit),
-        marked.pictures(3, 5, lambda *_: True).inputs[1],
-    )
     named = debater.explain(green, rival="green").arguments[0]
     debater.surrogate.table[debater.surrogate.table == named.code] = -1
     plain = debater.explain(green, rival="green").arguments[0]
@@ -121,8 +135,8 @@ def test_a_place_that_looks_like_no_pattern_is_a_plain_region(net, data, audit):
     assert plain.title == "region A (top right)" and plain.weight >= named.weight - 1e-4
 
 
-def test_an_effect_is_what_hiding_does_to_the_classifier(net, data, audit):
-    debater, x = fitted(net, data, audit=audit), marked.batch(data)[:12]
+def test_an_effect_is_what_hiding_does_to_the_classifier(net, data, debater):
+    x = marked.batch(data)[:12]
     games, seen = debater.predict(x), set()
     for row, debate in enumerate(debater.explain(list(x))):
         for argument, mask in zip(debate.arguments, hiding.regions(games)[row], strict=True):
@@ -138,11 +152,20 @@ def test_an_effect_is_what_hiding_does_to_the_classifier(net, data, audit):
     assert seen == {True, False}
 
 
-def test_a_verdict_rests_only_on_confirmed_arguments(net, data, audit):
-    debater, green = (
-        fitted(net, data, audit=audit),
-        marked.pictures(3, 5, lambda *_: True).inputs[1],
-    )
+def test_the_chance_control_hides_a_whole_region_elsewhere(data, debater):
+    x = marked.batch(data)[:1]
+    games = debater.predict(x)
+    grids = torch.zeros_like(games.grids)
+    grids[..., :3, :] = 1  # the top half, which avoids itself only as the bottom half
+    games = dataclasses.replace(games, grids=grids, weights=torch.ones_like(games.weights))
+    expected = hiding.margins_without(debater.classifier, x, games, grids == 0) - games.margin
+    assert expected.abs().min() > 0.01
+    assert_close(hiding.chance_effects(debater.classifier, x, games, 0), expected[0].abs())
+    weightless = dataclasses.replace(games, weights=torch.zeros_like(games.weights))
+    assert not len(hiding.chance_effects(debater.classifier, x, weightless, 0))
+
+
+def test_a_verdict_rests_only_on_confirmed_arguments(debater, green):
     usual = debater.explain(green)
     debater.validation["chance_effect"] = 1000
     doubted = debater.explain(green)
@@ -151,8 +174,8 @@ def test_a_verdict_rests_only_on_confirmed_arguments(net, data, audit):
     assert "the stamp" in verdicts[0] and "the stamp" not in verdicts[1]
 
 
-def test_a_mistake_is_debated_against_its_folder(net, data, audit, tmp_path):
-    debater, image = fitted(net, data, audit=audit), data.inputs[0]
+def test_a_mistake_is_debated_against_its_folder(data, debater, tmp_path):
+    image = data.inputs[0]
     usual = debater.explain(image)
     (third,) = {0, 1, 2} - {usual.prediction, usual.rival}
     for name in (*debater.classes, "unsorted"):
@@ -173,18 +196,17 @@ def test_a_mistake_is_debated_against_its_folder(net, data, audit, tmp_path):
 @pytest.mark.parametrize(
     ("box", "holds_stamp"), [([0.0, 0, 40, 48], False), ([40.0, 0, 48, 8], True)]
 )
-def test_the_subject_is_learnt_from_the_audits_boxes(net, data, box, holds_stamp):
+def test_the_subject_is_learned_from_the_audits_boxes(net, data, green, box, holds_stamp):
     boxes = torch.tensor(box).expand(len(data), 4)
     audit = xb.audit(marked.declared(net), data, names=False, subject=boxes, cues="pattern")
-    green = marked.pictures(3, 5, lambda *_: True).inputs[1]
     stamp, disc = fitted(net, data, audit=audit).explain(green, rival="green").arguments[:2]
     assert (stamp.on_subject, disc.on_subject) == (holds_stamp, not holds_stamp)
     unasked = fitted(net, data, audit=audit, subject=False).explain(green)
     assert {argument.on_subject for argument in unasked.arguments} == {None}
 
 
-def test_sway_tells_skill_from_chance(net, data, audit):
-    debater, names = fitted(net, data, audit=audit), ["sway", "sway_advantage"]
+def test_sway_tells_skill_from_chance(net, data, debater):
+    names = ["sway", "sway_advantage"]
     scores = xb.evaluate(debater, data, names, split="all")
     assert scores.intervals["sway_advantage"][0] > 0
     assert scores["sway_advantage"] == pytest.approx(
@@ -203,8 +225,8 @@ def test_sway_tells_skill_from_chance(net, data, audit):
 
 
 @one_round
-def test_random_players_leave_empty_features_until_last(net, data, audit):
-    debater, x = fitted(net, data, audit=audit, rounds=1), marked.batch(data)[:40]
+def test_random_players_leave_empty_features_until_last(data, with_rounds):
+    debater, x = with_rounds(1), marked.batch(data)[:40]
     assert debater.predict(x, players=("random", "random")).grids.flatten(2).any(2).all()
     loyal = debater.predict(x, players=[("random", {"loyal": True})] * 2)
     assert torch.equal(loyal.argument_claims, loyal.claims)

@@ -1,1 +1,1 @@
-"""Visual debates: a surrogate on quantized features, the rules of the game, and its players."""
+"""Visual debates: the rules of the game, its judges and its players."""

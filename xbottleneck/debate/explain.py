@@ -1,4 +1,4 @@
-"""An image's debate, with its maps, its crops and its warnings; and the same as one map."""
+"""`Debater.explain`: each image's `Debate`, with its maps, its crops and its warnings."""
 
 import copy
 import functools
@@ -7,20 +7,24 @@ from dataclasses import replace
 from operator import call
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import MapWarning, NotApplicable, warn
-from xbottleneck.base.text import quote
+from xbottleneck.base.text import printable, quote
 from xbottleneck.data.inputs import as_item
-from xbottleneck.debate import display, hiding, tracing
+from xbottleneck.debate import hiding, tracing
+from xbottleneck.debate.metrics import LEAST_AGREEMENT, validation_warnings
 from xbottleneck.debate.network import DebateNetwork, Pairing
-from xbottleneck.debate.results import Argument, Debate, Debates
+from xbottleneck.debate.results import Debate, Debates, transcript_of
 from xbottleneck.debate.rules import ROLES
 from xbottleneck.debate.subject import side_of
+from xbottleneck.debate.transcript import LEAST_WEIGHT, Argument, faithfulness_notes, is_supported
 from xbottleneck.evaluation.explanations import (
     Explanations,
     Input,
+    SummaryRow,
     each_batch,
     later,
     listed,
@@ -32,215 +36,212 @@ from xbottleneck.patterns.examples import CROP, shown
 from xbottleneck.patterns.search import centre_near
 from xbottleneck.saliency.request import Request
 
-_OF_EACH = ("contested", "rival", "margin", "remainder", "head_start", "unexplained")
+# The fields that a `Debate` takes unchanged from its row of `Debates`.
+_OUTCOME = ("prediction", "verdict", "surrogate_prediction", "contested", "rival")
+_SUMS = ("margin", "remainder", "head_start", "unexplained")
 
 
-class Tested(NamedTuple):
-    """A batch of debates on the CPU, with B×2n `effects`, and each image's label if it is known."""
+class _TestedBatch(NamedTuple):
+    """A batch of debates on the CPU, the B×2n `hiding.effects`, and each image's label if known."""
 
     games: Debates
     effects: Tensor
     labels: list[int | None]
 
 
-def _tested(
-    debater: DebateNetwork,
-    x: Tensor,
-    labels: list[int | None],
-    players: Pairing | None,
-    seed: int,
-    rival: str | int | None,
-) -> Tested:
-    if rival is None and debater.surrogate.has_patterns:
-        rivals = torch.tensor([-1 if label is None else label for label in labels])
-        games = debater.debate(x, rivals, players, seed)
-    else:
-        games = debater.predict(x, players=players, seed=seed, rival=rival)
-    effects = hiding.effects(debater.classifier, x, games).cpu()
-    return Tested(Debates(**{n: part.cpu() for n, part in vars(games).items()}), effects, labels)
+class DebateExplainer:
+    """Explains images with one debate. The other arguments are those of `Debater.explain`."""
+
+    def __init__(
+        self,
+        debater: DebateNetwork,
+        rival: str | int | None = None,
+        players: Pairing | None = None,
+        seed: int = 0,
+        trace: bool = True,
+    ) -> None:
+        # A later fit replaces the debate's parts, and must not change what these results show.
+        self.debater = copy.copy(debater)
+        self.players, self.seed, self.trace = players, seed, trace
+        # A wrong name is refused before any image is read.
+        self.rival = None if rival is None else find_class(rival, debater.classes)
+        pro, con = debater.seated(players)
+        self.player_names = pro.name, con.name
+
+    def one(self, image: Any, label: int | None = None) -> Debate:
+        """One image's debate. Its pictures and maps are made at once."""
+        debater = self.debater
+        with torch.inference_mode(False):
+            one, x = Input.open(image, debater.backbone)
+            batch = self._play(x, [one.class_among(debater.classes) if label is None else label])
+        maps = self._maps(x, batch.games, 0)
+        if not isinstance(image, Tensor):  # each close-up would read the file again
+            one = replace(one, source=as_item(image, debater.backbone))
+        return self._debate(batch, 0, one, one.picture(x), lambda: maps, call)
+
+    def many(self, images: Any, batch_size: int, progress: bool) -> Explanations[Debate]:
+        """The debates of a folder or a list. Pictures and maps are made when they are read."""
+        debater = self.debater
+
+        def deferred(batch: _TestedBatch, row: int, one: Input) -> Debate:
+            @functools.cache
+            def maps() -> Tensor:
+                x = one.reopen()
+                with torch.no_grad():
+                    require_unchanged(debater.classifier.logits(x)[0], batch.games.logits[row])
+                return self._maps(x, batch.games, row)
+
+            return self._debate(batch, row, one, later(one.picture), maps, later)
+
+        def explain(_: Tensor, inputs: list[Input], x: Tensor) -> list[Callable[[], Debate]]:
+            batch = self._play(x, [one.class_among(debater.classes) for one in inputs])
+            return [functools.partial(deferred, batch, *pair) for pair in enumerate(inputs)]
+
+        names, sources = listed(images, progress)
+        with torch.inference_mode(False):
+            makers = each_batch(explain, sources, debater.backbone, batch_size, progress)
+        notes = validation_warnings(debater.validation) + faithfulness_notes(debater.validation)
+        return Explanations(names, makers, _summary_row, notes)
+
+    def _play(self, x: Tensor, labels: list[int | None]) -> _TestedBatch:
+        debater = self.debater
+        if self.rival is None and debater.surrogate.has_patterns:
+            rivals = torch.tensor([-1 if label is None else label for label in labels])
+            games = debater.debate(x, rivals, self.players, self.seed)
+        else:
+            games = debater.predict(x, players=self.players, seed=self.seed, rival=self.rival)
+        on_cpu = Debates(**{name: part.cpu() for name, part in vars(games).items()})
+        return _TestedBatch(on_cpu, hiding.effects(debater.classifier, x, games).cpu(), labels)
+
+    def _maps(self, x: Tensor, games: Debates, row: int) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            if self.trace:
+                return self.debater.surrogate.trace(self.debater.classifier, x, games, row).cpu()
+            return tracing.upsampled(games.grids[row], x).cpu()
+
+    def _debate(
+        self,
+        batch: _TestedBatch,
+        row: int,
+        one: Input,
+        image: Any,
+        maps: Callable[[], Tensor],
+        when: Callable[..., Any],
+    ) -> Debate:
+        """``when`` is `call` to make the crops and maps now, or `later` to make them on demand."""
+        debater, games = self.debater, batch.games
+        judge, validation, arguments = debater.surrogate, debater.validation, list[Argument]()
+        chance, size = validation.get("chance_effect", 0), (debater.backbone.input_shape or ())[1:]
+        confirmed = hiding.are_confirmed(games.weights[row], batch.effects[row], chance)
+        for turn, feature in enumerate(games.features[row].tolist()):
+            peak, claim = int(games.peaks[row, turn]), int(games.argument_claims[row, turn])
+            code = int(games.codes[row, turn]) if peak >= 0 else -1
+            weight, box = float(games.weights[row, turn]), _box(games.grids[row, turn], peak, size)
+            on_subject = {1: True, -1: False, 0: None}[int(side_of(games.on_subject[row, turn]))]
+            shortcut = "pattern" if code in judge.shortcuts.patterns else None
+            if on_subject is False and claim in judge.shortcuts.backgrounds:
+                shortcut = shortcut or "background"
+            name, is_guess = None, False
+            if code < 0 and weight < LEAST_WEIGHT:
+                title = f"pass {turn + 1}"
+            elif not judge.has_patterns:
+                title = f"feature #{feature}"
+            elif code < 0:
+                title = _region_title(arguments, box, on_subject)
+            else:
+                name, is_guess = judge.names[code]
+                title = f"#{code} {printable(name)}{'?' * is_guess}" if name else f"pattern #{code}"
+            argument = Argument(
+                player=ROLES[turn % 2],
+                round=turn // 2 + 1,
+                feature=feature,
+                code=code,
+                claim=claim,
+                claim_name=debater.classes[claim],
+                strength=int(games.strengths[row, turn]),
+                weight=weight,
+                effect=float(batch.effects[row, turn]),
+                confirmed=bool(confirmed[turn]),
+                title=title,
+                name=name,
+                name_is_guess=is_guess,
+                on_subject=on_subject,
+                shortcut=shortcut,
+                map=when(lambda turn=turn: maps()[turn]),
+                crop=when(lambda box=box: shown(one.close_up(box))),
+                box=box,
+                examples=when(functools.partial(debater.examples, feature)) if code >= 0 else [],
+            )
+            arguments.append(argument)
+        doubts = _doubts(games, row, arguments, debater.classes)
+        return Debate(
+            claims=tuple(games.claims[row].tolist()),
+            utilities=tuple(games.utilities[row].tolist()),
+            arguments=arguments,
+            players=self.player_names,
+            classes=list(debater.classes),
+            logits=games.logits[row],
+            validation=dict(validation),
+            trusted=not doubts and validation.get("surrogate_agreement", 0) >= LEAST_AGREEMENT,
+            image=image,
+            crop_box=one.crop_box,
+            true_class=batch.labels[row],
+            setup=debater.setup_for(isinstance(one.source, Tensor)),
+            notes=doubts + validation_warnings(validation),
+            **{name: getattr(games, name)[row].item() for name in _OUTCOME + _SUMS},
+        )
 
 
-def explain_image(
-    debater: DebateNetwork,
-    image: Any,
-    players: Pairing | None,
-    seed: int,
-    trace: bool,
-    rival: str | int | None = None,
-    label: int | None = None,
-) -> Debate:
-    with torch.inference_mode(False):
-        one, x = Input.open(image, debater.backbone)
-        label = one.class_among(debater.classes) if label is None else label
-        tested = _tested(debater, x, [label], players, seed, rival)
-    maps, names = _maps(debater, x, tested.games, 0, trace), _names(debater, players)
-    if not isinstance(image, Tensor):  # each close-up would read the file again
-        one = replace(one, source=as_item(image, debater.backbone))
-    return _debate(debater, tested, 0, names, one, lambda: one.picture(x), lambda: maps, call)
-
-
-def explain_images(
-    debater: DebateNetwork,
-    images: Any,
-    players: Pairing | None,
-    seed: int,
-    trace: bool,
-    batch_size: int,
-    progress: bool,
-    rival: str | int | None,
-) -> Explanations[Debate]:
-    if rival is not None:
-        find_class(rival, debater.classes)  # a wrong name must not wait for the images
-    # A later fit replaces the debate's parts, and must not change what these results show.
-    debater, player_names = copy.copy(debater), _names(debater, players)
-
-    def deferred(tested: Tested, row: int, one: Input) -> Debate:
-        @functools.cache
-        def maps() -> Tensor:
-            x = one.reopen()
-            with torch.no_grad():
-                require_unchanged(debater.classifier.logits(x)[0], tested.games.logits[row])
-            return _maps(debater, x, tested.games, row, trace)
-
-        return _debate(debater, tested, row, player_names, one, one.picture, maps, later)
-
-    def explain(_: Tensor, inputs: list[Input], x: Tensor) -> list[Callable[[], Debate]]:
-        labels = [one.class_among(debater.classes) for one in inputs]
-        tested = _tested(debater, x, labels, players, seed, rival)
-        return [functools.partial(deferred, tested, *pair) for pair in enumerate(inputs)]
-
-    names, sources = listed(images, progress)
-    with torch.inference_mode(False):
-        makers = each_batch(explain, sources, debater.backbone, batch_size, progress)
-    notes = display.doubts(debater.validation) + display.held_out(debater.validation)
-    return Explanations(names, makers, display.table_row, notes)
-
-
-def _names(debater: DebateNetwork, players: Pairing | None) -> tuple[str, str]:
-    pro, con = debater.seated(players)
-    return pro.name, con.name
-
-
-def _maps(debater: DebateNetwork, x: Tensor, game: Debates, row: int, trace: bool) -> Tensor:
-    with torch.inference_mode(False), torch.no_grad():
-        if trace:
-            return debater.surrogate.trace(debater.classifier, x, game, row).cpu()
-        return tracing.enlarged(game.grids[row], (x.shape[2], x.shape[3])).cpu()
-
-
-def _box(grid: Tensor, peak: int, shape: tuple[int, ...]) -> Box:
-    """A square around a map's peak, of the size of a pattern's examples, in shares of the input."""
+def _box(grid: Tensor, peak: int, size: tuple[int, ...]) -> Box:
+    """A square around a map's peak, as large as a pattern's examples, in fractions of the input."""
     weights = tracing.unit_range(grid)
     peak = int(weights.argmax()) if peak < 0 else peak
     centre = centre_near(weights, peak) if weights.flatten()[peak] else (0.5, 0.5)
-    sides = CROP * min(shape) / torch.tensor(shape[::-1])
-    corner = (torch.tensor(centre) - sides / 2).clamp(torch.zeros(2), 1 - sides)
-    return tuple(torch.cat([corner, corner + sides]).tolist())
+    sides = (CROP * min(size) / torch.tensor(size[::-1])).numpy()
+    return tuple(tracing.box_around(np.array(centre, sides.dtype), sides).tolist())
 
 
-def _arguments(
-    debater: DebateNetwork,
-    tested: Tested,
-    row: int,
-    one: Input,
-    maps: Callable[[], Tensor],
-    when: Callable[..., Any],
-) -> list[Argument]:
-    judge, game, found = debater.surrogate, tested.games, list[Argument]()
-    chance, shape = debater.validation.get("chance_effect", 0), debater.backbone.input_shape or ()
-    confirmed = hiding.are_confirmed(game.weights[row], tested.effects[row], chance)
-    for turn, feature in enumerate(game.features[row].tolist()):
-        peak, claim = int(game.peaks[row, turn]), int(game.argument_claims[row, turn])
-        code = int(game.codes[row, turn]) if peak >= 0 else -1
-        is_pattern = judge.has_patterns and code >= 0
-        box = _box(game.grids[row, turn], peak, shape[1:])
-        name, is_guess = judge.names[code] if is_pattern else (None, False)
-        on_subject = {1: True, -1: False, 0: None}[int(side_of(game.on_subject[row, turn]))]
-        shortcut = "pattern" if code in judge.shortcuts.patterns else None
-        if on_subject is False and claim in judge.shortcuts.backgrounds:
-            shortcut = shortcut or "background"
-        if is_pattern:
-            title = display.pattern_title(code, name, is_guess)
-        elif judge.has_patterns:
-            earlier = sum(
-                other.code < 0 and other.weight >= display.LEAST_WEIGHT for other in found
-            )
-            title = display.region_title(earlier, box, on_subject)
-        else:
-            title = f"feature #{feature}"
-        weight = float(game.weights[row, turn])
-        argument = Argument(
-            player=ROLES[turn % 2],
-            round=turn // 2 + 1,
-            feature=feature,
-            code=code,
-            claim=claim,
-            claim_name=debater.classes[claim],
-            strength=int(game.strengths[row, turn]),
-            weight=weight,
-            effect=float(tested.effects[row, turn]),
-            confirmed=bool(confirmed[turn]),
-            title=title if weight >= display.LEAST_WEIGHT or code >= 0 else f"pass {turn + 1}",
-            name=name,
-            name_is_guess=is_guess,
-            on_subject=on_subject,
-            shortcut=shortcut,
-            map=when(lambda turn=turn: maps()[turn]),
-            crop=when(lambda box=box: shown(one.close_up(box))),
-            box=box,
-            examples=when(functools.partial(debater.examples, feature)) if code >= 0 else [],
+def _region_title(earlier: list[Argument], box: Box, on_subject: bool | None) -> str:
+    """A title such as "region A (top left, off the subject)"."""
+    index = sum(other.code < 0 and other.weight >= LEAST_WEIGHT for other in earlier)
+    across, down = (int(3 * (box[at] + box[at + 2]) / 2) for at in (0, 1))
+    place = f"{('top', '', 'bottom')[down]} {('left', '', 'right')[across]}".strip() or "middle"
+    subject = {True: ", on the subject", False: ", off the subject", None: ""}[on_subject]
+    return f"region {chr(ord('A') + index) if index < 26 else index + 1} ({place}{subject})"
+
+
+def _doubts(games: Debates, row: int, arguments: list[Argument], classes: list[str]) -> list[str]:
+    """The first reason not to trust one debate, if there is any."""
+    if (judged := int(games.surrogate_prediction[row])) != games.prediction[row]:
+        cause = (
+            f"even with all the evidence, the judge predicts {quote(classes[judged])}, so it "
+            "disagrees with the model on this image."
         )
-        found.append(argument)
-    return found
-
-
-def _debate(
-    debater: DebateNetwork,
-    tested: Tested,
-    row: int,
-    players: tuple[str, str],
-    one: Input,
-    picture: Callable[[], Any],
-    maps: Callable[[], Tensor],
-    when: Callable[..., Any],
-) -> Debate:
-    """``when`` is `call` to make the pictures and maps now, or `later`."""
-    game, arguments = tested.games, _arguments(debater, tested, row, one, maps, when)
-    prediction, decision = int(game.prediction[row]), int(game.surrogate_prediction[row])
-    verdict, doubt = int(game.verdict[row]), None
-    if decision != prediction:
-        doubt = (
-            f"even with all the evidence, the judge takes this image for "
-            f"{quote(debater.classes[decision])}, so it does not follow the model here."
+    elif games.verdict[row] != games.prediction[row]:
+        cause = "these arguments alone do not give the model's prediction."
+    elif not is_supported(arguments, float(games.head_start[row]), True):
+        cause = (
+            "hiding these regions does not change the prediction as their weights say it should."
         )
-    elif verdict != prediction:
-        doubt = "these arguments alone do not give the model's decision."
-    elif not display.is_carried(arguments, float(game.head_start[row]), True):
-        doubt = "the arguments that hold when they are hidden do not carry its verdict."
-    notes = [f"Do not trust this debate: {doubt}"] if doubt else []
-    return Debate(
-        prediction=prediction,
-        verdict=verdict,
-        surrogate_prediction=decision,
-        claims=(int(game.claims[row, 0]), int(game.claims[row, 1])),
-        utilities=(int(game.utilities[row, 0]), int(game.utilities[row, 1])),
-        arguments=arguments,
-        players=players,
-        classes=list(debater.classes),
-        logits=game.logits[row],
-        validation=dict(debater.validation),
-        trusted=not doubt and display.is_reliable(debater.validation),
-        image=when(picture),
-        crop_box=one.crop_box,
-        true_class=tested.labels[row],
-        setup=debater.setup_for(isinstance(one.source, Tensor)),
-        notes=notes + display.doubts(debater.validation),
-        **{name: getattr(game, name)[row].item() for name in _OF_EACH},
-    )
+    else:
+        return []
+    return [f"Do not trust this debate: {cause}"]
+
+
+def _summary_row(debate: Debate) -> SummaryRow:
+    brief = {
+        "class": debate.class_name,
+        "probability": debate.probability,
+        "verdict": debate.verdict_name,
+        "rival": debate.rival_name,
+        "trusted": debate.trusted,
+    }
+    words = {"reason": transcript_of(debate).reason(), "notes": " ".join(debate.notes)}
+    return SummaryRow(brief, {"margin": debate.margin, "contested": debate.contested} | words)
 
 
 def evidence_map(request: Request) -> Tensor:
-    """The arguments for the target, each by its weight. For the decision, the proponent's."""
+    """A debate's arguments for the target class, summed by weight into one map."""
     debater = request.model
     if not isinstance(debater, DebateNetwork):
         raise NotApplicable("the model is not a debate")
@@ -255,8 +256,7 @@ def evidence_map(request: Request) -> Tensor:
                 warn("A debate's map is blank: nobody argued for the target class.", MapWarning)
                 maps.append(x.new_zeros(1, *x.shape[2:], dtype=torch.float32))
                 continue
-            grid = (tracing.unit_mass(game.grids[0]) * game.weights[0, :, None, None].abs())[
-                used
-            ].sum(0)
+            weighted = tracing.unit_mass(game.grids[0]) * game.weights[0, :, None, None].abs()
+            grid = weighted[used].sum(0)
             maps.append(tracing.traced(debater.classifier, x, target[None], grid[None], fine=True))
     return torch.cat(maps)

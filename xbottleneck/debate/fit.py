@@ -1,7 +1,6 @@
 """`fit` for a debate: the judge, then the players, then the checks on held-out images."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -11,10 +10,9 @@ from xbottleneck.base import parallel
 from xbottleneck.base.errors import DataError, warn
 from xbottleneck.base.seeding import per_process_seed, seeded
 from xbottleneck.data.dataset import Data
-from xbottleneck.debate import display, hiding, metrics
-from xbottleneck.debate.judge import Deals, Fitting, MapShape
-from xbottleneck.debate.metrics import DebateTrial
-from xbottleneck.debate.network import JUDGES, DebateNetwork, check_class_count
+from xbottleneck.debate import hiding, metrics
+from xbottleneck.debate.judge import Deals, Fitting, Judge, MapShape
+from xbottleneck.debate.network import DebateNetwork, check_class_count
 from xbottleneck.debate.players import is_trainable, play
 from xbottleneck.debate.rules import round_gaps
 from xbottleneck.features.runner import Runner
@@ -24,24 +22,24 @@ from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Stage, Tally, Trainer, run_stage
 from xbottleneck.training.settings import Plan, Settings
 
-# Games are free, so an epoch is a number of batches rather than a pass over the images.
+# Games cost little, so an epoch is a fixed number of batches and not a pass over the images.
 _BATCHES_AN_EPOCH = 30
 _MOST_CHECKED = 512
-
 _FEWEST_FOR_THRESHOLD = 30
 _MOST_GAMES, _GAMES_FOR_THRESHOLD, _MOST_HIDDEN = 2000, 32, 20
-# The figures that a debate carries, so that each explanation can say how far to trust it.
-_CARRIED = (metrics.surrogate_agreement, metrics.faithfulness, metrics.random_faithfulness)
+# These metrics are saved with a debate, so that each explanation can say how far to trust it.
+_SAVED_METRICS = (metrics.surrogate_agreement, metrics.faithfulness, metrics.random_faithfulness)
 
 
 def balanced_threshold(debater: DebateNetwork, games: Deals) -> float:
-    """Of the thresholds that are fair to both greedy players, the one where skill counts most.
+    """The threshold for a strong round at which the opponent's skill matters most.
 
-    Two features seldom match the judge's whole confidence, so under a fixed threshold nearly every
-    round has the same strength, and no move earns more than another. The median alone can fall
-    between the early rounds and the late ones, where the opponent can turn neither.
+    Two features seldom match the judge's whole confidence. Under a fixed threshold nearly every
+    round then has the same strength, and no move earns more than another. So the candidates lie
+    around the median gap between greedy players. The median itself can fall between the early
+    rounds and the late ones, where the opponent can change the strength of neither.
     """
-    # A few images are played several times, to steady the random opponent.
+    # If there are few images, each is played several times to average out the random opponent.
     board = debater.board(games, torch.arange(2 * _MOST_CHECKED) % len(games.rows))
     skilled, careless = (
         round_gaps(board, debater.play(board, seated, torch.Generator()).moves).flatten().cpu()
@@ -75,28 +73,22 @@ class _SelfPlay(nn.Module):
         return sum((loss for loss in losses if loss is not None), nothing) * batch.fraction, {}
 
 
-def fit_players(
-    debater: DebateNetwork,
-    data: Data,
-    train: Deals,
-    val: Deals,
-    settings: Settings,
-    run: Callable[[Stage], None],
-) -> None:
+def fit_players(debater: DebateNetwork, job: Fitting, train: Deals, val: Deals) -> None:
     learners = [player for _, player in debater.seated() if is_trainable(player)]
     weights = [weight for player in learners for weight in player.parameters()]
     for phase, epochs in debater.recipe.phases.items() if learners else ():
         rate = 1e-2 if phase == "imitation" else 3e-3
-        plan = settings.over(Plan(epochs, 0, 64, rate, 0.0, 0.0, 0.0, one_cycle=True))
-        # Each player's gain is the other's loss, so no figure says which epoch was best.
+        plan = job.settings.over(Plan(epochs, 0, 64, rate, 0.0, 0.0, 0.0, one_cycle=True))
+        # Each player's gain is the other's loss, so no metric says which epoch was best.
         plan = replace(plan, patience=plan.epochs, keep_last=True)
         epoch = train.rows[:1].expand(_BATCHES_AN_EPOCH * plan.batch_size)
         objective, rows = _SelfPlay(debater, phase, train, val), (epoch, val.rows[:_MOST_CHECKED])
-        run(Stage.on_positions(phase, objective, debater.seats, weights, data, rows, plan, False))
+        seats, data = debater.seats, job.data
+        job.run(Stage.on_positions(phase, objective, seats, weights, data, rows, plan, False))
 
 
 def chance_effect(debater: DebateNetwork, data: Data, rows: Tensor, seed: int) -> float:
-    """What hiding an argument must exceed, for the argument to be confirmed."""
+    """The effect that hiding an argument must exceed for the argument to be confirmed."""
 
     def moved(part: Tensor, x: Tensor) -> Tensor:
         games = debater.predict(x, seed=seed)
@@ -107,9 +99,14 @@ def chance_effect(debater: DebateNetwork, data: Data, rows: Tensor, seed: int) -
 
 
 def fit_debate(
-    model: DebateNetwork, data: Data, settings: Settings, trainer: Trainer, audit: AuditLike | None
+    model: DebateNetwork,
+    judge: type[Judge],
+    data: Data,
+    settings: Settings,
+    trainer: Trainer,
+    audit: AuditLike | None,
 ) -> None:
-    """Train a new debate on the same classifier, and only then put it in the model's place."""
+    """Train a new debate on the same classifier. It replaces the model's only on success."""
     device, interruption = trainer.device, None
     run, seed = functools.partial(run_stage, trainer=trainer), settings.seed
     home, training = model.backbone.device, model.training
@@ -133,28 +130,28 @@ def fit_debate(
             shape = MapShape(*maps.shape[1:])
             about = draft.classifier, draft.num_classes, shape, draft.rounds, draft.recipe
             job = Fitting(*about, audit, data, settings, run)
-            draft.build(shape, JUDGES[draft.recipe.surrogate].start(job))
-            # Training games are for players that learn, or for a threshold that needs them.
+            draft.build(shape, judge.start(job))
+            # Training games are needed if a player learns, or if few images are held out.
             learns = any(is_trainable(player) for _, player in draft.seated())
             is_few = len(job.rows()[1]) < _FEWEST_FOR_THRESHOLD
             needed = _MOST_GAMES if learns else _GAMES_FOR_THRESHOLD * is_few
             games, held = draft.surrogate.fit(job, needed)
             if draft.recipe.threshold is None:
-                # A classifier is surer of its own training images than of new ones.
+                # A classifier is more confident on its training images than on new ones.
                 enough = len(held.rows) >= _FEWEST_FOR_THRESHOLD
                 threshold = balanced_threshold(draft, held if enough else games)
                 draft.threshold = parallel.from_first(lambda: threshold)
             try:
-                fit_players(draft, data, games, held, settings, run)
+                fit_players(draft, job, games, held)
             except KeyboardInterrupt as error:
                 if not trainer.history.best.keys() & draft.recipe.phases.keys():
                     raise
-                interruption = error  # the players have learnt something, which is worth keeping
+                interruption = error  # the players have learned something, which is worth keeping
             draft.is_trained = True
             if len(held.rows):
-                trial = DebateTrial(draft, None, held.logits, held.hand, seed)
+                trial = metrics.DebateTrial(draft, None, held.logits, held.hand, seed)
                 draft.validation = {"size": len(held.rows)} | {
-                    m.__name__: float(m(trial)) for m in _CARRIED
+                    m.__name__: float(m(trial)) for m in _SAVED_METRICS
                 }
             checked = torch.cat([held.rows, job.rows()[0]])[:_MOST_HIDDEN]
             draft.validation["chance_effect"] = chance_effect(draft, data, checked, seed)
@@ -162,7 +159,7 @@ def fit_debate(
             draft.to(home)
         draft.backbone.measure(first.shape[1:])
     vars(model).update(vars(draft.train(training)))
-    for doubt in display.doubts(model.validation):
+    for doubt in metrics.validation_warnings(model.validation):
         warn(doubt)
     if interruption is not None:
         raise interruption

@@ -1,4 +1,4 @@
-"""Arguments, tested on the real model: by hiding their regions, and by showing nothing else."""
+"""Testing arguments on the real model, by hiding their regions or by hiding everything else."""
 
 from collections.abc import Callable
 
@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.devices import batch_size
-from xbottleneck.debate.display import LEAST_WEIGHT
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.tracing import unit_range
+from xbottleneck.debate.transcript import LEAST_WEIGHT
 from xbottleneck.models.classifier import FrozenClassifier
-from xbottleneck.patterns.cells import hidden, moved_at_random
+from xbottleneck.patterns.cells import hidden, moved_apart
 from xbottleneck.patterns.search import region_of
 
-# Hiding must move the margin more than it does for this share of regions that are put at random.
+# An argument is confirmed if its effect exceeds this quantile of `chance_effects`.
 BEYOND_CHANCE = 0.75
 
 Hide = Callable[[Tensor, Tensor], Tensor]
 
 
 def regions(games: Debates) -> Tensor:
-    """B×2n×h×w: the places of each argument that has any weight."""
+    """B×2n×h×w: the mask of each argument. It is empty if the argument has no weight."""
     masks = region_of(unit_range(games.grids).flatten(2)).view_as(games.grids)
     return masks & (games.weights.abs() >= LEAST_WEIGHT)[..., None, None]
 
@@ -29,12 +29,10 @@ def regions(games: Debates) -> Tensor:
 def margins_without(
     classifier: FrozenClassifier, x: Tensor, games: Debates, masks: Tensor, hide: Hide = hidden
 ) -> Tensor:
-    """B×t: the model's margins with each of B×t×h×w regions hidden. An empty one takes no pass."""
+    """B×t: the model's margins with each of B×t×h×w regions hidden. Empty ones are skipped."""
     found = games.margin[:, None].repeat(1, masks.shape[1])
-    sides, pairs = (
-        torch.stack([games.rival, games.prediction], 1),
-        masks.flatten(2).any(2).nonzero(),
-    )
+    sides = torch.stack([games.rival, games.prediction], 1)
+    pairs = masks.flatten(2).any(2).nonzero()
     for part in pairs.split(batch_size(x.shape[1:], x.device)) if len(pairs) else ():
         rows, turns = part.T
         logits = classifier.logits(hide(x[rows], masks[rows, turns]))
@@ -54,15 +52,18 @@ def are_confirmed(weights: Tensor, effects: Tensor, chance: float) -> Tensor:
 
 
 def chance_effects(classifier: FrozenClassifier, x: Tensor, games: Debates, seed: int) -> Tensor:
-    """How far the margin moves, either way, when each region is moved at random and hidden."""
+    """The absolute change in the margin when each region is moved elsewhere and then hidden."""
     masks = regions(games)
-    moved = moved_at_random(masks.flatten(0, 1), seed).view_as(masks) & ~masks
+    moved, is_argued = torch.zeros_like(masks), masks.flatten(2).any(2)
+    if is_argued.any():
+        # A large region may overlap itself wherever it goes.
+        moved[is_argued] = moved_apart(masks[is_argued], seed) & ~masks[is_argued]
     changes = margins_without(classifier, x, games, moved) - games.margin[:, None]
     return changes.abs()[moved.flatten(2).any(2)]
 
 
 def sways(classifier: FrozenClassifier, x: Tensor, games: Debates) -> Tensor:
-    """B×n: the margin with only the proponent's regions so far, less that with the opponent's."""
+    """B×n: the margin from only the proponent's regions so far, minus that from the opponent's."""
     so_far = regions(games).unflatten(1, (-1, 2)).cumsum(1).flatten(1, 2) > 0
     margins = margins_without(classifier, x, games, ~so_far)
     return margins[:, ::2] - margins[:, 1::2]

@@ -1,4 +1,8 @@
-"""What a debate asks of its judge: to cut an image's evidence into features, and to weigh them."""
+"""The interface of a judge, which splits an image's evidence into features and weighs them.
+
+As in a card game, the features that the players may argue for one image are its hand, and computing
+them is dealing. A place is one cell of the classifier's feature map.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -38,13 +42,13 @@ class Hand(NamedTuple):
     """The L features of each of B images.
 
     Attributes:
-        features: B×L: each one's number among all of the judge's.
-        codes: B×L: its codebook entry, or its pattern's id.
-        amounts: B×L: how much of it there is, which is all that the judge weighs.
-        maps: B×L×h×w: where it is. They are empty in stored hands whose `Board` needs none.
-        start: B: the part of the decision's lead over its rival that belongs to no feature.
-        on_subject: B×L: how surely it lies on the subject; 0.5 where nothing is known.
-        peaks: B×L: the place that shows it best, or -1 if it is unlike its pattern.
+        features: B×L: each feature's number among all of the judge's features.
+        codes: B×L: each feature's codebook entry or pattern id.
+        amounts: B×L: each feature's activation. The judge weighs nothing else.
+        maps: B×L×h×w: each feature's map. A stored hand omits them if its `Board` needs none.
+        start: B: the part of the margin that belongs to no feature.
+        on_subject: B×L: the probability that a feature lies on the subject, or 0.5 if unknown.
+        peaks: B×L: the place that shows a feature best, or -1 if it does not match its pattern.
     """
 
     features: Tensor
@@ -57,7 +61,7 @@ class Hand(NamedTuple):
 
     @classmethod
     def of(cls, features: Tensor, codes: Tensor, amounts: Tensor, maps: Tensor) -> "Hand":
-        """With no starting score, and nothing known of the subject."""
+        """A hand with no starting score, and no knowledge of the subject."""
         start, unknown = amounts.new_zeros(len(amounts)), torch.full_like(amounts, 0.5)
         return cls(features, codes, amounts, maps, start, unknown, maps.flatten(2).argmax(2))
 
@@ -74,12 +78,12 @@ class Deals(NamedTuple):
 
 
 class Shortcuts(NamedTuple):
-    """An audit's shortcuts that have a place in an image.
+    """The shortcuts of an audit that can be located in an image.
 
     Attributes:
-        audit: Its identity.
-        patterns: Their ids.
-        backgrounds: The classes whose background is one.
+        audit: The audit's identity.
+        patterns: The ids of the patterns that are shortcuts.
+        backgrounds: The classes whose background is a shortcut.
     """
 
     audit: str | None = None
@@ -101,7 +105,7 @@ class Fitting(NamedTuple):
     run: Callable[[Stage], None]
 
     def rows(self, room: int = _MOST_TRAINING + _MOST_HELD_OUT) -> tuple[Tensor, Tensor]:
-        """Training and held-out rows, as many as there is room for. Every seed gets the same."""
+        """Training and held-out rows, about ``room`` at most. They do not depend on the seed."""
         generator = torch.Generator().manual_seed(0)
         train = sample(self.data.rows("train"), None, generator)
         if "val" in self.data.splits:
@@ -113,16 +117,16 @@ class Fitting(NamedTuple):
 
 
 class Judge(nn.Module, ABC):
-    """The paper calls it the surrogate.
+    """Decides a debate from the argued features. The paper calls it the surrogate.
 
     Attributes:
-        hand_size: L.
-        n_places: The cells in a feature's map.
-        n_codes: How many codes there are.
+        hand_size: L, the number of features in each image's hand.
+        n_places: The number of places in a feature's map.
+        n_codes: The number of codebook entries or patterns.
         mean: The features of an average place.
-        crop_side: Of the examples that it shows, in pixels.
-        has_patterns: Whether its codes are an audit's patterns. It then takes any rival.
-        names: For each code that can have a name: that, and whether it is a machine's guess.
+        crop_side: The side of its example crops, in pixels.
+        has_patterns: Whether its codes are patterns. Only such a judge accepts any rival.
+        names: For each pattern, its name and whether a model guessed that name.
         gallery: For each feature, crops of training images that show it.
         shortcuts: What an audit found the model to rely on.
     """
@@ -144,16 +148,16 @@ class Judge(nn.Module, ABC):
     @classmethod
     @abstractmethod
     def start(cls, job: Fitting) -> Self:
-        """One of the right size, so that players can be seated."""
+        """An unfitted judge of the final size, so that the players can be created."""
 
     @abstractmethod
     def fit(self, job: Fitting, most_games: int) -> tuple[Deals, Deals]:
-        """Finish it. Gives training games, of which more than so many are of no use, and others."""
+        """Fit the judge. Return training deals, ``most_games`` being enough, and held-out ones."""
 
     @classmethod
     @abstractmethod
     def blank(cls, config: dict[str, Any]) -> Self:
-        """One for a saved debate's weights to fill."""
+        """A judge that is ready for the weights of a saved debate."""
 
     def config(self) -> dict[str, Any]:
         """What `blank` needs, beside the debate's own config."""
@@ -180,18 +184,18 @@ class Judge(nn.Module, ABC):
 
     @abstractmethod
     def sides(self, hand: Hand, game: Outcome, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """B classes that the decisions are set against, and the B×2 claims to show."""
+        """The B rivals, and the B×2 claims to show."""
 
     @abstractmethod
     def trace(self, classifier: FrozenClassifier, x: Tensor, games: Debates, row: int) -> Tensor:
-        """One game's arguments as 2n×H×W maps in 0..1, followed back to the pixels of its input."""
+        """One game's arguments as 2n×H×W maps in 0..1, traced back to the pixels of its input."""
 
     def agrees(self, hand: Hand, game: Outcome) -> Tensor:
-        """B, on the CPU: whether all of an image's features give the classifier's decision."""
+        """B, on the CPU: whether all of an image's features give the classifier's prediction."""
         return game.decision == game.prediction
 
     def full_precision(self) -> torch.autocast:
-        """A judge and its players cost little, and their amounts can be tiny."""
+        """Turn autocast off. The judge and the players are cheap, and could underflow."""
         return torch.autocast(self.mean.device.type, enabled=False)
 
     def for_own_class(self, hand: Hand, kinds: int) -> Tensor:

@@ -1,9 +1,11 @@
-"""A debate on one split, and whether its verdicts and its dissent mean anything."""
+"""The metrics of a debate, the trial that they measure, and the warnings that they lead to."""
 
 import copy
 import dataclasses
 import math
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +18,10 @@ from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import Concepts
 from xbottleneck.debate import hiding
-from xbottleneck.debate.display import doubt_about_surrogate
 from xbottleneck.debate.judge import Deals, Hand
 from xbottleneck.debate.network import DebateNetwork, Pairing
 from xbottleneck.debate.players import PlayerLike
-from xbottleneck.debate.rules import Outcome, pick
+from xbottleneck.debate.rules import Board, Outcome, pick
 from xbottleneck.evaluation.results import are_among
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
@@ -28,6 +29,9 @@ from xbottleneck.features.runner import Runner
 from xbottleneck.models.task import Task
 
 _CHUNK = 256
+# No debate is trusted if its judge agrees with the classifier less often than this.
+LEAST_AGREEMENT = 0.8
+_FEWEST_CHECKED = 20
 # `sway` takes two passes of the model for each round of each image.
 _MOST_SWAYED = 40
 FITTED_ON = "The debate itself was fitted on"
@@ -35,8 +39,35 @@ BY_ROUND = "Sway, round by round"
 NO_WARNING = "As a warning of mistakes, the debate adds nothing clear"
 
 
+def _agreement_warnings(agreement: float, size: int) -> list[str]:
+    if agreement >= LEAST_AGREEMENT:
+        return []
+    return [
+        f"The judge agrees with the model on only {agreement:.0%} of {size:,} held-out "
+        "images, too rarely for its debates to be trusted. Fit it on more images."
+    ]
+
+
+def validation_warnings(validation: Mapping[str, Any]) -> list[str]:
+    """The reasons to doubt a debate, from its metrics on the held-out images of `fit`."""
+    if not (size := validation.get("size", 0)):
+        return ["No image was held out, so nothing shows that the judge agrees with the model."]
+    found = _agreement_warnings(validation["surrogate_agreement"], size)
+    if "chance_effect" not in validation:
+        found.append(
+            "This debate was fitted before arguments were tested against chance, so any effect "
+            "of the right sign counts as confirmed. Fit it again."
+        )
+    own, chance = validation["faithfulness"], validation["random_faithfulness"]
+    if size >= _FEWEST_CHECKED and own <= chance and own < LEAST_AGREEMENT:
+        found.append(
+            "On held-out images these players' verdicts were no more faithful than random players'."
+        )
+    return found
+
+
 def class_labels(model: DebateNetwork, data: Data) -> Tensor:
-    """The data's labels as the debate's classes, or all -1. Its names need not be the model's."""
+    """The data's labels as indices of the debate's classes, or all -1 if the classes differ."""
     try:
         own = one_label(data, model.classes) if model.num_classes == 2 else data
         return align(own, Concepts(), model.classes, Task()).labels
@@ -45,14 +76,14 @@ def class_labels(model: DebateNetwork, data: Data) -> Tensor:
 
 
 class DebateTrial(BaseTrial):
-    """What a metric of debates receives. Tensors are on the CPU.
+    """What a debate metric receives. Tensors are on the CPU.
 
     Attributes:
         model: The debate being measured.
         labels: N class indices, -1 where unknown.
         hand: Every image's ``features``, ``codes`` and ``amounts``, each N×L.
-        seed: For whatever a metric draws at random.
-        source: The data, and the N rows of it.
+        seed: The seed for a metric's random draws.
+        source: The data set, and the N rows of it that are measured.
     """
 
     kinds, subject = ("debate", "classes"), "a debate"
@@ -78,7 +109,7 @@ class DebateTrial(BaseTrial):
         progress: bool,
         players: Pairing | None = None,
     ) -> "DebateTrial":
-        model.seated(players)  # a wrong name must not wait for the features
+        model.seated(players)  # a wrong name is refused before any image is read
         _, logits, hand = model.surrogate.deal_rows(model.classifier, data, rows, cache, progress)
         labels = class_labels(model, data)
         trial = cls(model, labels[rows], logits, hand, seed)
@@ -88,29 +119,32 @@ class DebateTrial(BaseTrial):
         trial = trial if players is None else trial.with_players(*players)
         if fitted := int(are_among(model.trained_on, data.inputs, rows).sum()):
             trial.notes.append(
-                f"{FITTED_ON} {fitted:,} of these {len(rows):,} images, which flatters its figures."
+                f"{FITTED_ON} {fitted:,} of these {len(rows):,} images, "
+                "so its metrics are optimistic."
             )
-        if doubt := doubt_about_surrogate(trial.agreement, len(rows)):
-            trial.notes.append(doubt)
+        trial.notes += _agreement_warnings(trial.agreement, len(rows))
         return trial
 
     @property
     def logits(self) -> Tensor:
-        """N×classes: the classifier's own."""
+        """The classifier's own N×classes logits."""
         return self._logits
 
     @property
     def agreement(self) -> float:
-        """How often the surrogate, from all features, gives the classifier's class."""
+        """How often the judge, given all features, predicts the same class as the classifier."""
         return self.rate(self.model.surrogate.agrees(self.hand, self.games))
+
+    def _boards(self) -> Iterator[Board]:
+        deals = Deals(torch.arange(len(self.logits)), self.logits, self.hand)
+        return (self.model.board(deals, rows) for rows in deals.rows.split(_CHUNK))
 
     @cached_property
     def games(self) -> Outcome:
         """The N debates."""
-        model, deals = self.model, Deals(torch.arange(len(self.logits)), self.logits, self.hand)
-        seated, generator = model.seated(self._players), torch.Generator().manual_seed(self.seed)
-        boards = (model.board(deals, rows) for rows in deals.rows.split(_CHUNK))
-        played = [model.play(board, seated, generator) for board in boards]
+        seated, generator = self.model.seated(self._players), torch.Generator()
+        generator.manual_seed(self.seed)
+        played = [self.model.play(board, seated, generator) for board in self._boards()]
         names = [field.name for field in dataclasses.fields(Outcome)]
         return Outcome(*(torch.cat([getattr(game, n) for game in played]).cpu() for n in names))
 
@@ -120,7 +154,7 @@ class DebateTrial(BaseTrial):
         return pick(self.hand.codes, self.games.moves)
 
     def sways(self) -> Tensor:
-        """images×rounds, for a sample that is the same whoever plays: see `sway`."""
+        """The images×rounds values of `sway`, on a sample that does not depend on the players."""
         data, model = self.source[0], self.model
 
         def measure(_: Tensor, x: Tensor) -> Tensor:
@@ -139,7 +173,7 @@ class DebateTrial(BaseTrial):
         return self.source[0].units[self._swayed]
 
     def with_players(self, pro: PlayerLike | None, con: PlayerLike | None) -> "DebateTrial":
-        """The same images, debated by another pairing. None keeps a seat as it is."""
+        """The same images, debated by other players. None keeps the current player."""
         players = (pro or self._players[0], con or self._players[1])
         if repr(players) not in self._shared:
             other = copy.copy(self)
@@ -155,15 +189,15 @@ class DebateTrial(BaseTrial):
 
 
 def sway(trial: DebateTrial) -> float:
-    """The real model's margin on seeing only the proponent's regions, less on only the opponent's.
+    """The model's margin from only the proponent's regions, minus that from only the opponent's.
 
-    It is a mean over the rounds, so it pays to bring the best evidence first.
+    It is averaged over the rounds, so a player gains by bringing its best evidence first.
     """
     return skewed_mean(trial.once(DebateTrial.sways).mean(1), trial.sway_units)
 
 
 def sway_advantage(trial: DebateTrial) -> float:
-    """`sway` less that of two random players, on the same images."""
+    """`sway` minus that of two random players, on the same images."""
     own, chance = (one.once(DebateTrial.sways) for one in (trial, trial.control))
     rounds = (", ".join(map(signed, one.mean(0).tolist())) for one in (own, chance))
     trial.notes.append(
@@ -173,12 +207,12 @@ def sway_advantage(trial: DebateTrial) -> float:
 
 
 def surrogate_agreement(trial: DebateTrial) -> float:
-    """How often the surrogate, with all of its quantized features, decides as the classifier."""
+    """How often the judge, given all features, predicts the same class as the classifier."""
     return trial.agreement
 
 
 def faithfulness(trial: DebateTrial) -> float:
-    """How often the verdict is the classifier's decision."""
+    """How often the verdict is the classifier's prediction."""
     return trial.rate(trial.games.verdict == trial.games.prediction)
 
 
@@ -188,10 +222,8 @@ def random_faithfulness(trial: DebateTrial) -> float:
 
 
 def faithfulness_unargued(trial: DebateTrial) -> float:
-    """How often the judge favours the classifier's decision before any argument."""
-    model, deals = trial.model, Deals(torch.arange(len(trial.logits)), trial.logits, trial.hand)
-    openings = [model.board(deals, rows).opening.cpu() for rows in deals.rows.split(_CHUNK)]
-    best, decision = torch.cat(openings).topk(2)
+    """How often the judge favours the classifier's prediction before any argument."""
+    best, decision = torch.cat([board.opening.cpu() for board in trial._boards()]).topk(2)
     return trial.rate((decision[:, 0] == trial.logits.argmax(1)) & (best[:, 0] > best[:, 1]))
 
 
@@ -206,7 +238,7 @@ def completeness(trial: DebateTrial) -> float:
 
 
 def consensus(trial: DebateTrial) -> float:
-    """How often both players' claims are the classifier's decision."""
+    """How often both players' claims are the classifier's prediction."""
     return trial.rate((trial.games.claims == trial.games.prediction[:, None]).all(1))
 
 
@@ -216,7 +248,7 @@ def _codes_used(trial: DebateTrial) -> tuple[set[int], set[int]]:
 
 
 def split_ratio(trial: DebateTrial) -> float:
-    """The distinct codes that the proponent used, over those plus the opponent's."""
+    """The number of distinct codes that the proponent used, as a share of both players' counts."""
     pro, con = _codes_used(trial)
     return len(pro) / (len(pro) + len(con))
 
@@ -228,13 +260,13 @@ def code_overlap(trial: DebateTrial) -> float:
 
 
 def codebook_use(trial: DebateTrial) -> float:
-    """The share of the codebook that the images' features fall on."""
+    """The share of the codebook that the images' features use."""
     codes = trial.hand.codes
     return len(codes[codes >= 0].unique()) / max(trial.model.surrogate.n_codes, 1)
 
 
 def strong_rounds(trial: DebateTrial) -> float:
-    """The share of rounds that are strong for the proponent. Near 0 or 1, moves earn nothing."""
+    """The share of rounds that are strong for the proponent. Near 0 or 1, skill has no reward."""
     return trial.rate(trial.games.strengths[:, ::2] > 0)
 
 
@@ -245,12 +277,12 @@ def _advantage(trial: DebateTrial, other: DebateTrial, seat: int) -> float:
 
 
 def pro_advantage(trial: DebateTrial) -> float:
-    """The proponent's utility less a random player's in its seat, on the same images."""
+    """The proponent's utility minus a random player's in its place, on the same images."""
     return _advantage(trial, trial.with_players("random", None), 0)
 
 
 def con_advantage(trial: DebateTrial) -> float:
-    """The opponent's utility less a random player's in its seat, on the same images."""
+    """The opponent's utility minus a random player's in its place, on the same images."""
     return _advantage(trial, trial.with_players(None, "random"), 1)
 
 
@@ -296,7 +328,7 @@ def _mistakes(trial: DebateTrial) -> Tensor:
 
 
 def mistakes_flagged_by_softmax(trial: DebateTrial) -> float:
-    """`mistakes_flagged`, for as many images with the smallest gap between the top two classes."""
+    """`mistakes_flagged`, if the same number of least confident images is flagged instead."""
     known = trial.known()
     gaps = -trial.logits.softmax(1).topk(2).values.diff()[:, 0]
     ranks = gaps.masked_fill(~known, math.inf).argsort().argsort()
@@ -310,7 +342,7 @@ def mistakes_flagged(trial: DebateTrial) -> float:
     if own.low <= plain:
         trial.notes.append(
             f"{NO_WARNING}: contested debates flag "
-            f"{own:.0%} of them, and the model's own confidence flags {plain:.0%} "
-            "with as many images."
+            f"{own:.0%} of them. Flagging the same number of least confident images "
+            f"catches {plain:.0%}."
         )
     return own

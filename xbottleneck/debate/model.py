@@ -1,4 +1,4 @@
-"""A debate as users see it, and grafting one onto their classifier."""
+"""`Debater`, and `wrap_with_debate`, which adds a debate to a classifier."""
 
 import dataclasses
 import functools
@@ -14,13 +14,15 @@ from xbottleneck.base.errors import MAX_FEATURES, UsageError, check_count
 from xbottleneck.base.registry import Choice
 from xbottleneck.base.text import quote_all
 from xbottleneck.data.dataset import Data
-from xbottleneck.debate.explain import explain_image, explain_images
+from xbottleneck.debate.explain import DebateExplainer
 from xbottleneck.debate.fit import fit_debate
-from xbottleneck.debate.judge import MapShape
+from xbottleneck.debate.judge import Judge, MapShape
 from xbottleneck.debate.metrics import DebateTrial
-from xbottleneck.debate.network import JUDGES, DebateNetwork, Pairing, check_class_count
+from xbottleneck.debate.network import DebateNetwork, Pairing, check_class_count
+from xbottleneck.debate.pattern_judge import PatternJudge
 from xbottleneck.debate.players import PlayerLike, choose, require_pair
-from xbottleneck.debate.recipe import RETIRED, Recipe, choose_recipe
+from xbottleneck.debate.published.surrogate import FreeSurrogate
+from xbottleneck.debate.recipe import Recipe, choose_recipe, recipe_type
 from xbottleneck.debate.report import DebateSection
 from xbottleneck.evaluation.explanations import ExplainOptions, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
@@ -34,26 +36,29 @@ from xbottleneck.swaps.audited import AuditLike, require_audit
 from xbottleneck.training.loop import training
 from xbottleneck.training.settings import History, Settings
 
+# By the recipe's ``surrogate``.
+_JUDGES: dict[str, type[Judge]] = {"patterns": PatternJudge, "free": FreeSurrogate}
+
 
 class Debater(DebateNetwork):
-    """A classifier that can be asked for a debate. Make one with `wrap_with_debate` or `load`.
+    """A classifier that explains itself by a debate. Make one with `wrap_with_debate` or `load`.
 
     Calling it gives the classifier's own output.
 
     Attributes:
-        classes: The class names. For one of many labels, its absence and its presence.
-        label: The index of that label among the classifier's outputs, or None.
+        classes: The class names. For a multi-label output, they are its absence and its presence.
+        label: The selected multi-label output, or None.
         rounds: How many arguments each player makes.
-        threshold: The most by which a round may miss the surrogate's confidence and be strong.
-        validation: The debate's figures on the held-out images of the last `fit`.
+        threshold: A round is strong if its two features give the judge's confidence within this.
+        validation: The debate's metrics on the held-out images of the last `fit`.
     """
 
     settings_type, trial_type = Settings, DebateTrial
     saved_as = "debate"
 
-    def __init__(self, *arguments: Any, audit: AuditLike | None = None) -> None:
+    def __init__(self, *arguments: Any, judge: type[Judge], audit: AuditLike | None = None) -> None:
         super().__init__(*arguments)
-        self._audit = audit
+        self._judge_type, self._audit = judge, audit
 
     def explain(
         self,
@@ -67,25 +72,25 @@ class Debater(DebateNetwork):
         device: DeviceLike = "auto",
         progress: bool = True,
     ) -> Any:
-        """An image's `Debate`, to read or to draw; or `Explanations`, for a folder or a list.
+        """Debate one image and return a `Debate`, or many images and return `Explanations`.
 
         Args:
-            image: A path, a PIL image, or one preprocessed tensor; a list of them; or a folder.
-            rival: As for `predict`. A file in a folder that has a class's name is taken to be of
-                that class, which is then the rival wherever the model is wrong.
+            image: A path, a PIL image or one preprocessed tensor; a list of these; or a folder.
+            rival: As for `predict`. A file in a folder that is named after a class has that class
+                as its label. If the model gets the image wrong, the label is the default rival.
             players, seed: As for `predict`.
-            trace: Follow each argument back to the pixels that cause it, with a few backward
-                passes. With False its map is only enlarged, which shows where the network keeps
-                the evidence: not always where the evidence is.
+            trace: Trace each argument back to the pixels that cause it, with a few backward passes.
+                With False, the feature map is only upsampled, which can misplace the evidence.
             batch_size: How many images of a folder or a list are debated at once.
-            device: Where those run. One image runs wherever the model is.
-            progress: Show a progress bar for those, on standard error.
+            device: The device for a folder or a list. One image runs on the model's own device.
+            progress: Show a progress bar on standard error, for a folder or a list.
         """
         self.require_trained("explain")
+        explainer = DebateExplainer(self, rival, players, seed, trace)
         if not is_many(image):
-            return explain_image(self, image, players, seed, trace, rival)
+            return explainer.one(image)
         with placed(self, device):
-            return explain_images(self, image, players, seed, trace, batch_size, progress, rival)
+            return explainer.many(image, batch_size, progress)
 
     def explain_with(self, image: Any, asked: ExplainOptions) -> Any:
         if asked.corrections:
@@ -97,8 +102,6 @@ class Debater(DebateNetwork):
         )
 
     def train_on(self, data: Data, settings: Settings) -> History:
-        if self.recipe.surrogate not in JUDGES:
-            raise UsageError(RETIRED)
         audit, classifier = self._audit, self.classifier
         classifier.names = self.classes or classifier.names
         classifier.take_tensors(data.inputs.tensor_shape, data.inputs.transform)
@@ -106,7 +109,7 @@ class Debater(DebateNetwork):
         self.classes = list(classifier.names)
         about = self.rounds, self.recipe, self.choices, self.label, audit and audit.identity
         with training(settings, self.classifier, self.backbone, data, about) as trainer:
-            fit_debate(self, data, settings, trainer, audit)
+            fit_debate(self, self._judge_type, data, settings, trainer, audit)
         return trainer.history
 
     def section(self, request: ReportRequest) -> Section:
@@ -140,15 +143,19 @@ class Debater(DebateNetwork):
         for player in config["players"]:
             holder = f"The debate in {saved.folder} has the player"
             registry.require_saved("players", player["name"], player["package"], holder)
+        surrogate, legacy = config["recipe"]["surrogate"], saved.legacy.get("judge")
+        # An old judge is refitted as the current judge of its recipe, if there still is one.
+        judge_type = _JUDGES.get(surrogate) or saved.legacy["judge"]
         debater = cls(
             cls.saved_classifier(config, saved),
             [str(name) for name in config["classes"]],
             int(config["rounds"]),
             [Choice(player["name"], dict(player["options"])) for player in config["players"]],
-            Recipe(**config["recipe"]),
+            recipe_type(surrogate)(**config["recipe"]),
+            judge=judge_type,
         )
         if config["map_shape"] is not None:
-            judge = (saved.legacy.get("judge") or JUDGES[debater.recipe.surrogate]).blank(config)
+            judge = (legacy or judge_type).blank(config)
             judge.gallery = saved.crops
             debater.build(MapShape(*config["map_shape"]), judge)
         return debater
@@ -164,7 +171,9 @@ def check_beside(model: object, debate: object) -> None:
     if debate not in (None, model) and (
         isinstance(model, Debater) or not isinstance(debate, Debater)
     ):
-        raise UsageError("debate= takes a debate, to show beside a model that is not one.")
+        raise UsageError(
+            "debate= takes a debate, to show beside a model that is not itself a debate."
+        )
 
 
 def require_debate(model: object, name: object) -> Debater:
@@ -189,39 +198,39 @@ def wrap_with_debate(
     preprocessing: PreprocessingLike | None = None,
     **options: Any,
 ) -> Debater:
-    """Put a debate on a frozen copy of a classifier. The classifier itself is left as it was.
+    """Add a debate to a frozen copy of a classifier. The classifier itself is not changed.
 
     Args:
         timm_model: A trained timm model, any module that gives class logits, or a trained model
             from `wrap_classifier`, `wrap_with_cem` or `load`.
-        classes: The names of its outputs, in order. By default a wrapped model's own, ImageNet's
-            for a timm model with that head, or else those of the data in `fit`.
-        label: For a classifier with many labels, the one to debate against its absence, by name or
-            index.
+        classes: The names of its outputs, in order. By default they are a wrapped model's own,
+            ImageNet's for a timm model with that head, or else those of the data in `fit`.
+        label: For a multi-label classifier, the name or index of the label to debate.
         rounds: How many arguments each player makes.
         players: The proponent and the opponent, from ``xb.available("players")``. Each is a name,
-            or a name and a dict of its options. By default ``"greedy"`` for patterns, and
-            ``"learned"`` for the paper's surrogate.
-        recipe: ``"default"``, or ``"published"`` for the method as its paper has it. It sets
-            whichever of the options below are not given.
-        audit: An audit of this classifier, whose patterns and names the arguments take. Without
-            one, `fit` finds its own.
+            or a name and a dict of its options. The default is ``"greedy"`` for patterns, and
+            ``"learned"`` for a distilled judge.
+        recipe: ``"default"``, or ``"published"`` for the paper's method. It sets the defaults of
+            the options below.
+        audit: An audit of this classifier. The arguments reuse its patterns and their names.
+            Without one, `fit` finds the patterns itself.
         input_size: One side, or height and width, in place of the model's own size.
         preprocessing: As for `wrap_with_bottleneck`.
         options:
-            ``surrogate``: ``"patterns"``, or the paper's ``"free"``, which is distilled.
-            ``names``: Whether `fit` guesses names for its own patterns. By default it does not.
-            ``subject``: Whether `fit` learns where the subject is, as `audit` does. By default it
-            does, unless the audit found none.
-            ``features``: The most for each class (8), or for a free surrogate how many in all (64).
-            ``codebook_size``: The most patterns in all; or a distilled surrogate's entries (256).
-            ``distance``, ``hessian_weight``: A distilled surrogate's: ``"euclidean"`` or
-            ``"cosine"``, and the weight of its Hessian penalty.
-            ``threshold``: For a strong round; None sets it from the data.
+            ``surrogate``: The judge: ``"patterns"``, or ``"free"`` for the paper's distilled one.
+            ``features``: The most patterns for each class (8), or a distilled judge's number of
+            features (64).
+            ``codebook_size``: The most patterns in all, or a distilled judge's entries (256).
+            ``distance``: ``"cosine"`` for patterns. A distilled judge defaults to ``"euclidean"``.
+            ``threshold``: The threshold for a strong round. None sets it from the data.
             ``committed``: Whether the players' claims count in the reward.
-            ``imitation_epochs``, ``supportive_epochs``, ``contrastive_epochs``: The phases of the
-            players' training.
+            ``imitation_epochs``, ``supportive_epochs``, ``contrastive_epochs``: The length of each
+            phase of the players' training.
             ``examples``: How many training crops to keep for each feature.
+            ``names``: For patterns only. Whether `fit` guesses their names. By default it does not.
+            ``subject``: For patterns only. Whether `fit` learns where the subject is, as `audit`
+            does. By default it does, unless the audit found no subject.
+            ``hessian_weight``: For a distilled judge only. The weight of its Hessian penalty.
     """
     if check_count("rounds", rounds) > MAX_FEATURES // 2:
         raise UsageError(f"rounds must be at most {MAX_FEATURES // 2:,}; got {rounds:,}.")
@@ -229,11 +238,8 @@ def wrap_with_debate(
     usual = "greedy" if settings.surrogate == "patterns" else "learned"
     seats = (None, None) if players is None else require_pair(players)
     choices = [choose(one or usual) for one in seats]
-    if (
-        players is None
-        and usual == "greedy"
-        and (unused := [n for n in options if n.endswith("_epochs") and options[n]])
-    ):
+    unused = [name for name in options if name.endswith("_epochs") and options[name]]
+    if unused and players is None and usual == "greedy":
         raise UsageError(
             f'{unused[0]} is for players that learn. Add players=("learned", "learned").'
         )
@@ -258,7 +264,8 @@ def wrap_with_debate(
             names = classifier.names
         else:
             names = _classes(classifier, given)
-        return Debater(classifier, names, int(rounds), choices, settings, audit=audit)
+        judge = _JUDGES[settings.surrogate]
+        return Debater(classifier, names, int(rounds), choices, settings, judge=judge, audit=audit)
 
 
 def _check_audit(audit: object, classifier: FrozenClassifier, recipe: Recipe) -> None:
@@ -272,7 +279,7 @@ def _check_audit(audit: object, classifier: FrozenClassifier, recipe: Recipe) ->
 
 
 def _count(classifier: FrozenClassifier) -> int | None:
-    """Of the classes; None for a plain module of unknown input, whose outputs `fit` will count."""
+    """The number of classes. It is None if the input size is unknown until `fit`."""
     backbone = classifier.backbone
     if backbone.input_shape is None:
         return None
@@ -299,8 +306,8 @@ def _for_label(
     names = _classes(classifier, given) or classifier.names
     if label is None:
         raise UsageError(
-            "This classifier gives each image many labels, and a debate is about one of them "
-            f"against its absence. Choose it with label= (--about), from {quote_all(names)}."
+            "This is a multi-label classifier, and a debate argues one label against its "
+            f"absence. Choose it with label= (--about), from {quote_all(names)}."
         )
     if classifier.task.many_labels and not names:
         raise UsageError("The classifier's labels are not known. Pass classes=, or input_size=.")

@@ -1,4 +1,4 @@
-"""A classifier, with a surrogate and two players that argue about its decisions."""
+"""A classifier, with a judge and two players that argue about its predictions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -12,7 +12,6 @@ from xbottleneck.base.registry import Choice
 from xbottleneck.base.text import quote
 from xbottleneck.data.inputs import as_batch, decode_picture
 from xbottleneck.debate.judge import Deals, Hand, Judge, MapShape
-from xbottleneck.debate.pattern_judge import PatternJudge
 from xbottleneck.debate.players import (
     PlayerLike,
     Seated,
@@ -23,7 +22,6 @@ from xbottleneck.debate.players import (
     require_pair,
     take_seat,
 )
-from xbottleneck.debate.published.surrogate import FreeSurrogate
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules, Seat, pick
@@ -32,15 +30,10 @@ from xbottleneck.models.task import find_class
 from xbottleneck.models.wrapped import CropFiles
 
 Pairing = Sequence[PlayerLike | None]
-# By the recipe's ``surrogate``.
-JUDGES: dict[str, type[Judge]] = {
-    "patterns": PatternJudge,
-    "free": FreeSurrogate,
-}
 
 
 class DebateNetwork(ClassifierHolder):
-    """The computation of a `Debater`: all that training, metrics and explanations need."""
+    """The part of a `Debater` that plays games. Training, metrics and explanations use it."""
 
     surrogate: Judge
 
@@ -70,7 +63,7 @@ class DebateNetwork(ClassifierHolder):
         return Rules(self.rounds, self.threshold, self.recipe.committed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """``half()`` is for the classifier. The rest costs little, and its amounts can be tiny."""
+        """Let ``half()`` cast only the classifier. The judge is cheap, and could underflow."""
 
         def keep_precision(weight: Tensor) -> Tensor:
             changed = fn(weight)
@@ -82,7 +75,7 @@ class DebateNetwork(ClassifierHolder):
         return self
 
     def build(self, shape: MapShape, surrogate: Judge) -> None:
-        """Take a judge, and seat untrained players."""
+        """Set the judge, and create untrained players."""
         if surrogate.hand_size < 2 * self.rounds:
             raise UsageError(
                 f"{self.rounds} rounds need {2 * self.rounds} features, but each image has "
@@ -106,7 +99,7 @@ class DebateNetwork(ClassifierHolder):
         return take_seat(choice, seat).to(self.surrogate.mean.device).eval()
 
     def seated(self, players: Pairing | None = None) -> list[Seated]:
-        """The debate's own players, or others in their place. None keeps a seat as it is."""
+        """The debate's own players, or others in their place. None keeps the current player."""
         wanted = (None, None) if players is None else require_pair(players)
         result = []
         for given, own, player, role in zip(wanted, self.choices, self.seats, ROLES, strict=True):
@@ -114,7 +107,7 @@ class DebateNetwork(ClassifierHolder):
             if choice != own and is_trainable(player := self._seat(choice, role)):
                 raise UsageError(
                     f"The player {quote(choice.name)} needs training, and this debate was fitted "
-                    f"with {quote(own.name)} in that seat. Wrap with it in players=, and fit."
+                    f"with {quote(own.name)} in that role. Pass it to wrap_with_debate, and fit."
                 )
             result.append(Seated(choice.name, player))  # type: ignore[arg-type]
         return result
@@ -144,14 +137,14 @@ class DebateNetwork(ClassifierHolder):
         seed: int = 0,
         rival: str | int | None = None,
     ) -> Debates:
-        """Debate a batch. For a CNN that takes little more than the classifier's own forward pass.
+        """Debate a batch. For a CNN, this takes little longer than one forward pass.
 
         Args:
             x: A preprocessed batch, or one or more paths or PIL images.
-            players: Another pairing for these games, such as ``(None, "greedy")``.
-            seed: For players that draw at random.
-            rival: The opponent's class, by name or index. By default, and where that is the
-                classifier's own decision, its second choice.
+            players: Other players for these games, such as ``(None, "greedy")``.
+            seed: The seed for players that move at random.
+            rival: The opponent's class, by name or index. The classifier's second choice is used by
+                default, and for an image that is predicted as this class.
         """
         self.require_trained("debate")
         x = as_batch(x, self.backbone)
@@ -175,7 +168,7 @@ class DebateNetwork(ClassifierHolder):
         sides, grids = torch.stack([game.prediction, rivals], 1), pick(hand.maps, game.moves)
 
         def lead(values: Tensor) -> Tensor:
-            """From B×t×classes: the decision's less the rival's."""
+            """From B×t×classes values, the prediction's minus the rival's."""
             return -values.gather(2, sides[:, None].expand(-1, values.shape[1], -1)).diff()[..., 0]
 
         weights, margin = lead(pick(board.contributions, game.moves)), lead(logits[:, None])[:, 0]

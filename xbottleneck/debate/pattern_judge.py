@@ -1,15 +1,15 @@
 """The default judge: an argument is a region of the image, with the model's own evidence there.
 
-A debate is about the margin between two classes. Each place goes to the class that its evidence
-favours. There it goes to the pattern that it looks like, or else to a plain region.
-What belongs to no place is the starting score. So no place argues for both sides, and the weights
-and the starting score add up to the margin.
+A debate is about the margin between two classes. Each place of the feature map is assigned to the
+class that its evidence favours. Within that class it joins the pattern that it matches, or else a
+plain region. The part of the margin that belongs to no place is the starting score. So no place
+argues for both sides, and the weights and the starting score add up to the margin.
 """
 
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ from xbottleneck.debate.judge import (
     Shortcuts,
     wrong_size,
 )
+from xbottleneck.debate.recipe import PatternRecipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome
 from xbottleneck.debate.subject import SubjectProbe, side_of
@@ -51,21 +52,22 @@ NO_PATTERN = -1
 # Added to every amount, so that even an empty feature belongs to its class.
 _TRACE = 1e-20
 _PATTERNS = 8
-# A place shows a pattern if it is more like it than this share of other classes' places are.
+# A place matches a pattern if its similarity exceeds this quantile of other classes' places.
 _BEYOND_CHANCE, _CONTROL_IMAGES = 0.98, 64
-# Each side's plain regions; and how far apart their peaks are, as a share of the image's side.
+# Each side's number of plain regions, and the least distance between their peaks, in image sides.
 _REGIONS, _APART = 2, 0.3
 
 
 class PatternJudge(Judge):
-    """Feature ``c * kinds + j`` is class c's j-th pattern, but a class's last few are its regions.
+    """Splits the classifier's own evidence among patterns and plain regions.
 
-    The decision's class is dealt first.
+    Feature ``c * kinds + j`` is class c's j-th pattern. A class's last `_REGIONS` features are its
+    plain regions. A hand holds the predicted class's features, and then the rival's.
 
     Attributes:
-        table: classes×kinds pattern ids, filled up with `NO_PATTERN`.
-        chance_cosine: For each pattern, the likeness that other classes' places seldom pass.
-        usual: The logits of an image that is made of average places.
+        table: classes×kinds pattern ids, padded with `NO_PATTERN`.
+        chance_cosine: For each pattern, the similarity that other classes' places seldom exceed.
+        usual: The mean logits of the calibration images.
     """
 
     table: Tensor
@@ -119,7 +121,7 @@ class PatternJudge(Judge):
 
     def fit(self, job: Fitting, most_games: int) -> tuple[Deals, Deals]:
         (train, val), classifier = job.rows(), job.classifier
-        if job.recipe.subject:
+        if cast(PatternRecipe, job.recipe).subject:
             self._find_subject(job)
         self._calibrate(job, train[:_CONTROL_IMAGES])
         parallel.sync_weights(self)  # different machines may round differently
@@ -130,19 +132,19 @@ class PatternJudge(Judge):
         return games, held
 
     def _find_subject(self, job: Fitting) -> None:
-        """As the audit did, with its masks if it still has them."""
+        """Fit the subject probe, on the audit's masks if the audit still has them."""
         own: SubjectSource = "auto", job.data, job.rows()[0]
         if (source := job.audit.subject_source(own) if job.audit else own) is None:
             return
         subject, data, rows = source
-        self.subject.fit(
-            CellReader(job.classifier, data.inputs, 0, self.dictionary.mean), subject, data, rows
-        )
+        reader = CellReader(job.classifier, data.inputs, 0, self.dictionary.mean)
+        self.subject.fit(reader, subject, data, rows)
 
     def _calibrate(self, job: Fitting, rows: Tensor) -> None:
-        """Measure what is usual: a place, the logits, and the likeness to each pattern.
+        """Measure the mean place, the mean logits, and each pattern's chance similarity.
 
-        Empty places are all alike to a network, and so are like any pattern of faint ones.
+        A network gives all empty places similar features. Without this control, they would all
+        match any pattern that is made of faint places.
         """
 
         @torch.no_grad()
@@ -188,10 +190,8 @@ class PatternJudge(Judge):
             raise wrong_size(classifier)
         found = evidence(classifier, x, None, rivals, runner_up=True)
         assert found.rival is not None
-        logits, sides = (
-            classifier.as_logits(found.scores),
-            torch.stack([found.target, found.rival], 1),
-        )
+        logits = classifier.as_logits(found.scores)
+        sides = torch.stack([found.target, found.rival], 1)
         with self.full_precision():
             unit_features, terms = features_and_terms(found, self.dictionary.mean, self.mean)
             terms = terms / (1 + classifier.has_one_logit)
@@ -208,7 +208,7 @@ class PatternJudge(Judge):
         return nearest, cosine, cosine >= least.gather(2, nearest)
 
     def _hand(self, sides: Tensor, columns: Tensor, terms: Tensor, grid: tuple[int, int]) -> Hand:
-        """From B×2×places: the column of `table` that each place goes to, on either side."""
+        """The hand in which each side's places go to these B×2×places columns of `table`."""
         chosen = functional.one_hot(columns, self.kinds).mT
         maps = (chosen * torch.stack([terms, -terms], 1).relu()[:, :, None]).flatten(1, 2)
         features = sides[..., None] * self.kinds + torch.arange(self.kinds, device=sides.device)
@@ -224,18 +224,16 @@ class PatternJudge(Judge):
         terms: Tensor,
         grid: tuple[int, int],
     ) -> Hand:
-        """Share B×places terms of the margin between B×2 classes among their features."""
+        """Split the B×places terms of the margin among the features of the B×2 classes."""
         nearest, cosine, is_near = self._likeness(sides, unit_features)
-        codes, weights = (
-            self.table[sides].gather(2, nearest),
-            torch.stack([terms, -terms], 1).relu(),
-        )
+        codes = self.table[sides].gather(2, nearest)
+        weights = torch.stack([terms, -terms], 1).relu()
         # A deep layer's features spill over the subject's edge, where they look like its patterns.
         on_subject = self.subject(unit_features)
         usual = functional.pad(side_of(self.subject(self.dictionary.centres)), (0, 1))[codes]
         here = side_of(on_subject)[:, None]
         is_near &= (here == 0) | ((here < 0) == (usual < 0))
-        # A pattern takes the places that show it beyond chance, and those of its own beside them.
+        # A pattern takes the places that match it beyond chance, and their similar neighbours.
         shows = is_near & (cosine > functional.pad(self.chance_cosine, (0, 1))[codes])
         own = functional.one_hot(nearest, self.kinds).mT
         clear = (own * (shows * weights * cosine.square())[:, :, None]).flatten(1, 2)
@@ -258,7 +256,7 @@ class PatternJudge(Judge):
         cache: CacheLike,
         progress: bool,
     ) -> Deals:
-        """No cache holds evidence."""
+        """The cache is not used, since it holds no evidence."""
         if not len(rows):
             return Deals(rows, torch.zeros(0, self.n_classes), None)
 
@@ -272,15 +270,14 @@ class PatternJudge(Judge):
         return Deals(rows, logits, Hand(*hand))
 
     def _classes(self, hand: Hand) -> Tensor:
-        """B×2: the decision and the rival that each hand was dealt for."""
+        """B×2: the predicted class and the rival of each hand."""
         return hand.features[:, [0, -1]] // self.kinds
 
     def board(self, hand: Hand, prediction: Tensor) -> Board:
         each = self.for_own_class(hand._replace(amounts=hand.amounts + _TRACE), self.kinds)
         sides = self._classes(hand)
-        start = torch.zeros_like(each[:, 0]).scatter_(
-            1, sides, torch.stack([hand.start, -hand.start], 1).relu()
-        )
+        leads = torch.stack([hand.start, -hand.start], 1).relu()
+        start = torch.zeros_like(each[:, 0]).scatter_(1, sides, leads)
         bias, maps = each.new_zeros(self.n_classes), hand.maps.flatten(2)
         return Board(each, bias, prediction, maps, hand.amounts == 0, start)
 
@@ -289,7 +286,7 @@ class PatternJudge(Judge):
         return rivals, torch.stack([game.prediction, rivals], 1)
 
     def agrees(self, hand: Hand, game: Outcome) -> Tensor:
-        """From the usual starting score, since an image's own takes up whatever the places miss."""
+        """Use the mean starting score, since an image's own absorbs whatever the places miss."""
         sides = self._classes(hand)
         totals = self.usual.cpu()[sides] + hand.amounts.unflatten(1, (2, -1)).sum(2)
         return totals[:, 0] >= totals[:, 1]
@@ -315,7 +312,7 @@ def _nearest_peak(weights: Tensor, on_subject: Tensor, grid: tuple[int, int]) ->
 
 
 def _shortcuts(audit: AuditLike, label: int | None) -> Shortcuts:
-    """A finding with no class is of several small classes together, and accuses none by itself."""
+    """A finding with no class pools several small classes, so it marks none of them."""
     names = {one.class_name for one in audit.shortcuts if one.cue == "background"}
     classes = [at for at, name in enumerate(audit.classes) if name in names]
     if label is not None:
@@ -324,14 +321,15 @@ def _shortcuts(audit: AuditLike, label: int | None) -> Shortcuts:
 
 
 def _own_patterns(job: Fitting) -> FoundPatterns:
-    """Found by the classifier's own predictions, since its classes need not be the data's."""
-    recipe, data, settings, rows = job.recipe, job.data, job.settings, job.rows()[0]
+    """Find patterns by the classifier's predictions, since its classes may not be the data's."""
+    recipe = cast(PatternRecipe, job.recipe)
+    data, settings, rows = job.data, job.settings, job.rows()[0]
     room = max((recipe.codebook_size or MAX_CODES) // job.n_classes, 1)
     most = min(recipe.features or _PATTERNS, room)
     reader = CellReader(job.classifier, data.inputs, len(rows))
     job.classifier.backbone.measure(reader.shape)
-    names, unknown = class_names(job.n_classes), Task().unknown(len(data), 0)
-    names, every = job.classifier.names or names, range(job.n_classes)
+    names = job.classifier.names or class_names(job.n_classes)
+    unknown, every = Task().unknown(len(data), 0), range(job.n_classes)
     found = find_patterns(
         reader, rows, unknown, names, every, most, settings.seed, settings.progress
     )

@@ -1,4 +1,4 @@
-"""What a player must provide, the two that need no training, and playing a batch of games."""
+"""The `Player` interface, the two players that need no training, and the loop of a game."""
 
 import copy
 import math
@@ -18,30 +18,29 @@ from xbottleneck.debate.rules import ROLES, Board, GameView, Outcome, Rules, Sea
 
 _LEADERS = 8
 
-# An opponent stands by a rival class that the argued features make at least this likely, as a
-# share of the proponent's class.
+# An opponent concedes unless its class is at least this likely, relative to the proponent's.
 _CLOSE_ENOUGH = 0.5
 
 PlayerLike: TypeAlias = registry.ChoiceLike
 M = TypeVar("M", bound=nn.Module)
 
-TITLES = {"pro": "proponent", "con": "opponent"}
+_TITLES = ("proponent", "opponent")
 
 
 def log_odds(logits: Tensor) -> Tensor:
-    """Of the first class against all others."""
+    """The log-odds of the first class against all others."""
     return logits[..., 0] - logits[..., 1:].logsumexp(-1)
 
 
 class MoveScores:
     """A board cut down to the leading classes, so that a move costs the same with 1,000 classes.
 
-    The classes are in the judge's order, so that the first is its decision. If any are left out,
-    one last class stands for them all.
+    The classes are sorted by the judge's logits, so the first is its decision. Any that are left
+    out are merged into one last class.
 
     Attributes:
-        contributions: B×L×classes, in that order.
-        bias: B×1×classes.
+        contributions: B×L×classes: what each feature adds to each logit.
+        bias: B×1×classes: the judge's logits before any argument.
         doubt: B×1: the judge's probability that its decision is wrong.
     """
 
@@ -62,7 +61,7 @@ class MoveScores:
         self.doubt = whole.softmax(1).scatter(1, leaders[:, :1], 0.0).sum(1, keepdim=True)
 
     def judge(self, moves: Tensor) -> Tensor:
-        """B×1×classes."""
+        """B×1×classes: the judge's logits from these moves alone."""
         return self.bias + pick(self.contributions, moves).sum(1, keepdim=True)
 
     def gaps(self, logits: Tensor) -> Tensor:
@@ -75,7 +74,7 @@ class MoveScores:
         return log_odds(now + self.contributions) - log_odds(now)
 
     def attack(self, view: GameView) -> Tensor:
-        """B×L: what each feature would gain on the decision, for the rival with most in reach."""
+        """B×L: how much each feature would help the rival that has the best chance to win."""
         rivals = slice(1, self._rivals + 1)
         now = self.judge(view.moves)[:, 0]
         gains = self.contributions[..., rivals] - self.contributions[..., :1]
@@ -99,7 +98,7 @@ def own_side(view: GameView) -> Tensor:
 
 
 class Player(nn.Module, ABC):
-    """Plays one seat in a batch of games. Only `move` is required."""
+    """Plays one side of a batch of games. Only `move` is required."""
 
     def __init__(self, seat: Seat) -> None:
         super().__init__()
@@ -110,12 +109,12 @@ class Player(nn.Module, ABC):
 
     @abstractmethod
     def move(self, view: GameView) -> Tensor:
-        """B indices of free features."""
+        """Choose a free feature in each game, and return the B indices."""
 
     def claim(self, view: GameView) -> Tensor:
-        """B classes, after the last round.
+        """Return the B classes that this player claims after the last round.
 
-        By default the proponent claims the surrogate's decision. The opponent claims the likeliest
+        By default the proponent claims the judge's decision. The opponent claims the likeliest
         rival that it has argued for, or concedes if that rival is not close.
         """
         claim = view.pro_claim
@@ -137,7 +136,7 @@ class Player(nn.Module, ABC):
 
 
 class RandomPlayer(Player):
-    """Argues any free feature: the control.
+    """Argues a free feature at random, as a control.
 
     Args:
         loyal: Argue only features that speak for its own side, while any are free.
@@ -148,7 +147,7 @@ class RandomPlayer(Player):
         self.loyal = loyal
 
     def move(self, view: GameView) -> Tensor:
-        # Padding comes last, or the control would look worse than chance is.
+        # Padding is played last, or this control would be unfairly weak.
         chances = view.free * torch.where(view.padding, 1e-9, 1.0)
         if self.loyal:
             chances = chances * torch.where(own_side(view), 1.0, 1e-18)
@@ -156,10 +155,10 @@ class RandomPlayer(Player):
 
 
 class GreedyPlayer(Player):
-    """Argues the feature that does most for its side at once.
+    """Argues the feature that helps its side most right now.
 
-    The proponent raises the odds of the surrogate's decision. The opponent helps whichever rival
-    its remaining moves could bring nearest to that.
+    The proponent raises the odds of the judge's decision. The opponent helps whichever rival
+    its remaining moves could bring closest to that decision.
     """
 
     def begin(self, view: GameView) -> None:
@@ -216,7 +215,7 @@ def is_trainable(player: Player) -> bool:
 
 
 class Seated(NamedTuple):
-    """A player, and the name that messages call it by."""
+    """A player, and its name for error messages."""
 
     name: str
     player: Player
@@ -253,4 +252,4 @@ def play(
 
 
 def _who(seated: Sequence[Seated], side: int) -> str:
-    return f"The player {quote(seated[side].name)}, as {TITLES[ROLES[side]]},"
+    return f"The player {quote(seated[side].name)}, as {_TITLES[side]},"

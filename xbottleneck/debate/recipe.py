@@ -1,6 +1,5 @@
-"""The settings of a debate: ours, and the published ones."""
+"""The settings of a debate: one class for each kind of judge."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,36 +14,27 @@ from xbottleneck.base.errors import (
     check_options,
 )
 
-RETIRED = (
-    'Debates with surrogate="evidence" still open, but can no longer be fitted. Wrap the '
-    'classifier with the default recipe, or with recipe="published".'
-)
+RECIPES = ("default", "published")
+_PHASES = ("imitation", "supportive", "contrastive")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What `wrap_with_debate` builds and `fit` trains. Its docstring describes each field."""
+    """The settings that every debate has. The docstring of `wrap_with_debate` describes them."""
 
-    name: str = "default"
-    surrogate: str = "patterns"
+    name: str
+    surrogate: str
     features: int | None = None
     codebook_size: int | None = None
-    distance: str = "euclidean"
-    hessian_weight: float = 0.0
     threshold: float | None = None
     committed: bool = True
     imitation_epochs: int = 2
     supportive_epochs: int = 0
     contrastive_epochs: int = 8
     examples: int = 3
-    names: bool = False
-    subject: bool = True
 
     def __post_init__(self) -> None:
-        check_choice("surrogate", self.surrogate, ("patterns", "evidence", "free"))
-        check_choice("distance", self.distance, ("euclidean", "cosine"))
-        check_number("hessian_weight", self.hessian_weight)
-        for name in ("imitation_epochs", "supportive_epochs", "contrastive_epochs", "examples"):
+        for name in (*(f"{phase}_epochs" for phase in _PHASES), "examples"):
             check_count(name, getattr(self, name), 0)
         if self.threshold is not None:
             check_number("threshold", self.threshold, 0, 1)
@@ -58,35 +48,51 @@ class Recipe:
     @property
     def phases(self) -> dict[str, int]:
         """The epochs of each phase of the players' training, in order."""
-        names = ("imitation", "supportive", "contrastive")
-        return {name: epochs for name in names if (epochs := getattr(self, f"{name}_epochs"))}
+        return {name: epochs for name in _PHASES if (epochs := getattr(self, f"{name}_epochs"))}
 
 
-_RECIPES = {
-    "default": Recipe(),
-    "published": Recipe(
-        name="published",
-        surrogate="free",
-        hessian_weight=0.1,
-        imitation_epochs=0,
+@dataclass(frozen=True)
+class PatternRecipe(Recipe):
+    """The default recipe. The judge splits the classifier's own evidence among patterns."""
+
+    distance: str = "cosine"
+    names: bool = False
+    subject: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice('With surrogate="patterns", distance', self.distance, ("cosine",))
+
+
+@dataclass(frozen=True)
+class DistilledRecipe(Recipe):
+    """The paper's recipe. The judge is a small network, distilled from the classifier."""
+
+    distance: str = "euclidean"
+    hessian_weight: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("distance", self.distance, ("euclidean", "cosine"))
+        check_number("hessian_weight", self.hessian_weight)
+
+
+def recipe_type(surrogate: str) -> type[Recipe]:
+    return PatternRecipe if surrogate == "patterns" else DistilledRecipe
+
+
+def choose_recipe(name: str, options: Mapping[str, Any]) -> Recipe:
+    """The settings for the ``recipe`` and the options that `wrap_with_debate` was given."""
+    is_published = check_choice("recipe", name, RECIPES) == "published"
+    chosen = {"surrogate": "free" if is_published else "patterns", **options}
+    surrogate = check_choice("surrogate", chosen["surrogate"], ("patterns", "free"))
+    advice = "For the other judge, change surrogate or recipe. Training settings go to xb.fit."
+    check_options(
+        f'a debate with surrogate="{surrogate}"', recipe_type(surrogate), chosen, 1, advice
+    )
+    if is_published:
         # The paper gives no lengths. After a long supportive phase, the opponent goes on helping.
-        supportive_epochs=2,
-        contrastive_epochs=30,
-    ),
-}
-
-
-def choose_recipe(name: str, changes: Mapping[str, Any]) -> Recipe:
-    base = _RECIPES[check_choice("recipe", name, _RECIPES)]
-    check_options("a debate", Recipe, changes, 1, "Training settings go to xb.fit.")
-    recipe = dataclasses.replace(base, **changes)
-    if recipe.surrogate == "evidence":
-        raise UsageError(RETIRED)
-    # Patterns are matched by cosine, and have no modulator.
-    is_distilled = changes.get("hessian_weight") or changes.get("distance") == "euclidean"
-    if is_distilled and recipe.surrogate == "patterns":
-        raise UsageError(
-            "hessian_weight and distance do not apply to a debate over patterns. They need "
-            'recipe="published", or surrogate="free".'
-        )
-    return recipe
+        chosen = {"imitation_epochs": 0, "supportive_epochs": 2, "contrastive_epochs": 30} | chosen
+        if surrogate == "free":
+            chosen.setdefault("hessian_weight", 0.1)
+    return recipe_type(surrogate)(name, **chosen)

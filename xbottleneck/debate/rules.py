@@ -1,4 +1,4 @@
-"""The rules of the game, as pure functions on a batch, and what a player is told of it.
+"""The rules of the game, as pure functions on a batch, and a player's view of the game.
 
 Moves are B×2n positions in a hand of L features, in order of play: the proponent's are the even
 columns, and the opponent's the odd ones.
@@ -14,15 +14,15 @@ ROLES = ("pro", "con")
 
 @dataclass(frozen=True, eq=False)
 class Board:
-    """What a batch of debates is about. The judge adds contributions to its `opening` logits.
+    """The features of a batch of debates. The judge adds their contributions to `opening`.
 
     Attributes:
         contributions: B×L×classes: what each feature adds to each class's logit.
         bias: What the judge adds to each class's logit, in every image.
-        prediction: B: the classifier's own decision.
+        prediction: The B classes that the classifier predicts.
         maps: B×L×P: each feature's quantized map, flattened.
-        padding: B×L: true for features that only fill the hand up, if there are any.
-        start: B×classes: the starting score, which belongs to no feature, if there is one.
+        padding: B×L: true for features that only pad the hand. None if there are none.
+        start: B×classes: the starting score, which belongs to no feature. None if there is none.
     """
 
     contributions: Tensor
@@ -43,18 +43,18 @@ class Board:
         return self.opening + self.contributions.sum(1)
 
     def judge(self, moves: Tensor) -> Tensor:
-        """B×classes: the judge's logits with every feature but these zeroed."""
+        """B×classes: the judge's logits from these features alone."""
         return self.opening + pick(self.contributions, moves).sum(1)
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The terms of a game.
+    """The settings of a game.
 
     Attributes:
         rounds: How many arguments each player makes.
-        threshold: The most by which a round may miss the judge's confidence and still be strong.
-        committed: Whether the reward goes by the players' claims, or by the verdict alone.
+        threshold: A round is strong if its two features give the judge's confidence within this.
+        committed: Whether the reward depends on the players' claims, or on the verdict alone.
     """
 
     rounds: int
@@ -67,14 +67,14 @@ class Outcome:
     """A batch of finished debates.
 
     Attributes:
-        prediction: B: the classifier's decision.
-        decision: B: the surrogate's, from all features.
-        verdict: B: the surrogate's, from the argued features.
+        prediction: The B classes that the classifier predicts.
+        decision: The B classes that the judge predicts from all features.
+        verdict: The B classes that the judge predicts from the argued features.
         moves: B×2n positions in the hand, in order of play.
         argued: B×2n: each argument's claim.
         strengths: B×2n: each argument's strength, +1 or −1.
         claims: B×2: the proponent's and the opponent's final claims.
-        utilities: B×2, likewise.
+        utilities: B×2: the proponent's and the opponent's utilities.
     """
 
     prediction: Tensor
@@ -88,12 +88,12 @@ class Outcome:
 
 
 def pick(values: Tensor, moves: Tensor) -> Tensor:
-    """From B×L×… values, those of B×t moves."""
+    """Select the values of B×t moves from B×L×… values."""
     return values[torch.arange(len(values), device=values.device)[:, None], moves]
 
 
 def argument_claims(board: Board, moves: Tensor) -> Tensor:
-    """The class of each argued feature by itself."""
+    """B×t: the class that the judge predicts from each of these features alone."""
     return (board.bias + pick(board.contributions, moves)).argmax(-1)
 
 
@@ -134,7 +134,7 @@ def free_features(moves: Tensor, count: int) -> Tensor:
 
 
 def find_fault(answer: object, allowed: Tensor, what: str) -> str | None:
-    """What is wrong with an answer, unless it is B indices that B×m ``allowed`` permits."""
+    """Why an answer is illegal, or None if it is B indices that the B×m ``allowed`` permits."""
     batch, count = allowed.shape
     if not isinstance(answer, Tensor):
         return f"it must be a tensor of {batch} indices, not a {type(answer).__name__}"
@@ -156,10 +156,10 @@ class Seat:
     Attributes:
         role: ``"pro"`` or ``"con"``.
         rounds: How many arguments it will make.
-        n_features: L, the features in each image's hand.
+        n_features: L, the number of features in each image's hand.
         n_classes: The number of classes.
-        n_places: P, the cells in a feature's map.
-        recipe: ``"default"`` or ``"published"``, for a player whose defaults follow it.
+        n_places: P, the number of cells in a feature's map.
+        recipe: ``"default"`` or ``"published"``, in case the player's defaults depend on it.
     """
 
     role: str
@@ -170,44 +170,30 @@ class Seat:
     recipe: str = "default"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class GameView:
-    """A batch of games, as one player sees it. Every tensor is a copy, so none can be changed.
+    """A batch of games, as one player sees it. Every tensor is a copy, so the game is safe.
 
-    The classifier's own decision is not here. A player that was told the answer could bring the
-    verdict round to it where the features say otherwise, and faithfulness would mean nothing.
+    The classifier's own prediction is hidden. A player that knew it could steer the verdict to it
+    against the features, and faithfulness would then mean nothing.
+
+    Attributes:
+        role: ``"pro"`` or ``"con"``.
+        rules: The game's ``rounds`` and ``threshold``, and whether it is ``committed``.
+        generator: A seeded random number generator, on the CPU.
     """
 
-    def __init__(
-        self,
-        board: Board,
-        terms: Rules,
-        role: str,
-        moves: Tensor,
-        generator: torch.Generator,
-        pro_claim: Tensor | None = None,
-    ) -> None:
-        self._board, self._terms, self._role = board, terms, role
-        self._moves, self._generator, self._pro_claim = moves, generator, pro_claim
-
-    @property
-    def role(self) -> str:
-        """``"pro"`` or ``"con"``."""
-        return self._role
-
-    @property
-    def rules(self) -> Rules:
-        """The game's ``rounds``, ``threshold`` and whether it is ``committed``."""
-        return self._terms
+    _board: Board
+    rules: Rules
+    role: str
+    _moves: Tensor
+    generator: torch.Generator
+    _pro_claim: Tensor | None = None
 
     @property
     def round(self) -> int:
-        """From 0. It equals ``rules.rounds`` when the claims are made."""
+        """The round, counted from 0. It equals ``rules.rounds`` when the claims are made."""
         return self._moves.shape[1] // 2
-
-    @property
-    def generator(self) -> torch.Generator:
-        """A seeded source of chance, on the CPU."""
-        return self._generator
 
     @property
     def contributions(self) -> Tensor:
@@ -231,7 +217,7 @@ class GameView:
 
     @property
     def decision(self) -> Tensor:
-        """B: the judge's class with every feature, which the proponent defends."""
+        """The B classes that the judge predicts from all features. The proponent defends them."""
         return self._board.whole().argmax(-1)
 
     @property
@@ -241,8 +227,8 @@ class GameView:
 
     @property
     def own_moves(self) -> Tensor:
-        """Those of `moves` that this player made."""
-        return self._moves[:, ROLES.index(self._role) :: 2].clone()
+        """The columns of `moves` that this player made."""
+        return self._moves[:, ROLES.index(self.role) :: 2].clone()
 
     @property
     def free(self) -> Tensor:
@@ -251,7 +237,7 @@ class GameView:
 
     @property
     def padding(self) -> Tensor:
-        """B×L: true for features that only fill the hand up, and have no evidence here."""
+        """B×L: true for features that only pad the hand, and have no evidence in this image."""
         padding = self._board.padding
         return torch.zeros_like(self.free) if padding is None else padding.clone()
 
@@ -265,5 +251,5 @@ class GameView:
         return self._board.judge(moves)
 
     def claims_of(self, moves: Tensor) -> Tensor:
-        """B×t: the class of each of those features by itself."""
+        """B×t: the class that the judge predicts from each of these features alone."""
         return argument_claims(self._board, moves)

@@ -1,6 +1,6 @@
-"""Telling the subject's places from the others, by the classifier's own features.
+"""A linear probe on the classifier's features that tells the subject from the background.
 
-Masks of a few images teach it. After that it needs no other model, and costs one product.
+It is fitted on the masks of a few images. After that it needs no segmentation model.
 """
 
 import torch
@@ -17,12 +17,12 @@ from xbottleneck.swaps.subject import SubjectLike
 # A place is said to be on the subject, or off it, only if that is at least this likely.
 SURE = 0.75
 _IMAGES, _FEWEST_PLACES = 48, 10
-# A place is on the subject if it is this full of it, as a share of the image's fullest place.
+# A place is on the subject if the mask covers this much of it, relative to the best-covered place.
 _COVERED = 0.3
 
 
 class SubjectProbe(nn.Module):
-    """From …×C `directions`, the chance that each place is on the subject. Unfitted, it is 0.5."""
+    """Maps …×C `directions` to the probability of being on the subject. Before `fit` it is 0.5."""
 
     weight: Tensor
     bias: Tensor
@@ -36,7 +36,7 @@ class SubjectProbe(nn.Module):
         return (unit_features @ self.weight + self.bias).sigmoid()
 
     def fit(self, reader: CellReader, subject: SubjectLike, data: Data, rows: Tensor) -> None:
-        """From the first of some shuffled rows. It stays unfitted if they have no subject."""
+        """Fit on the first few of these shuffled rows, unless they have no subject."""
         rows = rows[:_IMAGES]
         pixels = Pixels(reader, reader.scores, rows)
         pixels.find_subject(subject, data, rows)
@@ -56,5 +56,5 @@ class SubjectProbe(nn.Module):
 
 
 def side_of(chance: Tensor) -> Tensor:
-    """+1 for surely on the subject, -1 for surely off it, and else 0."""
+    """+1 for clearly on the subject, -1 for clearly off it, and otherwise 0."""
     return (chance >= SURE).int() - (chance <= 1 - SURE).int()

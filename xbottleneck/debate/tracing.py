@@ -1,11 +1,12 @@
-"""Where in the image an argument comes from.
+"""Locating an argument in the image.
 
-A deep network's last map need not keep evidence in its place. A convolutional one spreads a small
-patch over its whole receptive field, and a transformer copies it into any token that it likes. So
-an argument's map is its feature's, times the pixels that raise the classifier's own logit for its
-claim. Those come from integrated gradients, on a path from a flat image of the mean colour.
+A deep network's last feature map can misplace evidence. A CNN spreads a small patch over its whole
+receptive field, and a transformer can copy it into any token. So an argument's map is its feature's
+map multiplied by a map of the pixels that raise the classifier's logit for its claim. That second
+map comes from integrated gradients, with a flat image of the mean colour as the baseline.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,7 +17,7 @@ from xbottleneck.saliency.methods import captum
 
 _STEPS = 8
 _STEPS_AT_ONCE = 2
-# The smoothing's standard deviation, as a share of the image's shorter side.
+# The smoothing's standard deviation, as a fraction of the image's shorter side.
 _BLUR, _FINE_BLUR = 1 / 28, 1 / 112
 _FLOOR = 0.25
 
@@ -32,9 +33,15 @@ def unit_mass(maps: Tensor) -> Tensor:
     return maps / maps.sum((-2, -1), keepdim=True).clamp(min=1)
 
 
-def enlarged(grids: Tensor, size: tuple[int, int]) -> Tensor:
-    """t×h×w feature maps at the input's size, in 0..1."""
-    return unit_range(functional.interpolate(grids[None].float(), size, mode="bilinear")[0])
+def upsampled(grids: Tensor, x: Tensor) -> Tensor:
+    """t×h×w feature maps at the size of a 1×C×H×W input, in 0..1."""
+    return unit_range(functional.interpolate(grids[None].float(), x.shape[2:], mode="bilinear")[0])
+
+
+def box_around(centre: np.ndarray, sides: np.ndarray | float) -> np.ndarray:
+    """The left, top, right and bottom of a box around a point, shifted to lie within 0..1."""
+    corner = (centre - sides / 2).clip(0, 1 - sides)
+    return np.concatenate([corner, corner + sides])
 
 
 def traced(
@@ -43,15 +50,15 @@ def traced(
     """t×H×W maps in 0..1, for t arguments about one 1×C×H×W input, from their t×h×w own maps.
 
     Args:
-        fine: Rank single pixels, where otherwise the aim is regions that tell arguments apart.
+        fine: Smooth less, to rank single pixels. By default the maps show whole regions.
     """
     distinct, positions = claims.unique(return_inverse=True)
     each = [_integrated_gradients(classifier, x, one, None, _STEPS) for one in distinct.tolist()]
     raising = torch.cat(each).relu()
     support = smoothed(raising, _FINE_BLUR if fine else _BLUR)[positions]
-    # A token's place says little about where its evidence lies, so it only tips the balance.
+    # A token's position says little about where its evidence is, so its map counts for less.
     floor = 0.25 if fine or classifier.backbone.require_tap(x).layout == "NLC" else 0.02
-    own = enlarged(grids, (x.shape[2], x.shape[3]))
+    own = upsampled(grids, x)
     is_flat = support.amax((1, 2), keepdim=True) == 0
     return torch.where(is_flat, own, unit_range(support * (floor + own)))
 
@@ -59,10 +66,10 @@ def traced(
 def sharpened(
     classifier: FrozenClassifier, x: Tensor, sides: tuple[int, int], grids: Tensor
 ) -> Tensor:
-    """As `traced`, for patterns: within its own places, each map favours what moves the margin."""
-    own = enlarged(grids, (x.shape[2], x.shape[3]))
+    """`traced` for patterns: within each map, highlight the pixels that change the margin."""
+    own = upsampled(grids, x)
     if classifier.backbone.require_tap(x).earlier:
-        return own  # a class-token transformer's evidence is already followed through every block
+        return own  # a class-token transformer's evidence is already traced through every block
     moving = _integrated_gradients(classifier, x, *sides, _STEPS_AT_ONCE).abs()
     return unit_range(own * (_FLOOR + unit_range(smoothed(moving, _BLUR))))
 

@@ -52,7 +52,7 @@ _SWEPT: dict[str, Sequence[Any]] = {
     "embedding_size": (2, 4, 16, 64, 128),
     "backbone": ("resnet18", "resnet34"),
 }
-# What the paper sets for a data set, beyond what fit(recipe="published") does: CUB's are those.
+# The paper's settings, where they differ from fit(recipe="published"), which has those for CUB.
 _INPUT_SIZES = {"cub": 299, "celeba": 64}
 _PUBLISHED_FIT: dict[str, Record] = {
     "celeba": {
@@ -72,7 +72,7 @@ _PUBLISHED = {
     "cub": ((73.41, 67.11, 72.98, 70.70, 77.11), (82.12, 81.18, 80.79, 83.19, 86.14)),
     "celeba": ((26.80, 24.23, 25.07, 30.24, 30.63), (71.66, 74.48, 75.56, 77.48, 79.47)),
 }
-# Beside the heads: a linear layer on the same network.
+# The baseline: a linear layer on the same network.
 _PLAIN = "plain"
 _OTHERS = ("cas_floor", "concept_accuracy", "intervened_accuracy", "steerability")
 _percent = functools.partial(cell, digits=1, scale=100, interval=True)
@@ -100,26 +100,26 @@ def reproduce_concepts(
     progress: bool = True,
     device: DeviceLike = "auto",
 ) -> Study:
-    """Train and measure each head on each data set. Called again, it goes on where it stopped.
+    """Train and evaluate each head on each data set. A second call resumes an interrupted study.
 
     Args:
         out: The folder for the runs, the tables and the pictures.
-        datasets: By name. "xor", "trig", "dot", "cub" and "celeba" are set beside the paper's
-            figures, and the last two get its settings. Vectors get its 128-128 network.
+        datasets: The data sets, by name. "xor", "trig", "dot", "cub" and "celeba" are shown beside
+            the paper's results, and the last two use its settings. Vectors use its 128-128 MLP.
         heads: Names from ``xb.available("bottlenecks")``.
-        sweeps: Which settings to vary, one at a time. RandInt is varied for the last head alone.
-        shares: Of the concepts' groups, for the sweep "share".
-        seeds: Runs of each setting.
-        recipe: For `fit`.
-        backbone: For images, a timm name.
-        pretrained: Start from its pretrained weights.
-        finetune: Train it too, as the paper does. That needs a GPU for CUB.
-        input_size: In place of the paper's, or else the backbone's own.
-        mode: Of the concept alignment score.
-        alignment_size: The most test inputs that it is measured on. Its time grows as the square.
-        epochs: The most, in place of the recipe's.
+        sweeps: Which settings to vary, one at a time. RandInt is varied for the last head only.
+        shares: The fractions of the concept groups to keep, in the sweep "share".
+        seeds: How many times each setting is run.
+        recipe: The recipe of `fit`.
+        backbone: The name of the timm model for images.
+        pretrained: Start from the backbone's pretrained weights.
+        finetune: Train the backbone too, as the paper does. That needs a GPU for CUB.
+        input_size: The image size. The default is the paper's, or else the backbone's own.
+        mode: The mode of the concept alignment score.
+        alignment_size: The most test inputs for that score, whose time grows quadratically.
+        epochs: The most epochs, in place of the recipe's.
         cache: As for `fit`.
-        overwrite: Replace whatever is there, and not only an unedited output of this kind.
+        overwrite: Replace any existing files. By default only unedited outputs are replaced.
         progress: Report each run on standard error.
     """
     if not (isinstance(datasets, Mapping) and datasets and heads):
@@ -188,14 +188,14 @@ def _varied(
             "backbone": setting["backbone"] != "mlp",
         }
         values = given
-        if name == "share":  # with few groups, several shares come to the same count
+        if name == "share":  # with few groups, several shares round to the same count
             count = len(datasets[setting["data"]].concepts.groups)
             values = sorted({round(max(1, round(share * count)) / count, 4) for share in values})
         yield from (setting | {name: value} for value in values if applies[name])
 
 
 def some_groups(data: Data, share: float, seed: int) -> list[Concept]:
-    """The concepts of a random share of the groups. A larger share holds any smaller one."""
+    """The concepts of a random share of the groups. A larger share includes any smaller one."""
     groups = list(data.concepts.groups)
     order = np.random.default_rng(seed).permutation(len(groups))
     kept = {groups[index] for index in order[: max(1, round(share * len(groups)))]}
@@ -220,9 +220,8 @@ def _run(datasets: Mapping[str, Data], cache: CacheLike, progress: bool, run: Re
         if is_plain
         else wrap_with_bottleneck(net, concepts, run["head"], **options)
     )
-    settings = dict(
-        _PUBLISHED_FIT.get(key(run["data"]), {}) if run["recipe"] == "published" else {}
-    )
+    is_published = run["recipe"] == "published"
+    settings = dict(_PUBLISHED_FIT.get(key(run["data"]), {})) if is_published else {}
     if not model.head.default_concept_weight:
         settings.pop("concept_weight", None)
     settings |= {
@@ -230,7 +229,7 @@ def _run(datasets: Mapping[str, Data], cache: CacheLike, progress: bool, run: Re
     }
     cache = not run["finetune"] and cache
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", XBottleneckWarning)  # it would be said for every run
+        warnings.simplefilter("ignore", XBottleneckWarning)  # every run would repeat the warnings
         history = fit(model, data, seed=seed, cache=cache, progress=progress, **settings)
         trial = trial_on(model, data, data.rows("test"), cache, progress)
         if is_plain:

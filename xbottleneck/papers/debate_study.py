@@ -25,12 +25,12 @@ from xbottleneck.base.errors import (
 )
 from xbottleneck.base.seeding import seeded
 from xbottleneck.base.text import key, quote
-from xbottleneck.concepts.loss import RECIPES
 from xbottleneck.concepts.model import ConceptModel, wrap_classifier
 from xbottleneck.data.dataset import Data, require_data
 from xbottleneck.data.inputs import ImageArrays
 from xbottleneck.datasets.generated import planted
 from xbottleneck.debate.model import Debater, wrap_with_debate
+from xbottleneck.debate.recipe import RECIPES
 from xbottleneck.display.markdown import MarkdownTable
 from xbottleneck.evaluation.runs import (
     Record,
@@ -92,7 +92,7 @@ def train_whole(
 def trained_classifier(
     data: Data, backbone: str, epochs: int, folder: Path, progress: bool
 ) -> ConceptModel:
-    """A classifier trained from nothing, or the one that an earlier run left in ``folder``.
+    """A classifier trained from scratch, or the one that an earlier run left in ``folder``.
 
     Args:
         backbone: ``"plain"`` for `plain_cnn`, or a timm model's name.
@@ -103,7 +103,7 @@ def trained_classifier(
     else:
         is_grey = isinstance(data.inputs, ImageArrays) and first.mode == "L"
         channels, size = 1 if is_grey else 3, 32 if max(first.size) <= 64 else 128
-    # At 32 px a ResNet ends in one place. A judge would have to read an early stage instead.
+    # At 32 px a ResNet's last feature map is 1×1, so the judge would have to use an early stage.
     stride: dict[str, Any] = {"output_stride": 8} if size <= 32 and "resnet" in backbone else {}
     with seeded(0):
         net = (
@@ -137,23 +137,24 @@ def reproduce_debates(
     progress: bool = True,
     device: DeviceLike = "auto",
 ) -> Study:
-    """Train classifiers from nothing and debate them. Called again, it goes on where it stopped.
+    """Train classifiers from scratch and debate them. A second call resumes an interrupted study.
 
     Args:
         out: The folder for the classifiers, the runs and the tables.
-        datasets: Labelled images by name. "mnist", "shapes" and "afhq" are set beside the paper's
-            figures. Images of up to 64 px are used at 32 px, and larger ones at 128.
+        datasets: Labelled images, by name. "mnist", "shapes" and "afhq" are shown beside the
+            paper's results. Images of up to 64 px are used at 32 px, and larger ones at 128 px.
         backbones: timm names, or ``"plain"`` for the paper's seven-layer network.
-        rounds: The lengths of game.
-        recipes: For `wrap_with_debate`.
-        sweeps: Also vary distance, codebook size and commitment, one at a time, with the first
-            data set, backbone and length.
+        rounds: The numbers of rounds to compare.
+        recipes: The recipes of `wrap_with_debate` to compare.
+        sweeps: Also vary distance, codebook size and commitment, one at a time. This uses the first
+            data set, backbone and number of rounds.
         seeds: How many debates to fit on each classifier.
         images: The most training images. A sixth as many are for validation, and a third for tests.
-        classifier_epochs: By default 3 for "mnist", 6 for "shapes" and 15 for others.
-        epochs: For each stage of a debate, in place of its recipe's.
+        classifier_epochs: Each classifier's epochs: by default 3 for "mnist", 6 for "shapes" and 15
+            for others.
+        epochs: The epochs of each stage of a debate, in place of its recipe's.
         cache: As for `fit`.
-        overwrite: Replace whatever is there, and not only an unedited output of this kind.
+        overwrite: Replace any existing files. By default only unedited outputs are replaced.
         progress: Report each run on standard error.
     """
     if not (isinstance(datasets, Mapping) and datasets and backbones and rounds and recipes):
@@ -217,9 +218,11 @@ def _run(
     folder = run_folder.folder / "classifiers" / digest([run["data_digest"], *subject])
     classifier = trained_classifier(data, *subject, folder, progress)
     options = {name: run[name] for name in ("rounds", "recipe", *_USUAL)}
-    debater = wrap_with_debate(classifier, examples=0, subject=False, **options)
+    if run["recipe"] == "default":
+        options["subject"] = False
+    debater = wrap_with_debate(classifier, examples=0, **options)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", XBottleneckWarning)  # the tables show what it would say
+        warnings.simplefilter("ignore", XBottleneckWarning)  # the tables show the same problems
         history = fit(
             debater, data, seed=run["seed"], epochs=run["epochs"], cache=cache, progress=progress
         )
@@ -274,14 +277,15 @@ def compare_on_shortcut(
     device: DeviceLike = "auto",
     **settings: Any,
 ) -> Comparison:
-    """Train a classifier on `datasets.planted`, fit its debate, and see who finds the patch.
+    """Compare how well a debate and saliency methods find the patch in `datasets.planted`.
 
-    Nothing else in those images tells the class, so an accurate classifier must use the patch.
+    A classifier is trained on those images first. Only the patch reveals the class, so an accurate
+    classifier must use it.
 
     Args:
-        backbone: A timm name. It is trained from nothing, at 64 px.
-        epochs: Of that training. A transformer needs about 12.
-        settings: For `compare`, as are the other arguments.
+        backbone: A timm name. It is trained from scratch, at 64 px.
+        epochs: The classifier's epochs. A transformer needs about 12.
+        settings: Passed to `compare`, as the remaining arguments are.
     """
     data = planted(3000, size=_SIZE)
     folder = None if out is None else Path(out).expanduser() / digest([backbone, epochs, seed])
@@ -304,8 +308,8 @@ def _trained(backbone: str, data: Data, epochs: int, seed: int, progress: bool) 
     model = train_whole(net, data, _SIZE, rate, epochs=epochs, seed=seed, progress=progress)
     if (accuracy := model.validation["accuracy"]) < _LEAST_ACCURACY:
         raise TrainingError(
-            f"The classifier is right on only {accuracy:.0%}, so it has not learnt the patch and "
-            "there is no known answer. Raise epochs."
+            f"The classifier's accuracy is only {accuracy:.0%}, so it has not learned the patch, "
+            "and the maps have no ground truth. Raise epochs."
         )
     debater = wrap_with_debate(model)
     fit(debater, data, seed=seed, cache=False, progress=progress)

@@ -1,4 +1,4 @@
-"""What the studies compare by default. The commands read it, so it must not import torch."""
+"""The studies' default settings. The commands import this module, so it must not import torch."""
 
 HEADS = ("no_concepts", "boolean", "fuzzy", "hybrid", "cem")
 SWEEPS = ("randint", "embedding_size", "share", "backbone")

@@ -2,10 +2,10 @@
 
 Each feature is one kind of evidence for one class.
 
-The modulator reads every class's evidence at every place, so that its mean is the class's logit.
-For a classifier that ends in average pooling and a linear layer, that is exact. Each leading
-class's evidence is then shared out among its features, by what the places that hold it look like.
-Quantization codes a feature's shape and keeps its amount, so it costs no agreement.
+The modulator computes every class's evidence at every place, such that its mean over the places is
+the class's logit. That is exact for a classifier that ends in average pooling and a linear layer.
+Each leading class's evidence is then split among its features, by the appearance of the places.
+Quantization changes only a feature's shape and not its amount, so it does not lower the agreement.
 """
 
 from typing import NoReturn
@@ -17,7 +17,7 @@ from torch.nn import functional
 from xbottleneck.base.errors import UsageError
 from xbottleneck.debate.judge import Fitting, Hand, MapShape
 from xbottleneck.debate.published.surrogate import Surrogate
-from xbottleneck.debate.recipe import RETIRED, Recipe
+from xbottleneck.debate.recipe import DistilledRecipe
 from xbottleneck.debate.rules import Board, pick
 
 _LEADERS = 8
@@ -35,7 +35,7 @@ class EvidenceSurrogate(Surrogate):
     The attributes' names are those of the weights in saved models, so they cannot change.
 
     Attributes:
-        kinds: The features of each class.
+        kinds: The number of features of each class.
         linear: Reads each class's evidence from a place.
         bend: The non-linear correction to ``linear``.
         by_place: 2×P×hidden: each position's own shift and gain in that correction. They matter
@@ -47,7 +47,9 @@ class EvidenceSurrogate(Surrogate):
     looks: Tensor
     centres: Tensor
 
-    def __init__(self, shape: MapShape, n_classes: int, recipe: Recipe, rounds: int) -> None:
+    def __init__(
+        self, shape: MapShape, n_classes: int, recipe: DistilledRecipe, rounds: int
+    ) -> None:
         super().__init__(shape, n_classes, recipe, rounds)
         channels, self.kinds = shape.channels, recipe.features or max(8, rounds)
         self.leaders = min(_LEADERS, n_classes)
@@ -61,8 +63,15 @@ class EvidenceSurrogate(Surrogate):
         self.register_buffer("looks", torch.eye(channels, width))
         self.register_buffer("centres", torch.zeros(n_classes, self.kinds, width))
 
+    @classmethod
+    def start(cls, job: Fitting) -> NoReturn:
+        raise UsageError(
+            'Debates with surrogate="evidence" still open, but can no longer be fitted. Wrap the '
+            'classifier with the default recipe, or with recipe="published".'
+        )
+
     def fit(self, job: Fitting, most_games: int) -> NoReturn:
-        raise UsageError(RETIRED)
+        self.start(job)
 
     def evidence(self, places: Tensor) -> Tensor:
         """B×classes×P: each class's evidence at each place, against the mean of the others'."""
@@ -73,13 +82,13 @@ class EvidenceSurrogate(Surrogate):
     def appearance(self, places: Tensor) -> Tensor:
         """B×P×d unit vectors: how each place differs from the rest of its image.
 
-        What all places share would put them in one kind, and give every argument the same map.
+        Otherwise all places would be of one kind, and every argument would have the same map.
         """
         looks = places @ self.looks
         return functional.normalize(looks - looks.mean(1, keepdim=True), dim=-1)
 
     def leading(self, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The leading classes, best first; their amounts; and each one's share at each place."""
+        """The leading classes in order, their amounts, and how each is spread over the places."""
         evidence = self.evidence(places)
         net, classes = evidence.mean(-1).topk(self.leaders)
         local = pick(evidence, classes)

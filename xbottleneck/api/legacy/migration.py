@@ -1,4 +1,4 @@
-"""Only for loading: from what earlier versions saved to what this one would have."""
+"""Only for loading: converts the configs and weights of earlier versions to the current format."""
 
 import re
 from pathlib import Path
@@ -45,18 +45,23 @@ _RENAMED_IN_5 = {
 
 
 def migrate(config: dict[str, Any]) -> dict[str, Any]:
-    """A config with every key that today's has, and likewise those of the models within it."""
+    """Convert a config, and those of the models within it, to the current keys."""
     config = _ADDED | config
     config["declaration"] = {"unprobed": True} | config["declaration"]
     if config["declaration"].get("legacy"):
         config["declaration"] = {**config["declaration"], "output": "logits"}
     if config.get("backbone"):
         config["backbone"] = {"library": "timm", **config["backbone"]}
+    if recipe := config.get("recipe"):
+        # Every debate once saved the options of both judges, and ignored those of the other one.
+        is_patterns = recipe["surrogate"] == "patterns"
+        ignored = ("distance", "hessian_weight") if is_patterns else ("names", "subject")
+        config["recipe"] = {name: value for name, value in recipe.items() if name not in ignored}
     return config | {n: migrate(config[n]) for n in ("inner", "classifier") if config.get(n)}
 
 
 def migrate_weights(config: dict[str, Any], weights: Weights) -> Weights:
-    """The same for the tensors, under today's names."""
+    """Convert the saved tensors to their current names, and add any that are missing."""
     if config["format_version"] < 5:
         weights = _as_version_5(config, weights)
     rows, trained = (weights.get(EXTRA + name) for name in ("rows", "trained"))
@@ -108,7 +113,7 @@ def legacy_parts(config: dict[str, Any], extra: Weights) -> dict[str, Any]:
 
 
 def took_logs_for_logits(config: dict[str, Any], backbone: Backbone) -> bool:
-    """Before version 4, log-probabilities passed for logits, and weights were fitted to that."""
+    """Whether log-probabilities were treated as logits in fitting, as they were before format 4."""
     wiring = backbone.source.wiring
     is_log = wiring is not None and str(wiring.activation.name).startswith("log_")
     return is_log and config["format_version"] < 4

@@ -1,8 +1,8 @@
 """Only for loading: the judge of pattern debates that were saved before there were regions.
 
-Every place goes to its nearest pattern, however unlike it is, and carries an equal share of the
-head's bias. That gives the verdicts that it always gave. An argument keeps its pattern's name only
-if most of its weight lies on places that look like the pattern.
+Every place joins its nearest pattern, however dissimilar, and carries an equal share of the head's
+bias. This reproduces the verdicts from that time. An argument keeps its pattern's name only if most
+of its weight lies on places that match the pattern.
 """
 
 from typing import Any

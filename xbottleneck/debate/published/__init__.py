@@ -1,1 +1,1 @@
-"""The machinery of "Explaining Image Classification with Visual Debates": judge and players."""
+"""The judge and the players of "Explaining Image Classification with Visual Debates"."""

@@ -1,7 +1,7 @@
 """The paper's GRU player, its two kinds of network, and its loss.
 
-Each has a modulator, which turns the last moves into the GRU's input, and a policy, which scores
-the features. They share one small interface: `begin`, then `hear` and `score` at every turn.
+Each network has a modulator, which turns the last moves into the GRU's input, and a policy, which
+scores the features. The player calls `begin` once, and then `hear` and `score` at every turn.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from xbottleneck.base.errors import check_choice, check_count, check_number
 from xbottleneck.debate.players import MoveScores, Player, best_free, log_odds, own_side
+from xbottleneck.debate.recipe import RECIPES
 from xbottleneck.debate.rules import ROLES, GameView, Outcome, Seat, pick
 
 _TRAITS, _SITUATION = 9, 5
@@ -67,7 +68,7 @@ class SharedPolicy(nn.Module):
 
     def score(self, state: Tensor) -> Tensor:
         hidden = self.from_traits(self._traits) + self.from_state(state)[:, None]
-        # Scaled, so that a few hundred steps are enough for a decided policy.
+        # Scaled, so that a few hundred steps are enough for a confident policy.
         return 4 * self.scorer(hidden.relu())[..., 0]
 
 
@@ -81,7 +82,7 @@ def _is_best(gains: Tensor, free: Tensor) -> Tensor:
 
 
 class SeparatePolicy(nn.Module):
-    """The published networks: one output for each feature, from the free ones and the decision."""
+    """The paper's network, which has a separate output for each feature."""
 
     def __init__(self, seat: Seat, width: int) -> None:
         super().__init__()
@@ -114,22 +115,14 @@ _POLICIES: dict[str, type[SharedPolicy | SeparatePolicy]] = {
     "shared": SharedPolicy,
     "separate": SeparatePolicy,
 }
-# Saved models rely on the settings that shape the weights: policy, claims and width.
-_RECIPES: dict[str, dict[str, Any]] = {
-    "default": {
-        "policy": "shared",
-        "claims": "evidence",
-        "width": 32,
-        "anchor": 0.02,
-        "loyal": True,
-    },
-    "published": {
-        "policy": "separate",
-        "claims": "head",
-        "width": 128,
-        "anchor": 0.0,
-        "loyal": False,
-    },
+# Each option's value in the default recipe and in the published one. Saved models rely on those
+# that shape the weights: policy, claims and width.
+_DEFAULTS: dict[str, tuple[Any, Any]] = {
+    "policy": ("shared", "separate"),
+    "claims": ("evidence", "head"),
+    "width": (32, 128),
+    "anchor": (0.02, 0.0),
+    "loyal": (True, False),
 }
 _NEVER = -1e9
 
@@ -142,7 +135,7 @@ class _Turn(NamedTuple):
 
 
 def diversity(own: Tensor, other: Tensor) -> Tensor:
-    """The spread between two players' B×n×d arguments, less the spread within each."""
+    """The spread between two players' B×n×d arguments, minus the spread within each."""
     own_mean, other_mean = own.mean(1, keepdim=True), other.mean(1, keepdim=True)
 
     def spread(arguments: Tensor, centre: Tensor) -> Tensor:
@@ -161,15 +154,16 @@ class LearnedPlayer(Player):
     Args:
         policy: ``"shared"`` scores every feature with one network, from what arguing it would do.
             ``"separate"`` has an output for each feature.
-        claims: ``"evidence"`` for the claim that its arguments support, or ``"head"`` for a
-            network's, which learns the classifier's decision, and then follows the reward.
-        width: Of the GRU.
-        anchor: The weight that imitating the greedy player keeps during REINFORCE.
+        claims: ``"evidence"`` claims the class that its arguments support. ``"head"`` uses a
+            network, which first learns the classifier's prediction and then follows the reward.
+        width: The size of the GRU's state.
+        anchor: The weight of the loss for imitating the greedy player, during REINFORCE.
         loyal: Argue only features that speak for its own side, while any are free. Without this an
             opponent learns to win rounds by using up the proponent's features, which explains
             nothing.
-        entropy_weight: Of the policy's entropy, which is kept low.
-        diversity_weight: Of `diversity`: lowered in the supportive phase, and raised after it.
+        entropy_weight: The weight of the penalty on the policy's entropy.
+        diversity_weight: The weight of `diversity`, which is minimised in the supportive phase and
+            maximised after it.
     """
 
     def __init__(
@@ -184,24 +178,21 @@ class LearnedPlayer(Player):
         diversity_weight: float = 0.01,
     ) -> None:
         super().__init__(seat)
-        given = {
-            "policy": policy,
-            "claims": claims,
-            "width": width,
-            "anchor": anchor,
-            "loyal": loyal,
-        }
-        chosen = _RECIPES[seat.recipe] | {n: v for n, v in given.items() if v is not None}
-        width = check_count("width", chosen["width"])
-        self.anchor = check_number("anchor", chosen["anchor"])
-        self.loyal = bool(chosen["loyal"])
+
+        def chosen(name: str, given: Any) -> Any:
+            return _DEFAULTS[name][RECIPES.index(seat.recipe)] if given is None else given
+
+        width = check_count("width", chosen("width", width))
+        self.anchor = check_number("anchor", chosen("anchor", anchor))
+        self.loyal = bool(chosen("loyal", loyal))
         self.entropy_weight = check_number("entropy_weight", entropy_weight)
         self.diversity_weight = check_number("diversity_weight", diversity_weight)
-        self.reader = _POLICIES[check_choice("policy", chosen["policy"], _POLICIES)](seat, width)
+        policy = check_choice("policy", chosen("policy", policy), _POLICIES)
+        self.reader = _POLICIES[policy](seat, width)
         self.memory = nn.GRUCell(width, width)
         state = width + self.reader.context_width
         self.baseline = nn.Sequential(nn.Linear(state, width), nn.ReLU(), nn.Linear(width, 1))
-        has_head = check_choice("claims", chosen["claims"], ("evidence", "head")) == "head"
+        has_head = check_choice("claims", chosen("claims", claims), ("evidence", "head")) == "head"
         self.claimer = nn.Linear(state, seat.n_classes) if has_head else None
 
     def begin(self, view: GameView) -> None:

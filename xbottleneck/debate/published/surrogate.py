@@ -1,9 +1,9 @@
-"""The paper's judge: quantized features, distilled from the classifier's decisions."""
+"""The paper's judge: quantized features, distilled from the classifier's predictions."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import encode_picture, picture_of
 from xbottleneck.debate import tracing
 from xbottleneck.debate.judge import MOST_CROPS, Deals, Fitting, Hand, Judge, MapShape, wrong_size
-from xbottleneck.debate.recipe import Recipe
+from xbottleneck.debate.recipe import DistilledRecipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome
 from xbottleneck.features.cache import CacheLike, cache_root, mapped
@@ -34,7 +34,7 @@ from xbottleneck.training.settings import Plan
 _COMMITMENT, _PENALISED_PLACES = 0.25, 128
 _MOST_MAP_VALUES = 2**30
 _SAMPLE_IMAGES, _SAMPLE_PLACES = 1000, 100_000
-# A feature that has less than this share of the usual strongest one's amount did not fire.
+# A feature is inactive below this fraction of the typical image's strongest activation.
 _FAINT = 0.01
 
 
@@ -80,7 +80,9 @@ class Surrogate(Judge):
     spread: Tensor
     crop_side = 64
 
-    def __init__(self, shape: MapShape, n_classes: int, recipe: Recipe, rounds: int) -> None:
+    def __init__(
+        self, shape: MapShape, n_classes: int, recipe: DistilledRecipe, rounds: int
+    ) -> None:
         super().__init__(n_classes)
         self.shape, self.n_places = shape, shape.height * shape.width
         self.n_codes = recipe.codebook_size or 256
@@ -90,11 +92,11 @@ class Surrogate(Judge):
 
     @classmethod
     def start(cls, job: Fitting) -> Self:
-        return cls(job.shape, job.n_classes, job.recipe, job.rounds)
+        return cls(job.shape, job.n_classes, cast(DistilledRecipe, job.recipe), job.rounds)
 
     @classmethod
     def blank(cls, config: dict[str, Any]) -> Self:
-        shape, recipe = MapShape(*config["map_shape"]), Recipe(**config["recipe"])
+        shape, recipe = MapShape(*config["map_shape"]), DistilledRecipe(**config["recipe"])
         return cls(shape, len(config["classes"]), recipe, config["rounds"])
 
     def places(self, maps: Tensor) -> Tensor:
@@ -130,14 +132,9 @@ class Surrogate(Judge):
         exact: bool = False,
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Positions in ``rows``, their logits and their maps. One shard is in memory at a time."""
+        backbone, own_head = classifier.backbone, classifier.has_own_head
         for positions, outputs, maps in stream_maps(
-            classifier.backbone,
-            data,
-            rows,
-            classifier.has_own_head,
-            cache=cache,
-            progress=progress,
-            exact=exact,
+            backbone, data, rows, own_head, cache=cache, progress=progress, exact=exact
         ):
             if maps.shape[1:] != self.shape:
                 raise wrong_size(classifier)
@@ -146,9 +143,7 @@ class Surrogate(Judge):
     def _stored_hands(self, maps: Tensor) -> Hand:
         with torch.no_grad(), self.full_precision():
             hands = (self.read(self.places(chunk)) for chunk in maps.split(64))
-            kept = [
-                hand._replace(maps=hand.amounts.new_empty(len(hand.codes), 0)) for hand in hands
-            ]
+            kept = [hand._replace(maps=hand.maps.new_empty(len(hand.maps), 0)) for hand in hands]
         return Hand(*(torch.cat(part).cpu() for part in zip(*kept, strict=True)))
 
     def deal_rows(
@@ -166,7 +161,7 @@ class Surrogate(Judge):
         return Deals(rows, logits, Hand(*hand))
 
     def sides(self, hand: Hand, game: Outcome, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The rival took the verdict, or is the opponent's claim; or else is the second choice."""
+        """Prefer the verdict as the rival, then the opponent's claim, then the second choice."""
         rivals = logits.scatter(1, game.prediction[:, None], -math.inf).argmax(1)
         for other in (game.claims[:, 1], game.verdict):
             rivals = other.where(other != game.prediction, rivals)
@@ -188,7 +183,9 @@ class FeatureMaps(NamedTuple):
 class FreeSurrogate(Surrogate):
     """A 1×1 modulator, whose channels are each replaced by a codebook entry and then pooled."""
 
-    def __init__(self, shape: MapShape, n_classes: int, recipe: Recipe, rounds: int) -> None:
+    def __init__(
+        self, shape: MapShape, n_classes: int, recipe: DistilledRecipe, rounds: int
+    ) -> None:
         super().__init__(shape, n_classes, recipe, rounds)
         self.hand_size = count = recipe.features or max(64, 2 * rounds)
         self.hessian_weight = recipe.hessian_weight
@@ -254,7 +251,7 @@ class FreeSurrogate(Surrogate):
         )
 
     def _fill_gallery(self, job: Fitting, train: FeatureMaps, hand: Hand) -> None:
-        """With the training crops that fire each feature most."""
+        """Keep the training crops that activate each feature most."""
         backbone, grid = job.classifier.backbone, self.shape[1:]
         first = Runner(backbone, job.data.inputs).load(train.rows[:2])
         slopes = evidence(job.classifier, first).gradient
@@ -291,18 +288,17 @@ class _Distillation(nn.Module):
 
 
 def _cut(picture: Image.Image, place: int, grid: tuple[int, int], share: float) -> bytes:
-    """The part of a picture around one cell of a grid, ``share`` of each side across."""
+    """Crop a picture around one cell of a grid, to ``share`` of its width and height."""
     row, column = divmod(place, grid[1])
     centre = np.array([(column + 0.5) / grid[1], (row + 0.5) / grid[0]])
-    corner = (centre - share / 2).clip(0, 1 - share)
-    left, top, right, bottom = np.concatenate([corner, corner + share]) * (picture.size * 2)
+    left, top, right, bottom = tracing.box_around(centre, share) * (picture.size * 2)
     box = (left, top, min(right, picture.width), min(bottom, picture.height))
     side = min(math.ceil(share * max(picture.size)), Surrogate.crop_side)
     return encode_picture(picture.resize((side, side), Image.Resampling.BICUBIC, box))
 
 
 def _strongest(hand: Hand, examples: int) -> tuple[Tensor, Tensor]:
-    """The examples of each feature, the best first: their images, and positions in those hands."""
+    """The image and the position in its hand of each feature's examples, the best first."""
     amounts, features = hand.amounts.abs().flatten(), hand.features.flatten()
     order = amounts.argsort(descending=True, stable=True)
     order = order[amounts[order] >= _FAINT * hand.amounts.abs().amax(1).median()]
