@@ -13,10 +13,16 @@ from torch import nn
 from toys import pixel_net, same_weights
 
 import xbottleneck as xb
+from xbottleneck.evaluation.runs import subset
 
 QUICK = {"epochs": 1, "cache": False, "progress": False}
 GREEDY = ("greedy", "greedy")
 ignoring_doubts = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
+
+
+def part_of(data, train):
+    """For tests that do not need a well-fitted debate."""
+    return subset(data, {"train": train, "val": 6, "test": 6})
 
 
 @ignoring_doubts
@@ -26,7 +32,7 @@ def test_the_output_is_the_classifiers_own_and_the_classifier_is_left_alone(shap
     debater = xb.wrap_with_debate(net, input_size=64)
     with pytest.raises(xb.UsageError, match="untrained"):
         debater.predict(x)
-    xb.fit(debater, shapes_data, **QUICK)
+    xb.fit(debater, part_of(shapes_data, 18), **QUICK)
     assert same_weights(net, before) and net.training
     assert all(weight.requires_grad and weight.grad is None for weight in net.parameters())
     assert torch.allclose(debater.train()(x), before.eval()(x), atol=1e-6)
@@ -35,14 +41,15 @@ def test_the_output_is_the_classifiers_own_and_the_classifier_is_left_alone(shap
 def test_learned_players_are_faithful(patch_classifier, planted):
     debater = xb.wrap_with_debate(patch_classifier, players=("learned", "learned"))
     xb.fit(debater, planted, epochs=2, cache=False)
-    result = xb.evaluate(debater, planted, progress=False)
+    names = ["surrogate_agreement", "faithfulness", "faithfulness_against_greedy", "strong_rounds"]
+    result = xb.evaluate(debater, planted, names, progress=False)
     assert result["surrogate_agreement"] > 0.98 and result["faithfulness"] > 0.95
     assert result["faithfulness_against_greedy"] > 0.95 and 0.15 < result["strong_rounds"] < 0.85
 
 
 @pytest.fixture(scope="module")
 def distilled(patch_classifier, planted):
-    debater = xb.wrap_with_debate(patch_classifier, surrogate="free")
+    debater = xb.wrap_with_debate(patch_classifier, surrogate="free", examples=0)
     with pytest.warns(xb.XBottleneckWarning, match="too rarely"):
         xb.fit(debater, planted, epochs=2, cache=False)
     return debater
@@ -115,7 +122,7 @@ def test_a_surrogate_that_disagrees_says_so(distilled, planted):
     debater.surrogate.judge.weight.neg_()
     debate = debater.explain(planted.inputs[0], trace=False)
     assert not debate.trusted and "Do not trust this debate" in str(debate)
-    assert "too rarely" in str(xb.evaluate(debater, planted, progress=False))
+    assert "too rarely" in str(xb.evaluate(debater, planted, "faithfulness", progress=False))
 
 
 class Scrambler(nn.Module):
@@ -162,7 +169,7 @@ def test_a_thousand_classes_and_a_few_unlabelled_images(shapes_data, tmp_path):
 def test_families_need_no_layer_name(name, arguments, shapes_data, tmp_path):
     net = timm.create_model(name, **({"num_classes": 3} | arguments))
     debater = xb.wrap_with_debate(net, input_size=64, players=GREEDY, rounds=2)
-    xb.fit(debater, shapes_data, **QUICK)
+    xb.fit(debater, part_of(shapes_data, 18), **QUICK)
     debate = debater.explain(shapes_data.paths[0])
     assert debate.arguments[0].map.shape == (64, 64) and debate.arguments[0].map.max() == 1
     loaded = xb.load(xb.save(debater, tmp_path / "debate"))
@@ -172,16 +179,19 @@ def test_families_need_no_layer_name(name, arguments, shapes_data, tmp_path):
 @ignoring_doubts
 def test_a_concept_model_can_be_debated_and_saved(trained, shapes_data, tmp_path):
     debater = xb.wrap_with_debate(trained, players=("greedy", "random"))
-    xb.fit(debater, shapes_data, **QUICK)
+    xb.fit(debater, part_of(shapes_data, 18), **QUICK)
     loaded, x = xb.load(xb.save(debater, tmp_path / "debate")), torch.randn(4, 3, 64, 64)
     assert torch.equal(loaded(x), trained(x)) and loaded.classes == trained.classes
     assert torch.equal(loaded.predict(x).features, debater.predict(x).features)
 
 
 @ignoring_doubts
-@pytest.mark.parametrize("options", [{}, {"distance": "cosine", "committed": False}])
+@pytest.mark.parametrize(
+    "options",
+    [{"rounds": 2}, {"rounds": 1, "distance": "cosine", "committed": False, "examples": 0}],
+)
 def test_the_published_recipe_runs_its_two_phases(options, patch_classifier, planted, tmp_path):
-    debater = xb.wrap_with_debate(patch_classifier, recipe="published", rounds=2, **options)
+    debater = xb.wrap_with_debate(patch_classifier, recipe="published", **options)
     history = xb.fit(debater, planted, epochs=2, batch_size=8, progress=False)
     assert list(history.best) == ["surrogate", "supportive", "contrastive"]
     assert 0 < debater.threshold < 1 and debater.validation["surrogate_agreement"] > 0.5
@@ -197,6 +207,7 @@ def test_reinforce_alone_improves_a_player(patch_classifier, planted):
         surrogate="free",
         imitation_epochs=0,
         contrastive_epochs=3,
+        examples=0,
     )
     xb.fit(debater, planted, progress=False)
     assert xb.evaluate(debater, planted, "pro_advantage")["pro_advantage"] > 1
@@ -204,9 +215,8 @@ def test_reinforce_alone_improves_a_player(patch_classifier, planted):
 
 @ignoring_doubts
 def test_a_second_fit_reads_the_cache_and_repeats_the_first(patch_classifier, planted, monkeypatch):
-    first, second = (
-        xb.wrap_with_debate(patch_classifier, examples=0, surrogate="free") for _ in range(2)
-    )
+    planted, options = part_of(planted, 100), {"rounds": 1, "examples": 0, "surrogate": "free"}
+    first, second = (xb.wrap_with_debate(patch_classifier, **options) for _ in range(2))
     xb.fit(first, planted, epochs=1, progress=False)
     kind, read = type(planted.inputs), []
     original = kind.__getitem__

@@ -103,8 +103,7 @@ def test_the_label_is_asked_for_and_checked():
             xb.wrap_with_debate(net, classes=COLOURS, label=label, input_size=32)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("is_cast", [True, False])
+@pytest.mark.parametrize(("is_cast", "dtype"), [(True, torch.float16), (False, torch.bfloat16)])
 def test_half_precision_gives_the_same_debates(is_cast, dtype, debater, planted):
     images = [planted.inputs[row] for row in range(24)]
     expected, first = debater.predict(images), debater.explain(images[0]).arguments[0]

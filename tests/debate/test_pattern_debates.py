@@ -120,7 +120,7 @@ def test_an_audit_of_another_model_is_refused(audit):
 
 
 def test_a_rival_with_no_patterns(net, data):
-    audit = xb.audit(marked.declared(net), data, names=False, classes=["red"])
+    audit = xb.audit(marked.declared(net), data, cues=[], names=False, classes=["red"])
     debate = fitted(net, data, audit=audit).explain(data.inputs[1])
     assert debate.arguments[0].code == -1 and "region A (" in str(debate)
     assert debate.arguments[0].examples == []
@@ -198,7 +198,9 @@ def test_a_mistake_is_debated_against_its_folder(data, debater, tmp_path):
 )
 def test_the_subject_is_learned_from_the_audits_boxes(net, data, green, box, holds_stamp):
     boxes = torch.tensor(box).expand(len(data), 4)
-    audit = xb.audit(marked.declared(net), data, names=False, subject=boxes, cues="pattern")
+    audit = xb.audit(
+        marked.declared(net), data, names=False, subject=boxes, cues="pattern", effects=False
+    )
     stamp, disc = fitted(net, data, audit=audit).explain(green, rival="green").arguments[:2]
     assert (stamp.on_subject, disc.on_subject) == (holds_stamp, not holds_stamp)
     unasked = fitted(net, data, audit=audit, subject=False).explain(green)
@@ -235,7 +237,7 @@ def test_random_players_leave_empty_features_until_last(data, with_rounds):
 @pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 def test_on_a_transformer_a_debate_argues_the_evidence_that_its_audit_found(shapes_data):
     net = timm.create_model("test_vit", img_size=64, num_classes=9)
-    audit = xb.audit(xb.declare(net, check=False), shapes_data, names=False, effects=False)
+    audit = xb.audit(xb.declare(net, check=False), shapes_data, cues=[], names=False, effects=False)
     debater = xb.wrap_with_debate(audit)
     xb.fit(debater, shapes_data)
     reader = CellReader(audit.network.classifier, shapes_data.inputs, 1, audit.dictionary.mean)

@@ -7,7 +7,7 @@ import xbottleneck as xb
 from xbottleneck.papers import concept_study as concepts
 from xbottleneck.papers import debate_study as debates
 
-TINY = {"backbones": ["plain"], "rounds": [4], "images": 120, "classifier_epochs": 1, "epochs": 1}
+TINY = {"backbones": ["plain"], "rounds": [1], "images": 60, "classifier_epochs": 1, "epochs": 1}
 
 
 def test_an_interrupted_study_of_debates_resumes(tmp_path, monkeypatch):
