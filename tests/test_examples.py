@@ -14,11 +14,13 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from tiny_siglip import write_siglip
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import Compose, Resize, ToTensor
 from users import train
 
 import xbottleneck as xb
+from xbottleneck.features.image_text import SIGLIP
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
@@ -51,8 +53,9 @@ def test_the_notebook(tmp_path):
 
 
 def test_the_readme(run, shapes_folder, tmp_path, monkeypatch, capsys):
-    """Shapes stand in for the cells and the photos, and a tiny network for the pretrained one."""
+    """Shapes stand in for the cells and the photos, and tiny networks for the pretrained ones."""
     monkeypatch.chdir(tmp_path)
+    write_siglip(tmp_path / SIGLIP)  # a folder of that name comes before the Hub
     real = timm.create_model
 
     def tiny(name, pretrained=False, **more):
