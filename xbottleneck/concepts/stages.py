@@ -159,7 +159,7 @@ class Run:
         """
         spared = set(self.model.head.predictor.parameters()) if self.model.concepts else set()
         trained = [weight.requires_grad_() for weight in weights if weight.is_floating_point()]
-        by_decay: dict[float, list[nn.Parameter]] = {}
+        by_decay: dict[float, list[Tensor]] = {}
         for weight in trained:
             amount = decay if weight.ndim > 1 and weight not in spared else 0.0
             by_decay.setdefault(amount, []).append(weight)
