@@ -23,7 +23,7 @@ from xbottleneck.models import fused as quick
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.probing import has_batch_norm
 from xbottleneck.patterns.cells import CellReader
-from xbottleneck.patterns.search import survey
+from xbottleneck.patterns.search import find_patterns
 
 
 @pytest.fixture
@@ -177,6 +177,18 @@ def test_the_size_is_shown_and_clearing_spares_a_users_files(data, run, tmp_path
     assert xb.cache_size() == 0 and own.exists()
 
 
+def test_swapped_features_and_exact_maps_are_counted_and_cleared(data, tmp_path):
+    backbone, rows = Backbone(pixel_net(), 32), data.rows("all")
+    for own_logits in (False, True):
+        list(features.stream_maps(backbone, data, rows, own_logits, exact=True))
+    store = features.store_for(features.Runner(backbone, data.inputs), "swaps", True)
+    store.write([bytes(16)], torch.ones(1, 4))
+    shards = list((tmp_path / "cache").rglob("*.safetensors"))
+    size = sum(shard.stat().st_size for shard in shards)
+    assert len(shards) == 3 and xb.cache_size() == size == xb.clear_cache()
+    assert not any(shard.exists() for shard in shards)
+
+
 def test_a_large_jpeg_is_decoded_small_and_upright_to_nearly_the_same_input(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -245,7 +257,7 @@ def test_an_audits_decisions_are_the_models_own(chosen, planted, monkeypatch):
     net = timm.create_model("test_vit", img_size=32, depth=1, num_classes=3)
     classifier = FrozenClassifier.copying(xb.declare(net, input_size=32, check=False), None)
     reader, rows = CellReader(classifier, planted.inputs, 1), torch.arange(12)
-    found = survey(reader, rows, planted.labels, planted.task, chosen, 2, 0, False)
+    found = find_patterns(reader, rows, planted.labels, planted.classes, chosen, 2, 0, False)
     assert reader.uses_bfloat16
     assert_close(found.scores[rows], net.eval()(reader.load(rows)), rtol=1e-4, atol=1e-5)
 

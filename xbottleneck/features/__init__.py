@@ -1,1 +1,1 @@
-"""Running a model over the rows of a data set, and caching what it gives."""
+"""Running a model over the rows of a data set, and caching its outputs."""

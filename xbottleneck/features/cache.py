@@ -1,7 +1,7 @@
-"""Features on disk, so that a frozen backbone sees each image once and memory is no limit.
+"""A disk cache of features, so that a frozen backbone sees each image only once.
 
-A folder for each backbone and preprocessing holds shards of rows, and each row is filed under its
-input's stamp. A changed file therefore costs one row, and an interrupted run keeps its shards.
+Each combination of backbone and preprocessing has a folder of shards. A row is keyed by its input's
+stamp. A changed file therefore costs one row, and an interrupted run keeps its finished shards.
 """
 
 import hashlib
@@ -28,14 +28,12 @@ from xbottleneck.models.probing import same_output
 
 CacheLike = bool | str | os.PathLike[str]
 
-KINDS = ("features", "logits", "maps", "maps-and-logits", "checkpoints")
-
-
+# The cache's subfolders. Only these are measured, limited and cleared.
+_MAPS = ("maps", "maps-and-logits", "exact-maps", "exact-maps-and-logits")
+KINDS = ("features", "logits", "swaps", *_MAPS, "checkpoints")
 LIMIT, _GIGABYTES = "XBOTTLENECK_CACHE_GB", 20
-
 _MOST_BYTES_IN_MEMORY = 2**24
-
-# Raise this whenever decoding or preprocessing changes what an image becomes.
+# Raise this whenever a change to decoding or preprocessing changes the pixels.
 VERSION = 3
 
 
@@ -50,7 +48,7 @@ def cache_root(cache: CacheLike) -> Path | None:
 
 
 def _entries(cache: CacheLike) -> list[Path]:
-    """Only folders named as we name them: the cache may share its folder with a user's files."""
+    """The cache's own folders, told by their names. A user's files may be beside them."""
     root = cache_root(cache)
     if root is None:
         raise UsageError("cache must be True, for the usual folder, or a folder; got False.")
@@ -59,7 +57,7 @@ def _entries(cache: CacheLike) -> list[Path]:
 
 
 def cache_size(cache: CacheLike = True) -> int:
-    """The bytes of features and checkpoints in the usual cache, or in the folder given."""
+    """The size in bytes of the features and checkpoints in the default cache, or in a folder."""
     return sum(_size(file) for entry in _entries(cache) for file in entry.glob("*"))
 
 
@@ -104,7 +102,7 @@ def make_room(root: Path) -> None:
 
 
 def mapped(shape: Sequence[int], dtype: torch.dtype, folder: Path | None) -> Tensor:
-    """An empty tensor. A large one is mapped from a nameless file, which goes when it does."""
+    """An empty tensor. A large one is memory-mapped from a temporary file in ``folder``."""
     size = math.prod(shape) * dtype.itemsize
     if folder is not None and size > _MOST_BYTES_IN_MEMORY:
         try:
@@ -123,27 +121,24 @@ def mapped(shape: Sequence[int], dtype: torch.dtype, folder: Path | None) -> Ten
     return torch.empty(*shape, dtype=dtype)
 
 
-def _row_key(stamp: bytes) -> bytes:
-    return hashlib.sha256(stamp).digest()[:16]
-
-
 class FeatureCache:
-    """The rows of one model.
+    """The cached rows of one model.
 
     Args:
-        identity: Names the model, and with that its folder.
-        probe: Its output for a fixed input, since equal weights can still compute different things.
-        tolerance: By how much that may differ from a shard's own.
+        identity: A text that identifies the model, and so chooses its folder.
+        probe: The model's output for a fixed input, since its code may have changed.
+        tolerance: How far ``probe`` may differ from the one stored in a shard.
     """
 
     def __init__(
         self, root: Path, kind: str, identity: str, probe: Tensor, tolerance: float
     ) -> None:
+        assert kind in KINDS, kind
         self._folder = root / kind / hashlib.sha256(identity.encode()).hexdigest()[:32]
         self._probe, self._tolerance, self._writable = probe, tolerance, True
 
     def read(self, keys: Sequence[bytes]) -> Iterator[tuple[list[int], Tensor]]:
-        """Positions in ``keys`` that are cached, with their rows, a shard at a time."""
+        """Yield the cached positions in ``keys`` and their rows, a shard at a time."""
         wanted: dict[bytes, list[int]] = {}
         for position, row in enumerate(keys):
             wanted.setdefault(row, []).append(position)
@@ -160,7 +155,7 @@ class FeatureCache:
                 continue  # a damaged shard's rows are computed again
             if file.stem == _shard_name(stored, features):
                 with suppress(OSError):
-                    os.utime(file)  # its time says when it was last used
+                    os.utime(file)  # mark it as recently used
                 pairs = [(p, index) for index in hits for p in wanted.pop(stored[index], [])]
                 yield [p for p, _ in pairs], features[[index for _, index in pairs]]
 
@@ -169,10 +164,9 @@ class FeatureCache:
             return
         packed = np.frombuffer(b"".join(keys), dtype=np.uint8).reshape(len(keys), -1)
         shard = {"keys": torch.tensor(packed), "features": features, "probe": self._probe}
+        file = self._folder / f"{_shard_name(keys, features)}.safetensors"
         try:
-            with replacing_file(
-                self._folder / f"{_shard_name(keys, features)}.safetensors"
-            ) as draft:
+            with replacing_file(file) as draft:
                 draft.write_bytes(save({name: t.contiguous() for name, t in shard.items()}))
             make_room(self._folder.parents[1])
         except OSError as error:
@@ -184,7 +178,7 @@ class FeatureCache:
 
 
 def _shard_name(keys: Sequence[bytes], features: Tensor) -> str:
-    """Named by content, so that the name is also a checksum."""
+    """A hash of the content, so that the name is also a checksum."""
     return hashlib.sha256(b"".join(keys) + features.numpy().tobytes()).hexdigest()[:32]
 
 
@@ -195,16 +189,17 @@ def through_cache(
     compute: Callable[[Tensor], Generator[Tensor, None, None]],
     shard_rows: int,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Positions below ``count`` with their values, by shard: first those cached, then the rest.
+    """Yield the positions below ``count`` and their values, by shard. Cached shards come first.
 
     Only the first process reads and writes the cache, so the others need not share its disk.
 
     Args:
-        stamp: From a position to bytes that change whenever its input does.
-        compute: From some positions to their values, a batch at a time.
+        stamp: Maps a position to bytes that change whenever its input changes.
+        compute: Maps some positions to their values, a batch at a time.
     """
     store, keys = store if parallel.rank() == 0 else None, list[bytes]()
-    parallel.from_first(lambda: keys.extend(_row_key(stamp(at)) for at in range(count) if store))
+    row_keys = (hashlib.sha256(stamp(at)).digest()[:16] for at in range(count) if store)
+    parallel.from_first(lambda: keys.extend(row_keys))
     is_new, found = torch.ones(count, dtype=torch.bool), store.read(keys) if store else iter(())
     while hit := parallel.from_first(lambda: next(found, None)):
         is_new[hit[0]] = False

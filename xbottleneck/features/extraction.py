@@ -1,4 +1,4 @@
-"""Running a backbone over a data set."""
+"""Extracting a backbone's embeddings, logits or spatial maps for a data set, through the cache."""
 
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
@@ -38,13 +38,13 @@ def extract_features(
     own_logits: bool = False,
     exact: bool = False,
 ) -> Tensor:
-    """The embeddings of some rows, or else the model's own logits: N×D floats, on the CPU.
+    """The N×D embeddings of some rows, or the model's own logits, on the CPU.
 
     Args:
-        exact: Give what `predict` would compute, with no bfloat16 and no reduced JPEG. Whatever a
-            reported accuracy rests on needs that.
+        exact: Compute what `predict` would, with no bfloat16 and no reduced JPEG decoding. Use it
+            for any accuracy that is reported.
     """
-    # By all of the data, so that every split and every resumed run is treated alike.
+    # The job's size is that of all the data, so that every split and resumed run has one precision.
     runner = Runner(backbone, data.inputs, len(data), reduced=not exact, own_logits=own_logits)
     with torch.no_grad(), evaluating(backbone):
         width = runner.quickly(probe_input(runner.shape).to(backbone.device)).shape[1]
@@ -70,12 +70,12 @@ def stream_maps(
     progress: bool = True,
     exact: bool = False,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Positions in ``rows``, with what `Backbone.outputs_and_map` gives for them, by shard.
+    """Yield positions in ``rows`` and their `Backbone.outputs_and_map`, by shard.
 
-    The shards come in no fixed order. All is on the CPU.
+    The shards are on the CPU, and come in no fixed order.
 
     Args:
-        exact: As for `extract_features`. The maps are then in float32, and else in `MAP_TYPE`.
+        exact: As for `extract_features`. The maps are then float32 instead of `MAP_TYPE`.
     """
     if not len(rows):
         return
@@ -89,9 +89,9 @@ def stream_maps(
     def compute(batch: Tensor, x: Tensor) -> Tensor:
         outputs, maps = backbone.outputs_and_map(x, own_logits)
         parts = outputs.float().cpu(), maps.to("cpu", dtype).flatten(1)
-        return torch.cat(
-            [_checked(p, batch, data).contiguous().view(torch.uint8) for p in parts], 1
-        )
+        # The two have different types, so they share a cached row as bytes.
+        as_bytes = [_checked(one, batch, data).contiguous().view(torch.uint8) for one in parts]
+        return torch.cat(as_bytes, 1)
 
     kind = "exact-" * exact + ("maps-and-logits" if own_logits else "maps")
     size = max(1, min(_SHARD_ROWS, _SHARD_VALUES // shape.numel()))
@@ -122,7 +122,7 @@ def _stream(
 
 
 def store_for(runner: Runner, kind: str, cache: CacheLike) -> FeatureCache | None:
-    """Vectors get none: they go through a small network faster than they could be looked up."""
+    """The cache for a runner. Vector inputs have none, since computing is faster than reading."""
     backbone, shape = runner.backbone, runner.shape
     if len(shape) == 1 or not (root := cache_root(cache)):
         return None

@@ -1,6 +1,5 @@
-"""SigLIP or another image-text model, cached so that new words need no new pass over the images."""
+"""Embeddings from SigLIP or another image-text model, cached so that images are embedded once."""
 
-import functools
 import importlib.util
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -15,21 +14,20 @@ from torch.nn import functional
 from xbottleneck.base.devices import batch_size, may_use_bfloat16
 from xbottleneck.base.errors import UsageError, first_line
 from xbottleneck.base.text import quote
-from xbottleneck.data.workers import read_batches
 from xbottleneck.features.cache import CacheLike, FeatureCache, cache_root, through_cache
-from xbottleneck.features.runner import run
+from xbottleneck.features.runner import item_reader, run
 from xbottleneck.models.sources.transformers import require_weights
 
 SIGLIP = "google/siglip-base-patch16-224"
 
 _SHARD_ROWS = 256
-# Enough for bfloat16, and far less than two models differ by.
+# This allows for bfloat16 rounding, and is far below the difference between two models.
 _TOLERANCE = 0.05
 
 
 @runtime_checkable
 class ImageText(Protocol):
-    """Puts images and texts in one space, as N×D unit vectors: a dot product says how they fit."""
+    """Embeds images and texts as N×D unit vectors. Their dot product is their similarity."""
 
     def embed_images(self, images: Sequence[Image.Image]) -> Tensor: ...
 
@@ -44,9 +42,9 @@ def has_transformers() -> bool:
 
 
 class TransformersImageText:
-    """An `ImageText` from a name on the Hugging Face Hub, or a folder. It runs no code from there.
+    """An `ImageText` from the Hugging Face Hub or from a folder. It never runs remote code.
 
-    The embeddings come back on the CPU, in single precision.
+    The embeddings are float32, on the CPU.
     """
 
     def __init__(self, name: str = SIGLIP, device: torch.device | str = "cpu") -> None:
@@ -82,7 +80,7 @@ class TransformersImageText:
         length = self._model.config.text_config.max_position_embeddings
         padding = {"padding": "max_length", "max_length": length, "truncation": True}
 
-        # SigLIP 2 was trained on lower case, which its tokenizer does not always see to.
+        # SigLIP 2 was trained on lower case, and its tokenizer does not always convert to it.
         is_siglip = self._model.config.model_type.startswith("siglip")
         own = [text.lower() if is_siglip else text for text in texts]
         given = self._processor(text=own, return_tensors="pt", **padding)
@@ -95,13 +93,13 @@ class TransformersImageText:
         }
         with torch.no_grad():
             output = embed(**inputs)
-        # Before version 5, transformers gave the tensor itself.
+        # Before version 5, transformers returned the tensor itself.
         return functional.normalize(getattr(output, "pooler_output", output).float().cpu(), dim=1)
 
 
 @contextmanager
 def _quiet(logging: Any) -> Iterator[None]:
-    """Hide transformers' remarks on the checkpoint's config, which a user cannot act on."""
+    """Hide transformers' warnings about the checkpoint's config, which a user cannot act on."""
     level, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -125,14 +123,14 @@ def image_text_model(model: ImageTextLike, device: torch.device | str = "cpu") -
 
 
 class Embedder:
-    """Embeddings are N×D on the CPU. An interrupted call keeps what it has done."""
+    """Returns N×D embeddings on the CPU, and caches them as it goes."""
 
     def __init__(
         self, model: ImageTextLike, device: torch.device, cache: CacheLike, progress: bool
     ) -> None:
         self._model, self._progress, self._store = image_text_model(model, device), progress, None
         self._batch_size = 2 * batch_size((3, 224, 224), device)
-        # Only a name says enough of a model to file its work under.
+        # Only a model that has a name can be identified in the cache.
         if isinstance(model, str | os.PathLike) and (root := cache_root(cache)):
             ramp = Image.linear_gradient("L")
             picture = Image.merge("RGB", (ramp, ramp.rotate(90), Image.radial_gradient("L")))
@@ -143,7 +141,7 @@ class Embedder:
     def images(
         self, read: Callable[[int], Any], stamps: Sequence[bytes], workers: int | None = None
     ) -> Tensor:
-        """``read(i)`` gives a PIL image, and ``stamps[i]`` changes whenever that does."""
+        """``read(i)`` returns a PIL image. ``stamps[i]`` changes whenever that image changes."""
         return self._cached("Embedding images", stamps, read, self._model.embed_images, workers)
 
     def texts(self, texts: Sequence[str]) -> Tensor:
@@ -165,9 +163,7 @@ class Embedder:
             return torch.as_tensor(embed(items)).detach().float().cpu()
 
         def compute(rows: Tensor) -> Generator[Tensor, None, None]:
-            load = functools.partial(
-                read_batches, read, lambda _, items: list(items), workers=workers, fork=False
-            )
+            load = item_reader(read, workers, fork=False)
             return run(work, load, rows, self._batch_size, title if self._progress else None)
 
         shards = through_cache(self._store, stamps.__getitem__, len(stamps), compute, _SHARD_ROWS)

@@ -17,8 +17,10 @@ from xbottleneck.models import Backbone
 from xbottleneck.models.fused import FusedCopy
 
 T = TypeVar("T")
-# From some rows and their batch to a result on the CPU.
+# Maps some rows and their batch to a result on the CPU.
 Work = Callable[[Tensor, Any], T]
+# Maps lists of rows to a batch for each list.
+Reader = Callable[[Sequence[RowList]], Iterator[Any]]
 
 _MOST_LANES = 8
 # Small images make a few large batches, and lanes would stand idle at the end.
@@ -26,22 +28,16 @@ _MOST_ROWS_IN_A_LANE = 32
 
 
 def run(
-    work: Work[T],
-    read: Callable[[Sequence[RowList]], Iterator[Any]],
-    rows: Tensor,
-    size: int,
-    title: str | None = None,
-    lanes: int = 1,
+    work: Work[T], read: Reader, rows: Tensor, size: int, title: str | None = None, lanes: int = 1
 ) -> Generator[T, None, None]:
-    """``work(rows, batch)`` for each batch, in order. Every launched process gets every result.
+    """Yield ``work(rows, batch)`` for each batch, in order. Every process gets every result.
 
-    Whole batches are dealt out, so a row's result does not depend on how many processes there are.
-    A batch that is too large for the device's memory is worked on in parts, as all later ones are.
+    Processes share out whole batches, so a row's result does not depend on their number. If a batch
+    does not fit in the device's memory, it and all later batches are split.
 
     Args:
-        read: `read_batches`, with all but the batches given.
-        title: Of the progress bar, if there is to be one.
-        lanes: How many batches to work on at once.
+        title: The progress bar's title. Without one, no bar is shown.
+        lanes: The number of batches to work on at once, each in its own thread.
     """
     most = size
 
@@ -67,10 +63,16 @@ def run(
             bar.advance(len(part))
 
 
-def _in_lanes(work: Callable[[Any], T], jobs: Iterable[Any], lanes: int) -> Iterator[T]:
-    """``map(work, jobs)``, with torch's threads shared out among several jobs at once.
+def item_reader(read: Callable[[int], Any], workers: int | None, fork: bool = True) -> Reader:
+    """A reader for `run` whose batches are lists of ``read(row)``."""
+    return lambda batches: read_batches(read, lambda _, items: list(items), batches, workers, fork)
 
-    One team on one batch waits for its slowest thread at every layer, and so for any decoding.
+
+def _in_lanes(work: Callable[[Any], T], jobs: Iterable[Any], lanes: int) -> Iterator[T]:
+    """``map(work, jobs)``, with torch's threads divided among several jobs that run at once.
+
+    When all threads work on one batch, every layer waits for the slowest. That thread may be held
+    up by image decoding.
     """
     threads = torch.get_num_threads()
 
@@ -83,16 +85,16 @@ def _in_lanes(work: Callable[[Any], T], jobs: Iterable[Any], lanes: int) -> Iter
         yield from in_threads(narrowed, jobs, lanes) if lanes > 1 else map(work, jobs)
     finally:
         if lanes > 1:
-            torch.set_num_threads(threads)  # it is also the default for threads yet to start
+            torch.set_num_threads(threads)  # new threads also inherit this number
 
 
 class Runner:
-    """`run`, for a backbone on a data set's inputs.
+    """Applies `run` to a backbone and a data set's inputs.
 
     Args:
-        count: About how many inputs the whole job has. A large job may use bfloat16.
-        reduced: Let a large JPEG be decoded at a reduced size.
-        own_logits: Whether `quickly` gives the model's own logits, or its embeddings.
+        count: The approximate number of inputs in the whole job. A large job may use bfloat16.
+        reduced: Whether a large JPEG may be decoded at a reduced size.
+        own_logits: Whether `quickly` returns the model's own logits instead of its embeddings.
     """
 
     def __init__(
@@ -117,26 +119,26 @@ class Runner:
         return isinstance(self.quickly, FusedCopy) and self.quickly.uses_bfloat16
 
     def unrounded(self) -> AbstractContextManager[object]:
-        """For passes whose decisions are reported, which must be the model's own."""
+        """Turn bfloat16 off, for passes whose predictions are reported."""
         return self.quickly.unrounded() if isinstance(self.quickly, FusedCopy) else nullcontext()
 
     def rounding(self) -> AbstractContextManager[object]:
-        """For passes through the model itself: the precision that `quickly` has."""
+        """Run the original model in the same precision as `quickly`."""
         device = self.backbone.device.type
         return torch.autocast(device, torch.bfloat16) if self.uses_bfloat16 else nullcontext()
 
     def load(self, rows: Tensor) -> Tensor:
-        """One batch, on the device."""
+        """Read one batch onto the device."""
         return self.placed(next(self._read([rows.tolist()])))
 
     def on_cpu(self, rows: Tensor) -> Iterator[Tensor]:
-        """Each batch, as it is read."""
+        """Read the rows in batches, leaving them on the CPU."""
         return self._read([part.tolist() for part in rows.split(self.batch_size)])
 
     def each(
         self, rows: Tensor, work: Work[T], title: str | None = None, in_lanes: bool = False
     ) -> Generator[T, None, None]:
-        """``work(rows, x)`` for each batch. ``in_lanes`` says that it bears several threads."""
+        """Yield ``work(rows, x)`` for each batch. ``in_lanes`` needs a thread-safe ``work``."""
         lanes = self._lane_count() if in_lanes else 1
 
         def on_device(part: Tensor, x: Tensor) -> T:
@@ -162,7 +164,7 @@ class Runner:
         return self.backbone.accept(self.backbone.arrange(pinned(x, self.backbone.device)))
 
     def _lane_count(self) -> int:
-        """Only OpenMP gives each thread a team. The user's own code may not bear threads at all."""
+        """Lanes need OpenMP's per-thread pools. A user's own model may not be thread-safe."""
         is_safe = self.backbone.device == CPU and self.backbone.source.is_stock
         is_worth = self.is_large and self.batch_size <= _MOST_ROWS_IN_A_LANE
         if not (is_safe and is_worth and torch.backends.openmp.is_available()):
