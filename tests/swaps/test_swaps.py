@@ -11,6 +11,7 @@ from torch import nn
 
 import xbottleneck as xb
 from xbottleneck.data.inputs import ImageArrays
+from xbottleneck.models import building
 from xbottleneck.swaps import cue, experiment
 from xbottleneck.swaps.subject import SubjectFinder, inside_border, main_part
 
@@ -121,7 +122,7 @@ def test_the_figures_are_those_computed_by_hand():
     assert (strong.flips, strong.control_flips, strong.images) == (1, 0, 80)
     assert strong.share == pytest.approx(1, abs=0.02) and strong.share.low < 1 < strong.share.high
     assert strong.intervals["flips"] == pytest.approx((0.025 ** (1 / 80), 1))
-    assert "100% of 80 other images are called" in strong.sentence
+    assert "100% of 80 other images are predicted as" in strong.sentence
     for swap in strong.examples:
         assert swap.before.answer == swap.control.answer == data.classes[data.labels[swap.row]]
         assert swap.after.answer == swap.donor.answer == strong.class_name
@@ -145,6 +146,56 @@ def test_a_change_with_no_donor_is_fragility():
     assert "Fragile" in str(found) and found.plot(which=found.findings[:1]).axes
 
 
+def stating(has_donor, swap):
+    swap.has_donor = has_donor
+    return swap
+
+
+class OptionalDonor(xb.Cue):
+    has_donor = True
+
+    def swap(self, images, donors=None, masks=None):
+        return donors * masks
+
+
+@pytest.mark.parametrize(
+    ("swap", "has_donor", "takes_masks", "value"),
+    [
+        (lambda images, donors: donors, True, False, 0.5),
+        (lambda x, other, strength=1: other, True, False, 0.5),
+        (lambda images, donors, donor_masks=None: donors * donor_masks, True, True, 0.125),
+        (lambda images: images, False, False, 1),
+        (lambda images, masks: images * masks, False, True, 0.75),
+        (lambda images, factor=0.1: images * factor, False, False, 0.1),
+        (lambda images, *, generator=None: images, False, False, 1),
+        (OptionalDonor(), True, True, 0.375),
+        (stating(True, lambda images, *, donors=None: donors), True, False, 0.5),
+        (stating(False, lambda images, donors=None: images), False, False, 1),
+    ],
+)
+def test_a_cue_gets_what_it_states_that_it_takes(swap, has_donor, takes_masks, value):
+    (checked,) = cue.checked_cues(swap)
+    assert (checked.has_donor, checked.takes_masks) == (has_donor, takes_masks)
+    given = (torch.full((1, 1, 2, 2), level) for level in (1.0, 0.5, 0.75, 0.25))
+    assert checked.swap(*given).mean() == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        lambda images, donors=None: images,
+        lambda images, other=None: images,
+        lambda images, *, donors: images,
+        lambda images, strength=1, donors=None: images,
+        lambda images, mask: images,
+        lambda *inputs: inputs[0],
+    ],
+)
+def test_a_cue_whose_signature_has_two_readings_is_refused(swap):
+    with pytest.raises(xb.UsageError, match="unclear whether .* takes donors.*has_donor"):
+        audit(middle, pictures(8), cues=swap)
+
+
 def test_allow_takes_a_cue_or_a_cue_and_a_class():
     data = pictures(change=stamp)
     found = audit(corner, data, cues=["border"], allow="border:light")
@@ -161,9 +212,9 @@ def test_allow_takes_a_cue_or_a_cue_and_a_class():
         ({"cues": ["tone", "tone"]}, "Two cues are called"),
         ({"cues": ["tine"]}, "tone"),
         ({"cues": [3]}, "A cue is a registered name"),
-        ({"cues": lambda images, donors: images[:, :1]}, "must give images like"),
+        ({"cues": lambda images, donors: images[:, :1]}, "must return images like"),
         ({"cues": lambda images, donors: 255 * donors}, "from 0 to 1"),
-        ({"subject": "nowhere"}, "is no folder"),
+        ({"subject": "nowhere"}, "is not a folder"),
         ({"subject": [[0, 0, 1, 1]]}, "40×4"),
         ({"threshold": 2}, "threshold"),
         ({"by": "site"}, 'the column "site"'),
@@ -207,9 +258,9 @@ def test_the_subject_is_one_part_and_the_finder_gives_a_mask_for_each_image(monk
     mask = np.zeros((10, 10), np.float32)
     mask[:2, :2], mask[4:9, 4:9] = 1, 0.9
     assert main_part(mask).nonzero().min() == 4
-    create = xb.backbone.building.create
+    create = building.create
     monkeypatch.setattr(
-        xb.backbone.building,
+        building,
         "create",
         lambda name, pretrained, **more: create(
             "test_vit", pretrained=False, patch_size=14, **more

@@ -1,7 +1,7 @@
-"""What a cue is, and the built-in ones."""
+"""The `Cue` interface, the built-in cues, and the wrapper that checks a cue."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,43 +13,42 @@ from xbottleneck.base.errors import PluginError, UsageError, blaming, check_numb
 from xbottleneck.base.registry import ChoiceLike, choose, is_choice, make
 from xbottleneck.base.text import quote, repeated, shape_text
 from xbottleneck.data.inputs import smoothed
-from xbottleneck.swaps.subject import (
-    MAYBE,
-    SURE,
-    feathered,
-    inside_border,
-    without_subject,
-)
+from xbottleneck.swaps.subject import MAYBE, SURE, feathered, inside_border, without_subject
 
 DEFAULT_CUES = ("background", "border", "tone", "grain")
 PATTERN = "pattern"
-# An image's darkest fifth does not set its tone, since it may be a stained cell or a lesion. Nor
-# does a black surround, whose area says only how the image was framed.
+_MASK_PARAMETERS = ("masks", "donor_masks")
+# The tone ignores an image's darkest fifth, which may be a stained cell or a lesion. It also
+# ignores a black surround, whose area depends only on how the image was framed.
 _QUANTILES, _BLACK, _LEAST_LIT = np.linspace(0.2, 0.99, 16), 0.04, 0.1
 
 
 class Cue:
-    """Something that can be moved from one image to another without moving the subject.
+    """A property that can be moved from one image to another, leaving the subject unchanged.
 
     Images are B×C×H×W from 0 to 1, on the CPU, at the size of the model's input. A plain function
     with the arguments of `swap` is a cue too.
 
     Attributes:
-        name: What findings and ``allow=`` call it. By default its registered name, or its class's.
-        needs_subject: Whether it is pointless without masks of the subject.
+        name: Its name in findings and in ``allow=``. The default is its registered or class name.
+        needs_subject: Whether to skip the cue when there are no masks of the subject.
+        has_donor: Whether `swap` takes donors. Set it if the signature leaves that unclear, as
+            ``swap(images, donors=None)`` does.
     """
 
     name = ""
     needs_subject = False
+    has_donor: bool | None = None
     swap: Callable[..., Tensor]
-    """``swap(images, donors)`` gives the images with the donors' cue.
+    """``swap(images, donors)`` returns the images with the donors' cue.
 
-    With parameters called ``masks`` or ``donor_masks`` it also gets those, B×1×H×W: how surely each
-    pixel is the subject. With no ``donors``, as for a blur, it shows only fragility.
+    Parameters named ``masks`` or ``donor_masks`` receive B×1×H×W probabilities that each pixel is
+    the subject. A cue with no donor, such as a blur, is ``swap(images)``. It tests only fragility.
     """
     measure: Callable[..., Tensor] | None = None
-    """``measure(images)`` gives B×D numbers, by which `check_data` tells if the cue predicts the
-    class. It is optional, and may take ``masks`` too.
+    """``measure(images)`` returns B×D numbers. `check_data` tests whether they predict the class.
+
+    This method is optional. It may also take ``masks``.
     """
 
 
@@ -57,7 +56,7 @@ CueLike: TypeAlias = ChoiceLike | Cue | Callable[..., Tensor]
 
 
 class Background(Cue):
-    """All but the subject."""
+    """Everything except the subject."""
 
     needs_subject = True
 
@@ -79,8 +78,8 @@ class Border(Cue):
 class Tone(Cue):
     """Brightness, contrast and colour cast.
 
-    They are judged off the subject, whose own colour is fair evidence. The whole image is then
-    given the donor's, as a camera would give them.
+    The tone is measured outside the subject, whose own colour is valid evidence. The donor's tone
+    is then applied to the whole image, as a camera would apply it.
     """
 
     def swap(self, images: Tensor, donors: Tensor, masks: Tensor, donor_masks: Tensor) -> Tensor:
@@ -97,7 +96,7 @@ class Tone(Cue):
 
 
 def _levels(images: Tensor, masks: Tensor) -> np.ndarray:
-    """B×quantiles of brightness, of all that is not surely the subject. NaN if that is black."""
+    """B×quantiles of the brightness outside the subject, or NaN if that area is black."""
     step = max(min(images.shape[2:]) // 64, 1)
     small = (one[..., ::step, ::step].mean(1).numpy() for one in (images, masks))
     levels = np.full((len(images), len(_QUANTILES)), np.nan)
@@ -108,14 +107,14 @@ def _levels(images: Tensor, masks: Tensor) -> np.ndarray:
 
 
 def _cast(images: Tensor, masks: Tensor) -> Tensor:
-    """B×C: each channel's mean off the subject, over that of all. A black ground has no cast."""
+    """B×C: each channel's relative mean outside the subject. A black background has no cast."""
     outside = (masks <= MAYBE).float()
     means = (images * outside).sum((2, 3)) / outside.sum((2, 3)).clamp(min=1) + 0.05
     return means / means.mean(1, keepdim=True)
 
 
 def _through_curve(image: np.ndarray, levels: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Black and white stay as they are, unless they are among the levels."""
+    """Map ``levels`` to ``targets``. Black and white stay fixed unless they are levels too."""
     if np.isnan(levels + targets).any():
         return image
     knots, which = np.unique(levels, return_inverse=True)
@@ -135,7 +134,7 @@ class Grain(Cue):
 
 
 class Region(Cue):
-    """A rectangle, as shares of the model's input from its left and its top.
+    """A rectangle, in fractions of the model's input, measured from the left and from the top.
 
     ``Region(0.8, 0, 1, 0.2, name="corner")`` is the top right corner.
     """
@@ -145,7 +144,7 @@ class Region(Cue):
     ) -> None:
         sides = [check_number("A side of a region", s, 0, 1) for s in (left, top, right, bottom)]
         if left >= right or top >= bottom:
-            raise UsageError(f"A region is left, top, right and bottom; {sides} holds nothing.")
+            raise UsageError(f"The region {sides} is empty. Give its left, top, right and bottom.")
         self.name, self._spans = name, ((top, bottom), (left, right))
 
     def _cut(self, images: Tensor) -> tuple[Any, ...]:
@@ -162,7 +161,7 @@ class Region(Cue):
 
 
 class Zoom(Cue):
-    """Zooming in, or out if the factor is under 1. It shows fragility, not a shortcut."""
+    """Zooms in, or out if the factor is under 1. It tests for fragility, not for a shortcut."""
 
     def __init__(self, factor: float = 1.25) -> None:
         self._factor = check_number("factor", factor, 0.1, 10)
@@ -174,7 +173,7 @@ class Zoom(Cue):
 
 
 class Blur(Cue):
-    """A blur of so many pixels. It shows fragility, not a shortcut."""
+    """A Gaussian blur, with ``sigma`` in pixels. It tests for fragility, not for a shortcut."""
 
     def __init__(self, sigma: float = 1.5) -> None:
         self._sigma = check_number("sigma", sigma, 0.1)
@@ -184,7 +183,7 @@ class Blur(Cue):
 
 
 class CheckedCue:
-    """Any cue or function behind one interface. It gets copies, and its results are checked."""
+    """One interface for any cue or function. It copies the inputs and checks the outputs."""
 
     def __init__(self, cue: Any, name: str = "") -> None:
         self._swap = getattr(cue, "swap", cue)
@@ -195,21 +194,43 @@ class CheckedCue:
             raise UsageError(
                 f"A cue is a registered name, a function, or has a method swap; got {cue!r}."
             )
-        taken = inspect.signature(getattr(self._swap, "forward", self._swap)).parameters.values()
-        needed = [p for p in taken if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-        self.has_donor = sum(not p.name.endswith("masks") for p in needed) > 1
-        self.takes_masks = any(p.name in ("masks", "donor_masks") for p in taken)
+        stated = getattr(cue, "has_donor", None)
+        self.has_donor = self._signature_has_donor() if stated is None else bool(stated)
+        self.takes_masks = any(name in _MASK_PARAMETERS for name in _parameters(self._swap))
         self.can_measure = self._measure is not None
+
+    def _signature_has_donor(self) -> bool:
+        """A required second argument is the donors. A signature with two readings is refused."""
+        rest = [p for p in _parameters(self._swap).values() if p.name not in _MASK_PARAMETERS]
+        positional = [p for p in rest if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        second = positional[1:2]
+        if second and second[0].default is second[0].empty and "mask" not in second[0].name:
+            return True
+        unclear = [p for p in second if p.default is None or p.default is p.empty]
+        unclear += [p for p in rest if p.name in ("donor", "donors") or p.kind == p.VAR_POSITIONAL]
+        if unclear:
+            raise UsageError(
+                f"It is unclear whether the cue {quote(self.name)} takes donors, because of its "
+                f"parameter {quote(unclear[0].name)}. Write it as (images, donors) with no "
+                "default, or as (images) with any options after a *. Masks go to parameters named "
+                "masks and donor_masks. Or set its attribute has_donor to True or False."
+            )
+        return False
 
     def swap(self, images: Tensor, donors: Tensor, masks: Tensor, donor_masks: Tensor) -> Tensor:
         given = (images, donors) if self.has_donor else (images,)
-        swapped = self._call(self._swap, given, masks=masks, donor_masks=donor_masks)
+        named = {"masks": masks, "donor_masks": donor_masks}
+        parameter = _parameters(self._swap).get("donors")
+        if self.has_donor and parameter and parameter.kind == parameter.KEYWORD_ONLY:
+            swapped = self._call(self._swap, (images,), donors=donors, **named)
+        else:
+            swapped = self._call(self._swap, given, **named)
         largest = max(1.0, *(float(one.abs().max()) for one in given))
         if swapped.shape != images.shape or swapped.abs().max() > 4 * largest:
             raise PluginError(
-                f"The cue {quote(self.name)} must give images like those that it gets, "
-                f"{shape_text(images.shape)} from 0 to 1; it gave {shape_text(swapped.shape)} from "
-                f"{swapped.min():.3g} to {swapped.max():.3g}."
+                f"The cue {quote(self.name)} must return images like its input, "
+                f"{shape_text(images.shape)} from 0 to 1; it returned "
+                f"{shape_text(swapped.shape)} from {swapped.min():.3g} to {swapped.max():.3g}."
             )
         return swapped
 
@@ -219,22 +240,26 @@ class CheckedCue:
             raise PluginError(f"The cue {quote(self.name)} must measure each image of a batch.")
         return values.reshape(len(images), -1)
 
-    def _call(self, method: Any, images: tuple[Tensor, ...], **masks: Tensor) -> Tensor:
-        taken = inspect.signature(getattr(method, "forward", method)).parameters
-        wanted = {name: one.clone() for name, one in masks.items() if name in taken}
+    def _call(self, method: Any, images: tuple[Tensor, ...], **named: Tensor) -> Tensor:
+        taken = _parameters(method)
+        wanted = {name: one.clone() for name, one in named.items() if name in taken}
         with blaming(f"The cue {quote(self.name)}"), torch.no_grad():
             result = method(*(one.clone() for one in images), **wanted)
         if not (isinstance(result, Tensor) and result.isfinite().all()):
-            raise PluginError(f"The cue {quote(self.name)} must give a tensor of finite numbers.")
+            raise PluginError(f"The cue {quote(self.name)} must return a finite tensor.")
         return result.float().cpu()
 
 
-# For a pattern: all that lies in its region moves.
+def _parameters(method: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(method, "forward", method)).parameters
+
+
+# The cue of a pattern that is pasted whole, with everything that lies in its region.
 WHOLE_REGION = CheckedCue(lambda images, donors: donors, PATTERN)
 
 
 def checked_cues(given: CueLike | Iterable[CueLike] | None) -> list[CheckedCue]:
-    """Without `PATTERN`, which stands for those that an audit finds."""
+    """Build the cues in ``cues=``, except `PATTERN`, which stands for the patterns of an audit."""
 
     def checked(one: Any) -> CheckedCue:
         if not is_choice(one):

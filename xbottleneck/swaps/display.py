@@ -1,4 +1,4 @@
-"""Findings in words, and their proof in pictures."""
+"""Findings as text, as a table and as a figure of example swaps."""
 
 import textwrap
 from collections.abc import Sequence
@@ -8,21 +8,14 @@ from matplotlib.figure import Figure
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import joined, printable
 from xbottleneck.display.canvas import AGAINST, FAINT, INK, short
-from xbottleneck.swaps.findings import (
-    FRAGILE,
-    RELIES,
-    Finding,
-    Picture,
-    Swap,
-    strongest_first,
-)
+from xbottleneck.swaps.findings import FRAGILE, RELIES, Finding, Picture, Swap, strongest_first
 
 KEY = (
-    "Flips are other classes' images that are given to the class once they have its cue; control, "
-    "once they have their own class's. Share is how far the cue moves the model from one class to "
-    "the other."
+    "A flip is an image of another class that is predicted as this class after it gets this "
+    "class's cue. The control gets the cue of its own class instead. Share is how far the cue "
+    "moves the model from one class to the other."
 )
-PICTURE_KEY = "Under each picture is the model's answer. The control has its own class's cue."
+PICTURE_KEY = "Under each picture is the model's prediction. The control has its own class's cue."
 OVERLAP = "Cues overlap: a border has its own tone and grain, so several may be one shortcut."
 MOST_SHOWN = 12
 MEANINGS = {
@@ -39,26 +32,24 @@ def cue_names(findings: Sequence[Finding]) -> str:
 
 
 def passed(findings: Sequence[Finding], what: str, threshold: float) -> list[str]:
-    """That no such thing was found, and what the tests showed."""
+    """The lines that announce a pass. ``what`` names the thing that was not found."""
     tests = [one for one in findings if one.has_control and not one.allowed]
     if not tests:
         return ["Pass: you allowed every cue that was tested."]
     return [
         f"Pass: no {what} was found in {len(tests):,} tests of {cue_names(tests)}.",
-        f"Each test that showed no sign flips significantly under {2 * threshold:.0%} more images "
-        "than its control.",
+        "In each test that showed no sign, the flip rate minus the control's is significantly "
+        f"under {2 * threshold:.0%}.",
     ]
 
 
 def asides(findings: Sequence[Finding]) -> list[str]:
-    """What was found, and does not count for the verdict."""
+    """The lines about findings that do not affect the verdict."""
     lines = []
     if fair := [f for f in findings if f.verdict == RELIES and f.allowed and not _is_on_subject(f)]:
         lines.append(f"It relies on {cue_names(fair)} where you allowed that.")
     if fragile := strongest_first(one for one in findings if one.verdict == FRAGILE):
-        lines.append(
-            f"Fragile: {fragile[0].sentence} That has no control, so it shows no shortcut."
-        )
+        lines.append(f"Fragile: {fragile[0].sentence} With no control, this shows no shortcut.")
     return lines
 
 
@@ -67,13 +58,13 @@ def _is_on_subject(finding: Finding) -> bool:
 
 
 def worth_showing(findings: Sequence[Finding]) -> list[Finding]:
-    """Shortcuts first. Patterns on the subject are listed with the other patterns."""
+    """The findings to list, shortcuts first. Patterns on the subject are listed elsewhere."""
     own = strongest_first(one for one in findings if not _is_on_subject(one))
     return sorted(own, key=lambda one: (not one.is_shortcut, not one.is_shown))
 
 
 def one_of_each_first(findings: Sequence[Finding]) -> list[Finding]:
-    """Each cue's first, before a second of any. Shortcuts stay ahead of the rest."""
+    """Put each cue's first finding before any cue's second. Shortcuts stay ahead of the rest."""
     firsts = {one.cue: one for one in reversed(findings)}.values()
     return sorted(findings, key=lambda one: (not one.is_shortcut, one not in firsts))
 
@@ -82,19 +73,16 @@ def finding_rows(findings: Sequence[Finding]) -> list[list[str]]:
     """A table with its header first."""
     rows = [["cue", "class", "verdict", "flips", "control", "difference", "share", "images"]]
     for one in findings:
-        rates = [
-            "" if v is None else f"{v:z.0%}" for v in (one.flips, one.control_flips, one.share)
-        ]
+        rates = one.flips, one.control_flips, one.share
+        flips, control, share = ("" if rate is None else f"{rate:z.0%}" for rate in rates)
         name = printable(one.class_name or "(small classes)")
-        said = one.verdict + ", allowed" * one.allowed
-        rows.append(
-            [one.title, name, said, *rates[:2], one.extra_flips.span, rates[2], f"{one.images:,}"]
-        )
+        verdict, span = one.verdict + ", allowed" * one.allowed, one.extra_flips.span
+        rows.append([one.title, name, verdict, flips, control, span, share, f"{one.images:,}"])
     return rows
 
 
 def captioned(finding: Finding, swap: Swap) -> list[tuple[str, Picture]]:
-    """A swap's pictures in the order of the story."""
+    """A swap's pictures with their captions, in reading order."""
     what = "pattern" if finding.pattern else finding.title
     if swap.donor is None or swap.control is None:
         return [("Before", swap.before), (f"With {what}", swap.after)]
@@ -107,14 +95,13 @@ def captioned(finding: Finding, swap: Swap) -> list[tuple[str, Picture]]:
 
 
 def draw(figure: Figure, findings: Sequence[Finding]) -> None:
-    """A row for each finding, with two of its swaps."""
+    """Draw a row for each finding, with two of its swaps."""
     if not (findings := [one for one in findings if one.examples]):
         raise UsageError("These findings have no pictures. A saved audit keeps none.")
     figure.set_size_inches(13, 2.35 * len(findings) + 0.4)
     figure.supxlabel(PICTURE_KEY, fontsize=9, color=FAINT)
-    for part, finding in zip(
-        figure.subfigures(len(findings), squeeze=False)[:, 0], findings, strict=True
-    ):
+    parts = figure.subfigures(len(findings), squeeze=False)[:, 0]
+    for part, finding in zip(parts, findings, strict=True):
         title = textwrap.fill(f"{finding.verdict.capitalize()}. {finding.sentence}", 150)
         part.suptitle(title, x=0.005, ha="left", size=10, fontweight="bold")
         grid = part.subplots(1, 9, width_ratios=[1, 1, 1, 1, 0.1, 1, 1, 1, 1])

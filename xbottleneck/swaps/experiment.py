@@ -1,7 +1,7 @@
 """The swap test.
 
-Images of other classes, the hosts, are given the cue of an image of one class, the donor. As the
-control, each is also given the cue of an image of its own class, which does the same damage.
+A host is an image that gets the cue of a donor, which is an image of another class. As a control,
+the host also gets the cue of an image of its own class. That damages the host just as much.
 """
 
 import itertools
@@ -22,31 +22,32 @@ from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.task import has_class
 from xbottleneck.swaps.cue import CheckedCue
 from xbottleneck.swaps.findings import NO_SIGN, Finding, Picture, Swap
-from xbottleneck.swaps.judging import ERROR_RATE, Rule, Units, judge
+from xbottleneck.swaps.judging import ERROR_RATE, Rule, judge
 from xbottleneck.swaps.pixels import Pixels
 from xbottleneck.swaps.subject import feathered
 
-# A test is judged at so many hosts, and again whenever they have doubled. Fewer could not bound an
-# effect. It accuses only from the second number on, or when the hosts run out.
+# A test first looks at its results after this many hosts, and again whenever they have doubled.
+# Fewer hosts could not bound an effect. It reports a shortcut only from the second number on, or
+# when the hosts run out.
 FIRST_LOOK, _LEAST_TO_ACCUSE = 32, 64
-# That many settle any effect, if they are independent. A test that decides nothing takes fewer.
+# The first number of independent hosts settles any effect. An allowed cue needs only the second.
 _MOST_HOSTS, MOST_IF_ALLOWED = 4096, 256
 # A class with fewer images has no tests of its own.
 LEAST_DONORS = 8
-# So many classes give their images as hosts in turn, before any that are less alike.
+# Hosts are drawn in turn from this many similar classes, before any from less similar ones.
 _ALIKE = 3
 _EXAMPLES, _PICTURE_SIDE = 3, 224
 
 
 class Pairs(NamedTuple):
-    """N swaps.
+    """The rows and classes of N swaps.
 
     Attributes:
-        hosts: The rows that are changed. None comes twice.
-        donors: The rows that give the cue, and
-        controls: those that give it for the control.
-        targets: The donors' classes, and
-        origins: the hosts', or -1 with many labels.
+        hosts: The rows that are changed. No row appears twice.
+        donors: The rows that give the cue.
+        controls: The rows that give the cue for the control.
+        targets: The donors' classes.
+        origins: The hosts' classes, or -1 in a multi-label task.
     """
 
     hosts: Tensor
@@ -63,21 +64,21 @@ class Pairing:
     """Chooses hosts, donors and controls.
 
     Args:
-        rows: Shuffled.
-        classes: For every row of the data: its class, or with many labels 0 or 1 for each.
-        scores: The model's, for every row.
-        units: Those of every row, as `Data.units` gives them. Each takes its turn.
+        rows: The rows to choose from, shuffled.
+        classes: The class of every row of the data, or its 0/1 labels in a multi-label task.
+        scores: The model's scores for every row.
+        units: The `Data.units` of every row. Rows are drawn from each unit in turn.
     """
 
     def __init__(
         self, rows: Tensor, classes: Tensor, scores: Tensor, units: Tensor | None = None
     ) -> None:
         rows = rows if units is None else in_turns(rows, units[rows])
-        self._classes, self._scores, self._is_many = classes, scores, classes.ndim == 2
-        self._rows = rows if self._is_many else in_turns(rows, classes[rows])
-        # The next image of each one's class.
+        self._classes, self._scores, self._is_multi_label = classes, scores, classes.ndim == 2
+        self._rows = rows if self._is_multi_label else in_turns(rows, classes[rows])
+        # For each row, the next image of the same class.
         self._next = torch.arange(len(classes))
-        if not self._is_many:
+        if not self._is_multi_label:
             own, order = classes[rows].sort(stable=True)
             for members in rows[order].split(own.unique(return_counts=True)[1].tolist()):
                 self._next[members] = members.roll(-1)
@@ -86,14 +87,14 @@ class Pairing:
         return self._rows[has_class(self._classes[self._rows], class_index)]
 
     def towards(self, class_index: int, donors: Tensor) -> Pairs:
-        """The donors are taken in turn.
+        """Pairs that give one class's cue to images of other classes. Donors are used in turn.
 
-        The hosts come first from the classes that the model finds most like the donors, since that
-        is where a shortcut changes a decision.
+        The first hosts come from the classes that the model finds most similar to the donors. That
+        is where a shortcut changes a prediction.
         """
         hosts = self._rows[~has_class(self._classes[self._rows], class_index)]
         hosts = hosts[~torch.isin(hosts, donors)]
-        if not self._is_many:
+        if not self._is_multi_label:
             present, which = self._classes[hosts].unique(return_inverse=True)
             likeness = self._scores[donors[:LEAST_DONORS]].mean(0)
             ranks = likeness[present].argsort(descending=True, stable=True).argsort()
@@ -103,7 +104,7 @@ class Pairing:
         return self._pairs(hosts, own, torch.full_like(hosts, class_index))
 
     def together(self, class_indices: Sequence[int]) -> Pairs:
-        """One test for several classes: each of their images gives its cue once."""
+        """Pairs for one test of several classes. Each of their images is a donor once."""
         each = [self.members(at) for at in class_indices]
         targets = torch.tensor(class_indices).repeat_interleave(torch.tensor([*map(len, each)]))
         order = in_turns(torch.arange(len(targets)), targets)[: min(_MOST_HOSTS, len(self._rows))]
@@ -114,25 +115,25 @@ class Pairing:
 
     @staticmethod
     def unpaired(class_index: int | Tensor, rows: Tensor) -> Pairs:
-        """For a change with no donor, which is made to a class's own images."""
+        """Pairs for a cue with no donor, which is applied to a class's own images."""
         rows = rows[:MOST_IF_ALLOWED]
         targets = torch.as_tensor(class_index).expand_as(rows)
         return Pairs(rows, rows, rows, targets, targets)
 
     def _pairs(self, hosts: Tensor, donors: Tensor, targets: Tensor) -> Pairs:
-        # Where a host has no classmate, another host stands in.
+        # If a host is the only image of its class, another host serves as its control.
         controls = self._next[hosts].where(self._next[hosts] != hosts, hosts.roll(-1))
-        origins = torch.full_like(hosts, -1) if self._is_many else self._classes[hosts]
+        origins = torch.full_like(hosts, -1) if self._is_multi_label else self._classes[hosts]
         return Pairs(hosts, donors, controls, targets, origins)
 
 
 @dataclass(frozen=True)
 class Test:
-    """One cue, towards one class or, with None, towards several.
+    """The test of one cue for one class, or for several if ``class_index`` is None.
 
     Attributes:
-        regions: If only a part of each image is swapped: N×h×w masks, one for each pair.
-        can_accuse: Whether its verdict may be a shortcut, and so counts in the error rate.
+        regions: N×h×w masks, one for each pair, if only a part of each image is swapped.
+        can_accuse: Whether the test can report a shortcut, and so counts in the error rate.
     """
 
     cue: CheckedCue
@@ -147,15 +148,15 @@ class Test:
 
 
 class Outcomes(NamedTuple):
-    """For each of N pairs.
+    """The model's response to each of N pairs.
 
     Attributes:
-        flips: Whether the swapped host is given to the target class,
-        control_flips: whether its control is, and
-        is_steady: whether the host, its control and the donor are each given their own class.
-        moves: The swapped host's margin for that class, less its control's.
-        gaps: The donor's margin, less the host's.
-        others: N×2×k: any further outputs, for the swapped host and for its control.
+        flips: Whether the swapped host is predicted as the target class.
+        control_flips: Whether the control is predicted as the target class.
+        is_steady: Whether the host, the control and the donor are all predicted correctly.
+        moves: The swapped host's margin for the target class, minus the control's.
+        gaps: The donor's margin, minus the host's.
+        others: N×2×k: any further outputs, for the swapped host and for the control.
     """
 
     flips: Tensor
@@ -165,33 +166,24 @@ class Outcomes(NamedTuple):
     gaps: Tensor
     others: Tensor
 
-    @classmethod
-    def joined(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
-        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
-
-def _telling(each: Sequence[Outcomes], are_shown: Sequence[bool]) -> Tensor:
-    """The pairs in order, with those that agree with each model's verdict first.
-
-    So an example is a usual one, and not the most striking.
-    """
+def _typical_first(each: Sequence[Outcomes], are_shown: Sequence[bool]) -> Tensor:
+    """Order the pairs by agreement with each model's verdict, so that examples are typical."""
     pairs = zip(each, are_shown, strict=True)
-    agreement = torch.stack(
-        [2 * (one.flips == is_shown) + one.is_steady for one, is_shown in pairs]
-    )
-    return agreement.sum(0).argsort(descending=True, stable=True)
+    agreement = [2 * (one.flips == is_shown) + one.is_steady for one, is_shown in pairs]
+    return torch.stack(agreement).sum(0).argsort(descending=True, stable=True)
 
 
 class Experiment:
-    """Runs tests on one model.
+    """Runs swap tests on one model.
 
     Args:
-        scores: The model's, for every row as it is.
-        names: Of the model's classes. Any outputs beyond those are only kept, in `seen`.
-        units: Those of every row, as `Data.units` gives them.
+        scores: The model's scores for every unchanged row.
+        names: The model's class names. Any further outputs are only recorded, in `seen`.
+        units: The `Data.units` of every row.
 
     Attributes:
-        seen: Each test that `run` made, as far as it went, with its `Outcomes.others`.
+        seen: Each test that `run` made, cut to the pairs that it used, with `Outcomes.others`.
     """
 
     def __init__(
@@ -220,46 +212,54 @@ class Experiment:
         return findings
 
     def others(self, test: Test) -> Tensor:
-        """`Outcomes.others`, for swaps that test no class."""
+        """Make swaps that test no class, and return their `Outcomes.others`."""
         parts = torch.arange(len(test.pairs.hosts)).split(self._pixels.batch_size)
         with seeded(self._seed):
             each = [torch.stack(self._scored(test.only(at), self._pixels.score), 1) for at in parts]
         return torch.cat(each)[..., self._scores.shape[1] :]
 
     def _finding(self, test: Test, tests: int) -> tuple[Finding, Tensor]:
-        """It goes on while it is open and hosts remain. It is one of so many that may accuse."""
-        sizes, done = looks(FIRST_LOOK, len(test.pairs.hosts)), 0
+        """Add hosts until the verdict is clear. The error rate is shared among ``tests`` tests."""
+        sizes = looks(FIRST_LOOK, len(test.pairs.hosts))
         accusing = [size for size in sizes if size >= min(_LEAST_TO_ACCUSE, sizes[-1])]
         tails = (
             corrected(ERROR_RATE, max(tests, 1), len(accusing)),
             corrected(ERROR_RATE, len(sizes)),
         )
-        parts: list[Outcomes] = []
+        score = self._pixels.score
+        each_look = self._looks(test, sizes, lambda x: score(x)[:, None], self._scores[:, None])
         with seeded(self._seed):  # a user's cue may draw at random
-            for size in sizes:
-                for at in torch.arange(done, size).split(self._pixels.batch_size):
-                    part = test.only(at)
-                    swapped = self._scored(part, self._pixels.score)
-                    parts.append(self._outcomes(part, self._scores, *swapped))
-                outcomes, done = Outcomes.joined(parts), size
+            for size, (outcomes,) in zip(sizes, each_look, strict=True):
                 finding = self.judged(test, outcomes, *tails)
                 if size in accusing if finding.is_shown else finding.verdict == NO_SIGN:
                     break
             shown = _EXAMPLES if finding.is_shown else 1
-            chosen = _telling([outcomes], [finding.is_shown])[:shown]
-            finding.examples = self._examples(test.only(chosen), self._pixels.score, self._scores)
+            chosen = _typical_first([outcomes], [finding.is_shown])[:shown]
+            finding.examples = self._examples(test.only(chosen), score, self._scores)
         return finding, outcomes.others
+
+    def _looks(
+        self, test: Test, sizes: list[int], score: Callable[[Tensor], Tensor], scores: Tensor
+    ) -> Iterator[list[Outcomes]]:
+        """At each of ``sizes``, the outcomes so far of M models. Scores are rows×M×outputs."""
+        each: list[list[Outcomes]] = [[] for _ in range(scores.shape[1])]
+        for done, size in itertools.pairwise([0, *sizes]):
+            for at in torch.arange(done, size).split(self._pixels.batch_size):
+                part = test.only(at)
+                answers = scores, *self._scored(part, score)
+                for model, own in enumerate(each):
+                    own.append(self._outcomes(part, *(one[:, model] for one in answers)))
+            yield [Outcomes(*map(torch.cat, zip(*own, strict=True))) for own in each]
 
     def compare(
         self, test: Test, score: Callable[[Tensor], Tensor], scores: Tensor, may_stop: bool
     ) -> list[Finding]:
-        """One test of M models, on the very same swaps. They share one example.
+        """Run one test on M models, with the same swaps and the same example.
 
         Args:
-            score: From a batch of their inputs to B×M×outputs scores.
-            scores: The same for every row as it is.
-            may_stop: Use no more hosts once it is clear that the last model shows no sign.
-                It then has no example.
+            score: Maps a batch of the models' inputs to B×M×outputs scores.
+            scores: The same scores for every unchanged row.
+            may_stop: Stop as soon as the last model clearly shows no sign, and keep no example.
         """
 
         def score_all(images: Tensor) -> Tensor:
@@ -268,37 +268,29 @@ class Experiment:
         def score_one(model: int, images: Tensor) -> Tensor:
             return score_all(images)[:, model]
 
-        each: list[list[Outcomes]] = [[] for _ in range(scores.shape[1])]
         count = len(test.pairs.hosts)
         sizes = looks(FIRST_LOOK, count) if may_stop else [count]
         tails = ERROR_RATE, corrected(ERROR_RATE, len(sizes))
         with seeded(self._seed):
-            for done, size in itertools.pairwise([0, *sizes]):
-                for at in torch.arange(done, size).split(self._pixels.batch_size):
-                    part = test.only(at)
-                    answers = scores, *self._scored(part, score_all)
-                    for model, own in enumerate(each):
-                        own.append(self._outcomes(part, *(one[:, model] for one in answers)))
-                findings = [self.judged(test, Outcomes.joined(own), *tails) for own in each]
+            for outcomes in self._looks(test, sizes, score_all, scores):
+                findings = [self.judged(test, own, *tails) for own in outcomes]
                 if may_stop and findings[-1].verdict == NO_SIGN:
                     break
         are_shown = [True, *(one.is_shown for one in findings[1:])]
-        chosen = test.only(_telling(list(map(Outcomes.joined, each)), are_shown)[:1])
+        chosen = test.only(_typical_first(outcomes, are_shown)[:1])
         for model, one in enumerate([] if may_stop else findings):
             with seeded(self._seed):
                 one.examples = self._examples(chosen, partial(score_one, model), scores[:, model])
         return findings
 
     def judged(self, test: Test, outcomes: Outcomes, accusing: float, passing: float) -> Finding:
-        """The two are the chances of an error that this look may take, in either verdict."""
-        hosts, donors, controls = (self._units[rows] for rows in test.pairs[:3])
-        units = Units(hosts, donors, controls, test.regions is not None)
+        """``accusing`` and ``passing`` are the error rates that this look may spend."""
+        units = [self._units[rows] for rows in test.pairs[:3]]
         name = None if test.class_index is None else self._names[test.class_index]
         moves = (outcomes.moves, outcomes.gaps) if test.cue.has_donor else None
         rule = Rule(self._threshold, accusing, passing)
-        return judge(
-            test.cue.name, name, outcomes.flips, outcomes.control_flips, moves, units, rule
-        )
+        flips = outcomes.flips, outcomes.control_flips
+        return judge(test.cue.name, name, *flips, moves, units, test.regions is not None, rule)
 
     def _swapped(self, test: Test, donors: Tensor) -> Tensor:
         hosts, pixels = test.pairs.hosts, self._pixels
@@ -316,7 +308,7 @@ class Experiment:
         return after, score(self._swapped(test, test.pairs.controls)) if has_control else after
 
     def _outcomes(self, test: Test, usual: Tensor, after: Tensor, control: Tensor) -> Outcomes:
-        """``usual`` has the scores of every row as it is."""
+        """``usual`` holds the scores of every unchanged row."""
         pairs, count = test.pairs, usual.shape[1]
         others = torch.stack([after, control], 1)[..., count:]
         after, control = after[:, :count], control[:, :count]
@@ -346,16 +338,16 @@ class Experiment:
         def pictures(images: Tensor, scores: Tensor) -> Iterator[Picture]:
             return map(self._picture, images, scores, pairs.targets.tolist())
 
-        def as_it_is(rows: Tensor) -> Iterator[Picture]:
+        def unchanged(rows: Tensor) -> Iterator[Picture]:
             return pictures(pixels.images(rows), usual[rows])
 
         def swapped(donors: Tensor) -> Iterator[Picture]:
             images = self._swapped(chosen, donors)
             return pictures(images, score(images)[:, : usual.shape[1]])
 
-        columns = [as_it_is(pairs.hosts), swapped(pairs.donors)]
+        columns = [unchanged(pairs.hosts), swapped(pairs.donors)]
         if chosen.cue.has_donor:
-            columns += [as_it_is(pairs.donors), swapped(pairs.controls)]
+            columns += [unchanged(pairs.donors), swapped(pairs.controls)]
         return [Swap(*parts) for parts in zip(pairs.hosts.tolist(), *columns, strict=True)]
 
     def _picture(self, image: Tensor, scores: Tensor, target: int) -> Picture:

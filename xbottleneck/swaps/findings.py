@@ -1,6 +1,4 @@
-"""What an experiment finds, and how the findings of two models differ."""
-
-from __future__ import annotations
+"""The result of a swap test, and the differences between the results of two models."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
@@ -18,7 +16,7 @@ _ESTIMATES = ("flips", "control_flips", "extra_flips", "share")
 
 
 class Picture(NamedTuple):
-    """An image as the model saw it, compressed, and the model's answer."""
+    """A compressed image as the model saw it, with the model's prediction."""
 
     file: bytes
     answer: str
@@ -33,14 +31,14 @@ class Picture(NamedTuple):
 
 
 class Swap(NamedTuple):
-    """One image of a test. A change with no donor has no ``donor`` and no ``control``.
+    """One example from a test. A cue with no donor has no ``donor`` and no ``control``.
 
     Attributes:
-        row: The image's, in the data.
-        before: The image as it is.
-        after: With the donor's cue.
+        row: The image's row in the data.
+        before: The unchanged image.
+        after: The image with the donor's cue.
         donor: The image that gave the cue.
-        control: With the cue of an image of its own class.
+        control: The image with the cue of another image of its own class.
     """
 
     row: int
@@ -52,28 +50,28 @@ class Swap(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Finding:
-    """The result of moving one cue towards one class, beside a control.
+    """The result of giving one class's cue to other images, compared with a control.
 
-    Each figure is a float with the ``low`` and ``high`` ends of its 95% interval.
+    Each rate is a float with the ``low`` and ``high`` ends of its 95% interval.
 
     Attributes:
-        cue: Its name; ``"pattern"`` for any pattern.
-        class_name: None for the classes that have too few images, which are tested together.
-        verdict: ``"relies"``, ``"unclear"`` or ``"no sign"``. A change with no donor has
-            ``"fragile"`` in place of the first.
-        flips: The share of other classes' images that are given to the class, once they have its
-            cue. With no donor, the share of the class's own images whose answer changes.
-        control_flips: The same, with the cue of an image of their own class. None with no donor.
-        extra_flips: The first less the second. The verdict rests on it.
-        share: How far the cue moves the margin beyond the control, over the usual gap between the
-            classes. None with no donor, or if the model has no such gap.
-        images: How many were changed.
-        visible: The smallest ``extra_flips`` that this test would find four times in five.
-        allowed: Whether it is fair evidence: a cue in ``allow=``, or a pattern on the subject.
-        examples: A few of the swaps. Their pictures are whole images, so they are not saved.
+        cue: The cue's name, or ``"pattern"`` for any pattern.
+        class_name: The class, or None for the small classes, which are tested together.
+        verdict: ``"relies"``, ``"unclear"`` or ``"no sign"``. A cue with no donor has
+            ``"fragile"`` instead of ``"relies"``.
+        flips: The share of other classes' images that are predicted as this class after the swap.
+            With no donor, it is the share of the class's own images whose prediction changes.
+        control_flips: The same share when the cue comes from their own class. None with no donor.
+        extra_flips: ``flips`` minus ``control_flips``. The verdict is based on it.
+        share: How far the cue moves the margin beyond the control, as a share of the usual gap
+            between the classes. None with no donor, or if the model has no such gap.
+        images: The number of images that were changed.
+        visible: The smallest ``extra_flips`` that this test would detect with 80% power.
+        allowed: Whether it is valid evidence: a cue in ``allow=``, or a pattern on the subject.
+        examples: A few of the swaps. They hold whole images, so they are not saved.
         pattern: The `Pattern`, if the cue is one.
-        concept: For a test of a concept and not of a class, its name. A flip is then an image
-            that is read as having the donor's value, and the control's donor has the image's own.
+        concept: The concept's name, if the test is of a concept rather than a class. A flip is
+            then a prediction of the donor's value. The control's donor has the host's own value.
         shortfall: For an unclear test, about how many times as many images would settle it.
     """
 
@@ -107,7 +105,7 @@ class Finding:
 
     @property
     def key(self) -> tuple[str, str]:
-        """The same in every run, as a pattern's id is not."""
+        """Identifies the finding across runs, which a pattern's id does not."""
         return key(self.cue), key(self.class_name or "")
 
     @property
@@ -124,19 +122,19 @@ class Finding:
         name, count = self.class_name, f"{self.flips:.0%} of {self.images:,}"
         if self.control_flips is None:
             whose = f"{name} images" if name else "images"
-            return printable(f"With {self.title}, the answer changes for {count} {whose}.")
+            return printable(f"With {self.title}, the prediction changes for {count} {whose}.")
         if self.concept is not None:
             return printable(
-                f"Given the {self.title} of an image with another value of {self.concept}, {count} "
-                f"images are read as having that value; given that of one with their own, "
-                f"{self.control_flips:.0%} are."
+                f"With the {self.title} of an image that has another value of {self.concept}, "
+                f"{count} images are predicted to have that value. With that of an image that has "
+                f"their own value, {self.control_flips:.0%} are."
             )
         donor = f"an image of {name}" if name else "an image of a small class"
         what, control = f"the {self.title} of {donor}", "that of their own class"
         if self.pattern is not None:
             what, control = f"{self.title} from {donor}", "the same area from their own class"
         return printable(
-            f"Given {what}, {count} other images are called {name or 'that class'}; given "
+            f"With {what}, {count} other images are predicted as {name or 'that class'}. With "
             f"{control}, {self.control_flips:.0%} are."
         )
 
@@ -169,10 +167,10 @@ class Differences:
     """How a model's shortcuts differ from an older model's, by cue and class.
 
     Attributes:
-        new: Today's findings that are shortcuts, and on which the older model did not rely.
-        gone: The older shortcuts that were tested again, and are no longer found.
-        larger: Pairs of the older finding and today's, which differ by more than chance; and
-        smaller: likewise.
+        new: The shortcuts that the older model did not have.
+        gone: The older shortcuts that were tested again and are no longer found.
+        larger: The older and the newer finding, for each shortcut that has grown significantly.
+        smaller: The older and the newer finding, for each shortcut that has shrunk significantly.
         untested: The older shortcuts that were not tested again, or whose test is now unclear.
     """
 

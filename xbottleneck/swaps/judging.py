@@ -1,12 +1,13 @@
-"""From the flips of a swap test to its finding.
+"""The statistical test that turns the flips of a swap test into a finding.
 
 There are two bounds. A model relies on a cue if the extra flips are significantly over the
-threshold, and shows no sign of it if they are significantly under twice the threshold. With enough
-images one of the two always holds.
+threshold. It shows no sign of that if they are significantly under twice the threshold. With enough
+images, one of the two always holds.
 """
 
 import bisect
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,32 +15,19 @@ from torch import Tensor
 from xbottleneck.base.statistics import Estimate, Paired, effective_size, ratio, share_bounds
 from xbottleneck.swaps.findings import FRAGILE, NO_SIGN, RELIES, UNCLEAR, Finding
 
-# A cue counts if it flips significantly over this share of images more than its control does.
+# A model relies on a cue if its flip rate exceeds the control's by significantly more than this.
 THRESHOLD = 0.1
-# The most chance that an audit finds any shortcut, when no cue is over the threshold; and that a
-# test shows no sign, when its cue is at twice the threshold or more.
+# This bounds two errors. One is that an audit finds any shortcut when no cue is over the threshold.
+# The other is that a test shows no sign when its cue is at twice the threshold or more.
 ERROR_RATE = 0.05
-# In standard errors: four samples in five show an effect that is at most this far under the truth.
-_USUAL_SHORTFALL = 0.84
+# The normal quantile for 80% power, in standard errors.
+_POWER_QUANTILE = 0.84
+# The multiples of the sample size that are tried for `Finding.shortfall`.
 _FACTORS = (1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 
 
-class Units(NamedTuple):
-    """For each swap that a test may make: the patient, or else the row, of its three images.
-
-    Attributes:
-        has_fixed_donors: Whether the donors are the very thing that is tested, as a pattern's
-            regions are. They then need no others to be cleared, though they do to be accused.
-    """
-
-    hosts: Tensor
-    donors: Tensor
-    controls: Tensor
-    has_fixed_donors: bool = False
-
-
 class Rule(NamedTuple):
-    """A threshold, and the chance of a false accusation and of a false pass that one look takes."""
+    """The threshold, and the rates of false alarms and of false passes allowed at one look."""
 
     threshold: float
     accusing: float
@@ -58,15 +46,22 @@ def judge(
     flips: Tensor,
     control_flips: Tensor,
     moves: tuple[Tensor, Tensor] | None,
-    units: Units,
+    units: Sequence[Tensor],
+    has_fixed_donors: bool,
     rule: Rule,
 ) -> Finding:
-    """``moves`` are the `Outcomes.moves` and `gaps`, or None for a change that has no donor."""
+    """The finding for the swaps that have been made so far.
+
+    Args:
+        moves: `Outcomes.moves` and `Outcomes.gaps`, or None for a cue with no donor.
+        units: The patient, or else the row, of each host, donor and control in the whole test.
+        has_fixed_donors: Whether the donors are themselves under test, as a pattern's regions
+            are. A pass then need not generalise to other donors, but a shortcut must.
+    """
     count = len(flips)
-    hosts, donors, controls = (one[:count] for one in units[:3])
-    extra = cleared = Paired.of(flips, control_flips, hosts, donors, controls)
-    if units.has_fixed_donors:
-        cleared = Paired.of(flips, control_flips, hosts, controls)
+    hosts, donors, controls = (one[:count] for one in units)
+    extra = Paired.of(flips, control_flips, hosts, donors, controls)
+    cleared = Paired.of(flips, control_flips, hosts, controls) if has_fixed_donors else extra
 
     def verdict(factor: float = 1) -> str:
         if rule.accuses(extra._replace(size=factor * extra.size)):
@@ -97,13 +92,13 @@ def _rate(hits: Tensor, *units: Tensor) -> Estimate:
 
 
 def _visible(rule: Rule, size: int, control: float) -> float:
-    """The least extra flips that are accused four times in five, if all hosts are used."""
+    """The smallest rate of extra flips that is detected with 80% power, using every host."""
 
     def is_seen(points: int) -> bool:
-        # At worst, the control flips other images than the cue does.
+        # At worst, the control flips other images than the cue flips.
         effect = points / 100
         lost = min(control, (1 - effect) / 2)
-        usual = effect - _USUAL_SHORTFALL * math.sqrt((effect + 2 * lost - effect**2) / size)
+        usual = effect - _POWER_QUANTILE * math.sqrt((effect + 2 * lost - effect**2) / size)
         return rule.accuses(Paired(max(usual + lost, 0), lost, size))
 
     return bisect.bisect(range(100), False, key=is_seen) / 100

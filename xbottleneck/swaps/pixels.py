@@ -1,4 +1,4 @@
-"""The images of an experiment: as pixels from 0 to 1, with their masks."""
+"""The images of an experiment, as pixels from 0 to 1, and their subject masks."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -22,25 +22,25 @@ from xbottleneck.swaps.subject import (
 
 _MOST_BYTES_KEPT = 200_000_000
 _FITTED_ON = 48
-# Masks are used only if, in most images, most of what may be the subject surely is. That holds for
-# a bird or a digit, and not for a film or a micrograph, where they are scattered patches.
+# Automatic masks are used only if they are mostly confident, in most images. That holds for a bird
+# or a digit. It fails for an X-ray or a micrograph, where the masks are scattered patches.
 _LEAST_SURE = 0.5
-_IN_PLACE = (
-    "So the middle of each image stands in for it, and the background was not tested, but for the "
-    "part that is the border."
+_FALLBACK = (
+    "The centre of each image is used as the subject, so the background was not tested, apart "
+    "from the border."
 )
 
 
 class Pixels:
-    """A row is read and masked only when it is asked for.
+    """Reads images and finds their masks on demand, and caches both.
 
     Args:
-        score: From a batch of the model's inputs to its scores, on the CPU.
-        rows: Those that are audited, shuffled.
+        score: Maps a batch of the model's inputs to its scores, on the CPU.
+        rows: The audited rows, shuffled.
 
     Attributes:
-        has_subject: Whether the masks are of the subject, and not of all but the border.
-        unmasked: How many of the rows lack a mask, where the user gave masks.
+        has_subject: Whether subject masks are available. If not, a mask is the image's centre.
+        unmasked: The number of rows that have no mask among those that the user gave.
     """
 
     def __init__(self, runner: Runner, score: Callable[[Tensor], Tensor], rows: Tensor) -> None:
@@ -56,36 +56,29 @@ class Pixels:
     def has_subject(self) -> bool:
         return self._find is not None
 
-    def find_subject(
-        self, subject: SubjectLike, data: Data, rows: Tensor, is_distinct: bool = False
-    ) -> list[str]:
-        """Settle where the masks come from. Returns what to tell the user.
-
-        Args:
-            is_distinct: Whether it is already known that ``"auto"`` suits such images.
-        """
+    def find_subject(self, subject: SubjectLike, data: Data, rows: Tensor) -> list[str]:
+        """Choose the source of the masks. Returns notes for the user."""
         backbone, sample = self._runner.backbone, self._sample
         if subject is None:
-            return [f"No subject was given. {_IN_PLACE}"]
+            return [f"No subject was given. {_FALLBACK}"]
         if not (isinstance(subject, str) and subject == "auto"):
-            self._find, lacking = given_masks(subject, data, rows, backbone)
-            self.unmasked = lacking
-            note = f"{lacking:,} of {len(rows):,} images have no mask, so their middle stands in."
-            return [note] * bool(lacking)
+            self._find, self.unmasked = given_masks(subject, data, rows, backbone)
+            note = f"{self.unmasked:,} of {len(rows):,} images have no mask. Their centre is used."
+            return [note] * bool(self.unmasked)
         try:
             finder = SubjectFinder(backbone.device)
         except UsageError:
-            return [f"DINOv2, which finds the subject, could not be downloaded. {_IN_PLACE}"]
+            return [f"DINOv2, which finds the subject, could not be downloaded. {_FALLBACK}"]
         masks = finder.fit(self.images(sample))
         sure, maybe = ((masks > level).sum((1, 2, 3)) for level in (SURE, MAYBE))
-        if not is_distinct and (sure / maybe.clamp(min=1)).median() < _LEAST_SURE:
-            return [f"No distinct subject was found, and no masks were given. {_IN_PLACE}"]
+        if (sure / maybe.clamp(min=1)).median() < _LEAST_SURE:
+            return [f"No distinct subject was found, and no masks were given. {_FALLBACK}"]
         self._find = finder
         self._masks = dict(zip(sample.tolist(), _as_bytes(masks), strict=True))
         return []
 
     def images(self, rows: Tensor) -> Tensor:
-        """B×C×H×W."""
+        """The B×C×H×W pixels of some rows."""
         if missing := _missing(rows, self._kept):
             x = torch.cat(list(self._runner.on_cpu(torch.tensor(missing)))).float()
             images = self.from_inputs(x).half()
@@ -98,8 +91,8 @@ class Pixels:
         return images.float()
 
     def masks(self, rows: Tensor) -> Tensor:
-        """B×1×H×W: how surely each pixel is the subject."""
-        size = self._runner.shape[1:]
+        """B×1×H×W: the probability that each pixel is the subject."""
+        size = self.shape[1:]
         if self._find is None:
             return inside_border(torch.empty(len(rows), 0, *size))
         missing = _missing(rows, self._masks)
@@ -109,7 +102,7 @@ class Pixels:
         return resized(torch.stack([self._masks[row] for row in rows.tolist()]) / 255, size)
 
     def masks_in(self, images: Tensor) -> Tensor:
-        """`masks`, for images that are no rows of the data."""
+        """Like `masks`, for images that are not rows of the data."""
         if self._find is None:
             return inside_border(images)
         if not isinstance(self._find, SubjectFinder):
@@ -120,7 +113,7 @@ class Pixels:
         return _mixed(self._matrix, x) + self._offset
 
     def as_inputs(self, images: Tensor) -> Tensor:
-        """What the model takes, on its device."""
+        """Convert pixels to the model's inputs, on its device."""
         return self._runner.placed(_mixed(self._matrix.inverse(), images - self._offset))
 
     def score(self, images: Tensor) -> Tensor:
@@ -140,7 +133,7 @@ def _mixed(matrix: Tensor, images: Tensor) -> Tensor:
 
 
 def _colour_scale(runner: Runner, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """C×C and C×1×1: the matrix and offset that take the model's input to pixels from 0 to 1."""
+    """The C×C matrix and C×1×1 offset that map the model's input to pixels from 0 to 1."""
     backbone, channels = runner.backbone, runner.shape[0]
     basis = torch.cat([torch.zeros(channels, 1), torch.eye(channels)], 1)
     restored = backbone.preprocessing.restore(basis[..., None])
@@ -153,6 +146,6 @@ def _colour_scale(runner: Runner, rows: Tensor) -> tuple[Tensor, Tensor]:
         images = _mixed(scale[0], x) + scale[1]
         if images.min() > -0.01 and images.max() < 1.01 and x.min() < 0:
             return scale
-    # They were normalised in some other way.
+    # The tensors were normalised with other statistics, so their own range is used.
     low, spread = x.min(), (x.max() - x.min()).clamp(min=1e-12)
     return torch.eye(channels) / spread, (-low / spread).expand(channels, 1, 1)

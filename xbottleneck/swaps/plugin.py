@@ -1,4 +1,4 @@
-"""The built-in cues, registered as any plugin's are."""
+"""Registers the built-in cues through the plugin interface."""
 
 from xbottleneck.base.hookspecs import Register, hookimpl
 from xbottleneck.swaps import cue

@@ -1,4 +1,4 @@
-"""Where the subject is in each image: found with no labels, or given by the user."""
+"""Subject masks: found by DINOv2 without labels, or read from the user's masks or boxes."""
 
 import dataclasses
 import os
@@ -24,17 +24,17 @@ from xbottleneck.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from xbottleneck.models.probing import hooked
 
 SubjectLike: TypeAlias = str | os.PathLike[str] | Tensor | np.ndarray | list[Any] | None
-# From some rows and their B×C×H×W images to B×1×h×w masks.
+# Maps some rows and their B×C×H×W images to B×1×h×w masks.
 FindMasks = Callable[[Tensor, Tensor], Tensor]
 
 MODEL, _DINO = "XBOTTLENECK_SUBJECT_MODEL", "vit_small_patch14_dinov2.lvd142m"
 # The share of each side that counts as the border.
 BORDER = 0.14
-# A mask says how surely each pixel is the subject. All that may be the subject is taken for it, so
-# that a test errs towards accusing no background.
+# A mask holds the probability that each pixel is the subject. Every pixel over MAYBE is treated as
+# the subject, so that a poor mask tends to miss a shortcut rather than report a false one.
 SURE, MAYBE = 0.8, 0.35
 _SIDE, _MASK_SIDE = 154, 112
-# The shares of an image's tokens, by attention, that are taken for the subject and for the rest.
+# The shares of an image's tokens, ranked by attention, that are labelled subject and background.
 _MOST_ATTENDED, _LEAST_ATTENDED = 0.12, 0.5
 
 
@@ -47,19 +47,22 @@ def feathered(cover: Tensor) -> Tensor:
 
 
 def inside_border(images: Tensor) -> Tensor:
-    """B×1×H×W, in place of masks: the middle may be the subject, but is not surely so."""
+    """B×1×H×W fallback masks: 0 on the border, and an uncertain 0.5 inside it."""
     down, across = (((torch.arange(n) + 0.5) / n - 0.5).abs() for n in images.shape[2:])
     inside = torch.maximum(down[:, None], across) < 0.5 - BORDER
     return (inside / 2).expand(len(images), 1, -1, -1)
 
 
 def without_subject(images: Tensor, masks: Tensor) -> Tensor:
-    """With all that may be the subject, and a little more, filled in from its surroundings."""
+    """Inpaint the subject and a small margin around it from the surrounding pixels."""
     return filled(images, smoothed((masks > MAYBE).float(), 1 / 64) > 0.05)
 
 
 class SubjectFinder:
-    """DINOv2's class token attends to parts of the subject. Those teach a classifier of tokens."""
+    """Segments the subject with a linear classifier of DINOv2's patch tokens.
+
+    Its training labels come from the class token, which attends to parts of the subject.
+    """
 
     def __init__(self, device: torch.device) -> None:
         name = os.environ.get(MODEL) or _DINO
@@ -69,7 +72,7 @@ class SubjectFinder:
         self._net = net.requires_grad_(False).eval().to(device, dtype)
 
     def _tokens(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """B×tokens×C, and B×tokens: the class token's attention to each in the last block."""
+        """The B×tokens×C patch tokens, and the class token's last B×tokens attention to them."""
         net, attention = self._net, self._net.blocks[-1].attn
         colours = images if images.shape[1] == 3 else images.mean(1, keepdim=True)
         mean, std = (torch.tensor(one)[:, None, None] for one in (IMAGENET_MEAN, IMAGENET_STD))
@@ -87,7 +90,7 @@ class SubjectFinder:
         return tokens[:, first:].float().cpu(), scores.softmax(-1).mean(1)[:, first:].cpu()
 
     def fit(self, images: Tensor) -> Tensor:
-        """Learn from some images. Returns their masks."""
+        """Fit the classifier to some images, and return their masks."""
         tokens, attention = self._tokens(images)
         ranks = attention.argsort(1, descending=True).argsort(1) / attention.shape[1]
         is_subject = ranks < _MOST_ATTENDED
@@ -108,7 +111,7 @@ class SubjectFinder:
 
 
 def main_part(mask: np.ndarray) -> Tensor:
-    """Only the largest connected part, since a sticker or a caption draws attention too."""
+    """Keep only the largest connected part, since a sticker or a caption also draws attention."""
     parts, _ = ndimage.label(mask > MAYBE)
     weights = np.bincount(parts.ravel(), (mask * (mask > MAYBE)).ravel() ** 4)
     return torch.from_numpy(mask * ((parts == weights.argmax()) & (parts > 0)))
@@ -117,10 +120,10 @@ def main_part(mask: np.ndarray) -> Tensor:
 def given_masks(
     subject: SubjectLike, data: Data, rows: Tensor, backbone: Backbone
 ) -> tuple[FindMasks, int]:
-    """From a folder of masks, from N×4 boxes, or from ``"boxes"``: the data's own.
+    """Read masks from a folder, from N×4 boxes, or from the data's own ``"boxes"``.
 
-    It also gives how many of the rows have none. For those, and for an empty one, the middle
-    stands in: a swap would otherwise replace the whole image.
+    Also returns the number of rows that have no mask. A missing or empty mask is replaced by the
+    image's centre, since a swap would otherwise replace the whole image.
     """
     files: dict[int, MaskFiles] = {}
     if isinstance(subject, str) and subject == "boxes":
@@ -131,7 +134,7 @@ def given_masks(
         if not folder.is_dir():
             raise UsageError(
                 f'subject must be "auto", "boxes", a folder of masks, N×4 boxes or None; {folder} '
-                "is no folder."
+                "is not a folder."
             )
         files = mask_files(data, rows.tolist(), folder)
     else:
