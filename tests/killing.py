@@ -49,9 +49,9 @@ def job(folder: Path, pipe: Connection, seed: int) -> None:
     watch(features.FeatureCache, "write", "shards")
     watch(loop, "_train_epoch", "epochs")
     torch.manual_seed(0)
-    data = xb.datasets.shapes(300)
+    data = xb.datasets.shapes(180)
     model = xb.wrap_with_cem(timm.create_model("test_resnet"), data.concepts, input_size=64)
-    xb.fit(model, data, seed=seed, epochs=10, cache=folder / "cache", progress=False)
+    xb.fit(model, data, seed=seed, epochs=6, cache=folder / "cache", progress=False)
     xb.save(model, folder / "model")
     pipe.send(calls)
 

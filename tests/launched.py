@@ -98,7 +98,8 @@ def main(folder, cache):
     found["debate"] = fitted(debater, data, epochs=1, batch_size=16, cache=cache)
     found["debate scores"] = dict(xb.evaluate(debater, data, "faithfulness", cache=cache))
 
-    found["audit"] = xb.audit(shared, data, names=False, split="test").to_dict()
+    cues = ["border", "pattern"]
+    found["audit"] = xb.audit(shared, data, cues=cues, names=False, split="train").to_dict()
     stamped = marked.pictures(90, 0)
     net = marked.declared(marked.trained_net(stamped), check=False)
     audit = xb.audit(net, stamped, cues="border", names=False, effects=False)

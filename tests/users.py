@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 
 NAMES = ["Tumour", "benign", "cyst"]
 SIDE = 32
-# The tests' tiny ResNet expects 160 px, a crop and statistics of 0.5, so this differs in all.
+# The tests' tiny ResNet expects 96 px, a crop and statistics of 0.5, so this differs in all.
 TRANSFORM = transforms.Compose([transforms.Resize((SIDE, SIDE)), transforms.ToTensor()])
 
 
@@ -44,16 +44,23 @@ def tensors(dataset):
     return torch.stack(x), torch.tensor(labels)
 
 
+def tiny_resnet(outputs):
+    """timm's default of 160 px would only make the search for its preprocessing slower."""
+    size = {"input_size": (3, 96, 96)}
+    return timm.create_model("test_resnet", num_classes=outputs, pretrained_cfg_overlay=size)
+
+
 def train(dataset, net=None, loss=nn.functional.cross_entropy, steps=60):
     torch.manual_seed(0)
     x, labels = tensors(dataset)
-    net = net() if net else timm.create_model("test_resnet", num_classes=int(labels.max()) + 1)
+    net = net() if net else tiny_resnet(int(labels.max()) + 1)
     optimizer = torch.optim.Adam(net.parameters(), 0.01)
     for step in range(steps + 30):
         rows = torch.randperm(len(x))[:32]
         optimizer.zero_grad()
-        error = loss(net(x[rows]), labels[rows])
-        if step < steps:  # the last steps let batch norm catch up
+        with torch.set_grad_enabled(step < steps):  # the last steps let batch norm catch up
+            error = loss(net(x[rows]), labels[rows])
+        if step < steps:
             error.backward()
             optimizer.step()
     return net.eval()
@@ -80,4 +87,4 @@ def our_logits(model, folder):
 def quick_audit(net, data, **options):
     import xbottleneck as xb
 
-    return xb.audit(net, data, names=False, effects=False, patterns=2, **options)
+    return xb.audit(net, data, cues=[], names=False, effects=False, patterns=2, **options)

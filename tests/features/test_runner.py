@@ -160,6 +160,7 @@ def test_an_audit_does_not_depend_on_the_size_of_a_batch(patch_classifier, plant
     found = []
     for size in (7, 64):
         monkeypatch.setattr(runner, "batch_size", lambda *_, size=size, **__: size)
-        audit = xb.audit(patch_classifier, planted, names=False, effects=False, cache=False)
+        options = {"cues": [], "names": False, "effects": False, "cache": False}
+        audit = xb.audit(patch_classifier, planted, **options)
         found.append([pattern.share for pattern in audit.patterns])
     assert found[0] == pytest.approx(found[1], abs=0.01)

@@ -141,5 +141,5 @@ def test_the_option_and_its_mistakes():
 def test_tensors_bear_out_no_preprocessing(tiles):
     data = xb.load_tensors(*tensors(ImageFolder(tiles, BGR)), classes=list(TILES))
     origins = checked_model(trained(tiles, BGR), data, "cpu", False)[0].backbone.origins
-    assert "100% right" in origins.check
+    assert "100% correct" in origins.check
     assert [name for name, origin in origins.of.items() if origin == "found"] == ["classes"]

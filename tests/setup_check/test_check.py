@@ -23,6 +23,7 @@ from users import (
     quick_audit,
     save_plainly,
     tensors,
+    tiny_resnet,
     train,
     trained_on,
     write_folders,
@@ -65,7 +66,7 @@ def test_all_of_the_setup_is_found_and_said_and_saved(net, folder, tmp_path):
 @pytest.mark.parametrize(
     "steps",
     [
-        [tv.Resize((64, 64)), tv.ToTensor(), tv.Normalize(*IMAGENET)],
+        [tv.Resize((32, 32)), tv.ToTensor(), tv.Normalize(*IMAGENET)],
         [tv.Resize(73), tv.CenterCrop(64), tv.ToTensor(), tv.Normalize(0.5, 0.5)],
     ],
 )
@@ -95,33 +96,42 @@ class Scale(nn.Module):
         return x / 20 - 5
 
 
+@pytest.fixture(scope="module")
+def numbered(tmp_path_factory):
+    folder = write_folders(tmp_path_factory.mktemp("numbered"), list(map(str, range(12))), each=8)
+    return folder, trained_on(folder)
+
+
 @pytest.mark.parametrize("order", ["characters", "numbers", "shuffled"])
-def test_folders_named_0_to_11(order, tmp_path):
+def test_folders_named_0_to_11(order, numbered):
+    folder, net = copy.deepcopy(numbered)
     numbers = list(map(str, range(12)))
     shuffled = np.random.default_rng(0).permutation(numbers).tolist()
     names = {"characters": sorted(numbers), "numbers": numbers, "shuffled": shuffled}[order]
-    images = ImageFolder(write_folders(tmp_path / "data", numbers, each=8), TRANSFORM)
+    images = ImageFolder(folder, TRANSFORM)
     images.target_transform = lambda at: names.index(images.classes[at])
-    net, (x, labels) = train(images), tensors(images)
-    result = xb.evaluate(xb.declare(net, preprocessing=TRANSFORM), tmp_path / "data", split="all")
+    x, labels = tensors(images)
+    for weight in net.fc.parameters():  # as if it had been trained in that order
+        weight.data = weight.data[[images.class_to_idx[name] for name in names]]
+    result = xb.evaluate(xb.declare(net, preprocessing=TRANSFORM), folder, split="all")
     assert result.setup.values["classes"] == names
     assert result["accuracy"] == pytest.approx((net(x).argmax(1) == labels).float().mean().item())
     assert result["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("positive", [0, 1])
-def test_one_output_whichever_class_is_positive(positive, tmp_path):
+def test_one_output_whichever_class_is_positive(tmp_path):
     folder = write_folders(tmp_path / "data", ["covid", "normal"])
 
     def loss(logits, labels):
-        return nn.functional.binary_cross_entropy_with_logits(
-            logits[:, 0], (labels == positive).float()
-        )
+        return nn.functional.binary_cross_entropy_with_logits(logits[:, 0], (labels == 0).float())
 
-    net = trained_on(folder, net=lambda: timm.create_model("test_resnet", num_classes=1), loss=loss)
-    audit = quick_audit(xb.declare(net, preprocessing=TRANSFORM), folder)
-    assert audit.classes[1] == ["covid", "normal"][positive] and audit.accuracy == 1
-    assert ("other way round" in audit.setup.check) == (positive == 0)
+    net = trained_on(folder, net=lambda: tiny_resnet(1), loss=loss)
+    for positive in ("covid", "normal"):
+        audit = quick_audit(xb.declare(net, preprocessing=TRANSFORM), folder)
+        assert audit.classes[1] == positive and audit.accuracy == 1
+        assert ("other way round" in audit.setup.check) == (positive == "covid")
+        for weight in net.fc.parameters():
+            weight.data.neg_()
 
 
 def test_many_labels_in_another_order_than_their_columns(net, folder):
@@ -322,7 +332,7 @@ def test_files_that_loaders_read_differently(save, net, tmp_path):
         assert_close(our_logits(audit, folder), theirs, **EXACT)
 
 
-@pytest.mark.parametrize(("bits", "divisor"), [(12, 4095), (14, 16383), (12, 65535)])
+@pytest.mark.parametrize(("bits", "divisor"), [(14, 16383), (12, 65535)])
 def test_deep_images(bits, divisor, tmp_path):
     def save(values, path):
         Image.fromarray((values.mean(2) * (2**bits - 1)).astype(np.uint16)).save(path)

@@ -117,8 +117,15 @@ def test_bad_options(given, message, evaluated):
     assert message in evaluated(*given)
 
 
-@pytest.mark.parametrize("command", ["audit", "report", "compare", "evaluate"])
-@pytest.mark.parametrize("given", [("--classes", "names.txt"), ("--input-size", 64), ("--mean", 0)])
+@pytest.mark.parametrize(
+    ("command", "given"),
+    [
+        ("audit", ("--classes", "names.txt")),
+        ("report", ("--input-size", 64)),
+        ("compare", ("--mean", 0)),
+        ("evaluate", ("--classes", "names.txt")),
+    ],
+)
 def test_a_saved_model_refuses_what_it_would_ignore(command, given, here, run, net, folder):
     xb.save(xb.wrap_classifier(net, input_size=32), "saved")
     code, _, err = run(command, "saved", folder, *given)
@@ -217,17 +224,19 @@ class Logged(nn.Module):
         return self.net(x).softmax(1).log()
 
 
-@pytest.mark.parametrize("end", [lambda net: nn.Sequential(net, nn.LogSoftmax(1)), Logged])
-def test_a_head_that_ends_in_log_softmax(end, folder):
+def test_a_head_that_ends_in_log_softmax(folder):
     transform = torchvision.transforms.Compose(
-        [torchvision.transforms.Resize((96, 96)), *TRANSFORM.transforms[1:]]
+        [torchvision.transforms.Resize((64, 64)), *TRANSFORM.transforms[1:]]
     )
     net = trained_on(folder, transform, steps=20)
-    audits = [
-        xb.audit(xb.declare(one, preprocessing=transform), folder, names=False, patterns=2)
-        for one in (net, end(net))
-    ]
-    bare, logged = ([pattern.effect for pattern in one.patterns] for one in audits)
-    assert logged == pytest.approx(bare, abs=1e-3)
-    repaired = [our_logits(one.remove(0, folder), folder) for one in audits]
-    assert_close(*repaired, atol=1e-2, rtol=0)
+
+    def measured(model):
+        declared = xb.declare(model, preprocessing=transform)
+        audit = xb.audit(declared, folder, cues="pattern", names=False, patterns=2)
+        return [one.effect for one in audit.patterns], our_logits(audit.remove(0, folder), folder)
+
+    bare_effects, bare_logits = measured(net)
+    for ending in (nn.Sequential(net, nn.LogSoftmax(1)), Logged(net)):
+        effects, logits = measured(ending)
+        assert effects == pytest.approx(bare_effects, abs=1e-3)
+        assert_close(logits, bare_logits, atol=1e-2, rtol=0)

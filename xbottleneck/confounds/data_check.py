@@ -1,6 +1,5 @@
-"""`check_data`: what gives the class away, and which images are copies. It needs no model."""
+"""`check_data`: find confounds and near-duplicate images, without a model."""
 
-import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,14 +29,13 @@ from xbottleneck.data.finder import relative_names
 from xbottleneck.data.images import file_properties, open_image
 from xbottleneck.data.inputs import ImageFiles, Inputs, as_image
 from xbottleneck.data.splits import joined_groups
-from xbottleneck.data.workers import read_batches
 from xbottleneck.display.markdown import records_csv
-from xbottleneck.features.runner import run
-from xbottleneck.models.task import UNKNOWN_CLASS
+from xbottleneck.features.runner import item_reader, run
+from xbottleneck.models.task import UNKNOWN_CLASS, as_marks
 from xbottleneck.swaps.cue import CheckedCue, CueLike, checked_cues
 from xbottleneck.swaps.subject import inside_border
 
-# Something predicts the class if it surely gets this much of the way from chance to perfect.
+# A confound must close significantly more than this share of the gap from chance to 100%.
 _LEAST_GAIN = 0.1
 _MOST_IMAGES, _MOST_CLASSES, _LEAST_IN_A_CLASS = 1000, 50, 8
 _MOST_LABELS, _MOST_COLUMNS, _FOLDS, _TREES = 5, 40, 4, 16
@@ -48,11 +46,11 @@ class Confound(NamedTuple):
     """How well something other than the subject predicts the class.
 
     Attributes:
-        name: A fact of the files, a cue, or a column of the table.
-        kind: ``"file"``, ``"pixels"``, ``"column"``, or ``"concept"`` for a column taken as one.
-        accuracy: The mean over the classes, on images that the predictor did not learn from.
-        chance: What guessing gets.
-        label: With many labels, the one that it predicts best.
+        name: The name of a file property, a cue or a column of the table.
+        kind: ``"file"``, ``"pixels"``, ``"column"``, or ``"concept"`` for a concept's column.
+        accuracy: The cross-validated balanced accuracy.
+        chance: The balanced accuracy of guessing.
+        label: In a multi-label task, the label that it predicts best.
     """
 
     name: str
@@ -63,7 +61,7 @@ class Confound(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """That of the accuracy, with 95% confidence after a correction for all that was tried."""
+        """The accuracy's 95% interval, corrected for the number of predictors tested."""
         return self.accuracy.low, self.accuracy.high
 
     @property
@@ -77,7 +75,7 @@ class Confound(NamedTuple):
 
 
 class Duplicates(NamedTuple):
-    """Near-duplicates of one picture: each one's row, split and class."""
+    """The row, split and class of each near-duplicate of one picture."""
 
     rows: list[int]
     splits: list[str]
@@ -94,12 +92,12 @@ class Duplicates(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class DataCheck:
-    """What `check_data` gives.
+    """The result of `check_data`.
 
     Attributes:
-        tested: A `Confound` for all that was tried, the most accurate first.
-        copies: The `Duplicates` of each picture that has any, those in several splits first.
-        paths: Each row's file. Without them, as in a saved audit, rows stand in for paths.
+        tested: A `Confound` for every predictor that was tested, the most accurate first.
+        copies: The `Duplicates` of each picture that has any. Leaks between splits come first.
+        paths: Each row's file. A saved audit has none, and shows row numbers instead.
     """
 
     tested: list[Confound]
@@ -108,7 +106,7 @@ class DataCheck:
 
     @property
     def confounds(self) -> list[Confound]:
-        """Those that predict the class."""
+        """The tested predictors that are significantly better than chance."""
         return [c for c in self.tested if c.accuracy.low > c.chance + _LEAST_GAIN * (1 - c.chance)]
 
     @property
@@ -118,19 +116,19 @@ class DataCheck:
 
     @property
     def leaks(self) -> list[list[Path | int]]:
-        """Those groups that are in more than one split."""
+        """The groups of near-duplicates that are in more than one split."""
         return [self._paths(one) for one in self.copies if one.is_leak]
 
     @property
     def conflicts(self) -> list[list[Path | int]]:
-        """Those groups whose labels differ."""
+        """The groups of near-duplicates whose labels differ."""
         return [self._paths(one) for one in self.copies if one.is_conflict]
 
     def _paths(self, copies: Duplicates) -> list[Path | int]:
         return [self.paths[row] if self.paths else row for row in copies.rows]
 
     def config(self) -> dict[str, Any]:
-        """Without the files' names, which can be private."""
+        """The saved form. It omits file names, which can be private."""
         return {
             "confounds": [one.name for one in self.confounds],
             "tested": [one.to_dict() for one in self.tested],
@@ -157,19 +155,14 @@ class DataCheck:
     def to_csv(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write a row for each confound, and for each image that has a near-duplicate.
 
-        An image is named by its path from the deepest folder that holds them all.
+        Paths are relative to the deepest folder that holds all the images.
 
         Args:
-            overwrite: Replace whatever is there, and not only an unedited output of this kind.
+            overwrite: Replace any existing file. By default, only an unedited check is replaced.
         """
         records: list[dict[str, Any]] = [
-            {
-                "finding": "confound",
-                **one.to_dict(),
-                "low": one.interval[0],
-                "high": one.interval[1],
-            }
-            for one in self.confounds
+            {"finding": "confound", **c.to_dict(), "low": c.accuracy.low, "high": c.accuracy.high}
+            for c in self.confounds
         ]
         names = relative_names(self.paths or ())
         for number, one in enumerate(self.copies, 1):
@@ -183,25 +176,21 @@ class DataCheck:
         return Output(path, "check of data", overwrite).write_text(text, "utf-8-sig")
 
     def summary(self) -> list[str]:
-        """In sentences that name no file."""
+        """The main results, as sentences that name no file."""
         shown = [one for one in self.confounds if one.kind != "concept"][:3]
-        each = (
-            f"{one.title} ({one.accuracy:.0%}, where chance is {one.chance:.0%})" for one in shown
-        )
-        lines = [f"The class can be told without the subject, from: {'; '.join(each)}."] * bool(
-            shown
-        )
-        if self.copies:
-            count = sum(len(one.rows) for one in self.copies)
-            line = f"{count:,} images are near-duplicates."
-            if self.leaks:
-                line += (
-                    f" Pictures in several splits, which flatter the scores: {len(self.leaks):,}."
-                )
-            if self.conflicts:
-                line += f" Pictures with different labels: {len(self.conflicts):,}."
-            lines.append(line)
-        return lines
+        each = "; ".join(f"{c.title} ({c.accuracy:.0%}, chance is {c.chance:.0%})" for c in shown)
+        lines = [f"The class can be predicted without the subject, from: {each}."] if shown else []
+        return lines + [self._copies_line()] * bool(self.copies)
+
+    def _copies_line(self) -> str:
+        if not self.copies:
+            return "No image has a near-duplicate."
+        line = f"{sum(len(one.rows) for one in self.copies):,} images are near-duplicates."
+        if self.leaks:
+            line += f" Pictures in several splits, which inflate the scores: {len(self.leaks):,}."
+        if self.conflicts:
+            line += f" Pictures with different labels: {len(self.conflicts):,}."
+        return line
 
     def __repr__(self) -> str:
         blocks = ["Too few images have labels to tell what predicts the class."]
@@ -212,8 +201,8 @@ class DataCheck:
             ]
             blocks = [
                 table_text(rows, {1, 3}) + and_more(len(confounds) - _MOST_SHOWN),
-                "Unless it is fair evidence, a model may learn any of these in place of the "
-                "subject. An audit shows whether yours did.",
+                "Unless it is valid evidence, each of these is a spurious correlation that a model "
+                "may learn instead of the subject. An audit shows whether yours did.",
             ]
         elif likely := [one for one in self.tested if one.accuracy >= (1 + one.chance) / 2]:
             names = ", ".join(f"{one.title} ({one.accuracy:.0%})" for one in likely[:_MOST_SHOWN])
@@ -223,7 +212,7 @@ class DataCheck:
         elif self.tested:
             names = ", ".join(one.title for one in self.tested[:_MOST_SHOWN])
             blocks = [f"Nothing that was tried predicts the class: {names}."]
-        lines = self.summary()[-1:] if self.copies else ["No image has a near-duplicate."]
+        lines = [self._copies_line()]
         for one in self.copies[:_MOST_SHOWN]:
             each = zip(self._paths(one)[:3], one.splits, one.labels, strict=False)
             files = "; ".join(
@@ -240,12 +229,12 @@ def check_data(
     seed: int = 0,
     progress: bool = True,
 ) -> DataCheck:
-    """Find what predicts the class without the subject, and the images that are copies of others.
+    """Find spurious correlations with the class, and near-duplicate images.
 
     Args:
-        data: Images, in all of their splits. Without labels, only copies are looked for.
-        cues: As for `audit`. Those that can `Cue.measure` are tried: by default, border and tone.
-        seed: For the images that it samples.
+        data: The images of all splits. Without labels, only near-duplicates are looked for.
+        cues: As for `audit`. Cues that have `Cue.measure` are tested: by default, border and tone.
+        seed: The seed for sampling images.
         progress: Show a progress bar on standard error.
     """
     chosen, seed = checked_cues(cues), check_seed(seed)
@@ -265,7 +254,7 @@ def checked_data(data: Data, cues: Sequence[CheckedCue], seed: int, progress: bo
 
 
 def one_of_each_case(copies: np.ndarray, units: Tensor, seed: int) -> Tensor:
-    """Rows, shuffled. Copies, or images of one patient, would let a predictor learn by heart."""
+    """One shuffled row for each patient or set of copies, which a predictor could memorise."""
     cases = joined_groups(copies.tolist(), units.numpy())
     rows = sample(torch.arange(len(cases)), None, seed)
     return rows[np.sort(np.unique(cases[rows], return_index=True)[1])]
@@ -288,12 +277,8 @@ class _SmallImages:
         return item.resize((_SIDE, _SIDE), reducing_gap=3).convert("RGB")
 
     def each(self, rows: Tensor, title: str) -> Iterator[Image.Image]:
-        read = functools.partial(
-            read_batches, self._read, lambda _, items: list(items), workers=self._inputs.workers
-        )
-        batches = run(
-            lambda _, images: images, read, rows, _BATCH, title if self._progress else None
-        )
+        read = item_reader(self._read, self._inputs.workers)
+        batches = run(lambda _, images: images, read, rows, _BATCH, title * self._progress)
         return itertools.chain.from_iterable(batches)
 
 
@@ -303,10 +288,10 @@ def _copies(data: Data, copies: np.ndarray) -> list[Duplicates]:
         splits[rows.numpy()] = name
 
     def label(row: int) -> str | None:
-        own = data.labels[row]
-        if (own == UNKNOWN_CLASS).all():
+        own = data.labels[row][None]
+        if not data.task.is_known(own):
             return None
-        indices = (own == 1).nonzero().flatten() if own.ndim else own[None]
+        indices = as_marks(own, len(data.classes))[0].nonzero().flatten()
         return ", ".join(data.classes[at] for at in indices) or "none"
 
     (repeats,) = np.nonzero(np.bincount(copies)[copies] > 1)
@@ -344,7 +329,7 @@ def _predictors(
         if hits is not None:
             accuracy = balanced_rate(hits, truth, tail=tail, is_cross_validated=True)
         found = Confound(name, kind, accuracy, chance, label)
-        # By the lower end, so that a rare label's luck does not hide another's confound.
+        # Compare lower bounds, so that a lucky score on a rare label does not hide a confound.
         best[name, kind] = max(best.get((name, kind), found), found, key=lambda c: c.accuracy.low)
     return sorted(best.values(), key=lambda one: -one.accuracy)
 
@@ -352,7 +337,7 @@ def _predictors(
 def _measures(
     data: Data, rows: list[int], reader: _SmallImages | None, cues: Sequence[CheckedCue], seed: int
 ) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Names, kinds, and some numbers for each row."""
+    """The name, the kind and the values for ``rows`` of each possible confound."""
     if data.paths:
         each = (file_properties(data.paths[row]) for row in rows)
         widths, heights, formats, steps = map(np.array, zip(*each, strict=True))
@@ -360,10 +345,8 @@ def _measures(
         yield "file format", "file", pd.factorize(formats, sort=True)[0]
         yield "JPEG quality", "file", steps
     if reader and (measuring := [cue for cue in cues if cue.can_measure]):
-        pixels = np.stack(
-            [np.asarray(one) for one in reader.each(torch.tensor(rows), "Checking the data")]
-        )
-        images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+        pixels = list(map(np.asarray, reader.each(torch.tensor(rows), "Checking the data")))
+        images = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2) / 255
         for cue in measuring:
             yield cue.name, "pixels", cue.measure(images, inside_border(images)).numpy()
     concepts = {key(name) for name, role in data.roles.items() if role == "concept"}
@@ -371,7 +354,7 @@ def _measures(
         values = data.columns[name][rows].remove_unused_categories()
         numbers, count = as_numbers(values), len(values.categories)
         is_measured = numbers is not None and bool((numbers % 1 > 0).any())
-        # An id follows the order of the table, and so perhaps the class. So may a value's code.
+        # Ids are skipped and codes are shuffled, since both may follow a table sorted by class.
         if is_measured or count < len(rows) / 2:
             codes = np.random.default_rng(seed).permutation(count + 1)[values.codes]
             known = codes if numbers is None else np.nan_to_num(numbers, nan=-1e9)
@@ -379,10 +362,7 @@ def _measures(
 
 
 def _held_out_hits(values: np.ndarray, classes: Tensor, seed: int) -> Tensor | None:
-    """Whether extra trees that were fitted to other images predict each one's class.
-
-    It is None if the values are all the same.
-    """
+    """Whether cross-validated extra trees predict each class. None if the values are constant."""
     x = values.reshape(len(classes), -1).astype(np.float64).clip(-1e30, 1e30)
     if (x == x[0]).all():
         return None
@@ -391,6 +371,6 @@ def _held_out_hits(values: np.ndarray, classes: Tensor, seed: int) -> Tensor | N
     with quiet_fitting():
         for fitted, held in StratifiedKFold(_FOLDS).split(x, y):
             chances = trees.fit(x[fitted], y[fitted]).predict_proba(x[held])
-            # Each class counts alike, so the answer is the one whose chance has risen most.
+            # Divide by the class frequencies, so that every class has the same weight.
             hits[held] = (chances / np.bincount(y[fitted])).argmax(1) == y[held]
     return torch.from_numpy(hits).bool()

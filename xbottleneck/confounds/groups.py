@@ -1,4 +1,4 @@
-"""Accuracy for each class within groups of images: the user's own, or guessed from backgrounds."""
+"""Accuracy for each class within groups, named by the user or guessed from backgrounds."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,32 +36,41 @@ from xbottleneck.base.text import (
     table_text,
 )
 from xbottleneck.data.dataset import Data
-from xbottleneck.models.task import UNKNOWN_CLASS
+from xbottleneck.models.task import UNKNOWN_CLASS, has_class
 from xbottleneck.swaps.pixels import Pixels
 from xbottleneck.swaps.subject import without_subject
 
 ByLike: TypeAlias = str | Iterable[str] | Mapping[str, Sequence[Any]] | None
 
 GUESSED, MISSING = "background (guessed)", "empty or NA"
-# The first so many images show whether backgrounds tell the class. If they do, more are guessed.
-_GUESSED, _FOLDS, _LEAST_RIGHT = (120, 600), 5, 0.6
-# A column of numbers with more values is cut into quarters.
+# A first sample shows whether backgrounds predict the class. If they do, a larger one is used.
+_GUESSED, _FOLDS, _LEAST_ACCURACY = (120, 600), 5, 0.6
+# A numeric column with more distinct values is cut into quartiles.
 _MOST_NUMBERS = 12
-# A smaller group is the worst only if there are no others.
+# A smaller group counts as the worst only if every group is that small.
 LEAST_FOR_WORST = 10
 _MOST_SHOWN = 12
+
+
+class Answers(NamedTuple):
+    """The label, the model's prediction and the unit of every row of the data."""
+
+    labels: Tensor
+    decisions: Tensor
+    units: Tensor
+    classes: Sequence[str]
 
 
 class Group(NamedTuple):
     """The images of one class that have one value of a column.
 
     Attributes:
-        accuracy: With the ``low`` and ``high`` ends of its 95% interval.
-        rows: In the data, and
-        mistakes: those of them that the model gets wrong.
-        is_held_out: Whether those leave out the images that the model may have been trained on.
-        behind: The least by which its accuracy is under that of its class's other images. The
-            confidence is corrected for the number of groups.
+        accuracy: A float with the ``low`` and ``high`` ends of its 95% interval.
+        rows: The group's rows in the data.
+        mistakes: The rows that the model predicts incorrectly.
+        is_held_out: Whether the rows exclude every image that may have been in the training set.
+        behind: A lower bound on the gap to the accuracy of the class's other images. It is
+            corrected for the number of groups.
     """
 
     by: str
@@ -81,7 +90,7 @@ class Group(NamedTuple):
         images = f"{len(self.rows):,}{' held-out' * self.is_held_out} images"
         return printable(
             f"{self.class_name} where {self.by} is {self.value}: {self.accuracy:.0%} of "
-            f"{images} are right ({self.accuracy.span})"
+            f"{images} are correct ({self.accuracy.span})"
         )
 
 
@@ -90,7 +99,7 @@ class Groups(list[Group]):
 
     @property
     def worst(self) -> Group | None:
-        """Among those with ten images or more, if there are any."""
+        """The least accurate group. Groups of under ten images count only if all are so small."""
         large = [one for one in self if len(one.rows) >= LEAST_FOR_WORST]
         return min(large or self, key=lambda one: one.accuracy, default=None)
 
@@ -98,11 +107,11 @@ class Groups(list[Group]):
     def of(
         cls,
         columns: Mapping[str, pd.Categorical],
-        answers: "Answers",
+        answers: Answers,
         rows: Tensor,
         held_out: Tensor,
     ) -> Self:
-        """Each group is measured on its ``held_out`` rows if it has enough, and else on all."""
+        """Measure each group on its ``held_out`` rows, or on all its rows if those are too few."""
         found = []
         for by, values in columns.items():
             whole, apart = (_members(values, answers, own) for own in (rows, held_out))
@@ -111,8 +120,8 @@ class Groups(list[Group]):
                 found.append((by, name, is_held_out, apart if is_held_out else whole))
         tail, groups = corrected(2 * TAIL, len(found)), []
         for by, (value, index), is_held_out, members in found:
-            own, right = members[value, index]
-            accuracy, mistakes = rate(right, units=answers.units[own]), own[~right].tolist()
+            own, correct = members[value, index]
+            accuracy, mistakes = rate(correct, units=answers.units[own]), own[~correct].tolist()
             is_large = len(own) >= LEAST_FOR_WORST
             behind = _behind((value, index), members, answers.units, tail) if is_large else 0.0
             names = by, value, answers.classes[index]
@@ -122,12 +131,13 @@ class Groups(list[Group]):
     @classmethod
     def from_config(cls, config: Iterable[dict[str, Any]]) -> Self:
         def group(interval: list[float], accuracy: float, **rest: Any) -> Group:
-            return Group(accuracy=Estimate(accuracy, *interval, len(rest["rows"])), **rest)  # type: ignore[call-arg,arg-type]
+            low, high = interval
+            return Group(accuracy=Estimate(accuracy, low, high, len(rest["rows"])), **rest)
 
         return cls(group(**one) for one in config)
 
     def table(self) -> list[list[str]]:
-        """With its header first. Small groups are left out if there are many."""
+        """The rows of a table, header first. Small groups are left out if there are many."""
         shown = sorted(self, key=lambda one: len(one.rows) < LEAST_FOR_WORST)[:_MOST_SHOWN]
         rows = [
             [
@@ -138,7 +148,7 @@ class Groups(list[Group]):
             ]
             for one in shown
         ]
-        return [["by", "value", "class", "images", "right", "95% interval"], *rows]
+        return [["by", "value", "class", "images", "accuracy", "95% interval"], *rows]
 
     def __repr__(self) -> str:
         if not self:
@@ -147,63 +157,49 @@ class Groups(list[Group]):
         return f"The worst group is {self.worst}.\n{table_text(self.table(), {3, 4})}{more}"
 
 
-class Answers(NamedTuple):
-    """For every row of the data: its label, the model's decision and its unit."""
-
-    labels: Tensor
-    decisions: Tensor
-    units: Tensor
-    classes: Sequence[str]
-
-
-# For each value and class: its rows, and whether the model is right on each.
+# For each value and class: its rows, and whether each is predicted correctly.
 _Members = dict[tuple[str, int], tuple[Tensor, Tensor]]
 
 
 def _members(values: pd.Categorical, answers: Answers, rows: Tensor) -> _Members:
-    """With many labels, a class's images are those that have that label."""
-    labels, decisions = answers.labels, answers.decisions
-    if labels.ndim == 2:
-        positions, classes = (labels[rows] == 1).nonzero(as_tuple=True)
+    """In a multi-label task, a class's images are those that have that label."""
+    if answers.labels.ndim == 2:
+        positions, classes = (answers.labels[rows] == 1).nonzero(as_tuple=True)
         rows = rows[positions]
-        is_right = decisions[rows, classes] == 1
     else:
-        rows = rows[labels[rows] != UNKNOWN_CLASS]
-        classes, is_right = labels[rows], decisions[rows] == labels[rows]
+        rows = rows[answers.labels[rows] != UNKNOWN_CLASS]
+        classes = answers.labels[rows]
+    is_correct = has_class(answers.decisions[rows], classes)
     table = pd.DataFrame({"value": values[rows.numpy()], "class": classes.numpy()})
     each: Any = table.groupby(["value", "class"], observed=True).indices
-    return {(str(value), index): (rows[at], is_right[at]) for (value, index), at in each.items()}
+    return {(str(value), index): (rows[at], is_correct[at]) for (value, index), at in each.items()}
 
 
 def _behind(name: tuple[str, int], members: _Members, units: Tensor, tail: float) -> float:
-    """Beside the rest of its class; or beside all other images, if its class has too few others."""
+    """`Group.behind`. If the class has too few other images, all other images are used instead."""
     others = {one: own for one, own in members.items() if one != name}
     peers = [own for (_, index), own in others.items() if index == name[1]]
     peers = peers if sum(len(own) for own, _ in peers) >= LEAST_FOR_WORST else [*others.values()]
     if not peers:
         return 0.0
     rest, own = (
-        (float(right.double().mean()), effective_size(right, units[rows]))
-        for rows, right in (map(torch.cat, zip(*peers, strict=True)), members[name])
+        (float(correct.double().mean()), effective_size(correct, units[rows]))
+        for rows, correct in (map(torch.cat, zip(*peers, strict=True)), members[name])
     )
     return max(gap_bounds(rest, own, tail)[0], 0.0)
 
 
 def named_columns(by: ByLike, data: Data) -> dict[str, pd.Categorical]:
-    """What ``by=`` gives: columns of the data's table, or the user's own values for every row."""
+    """The columns that ``by=`` names in the data's table, or supplies as values for every row."""
     if isinstance(by, Mapping):
         found = {str(name): pd.Categorical(np.asarray(values)) for name, values in by.items()}
         if odd := [name for name, values in found.items() if len(values) != len(data)]:
-            raise UsageError(
-                f"by[{quote(odd[0])}] must have {len(data):,} values, one for each image."
-            )
+            raise UsageError(f"by[{quote(odd[0])}] must have {len(data):,} values, one per image.")
     else:
         known, found = {key(name): name for name in data.columns}, {}
         for name in by if isinstance(by, Iterable) and not isinstance(by, str) else [by] * bool(by):
             if key(name) not in known:
-                has = (
-                    f"choose from {quote_all(data.columns)}" if known else "it has no table of them"
-                )
+                has = f"choose from {quote_all(data.columns)}" if known else "it has no columns"
                 raise UsageError(
                     f"by names the column {quote(name)}, which the data lacks; {has}."
                     f"{suggest(name, list(data.columns))}"
@@ -213,7 +209,7 @@ def named_columns(by: ByLike, data: Data) -> dict[str, pd.Categorical]:
 
 
 def _as_groups(values: pd.Categorical) -> pd.Categorical:
-    """Many numbers are cut into quarters. Any other cell keeps its text, so no image is lost."""
+    """Cut many numbers into quartiles. Any other cell keeps its text, so no image is lost."""
     texts = [*map(str, values.categories), MISSING]
     cells, numbers = (
         pd.Series(own, dtype=kind).iloc[values.codes].reset_index(drop=True)
@@ -226,13 +222,13 @@ def _as_groups(values: pd.Categorical) -> pd.Categorical:
 
 
 def as_numbers(values: pd.Categorical) -> np.ndarray | None:
-    """With NaN for what is unknown; None if any value is not a number."""
+    """The values as numbers, with NaN for unknown ones. None if any value is not a number."""
     numbers = [as_number(str(text)) for text in values.categories]
     return None if None in numbers else np.array([*numbers, np.nan])[values.codes]
 
 
 def guesser() -> Any:
-    """A classifier of what a few hundred images' features look like."""
+    """A strongly regularised linear classifier, for the features of a few hundred images."""
     return make_pipeline(StandardScaler(), LogisticRegression(C=0.01, class_weight="balanced"))
 
 
@@ -243,14 +239,15 @@ def guessed_column(
     labels: Tensor,
     decisions: Tensor,
 ) -> dict[str, pd.Categorical]:
-    """Whether each image's background is that of its class; nothing if backgrounds tell no class.
+    """A column that says whether each image's background is usual for its class.
 
-    What a class's background looks like is learnt from the images that the model gives to that
-    class. So it can be learnt from a test set too, where the labels do not follow the background.
+    The result is empty if backgrounds do not predict the class. The background classifier learns
+    from the model's predictions rather than the labels. It therefore also works on a test set
+    whose labels are independent of the background.
 
     Args:
-        embed: From the model's inputs to its features.
-        rows: Shuffled.
+        embed: Maps the model's inputs to its features.
+        rows: The rows to use, shuffled.
     """
     if not len(rows := rows[labels[rows] != UNKNOWN_CLASS]):
         return {}
@@ -272,7 +269,7 @@ def guessed_column(
             guesses = torch.from_numpy(cross_val_predict(guesser(), x, answers.numpy(), cv=folds))
         # If most guesses were wrong, "unusual" would mean nothing.
         found = balanced_rate(guesses == answers, answers, is_cross_validated=True)
-        if found.low <= 1 / len(answers.unique()) or found < _LEAST_RIGHT:
+        if found.low <= 1 / len(answers.unique()) or found < _LEAST_ACCURACY:
             return {}
     rows = rows[used]
     codes = torch.full((len(labels),), -1).index_copy(0, rows, (guesses != labels[rows]).long())

@@ -1,1 +1,1 @@
-"""Checking how a model is run against the labels that its images have."""
+"""Checking a model's preprocessing, weights and class order against labelled images."""

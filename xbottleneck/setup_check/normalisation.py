@@ -1,4 +1,4 @@
-"""Tensors that hold bare pixel values, given to a model that may need them normalised."""
+"""Detecting tensors of raw pixel values that the model needs to have normalised."""
 
 from typing import NamedTuple
 
@@ -14,14 +14,14 @@ from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.declaration import numbers_text
 from xbottleneck.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from xbottleneck.setup_check.contest import is_better
-from xbottleneck.setup_check.labels import ComparableLabels, Skill, with_own_names
+from xbottleneck.setup_check.labels import ComparableLabels, LabelScore
 
 _ROWS_FOR_THE_RANGE, _MOST_ROWS = 16, 256
 _USUAL = ((IMAGENET_MEAN, IMAGENET_STD), ((0.5,), (0.5,)), ((0.0,), (1.0,)), ((0.0,), (1 / 255,)))
 
 
 class _Scale(NamedTuple):
-    """The tensors are divided by ``full``, and then normalised."""
+    """Divides tensors by ``full``, and then normalises them."""
 
     full: float
     mean: tuple[float, ...]
@@ -37,7 +37,7 @@ class _Scale(NamedTuple):
 
 
 def pixel_range(data: Data) -> int | None:
-    """1 or 255, if the inputs are tensors of images whose values lie from 0 to that."""
+    """1 or 255 if the inputs are image tensors with values from 0 to that number, else None."""
     inputs = data.inputs
     if len(inputs.tensor_shape or ()) != 3:
         return None
@@ -49,9 +49,9 @@ def pixel_range(data: Data) -> int | None:
 
 
 def require_normalised(classifier: FrozenClassifier, data: Data, device: DeviceLike) -> None:
-    """Refuse bare pixel values, if the model is significantly more accurate on normalised ones.
+    """Raise if the model is significantly more accurate once raw pixel values are normalised.
 
-    A model that was trained on such values, or that normalises them itself, is not.
+    A model that was trained on raw values, or that normalises them itself, passes.
     """
     backbone, full = classifier.backbone, pixel_range(data)
     if full is None or not backbone.source.declared.check or not data.is_labelled("all"):
@@ -62,26 +62,25 @@ def require_normalised(classifier: FrozenClassifier, data: Data, device: DeviceL
     scales = [_Scale(full, *pair) for pair in pairs if len(pair[0]) in (1, runner.shape[0])]
     with placed(classifier, device), torch.no_grad():
         count = classifier(runner.load(torch.tensor([0]))).shape[1]
-        named = with_own_names(data, classifier.names)
-        labels = ComparableLabels(named, classifier.names, count, classifier.task)
-        if not labels.orders or not (rows := labels.balanced_rows()[:_MOST_ROWS]):
+        labels = ComparableLabels(data, classifier.names, count, classifier.task)
+        if not labels.orders or not (rows := labels.balanced_rows[:_MOST_ROWS]):
             return
 
-        def skill(scale: _Scale) -> Skill:
+        def score(scale: _Scale) -> LabelScore:
             batches = runner.each(torch.tensor(rows), lambda _, x: classifier(scale(x)).cpu())
             logits = torch.cat(list(batches)).float()
-            return labels.skill(logits, rows, labels.best_order(logits, rows, labels.orders))
+            return labels.score(logits, rows, labels.best_order(logits, rows, labels.orders))
 
-        given = skill(_Scale(1, (0.0,), (1.0,)))
+        given = score(_Scale(1, (0.0,), (1.0,)))
         if not is_better(labels.perfect(rows), given, 0):
             return
-        skills = {scale: skill(scale) for scale in dict.fromkeys(scales)}
-    best = max(skills, key=lambda scale: skills[scale].accuracy)
-    if is_better(skills[best], given, 0):
+        scores = {scale: score(scale) for scale in dict.fromkeys(scales)}
+    best = max(scores, key=lambda scale: scores[scale].accuracy)
+    if is_better(scores[best], given, 0):
         raise SetupError(
             f"The data's tensors lie from 0 to {full} and are not normalised as the model needs. "
             f"Its accuracy on {len(rows)} labelled images is {given.accuracy:.0%} as they are, and "
-            f"{skills[best].accuracy:.0%} after {best}. Add the normalisation that it was trained "
+            f"{scores[best].accuracy:.0%} after {best}. Add the normalisation that it was trained "
             "with; or pass the images with no transform, and the model's own preprocessing is "
-            "used. To go on regardless, pass check=False to xb.declare."
+            "used. To skip this check, pass check=False to xb.declare."
         )

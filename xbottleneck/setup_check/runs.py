@@ -1,4 +1,4 @@
-"""The set-ups that people usually train with, and running each on some rows, once."""
+"""The candidate set-ups that people commonly train with, and a cached runner for them."""
 
 import dataclasses
 import hashlib
@@ -28,7 +28,7 @@ RESIZE = ("crop_mode", "crop_pct", "interpolation")
 _SIDES = (32, 64, 96, 128, 160, 192, 224, 256, 299, 320, 384, 448, 512)
 _RARE_SIDES = (28, 48, 80, 100, 112, 144, 150, 176, 200, 240, 288, 352, 416)
 _RESIZES = (("squash", 1.0), ("center", 0.875))
-# The least share of the area that torchvision's random crop keeps, and a milder one.
+# The smallest share of the area that a random crop keeps: torchvision's default, and a milder one.
 _RANDOM_CROPS = (0.08, 0.5)
 _STATISTICS = ((IMAGENET_MEAN, IMAGENET_STD), (0.5, 0.5), (0.0, 1.0))
 # ImageNet's statistics with their channels swapped too, and Caffe's form of them.
@@ -38,7 +38,7 @@ _BGR_STATISTICS = ((IMAGENET_MEAN[::-1], IMAGENET_STD[::-1]), ((0.4076, 0.458, 0
 _Model = tuple[str | None, bool | None]
 
 _CHUNK = 16
-# Of each batch norm's channels, so many are watched.
+# The number of channels that are sampled from each batch norm.
 _CHANNELS = 64
 _PIXELS_KEPT = 64_000_000
 
@@ -48,8 +48,8 @@ class Candidate:
     """One way to run the model.
 
     Attributes:
-        weights: The name of another set in the checkpoint, or None for those in the model.
-        random_crop: For a control that mimics training on random crops, their least area.
+        weights: The name of another set of weights in the checkpoint, or None for the model's own.
+        random_crop: The smallest crop area, for a control that mimics training on random crops.
         transform_input: As in `Origins`.
     """
 
@@ -63,39 +63,42 @@ class Candidate:
         return dataclasses.replace(self, pipeline=self.pipeline.updated(fields))
 
     @property
+    def plain(self) -> Preprocessing:
+        """The pipeline of a candidate in a `SearchSpace`, which is never a user's transform."""
+        return cast(Preprocessing, self.pipeline)
+
+    @property
     def channel_order(self) -> str | None:
-        """None unless the model takes colour."""
+        """The channel order, or None unless the model takes three channels."""
         return self.pipeline.channel_order if self.pipeline.input_size[0] == 3 else None
 
     def swapped(self) -> Self:
-        """With red and blue the other way round."""
+        """The same candidate with red and blue swapped."""
         return dataclasses.replace(self, pipeline=self.pipeline.swapped())
 
     @property
     def flags(self) -> str:
-        """Its preprocessing, as a command takes it."""
+        """The preprocessing, as command-line options."""
         plain = self.pipeline
         if not isinstance(plain, Preprocessing):
             return plain.name
-        flags = {"input-size": plain.input_size[1], "resize": plain.crop_mode}
-        flags |= (
-            {}
-            if plain.crop_pct == 1 and plain.crop_mode == "squash"
-            else {"crop-pct": plain.crop_pct}
+        is_whole = plain.crop_pct == 1 and plain.crop_mode == "squash"
+        crop = "" if is_whole else f" --crop-pct {plain.crop_pct}"
+        order = " --channel-order bgr" if plain.channel_order == "bgr" else ""
+        return (
+            f"--input-size {plain.input_size[1]} --resize {plain.crop_mode}{crop} "
+            f"--interpolation {plain.interpolation} --mean {numbers_text(plain.mean)} "
+            f"--std {numbers_text(plain.std)}{order}"
         )
-        flags |= {"interpolation": plain.interpolation}
-        flags |= {"mean": numbers_text(plain.mean), "std": numbers_text(plain.std)}
-        flags |= {"channel-order": "bgr"} if plain.channel_order == "bgr" else {}
-        return " ".join(f"--{name} {value}" for name, value in flags.items())
 
 
-class Space:
-    """The candidates around a first one.
+class SearchSpace:
+    """Generates the candidates that are near a given one.
 
     Args:
         fixed: The fields of `Preprocessing` that may not change.
-        images: A few of the data's, for their own size and statistics.
-        may_crop: False leaves out the resizes that cut off anything which ``first`` may show.
+        images: A few of the data's images. Their own size and statistics are candidates too.
+        may_crop: False leaves out the resizes that crop anything which ``first`` keeps.
     """
 
     def __init__(
@@ -136,7 +139,7 @@ class Space:
         pairs = [(first.mean, first.std), *_STATISTICS, *self._rare_statistics * with_rare]
         return [{"mean": mean, "std": std} for mean, std in pairs]
 
-    def along(self, axis: str, start: Candidate, with_rare: bool) -> list[Candidate]:
+    def along(self, axis: str, start: Candidate, with_rare: bool = False) -> list[Candidate]:
         """``start``, and the candidates that differ from it on one axis.
 
         Large inputs are slow, so sizes go up by only two steps. Rare ones are tried only nearby.
@@ -145,51 +148,45 @@ class Space:
         if axis == "size":
             below = sum(one["input_size"] < start.pipeline.input_size for one in values)
             values = values[max(below - 2, 0) * with_rare : below + 3]
-        free = ({n: value for n, value in one.items() if n not in self._fixed} for one in values)
-        return list(dict.fromkeys([start, *(start.changed(**one) for one in free)]))
+        return list(dict.fromkeys([start, *self._set(start, values)]))
+
+    def _set(self, start: Candidate, values: list[dict[str, Any]]) -> Iterator[Candidate]:
+        """``start`` with each set of values, apart from the fields that are fixed."""
+        return (start.changed(**{n: one[n] for n in one.keys() - self._fixed}) for one in values)
 
     def grid(self, start: Candidate) -> Iterator[Candidate]:
-        """Sizes and statistics together, since a mistake in one can hide the truth of the other."""
-        for one in self.along("size", start, False):
-            yield from self.along("statistics", one, False)
+        """Vary size and statistics together, since a wrong value of one can hide the other."""
+        for one in self.along("size", start):
+            yield from self.along("statistics", one)
 
     def _next_sizes(self, start: Candidate, down: int, up: int) -> list[Candidate]:
-        sizes = sorted(self.along("size", start, False), key=lambda one: one.pipeline.input_size)
+        sizes = sorted(self.along("size", start), key=lambda one: one.pipeline.input_size)
         return sizes[max(sizes.index(start) - down, 0) : sizes.index(start) + up + 1]
 
     def around(self, start: Candidate) -> Iterator[Candidate]:
-        """Each resize at the next sizes, since a tighter crop can pass for a larger size."""
+        """Each resize at the neighbouring sizes, since a tighter crop resembles a larger size."""
         for one in self._next_sizes(start, 1, 1):
-            yield from self.along("resize", one, False)
+            yield from self.along("resize", one)
 
     def wider(self, start: Candidate) -> list[Candidate]:
-        """The usual resizes that cut less off the sides."""
-        kept = {
-            one: cast(Preprocessing, one.pipeline).crop_pct
-            for one in self.along("resize", start, False)
-        }
-        return [one for one in kept if kept[one] > kept[start]]
+        """The common resizes that crop less than ``start``."""
+        kept, resizes = start.plain.crop_pct, self.along("resize", start)
+        return [one for one in resizes if one.plain.crop_pct > kept]
 
     def random_crops(self, start: Candidate) -> Iterator[Candidate]:
-        """Training on random crops leaves the statistics of a larger size than the model's own."""
+        """Controls for random-crop training, whose statistics resemble those of a larger size."""
         for one in self._next_sizes(start, 2, 0):
             whole = one.changed(crop_mode="squash", crop_pct=1.0)
             yield from (dataclasses.replace(whole, random_crop=area) for area in _RANDOM_CROPS)
 
     def is_usual(self, candidate: Candidate) -> bool:
-        """Whoever sets other statistics than the library's has left its way of resizing too."""
-        own, first = cast(Preprocessing, candidate.pipeline), self._first
+        """Whether all values are common. Custom statistics with the library's resize are not."""
+        own, first = candidate.plain, self._first
         is_common = _resize_of(own) in [(*one, "bilinear") for one in _RESIZES]
         is_free = self._fixed.isdisjoint(RESIZE)
         if is_free and not is_common and (own.mean, own.std) != (first.mean, first.std):
             return False
-        return all(
-            any(
-                candidate == candidate.changed(**{n: one[n] for n in one.keys() - self._fixed})
-                for one in self._values(axis, False)
-            )
-            for axis in AXES
-        )
+        return all(candidate in self._set(candidate, self._values(axis, False)) for axis in AXES)
 
 
 def _resize_of(plain: Preprocessing) -> tuple[str, float, str]:
@@ -197,7 +194,7 @@ def _resize_of(plain: Preprocessing) -> tuple[str, float, str]:
 
 
 def decodings(inputs: Inputs, first: Decoding, declared: Decoding) -> list[Decoding]:
-    """``first``, and the other ways in which loaders read these files."""
+    """``first``, and the other ways in which image loaders decode these files."""
     if not isinstance(inputs, ImageFiles) or not any(f.is_ambiguous for f in inputs.facts.values()):
         return [first]
     depths = (inputs.bit_depth, 16, IMAGE_FOLDER.bit_depth) if inputs.bit_depth else ()
@@ -206,37 +203,35 @@ def decodings(inputs: Inputs, first: Decoding, declared: Decoding) -> list[Decod
     return list(dict.fromkeys([first, *(inputs.stated.over(declared).over(n) for n in others)]))
 
 
-class Answer(NamedTuple):
-    """The model's, for one input.
+class CandidateOutput(NamedTuple):
+    """The model's output for one input.
 
     Attributes:
-        logits: A single logit becomes that of the second of two classes.
-        moments: Layers×2×channels: the mean and the mean square of each batch norm's input, in
-            units of its running statistics. On what it was trained with, they average 0 and 1.
+        logits: The class logits. A single logit becomes the second of two.
+        moments: Layers×2×channels: the mean and mean square of each batch norm's input, normalised
+            by its running statistics. They average 0 and 1 on the training inputs.
     """
 
     logits: Tensor
     moments: Tensor
 
 
-class Runs:
-    """``passes`` counts the inputs that went through the model."""
+class CandidateRunner:
+    """Runs candidates on rows. Each distinct input goes through the model only once."""
 
     def __init__(self, backbone: Backbone, inputs: Inputs, bar: Bar) -> None:
-        self._own = backbone
-        self._backbones: dict[_Model, Backbone] = {
-            (None, backbone.origins.transform_input): backbone
-        }
-        self.inputs, self._bar, self.passes = inputs, bar, 0
-        self._answers: dict[tuple[Candidate, int], Answer] = {}
-        # Many candidates make the same pixels: a square image is cropped to just what it was.
-        self._by_content: dict[tuple[_Model, bytes], Answer] = {}
+        own: _Model = None, backbone.origins.transform_input
+        self._own, self._backbones = backbone, {own: backbone}
+        self.inputs, self._bar = inputs, bar
+        self._answers: dict[tuple[Candidate, int], CandidateOutput] = {}
+        # Many candidates give the same pixels. For example, a square image needs no crop.
+        self._by_content: dict[tuple[_Model, bytes], CandidateOutput] = {}
         self._failed: set[Candidate] = set()
         self._items: dict[tuple[Decoding, int], Image.Image] = {}
         self._room = _PIXELS_KEPT
 
     def run(self, candidates: Sequence[Candidate], rows: Sequence[int]) -> list[Candidate]:
-        """Returns those that the model can take. The first has to be one of them."""
+        """Returns the candidates that the model can take. Raises if the first one fails."""
         for start in range(0, len(rows), _CHUNK):
             items = dict(self._items)
             for one in candidates:
@@ -254,7 +249,7 @@ class Runs:
         return [one for one in candidates if one not in self._failed]
 
     def item(self, candidate: Candidate, row: int) -> Any:
-        """The first few are kept, since every candidate needs them."""
+        """A decoded row. The first few are cached, since every candidate needs them."""
         if (key := (candidate.decoding, row)) in self._items:
             return self._items[key]
         files = self.inputs
@@ -263,11 +258,11 @@ class Runs:
             self._items[key], self._room = item, self._room - item.width * item.height
         return item
 
-    def answers(self, candidate: Candidate, rows: Sequence[int]) -> Answer:
-        """Stacked, for several rows."""
+    def answers(self, candidate: Candidate, rows: Sequence[int]) -> CandidateOutput:
+        """The outputs for several rows, stacked."""
         self.run([candidate], rows)
         each = [self._answers[candidate, row] for row in rows]
-        return Answer(*map(torch.stack, zip(*each, strict=True)))
+        return CandidateOutput(*map(torch.stack, zip(*each, strict=True)))
 
     def _backbone(self, model: _Model) -> Backbone:
         if model not in self._backbones:
@@ -286,14 +281,13 @@ class Runs:
         for part in (new[start : start + size] for start in range(0, len(new), size)):
             found = _answers(self._backbone(model), x[part])
             self._by_content |= {keys[at]: one for at, one in zip(part, found, strict=True)}
-            self.passes += len(part)
             self._bar.advance(len(part))
         for row, key in zip(rows, keys, strict=True):
             self._answers[candidate, row] = self._by_content[key]
 
 
 def change_model(backbone: Backbone, weights: str | None, transform_input: bool | None) -> None:
-    """Apply those fields of a `Candidate`, in place."""
+    """Apply the ``weights`` and ``transform_input`` of a `Candidate`, in place."""
     if weights is not None and (file := backbone.source.declared.checkpoint):
         backbone.net.load_state_dict(file.others[weights], strict=False)
     if transform_input is not None:
@@ -301,10 +295,9 @@ def change_model(backbone: Backbone, weights: str | None, transform_input: bool 
 
 
 def _randomly_cropped(image: Image.Image, seed: int, least_area: float) -> Image.Image:
+    areas, ratios = [least_area, 1], [3 / 4, 4 / 3]
     with seeded(seed):
-        top, left, height, width = RandomResizedCrop.get_params(
-            image, [least_area, 1], [3 / 4, 4 / 3]
-        )
+        top, left, height, width = RandomResizedCrop.get_params(image, areas, ratios)
     return image.crop((left, top, left + width, top + height))
 
 
@@ -312,18 +305,22 @@ def _digest(x: Tensor) -> bytes:
     return hashlib.sha1(repr(x.shape).encode() + x.cpu().float().numpy().tobytes()).digest()
 
 
-def _answers(backbone: Backbone, x: Tensor) -> list[Answer]:
+def _answers(backbone: Backbone, x: Tensor) -> list[CandidateOutput]:
     moments = [torch.zeros(len(x), 0, 2, _CHANNELS)]
 
     def note(norm: Any, inputs: tuple[Tensor, ...]) -> None:
         if len(inputs[0]) == len(x):
-            chosen = torch.linspace(0, norm.num_features - 1, _CHANNELS).long().to(backbone.device)
+            chosen = torch.linspace(0, norm.num_features - 1, _CHANNELS).long()
+            # A narrow layer repeats its channels, and each is measured only once.
+            chosen, repeats = chosen.unique(return_inverse=True)
+            chosen = chosen.to(backbone.device)
             mean, variance = (one[chosen].float() for one in (norm.running_mean, norm.running_var))
             values = inputs[0][:, chosen].float().flatten(2) - mean[:, None]
             first, second = values.mean(2), values.square().mean(2)
             both = torch.stack([first / variance.sqrt(), second / variance], 1)
-            # A channel that training has switched off says nothing.
-            moments.append(both.masked_fill(variance < norm.eps, torch.nan)[:, None].cpu())
+            # Ignore channels that training has switched off.
+            both = both.masked_fill(variance < norm.eps, torch.nan).cpu()
+            moments.append(both[:, None, :, repeats])
 
     parts = backbone.net.modules()
     norms = [p for p in parts if isinstance(p, nn.BatchNorm2d) and p.running_mean is not None]
@@ -332,4 +329,4 @@ def _answers(backbone: Backbone, x: Tensor) -> list[Answer]:
     if not logits.isfinite().all():
         raise DataError("The model's output is NaN or infinite. Check it and its inputs.")
     logits = functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
-    return list(map(Answer, logits, torch.cat(moments, 1)))
+    return list(map(CandidateOutput, logits, torch.cat(moments, 1)))

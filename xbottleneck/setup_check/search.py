@@ -1,8 +1,8 @@
-"""Finding the preprocessing that a model was trained with, and the rivals that fit as well.
+"""Finding the preprocessing that a model was trained with, and any rivals that fit as well.
 
-The loss rules out what is far off. On new images it cannot tell near misses apart: a slightly wrong
-size often has a lower loss than the right one. Batch norm can, since it remembers the statistics of
-what it was trained on.
+The loss rules out candidates that are far off. It cannot separate near misses on new images, where
+a slightly wrong size often has a lower loss than the correct one. Batch norm can, because it stores
+the statistics of the training inputs.
 """
 
 import functools
@@ -16,36 +16,36 @@ from torch import Tensor
 from xbottleneck.base.statistics import errors_above, resampled_error
 from xbottleneck.models.preprocessing import Decoding
 from xbottleneck.setup_check.labels import ComparableLabels, Order
-from xbottleneck.setup_check.runs import AXES, Candidate, Runs, Space
+from xbottleneck.setup_check.runs import AXES, Candidate, CandidateRunner, SearchSpace
 
-# Every candidate is tried on the first number of images. Those still in doubt get the next.
+# Every candidate is tried on the first number of images. Those still undecided get the next.
 SAMPLES = (32, 96, 256)
 # How much higher a loss must be to rule a candidate out: in standard errors, as a ratio, and in
 # nats. On new images, the true set-up's loss can be a fifth above the lowest.
 CLEARLY, _LOSS_RATIO, _LEAST_GAP = 3.0, 1.5, 0.02
-# So many standard errors show which of just two candidates has the lower loss.
+# The standard errors needed to choose between just two candidates.
 LIKELY = 2.0
-# The share of decisions in which set-ups may differ, and still count as the same.
+# Two set-ups are equivalent if at most this share of their predictions differ.
 MOST_DISAGREEMENT = 0.01
-# Up to this share, the library's own set-up stands beside a rival, as a usual one does beside a
-# rare one. The doubt is then stated.
+# Up to this disagreement, the library's own set-up is preferred to a rival, and a common one to a
+# rare one. The uncertainty is then reported.
 MOST_DOUBT = 0.05
-# Batch norm is believed only if the best candidate's inputs lie this near to its statistics, as a
-# squared distance in deviations between images. Further off, it remembers other images.
+# Batch norm is trusted only if the best candidate's inputs are this close to its statistics, as a
+# squared distance in standard deviations between images. Otherwise it saw other kinds of images.
 _MOST_DISTANCE = 0.2
 # Augmentation, and statistics that lag behind the weights, leave a mismatch under every candidate.
-# So a rival is ruled out only if its own is this many times as large.
+# So a rival is ruled out only if its mismatch is this many times the lowest.
 _LEAST_RATIO = 1.3
 _GLANCE, _MOST_RIVALS = 8, 6
 
 
-class Found(NamedTuple):
-    """The best candidate.
+class Choice(NamedTuple):
+    """The best candidate of a search.
 
     Attributes:
-        rival: Of those that could not be ruled out, the one that differs most; if any does.
-        disagreement: The share of the decisions that it changes.
-        is_tie: Whether that is too much doubt to go on with.
+        rival: The candidate that differs most among those that could not be ruled out, if any.
+        disagreement: The share of predictions that the rival changes.
+        is_tie: Whether the disagreement is too large to continue.
     """
 
     best: Candidate
@@ -55,13 +55,13 @@ class Found(NamedTuple):
 
 
 def mismatch(moments: Tensor) -> float:
-    """How far some inputs' means and variances lie from batch norm's: 0 if they are the same."""
+    """The distance from some inputs' means and variances to batch norm's. 0 is a perfect match."""
     mean, square = moments.mean(0).unbind(1)
     variance = (square - mean.square()).clamp(min=1e-6)
     return float((mean.square() + variance.log().square() / 2).nanmedian(1).values.nanmean())
 
 
-def _is_remembered(moments: Tensor) -> bool:
+def _matches_batch_norm(moments: Tensor) -> bool:
     if not moments.shape[1]:
         return False
     gaps = moments - torch.tensor([[0.0], [1.0]])
@@ -70,23 +70,24 @@ def _is_remembered(moments: Tensor) -> bool:
 
 
 class CandidateSearch:
-    """Over the candidates of one space.
+    """Searches the candidates of one `SearchSpace`.
 
     Args:
-        decodings: Those that matter to enough of the images to be part of the search.
-        order: Of the classes. None takes the best for each candidate.
+        space: None if the preprocessing cannot vary.
+        decodings: The decodings that affect enough images to be part of the search.
+        order: The class order. None uses the best order for each candidate.
     """
 
     def __init__(
         self,
-        runs: Runs,
+        runs: CandidateRunner,
         labels: ComparableLabels,
-        space: Space | None,
+        space: SearchSpace | None,
         decodings: Sequence[Decoding],
         order: Order | None,
     ) -> None:
         self._runs, self._labels, self._space = runs, labels, space
-        self._decodings, self._order, self._rows = decodings, order, labels.rows()
+        self._decodings, self._order, self._rows = decodings, order, labels.rows
         self._tried: dict[Candidate, None] = {}
         self._losses = functools.cache(self._compute_losses)
 
@@ -105,15 +106,18 @@ class CandidateSearch:
     def _mismatch(self, candidate: Candidate, count: int = SAMPLES[0]) -> float:
         return mismatch(self._moments(candidate, count))
 
+    def _usable(self, candidates: Sequence[Candidate], count: int = SAMPLES[0]) -> list[Candidate]:
+        return self._runs.run(list(dict.fromkeys(candidates)), self._rows[:count])
+
     def _try(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        usable = self._runs.run(list(dict.fromkeys(candidates)), self._rows[: SAMPLES[0]])
+        usable = self._usable(candidates)
         self._tried |= dict.fromkeys(usable)
         return usable
 
     def _descend(
         self, best: Candidate, score: Callable[[Candidate], float], tries_rare: bool = True
     ) -> Candidate:
-        """Change one thing at a time, for as long as that helps. Rare values come last."""
+        """Coordinate descent: change one setting at a time. Rare values are tried last."""
         space = self._space
         for with_rare in (False, True)[: 1 + tries_rare]:
             last = None
@@ -121,22 +125,23 @@ class CandidateSearch:
                 last = best
                 others = [replace(best, decoding=one) for one in self._decodings]
                 best = min(self._try([best, *others]), key=score)
-                for axis in AXES if space else ():
-                    assert space is not None
+                if space is None:
+                    continue
+                for axis in AXES:
                     best = min(self._try(space.along(axis, best, with_rare)), key=score)
-                if space and best == last and not with_rare:
+                if best == last and not with_rare:
                     best = min(self._try([best, *space.around(best)]), key=score)
         return best
 
     def lowest_loss(self, first: Candidate) -> Candidate:
-        """A quick look, at the usual values alone."""
+        """A quick search of the common values only."""
         return self._descend(first, self._loss, tries_rare=False)
 
     def challenger(self, first: Candidate, own: Candidate) -> Candidate:
-        """The same, to set against ``own``.
+        """The result of `lowest_loss`, as a rival to ``own``.
 
-        Resizing can blur a shortcut away. So another size is passed over if it lies clearly further
-        from batch norm's statistics than ``own`` does.
+        Resizing can blur a shortcut away. So another size is skipped if it matches batch norm's
+        statistics clearly worse than ``own`` does.
         """
         best, size = self.lowest_loss(first), own.pipeline.input_size
         if best.pipeline.input_size == size or not self._moments(own).shape[1]:
@@ -147,23 +152,22 @@ class CandidateSearch:
         return min(same_size, key=self._loss, default=own)
 
     def explore(self, first: Candidate) -> tuple[Candidate, bool]:
-        """The best on a small sample, and whether batch norm is what says so."""
+        """The best candidate on a small sample, and whether batch norm chose it."""
         self._try([first])
         if self._moments(first).shape[1]:
             grid = [first, *self._space.grid(first)] if self._space else [first]
-            usable = self._runs.run(grid, self._rows[:_GLANCE])
-            start = min(usable, key=lambda one: self._mismatch(one, _GLANCE))
+            start = min(self._usable(grid, _GLANCE), key=lambda one: self._mismatch(one, _GLANCE))
             best = self._descend(start, self._mismatch)
-            if _is_remembered(self._moments(best)) and best in self._by_loss(
-                [*self._tried], SAMPLES[0]
-            ):
+            is_match = _matches_batch_norm(self._moments(best))
+            if is_match and best in self._by_loss([*self._tried], SAMPLES[0]):
                 return best, True
-        return self._descend(
-            min(self._usual([first, *self._tried]), key=self._loss), self._loss
-        ), False
+        return self._descend_by_loss(first), False
+
+    def _descend_by_loss(self, first: Candidate) -> Candidate:
+        return self._descend(min(self._usual([first, *self._tried]), key=self._loss), self._loss)
 
     def _by_loss(self, candidates: list[Candidate], count: int) -> list[Candidate]:
-        """Those whose loss is not clearly worse than the lowest, from the lowest up."""
+        """The candidates whose loss is not clearly worse than the lowest, in order of loss."""
         ranked = sorted(candidates, key=lambda one: self._loss(one, count))
         lowest = self._losses(ranked[0], count)
         losses = {one: self._losses(one, count) for one in ranked}
@@ -175,7 +179,7 @@ class CandidateSearch:
         ]
 
     def _by_batch_norm(self, candidates: list[Candidate], count: int) -> list[Candidate]:
-        """Likewise for the mismatch. Its standard error comes from resampling the images."""
+        """The candidates whose `mismatch` is not clearly worse than the lowest, by bootstrap."""
         moments = {one: self._moments(one, count) for one in candidates}
         scores = {one: mismatch(own) for one, own in moments.items()}
         best, *others = sorted(candidates, key=scores.__getitem__)
@@ -186,66 +190,67 @@ class CandidateSearch:
 
             if scores[one] < _LEAST_RATIO * scores[best]:
                 return False
-            if count == SAMPLES[-1]:  # on the last sample, the ratio has to do
+            if count == SAMPLES[-1]:  # on the largest sample, the ratio alone decides
                 return True
             return scores[one] - scores[best] > LIKELY * resampled_error(gap, len(moments[best]))
 
         return [best, *(one for one in others if not is_worse(one))]
 
-    def remembered(self, pair: list[Candidate], count: int = SAMPLES[-1]) -> Candidate | None:
-        """The one of two that batch norm shows the model to have been trained with, if it does."""
+    def chosen_by_batch_norm(
+        self, pair: list[Candidate], count: int = SAMPLES[-1]
+    ) -> Candidate | None:
+        """The one of two candidates that batch norm shows was used in training, or None."""
         if not self._moments(pair[0], count).shape[1]:
             return None
         best, *others = self._by_batch_norm(pair, count)
-        is_shown = not others and _is_remembered(self._moments(best, count))
+        is_shown = not others and _matches_batch_norm(self._moments(best, count))
         return best if is_shown and best in self._by_loss(pair, count) else None
 
     def with_best_statistics(self, start: Candidate) -> Candidate:
-        """Of the usual ones, by their loss."""
+        """``start`` with the common mean and std that give the lowest loss."""
         assert self._space is not None
-        return min(self._try(self._space.along("statistics", start, False)), key=self._loss)
+        return min(self._try(self._space.along("statistics", start)), key=self._loss)
 
-    def weigh(self, own: Candidate, other: Candidate) -> Found:
-        """``own`` stays unless batch norm vouches for the other. A lower loss only raises a doubt.
+    def compare_channel_orders(self, own: Candidate, other: Candidate) -> Choice:
+        """Keep ``own`` unless batch norm supports ``other``. A lower loss only makes it a tie.
 
-        Swapping the channels can undo a shortcut by colour, which lowers the loss too.
+        Swapping the channels can undo a colour shortcut, which also lowers the loss.
         """
         for count in SAMPLES:
-            if best := self.remembered([own, other], count):
-                return Found(best)
+            if best := self.chosen_by_batch_norm([own, other], count):
+                return Choice(best)
             lead = errors_above(self._losses(own, count), self._losses(other, count))
             gap = self.disagreement(own, other, count)
             if lead < -LIKELY or (count > SAMPLES[0] and gap <= MOST_DISAGREEMENT):
-                return Found(own)
-        return Found(own, other, gap, is_tie=True) if lead > LIKELY else Found(own)
+                return Choice(own)
+        return Choice(own, other, gap, is_tie=True) if lead > LIKELY else Choice(own)
 
     def disagreement(self, one: Candidate, other: Candidate, count: int = SAMPLES[-1]) -> float:
-        """The share of the decisions in which two differ."""
+        """The share of predictions on which two candidates differ."""
         answers = (self._runs.answers(each, self._rows[:count]).logits for each in (one, other))
-        return float(torch.ne(*map(self._labels.decisions, answers)).float().mean())
+        return float(torch.ne(*map(self._labels.task.decide, answers)).float().mean())
 
-    def find(self, first: Candidate) -> Found:
-        best, has_memory = self.explore(first)
-        if len(self._tried) == 1:  # all was declared
-            return Found(best)
-        if has_memory:
+    def find(self, first: Candidate) -> Choice:
+        best, trusts_batch_norm = self.explore(first)
+        if len(self._tried) == 1:  # everything was declared
+            return Choice(best)
+        if trusts_batch_norm:
             controls = self._space.random_crops(best) if self._space else []
-            tried = self._runs.run([first, *self._tried, *controls], self._rows[: SAMPLES[0]])
-            left = self._race(first, list(dict.fromkeys(tried)), by_batch_norm=True)
-            # Training on random crops says nothing of how the model is evaluated.
+            tried = self._usable([first, *self._tried, *controls])
+            left = self._race(first, tried, by_batch_norm=True)
+            # If a random-crop control fits too, batch norm cannot show how the model is evaluated.
             if not any(one.random_crop for one in left):
-                return self._choose(first, left, has_memory)
-            self._descend(min(self._usual([first, *self._tried]), key=self._loss), self._loss)
+                return self._choose(first, left, trusts_batch_norm)
+            self._descend_by_loss(first)
         left = self._race(first, [*self._tried], by_batch_norm=False)
-        # A crop that cuts a shortcut off lowers the loss too, so the loss cannot vouch for a crop.
+        # A crop that cuts off a shortcut also lowers the loss, so wider resizes stay in the race.
         wider = self._space.wider((self._usual(left) or left)[0]) if self._space else []
-        left = self._runs.run(list(dict.fromkeys(left + wider)), self._rows[: SAMPLES[0]])
-        return self._choose(first, left, False)
+        return self._choose(first, self._usable(left + wider), False)
 
     def _race(
         self, first: Candidate, left: list[Candidate], by_batch_norm: bool
     ) -> list[Candidate]:
-        """Spend more images on the candidates that are left, until the rest are ruled out."""
+        """Give the remaining candidates more images, until all but one are ruled out."""
         for count in SAMPLES:
             self._runs.run(left, self._rows[:count])
             ranked = self._by_batch_norm(left, count) if by_batch_norm else left
@@ -263,15 +268,15 @@ class CandidateSearch:
     def _usual(self, candidates: list[Candidate]) -> list[Candidate]:
         return [one for one in candidates if self._space is None or self._space.is_usual(one)]
 
-    def _choose(self, first: Candidate, left: list[Candidate], has_memory: bool) -> Found:
-        """A rare set-up is taken only if no usual one fits. ``first`` stays unless it is beaten."""
+    def _choose(self, first: Candidate, left: list[Candidate], trusts_batch_norm: bool) -> Choice:
+        """Choose a rare set-up only if no common one fits. Keep ``first`` unless it is beaten."""
         count, likely = SAMPLES[-1], self._usual(left) or left
         best = likely[0]
         if len(left) == 1:
-            return Found(best)
-        # With the same decisions, a lower loss is only more confidence, as from zooming in.
+            return Choice(best)
+        # With the same predictions, a lower loss only means more confidence, as from zooming in.
         if first in likely and (
-            has_memory
+            trusts_batch_norm
             or self.disagreement(first, best) <= MOST_DISAGREEMENT
             or errors_above(self._losses(first, count), self._losses(best, count)) < 1
         ):
@@ -279,6 +284,6 @@ class CandidateSearch:
         gaps = {one: self.disagreement(one, best) for one in left}
         for rivals in (likely, left):
             if gaps[rival := max(rivals, key=gaps.__getitem__)] > MOST_DISAGREEMENT:
-                is_bearable = gaps[rival] <= MOST_DOUBT and (best == first or rivals is not likely)
-                return Found(best, rival, gaps[rival], is_tie=not is_bearable)
-        return Found(best)
+                is_tolerable = gaps[rival] <= MOST_DOUBT and (best == first or rivals is not likely)
+                return Choice(best, rival, gaps[rival], is_tie=not is_tolerable)
+        return Choice(best)

@@ -1,7 +1,6 @@
-"""What a stage trains on: cached features, or augmented images."""
+"""The batches that a stage trains on: cached features, or augmented images."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,9 +22,9 @@ _MOST_SHIFT = 0.06
 
 
 def flip_and_shift(image: Image.Image) -> Image.Image:
-    """Mirror half of the images, and move each a little.
+    """Mirror half of the images, and shift each a little.
 
-    Colour, size and shape are left alone, because they are so often the concepts.
+    Colour, size and shape are left unchanged, because they are often the concepts.
     """
     flip, across, down = torch.rand(3).tolist()
     if flip < 0.5:
@@ -41,19 +40,19 @@ def flip_and_shift(image: Image.Image) -> Image.Image:
 
 
 def flip_and_crop(image: Image.Image) -> Image.Image:
-    """As in "Concept Embedding Models": a random part of 8% or more, made square, and mirrored."""
+    """The augmentation of "Concept Embedding Models": a random resized crop and a flip."""
     square = transforms.RandomResizedCrop(min(image.size))
     return transforms.RandomHorizontalFlip()(square(image))
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Every process has the whole batch's labels, so that all can draw as one process would.
+    """One batch. Every process holds all its labels, so random draws match a single process's.
 
     Attributes:
-        x: The inputs of this process's rows alone.
-        own: Which rows those are.
-        weight: Below 1 if the batch was too small to divide, so that each has all of it.
+        x: The inputs of this process's rows only.
+        own: The position of those rows in the batch.
+        weight: Under 1 if the batch was too small to divide, so that every process has all of it.
     """
 
     x: Tensor
@@ -72,8 +71,12 @@ class Batch:
 
 
 @dataclass(eq=False)
-class Batches(ABC):
-    """Inputs, labels and concept values of some rows, a batch at a time."""
+class Batches:
+    """Iterates over the inputs, labels and concept values of some rows.
+
+    In this base class, an input is its position in ``rows``. That suits an objective which holds
+    its own tensors.
+    """
 
     data: Data
     rows: Tensor
@@ -81,7 +84,7 @@ class Batches(ABC):
     shuffle: bool
 
     def __len__(self) -> int:
-        """The batches are even, and never of one row, which batch norm cannot train on."""
+        """Batches have nearly equal sizes. None has one row, which batch norm cannot train on."""
         return max(1, min(math.ceil(len(self.rows) / self.size), len(self.rows) // 2))
 
     def __iter__(self) -> Iterator[Batch]:
@@ -93,14 +96,14 @@ class Batches(ABC):
             rows = self.rows[part]
             yield Batch(x, self.data.labels[rows], self.data.concept_values[rows], *share)
 
-    @abstractmethod
     def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
-        """The inputs at each part's positions among the rows."""
+        """The inputs for each batch of positions in ``rows``."""
+        return iter(parts)
 
 
 @dataclass(eq=False)
 class FeatureBatches(Batches):
-    """An input is a row of each of some tensors, side by side."""
+    """Batches whose inputs are the concatenated rows of some tensors."""
 
     features: Sequence[Tensor]
 
@@ -110,7 +113,7 @@ class FeatureBatches(Batches):
 
 @dataclass(eq=False)
 class InputBatches(Batches):
-    """Each batch has a seed of its own, so a run does not depend on how many workers feed it."""
+    """Batches of images. Each has its own seed, so the number of workers does not change a run."""
 
     backbone: Backbone
     augment: Augment | None
@@ -121,13 +124,9 @@ class InputBatches(Batches):
 
         def collate(rows: RowList, items: Iterator[Item]) -> Tensor:
             with seeded((start + rows[0]) % 2**32):
-                tensors = [
-                    as_tensor(self._augmented(i), self.backbone.preprocessing) for i in items
-                ]
+                tensors = list(map(self._augmented, items))
             if len({tensor.shape for tensor in tensors}) > 1:
-                raise UsageError(
-                    "augment returned tensors of different shapes. Resize them to one."
-                )
+                raise UsageError("augment returned tensors of different shapes. Add a resize.")
             return torch.stack(tensors)
 
         batches = [self.rows[positions].tolist() for positions in parts]
@@ -136,23 +135,16 @@ class InputBatches(Batches):
             yield self.backbone.arrange(pinned(x, self.backbone.device))
 
     def _read(self, row: int) -> Item:
-        # A user's augmentation may count in pixels, so it gets the whole image.
+        # A user's augmentation may measure in pixels, so it gets the image at full size.
         if self.augment in (None, flip_and_shift):
             return self.data.inputs.reduced(row, self.backbone.preprocessing)
         return self.data.inputs[row]
 
-    def _augmented(self, item: Item) -> Item:
+    def _augmented(self, item: Item) -> Tensor:
         item = self.augment(item) if self.augment else item
         if not isinstance(item, Image.Image | Tensor):
             raise UsageError(
                 "augment must return a PIL image or a preprocessed tensor; "
                 f"it returned {type(item).__name__}."
             )
-        return item
-
-
-class PositionBatches(Batches):
-    """For an objective that holds its own tensors: each input is a position among the rows."""
-
-    def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
-        return iter(parts)
+        return as_tensor(item, self.backbone.preprocessing)

@@ -1,7 +1,7 @@
-"""A run's state on disk after an epoch, so that the same call goes on after a kill.
+"""Checkpoints of a training run, so that the same call resumes after the process is killed.
 
-All between two stages follows from the seed and the stages before, so a resumed run repeats that,
-and each stage restores its own weights, optimiser and random generators.
+Each stage restores its own weights, optimiser and random generators. The work between two stages is
+determined by the seed and the earlier stages, so a resumed run repeats it.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ _SECONDS_BETWEEN = 10.0
 
 
 def run_name(model: nn.Module, data: Data, *settings: object) -> str:
-    """A digest of all that decides how a run goes."""
+    """A hash of everything that affects the run's result."""
     about = __version__, torch.__version__, parallel.count(), data.concepts.slots, data.classes
     state = hashlib.sha256(repr((about, settings, model)).encode(errors="backslashreplace"))
     parts = [*weights_of(model).values(), data.labels, data.concept_values, *data.splits.values()]
@@ -43,7 +43,7 @@ def run_name(model: nn.Module, data: Data, *settings: object) -> str:
 
 
 class Checkpoints:
-    """One file for each stage of one run. With no folder, nothing is kept."""
+    """The checkpoints of one run, a file for each stage. With no folder, nothing is saved."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._written, self._is_started = folder, time.monotonic(), False
@@ -71,7 +71,7 @@ class Checkpoints:
         return None if self._folder is None else parallel.from_first(read)
 
     def is_due(self, is_last: bool) -> bool:
-        """A run of a few seconds writes nothing."""
+        """Whether to write a checkpoint now. A run of a few seconds writes none."""
         is_time = time.monotonic() - self._written >= _SECONDS_BETWEEN
         return self._writable and (is_time or (is_last and self._is_started))
 
@@ -85,7 +85,7 @@ class Checkpoints:
             self._writable = False
             warn(
                 f"Checkpoints cannot be written to {self._folder} ({first_line(error)}). Training "
-                "goes on, but what it does from here would be lost in a crash."
+                "continues, but its progress from here would be lost in a crash."
             )
         self._written, self._is_started = time.monotonic(), True
 
@@ -100,7 +100,7 @@ def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
 
 
 def _packed(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """As JSON, with the tensors set aside. Tuples and a dict's whole-number keys survive."""
+    """Convert to JSON, moving tensors into ``tensors``. Tuples and integer keys are preserved."""
     if isinstance(value, Tensor):
         tensors[name := str(len(tensors))] = value.detach().cpu().contiguous().clone()
         return {"tensor": name}

@@ -1,6 +1,5 @@
-"""The training loop, and what all stages of one `fit` share. It knows nothing of what it trains."""
+"""The training loop for every kind of model, and the state that the stages of one `fit` share."""
 
-import dataclasses
 import importlib.util
 import math
 import os
@@ -26,11 +25,11 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.features.cache import cache_root
 from xbottleneck.models import Backbone
 from xbottleneck.models.probing import weights_of
-from xbottleneck.training.batches import Batches, PositionBatches
+from xbottleneck.training.batches import Batches
 from xbottleneck.training.checkpoints import Checkpoints, run_name
 from xbottleneck.training.settings import Epoch, History, Plan, Settings
 
-# For each rate that validation reports, a batch's hits and its total.
+# For each rate that validation reports, a batch's number correct and its total.
 Tally = dict[str, tuple[Tensor, Tensor]]
 
 _FIGURES = ("loss", "accuracy", "concept_accuracy")
@@ -38,17 +37,17 @@ _LEAST_GAIN = 1e-3
 _MOST_GRADIENT_NORM = 5.0
 
 
-@dataclasses.dataclass
+@dataclass
 class Trainer:
     accelerator: Accelerator
     device: torch.device
     checkpoints: Checkpoints
     progress: bool
     on_epoch: Callable[[Epoch], object] | None
-    history: History = dataclasses.field(default_factory=History)
+    history: History = field(default_factory=History)
 
     def log(self, epoch: Epoch) -> None:
-        figures = dataclasses.asdict(epoch).items()
+        figures = asdict(epoch).items()
         named = {f"{epoch.stage}/{n}": value for n, value in figures if isinstance(value, float)}
         self.accelerator.log(named, step=epoch.epoch)
 
@@ -57,15 +56,15 @@ class Trainer:
 def training(
     settings: Settings, model: nn.Module, backbone: Backbone, data: Data, *about: object
 ) -> Iterator[Trainer]:
-    """The checkpoints outlast the block only if the same call could do better next time.
+    """Set up a run. Checkpoints are kept only if repeating the call could finish it.
 
     Args:
         model: The weights that the run starts from.
-        about: Whatever else decides how the run goes, beside those, the settings and the data.
+        about: Anything else that affects the result, besides the model, settings and data.
     """
     resume, device = settings.resume, choose_device(settings.device, backbone)
     if resume is None:
-        # A change to a function cannot be seen, so an old checkpoint might not be this run's.
+        # A change to a user's function cannot be detected, so an old checkpoint might be stale.
         resume = not any(map(callable, vars(settings).values())) and settings.cache
     if (folder := cache_root(resume)) is not None:
         behaviour = backbone.probe(data.inputs.shape(backbone.preprocessing)).bfloat16().tolist()
@@ -73,18 +72,16 @@ def training(
         folder = folder / "checkpoints" / run_name(model, data, about)
     is_ours = not (AcceleratorState._shared_state or parallel.is_launched())
     accelerator = _accelerator(settings.log_dir, device)
-    trainer = Trainer(
-        accelerator, device, Checkpoints(folder), settings.progress, settings.on_epoch
-    )
+    checkpoints = Checkpoints(folder)
     try:
-        yield trainer
-        trainer.checkpoints.discard()
+        yield Trainer(accelerator, device, checkpoints, settings.progress, settings.on_epoch)
+        checkpoints.discard()
     except TrainingError:
-        trainer.checkpoints.discard()
+        checkpoints.discard()
         raise
     finally:
         # Not end_training, which would also disconnect the processes.
-        for tracker in trainer.accelerator.trackers:
+        for tracker in accelerator.trackers:
             tracker.finish()
         if is_ours:
             # accelerate keeps one state for the process, and would refuse the user's own settings.
@@ -122,7 +119,7 @@ class Stage:
     """One run of the optimiser.
 
     Attributes:
-        objective: Takes a `Batch`, and gives its own rows' part of the batch's loss, and a `Tally`.
+        objective: Maps a `Batch` to this process's part of the batch's loss, and a `Tally`.
         changing: The module whose weights and buffers this stage may change.
         groups: The optimiser's parameter groups, each with its ``lr`` and ``weight_decay``.
     """
@@ -147,10 +144,10 @@ class Stage:
         plan: Plan,
         shuffle: bool = True,
     ) -> Self:
-        """For an objective that holds its own tensors. ``rows`` are for training and validation."""
+        """A stage whose objective holds its own tensors. ``rows`` are training and validation."""
         group = {"params": [*weights], "lr": plan.learning_rate, "weight_decay": plan.weight_decay}
-        train = PositionBatches(data, rows[0], plan.batch_size, shuffle)
-        val = PositionBatches(data, rows[1], 256, False) if len(rows[1]) else None
+        train = Batches(data, rows[0], plan.batch_size, shuffle)
+        val = Batches(data, rows[1], 256, False) if len(rows[1]) else None
         return cls(name, objective, changing, [group], train, val, plan)
 
 
@@ -160,7 +157,7 @@ def snapshot(module: nn.Module) -> dict[str, Tensor]:
 
 @dataclass
 class _StageState:
-    """How far a stage has come. ``kept`` is the number of the epoch whose weights are the best."""
+    """A stage's progress. ``kept`` is the number of the epoch with the best weights."""
 
     best_weights: dict[str, Tensor]
     best: float = math.inf
@@ -219,7 +216,7 @@ def run_stage(stage: Stage, trainer: Trainer) -> None:
                     trainer.checkpoints.write(stage.name, state)
                 trainer.log(epoch)
                 if trainer.on_epoch is not None:
-                    with seeded(0, trainer.device):  # so that watching does not change the run
+                    with seeded(0, trainer.device):  # so that the callback cannot change the run
                         trainer.on_epoch(epoch)
                 shown = ", ".join(f"{n.replace('_', ' ')} {v:.3f}" for n, v in figures.items())
                 bar.advance(0, f"epoch {number}: {'val ' + shown if shown else f'loss {loss:.3f}'}")

@@ -1,4 +1,4 @@
-"""What `fit` takes for every method, and what it hands back."""
+"""The settings that `fit` takes for every method, and the history that it returns."""
 
 import math
 import os
@@ -19,10 +19,10 @@ from xbottleneck.features.cache import CacheLike
 
 @dataclass(frozen=True)
 class Epoch:
-    """One pass over the training rows. Validation figures are None where labels are lacking.
+    """One pass over the training rows. Validation figures are None where labels are missing.
 
-    For a debate, ``val_accuracy`` is the surrogate's agreement in its stage, and faithfulness in
-    the players' stages.
+    For a debate, ``val_accuracy`` is the surrogate's agreement in the surrogate's stage, and
+    faithfulness in the players' stages.
     """
 
     stage: str
@@ -36,12 +36,12 @@ class Epoch:
 
 @dataclass(repr=False)
 class History:
-    """What `fit` did. ``len()`` counts epochs, and indexing or iterating gives `Epoch` records.
+    """The record of a `fit`. ``len()`` counts epochs. Indexing or iterating gives each `Epoch`.
 
     Attributes:
-        epochs: In order, over all stages.
+        epochs: The epochs of all stages, in order.
         best: For each stage, the epoch whose weights were kept.
-        seconds: How long it took, features included.
+        seconds: The total time, including feature extraction.
     """
 
     epochs: list[Epoch] = field(default_factory=list)
@@ -58,11 +58,7 @@ class History:
         return iter(self.epochs)
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "epochs": [asdict(epoch) for epoch in self.epochs],
-            "best": {stage: asdict(epoch) for stage, epoch in self.best.items()},
-            "seconds": self.seconds,
-        }
+        return asdict(self)
 
     def __repr__(self) -> str:
         kept = ", ".join(f"{stage} epoch {best.epoch}" for stage, best in self.best.items())
@@ -71,14 +67,14 @@ class History:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every setting of one stage.
+    """The complete settings of one stage.
 
     Attributes:
-        one_cycle: Warm the rate up and anneal it over all epochs, rather than cut it on plateaus.
-        keep_last: Keep the last epoch's weights, for a loss that does not rank them.
+        one_cycle: Use a one-cycle learning rate schedule instead of reducing the rate on plateaus.
+        keep_last: Keep the last epoch's weights, for a loss that cannot choose the best epoch.
         optimizer: One of `OPTIMIZERS`.
-        cut: The factor by which a plateau cuts the rate, and after how many epochs; by default
-            0.3, after a third of the patience.
+        cut: The factor that reduces the rate on a plateau, and the epochs to wait before that. The
+            default is 0.3, after a third of the patience.
     """
 
     epochs: int
@@ -99,9 +95,9 @@ OPTIMIZERS = ("adamw", "adam", "sgd")
 
 @dataclass(frozen=True)
 class Settings:
-    """What the user passed to `fit`; None where they left it to us. Each method adds its own.
+    """The user's arguments to `fit`, with None for a default. Each method adds its own fields.
 
-    Whatever shows in the ``repr`` is part of the name under which a run is resumed.
+    A run resumes from a checkpoint only if the fields in the ``repr`` are unchanged.
     """
 
     seed: int = 0
@@ -130,7 +126,7 @@ class Settings:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """From the keywords of `fit`. None asks for the default."""
+        """Build from the keyword arguments of `fit`. None selects the default."""
         given = {name: value for name, value in given.items() if value is not None}
         check_options("fit for this model", cls, given)
         return cls(**given)
