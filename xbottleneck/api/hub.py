@@ -9,8 +9,8 @@ from torch import nn
 
 from xbottleneck.api.protocol import Method, require_model
 from xbottleneck.api.running import evaluate
-from xbottleneck.api.saved_format import CONFIG, read_config
-from xbottleneck.api.storage import PREFIX, hub_errors, save
+from xbottleneck.api.saved_format import CONFIG, HUB_PREFIX, hub_errors, read_config
+from xbottleneck.api.storage import save
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import StorageError
 from xbottleneck.base.files import Output, refusal
@@ -45,7 +45,7 @@ _CARD = "README.md"
 
 
 def model_card(repo_id: str, config: dict[str, Any], evaluation: Evaluation | None) -> str:
-    """From a saved model's config. ``repo_id`` is as the Hub gave it back."""
+    """The Markdown card for a saved model's config. ``repo_id`` is the Hub's full name for it."""
     blueprint = config["backbone"]
     about = {
         "Kind": config["model"],
@@ -60,17 +60,12 @@ def model_card(repo_id: str, config: dict[str, Any], evaluation: Evaluation | No
     ]
     validation = (config.get("validation") or {}).items()
     if rows := [[name, f"{value:.4f}"] for name, value in validation if isinstance(value, float)]:
-        title = "On the validation split, which chose when training stopped"
+        title = "On the validation split, which was used for early stopping"
         tables.append(MarkdownTable(title, [["Metric", "Value"], *rows]))
     if evaluation is not None:
         tables.append(_measured(evaluation))
-        if evaluation.notes:
-            tables.append(
-                MarkdownTable(
-                    "Before you trust these",
-                    [["Note"], *([without_paths(n)] for n in evaluation.notes)],
-                )
-            )
+        if notes := [[without_paths(note)] for note in evaluation.notes]:
+            tables.append(MarkdownTable("Caveats", [["Note"], *notes]))
     return _TEMPLATE.format(
         repo_id=repo_id,
         version=__version__,
@@ -88,15 +83,9 @@ def _measured(evaluation: Evaluation) -> MarkdownTable:
     rows = [["Metric", "Value", "95% interval", "By chance", "Meaning"]]
     for name, value in evaluation.items():
         interval, control = evaluation.intervals.get(name), evaluation.controls.get(name)
-        rows.append(
-            [
-                name,
-                f"{value:.4f}",
-                "" if interval is None else f"{interval[0]:.3f} to {interval[1]:.3f}",
-                "" if control is None else f"{control:.4f}",
-                evaluation.descriptions.get(name, ""),
-            ]
-        )
+        span = "" if interval is None else f"{interval[0]:.3f} to {interval[1]:.3f}"
+        chance = "" if control is None else f"{control:.4f}"
+        rows.append([name, f"{value:.4f}", span, chance, evaluation.descriptions.get(name, "")])
     return MarkdownTable(evaluation.heading, rows)
 
 
@@ -116,17 +105,17 @@ def push_to_hub(
     Returns the address of the repository.
 
     Args:
-        repo_id: ``"owner/name"``. It is created if it does not exist.
-        data: To measure the model on, for the card. It is not uploaded.
-        split: The split of it to measure.
-        private: Make a new repository private, and refuse a public one.
+        repo_id: The repository, as ``"owner/name"``. It is created if it does not exist.
+        data: The data on which to evaluate the model for its card. It is not uploaded.
+        split: The split to evaluate on.
+        private: Make a new repository private, and refuse to upload to a public one.
         examples: How many crops of your images to upload for each pattern of an audit or a debate.
-            None is all that it has.
-        overwrite: Replace whatever is there, and not only an unedited upload of this kind.
-        token: By default, that of ``hf auth login`` or of the variable ``HF_TOKEN``.
+            None uploads all of them.
+        overwrite: Replace the repository's model even if it was edited, or is of another kind.
+        token: The access token. By default it comes from ``hf auth login`` or ``HF_TOKEN``.
     """
     require_model(model).network.require_trained("upload")
-    repo_id = repo_id.removeprefix(PREFIX)
+    repo_id = repo_id.removeprefix(HUB_PREFIX)
     evaluation = None if data is None else evaluate(cast(nn.Module, model), data, split=split)
 
     def upload() -> str:
@@ -138,7 +127,7 @@ def push_to_hub(
                     f"{repo_id} exists and is public. Choose another name, make it private on the "
                     "Hub, or pass private=False."
                 )
-            # What may be replaced there is judged as it is on disk, from a copy.
+            # Saving over a local copy of these files applies the same rules as on disk.
             files = [] if overwrite else hub.list_repo_files(address.repo_id)
             if CONFIG not in files and any(not name.startswith(".") for name in files):
                 raise refusal(repo_id, "holds files and is not a saved model")

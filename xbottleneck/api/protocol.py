@@ -1,8 +1,7 @@
-"""All that the library asks of a method, and the list of methods.
+"""The interface that every explanation method implements, and the list of methods.
 
-Beyond that, a model that can be fitted has ``train_on(data, settings)`` and a ``settings_type``;
-one that can be exported has ``to_onnx(corrections)``; and one that explains single images to the
-command line has ``explain_with(image, asked)``.
+Some members are optional. `fit` needs ``train_on(data, settings)`` and ``settings_type``. `export`
+needs ``to_onnx(corrections)``. The ``explain`` command needs ``explain_with(image, asked)``.
 """
 
 from typing import Any, Protocol, Self
@@ -29,7 +28,7 @@ class Method(Protocol):
     def section(self, request: ReportRequest) -> Section: ...
 
     def config(self) -> dict[str, Any]:
-        """Its part of ``config.json``. The item ``"model"`` is its key in `METHODS`."""
+        """The method's part of ``config.json``. The item ``"model"`` is its key in `METHODS`."""
 
     def extra_tensors(self) -> dict[str, Tensor]: ...
 
@@ -40,16 +39,17 @@ class Method(Protocol):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], saved: Saved) -> Self:
-        """One of the saved shape, whose network is still to be given its weights."""
+        """Build a model of the saved shape. The caller loads its weights."""
 
 
 METHODS: dict[str, type[Method]] = {
     method.saved_as: method for method in (ConceptModel, Classifier, Debater, Audit, Repaired)
 }
 
+# What to tell the user about a model that lacks an optional member.
 _WITHOUT = {
     "train_on": "has nothing to fit. Wrap it first, as in xb.wrap_with_debate.",
-    "to_onnx": "cannot be exported. Export the model that it was made from, or that remove gives.",
+    "to_onnx": "cannot be exported. Export the model that it was made from, or a repaired one.",
     "explain_with": "has no explanations of single images. Fit a debate on it first: "
     "xbottleneck debate MODEL FOLDER --out DEBATE.",
 }

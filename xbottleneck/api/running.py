@@ -60,34 +60,32 @@ def declare(
     bit_depth: int | None = None,
     check: bool | None = None,
 ) -> nn.Module:
-    """Your model with some facts about it, to pass wherever a model is taken. It is not copied.
+    """Attach preprocessing, class names and other facts to your model, without copying it.
 
-    A wrapped model that was trained on your own tensors takes its ``preprocessing`` in this way
-    too. It is changed in place.
+    The result can be passed wherever a model is taken. A wrapped model that was trained on your
+    own tensors is given its ``preprocessing`` in this way too, and is changed in place.
 
     Args:
         output: ``"logits"`` or ``"probabilities"``. By default they are probabilities if the model
             ends in a sigmoid or a softmax. ``"features"`` puts a new head on the output as it is.
-        many_labels: Whether each output is a label that is present or absent, whatever the others
-            are. By default that is so if the model ends in a sigmoid, or its config says so.
-        classes: The names of its outputs, in order. A single output takes the name of what it
+        many_labels: Whether the model is multi-label, with an independent yes or no for each
+            output. By default it is if the model ends in a sigmoid, or its config says so.
+        classes: The names of the outputs, in order. For a single output, give the name of what it
             detects, or the names of "no" and "yes".
         input_size: One side, or height and width, in place of the model's own size.
         preprocessing: The transform that you evaluate with: any callable from a PIL image to a
             tensor, or a transformers processor. Or a dict of changes to ``mean``, ``std``,
             ``crop_pct``, ``crop_mode``, ``interpolation`` or ``channel_order``.
         decoding: ``"pillow"`` reads files as ``ImageFolder`` does, and is the default with a
-            transform. ``"viewer"`` turns them by their EXIF tag, and lays transparency on white.
+            transform. ``"viewer"`` applies EXIF rotation, and makes transparent pixels white.
         bit_depth: How many bits of 16-bit files are in use, such as 12.
-        check: False to run it as it is declared or assumed, whatever the labels say.
+        check: False skips the check of the preprocessing against labelled images.
     """
     net, earlier = unwrap(model)
     if isinstance(net, WrappedModel):
         is_about_pixels = all(one is None for one in (output, many_labels, classes, check))
         if net.backbone.origins.reads_images or not is_about_pixels:
-            raise UsageError(
-                "This model is from xbottleneck, which knows all this about it already."
-            )
+            raise UsageError("This model is from xbottleneck, which knows all this already.")
         if preprocessing is None:
             net.backbone.require_images()
         else:
@@ -109,10 +107,12 @@ def declare(
 def checked_model(
     model: Any, data: Data, device: DeviceLike, progress: bool, beside: Iterable[Any] = ()
 ) -> tuple[WrappedModel, Data]:
-    """A checked copy, unless it is one of ours already; and the data as that model reads it.
+    """Check a model's preprocessing, and return a wrapped model with the data as it reads it.
+
+    A user's own classifier is copied. A model that is already wrapped is returned as it is.
 
     Args:
-        beside: Results that may be of the same classifier, whose set-up it then takes.
+        beside: Audits or debates. If one has the same weights, its preprocessing is used.
     """
     if isinstance(model := as_model(model), WrappedModel):
         if pixel_range(data) is not None:
@@ -153,32 +153,32 @@ def fit(
 ) -> History:
     """Train a wrapped model in place, and keep the weights with the lowest validation loss.
 
-    An untrained head starts afresh from ``seed``; a trained one goes on from where it is. Settings
-    left at None follow the size of the data and the kind of backbone.
+    An untrained head is initialised from ``seed``, and a trained one continues from its weights.
+    Settings left at None are chosen from the size of the data and the kind of backbone.
 
-    A debate always starts afresh, and needs no labels. ``epochs``, ``patience``, ``batch_size``,
-    ``learning_rate`` and ``weight_decay`` then hold for each of its stages.
+    A debate always starts from scratch, and needs no labels. ``epochs``, ``patience``,
+    ``batch_size``, ``learning_rate`` and ``weight_decay`` then apply to each of its stages.
 
     Args:
-        model: From one of the ``wrap_`` functions, or from `load`.
-        data: Trained on its ``train`` split and stopped by its ``val`` split.
+        model: A model from one of the ``wrap_`` functions, or from `load`.
+        data: The ``train`` split is used for training, and the ``val`` split for early stopping.
         seed: Seeds the head, the batches, the augmentation and RandInt.
-        epochs: The most passes over the data, in each stage.
-        patience: Stop after this many epochs with no gain in the validation loss.
-        batch_size: Inputs in each step.
-        learning_rate: For the head.
-        weight_decay: The optimiser's.
+        epochs: The maximum number of epochs in each stage.
+        patience: Stop after this many epochs with no improvement in the validation loss.
+        batch_size: The number of inputs in each step.
+        learning_rate: The head's learning rate.
+        weight_decay: The optimiser's weight decay.
         optimizer: ``"adamw"``, ``"adam"``, or ``"sgd"`` with a momentum of 0.9.
         on_epoch: Called with each epoch's record, while the model has that epoch's weights.
         cache: False to cache no features, or a folder to cache them in.
-        resume: A folder for checkpoints, from which the same call goes on after a kill. True for
-            the usual cache, and False for none. By default they go where ``cache`` does, unless
-            ``augment`` or ``on_epoch`` is a function, since a change to that cannot be seen.
+        resume: A folder for checkpoints, from which the same call resumes if it is interrupted.
+            True uses the default cache, and False keeps none. By default it follows ``cache``, but
+            is off if ``augment`` or ``on_epoch`` is a function, whose changes cannot be detected.
         log_dir: A folder for TensorBoard's logs.
         progress: Show progress bars on standard error.
-        device: Where it trains. ``"auto"`` leaves a model on its accelerator, or else takes the
-            best that there is. The model ends where it began.
-        settings: Those of the model's own method. A concept model or a plain classifier takes
+        device: The device to train on. ``"auto"`` keeps a model on its accelerator, or else picks
+            the best one available. The model is moved back afterwards.
+        settings: The method's own settings. A concept model or a plain classifier takes
             ``finetune``, ``recipe``, ``schedule``, ``backbone_learning_rate``, ``dropout``,
             ``concept_weight``, ``randint``, ``swap``, ``balance``, ``augment``, ``ignore``,
             ``subject`` and ``workers``: ``help(model.settings_type)`` describes them.
@@ -196,7 +196,7 @@ def fit(
 
     try:
         history = model.train_on(data, chosen)
-    except (KeyboardInterrupt, TrainingError):  # it keeps its best weights so far
+    except (KeyboardInterrupt, TrainingError):  # the model keeps its best weights so far
         remember()
         raise
     remember()
@@ -216,20 +216,20 @@ def evaluate(
     progress: bool = True,
     device: DeviceLike = "auto",
 ) -> Evaluation:
-    """Measure a trained model. The result is a dict of metric name to value, and prints as a table.
+    """Evaluate a trained model. The result is a dict of metric values, and prints as a table.
 
     Its ``intervals`` hold each rate's 95% interval, and its ``confusion`` the confusion matrix.
 
     Args:
         model: Your own classifier; or a trained concept model, plain head or debate.
-        data: Its classes and concepts are matched to the model's by name.
+        data: The data. Its classes and concepts are matched to the model's by name.
         metrics: Names from ``xb.available("metrics")``, or pairs of a name and its options. By
             default, every default metric that applies; the others are listed, with the reason, in
             the result's ``skipped``.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``. Images that the model is known to
             have been trained on are left out of ``"val"`` and ``"test"``.
-        players: For a debate, another pairing, such as ``(None, "greedy")``. None keeps a seat.
-        seed: For whatever a metric draws at random.
+        players: Other players for a debate, such as ``(None, "greedy")``. None keeps that player.
+        seed: The seed for metrics that sample at random.
         cache: False to cache no features, or a folder to cache them in.
         progress: Show progress bars on standard error.
         device: As for `fit`.
@@ -243,8 +243,8 @@ def evaluate(
     if split_named(split) in ("val", "test") and history.is_mixed:
         kept = kept[~history.seen]
     trial_type = require_model(model).trial_type
-    chosen, options = choose_metrics(metrics, trial_type), {"players": players}
-    given = {name: value for name, value in options.items() if value is not None}
+    chosen = choose_metrics(metrics, trial_type)
+    given = {} if players is None else {"players": players}
     check_options(trial_type.subject, trial_type.of, given, skip=6)
     with placed(model, device):
         trial = trial_type.of(model, data, rows[kept], check_seed(seed), cache, progress, **given)
@@ -275,15 +275,15 @@ def export(
     corrections: bool = True,
     overwrite: bool = False,
 ) -> Path:
-    """Write a trained model as one ONNX file, once onnxruntime has given the same answers.
+    """Export a trained model to one ONNX file, after checking its outputs with onnxruntime.
 
-    It takes ``input``, a preprocessed batch of any size, and optionally ``corrections``, B×k with
-    NaN for "leave alone". It gives ``logits`` and ``concepts``. The names and the preprocessing are
-    in its metadata, as JSON, with ``many_labels``: whether each logit takes a sigmoid of its own.
+    Its inputs are ``input``, a preprocessed batch of any size, and optionally ``corrections``: B×k
+    interventions, with NaN for none. Its outputs are ``logits`` and ``concepts``. Its metadata has
+    the names, the preprocessing and ``many_labels`` (whether it is multi-label), as JSON.
 
     Args:
         corrections: False leaves that input out, for a runtime that has no optional inputs.
-        overwrite: Replace whatever is there, and not only an unedited output of this kind.
+        overwrite: Replace the file even if it was edited, or is of another kind.
     """
     export_to = require_model(unwrapped(model), "to_onnx").to_onnx
     return Output(path, "ONNX model", overwrite).write(lambda: export_to(corrections))

@@ -1,51 +1,21 @@
 """Saving a model, and loading it from a folder or from the Hub."""
 
 import dataclasses
-import hashlib
-import json
 import math
 import os
-import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import huggingface_hub
-import numpy as np
-import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from xbottleneck.api.legacy.migration import (
-    declaration_fields,
-    legacy_parts,
-    migrate,
-    migrate_weights,
-    took_logs_for_logits,
-    warn_if_misread,
-)
+from xbottleneck.api import saved_format
+from xbottleneck.api.legacy import migration
 from xbottleneck.api.protocol import METHODS, Method, require_model
-from xbottleneck.api.saved_format import (
-    CONFIG,
-    EDITED,
-    EXTRA,
-    FORMAT,
-    FORMAT_VERSION,
-    PROBE,
-    SEAL,
-    TRAINED_ON,
-    WEIGHTS,
-    checksum,
-    crop_tensors,
-    is_edited,
-    read_config,
-    seal_of,
-    take_crops,
-)
+from xbottleneck.api.saved_format import CONFIG, EXTRA, FORMAT, PROBE, TRAINED_ON, WEIGHTS
 from xbottleneck.base import parallel
 from xbottleneck.base.changes import together, writing
 from xbottleneck.base.errors import (
@@ -69,53 +39,20 @@ from xbottleneck.models.probing import copy_of, same_output, weights_of
 from xbottleneck.models.sources import unwrap
 from xbottleneck.models.wrapped import CropFiles, Saved, WrappedModel, unwrapped
 
-PREFIX = "hf-hub:"
 T = TypeVar("T")
 
 # What messages call each method's model. `fit` makes either of the first two, so they are one kind.
 _KINDS = {"concepts": "fitted model", "classifier": "fitted model", "repaired": "repaired model"}
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
-_FACTORIES = {
-    torch.empty,
-    torch.zeros,
-    torch.ones,
-    torch.full,
-    torch.arange,
-    torch.eye,
-    torch.randn,
-    torch.rand,
-}
-# As shares of the probe's largest value: what any rounding may change, and that of half precision.
+_FACTORY_NAMES = ("empty", "zeros", "ones", "full", "arange", "eye", "randn", "rand")
+_FACTORIES = {getattr(torch, n) for n in _FACTORY_NAMES}
+# How far rounding may change the probe, as a fraction of its largest value.
 _ROUNDING, _MOST_HALF_ROUNDING = 0.02, 0.2
-# How many times as much as this one another device may round.
+# Another device's rounding error may be this many times that of this one.
 _OTHER_DEVICES = 10
-# What a config with a missing or an odd value can raise.
+# The errors that a missing or invalid value in a config can cause.
 _MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
-_COPY_AGAIN = "Copy or save the model again."
-
-
-def download(address: str, names: list[str]) -> Path:
-    """The cached folder with these files of ``hf-hub:owner/name``, or of ``...name@revision``."""
-    repo_id, _, revision = address.removeprefix(PREFIX).partition("@")
-    with hub_errors(f"download {address}"):
-        return Path(
-            huggingface_hub.snapshot_download(
-                repo_id, revision=revision or None, allow_patterns=names
-            )
-        )
-
-
-@contextmanager
-def hub_errors(action: str) -> Iterator[None]:
-    try:
-        yield
-    except (XBottleneckError, Warning):
-        raise
-    except Exception as error:  # its errors, and its HTTP client's, share no base class
-        raise StorageError(
-            f"Could not {action}: {first_line(error)}. Check the name, the network and your token."
-        ) from error
 
 
 def save(
@@ -125,15 +62,15 @@ def save(
     examples: int | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write a model, backbone and all, to a folder that `load` opens with no network.
+    """Save a model and its backbone to a folder, which `load` can open offline.
 
-    A model already saved there is replaced only once the new one is whole. Other files in the
+    A model already saved there is replaced only once the new one is complete. Other files in the
     folder are kept. Returns the folder.
 
     Args:
-        examples: The most crops of your images to keep for each pattern of an audit or a debate. By
-            default, all that it shows.
-        overwrite: Replace a model of another kind too, or one that has names typed by a person.
+        examples: The maximum number of image crops to save for each pattern of an audit or a
+            debate. By default, all of them are saved.
+        overwrite: Also replace a model of another kind, or one whose patterns a person has named.
     """
     model = unwrapped(model)
     shape = require_model(model).network.backbone.input_shape
@@ -153,25 +90,17 @@ def _write(
     crops = model.crops(examples)
     config["crops"] = sum(map(len, crops.values()))
     network = model.network
+    weights = weights_of(network) | {EXTRA + n: one for n, one in model.extra_tensors().items()}
     # Copies, because safetensors refuses weights that share memory.
-    weights = {name: one.cpu().contiguous().clone() for name, one in weights_of(network).items()}
-    weights[PROBE] = network.backbone.probe(shape).contiguous()
-    weights[TRAINED_ON] = network.trained_on
-    weights |= crop_tensors(crops) if config["crops"] else {}
-    weights |= {
-        EXTRA + name: one.cpu().contiguous().clone() for name, one in model.extra_tensors().items()
-    }
+    weights = {name: one.cpu().contiguous().clone() for name, one in weights.items()}
+    weights |= {PROBE: network.backbone.probe(shape).contiguous(), TRAINED_ON: network.trained_on}
+    weights |= saved_format.crop_tensors(crops) if config["crops"] else {}
     try:
         if (earlier := surviving_folder(target)) != target:
             earlier.rename(target.resolve())
         with together() as change:
             change.checks.append(lambda: check_target(target, model.saved_as, overwrite, config))
-            weights_file, config_file = (change.draft(target / name) for name in (WEIGHTS, CONFIG))
-            safetensors.torch.save_file(weights, weights_file)
-            config["weights_sha256"] = checksum(weights_file)
-            config[SEAL] = seal_of(json.loads(_as_json(config)))
-            config_file.write_text(_as_json(config), "utf-8", "backslashreplace")
-            shutil.copymode(config_file, weights_file)
+            saved_format.write_files(change, target, config, weights)
     except (OSError, SafetensorError) as error:
         raise StorageError(
             f"The model could not be saved to {target}: {first_line(error)}. "
@@ -204,7 +133,7 @@ def check_target(
     """Refuse a place that cannot take a model, or where saving would lose something.
 
     Args:
-        config: That of the new model, if it is made yet.
+        config: The new model's config, if the model exists yet.
     """
     try:
         existing = next(p for p in (target.absolute(), *target.absolute().parents) if p.exists())
@@ -224,33 +153,28 @@ def check_target(
 
 
 def _loss(folder: Path, saved_as: str, new: dict[str, Any] | None) -> str | None:
-    """Why what is in a folder must be kept, if it must."""
+    """The reason not to replace a folder's contents, or None if nothing would be lost."""
     if all(entry.name.startswith(".") for entry in folder.iterdir()):
         return None
-    if (old := _earlier(folder)) is None:
+    if not holds_model(folder):
         return "holds files and is not a saved model"
+    old = saved_format.peek_config(folder)
     kind, wanted = (_KINDS.get(name, name) for name in (old["model"], saved_as))
     if kind != wanted:
-        return f"holds a saved {kind}, and no {wanted}"
-    if is_edited(old):
+        return f"holds a saved {kind}, not a saved {wanted}"
+    if saved_format.is_edited(old):
         return f"has a {CONFIG} that was edited"
-    typed, kept = (METHODS[saved_as].given_names(migrate(one)) if one else {} for one in (old, new))
+    given_names = METHODS[saved_as].given_names
+    typed, kept = (given_names(migration.migrate(one)) if one else {} for one in (old, new))
     # Within one audit, a person may change a name.
     is_same = new is not None and "identity" in new and new["identity"] == old.get("identity")
     lost = [n for at, n in typed.items() if n not in kept.values() and not (is_same and at in kept)]
     return f"holds names that a person gave, such as {quote(lost[0])}" if lost else None
 
 
-def _earlier(folder: Path) -> dict[str, Any] | None:
-    """The config of the model that is saved in a folder, if one is."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        config = read_config(folder)
-        return config if config["format"] == FORMAT and config["model"] in METHODS else None
-    return None
-
-
 def holds_model(folder: Path) -> bool:
-    return _earlier(surviving_folder(folder)) is not None
+    config = saved_format.peek_config(surviving_folder(folder))
+    return config.get("format") == FORMAT and str(config.get("model")) in METHODS
 
 
 def discard(folder: Path, saved_as: str, overwrite: bool) -> None:
@@ -259,7 +183,7 @@ def discard(folder: Path, saved_as: str, overwrite: bool) -> None:
     def remove() -> None:
         with together() as change, writing(folder):
             change.checks.append(lambda: check_target(folder, saved_as, overwrite))
-            if _earlier(folder) or not (folder / CONFIG).exists():
+            if holds_model(folder) or not (folder / CONFIG).exists():
                 for name in (WEIGHTS, CONFIG):
                     change.remove(folder / name)
 
@@ -268,18 +192,14 @@ def discard(folder: Path, saved_as: str, overwrite: bool) -> None:
 
 def _config(model: Method) -> dict[str, Any]:
     backbone = model.network.backbone
-    # A mimic of one of our own classifiers holds all of it as its backbone.
-    inner = (
-        {"inner": _config(require_model(backbone.net))}
-        if isinstance(backbone.net, WrappedModel)
-        else {}
-    )
+    # A mimic of one of our own classifiers holds that whole classifier as its backbone.
+    inner = _config(require_model(backbone.net)) if isinstance(backbone.net, WrappedModel) else None
     return {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": saved_format.FORMAT_VERSION,
         "library_version": __version__,
-        **inner,
-        "backbone": inner["inner"]["backbone"] if inner else building.describe(backbone),
+        **({"inner": inner} if inner else {}),
+        "backbone": inner["backbone"] if inner else building.describe(backbone),
         "declaration": backbone.source.declared.config(),
         "input_shape": backbone.input_shape,
         "dtype": str(backbone.dtype).removeprefix("torch."),
@@ -290,20 +210,8 @@ def _config(model: Method) -> dict[str, Any]:
     }
 
 
-def _as_json(config: dict[str, Any]) -> str:
-    def plain(value: object) -> object:
-        if isinstance(value, np.generic):
-            return value.item()
-        raise StorageError(
-            f"The options cannot be saved, because {value!r} is not a JSON value. "
-            "Use numbers, text, lists and dicts."
-        )
-
-    return json.dumps(config, indent=2, ensure_ascii=False, default=plain) + "\n"
-
-
-class _Given(NamedTuple):
-    """The user's own code, which no saved model holds."""
+class _UserCode(NamedTuple):
+    """The parts that the user passes to `load`, because code is never saved."""
 
     net: nn.Module | None
     predictor: PredictorLike | None
@@ -341,28 +249,32 @@ def load(
     predictor: PredictorLike | None = None,
     preprocessing: Callable[..., Any] | None = None,
 ) -> Any:
-    """Open a folder that `save` wrote, on the CPU. It runs no code from there.
+    """Load a saved model onto the CPU. No code from its folder is run.
 
-    It gives what was saved: a `ConceptModel`, a `Classifier`, a `Debater`, an `Audit` or a
-    `Repaired` model.
+    Returns a `ConceptModel`, `Classifier`, `Debater`, `Audit` or `Repaired` model.
 
     Args:
-        path: The folder, which needs no network; or ``"hf-hub:owner/name"``, with an optional
-            ``@revision``.
-        backbone: A model made as the wrapped one was, if `save` said that one would be needed.
-            The saved weights go into a copy of it.
+        path: The folder that `save` wrote, or ``"hf-hub:owner/name[@revision]"``.
+        backbone: A model of the same architecture, if `save` warned that one would be needed.
+            The saved weights are loaded into a copy of it.
         predictor: The module or function that was given as ``predictor=``, if one was.
-        preprocessing: Your transform, if `save` said that it would be needed. It is checked
+        preprocessing: Your transform, if `save` warned that it would be needed. It is checked
             against the one that was saved, unless the model has only ever seen tensors.
     """
-    is_shared = str(path).startswith(PREFIX)
-    path = download(str(path), [CONFIG, WEIGHTS]) if is_shared else path
-    folder = surviving_folder(Path(path).expanduser())
-    config, given = _read_config(folder), _Given(backbone, predictor, preprocessing)
+    folder = saved_format.local_folder(os.fspath(path), [CONFIG, WEIGHTS])
+    config, given = saved_format.read_config(folder), _UserCode(backbone, predictor, preprocessing)
     try:
-        weights = migrate_weights(config, _read_weights(folder, config["weights_sha256"]))
+        weights = saved_format.read_weights(folder, config["weights_sha256"])
+        weights, config = migration.migrate_weights(config, weights), migration.migrate(config)
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]), _SizeLimit(weights):
-            return _rebuild(folder, migrate(config), weights, given)
+            names = [name for name in weights if name.startswith(EXTRA)]
+            extra = {name.removeprefix(EXTRA): weights.pop(name) for name in names}
+            model = _build(folder, config, given, extra, saved_format.take_crops(weights))
+            _fill(model.network, folder, weights)
+            model.network.restore(config)
+            if model.network.has_own_head:
+                migration.warn_if_misread(folder, model.network.backbone)
+            return model
     except _MALFORMED as error:
         raise StorageError(
             f"The model in {folder} cannot be rebuilt: {_cause(error)}. Check that {CONFIG} is as "
@@ -371,14 +283,14 @@ def load(
 
 
 def from_config(folder: Path, read: Callable[[dict[str, Any]], T]) -> T:
-    """What ``read`` makes of the config of a saved model, which is not built."""
-    config = _read_config(surviving_folder(folder))
+    """Apply ``read`` to a saved model's config, without building the model."""
+    config = saved_format.read_config(surviving_folder(folder))
     try:
-        return read(migrate(config))
+        return read(migration.migrate(config))
     except XBottleneckError:
         raise
     except _MALFORMED as error:
-        message = f"{folder / CONFIG} is damaged: {_cause(error)}. {_COPY_AGAIN}"
+        message = f"{folder / CONFIG} is damaged: {_cause(error)}. {saved_format.COPY_AGAIN}"
         raise StorageError(message) from error
 
 
@@ -386,65 +298,14 @@ def _cause(error: Exception) -> str:
     return f"{error} is missing or wrong" if isinstance(error, KeyError) else first_line(error)
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
-    file = folder / CONFIG
-    if not file.is_file():
-        state = f"has no {CONFIG}" if folder.is_dir() else "is not a folder"
-        state = state if folder.exists() else "does not exist"
-        raise StorageError(f"{folder} {state}. Give the folder that xb.save or `fit --out` wrote.")
-    try:
-        config = read_config(folder)
-    except (OSError, ValueError) as error:
-        raise StorageError(
-            f"{file} is truncated or damaged ({first_line(error)}). {_COPY_AGAIN}"
-        ) from error
-    if not isinstance(config, dict) or config.get("format") != FORMAT:
-        raise StorageError(f"{file} is not from xbottleneck. Give the folder that xb.save wrote.")
-    version = config.get("format_version")
-    if not isinstance(version, int) or version < 1:
-        raise StorageError(f"{file} has no valid format_version. {_COPY_AGAIN}")
-    if version > FORMAT_VERSION:
-        raise StorageError(
-            f"{file} is in format version {version}, from xbottleneck "
-            f"{config.get('library_version')}, which is newer than this one ({__version__}, format "
-            f"{FORMAT_VERSION}). Upgrade xbottleneck."
-        )
-    if is_edited(config) and config.get(SEAL) != EDITED:
-        raise StorageError(
-            f"{file} has changed since it was saved: its checksum is wrong. {_COPY_AGAIN} If you "
-            f'edited it on purpose, set "{SEAL}" in it to "{EDITED}".'
-        )
-    return config
-
-
-def _read_weights(folder: Path, expected: str) -> dict[str, Tensor]:
-    file = folder / WEIGHTS
-    try:
-        # It is read and not mapped, since Windows cannot replace a file that is mapped.
-        content = file.read_bytes()
-        if hashlib.sha256(content).hexdigest() == expected:
-            return safetensors.torch.load(content)
-    except (OSError, SafetensorError) as error:
-        raise StorageError(f"{file} cannot be read: {first_line(error)}. {_COPY_AGAIN}") from error
-    raise StorageError(f"{file} is truncated or damaged: its checksum is wrong. {_COPY_AGAIN}")
-
-
-def _rebuild(
-    folder: Path, config: dict[str, Any], weights: dict[str, Tensor], given: _Given
-) -> Method:
-    extra = {n.removeprefix(EXTRA): weights.pop(n) for n in list(weights) if n.startswith(EXTRA)}
-    model = _build(folder, config, given, extra, take_crops(weights))
-    _fill(model.network, folder, weights)
-    model.network.restore(config)
-    if model.network.has_own_head:
-        warn_if_misread(folder, model.network.backbone)
-    return model
-
-
 def _build(
-    folder: Path, config: dict[str, Any], given: _Given, extra: dict[str, Tensor], crops: CropFiles
+    folder: Path,
+    config: dict[str, Any],
+    given: _UserCode,
+    extra: dict[str, Tensor],
+    crops: CropFiles,
 ) -> Any:
-    """The model, before its weights go in."""
+    """Build a model from its config, without its weights."""
 
     def build(part: dict[str, Any]) -> Any:
         return METHODS[part["model"]].from_config(part, saved)
@@ -454,21 +315,22 @@ def _build(
         held.restore(inner)
         given = given._replace(net=held.eval())
     backbone = _build_backbone(folder, config, given)
-    saved = Saved(
-        folder, backbone, given.predictor, build, extra, crops, legacy_parts(config, extra)
-    )
+    legacy = migration.legacy_parts(config, extra)
+    saved = Saved(folder, backbone, given.predictor, build, extra, crops, legacy)
     return build(config)
 
 
-def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Backbone:
+def _build_backbone(folder: Path, config: dict[str, Any], given: _UserCode) -> Backbone:
     if given.net is None and config["backbone"] is None:
         raise StorageError(
             f"The backbone in {folder} cannot be rebuilt from a name. "
             "Pass a model made the same way: xb.load(path, backbone=model)."
         )
-    net, said = unwrap(building.build(config["backbone"]) if given.net is None else given.net)
+    net, declaration = unwrap(
+        building.build(config["backbone"]) if given.net is None else given.net
+    )
     is_absent = saved_transforms.needs_code(config["preprocessing"])
-    transform = given.transform or (said.transform if is_absent else None)
+    transform = given.transform or (declaration.transform if is_absent else None)
     origins = Origins(**config["origins"])
     checked = transform if origins.reads_images else None
     pipeline = saved_transforms.build(config["preprocessing"], checked)
@@ -476,7 +338,7 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Back
     if math.prod(shape) > MAX_PROBE_VALUES:
         raise ValueError(f"its input_shape is over the limit of {MAX_PROBE_VALUES:,} values")
     declared = Declaration(
-        **declaration_fields(config),
+        **migration.declaration_fields(config),
         decoding=Decoding(**config["decoding"]),
         inherited=(pipeline, origins),
     )
@@ -487,9 +349,9 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _Given) -> Back
         return backbone
 
     backbone = built(declared)
-    if took_logs_for_logits(config, backbone):
-        return built(replace(declared, output="logits"))
-    if not origins.reads_images and (transform := transform or said.transform):
+    if migration.took_logs_for_logits(config, backbone):
+        return built(dataclasses.replace(declared, output="logits"))
+    if not origins.reads_images and (transform := transform or declaration.transform):
         backbone.declare(None, transform)
     return backbone
 
@@ -510,7 +372,7 @@ def _fill(model: WrappedModel, folder: Path, weights: dict[str, Tensor]) -> None
 
 
 def _computes(backbone: Backbone, probe: Tensor) -> bool:
-    """Whether it gives the saved probe, but for another device's rounding."""
+    """Whether the backbone reproduces the saved probe, allowing for another device's rounding."""
     now = backbone.probe(shape := backbone.input_shape or ())
     if same_output(now, probe, _ROUNDING):
         return True

@@ -1,4 +1,4 @@
-"""The command's entry point, which turns a user's mistake into one message; and its upkeep."""
+"""The entry point, which reports a user's mistake as one message; and ``cache`` and ``plugins``."""
 
 import io
 import os
@@ -16,34 +16,26 @@ import xbottleneck as xb
 from xbottleneck.base import registry
 from xbottleneck.base.errors import XBottleneckError, XBottleneckWarning
 from xbottleneck.base.files import protecting
-from xbottleneck.base.text import printable
+from xbottleneck.base.text import printable, table_text
 from xbottleneck.base.version import __version__
-from xbottleneck.cli import audit, data, debate, demo, models, options, remove, studies
+from xbottleneck.cli import audit, data, debate, demo, models, options, studies
 
-_FLAGS = {
-    "image=": "--image",
-    "label=": "--label",
-    "group=": "--group",
-    "blank=": "--blank",
-    "minus_one=": "--minus-one",
-    "unknown=": "--unknown",
+# The option for each Python keyword that the library's messages mention.
+_SAME_NAME = (
+    "image label group blank minus_one unknown attribute value zeros mask_values input_size"
+)
+_FLAGS = {f"{name}=": options.flag_of(name) for name in _SAME_NAME.split()} | {
     "many_labels=True": "--many-labels",
     "many_labels=False": "--one-label",
     "concepts=.": "--concept NAME",
     "concepts={": "--concept NAME=VALUE,VALUE",
     "classes=": "--classes FILE",
     "classes=[": "--class-list FILE",
-    "attribute=": "--attribute",
-    "value=": "--value",
-    "zeros=": "--zeros",
-    "mask_values=": "--mask-values",
-    "input_size=": "--input-size",
     "points=": "--points FILE",
     "bit_depth=": "--bit-depth",
     "preprocessing=": "--transform FILE.py:NAME",
     "overwrite=True": "--overwrite",
     "protect_missing=False": "--no-protect-missing",
-    "refit=False": "--no-refit",
     "mimic=": "--mimic",
     "subject=": "--subject",
     "backbone=": "--backbone MODULE:FUNCTION",
@@ -51,12 +43,24 @@ _FLAGS = {
 
 # The parameters that say where to write. Any other that names a file is an input.
 _OUTPUTS = frozenset({"out", "path", "plot", "csv", "log_dir"})
-# Those that may name a saved model, or the folder that `audit` wrote one in.
+# The parameters that may name a saved model, or the folder that `audit` wrote one in.
 _MODELS = frozenset({"model", "backbone", "also", "audit", "debate", "baseline"})
 
 
 class _Command(TyperCommand):
-    """A command that never writes over what it was given to read."""
+    """A command that lists its options by panel, and never overwrites its own inputs."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        # Typer's own panels need its rich mode, whose boxes leave little room for text.
+        panels: dict[str, list[tuple[str, str]]] = {"Arguments": [], options.MAIN.title: []}
+        for parameter in self.get_params(ctx):
+            usual = "Arguments" if parameter.param_type_name == "argument" else options.OUTPUT.title
+            if record := parameter.get_help_record(ctx):
+                title = getattr(parameter, "rich_help_panel", None) or usual
+                panels.setdefault(title, []).append(record)
+        for title in filter(panels.get, panels):
+            with formatter.section(title):
+                formatter.write_dl(panels[title])
 
     def invoke(self, ctx: Any) -> Any:
         # `annotate` adds to the table that it read, and checks by itself that nothing is lost.
@@ -83,24 +87,21 @@ app = typer.Typer(
 
 
 def cache(
-    clear: Annotated[bool, typer.Option("--clear", help="Remove what it holds.")] = False,
+    clear: Annotated[bool, options.MAIN("Empty the cache.", "--clear")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show where features and checkpoints are cached, and their size."""
+    """Show or clear the cache of features and checkpoints."""
     from xbottleneck.features.cache import cache_root
 
     folder, freed = cache_root(True), xb.clear_cache() if clear else 0
     size = xb.cache_size()
-    text = (
-        f"Freed {freed / 1e6:,.1f} MB in {folder}" if clear else f"{size / 1e6:,.1f} MB in {folder}"
-    )
-    options.emit(text, {"folder": str(folder), "bytes": size, "freed": freed}, as_json)
+    text = f"Freed {freed / 1e6:,.1f} MB" if clear else f"{size / 1e6:,.1f} MB"
+    record = {"folder": str(folder), "bytes": size, "freed": freed}
+    options.emit(f"{text} in {folder}", as_json, record)
 
 
 def list_plugins(as_json: options.Json = False) -> None:
-    """List the registered components, their packages, and any plugin that failed."""
-    from xbottleneck.base.text import table_text
-
+    """List the registered components and any broken plugins."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", XBottleneckWarning)  # the failures are the result here
         found = registry.installed()
@@ -123,15 +124,15 @@ def list_plugins(as_json: options.Json = False) -> None:
     )
     if registry.plugins_are_off():
         options.say(f"{registry.SWITCH} is set, so outside plugins are off.")
-    options.emit(text, {**packages, "failed": list(map(asdict, found.failures))}, as_json)
+    options.emit(text, as_json, packages, failed=list(map(asdict, found.failures)))
 
 
 for _command in (
-    *(demo.demo, audit.audit, remove.remove, data.inspect, data.annotate, data.label, models.fit),
+    *(demo.demo, audit.audit, audit.remove, data.inspect, data.annotate, data.label, models.fit),
     *(models.explain, models.evaluate, debate.debate, studies.compare, models.report),
 ):
     app.command(cls=_Command)(_command)
-reproduce = typer.Typer(no_args_is_help=True, help="Run a paper's experiments, and resume them.")
+reproduce = typer.Typer(no_args_is_help=True, help="Reproduce a paper's experiments.")
 reproduce.command("concepts", cls=_Command)(studies.concepts)
 reproduce.command("debates", cls=_Command)(studies.debates)
 app.add_typer(reproduce, name="reproduce")
@@ -153,11 +154,11 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Find out what an image classifier relies on, why it decides, and how far to believe that."""
+    """Explain an image classifier's predictions, and find and fix its spurious correlations."""
 
 
 def _with_flags(message: object) -> str:
-    """The library's messages name Python keywords; say which options those are here."""
+    """Add the options that correspond to the Python keywords in a message."""
     longest_first = "|".join(map(re.escape, sorted(_FLAGS, key=len, reverse=True)))
     named = re.findall(f" ({longest_first})", str(message))
     flags = [flag for keyword, flag in _FLAGS.items() if keyword in named]
@@ -166,7 +167,7 @@ def _with_flags(message: object) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the terminal's encoding lacks is spelt out, rather than ending the run.
+        # A name that the terminal's encoding lacks is escaped, rather than ending the run.
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         usual = warnings.showwarning

@@ -1,4 +1,4 @@
-"""The ways to name a model in a command, and to say how it is run."""
+"""Loading the model that a command names, with its checkpoint and its preprocessing."""
 
 import dataclasses
 import inspect
@@ -13,37 +13,26 @@ from typing import Annotated, Any
 
 import typer
 
-from xbottleneck.base.errors import (
-    UsageError,
-    XBottleneckError,
-    check_choice,
-    first_line,
-    parse_json,
-)
+import xbottleneck as xb
+from xbottleneck.base.errors import UsageError, XBottleneckError, check_choice, first_line
 from xbottleneck.base.files import surviving_folder
 from xbottleneck.base.text import quote
-from xbottleneck.cli.options import lines
+from xbottleneck.cli.options import MODEL, flag_of, lines, seat, without_none
 
 Model = Annotated[
     str,
     typer.Argument(
         help="A model's folder, a timm name, torchvision:NAME, hf-hub:OWNER/NAME, a TorchScript "
-        "file, or MODULE:FUNCTION for a function of yours that returns the model."
+        "file, or MODULE:FUNCTION for your own function that returns the model."
     ),
 ]
-SavedModel = Annotated[
-    str, typer.Argument(help="The folder that `--out` wrote, or hf-hub:OWNER/NAME.")
-]
+SavedModel = Annotated[str, typer.Argument(help="A saved model's folder, or hf-hub:OWNER/NAME.")]
 Transform = Annotated[
     str | None,
-    typer.Option(
-        metavar="FILE.py:NAME",
-        help="The transform that you evaluate with, or a function that returns it.",
-    ),
+    MODEL("Your evaluation transform, or a function that returns it.", metavar="FILE.py:NAME"),
 ]
 Backbone = Annotated[
-    str | None,
-    typer.Option(help="MODULE:FUNCTION, for a saved model whose backbone was a module of yours."),
+    str | None, MODEL("MODULE:FUNCTION that rebuilds a saved model's backbone, if it is your own.")
 ]
 _FUNCTION = re.compile(
     r"(?!(hf[-_]hub|local-dir|torchvision(\.models)?):)(?P<module>.+):(?P<name>[^\W\d][\w.]*)"
@@ -53,51 +42,33 @@ _PIXELS = ("input_size", "resize", "crop_pct", "interpolation", "mean", "std", "
 
 @dataclasses.dataclass(frozen=True)
 class ModelOptions:
-    """How the model was trained. Labelled images settle what is left out."""
+    """A model's weights and preprocessing. What is left out is inferred from labelled images."""
 
-    checkpoint: Annotated[Path | None, typer.Option(help="Your own weights for the model.")] = None
-    weights: Annotated[
-        str | None, typer.Option(help="Which of the checkpoint's sets, such as model_ema.")
-    ] = None
-    classes: Annotated[
-        Path | None, typer.Option(help="A file of the outputs' names, one to a line, in order.")
-    ] = None
+    checkpoint: Annotated[Path | None, MODEL("A file of your own weights for the model.")] = None
+    weights: Annotated[str | None, MODEL("The checkpoint's key to load, such as model_ema.")] = None
+    classes: Annotated[Path | None, MODEL("A file of class names, a line for each output.")] = None
     transform: Transform = None
-    input_size: Annotated[int | None, typer.Option(min=1, help="The input's side in pixels.")] = (
-        None
-    )
+    input_size: Annotated[int | None, MODEL("The input's side, in pixels.", min=1)] = None
     resize: Annotated[
-        str | None,
-        typer.Option(help="squash fits both sides; center, the short one; border, the long one."),
+        str | None, MODEL("squash stretches the image, center crops it, and border pads it.")
     ] = None
-    crop_pct: Annotated[float | None, typer.Option(help="The share of each side to keep.")] = None
-    interpolation: Annotated[str | None, typer.Option(help="bilinear, bicubic or the like.")] = None
-    mean: Annotated[
-        str | None, typer.Option(help="Subtracted, on a scale of 0 to 1: one number, or R,G,B.")
-    ] = None
-    std: Annotated[str | None, typer.Option(help="Divided by, likewise.")] = None
+    crop_pct: Annotated[float | None, MODEL("The fraction of each side that a crop keeps.")] = None
+    interpolation: Annotated[str | None, MODEL("For resizing, such as bilinear or bicubic.")] = None
+    mean: Annotated[str | None, MODEL("The normalisation mean, 0 to 1: a number or R,G,B.")] = None
+    std: Annotated[str | None, MODEL("The normalisation std, in the same form as --mean.")] = None
     channel_order: Annotated[
-        str | None,
-        typer.Option(help="rgb, or bgr as OpenCV reads files. --mean and --std follow it."),
+        str | None, MODEL("rgb, or bgr as in OpenCV. --mean and --std follow this order.")
     ] = None
     transform_input: Annotated[
-        bool | None,
-        typer.Option(
-            "--transform-input/--no-transform-input",
-            help="For a checkpoint of torchvision's Inception or GoogLeNet: how it was built.",
-        ),
+        bool | None, MODEL("The argument that a torchvision Inception or GoogLeNet was built with.")
     ] = None
-    no_check: Annotated[
-        bool, typer.Option("--no-check", help="Run the model so, whatever the labels say.")
-    ] = False
+    no_check: Annotated[bool, MODEL("Skip the preprocessing check.", "--no-check")] = False
 
     def __post_init__(self) -> None:
         if self.weights and not self.checkpoint:
             raise UsageError("--weights chooses within a checkpoint. Give --checkpoint too.")
         if self.transform and (both := [name for name in self.given if name in _PIXELS[1:]]):
-            raise UsageError(
-                f"--transform makes the pixels, so {_flag(both[0])} cannot be set too."
-            )
+            raise UsageError(f"{flag_of(both[0])} cannot be set too, since --transform decides it.")
 
     @property
     def given(self) -> list[str]:
@@ -106,26 +77,26 @@ class ModelOptions:
 
     @property
     def changes(self) -> dict[str, Any]:
-        """The fields of `Preprocessing` that are given, but for the size."""
+        """The fields of `Preprocessing` that are given, except the input size."""
         if self.resize is not None:
             check_choice("--resize", self.resize, ("squash", "center", "border"))
         is_whole = self.crop_pct is None and self.resize in ("squash", "border")
-        fields = {"crop_mode": self.resize, "crop_pct": 1.0 if is_whole else self.crop_pct}
-        fields |= {"interpolation": self.interpolation, "channel_order": self.channel_order}
-        statistics = {"mean": _numbers("--mean", self.mean), "std": _numbers("--std", self.std)}
-        return {name: value for name, value in (fields | statistics).items() if value is not None}
+        return without_none(
+            crop_mode=self.resize,
+            crop_pct=1.0 if is_whole else self.crop_pct,
+            interpolation=self.interpolation,
+            channel_order=self.channel_order,
+            mean=_numbers("--mean", self.mean),
+            std=_numbers("--std", self.std),
+        )
 
     def refuse(self, why: str, but: Collection[str] = ()) -> None:
         """Raise an error if any option is given that would otherwise be ignored."""
         for name in (name for name in self.given if name not in but):
-            raise UsageError(f"{_flag(name)} cannot be used here: {why}.")
+            raise UsageError(f"{flag_of(name)} cannot be used here: {why}.")
 
 
-NOTHING_SAID = ModelOptions()
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+_DEFAULTS = ModelOptions()
 
 
 def _numbers(flag: str, text: str | None) -> list[float] | None:
@@ -136,10 +107,8 @@ def _numbers(flag: str, text: str | None) -> list[float] | None:
 
 
 def saved(model: str, backbone: str | None = None, transform: str | None = None) -> Any:
-    from xbottleneck.api.storage import load
-
-    net = None if backbone is None else _network(backbone, NOTHING_SAID, False, "none")
-    return load(model, backbone=net, preprocessing=_transform(transform))
+    net = None if backbone is None else _network(backbone, _DEFAULTS, False, "none")
+    return xb.load(model, backbone=net, preprocessing=_transform(transform))
 
 
 def is_function(model: str) -> bool:
@@ -158,7 +127,7 @@ def is_saved(model: str) -> bool:
 
 def classifier(
     model: str,
-    setup: ModelOptions = NOTHING_SAID,
+    setup: ModelOptions = _DEFAULTS,
     backbone: str | None = None,
     many_labels: bool | None = None,
     *,
@@ -166,19 +135,17 @@ def classifier(
     pretrained: bool = True,
     needed: str = "all",
 ) -> Any:
-    """A saved model; or a library's or the user's, with all that its options say of it.
+    """Load a saved model, or build a library's or the user's model as its options describe.
 
     Args:
         used: The options that the caller applies to a saved model. Any others are refused.
-        needed: As for `from_pretrained`.
+        needed: Which weights a transformers model must have, as for `from_pretrained`.
     """
-    from xbottleneck.api.running import declare
-
     if is_saved(model):
-        why = f"{model} is a saved model, which keeps its own set-up"
+        why = f"{model} is a saved model, which keeps its own preprocessing"
         setup.refuse(why, but=["transform", "no_check", *used])
         return saved(model, backbone, setup.transform)
-    return declare(
+    return xb.declare(
         _network(model, setup, pretrained, needed),
         classes=lines(setup.classes),
         many_labels=many_labels,
@@ -189,7 +156,7 @@ def classifier(
 
 
 def features_of(model: str, setup: ModelOptions, pretrained: bool = True) -> Any:
-    """For a command that needs no head. It may run a saved model on other pixels."""
+    """Load a model for its features alone. A saved model may then take other preprocessing."""
     from xbottleneck.models.wrapped import backbone_of
 
     net = classifier(model, setup, used=_PIXELS, pretrained=pretrained, needed="features")
@@ -197,7 +164,7 @@ def features_of(model: str, setup: ModelOptions, pretrained: bool = True) -> Any
 
 
 def audit_folder(audit: str) -> str:
-    """A saved audit, from itself or from the folder that the command wrote it in."""
+    """The folder of a saved audit, given either that folder or the `--out` of `audit`."""
     inner = Path(audit).expanduser() / "audit"
     has_inner = os.path.exists(surviving_folder(inner) / "config.json")  # noqa: PTH110
     return str(inner) if has_inner and not _config(audit) else audit
@@ -206,32 +173,25 @@ def audit_folder(audit: str) -> str:
 def saved_audit(audit: str, backbone: str | None = None, transform: str | None = None) -> Any:
     from xbottleneck.swaps.audited import require_audit
 
-    loaded = saved(audit_folder(audit), backbone, transform)
-    return require_audit(loaded, audit)
+    return require_audit(saved(audit_folder(audit), backbone, transform), audit)
 
 
 def _network(model: str, setup: ModelOptions, pretrained: bool, needed: str) -> Any:
     """A library's model or the user's own, with the checkpoint's weights if there is one."""
     import torch
 
-    from xbottleneck.models.building import (
-        create,
-        from_checkpoint,
-        has_transform_input,
-        is_torchscript,
-        with_checkpoint,
-    )
+    from xbottleneck.models import building
     from xbottleneck.models.sources.transformers import from_pretrained
 
     file = setup.checkpoint and setup.checkpoint.expanduser()
-    if setup.transform_input is not None and not (file and has_transform_input(model)):
+    if setup.transform_input is not None and not (file and building.has_transform_input(model)):
         raise UsageError(
             "--transform-input and --no-transform-input are only for a --checkpoint of "
             "torchvision:inception_v3 or torchvision:googlenet. Leave the option out."
         )
     if match := _FUNCTION.fullmatch(model):
         net = _model_from(match)
-    elif is_torchscript(Path(model).expanduser()):
+    elif building.is_torchscript(Path(model).expanduser()):
         net = torch.jit.load(Path(model).expanduser(), "cpu")
     elif "model_type" in _config(model):
         net = from_pretrained(model, "none" if file else needed)
@@ -241,14 +201,15 @@ def _network(model: str, setup: ModelOptions, pretrained: bool, needed: str) -> 
             "--checkpoint FILE, for instance. For your own code, name a function: FILE.py:FUNCTION."
         )
     elif file:
-        return from_checkpoint(model, file, _side(setup), setup.weights, setup.transform_input)
+        side = _side(setup)
+        return building.from_checkpoint(model, file, side, setup.weights, setup.transform_input)
     else:
-        return create(model, pretrained=pretrained, size=_side(setup))
-    return with_checkpoint(net, model, file, setup.weights) if file else net
+        return building.create(model, pretrained=pretrained, size=_side(setup))
+    return building.with_checkpoint(net, model, file, setup.weights) if file else net
 
 
 def _side(setup: ModelOptions) -> int | None:
-    """That which a transformer has to be built for."""
+    """The input size that a vision transformer must be built for."""
     from xbottleneck.models.transform import Transform
 
     if setup.input_size is None and (function := _transform(setup.transform)):
@@ -259,19 +220,14 @@ def _side(setup: ModelOptions) -> int | None:
 
 
 def _config(model: str) -> dict[str, Any]:
-    """The config.json of a folder or a repository, which tells whose model it is; or nothing."""
-    from xbottleneck.api import storage
-    from xbottleneck.api.saved_format import CONFIG
+    """The config.json of a folder or a Hub repository, which tells which library saved it."""
+    from xbottleneck.api.saved_format import CONFIG, local_folder, peek_config
 
-    is_shared = model.startswith(storage.PREFIX)
-    folder = storage.download(model, [CONFIG]) if is_shared else Path(model).expanduser()
-    with suppress(OSError, ValueError, TypeError):  # whatever loads it will say what is wrong
-        return dict(parse_json((surviving_folder(folder) / CONFIG).read_bytes()))
-    return {}
+    return peek_config(local_folder(model, [CONFIG]))
 
 
 def _resolved(match: re.Match[str], advice: str, is_maker: Callable[[Any], bool]) -> Any:
-    """Something of the user's, from a module's name or a file's path; or what that returns."""
+    """Import the user's ``MODULE:NAME`` or ``FILE.py:NAME``, and call it if it `is_maker`."""
     file = Path(match["module"]).expanduser()
     folder, stem = (file.parent, file.stem) if file.suffix == ".py" else (Path(), match["module"])
     sys.path.insert(0, str(folder.absolute()))
@@ -286,8 +242,6 @@ def _resolved(match: re.Match[str], advice: str, is_maker: Callable[[Any], bool]
 
 def cue(text: str) -> Any:
     """A registered name with its options, or the user's own function or class."""
-    from xbottleneck.cli.options import seat
-
     if "=" in text or not (match := _FUNCTION.fullmatch(text)):
         return seat(text)
     return _resolved(match, "It must be a cue: a function of images and donors.", lambda _: False)

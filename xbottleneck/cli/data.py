@@ -1,43 +1,34 @@
-"""``inspect``, ``annotate`` and ``label``."""
+"""The commands ``inspect``, ``annotate`` and ``label``."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import xbottleneck as xb
+from xbottleneck.base.changes import together
 from xbottleneck.base.errors import UsageError
 from xbottleneck.cli import classifiers, options
+from xbottleneck.cli.options import MAIN, MODEL, OUT
 
-Words = Annotated[
-    Path | None, typer.Option(help="A file with a concept on each line: NAME, or NAME = A, B, C.")
-]
-Concept = Annotated[
-    list[str] | None, typer.Option(help="A concept, as NAME or NAME=VALUE,VALUE; repeat for more.")
-]
+Words = Annotated[Path | None, MAIN("A file of concepts, one per line: NAME, or NAME = A, B, C.")]
+Concept = Annotated[list[str] | None, MAIN("A concept, as NAME or NAME=VALUE,VALUE. Repeatable.")]
 
 
-@options.shared
+@options.grouped("table")
 def inspect(
     folder: options.Folder,
-    tables: options.Tables = options.NO_TABLES,
+    *,
+    tables: options.Tables,
     concept: options.ConceptColumns = None,
     corrections: options.Corrections = None,
     points: options.Points = None,
-    plot: options.Plot = None,
-    backbone: Annotated[
-        str, typer.Option(help="The model whose view --plot draws: a name, or a saved model.")
-    ] = "resnet18",
-    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
-    csv: Annotated[
-        Path | None, typer.Option(help="Write the confounds and the near-duplicates to this file.")
-    ] = None,
+    plot: Annotated[Path | None, MAIN("Draw a sample of preprocessed images to this file.")] = None,
+    csv: Annotated[Path | None, MAIN("Write confounds and near-duplicates to this file.")] = None,
+    backbone: Annotated[str, MODEL("The model whose preprocessing --plot shows.")] = "resnet18",
+    setup: classifiers.ModelOptions,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show how a folder and its table are read, what gives the class away, and what is a copy."""
-    from xbottleneck.base.changes import together
-
+    """Summarise a data set, with its confounds and duplicates."""
     columns = options.concept_columns(concept)
     data = tables.load(folder, columns, corrections=corrections, points=points)
     if plot is None:
@@ -53,9 +44,8 @@ def inspect(
         check = xb.check_data(data)
         if csv is not None:
             check.to_csv(csv, overwrite=overwrite)
-    for file in filter(None, (plot, csv)):
-        options.say(f"Wrote {file}")
-    options.emit(f"{data}\n\n{check}", data.to_dict() | {"check": check.to_dict()}, as_json)
+    options.say_written(plot, csv)
+    options.emit(f"{data}\n\n{check}", as_json, data.to_dict(), check=check.to_dict())
 
 
 def _concepts(words: Path | None, concept: list[str] | None) -> Any:
@@ -64,67 +54,56 @@ def _concepts(words: Path | None, concept: list[str] | None) -> Any:
     return words or options.concept_columns(concept)
 
 
-@options.shared
+@options.grouped("table")
 def annotate(
     folder: options.Folder,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The CSV file to write.")] = Path(
-        "concepts.csv"
-    ),
+    *,
+    out: Annotated[Path, MAIN("The CSV file to write.", *OUT)] = Path("concepts.csv"),
     words: Words = None,
     concept: Concept = None,
     template: Annotated[
-        list[str] | None, typer.Option(help='Such as "a photo of a bird with {}"; repeat for more.')
+        list[str] | None, MAIN('A prompt, such as "a photo of a bird with {}". Repeatable.')
     ] = None,
     annotator: Annotated[
-        str, typer.Option(help="NAME:OPTION=VALUE,…, or an image-text model's name or folder.")
+        str,
+        MAIN("An annotator, as NAME[:OPTION=VALUE,…], or an image-text model's name or folder."),
     ] = "siglip",
-    tables: options.Tables = options.NO_TABLES,
+    tables: options.Tables,
     corrections: options.Corrections = None,
-    seed: options.Seed = 0,
-    cache: options.Cache = True,
-    device: options.Device = "auto",
+    run: options.RunOptions,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Label concepts from words with an image-text model, and write a table that you can edit."""
+    """Label concepts zero-shot, with an image-text model. The result is an editable table."""
     concepts, data = _concepts(words, concept), tables.load(folder, corrections=corrections)
-    how: dict[str, Any] = {"seed": seed, "cache": cache, "device": device, "overwrite": overwrite}
-    how |= {"template": template} if template else {}
+    how = run._asdict() | options.without_none(template=template, overwrite=overwrite)
     chosen = options.choice(annotator) if "=" in annotator else annotator
     data = xb.annotate(data, concepts or data.concepts, annotator=chosen, out=out, **how)
     checks = xb.Checks() if data.model_labels is None else xb.check_words(data)
-    options.emit(
-        f"{data}\n\n{checks}\nWrote {out}", data.to_dict() | {"checks": checks.to_dict()}, as_json
-    )
+    text = f"{data}\n\n{checks}\nWrote {out}"
+    options.emit(text, as_json, data.to_dict(), checks=checks.to_dict())
 
 
-@options.shared
+@options.grouped("table")
 def label(
     folder: options.Folder,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The page to write.")] = Path(
-        "label.html"
-    ),
+    *,
+    out: Annotated[Path, MAIN("The HTML file to write.", *OUT)] = Path("label.html"),
     words: Words = None,
     concept: Concept = None,
-    place: Annotated[
-        list[str] | None, typer.Option(help="A place to click; repeat for more.")
-    ] = None,
-    images: Annotated[int, typer.Option(min=0, help="How many to teach with.")] = 40,
-    check: Annotated[int, typer.Option(min=0, help="How many random ones to check with.")] = 20,
-    backbone: Annotated[
-        str | None, typer.Option(help="The model whose features choose the images, as for fit.")
-    ] = None,
-    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
-    tables: options.Tables = options.NO_TABLES,
+    place: Annotated[list[str] | None, MAIN("A keypoint to click, by name. Repeatable.")] = None,
+    images: Annotated[int, MAIN("How many training images to label.", min=0)] = 40,
+    check: Annotated[int, MAIN("How many random validation images to label.", min=0)] = 20,
+    tables: options.Tables,
     corrections: options.Corrections = None,
-    seed: options.Seed = 0,
-    cache: options.Cache = True,
-    device: options.Device = "auto",
+    backbone: Annotated[str | None, MODEL("The model whose features select the images.")] = None,
+    setup: classifiers.ModelOptions,
+    run: options.RunOptions,
     file_names: options.FileNames = True,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a page on which you confirm concepts and click places, on the most useful images."""
+    """Write a page for labelling the most useful images by hand."""
     concepts, data = _concepts(words, concept), tables.load(folder, corrections=corrections)
     if backbone is None:
         setup.refuse("it describes --backbone, which is not given")
@@ -138,8 +117,6 @@ def label(
         file_names=file_names,
         overwrite=overwrite,
         backbone=None if backbone is None else classifiers.features_of(backbone, setup),
-        seed=seed,
-        cache=cache,
-        device=device,
+        **run._asdict(),
     )
-    options.emit(f"Open it in a browser: {written}", {"path": str(written)}, as_json)
+    options.emit(f"Open it in a browser: {written}", as_json, {"path": str(written)})

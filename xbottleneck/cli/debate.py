@@ -1,94 +1,87 @@
-"""``debate``."""
+"""The command ``debate``."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import typer
 
 import xbottleneck as xb
 from xbottleneck.base.errors import UsageError
 from xbottleneck.cli import classifiers, options
+from xbottleneck.cli.options import MAIN, OUT, HelpPanel
+
+_GAME = HelpPanel("The debate to fit")
 
 
-@options.shared
+class GameOptions(NamedTuple):
+    """Keywords of `wrap_with_debate`."""
+
+    rounds: Annotated[int | None, _GAME("Arguments per player.", min=1, show_default="4")] = None
+    recipe: Annotated[str | None, _GAME("default, or published for the paper's method.")] = None
+    codebook_size: Annotated[int | None, _GAME("The maximum size of the codebook.", min=1)] = None
+    distance: Annotated[str | None, _GAME("The codebook's distance: euclidean or cosine.")] = None
+    committed: Annotated[bool | None, _GAME("Count the players' claims in the reward.")] = None
+    names: Annotated[bool | None, _GAME("Guess names for patterns. Needs xbottleneck[text].")] = (
+        None
+    )
+
+
+@options.grouped("checkpoint")
 def debate(
     model: classifiers.Model,
     target: Annotated[
         Path, typer.Argument(metavar="IMAGES", help="A folder to fit on, or one image to debate.")
     ],
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="Where to save it.")] = None,
-    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
-    backbone: classifiers.Backbone = None,
-    about: Annotated[
-        str | None, typer.Option(help="Which of many labels to debate, against its absence.")
-    ] = None,
+    *,
+    out: Annotated[Path | None, MAIN("The folder for the fitted debate.", *OUT)] = None,
+    plot: Annotated[Path | None, MAIN("Draw the debate to this file.")] = None,
     rival: options.Rival = None,
-    audit: Annotated[
-        str | None, typer.Option(help="A saved audit of the model, whose patterns are argued.")
-    ] = None,
-    names: Annotated[
-        bool | None, typer.Option(help="Guess names for the patterns. It needs the extra text.")
-    ] = None,
-    tables: options.Tables = options.NO_TABLES,
     pro: options.Pro = None,
     con: options.Con = None,
-    rounds: Annotated[int | None, typer.Option(min=1, help="Arguments for each (4).")] = None,
-    recipe: Annotated[str | None, typer.Option(help="default or published.")] = None,
-    codebook_size: Annotated[int | None, typer.Option(min=1, help="Its most entries.")] = None,
-    distance: Annotated[str | None, typer.Option(help="euclidean or cosine.")] = None,
-    committed: Annotated[
-        bool | None, typer.Option(help="Whether the players' claims count in the reward.")
-    ] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, help="For each stage.")] = None,
-    plot: options.Plot = None,
-    seed: options.Seed = 0,
-    cache: options.Cache = True,
+    about: Annotated[str | None, _GAME("The label to debate, for a multi-label model.")] = None,
+    audit: Annotated[str | None, _GAME("Argue with the patterns of this saved audit.")] = None,
+    game: GameOptions,
+    epochs: options.Epochs = None,
     resume: options.Resume = True,
     log_dir: options.LogDir = None,
-    device: options.Device = "auto",
+    setup: classifiers.ModelOptions,
+    backbone: classifiers.Backbone = None,
+    tables: options.Tables,
+    run: options.RunOptions,
     examples: options.Examples = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Fit a debate on a folder of images, which need no labels; or debate one image.
+    """Fit a debate on a folder, or debate one image. The images need no labels.
 
     \b
     xbottleneck debate resnet18 photos/ --out my-debate
     xbottleneck debate my-debate photo.jpg --plot debate.png
     """
+    from xbottleneck.api.storage import check_target
     from xbottleneck.base.devices import placed
+    from xbottleneck.debate.metrics import class_labels
+    from xbottleneck.debate.model import require_debate
 
-    seats = options.seat(pro), options.seat(con)
-    recipe_options = _given(
-        rounds=rounds,
-        recipe=recipe,
-        codebook_size=codebook_size,
-        distance=distance,
-        committed=committed,
-        names=names,
-    )
+    seats, rules = (options.seat(pro), options.seat(con)), options.without_none(**game._asdict())
     options.check_plot(plot, overwrite)
     if not target.expanduser().exists():
         raise UsageError(f"{target} does not exist. Give a folder of images, or one image.")
     if not target.expanduser().is_dir():
-        setup.refuse(f"it is for fitting on a folder, but {target} is one image", but=["transform"])
-        fitting = _given(out=out, about=about, epochs=epochs, audit=audit, examples=examples)
-        for name in recipe_options | fitting:
-            flag = f"--{name.replace('_', '-')}"
-            raise UsageError(f"{flag} is for fitting on a folder, but {target} is one image.")
-        from xbottleneck.debate.model import require_debate
-
-        loaded = (
-            classifiers.saved(model, backbone, setup.transform)
-            if classifiers.is_saved(model)
-            else None
-        )
+        why = f"is for fitting on a folder, but {target} is one image"
+        setup.refuse(f"it {why}", but=["transform"])
+        fitting = {"out": out, "about": about, "epochs": epochs, "audit": audit}
+        for name in options.without_none(**rules, **fitting, examples=examples):
+            raise UsageError(f"{options.flag_of(name)} {why}.")
+        loaded = classifiers.is_saved(model) and classifiers.saved(model, backbone, setup.transform)
         debater = require_debate(loaded, model)
-        with placed(debater, device):
-            result = debater.explain(
-                target, rival, players=seats, seed=seed, trace=plot is not None
-            )
-        options.show(result, debater.setup, plot, overwrite, as_json)
+        with placed(debater, run.device):
+            result = debater.explain(target, rival, players=seats, seed=run.seed, trace=bool(plot))
+        if plot is not None:
+            result.plot(plot, overwrite=overwrite)
+        options.say_written(plot)
+        options.say(debater.setup)
+        options.emit(result, as_json)
         return
 
     if out is None:
@@ -96,8 +89,6 @@ def debate(
             "Fitting a debate needs --out, the folder to save it in. To measure a saved one, use "
             "`xbottleneck evaluate`."
         )
-    from xbottleneck.api.storage import check_target
-
     check_target(out.expanduser(), "debate", overwrite)
     many_labels = bool(about) or tables.many_labels
     debater = xb.wrap_with_debate(
@@ -106,41 +97,24 @@ def debate(
         classes=options.lines(setup.classes),
         audit=None if audit is None else classifiers.saved_audit(audit, backbone, setup.transform),
         players=seats,
-        **recipe_options,
+        **rules,
     )
     data = tables.images(target)
     options.check_outside(plot, target, data)
     options.say(repr(data))
-    kept: dict[str, Any] = {
-        "cache": cache,
-        "resume": resume and cache,
-        "log_dir": log_dir,
-        "device": device,
-    }
-    history = options.save_even_if_interrupted(
-        debater,
-        out,
-        lambda: xb.fit(debater, data, seed=seed, epochs=epochs, **kept),
-        examples=examples,
-        overwrite=overwrite,
-    )
+    saving = {"examples": examples, "overwrite": overwrite}
+    settings = {"epochs": epochs, "resume": resume, "log_dir": log_dir, **run._asdict()}
+    history = options.fit_and_save(debater, data, out, saving, **settings)
     options.say(f"Fitted in {history.seconds:.0f} s; saved to {out}")
     split = next(name for name in ("test", "val", "train") if name in data.splits)
     if plot is not None:
-        from xbottleneck.debate.metrics import class_labels
-
         row = int(data.rows(split)[0])
         if rival is None and debater.surrogate.has_patterns:
             label = int(class_labels(debater, data)[row])
             rival = debater.classes[label] if label >= 0 else None
-        with placed(debater, device):
+        with placed(debater, run.device):
             first = debater.explain(data.read_by(debater.backbone).inputs[row], rival)
         first.plot(plot, overwrite=overwrite)
         options.say(f"Wrote {plot}, the debate of the first {split} image")
-    scores = xb.evaluate(debater, data, split=split, seed=seed, cache=cache, device=device)
-    record = {**scores.to_dict(), "model": str(out), "history": history.to_dict()}
-    options.emit(str(scores), record, as_json)
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
+    scores = xb.evaluate(debater, data, split=split, **run._asdict())
+    options.emit(scores, as_json, model=str(out), history=history.to_dict())

@@ -1,28 +1,29 @@
-"""``demo``."""
+"""The command ``demo``."""
 
 import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from PIL import Image
 
 import xbottleneck as xb
+from xbottleneck.base.changes import together
 from xbottleneck.cli import options
+from xbottleneck.cli.options import MAIN, OUT
+
+# The class whose training images mostly carry the stamp.
+_STAMPED = 0
 
 
 def demo(
-    out: Annotated[Path, typer.Option("--out", "-o", help="Where to write.")] = Path(
-        "xbottleneck-demo"
-    ),
+    out: Annotated[Path, MAIN("The folder to write to.", *OUT)] = Path("xbottleneck-demo"),
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Audit a model with a hidden shortcut, repair it, debate it and correct it. No download."""
+    """Try every method on generated images. A small model is audited, repaired and explained."""
     from xbottleneck.api.storage import check_target
     from xbottleneck.auditing.display import headline
-    from xbottleneck.base.changes import together
     from xbottleneck.data.inputs import encode_picture
     from xbottleneck.datasets.generated import shapes, stamped_shapes, write_images
     from xbottleneck.debate.display import reason
@@ -47,10 +48,11 @@ def demo(
 
     options.say("Auditing it on its training images, and removing its shortcuts.")
     audit = xb.audit(net, data, split="train", subject=None, names=False, **how)
-    suspect = (audit.suspects or audit.patterns)[0]
-    repaired = audit.remove(audit.shortcuts or suspect, data, device=device)
+    if not audit.shortcuts:
+        raise xb.TrainingError("The demo's model learned no shortcut, so there is none to remove.")
+    repaired = audit.remove(audit.shortcuts, data, device=device)
     fresh = shapes(900, seed=1)
-    stamped_class = {"test": (fresh.labels == 0).nonzero()[:, 0]}
+    stamped_class = {"test": (fresh.labels == _STAMPED).nonzero()[:, 0]}
     unstamped = dataclasses.replace(fresh, splits=stamped_class)
     before, after = (
         xb.evaluate(one, unstamped, "accuracy", **how)["accuracy"]
@@ -63,10 +65,10 @@ def demo(
     xb.fit(model, data, **how)
     mistakes = xb.evaluate(debater, data, "accuracy", **how).mistakes
     rows = data.rows("test")[mistakes or [0]].tolist()
-    # The best example is one that the stamp lures both models with, so that a correction mends it.
-    images, lure = [data.inputs[row] for row in rows], audit.classes.index(suspect.class_name)
-    is_lured = [one.predict(images).logits.argmax(1) == lure for one in (debater, model)]
-    row = rows[int((is_lured[0] * (1 + is_lured[1])).argmax())]
+    # Prefer an image on which the stamp fools both models, so that an intervention fixes it.
+    images = [data.inputs[row] for row in rows]
+    is_fooled = [one.predict(images).logits.argmax(1) == _STAMPED for one in (debater, model)]
+    row = rows[int((is_fooled[0] * (1 + is_fooled[1])).argmax())]
     image, truth = data.inputs[row], data.classes[data.labels[row]]
     debate, explanation = debater.explain(image, rival=truth), model.explain(image)
     given = dict(zip(("colour", "shape"), truth.split(), strict=True))
@@ -90,11 +92,11 @@ def demo(
     text = (
         f"1. The audit\n\n{headline(audit)}\n\n"
         f"2. The repair\n\n{repaired.verdict.capitalize()}. {repaired.reason} On "
-        f"{len(unstamped.rows('test'))} new {fresh.classes[0]}s with no stamp, the model was right "
-        f"on {before:.0%}, and the repaired one is on {after:.0%}.\n\n"
-        f"3. A debate about a {truth} that the model got wrong\n\n{reason(debate)}\n\n"
-        f"4. The same image in concepts\n\nThe concept model says {explanation.class_name}. With "
-        f"its colour and shape corrected, it says {corrected.class_name}.\n\n"
+        f"{len(unstamped.rows('test'))} new {fresh.classes[_STAMPED]}s with no stamp, accuracy "
+        f"went from {before:.0%} before the repair to {after:.0%} after it.\n\n"
+        f"3. A debate about a {truth} that the model misclassified\n\n{reason(debate)}\n\n"
+        f"4. The same image in concepts\n\nThe concept model predicts {explanation.class_name}. "
+        f"With its colour and shape corrected, it predicts {corrected.class_name}.\n\n"
         f"Open these in a browser. The models, pictures and data are beside them.\n"
     ) + "\n".join(f"  {page.resolve()}" for page in pages.values())
     results = {"audit": audit, "repaired": repaired, "debate": debate, "evaluation": evaluation}
@@ -102,7 +104,7 @@ def demo(
     record = {name: result.to_dict() for name, result in results.items()}
     record["unstamped"] = {"before": before, "after": after}
     written = {"report": str(pages["report"]), "files": list(map(str, files.values()))}
-    options.emit(text, record | written, as_json)
+    options.emit(text, as_json, record | written)
 
 
 def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:
@@ -114,17 +116,9 @@ def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:
         net = create(
             "test_resnet", pretrained=False, num_classes=len(data.classes), output_stride=8
         )
-    view: dict[str, Any] = {"input_size": 48, "preprocessing": {"crop_pct": 1.0}}
-    wrapped = xb.wrap_classifier(net, **view)
-    xb.fit(
-        wrapped,
-        data,
-        finetune=True,
-        epochs=14,
-        learning_rate=0.01,
-        backbone_learning_rate=0.005,
-        **how,
-    )
+    wrapped = xb.wrap_classifier(net, input_size=48, preprocessing={"crop_pct": 1.0})
+    rates: dict[str, Any] = {"learning_rate": 0.01, "backbone_learning_rate": 0.005}
+    xb.fit(wrapped, data, finetune=True, epochs=14, **rates, **how)
     net = wrapped.backbone.net
     net.fc = wrapped.head.predictor
     return xb.declare(net, classes=data.classes, preprocessing=vars(wrapped.backbone.preprocessing))

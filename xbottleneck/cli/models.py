@@ -1,72 +1,72 @@
-"""``fit``, ``explain``, ``evaluate``, ``export`` and ``report``."""
+"""The commands ``fit``, ``explain``, ``evaluate``, ``export`` and ``report``."""
 
-import functools
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 import xbottleneck as xb
+from xbottleneck.base.changes import together
 from xbottleneck.base.errors import UsageError
 from xbottleneck.cli import classifiers, options
+from xbottleneck.cli.options import MAIN, MODEL, OUT, RUNNING, TRAINING, HelpPanel
+
+_HEAD = HelpPanel("The concept model")
 
 
-@options.shared
+class TrainingOptions(NamedTuple):
+    """Keywords of `fit`."""
+
+    finetune: Annotated[bool, MAIN("Fine-tune the backbone too.", "--finetune")] = False
+    epochs: options.Epochs = None
+    batch_size: Annotated[int | None, TRAINING("The number of images per step.", min=1)] = None
+    learning_rate: Annotated[float | None, TRAINING("The head's learning rate.", min=0)] = None
+    schedule: Annotated[str, TRAINING("joint, sequential or independent training.")] = "joint"
+    balance: Annotated[str | None, TRAINING("Concept loss weights: none, values or ratio.")] = None
+    recipe: Annotated[str, TRAINING("default, or published for the paper's settings.")] = "default"
+    resume: options.Resume = True
+    log_dir: options.LogDir = None
+
+
+@options.grouped("table", "checkpoint", "epochs")
 def fit(
     folder: options.Folder,
-    out: Annotated[Path, typer.Option("--out", "-o", help="Where to save the model.")],
-    tables: options.Tables = options.NO_TABLES,
+    *,
+    out: Annotated[Path, MAIN("The folder for the trained model.", *OUT)],
+    tables: options.Tables,
     concept: options.ConceptColumns = None,
     corrections: options.Corrections = None,
     points: options.Points = None,
-    place: Annotated[
-        list[str] | None,
-        typer.Option(help="PLACE=CONCEPT,CONCEPT: read those only there; repeat for more."),
-    ] = None,
+    kind: Annotated[str, _HEAD("The bottleneck, as NAME[:OPTION=VALUE,…].")] = "cem",
+    plain: Annotated[bool, _HEAD("Fit a linear classifier, with no concepts.", "--plain")] = False,
     mimic: Annotated[
-        bool, typer.Option("--mimic", help="Learn the backbone's own decisions, and not labels.")
+        bool, _HEAD("Learn the backbone's own predictions, instead of the labels.", "--mimic")
     ] = False,
+    place: Annotated[
+        list[str] | None, _HEAD("Read concepts only at a keypoint: PLACE=NAME,NAME. Repeatable.")
+    ] = None,
     backbone: Annotated[
-        str, typer.Option(help="A timm name, a saved model, hf-hub:OWNER/NAME, or MODULE:FUNCTION.")
+        str, MAIN("A timm name, a saved model, hf-hub:OWNER/NAME or MODULE:FUNCTION.")
     ] = "resnet18",
-    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
-    pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = True,
-    kind: Annotated[str, typer.Option(help="The head, as NAME or NAME:OPTION=VALUE,…")] = "cem",
-    plain: Annotated[
-        bool, typer.Option("--plain", help="Fit a linear head with no concepts.")
-    ] = False,
-    finetune: Annotated[bool, typer.Option("--finetune", help="Train the backbone too.")] = False,
-    schedule: Annotated[str, typer.Option(help="joint, sequential or independent.")] = "joint",
-    epochs: Annotated[
-        int | None, typer.Option(min=1, help="The most passes over the data.")
-    ] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Images in each step.")] = None,
-    learning_rate: Annotated[float | None, typer.Option(min=0, help="For the head.")] = None,
-    balance: Annotated[
-        str | None, typer.Option(help="Concept weighting: none, values or ratio.")
-    ] = None,
-    recipe: Annotated[str, typer.Option(help="default, or the paper's: published.")] = "default",
+    pretrained: Annotated[bool, MODEL("Start from timm's pretrained weights.")] = True,
+    setup: classifiers.ModelOptions,
+    training: TrainingOptions,
     ignore: Annotated[
-        list[str] | None,
-        typer.Option(help="A cue to do without, such as background; repeat for more."),
+        list[str] | None, TRAINING("Train to ignore this cue, such as background. Repeatable.")
     ] = None,
     subject: Annotated[
-        str, typer.Option(help="For --ignore: auto, boxes, or a folder of masks.")
+        str, TRAINING("How --ignore locates the subject: auto, boxes or a folder of masks.")
     ] = "auto",
-    seed: options.Seed = 0,
-    cache: options.Cache = True,
-    resume: options.Resume = True,
-    log_dir: options.LogDir = None,
-    device: options.Device = "auto",
+    run: options.RunOptions,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Train a concept model on a folder of images, save it, and measure it on the test split."""
-    head, head_options = options.choice(kind)
+    """Train a concept model, save it, and evaluate it."""
     from xbottleneck.api.storage import check_target
     from xbottleneck.base.seeding import seeded
 
+    head, head_options = options.choice(kind)
     check_target(out.expanduser(), "concepts", overwrite)
     data = tables.load(
         folder, options.concept_columns(concept), corrections=corrections, points=points
@@ -76,12 +76,10 @@ def fit(
         raise UsageError(
             "There are no concepts. Give a --table with concept columns, or use --plain."
         )
-    with seeded(seed):
-        if classifiers.is_saved(backbone) and mimic:
-            net = classifiers.classifier(backbone, setup, used=["classes"])
-        elif mimic:
+    with seeded(run.seed):
+        if mimic:
             net = classifiers.classifier(
-                backbone, setup, None, tables.many_labels, pretrained=pretrained
+                backbone, setup, None, tables.many_labels, used=["classes"], pretrained=pretrained
             )
         else:
             # The names are for the new head, and not for the one that it replaces.
@@ -96,85 +94,54 @@ def fit(
         if plain
         else xb.wrap_with_bottleneck(net, data.concepts, head, **(shared | head_options))
     )
-    training = functools.partial(
-        xb.fit,
-        model,
-        data,
-        seed=seed,
-        finetune=finetune,
-        schedule=schedule,
-        epochs=epochs,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        balance=balance,
-        recipe=recipe,
-        ignore=options.choices(ignore),
-        subject=subject,
-        cache=cache,
-        resume=resume and cache,
-        log_dir=log_dir,
-        device=device,
-    )
-    history = options.save_even_if_interrupted(model, out, training, overwrite=overwrite)
+    settings = training._asdict() | run._asdict()
+    settings |= {"ignore": options.choices(ignore), "subject": subject}
+    history = options.fit_and_save(model, data, out, {"overwrite": overwrite}, **settings)
     options.say(f"Trained for {len(history)} epochs in {history.seconds:.0f} s; saved to {out}")
     split = next(
         s for s in ("test", "val", "train") if data.is_labelled(s) or (mimic and s in data.splits)
     )
-    result = xb.evaluate(model, data, split=split, cache=cache, device=device)
-    record = {**result.to_dict(), "model": str(out), "history": history.to_dict()}
-    options.emit(str(result), record, as_json)
+    result = xb.evaluate(model, data, split=split, cache=run.cache, device=run.device)
+    options.emit(result, as_json, model=str(out), history=history.to_dict())
 
 
 def explain(
     model: classifiers.SavedModel,
-    image: Annotated[
-        list[Path], typer.Argument(help="An image; or several, or folders, for one table.")
-    ],
+    image: Annotated[list[Path], typer.Argument(help="One or more images, or folders of images.")],
     intervene: Annotated[
         list[str] | None,
-        typer.Option(
-            "--intervene", "-i", metavar="CONCEPT=VALUE", help="A correction; repeat for more."
-        ),
-    ] = None,
-    policy: Annotated[
-        str, typer.Option(help="What chooses the concept to check next.")
-    ] = "expected_change",
-    about: Annotated[
-        str | None, typer.Option(help="Which of many labels to explain. By default the likeliest.")
+        MAIN("Correct a concept. Repeatable.", "--intervene", "-i", metavar="CONCEPT=VALUE"),
     ] = None,
     plot: Annotated[
-        Path | None, typer.Option(help="Write a picture to this file; for several, to this folder.")
+        Path | None, MAIN("Draw the explanation to this file, or several to this folder.")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Write the whole table to this CSV file.")
+    out: Annotated[Path | None, MAIN("Write a row per image to this CSV file.", *OUT)] = None,
+    about: Annotated[
+        str | None, MAIN("The label to explain, for a multi-label model. By default the likeliest.")
     ] = None,
     rival: options.Rival = None,
+    policy: Annotated[str, _HEAD("How to choose the concept to check next.")] = "expected_change",
     audit: Annotated[
-        str | None, typer.Option(help="A saved audit of a concept model, to mark unsound concepts.")
+        str | None,
+        _HEAD("A saved audit of the model, to flag concepts that follow a spurious cue."),
     ] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="Images that are run at once.")] = 32,
     backbone: classifiers.Backbone = None,
     transform: classifiers.Transform = None,
+    batch_size: Annotated[int, RUNNING("The number of images per batch.", min=1)] = 32,
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show why a saved model gives an image its class, or each image in a folder."""
+    """Explain a saved model's prediction for each image."""
     from xbottleneck.api.protocol import require_model
-    from xbottleneck.base.changes import together
     from xbottleneck.base.devices import choose_device
-    from xbottleneck.evaluation.explanations import (
-        ExplainOptions,
-        check_folder,
-        is_many,
-        table_output,
-    )
+    from xbottleneck.evaluation import explanations
 
-    is_one = len(image) == 1 and not is_many(image[0])
+    is_one = len(image) == 1 and not explanations.is_many(image[0])
     if out is not None:
-        table_output(out, overwrite)
+        explanations.table_output(out, overwrite)
     if plot is not None and not is_one:
-        check_folder(plot)
+        explanations.check_folder(plot)
         for folder in image:
             options.check_outside(plot, folder)
     options.check_plot(plot if is_one else None, overwrite)
@@ -182,37 +149,33 @@ def explain(
     chosen, loaded = options.choice(policy), classifiers.saved(model, backbone, transform)
     if audit is not None:
         if not isinstance(loaded, xb.ConceptModel):
-            raise UsageError(
-                "--audit is for a concept model. A debate takes one when it is fitted."
-            )
+            raise UsageError("--audit is for a concept model. A debate takes it when it is fitted.")
         loaded.mark(classifiers.saved_audit(audit, backbone, transform))
-    asked = ExplainOptions(
+    asked = explanations.ExplainOptions(
         intervene or [], chosen, plot is not None, about, rival, batch_size, device
     )
-    # Its maps are made only when they are drawn, so the model stays on the device to the end.
-    results = (
-        require_model(loaded, "explain_with").to(choose_device(device)).explain_with(given, asked)
-    )
+    # Maps are computed only when they are drawn, so the model stays on the device to the end.
+    require_model(loaded, "explain_with").to(choose_device(device))
+    results = loaded.explain_with(given, asked)
     shown = results[0] if is_one and out else results
     with together():
         if out is not None:
             results.to_csv(out, overwrite=overwrite)
         if plot is not None:
             shown.plot(plot, overwrite=overwrite)
-    for file in filter(None, (out, plot)):
-        options.say(f"Wrote {file}")
-    options.show(shown, loaded.setup, None, overwrite, as_json)
+    options.say_written(out, plot)
+    options.say(loaded.setup)
+    options.emit(shown, as_json)
 
 
-@options.shared
+@options.grouped("checkpoint", "table")
 def evaluate(
     model: classifiers.Model,
     folder: options.Folder,
-    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
-    tables: options.Tables = options.NO_TABLES,
-    split: Annotated[
-        str, typer.Option(help="train, val or test; or all, for new images.")
-    ] = "test",
+    *,
+    setup: classifiers.ModelOptions,
+    tables: options.Tables,
+    split: options.Split = "test",
     metric: options.Metrics = None,
     pro: options.Pro = None,
     con: options.Con = None,
@@ -221,7 +184,7 @@ def evaluate(
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Measure a model on labelled images. A debate needs no labels."""
+    """Evaluate a model on labelled images. A debate needs no labels."""
     loaded = classifiers.classifier(model, setup, backbone, tables.many_labels)
     data = tables.images(folder, getattr(loaded, "concepts", []))
     players = (options.seat(pro), options.seat(con)) if pro or con else None
@@ -229,57 +192,51 @@ def evaluate(
     result = xb.evaluate(
         loaded, data, metrics, split=split, players=players, cache=cache, device=device
     )
-    options.emit(str(result), result.to_dict(), as_json)
+    options.emit(result, as_json)
 
 
 def export(
     model: classifiers.SavedModel,
-    path: Annotated[
-        Path | None, typer.Argument(help="The ONNX file; MODEL.onnx by default.")
-    ] = None,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="The same, as an option.")] = None,
-    corrections: Annotated[bool, typer.Option(help="Give it that optional input.")] = True,
+    path: Annotated[Path | None, typer.Argument(help="The file. By default MODEL.onnx.")] = None,
+    out: Annotated[Path | None, MAIN("The file to write, instead of the argument.", *OUT)] = None,
+    corrections: Annotated[bool, MAIN("Add an optional input for concept interventions.")] = True,
     backbone: classifiers.Backbone = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a saved concept model or classifier as ONNX."""
+    """Export a saved concept model or classifier to ONNX."""
     if path and out:
         raise UsageError("Give the file once: as an argument, or with --out.")
     target = path or out or Path(f"{Path(model).resolve().name}.onnx")
-    written = xb.export(
-        classifiers.saved(model, backbone), target, corrections=corrections, overwrite=overwrite
-    )
-    options.emit(str(written), {"path": str(written)}, as_json)
+    loaded = classifiers.saved(model, backbone)
+    written = xb.export(loaded, target, corrections=corrections, overwrite=overwrite)
+    options.emit(written, as_json, {"path": str(written)})
 
 
-@options.shared
+@options.grouped("table")
 def report(
     context: typer.Context,
     model: classifiers.Model,
     folder: options.Folder,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")] = Path(
-        "report.html"
-    ),
-    debate: Annotated[str | None, typer.Option(help="A saved debate, to show too.")] = None,
-    audit: Annotated[str | None, typer.Option(help="A saved audit, to show too.")] = None,
+    *,
+    out: Annotated[Path, MAIN("The HTML file to write.", *OUT)] = Path("report.html"),
+    debate: Annotated[str | None, MAIN("A saved debate of the model, to show too.")] = None,
+    audit: Annotated[str | None, MAIN("A saved audit of the model, to show too.")] = None,
     baseline: Annotated[
-        list[str] | None, typer.Option(help="An explainer to show; repeat for more, or say none.")
+        list[str] | None, MAIN("A saliency method to show, or none. Repeatable.")
     ] = None,
-    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
+    images: Annotated[int, MAIN("How many images the page shows.", min=1)] = 50,
+    split: options.Split = "test",
+    setup: classifiers.ModelOptions,
     backbone: classifiers.Backbone = None,
-    tables: options.Tables = options.NO_TABLES,
-    images: Annotated[int, typer.Option(min=1, help="How many to show.")] = 50,
-    split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
-    title: Annotated[str, typer.Option(help="The page's heading.")] = "Why the model decided",
-    seed: options.Seed = 0,
-    cache: options.Cache = True,
-    device: options.Device = "auto",
+    tables: options.Tables,
+    run: options.RunOptions,
+    title: Annotated[str, options.OUTPUT("The page's heading.")] = "Why the model decided",
     file_names: options.FileNames = True,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write one HTML file, in which a person can see why a model decides, and correct it."""
+    """Write an HTML report of a model's predictions. Its reader can correct the concepts."""
     from xbottleneck.api.running import checked_model
     from xbottleneck.cli.next_steps import next_steps
     from xbottleneck.debate.model import check_beside
@@ -293,26 +250,22 @@ def report(
     debater = None if debate is None else classifiers.saved(debate, backbone, setup.transform)
     audited = None if audit is None else classifiers.saved_audit(audit, backbone, setup.transform)
     check_beside(loaded, debater)
-    network, data = checked_model(loaded, data, device, True, (audited, debater))
+    network, data = checked_model(loaded, data, run.device, True, (audited, debater))
     loaded = loaded if as_model(loaded) is network else network
     written = xb.report(
         loaded,
         data,
         out,
         debate=debater,
-        baselines=[options.choice(text) for text in baseline if text != "none"]
-        if baseline
-        else None,
+        baselines=baseline and [options.choice(text) for text in baseline if text != "none"],
         images=images,
         split=split,
         title=title,
-        seed=seed,
-        cache=cache,
-        device=device,
         audit=audited,
         file_names=file_names,
         commands=next_steps(context, audit or model),
         overwrite=overwrite,
+        **run._asdict(),
     )
-    options.say(str(loaded.setup))
-    options.emit(str(written), {"path": str(written), "setup": loaded.setup.to_dict()}, as_json)
+    options.say(loaded.setup)
+    options.emit(written, as_json, {"path": str(written), "setup": loaded.setup.to_dict()})

@@ -16,7 +16,7 @@ _PATHS = {"folder", "audit", "checkpoint", "classes", "table", "train", "val", "
 
 
 def next_steps(context: typer.Context, audit: object) -> dict[str, Command]:
-    """``audit`` is where it is saved."""
+    """The commands to repair the model and to check the next one. ``audit`` is the saved audit."""
     model = context.params["model"]
     is_audit = context.command.name == "audit"
     backbone = context.params["backbone"] or (classifiers.is_function(model) and model) or None
@@ -36,7 +36,7 @@ def after_repair(context: typer.Context, repaired: Path) -> dict[str, Command]:
 
 
 def _command(context: Any, name: str, **changes: Any) -> str:
-    """Another command, with the options that it shares with this one as they were typed."""
+    """The command line for ``name``, with every typed option that it shares with this command."""
     typed = {
         option: value
         for option, value in context.params.items()
@@ -59,7 +59,7 @@ def _command(context: Any, name: str, **changes: Any) -> str:
 
 
 def _shown(text: str, option: str, file_names: bool) -> str:
-    """A page is passed on, so it must not tell where on this machine things lie."""
+    """An option's value, or a placeholder for a private path, since pages get shared."""
     text = text.removeprefix(f"{Path.cwd()}{os.sep}")
     is_private = without_paths(text) != text or Path(text).expanduser().is_absolute()
     return option.upper() if is_private or (option in _PATHS and not file_names) else text

@@ -1,189 +1,194 @@
-"""Options and output that several commands share."""
+"""The options that several commands share, the panels of `--help`, and printing results."""
 
-import dataclasses
+import copy
 import functools
 import inspect
 import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, get_args
 
 import typer
 
+import xbottleneck as xb
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import quote
 
+_Function = Callable[..., None]
+
+
+class HelpPanel(NamedTuple):
+    """A section of a command's `--help`. Calling it declares an option in that section."""
+
+    title: str
+
+    def __call__(self, text: str, *flags: str, **settings: Any) -> Any:
+        return typer.Option(*flags, help=text, rich_help_panel=self.title, **settings)
+
+
+MAIN = HelpPanel("Main options")
+LABELS = HelpPanel("Label tables")
+FILES = HelpPanel("Reading image files")
+MODEL = HelpPanel("Model and preprocessing")
+TRAINING = HelpPanel("Training")
+RUNNING = HelpPanel("Running")
+OUTPUT = HelpPanel("Output")
+OUT = ("--out", "-o")
+
 Folder = Annotated[Path, typer.Argument(help="The folder of images.")]
-Train = Annotated[
-    Path | None, typer.Option(help="The training split's table, in place of --table.")
-]
-Val = Annotated[Path | None, typer.Option(help="The validation split's table.")]
-Test = Annotated[Path | None, typer.Option(help="The test split's table.")]
-ImageColumn = Annotated[str | None, typer.Option(help="The column of images, if it is ambiguous.")]
 ConceptColumns = Annotated[
     list[str] | None,
-    typer.Option(
-        help="A concept column, as NAME or NAME=VALUE,VALUE; repeat for more. "
-        "By default, all that look like one."
+    MAIN(
+        "A concept's column, as NAME or NAME=VALUE,VALUE. Repeatable. "
+        "By default, every column that looks like a concept is used."
     ),
 ]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds whatever is random.")]
-Plot = Annotated[Path | None, typer.Option(help="Write a picture to this file.")]
-Cache = Annotated[bool, typer.Option(help="Keep the backbone's features on disk.")]
-Metrics = Annotated[
-    list[str] | None, typer.Option(help="NAME or NAME:OPTION=VALUE,…; repeat for more.")
-]
-Pro = Annotated[str | None, typer.Option(help="A debate's proponent: NAME or NAME:OPTION=VALUE,…")]
-Con = Annotated[str | None, typer.Option(help="Its opponent, likewise.")]
-LogDir = Annotated[Path | None, typer.Option(help="Write TensorBoard logs to this folder.")]
-Resume = Annotated[bool, typer.Option(help="Keep checkpoints, and go on from them after a kill.")]
 Corrections = Annotated[
-    list[Path] | None,
-    typer.Option(help="A table from the report or the labelling page; repeat for more."),
+    list[Path] | None, LABELS("A CSV file from a report or a labelling page. Repeatable.")
 ]
-Points = Annotated[Path | None, typer.Option(help="A table of image, place, x and y.")]
-Rival = Annotated[str | None, typer.Option(help="In a debate, the class to argue against.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda, or the like of cuda:1.")]
+Points = Annotated[Path | None, LABELS("A table of keypoints: image, place, x and y.")]
+Split = Annotated[str, MAIN("The split to use: train, val, test or all.")]
+Metrics = Annotated[list[str] | None, MAIN("A metric, as NAME[:OPTION=VALUE,…]. Repeatable.")]
+Pro = Annotated[str | None, MAIN("A debate's proponent, as NAME[:OPTION=VALUE,…].")]
+Con = Annotated[str | None, MAIN("A debate's opponent, as NAME[:OPTION=VALUE,…].")]
+Rival = Annotated[str | None, MAIN("The class that a debate's opponent argues for.")]
+Epochs = Annotated[int | None, TRAINING("The maximum number of epochs in each stage.", min=1)]
+Resume = Annotated[bool, TRAINING("Keep checkpoints, and resume an interrupted run from them.")]
+LogDir = Annotated[Path | None, TRAINING("Write TensorBoard logs to this folder.")]
+Seed = Annotated[int, RUNNING("The random seed.", min=0, max=2**32 - 1)]
+Cache = Annotated[bool, RUNNING("Cache the backbone's features on disk.")]
+Device = Annotated[str, RUNNING("auto, cpu, mps, cuda, or one GPU such as cuda:1.")]
+Examples = Annotated[int | None, OUTPUT("Save at most this many image crops per pattern.", min=0)]
+FileNames = Annotated[bool, OUTPUT("Show file names on the page, instead of checksums.")]
 Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Replace even what was edited, or is of another kind.")
+    bool, OUTPUT("Replace an output even if it was edited, or is of another kind.", "--overwrite")
 ]
-FileNames = Annotated[
-    bool, typer.Option(help="Show the files' names on the page, and not checksums.")
-]
-Examples = Annotated[
-    int | None, typer.Option(min=0, help="The most crops of your images to save for each pattern.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Json = Annotated[bool, OUTPUT("Print the result as JSON.", "--json")]
 
 
-def shared(command: Callable[..., None]) -> Callable[..., None]:
-    """Let a command take a dataclass of options as one parameter. Each field becomes a flag."""
-    own = inspect.signature(command).parameters.values()
-    groups: dict[str, Any] = {
-        p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)
-    }
-    fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
-    flat = [one for p in own for one in fields.get(p.name, {p.name: p}).values()]
+def grouped(*promoted: str) -> Callable[[_Function], _Function]:
+    """Let a command take a dataclass or a named tuple as a parameter. Each field becomes an option.
 
-    @functools.wraps(command)
-    def run(**given: Any) -> None:
-        made = {n: kind(**{f: given.pop(f) for f in fields[n]}) for n, kind in groups.items()}
-        command(**given, **made)
+    Args:
+        promoted: The shared options that `--help` lists among this command's main ones.
+    """
 
-    keywords = [p.replace(kind=p.KEYWORD_ONLY) for p in flat]
-    vars(run)["__signature__"] = inspect.Signature(keywords)
-    run.__annotations__ = {p.name: p.annotation for p in flat}
-    return run
+    def as_option(parameter: inspect.Parameter) -> inspect.Parameter:
+        if parameter.name in promoted:
+            kind, option = get_args(parameter.annotation)
+            option = copy.copy(option)
+            option.rich_help_panel = MAIN.title
+            parameter = parameter.replace(annotation=Annotated[kind, option])
+        return parameter.replace(kind=parameter.KEYWORD_ONLY)
+
+    def decorate(command: _Function) -> _Function:
+        own = inspect.signature(command).parameters.values()
+        groups = {p.name: p.annotation for p in own if isinstance(p.annotation, type)}
+        groups.pop("context", None)  # typer passes that one itself
+        fields = {name: inspect.signature(kind).parameters for name, kind in groups.items()}
+        flat = [as_option(one) for p in own for one in fields.get(p.name, {p.name: p}).values()]
+
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            made = {n: kind(**{f: given.pop(f) for f in fields[n]}) for n, kind in groups.items()}
+            command(**given, **made)
+
+        vars(run)["__signature__"] = inspect.Signature(flat)
+        run.__annotations__ = {p.name: p.annotation for p in flat}
+        return run
+
+    return decorate
 
 
-@dataclasses.dataclass(frozen=True)
+class RunOptions(NamedTuple):
+    """The keywords that every call which runs a model over data takes."""
+
+    seed: Seed = 0
+    cache: Cache = True
+    device: Device = "auto"
+
+
+@dataclass(frozen=True)
 class Tables:
-    """Where a folder's labels are, and how to read them."""
+    """Where a folder's labels are, and how to read them. Most fields go to `load_images`."""
 
     table: Annotated[
-        Path | None,
-        typer.Option(help="CSV, xlsx, Parquet or JSON: a row for each image or each class."),
+        Path | None, LABELS("The labels: CSV, xlsx, Parquet or JSON, a row per image or class.")
     ] = None
-    train: Train = None
-    val: Val = None
-    test: Test = None
-    image: ImageColumn = None
+    train: Annotated[Path | None, LABELS("The training split's table, instead of --table.")] = None
+    val: Annotated[Path | None, LABELS("The validation split's table.")] = None
+    test: Annotated[Path | None, LABELS("The test split's table.")] = None
+    image: Annotated[str | None, LABELS("The column of image paths.")] = None
     label: Annotated[
-        list[str] | None,
-        typer.Option(help='The column of classes, or "" for none. Repeat it for 0/1 columns.'),
+        list[str] | None, LABELS('The class column, or "" for none. Repeat it for 0/1 columns.')
     ] = None
     many_labels: Annotated[
-        bool | None,
-        typer.Option("--many-labels/--one-label", help="An image can have several labels."),
+        bool | None, LABELS("Whether the task is multi-label.", "--many-labels/--one-label")
     ] = None
-    class_list: Annotated[
-        Path | None, typer.Option(help="A file with the data's classes, one on each line.")
-    ] = None
-    attribute: Annotated[
-        str | None, typer.Option(help="In a long table, the column that names each concept.")
-    ] = None
-    value: Annotated[
-        str | None, typer.Option(help='In a long table, the column of answers; "" for none.')
-    ] = None
+    class_list: Annotated[Path | None, LABELS("A file of the data's classes, one per line.")] = None
+    attribute: Annotated[str | None, LABELS("A long table's column of concept names.")] = None
+    value: Annotated[str | None, LABELS('A long table\'s column of values, or "" for none.')] = None
     group: Annotated[
-        str | None,
-        typer.Option(help='A column, such as the patient, to keep in one split; "" for none.'),
+        str | None, LABELS('A column, such as the patient, to keep in one split. "" for none.')
     ] = None
     blank: Annotated[
         list[str] | None,
-        typer.Option(help="What an empty yes/no cell means: no or unknown. Or COLUMN=MEANING."),
+        LABELS("What an empty yes/no cell means: no or unknown. Or COLUMN=MEANING."),
     ] = None
     minus_one: Annotated[
-        list[str] | None,
-        typer.Option(help="What -1 means: no, yes, unknown or value. Or COLUMN=MEANING."),
+        list[str] | None, LABELS("What -1 means: no, yes, unknown or value. Or COLUMN=MEANING.")
     ] = None
     zeros: Annotated[
-        str | None,
-        typer.Option(help="The class of a row with 0 in every class's column, or unknown."),
+        str | None, LABELS("The class of a row with 0 in every class column, or unknown.")
     ] = None
     unknown: Annotated[
-        list[str] | None,
-        typer.Option(help="A word that means unknown, in place of NA, ? and the like; repeat it."),
+        list[str] | None, LABELS("A word for a missing value, instead of NA and ?. Repeatable.")
     ] = None
-    mask_values: Annotated[
-        str | None, typer.Option(help="The values that mark the object in a mask, as 1,3 or 1-20.")
-    ] = None
+    mask_values: Annotated[str | None, FILES("The object's values in a mask: 1,3 or 1-20.")] = None
     decoding: Annotated[
-        str | None,
-        typer.Option(help="viewer follows EXIF turns and transparency; pillow ignores them."),
+        str | None, FILES("viewer applies EXIF rotation and transparency; pillow ignores them.")
     ] = None
-    bit_depth: Annotated[
-        int | None, typer.Option(help="How many bits of 16-bit files are in use, such as 12.")
-    ] = None
+    bit_depth: Annotated[int | None, FILES("The bits in use in 16-bit files, such as 12.")] = None
 
     def __post_init__(self) -> None:
         if self.table and (self.train or self.val or self.test):
             raise UsageError("Give either --table, or --train, --val and --test, but not both.")
 
     @property
-    def files(self) -> Path | dict[str, Path] | None:
-        by_split = {"train": self.train, "val": self.val, "test": self.test}
-        return self.table or {name: path for name, path in by_split.items() if path} or None
+    def files(self) -> Any:
+        return self.table or without_none(train=self.train, val=self.val, test=self.test) or None
 
     def load(self, folder: Path, concepts: Any = None, **more: Any) -> Any:
-        """The folder's images, with every concept unless some are named."""
-        import xbottleneck as xb
-
+        """Load the folder's images, with every concept unless some are named."""
         names = [name for name in self.label or () if name]
-        label = names[0] if len(names) == 1 else names if self.label else None
-        given = {
-            "image": self.image,
-            "label": label,
-            "many_labels": self.many_labels,
+        files = ("table", "train", "val", "test", "class_list")
+        more |= {name: value for name, value in vars(self).items() if name not in files} | {
+            "label": names[0] if len(names) == 1 else names if self.label else None,
             "classes": lines(self.class_list),
-            "attribute": self.attribute,
-            "value": self.value,
-            "zeros": self.zeros,
-            "group": self.group,
             "blank": _meanings("--blank", self.blank),
             "minus_one": _meanings("--minus-one", self.minus_one),
-            "unknown": self.unknown or None,
             "mask_values": _mask_values(self.mask_values),
-            "decoding": self.decoding,
-            "bit_depth": self.bit_depth,
         }
-        more |= {name: value for name, value in given.items() if value is not None}
         return xb.load_images(folder, self.files, concepts=concepts, **more)
 
     def images(self, folder: Path, concepts: Any = ()) -> Any:
-        """CUB's own layout, or a folder with its tables, of which only these concepts are read."""
-        import xbottleneck as xb
-
+        """Like `load`, but read only the given concepts, and recognise CUB's own layout."""
         places = (folder.expanduser() / place for place in (".", "CUB_200_2011"))
-        if self == NO_TABLES and any((p / "image_class_labels.txt").exists() for p in places):
+        if self == Tables() and any((p / "image_class_labels.txt").exists() for p in places):
             return xb.datasets.cub(folder)
         return self.load(folder, concepts if self.files else None)
 
 
-NO_TABLES = Tables()
+def without_none(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _meanings(flag: str, texts: list[str] | None) -> str | dict[str, str] | None:
@@ -204,8 +209,6 @@ def _mask_values(text: str | None) -> list[int] | None:
 
 
 def concept_columns(texts: list[str] | None) -> list[Any] | None:
-    import xbottleneck as xb
-
     parts = [(text, *text.partition("=")[::2]) for text in texts or ()]
     named = [
         xb.Concept(n, tuple(values.split(","))) if "," in values else t for t, n, values in parts
@@ -221,7 +224,7 @@ def lines(file: Path | None) -> list[str] | None:
 
 
 def choice(text: str) -> tuple[str, dict[str, Any]]:
-    """``NAME:OPTION=VALUE,…``. A value is read as JSON if it can be, and otherwise as text."""
+    """Parse ``NAME:OPTION=VALUE,…``. A value is read as JSON if possible, and otherwise as text."""
     name, _, listed = text.partition(":")
     given: dict[str, Any] = {}
     while listed:
@@ -243,21 +246,18 @@ def choices(texts: list[str] | None) -> list[tuple[str, dict[str, Any]]] | None:
 
 
 def seat(text: str | None) -> Any:
-    """A bare name stays one, so that it can mean a saved debate's own player."""
+    """Like `choice`, but a bare name stays a string, which can mean a saved debate's own player."""
     return choice(text) if text and ":" in text else text
 
 
 def check_outside(out: Path | None, folder: Path, data: Any = None) -> None:
     """Refuse to put pictures where they would be read as images, by us or by the user's loader."""
     is_listed = data is not None and "image" in data.roles.values()
-    if (
-        out
-        and not is_listed
-        and out.expanduser().resolve().is_relative_to(folder.expanduser().resolve())
-    ):
+    is_inside = out and out.expanduser().resolve().is_relative_to(folder.expanduser().resolve())
+    if is_inside and not is_listed:
         raise UsageError(
-            f"{out} is inside {folder}, so its pictures would be taken for your images, and a "
-            "folder for a class. Write it outside."
+            f"{out} is inside {folder}, so its pictures would later be loaded as your images, or "
+            "as another class. Write it outside that folder."
         )
 
 
@@ -268,37 +268,36 @@ def check_plot(plot: Path | None, overwrite: bool) -> None:
         picture_output(plot, overwrite)
 
 
-def save_even_if_interrupted(model: Any, out: Path, train: Callable[[], Any], **saving: Any) -> Any:
-    """Ctrl-C keeps the best model so far, but never in the place of an earlier one."""
-    from xbottleneck.api.storage import save
-
+def fit_and_save(model: Any, data: Any, out: Path, saving: dict[str, Any], **settings: Any) -> Any:
+    """Return the `History`. Ctrl-C saves the best model so far, but never over an earlier one."""
+    settings["resume"] = settings["resume"] and settings["cache"]  # checkpoints go in the cache
     try:
-        history = train()
+        history = xb.fit(model, data, **settings)
     except KeyboardInterrupt:
-        # Several processes may each have stopped elsewhere, and cannot meet to save.
+        # Several processes may each have stopped at another step, and cannot synchronise to save.
         if model.is_trained and parallel.count() == 1:
             is_taken = (out.expanduser() / "config.json").exists()
             place = Path(f"{out.expanduser().resolve()}-interrupted") if is_taken else out
-            say(f"Interrupted. The best model so far is in {save(model, place, **saving)}")
+            say(f"Interrupted. The best model so far is in {xb.save(model, place, **saving)}")
         raise typer.Exit(130) from None
-    save(model, out, **saving)
+    xb.save(model, out, **saving)
     return history
 
 
-def emit(text: str, record: Any, as_json: bool) -> None:
+def emit(result: Any, as_json: bool, record: Any = None, **more: Any) -> None:
+    """Print a result. Its JSON is ``record`` (by default ``result.to_dict()``) plus ``more``."""
     if parallel.rank() == 0:
-        typer.echo(json.dumps(record, indent=2) if as_json else text)
+        if as_json:
+            result = json.dumps((result.to_dict() if record is None else record) | more, indent=2)
+        typer.echo(str(result))
 
 
-def show(explanation: Any, setup: Any, plot: Path | None, overwrite: bool, as_json: bool) -> None:
-    if plot is not None:
-        explanation.plot(plot, overwrite=overwrite)
-        say(f"Wrote {plot}")
-    say(str(setup))
-    emit(str(explanation), explanation.to_dict(), as_json)
-
-
-def say(message: str) -> None:
-    """Progress, which stays out of the result on standard output."""
+def say(message: object) -> None:
+    """Print progress to standard error, which keeps it out of the result."""
     if parallel.rank() == 0:
-        typer.echo(message, err=True)
+        typer.echo(str(message), err=True)
+
+
+def say_written(*files: Path | None) -> None:
+    for file in filter(None, files):
+        say(f"Wrote {file}")

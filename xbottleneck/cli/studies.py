@@ -1,8 +1,10 @@
-"""``compare`` and ``reproduce``."""
+"""The commands ``compare`` and ``reproduce``."""
+
+# ruff: noqa: RUF012 - typer shows a list's default, and never changes it
 
 from collections.abc import Container
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -10,44 +12,52 @@ import xbottleneck as xb
 from xbottleneck.base.errors import UsageError, check_choice
 from xbottleneck.base.text import distinct, quote
 from xbottleneck.cli import classifiers, options
+from xbottleneck.cli.options import MAIN, MODEL, OUT, TRAINING, HelpPanel
 from xbottleneck.papers.defaults import BACKBONES, HEADS, ROUNDS, SHARES, SWEEPS
 
-Out = Annotated[Path, typer.Option("--out", "-o", help="The study's folder. Reuse it to resume.")]
-Seeds = Annotated[int, typer.Option(min=1, help="Runs of each setting.")]
-Epochs = Annotated[int | None, typer.Option(min=1, help="Cut training short, for a quick look.")]
+_SCORING = HelpPanel("Scoring")
+_PLANTED = HelpPanel("A planted shortcut, instead of a folder")
+_DATA = HelpPanel("More data sets")
+_SWEEPS = HelpPanel("Sweeps")
+_RECIPES = ("published", "default")
+
+Out = Annotated[Path, MAIN("The study's folder. Give the same one again to resume.", *OUT)]
+Seeds = Annotated[int, MAIN("How many seeds to run for each setting.", min=1)]
 
 
-@options.shared
+@options.grouped("checkpoint")
 def compare(
     model: classifiers.Model,
     folder: Annotated[Path | None, typer.Argument(help="The images, or CUB's folder.")] = None,
-    also: Annotated[list[str] | None, typer.Option(help="Another model; repeat for more.")] = None,
-    shortcut: Annotated[
-        bool,
-        typer.Option("--shortcut", help="With no folder: train MODEL on a planted patch instead."),
-    ] = False,
-    setup: classifiers.ModelOptions = classifiers.NOTHING_SAID,
-    backbone: classifiers.Backbone = None,
-    tables: options.Tables = options.NO_TABLES,
+    *,
+    out: Annotated[
+        Path | None, MAIN("The folder for the results. Give the same one again to resume.", *OUT)
+    ] = None,
+    also: Annotated[list[str] | None, MAIN("Another model to compare. Repeatable.")] = None,
     explainer: Annotated[
         list[str] | None,
-        typer.Option(help="NAME or NAME:OPTION=VALUE,…; repeat for more. By default, all."),
+        MAIN("An explainer, as NAME[:OPTION=VALUE,…]. Repeatable. By default all."),
     ] = None,
     metric: options.Metrics = None,
-    images: Annotated[int, typer.Option(min=1, help="How many to explain.")] = 50,
-    split: Annotated[str, typer.Option(help="train, val, test or all.")] = "test",
-    masks: Annotated[Path | None, typer.Option(help="Masks, named as the images.")] = None,
-    reference: Annotated[str, typer.Option(help="What differences are taken from.")] = "gradcam",
-    epochs: Annotated[int, typer.Option(min=1, help="Of the training for --shortcut.")] = 4,
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="For CSV, JSON and a picture; and to resume.")
+    images: Annotated[int, MAIN("How many images to explain.", min=1)] = 50,
+    split: options.Split = "test",
+    masks: Annotated[
+        Path | None, _SCORING("A folder of object masks, named as the images.")
     ] = None,
+    reference: Annotated[str, _SCORING("The explainer to compare the others with.")] = "gradcam",
+    shortcut: Annotated[
+        bool, _PLANTED("Train MODEL on generated images that have a planted patch.", "--shortcut")
+    ] = False,
+    epochs: Annotated[int, _PLANTED("The number of epochs for --shortcut.", min=1)] = 4,
+    setup: classifiers.ModelOptions,
+    backbone: classifiers.Backbone = None,
+    tables: options.Tables,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure explainers against each other, on the same images."""
+    """Benchmark explainers against each other on the same images."""
     from xbottleneck.data.finder import relative_names
 
     if shortcut == (folder is not None):
@@ -74,47 +84,54 @@ def compare(
         result = xb.compare(models, data, split=split, masks=masks, **settings)
     if out is not None:
         options.say(f"Wrote the comparison to {out}")
-    options.emit(str(result), result.to_dict(), as_json)
+    options.emit(result, as_json)
 
 
-@options.shared
+class ConceptStudyOptions(NamedTuple):
+    """Keywords of `reproduce_concepts`."""
+
+    heads: Annotated[list[str], MAIN("A head to train. Repeatable.", "--head")] = [*HEADS]
+    seeds: Seeds = 5
+    shares: Annotated[
+        list[float], _SWEEPS("A fraction of the concept groups to keep. Repeatable.", "--share")
+    ] = [*SHARES]
+    backbone: Annotated[str, MODEL("The timm backbone for image data.")] = "resnet34"
+    pretrained: Annotated[bool, MODEL("Start from timm's pretrained weights.")] = True
+    input_size: Annotated[int | None, MODEL("The input's side, in pixels.", min=1)] = None
+    recipe: Annotated[str, TRAINING("published for the paper's settings, or default.")] = (
+        "published"
+    )
+    finetune: Annotated[bool, TRAINING("Fine-tune the backbone too. It is slow on a CPU.")] = True
+    epochs: options.Epochs = None
+    mode: Annotated[
+        str, _SCORING("How to compute the concept alignment score: reference, paper or default.")
+    ] = "reference"
+    alignment_size: Annotated[int, _SCORING("The maximum inputs for that score.", min=3)] = 6000
+    cache: options.Cache = True
+    device: options.Device = "auto"
+    overwrite: options.Overwrite = False
+
+
+@options.grouped("table")
 def concepts(
+    *,
     out: Out = Path("concepts-study"),
     toy: Annotated[
         list[str] | None,
-        typer.Option(help="xor, trig or dot; repeat for more. By default all, if no other data."),
+        MAIN("xor, trig or dot. Repeatable. With no data set given, all three run."),
     ] = None,
-    cub: Annotated[Path | None, typer.Option(help="The folder of CUB-200-2011.")] = None,
-    waterbirds: Annotated[
-        Path | None, typer.Option(help="Use these photos of CUB's birds. It needs --cub.")
-    ] = None,
-    celeba: Annotated[Path | None, typer.Option(help="The folder of CelebA.")] = None,
-    awa2: Annotated[Path | None, typer.Option(help="The folder of AwA2.")] = None,
-    folder: Annotated[Path | None, typer.Option(help="Your own images, with a table.")] = None,
-    tables: options.Tables = options.NO_TABLES,
-    head: Annotated[list[str], typer.Option(help="Repeat for more.")] = [*HEADS],
-    sweep: Annotated[list[str], typer.Option(help="Repeat for more.")] = [*SWEEPS],
-    sweeps: Annotated[bool, typer.Option(help="Run those sweeps.")] = True,
-    share: Annotated[
-        list[float], typer.Option(help="Of the concepts' groups, for that sweep; repeat for more.")
-    ] = [*SHARES],
-    seeds: Seeds = 5,
-    recipe: Annotated[str, typer.Option(help="published or default.")] = "published",
-    backbone: Annotated[str, typer.Option(help="For images: a timm name.")] = "resnet34",
-    pretrained: Annotated[bool, typer.Option(help="Start from timm's weights.")] = True,
-    finetune: Annotated[bool, typer.Option(help="Train the backbone too; slow on a CPU.")] = True,
-    input_size: Annotated[
-        int | None, typer.Option(min=1, help="The input's side in pixels.")
-    ] = None,
-    mode: Annotated[str, typer.Option(help="Of CAS: reference, paper or default.")] = "reference",
-    alignment_size: Annotated[int, typer.Option(min=3, help="The most inputs for CAS.")] = 6000,
-    epochs: Epochs = None,
-    cache: options.Cache = True,
-    device: options.Device = "auto",
-    overwrite: options.Overwrite = False,
+    cub: Annotated[Path | None, MAIN("The folder of CUB-200-2011.")] = None,
+    folder: Annotated[Path | None, MAIN("Your own images. It needs --table.")] = None,
+    waterbirds: Annotated[Path | None, _DATA("The folder of Waterbirds. It needs --cub.")] = None,
+    celeba: Annotated[Path | None, _DATA("The folder of CelebA.")] = None,
+    awa2: Annotated[Path | None, _DATA("The folder of AwA2.")] = None,
+    sweeps: Annotated[bool, _SWEEPS("Run the hyperparameter sweeps.")] = True,
+    sweep: Annotated[list[str], _SWEEPS("A setting to sweep. Repeatable.")] = [*SWEEPS],
+    tables: options.Tables,
+    study: ConceptStudyOptions,
     as_json: options.Json = False,
 ) -> None:
-    """Train the five heads of the CEM paper over several seeds, and run its sweeps."""
+    """Reproduce the Concept Embedding Models paper. It trains five heads over several seeds."""
     given, toys = tables.files, ("xor", "trig", "dot")
     if bool(given) != bool(folder):
         raise UsageError("Your own data needs both --folder and a table of its concepts.")
@@ -130,75 +147,45 @@ def concepts(
     datasets |= {name: getattr(xb.datasets, name)(path) for name, path in known.items()}
     if folder is not None:
         datasets[_name(folder, datasets)] = tables.load(folder)
-    study = xb.reproduce_concepts(
-        out,
-        datasets,
-        heads=head,
-        sweeps=sweep if sweeps else (),
-        seeds=seeds,
-        recipe=recipe,
-        backbone=backbone,
-        pretrained=pretrained,
-        finetune=finetune,
-        input_size=input_size,
-        mode=mode,
-        shares=share,
-        alignment_size=alignment_size,
-        epochs=epochs,
-        overwrite=overwrite,
-        cache=cache,
-        device=device,
-    )
-    _report(study, as_json)
+    swept = sweep if sweeps else ()
+    _report(xb.reproduce_concepts(out, datasets, sweeps=swept, **study._asdict()), as_json)
 
 
+class DebateStudyOptions(NamedTuple):
+    """Keywords of `reproduce_debates`."""
+
+    seeds: Seeds = 3
+    images: Annotated[int, MAIN("The maximum number of training images.", min=12)] = 6000
+    backbones: Annotated[
+        list[str], _SWEEPS("A classifier: plain, or a timm name. Repeatable.", "--backbone")
+    ] = [*BACKBONES]
+    rounds: Annotated[list[int], _SWEEPS("Arguments per player. Repeatable.", min=1)] = [*ROUNDS]
+    recipes: Annotated[list[str], _SWEEPS("A recipe. Repeatable.", "--recipe")] = [*_RECIPES]
+    sweeps: Annotated[bool, _SWEEPS("Also vary the distance, codebook size and commitment.")] = True
+    classifier_epochs: Annotated[int | None, TRAINING("Epochs for each classifier.", min=1)] = None
+    epochs: options.Epochs = None
+    cache: options.Cache = True
+    device: options.Device = "auto"
+    overwrite: options.Overwrite = False
+
+
+@options.grouped()
 def debates(
+    *,
     out: Out = Path("debates-study"),
-    mnist: Annotated[Path | None, typer.Option(help="The folder of MNIST's idx files.")] = None,
-    shapes: Annotated[bool, typer.Option(help="Include the generated shapes.")] = True,
-    folder: Annotated[
-        list[Path] | None,
-        typer.Option(help="Images in class folders, such as AFHQ's; repeat for more."),
-    ] = None,
-    backbone: Annotated[list[str], typer.Option(help="plain, or a timm name; repeat for more.")] = [
-        *BACKBONES
-    ],
-    rounds: Annotated[list[int], typer.Option(min=1, help="Repeat for more.")] = [*ROUNDS],
-    recipe: Annotated[list[str], typer.Option(help="Repeat for more.")] = ["published", "default"],
-    sweeps: Annotated[
-        bool, typer.Option(help="Vary distance, codebook size and commitment too.")
-    ] = True,
-    seeds: Seeds = 3,
-    images: Annotated[int, typer.Option(min=12, help="The most training images.")] = 6000,
-    classifier_epochs: Annotated[int | None, typer.Option(min=1, help="For each one.")] = None,
-    epochs: Epochs = None,
-    cache: options.Cache = True,
-    device: options.Device = "auto",
-    overwrite: options.Overwrite = False,
+    mnist: Annotated[Path | None, MAIN("The folder of MNIST's idx files.")] = None,
+    shapes: Annotated[bool, MAIN("Include the generated shapes.")] = True,
+    folder: Annotated[list[Path] | None, MAIN("Images in class folders. Repeatable.")] = None,
+    study: DebateStudyOptions,
     as_json: options.Json = False,
 ) -> None:
-    """Train classifiers, and debate them by the published recipe and by ours."""
+    """Reproduce the visual debates paper. It compares the published recipe with our default."""
     datasets = {} if mnist is None else {"mnist": xb.datasets.mnist(mnist)}
     if shapes:
-        datasets["shapes"] = xb.datasets.shapes(min(8000, 2 * images), size=32)
+        datasets["shapes"] = xb.datasets.shapes(min(8000, 2 * study.images), size=32)
     for path in folder or ():
         datasets[_name(path, datasets)] = xb.load_images(path)
-    study = xb.reproduce_debates(
-        out,
-        datasets,
-        backbones=backbone,
-        rounds=rounds,
-        recipes=recipe,
-        sweeps=sweeps,
-        seeds=seeds,
-        images=images,
-        classifier_epochs=classifier_epochs,
-        epochs=epochs,
-        overwrite=overwrite,
-        cache=cache,
-        device=device,
-    )
-    _report(study, as_json)
+    _report(xb.reproduce_debates(out, datasets, **study._asdict()), as_json)
 
 
 def _name(folder: Path, taken: Container[str]) -> str:
@@ -209,4 +196,4 @@ def _name(folder: Path, taken: Container[str]) -> str:
 
 def _report(study: "xb.Study", as_json: bool) -> None:
     options.say(f"Wrote {', '.join(map(str, study.files))}")
-    options.emit(str(study), study.to_dict(), as_json)
+    options.emit(study, as_json)

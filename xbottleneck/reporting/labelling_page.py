@@ -1,4 +1,4 @@
-"""`label`: a page on which a person labels the few images that are most worth it."""
+"""`label`: a page on which a person labels a few well-chosen images."""
 
 import os
 from collections.abc import Iterable
@@ -15,13 +15,11 @@ from xbottleneck.base.text import tidy
 from xbottleneck.data.alignment import align
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.schema import SlotLayout
-from xbottleneck.data.tables.corrections import corrections_layout
 from xbottleneck.evaluation.section import describe, picture_uri
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.labelling.choosing import choose_images
 from xbottleneck.labelling.wording import WordsLike, as_words
-from xbottleneck.reporting.rendering import page_output, render, storage_id
-from xbottleneck.reporting.report import truths
+from xbottleneck.reporting.rendering import labelling_payload, page_output, render, truths
 
 _SIDE = 720
 
@@ -42,23 +40,23 @@ def label(
     cache: CacheLike = True,
     progress: bool = True,
 ) -> Path:
-    """Write an offline page for confirming concepts and clicking places. It needs no trained model.
+    """Write an offline page for labelling concepts and clicking places. It needs no trained model.
 
-    Its download goes to ``load_images(..., corrections=)``. Labelled images are not asked again.
+    Pass its download to ``load_images(..., corrections=)``. Images already labelled are skipped.
 
     Args:
-        data: Image files. If it comes from `annotate`, the page suggests those values.
+        data: Image files. If they come from `annotate`, the page suggests the annotator's values.
         path: The file to write.
-        concepts: As for `annotate`. By default the data's own.
-        places: The names of places to click, such as ``["beak", "wing"]``.
-        images: How many to teach with: the most typical of as many kinds of training image.
+        concepts: The concepts to label, as for `annotate`. By default they are the data's own.
+        places: The names of keypoints to click, such as ``["beak", "wing"]``.
+        images: How many training images to label. Each is the most typical of one cluster.
         check: How many validation images to draw at random, to check the concepts with.
-        backbone: Whose features tell the kinds apart: best the one that you will fit on. By default
-            the model-labelled concepts do, or else the colours.
-        file_names: False calls each image by a checksum, in case its file's name is private.
-            `load_images` finds the images of a download by those too.
-        overwrite: Replace whatever is there, and not only an unedited output of this kind.
-        seed: For both choices.
+        backbone: The model whose features are clustered, ideally the one that you will fit on. By
+            default the model-labelled concepts are clustered, or else the colours.
+        file_names: False identifies each image by a checksum, in case its file name is private.
+            `load_images` accepts those checksums in a downloaded table.
+        overwrite: Replace the file even if it was edited, or is of another kind.
+        seed: The seed for choosing the images.
         device, cache, progress: As for `fit`.
     """
     output = page_output(path, "labelling page", overwrite)
@@ -72,12 +70,12 @@ def label(
     taught, checked = choose_images(
         data, *counts, backbone, check_seed(seed), device, cache, progress
     )
-    rows, names, many = torch.cat([taught, checked]), data.inputs.names(), data.task.many_labels
+    rows, names = torch.cat([taught, checked]), data.inputs.names()
     if not len(rows):
         raise UsageError("There is no image left to label. Raise images= or check=.")
     suggested = SlotLayout(data.concepts).indices(data.concept_values[rows])
-    truth = truths(data, data.classes, many)
-    # A suggestion would sway the very answers that are to check it.
+    truth = truths(data, data.classes, data.task)
+    # A suggestion would bias the answers that are meant to check the suggestions.
     suggested[len(taught) :] = -1
 
     def case(at: int, row: int) -> dict[str, Any]:
@@ -85,26 +83,19 @@ def label(
         assert isinstance(image, Image.Image)
         name = names[row] if file_names else data.inputs.alias(row)
         about = {"name": name, "size": image.size, "picture": picture_uri(image, _SIDE)}
-        return (
-            about | truth(row) | {"suggested": suggested[at].tolist(), "isCheck": at >= len(taught)}
-        )
+        asked = {"suggested": suggested[at].tolist(), "isCheck": at >= len(taught)}
+        return about | truth(row) | asked
 
     def page() -> bytes:
-        payload = {
-            "id": storage_id(data, data.concepts.slots, data.classes, named),
-            "classes": data.classes,
-            "manyLabels": many,
-            "concepts": list(map(describe, data.concepts)),
-            "places": named,
-            "table": corrections_layout(data.concepts, data.classes if many else None, named),
-            "cases": [case(at, row) for at, row in enumerate(rows.tolist())],
-        }
-        variables = {
+        payload = labelling_payload(data, data.concepts, data.classes, data.task, named, named)
+        payload["concepts"] = list(map(describe, data.concepts))
+        payload["cases"] = [case(at, row) for at, row in enumerate(rows.tolist())]
+        variables: dict[str, Any] = {
             "title": "Label images",
-            "payload": payload,
             "places": named,
             "concepts": data.concepts,
         }
+        variables["payload"] = payload
         return render("label.html", "parts corrections groups labelling", variables)
 
     return output.write(page)

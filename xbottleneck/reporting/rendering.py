@@ -1,10 +1,10 @@
-"""From a template, its scripts and its data to one HTML file that needs nothing else."""
+"""What the report and the labelling page share: their labels, and rendering to one HTML file."""
 
 import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,16 @@ from typing import Any
 import jinja2
 import markupsafe
 
-from xbottleneck.base.errors import UsageError
+from xbottleneck.base.errors import DataError, UsageError, warn
 from xbottleneck.base.files import Output
-from xbottleneck.base.text import printable
+from xbottleneck.base.text import key, printable
 from xbottleneck.base.version import __version__
+from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.schema import Concepts
+from xbottleneck.data.tables.corrections import corrections_layout
 from xbottleneck.evaluation.section import picture_uri
+from xbottleneck.models.task import UNKNOWN_CLASS, Task
 
 
 def page_output(path: str | os.PathLike[str], kind: str, overwrite: bool) -> Output:
@@ -29,10 +33,44 @@ def page_output(path: str | os.PathLike[str], kind: str, overwrite: bool) -> Out
     return Output(target, kind, overwrite)
 
 
-def storage_id(data: Data, *about: object) -> str:
-    """Names a reader's changes in their browser. They are about the images, so outlast a model."""
+def labelling_payload(
+    data: Data, concepts: Concepts, classes: list[str], task: Task, page: object, places: list[str]
+) -> dict[str, Any]:
+    """What a page's scripts need in order to collect corrections and to download them.
+
+    The browser stores corrections under the ``id``. That depends on the images and on ``page`` but
+    not on the model, so corrections survive retraining.
+    """
     folder = len(data) if data.paths is None else os.path.commonpath({p.parent for p in data.paths})
-    return hashlib.sha256(json.dumps([folder, *about]).encode()).hexdigest()[:16]
+    identity = json.dumps([folder, concepts.slots, classes, page])
+    return {
+        "id": hashlib.sha256(identity.encode()).hexdigest()[:16],
+        "classes": classes,
+        "manyLabels": task.many_labels,
+        "places": places,
+        "table": corrections_layout(concepts, classes if task.many_labels else None, places),
+    }
+
+
+def truths(given: Data, classes: list[str], task: Task) -> Callable[[int], dict[str, Any]]:
+    """A function from a row to its true labels, in the form that the page's scripts read."""
+    data = one_label(given, classes) if len(classes) == 2 else given
+    if task.many_labels:
+        try:
+            labels = align(given, Concepts(), classes, task).labels
+        except DataError as error:
+            warn(f"The data's labels are not shown. {error}")
+            labels = task.unknown(len(data), len(classes))
+        return lambda row: {"labels": labels[row].tolist()}
+    places = {key(name): at for at, name in enumerate(classes)}
+
+    def truth(row: int) -> dict[str, Any]:
+        if data.task.many_labels or data.labels[row] == UNKNOWN_CLASS:
+            return {"label": None, "labelIndex": None}
+        label = data.classes[data.labels[row]]
+        return {"label": label, "labelIndex": places.get(key(label))}
+
+    return truth
 
 
 def _as_text(value: object) -> object:
@@ -43,10 +81,11 @@ def _as_text(value: object) -> object:
 def render(
     template: str, scripts: str, variables: Mapping[str, Any], packages: Sequence[str] = ()
 ) -> bytes:
-    """``scripts`` are the names of some, with spaces between. The last starts the page.
+    """Render a self-contained page.
 
     Args:
-        packages: Those of the sections. The template gets their blocks, joined, as ``parts``.
+        scripts: The names of the scripts to embed, separated by spaces. The last starts the page.
+        packages: The packages that add a section. The template gets their blocks as ``parts``.
     """
 
     def text(package: Any, name: str) -> str:

@@ -1,11 +1,11 @@
-"""`report`: measuring and explaining whatever it is given, as one HTML page."""
+"""`report`: a model's metrics and explanations, as one HTML page."""
 
 import functools
 import itertools
 import os
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from xbottleneck.api.running import checked_model, evaluate
 from xbottleneck.auditing.audit import Audit
 from xbottleneck.base.devices import DeviceLike, placed
 from xbottleneck.base.errors import (
-    DataError,
     UsageError,
     XBottleneckWarning,
     check_count,
@@ -30,13 +29,11 @@ from xbottleneck.base.errors import (
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.registry import Choice, ChoiceLike, choose_all
 from xbottleneck.base.seeding import sample
-from xbottleneck.base.text import key, without_paths
-from xbottleneck.data.alignment import align, one_label
+from xbottleneck.base.text import without_paths
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data, image_shape
 from xbottleneck.data.inputs import as_batch, as_picture
 from xbottleneck.data.schema import Concepts
-from xbottleneck.data.tables.corrections import corrections_layout
 from xbottleneck.debate.model import Debater, check_beside
 from xbottleneck.evaluation.section import (
     Advice,
@@ -50,15 +47,16 @@ from xbottleneck.features.cache import CacheLike
 from xbottleneck.models.classifier import ClassifierHolder, FrozenClassifier
 from xbottleneck.models.declaration import Setup
 from xbottleneck.models.probing import same_output
-from xbottleneck.models.task import UNKNOWN_CLASS, Task, are_unnamed
+from xbottleneck.models.task import are_unnamed
 from xbottleneck.models.wrapped import Saveable, WrappedModel, as_model
-from xbottleneck.reporting.rendering import page_output, render, storage_id
+from xbottleneck.reporting.rendering import labelling_payload, page_output, render, truths
 from xbottleneck.saliency.libragrad import default_explainer
 from xbottleneck.saliency.report import MapSection
 from xbottleneck.swaps.audited import require_audit
 
 _SCRIPTS = "parts pictures arithmetic corrections groups labels gallery image main"
 _CHUNK = 10
+_EMPTY_CASE: dict[str, Any] = {"terms": None, "question": None, "patterns": []}
 _VERDICTS = {
     Level.PASS: "Yes, as far as these tests go",
     Level.CARE: "Only with care",
@@ -75,16 +73,12 @@ _IN_PYTHON = {
 }
 
 
-def make_cases(
-    request: ReportRequest,
-    sections: Sequence[Section],
-    rows: list[int],
-    classes: list[str],
-    file_names: bool,
+def _cases(
+    request: ReportRequest, sections: Sequence[Section], rows: list[int], file_names: bool
 ) -> Iterator[dict[str, Any]]:
     """What the page shows of each image."""
     data, names, backbone = request.data, request.data.inputs.names(), request.classifier.backbone
-    truth = truths(data, classes, request.classifier.task)
+    truth = truths(data, request.classifier.names, request.classifier.task)
     with progress_bar("Explaining images", len(rows), request.progress) as bar:
         for start in range(0, len(rows), _CHUNK):
             own = rows[start : start + _CHUNK]
@@ -94,9 +88,7 @@ def make_cases(
                 x = as_batch([item], backbone)
                 picture = as_picture(backbone, x[0], not isinstance(item, Tensor))
                 assert picture is not None
-                case: dict[str, Any] = {"terms": None, "question": None, "patterns": []} | dict(
-                    ChainMap(*added)
-                )
+                case = dict(ChainMap(*added, _EMPTY_CASE))
                 if "logits" not in case:
                     with torch.no_grad():
                         case["logits"] = request.classifier.logits(x)[0].tolist()
@@ -105,29 +97,12 @@ def make_cases(
                 bar.advance()
 
 
-def truths(given: Data, classes: list[str], task: Task) -> Callable[[int], dict[str, Any]]:
-    """A function from a row to its labels, as the scripts take them."""
-    data = one_label(given, classes) if len(classes) == 2 else given
-    if task.many_labels:
-        try:
-            labels = align(given, Concepts(), classes, task).labels
-        except DataError as error:
-            warn(f"The data's labels are not shown. {error}")
-            labels = task.unknown(len(data), len(classes))
-        return lambda row: {"labels": labels[row].tolist()}
-    places = {key(name): at for at, name in enumerate(classes)}
-
-    def truth(row: int) -> dict[str, Any]:
-        if data.task.many_labels or data.labels[row] == UNKNOWN_CLASS:
-            return {"label": None, "labelIndex": None}
-        label = data.classes[data.labels[row]]
-        return {"label": label, "labelIndex": places.get(key(label))}
-
-    return truth
+def _is_labelled(case: dict[str, Any]) -> bool:
+    return max(case["labels"]) >= 0 if "labels" in case else case["label"] is not None
 
 
 def _advice(sections: Sequence[Section], is_measured: bool) -> list[Advice]:
-    """The gravest first."""
+    """Every section's advice, the most serious first."""
     advice = [one for section in sections for one in section.advice]
     if not is_measured:
         reason = "without labels of its classes, its accuracy was not measured"
@@ -137,7 +112,7 @@ def _advice(sections: Sequence[Section], is_measured: bool) -> list[Advice]:
     return sorted(dict.fromkeys(advice), key=lambda one: -one.level)
 
 
-def report_page(
+def _page(
     request: ReportRequest,
     sections: Sequence[Section],
     cases: list[dict[str, Any]],
@@ -145,26 +120,14 @@ def report_page(
     title: str,
     notes: list[str],
 ) -> bytes:
-    """Where two sections give the same variable, the earlier one's is shown."""
+    """Render the report. If two sections set the same variable, the earlier one wins."""
     classes = request.classifier.names
     overview = ChainMap(*(section.overview for section in sections))
-    concepts, many_labels = (
-        overview.get("concepts", Concepts()),
-        request.classifier.task.many_labels,
-    )
+    task, concepts = request.classifier.task, overview.get("concepts", Concepts())
     colours = matplotlib.colormaps["plasma"](np.linspace(0.15, 1, 256), bytes=True)
-    payload = {
-        "id": storage_id(request.data, concepts.slots, classes, title),
-        "classes": classes,
-        "manyLabels": many_labels,
-        "concepts": [],
-        "places": [],
-        "patterns": [],
-        "isLive": False,
-        "table": corrections_layout(concepts, classes if many_labels else None),
-        "colours": colours[:, :3].flatten().tolist(),
-        "cases": cases,
-    }
+    payload = labelling_payload(request.data, concepts, classes, task, title, [])
+    payload |= {"cases": cases, "colours": colours[:, :3].flatten().tolist()}
+    payload |= {"concepts": [], "patterns": [], "isLive": False}  # unless a section has them
     ranked = sorted(sections, key=lambda one: -one.priority)
     warnings = notes + [warning for one in sections for warning in one.warnings]
     advice = _advice(ranked, bool(overview.get("figures")))
@@ -179,10 +142,8 @@ def report_page(
         "ruling": _VERDICTS[verdict.level],
         "advice": [one for one in advice if one.reason != verdict.reason],
         "count": len(cases),
-        "many_labels": many_labels,
-        "has_labels": any(
-            max(case["labels"]) >= 0 if many_labels else case["label"] is not None for case in cases
-        ),
+        "many_labels": task.many_labels,
+        "has_labels": any(map(_is_labelled, cases)),
         "payload": payload | dict(ChainMap(*(section.payload for section in sections))),
     }
     packages = list(dict.fromkeys(one.package for one in ranked if one.package))
@@ -208,26 +169,25 @@ def report(
     progress: bool = True,
     device: DeviceLike = "auto",
 ) -> Path:
-    """Write one HTML file, in which a person can see why a model decides, and correct it.
+    """Write one HTML file that explains a model's predictions, and collects a reader's corrections.
 
     Args:
         model: An audit, a repair, a concept model, a debate, or any classifier. An audit or a
             debate of a concept model shows both.
-        data: The overview is measured on its ``split``.
+        data: The images to evaluate on and to show.
         path: The file to write.
         debate: A debate of ``model``, or of the classifier that it mimics, to show beside it.
-        audit: Likewise, an audit.
-        baselines: Explainers to show, as for `compare`. Empty for none. By default
-            ``"libragrad"`` for a transformer, and else ``"gradcam"``.
-        images: How many to show. Up to half are mistakes, or have a suspect pattern.
+        audit: An audit of ``model``, or of the classifier that it mimics, to show beside it.
+        baselines: Saliency methods to show, as for `compare`. An empty list shows none. The default
+            is ``"libragrad"`` for a transformer, and otherwise ``"gradcam"``.
+        images: How many images to show. Up to half are mistakes, or have a suspect pattern.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
         title: The page's heading.
-        file_names: False calls each image by a checksum, in case its file's name is private.
-            `load_images` finds the images of a download by those too.
-        commands: What an audit's page offers to copy, in place of Python code. The command line
-            passes its own.
-        overwrite: Replace whatever is there, and not only an unedited output of this kind.
-        seed: For the choice of images, and whatever else is random.
+        file_names: False identifies each image by a checksum, in case its file name is private.
+            `load_images` accepts those checksums in a downloaded table.
+        commands: The shell commands that an audit's page offers to copy, in place of Python code.
+        overwrite: Replace the file even if it was edited, or is of another kind.
+        seed: The seed for the choice of images, and for any other sampling.
         cache: As for `fit`.
         progress: Show progress bars on standard error.
         device: As for `fit`.
@@ -260,19 +220,18 @@ def report(
             for part in (classifier, *map(as_model, given)):
                 stack.enter_context(placed(part, device))
             first = as_batch([data.inputs[0]], classifier.backbone)
-            classes = classifier.names
             sections = [require_model(method).section(request) for method in given]
-            maps = (
-                [Choice(default_explainer(classifier, first), {})] if choices is None else choices
-            )
+            maps = choices
+            if maps is None:
+                maps = [Choice(default_explainer(classifier, first), {})]
             sections += [MapSection(request, shown, maps)] if maps else []
             chosen = _worth_seeing(rows, sections, count)
-            cases = list(make_cases(request, sections, chosen, classes, file_names))
+            cases = list(_cases(request, sections, chosen, file_names))
         notes += data.notes
-        if are_unnamed(classes) and not are_unnamed(data.classes):
+        if are_unnamed(classifier.names) and not are_unnamed(data.classes):
             notes.append("The model's classes have no names, so they are shown by number.")
         setup = shown.setup_for(data.inputs.tensor_shape is not None)
-        return report_page(request, sections, cases, setup, title, notes)
+        return _page(request, sections, cases, setup, title, notes)
 
     return output.write(page)
 
@@ -280,14 +239,14 @@ def report(
 def _check_same_model(
     name: str, other: ClassifierHolder, shown: FrozenClassifier, data: Data
 ) -> None:
-    """It must have the weights of the model that is shown, or of that which this mimics."""
+    """Require the weights and preprocessing of the shown model, or of the one that it mimics."""
     candidates = [shown, *(shown.wrapped.originals if shown.wrapped else ())]
     item = data.inputs[0]
     ours, theirs = (as_batch([item], one.backbone).float().cpu() for one in (shown, other))
     if not any(map(other.classifier.has_weights_of, candidates)):
         raise UsageError(
-            f"{name}= is of another model than this one, so it would say nothing of it. Make one "
-            "of this model, or give it a report of its own."
+            f"{name}= is of another model than this one, so its results do not apply. Make one "
+            "for this model, or give it a report of its own."
         )
     if not same_output(ours, theirs, 1e-3):
         raise UsageError(
@@ -297,7 +256,7 @@ def _check_same_model(
 
 
 def _worth_seeing(rows: list[int], sections: Sequence[Section], count: int) -> list[int]:
-    """Up to half from what the sections want, in turns, and the rest from the shuffled rows."""
+    """Take up to half of the rows from the sections' requests, in turns, and the rest at random."""
     turns = itertools.zip_longest(*(own for section in sections for own in section.wanted))
     allowed = set(rows)
     wanted = list(dict.fromkeys(row for turn in turns for row in turn if row in allowed))
@@ -306,7 +265,7 @@ def _worth_seeing(rows: list[int], sections: Sequence[Section], count: int) -> l
 
 @contextmanager
 def _noting_warnings() -> Iterator[list[str]]:
-    """The page's reader must see every warning, and the caller still gets each once."""
+    """Collect our warnings for the page's reader, and then give each to the caller once."""
     noted: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", XBottleneckWarning)

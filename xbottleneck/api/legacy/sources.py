@@ -1,7 +1,7 @@
-"""Only for loading: models as saved formats 1 and 2 read them, since weights were fitted to that.
+"""Only for loading: how formats 1 and 2 ran a backbone, which their weights depend on.
 
-Anything but a bare timm model was a plain module, whose output is both its embedding and its
-logits. No map was checked against the image.
+Every model except a bare timm model was treated as a plain module, whose output is both its
+embedding and its logits. Feature maps were not checked against the image.
 """
 
 from torch import Tensor, nn

@@ -10,11 +10,11 @@ from xbottleneck.data.inputs import Inputs, Item, decode_picture, digest
 
 
 class KeptImages(Inputs):
-    """The whole images in an audit of format 3, under their old numbers and at their old sizes.
+    """The whole images in an audit of format 3, with their original rows and sizes.
 
     Args:
-        tensors: ``rows``; their compressed files end to end, in ``bytes``, and where each ``ends``;
-            and ``facts``: each picture's width and height, or each tensor's least and most value.
+        tensors: ``rows`` has the images' rows. ``bytes`` has their files end to end, and ``ends``
+            the offsets. ``facts`` has each picture's size, or each tensor's minimum and maximum.
     """
 
     def __init__(
