@@ -18,10 +18,10 @@ COMMANDS = {
     "inspect": ("sample.svg", f"inspect {_TABLE} --backbone test_resnet --plot {{out}}"),
     "annotate": (
         "concepts.csv",
-        f"annotate {_TABLE} --words {{home}}/words.txt --annotator {{siglip}} -o {{out}}",
+        f"annotate {_TABLE} --words {{home}}/words.txt --annotator {{home}}/siglip -o {{out}}",
     ),
     "label": ("label.html", f"label {_TABLE} --place beak --images 4 --check 0 -o {{out}}"),
-    "fit": ("model", f"fit {_TABLE} {_SMALL} --log-dir {{home}}/out/logs -o {{out}}"),
+    "fit": ("model", f"fit {_TABLE} {_SMALL} --log-dir {{out}}-logs -o {{out}}"),
     "explain": ("table.csv", "explain {home}/out/model {image} {home}/images/circle -o {out}"),
     "explain one": ("why.svg", "explain {home}/out/model {image} --plot {out}"),
     "explain some": ("pictures", "explain {home}/out/model {image} {image} --plot {out}"),
@@ -45,6 +45,8 @@ COMMANDS = {
     ),
     "demo": ("demo", "demo -o {out}"),
 }
+# More options for "audit", where a test needs neither its pictures nor all of its cues.
+QUICK_AUDIT = ("--cue", "border", "--examples", "0", "--no-debate")
 
 
 def contents(path):

@@ -31,7 +31,8 @@ def test_the_card_holds_the_measured_figures(hub, trained, shapes_data):
 
 @pytest.mark.parametrize("kind", ["audit", "debate"])
 def test_crops_go_up_only_when_asked_for(hub, debater, planted, kind):
-    model = debater if kind == "debate" else xb.audit(debater, planted, names=False, split="val")
+    quick = {"cues": ["border"], "names": False, "effects": False, "split": "val"}
+    model = debater if kind == "debate" else xb.audit(debater, planted, **quick)
     for options, has_crops in (({}, False), ({"examples": 2}, True)):
         xb.push_to_hub(model, "lab/model", **options)
         sent = b"".join(contents(hub / "lab/model").values())

@@ -70,6 +70,14 @@ def test_fit_starts_from_a_checkpoint(run, shapes_folder, tmp_path):
     assert torch.equal(xb.load(tmp_path / "model").backbone.net.fc.weight, net.fc.weight)
 
 
+@pytest.mark.parametrize("prefix", ["", "module.", "model."])
+def test_a_wrappers_prefix_is_taken_off_a_checkpoint(tmp_path, prefix):
+    net, x = pixel_net().eval(), torch.randn(2, 3, 64, 64)
+    torch.save({"epoch": 3, "state_dict": net.state_dict(prefix=prefix)}, tmp_path / "last.pth.tar")
+    loaded = classifier("test_resnet", ModelOptions(tmp_path / "last.pth.tar"))
+    assert torch.equal(loaded.eval()(x), net(x))
+
+
 @pytest.mark.parametrize("prefix", ["", "backbone."])
 def test_weights_with_no_place_are_refused_by_name(tmp_path, prefix):
     weights = pixel_net().state_dict(prefix=prefix) | nn.Linear(4, 2).state_dict(prefix="extra.")

@@ -1,12 +1,18 @@
 import json
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
 from toys import pixel_net
 
 import xbottleneck as xb
+from xbottleneck.cli import demo
+from xbottleneck.cli.app import app
+from xbottleneck.datasets import generated
 
 HELP = """
 import contextlib, sys
@@ -21,6 +27,36 @@ sys.exit(", ".join({"torch", "numpy", "pandas"} & set(sys.modules)) or 0)
 def test_help_does_not_import_torch():
     done = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True)
     assert (done.returncode, done.stderr, done.stdout.count("Usage:")) == (0, "", 7)
+
+
+def every_command():
+    top = typer.main.get_command(app).commands
+    studies = top.pop("reproduce").commands
+    return top | {f"reproduce {name}": command for name, command in studies.items()}
+
+
+def test_help_lists_a_few_main_options_first_and_the_rest_in_panels(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    for name, command in every_command().items():
+        text = run(*name.split(), "--help")[1]
+        _, *parts = re.split(r"^([A-Z][^:\n]*):\n", text, flags=re.M)
+        flags = [re.findall(r"^  (?:-\w, )?(--[\w-]+)", part, re.M) for part in parts[1::2]]
+        panels = {title: own for title, own in zip(parts[::2], flags, strict=True) if own}
+        options = [one.opts[0] for one in command.params if one.param_type_name == "option"]
+        assert sorted(flag for own in flags for flag in own) == sorted([*options, "--help"]), name
+        if name != "plugins":
+            assert next(iter(panels)) == "Main options" and len(panels["Main options"]) <= 8, name
+        assert max(map(len, text.splitlines())) <= 80, name
+    assert "..." not in run("--help")[1].partition("Commands:")[2]
+
+
+def test_the_demo_removes_nothing_that_its_audit_did_not_show(run, monkeypatch, tmp_path):
+    suspect = SimpleNamespace(shortcuts=[], suspects=[0], patterns=[0])
+    monkeypatch.setattr(generated, "stamped_shapes", lambda: xb.datasets.shapes(20))
+    monkeypatch.setattr(demo, "_trained", lambda *_: None)
+    monkeypatch.setattr(xb, "audit", lambda *_, **__: suspect)
+    code, _, err = run("demo", "--out", tmp_path)
+    assert code == 1 and "learned no shortcut" in err
 
 
 def test_fit_then_explain_then_evaluate(run, shapes_folder, shapes_data, tmp_path):
@@ -85,10 +121,9 @@ def test_plugins(run):
     assert code == 0 and json.loads(out)["bottlenecks"]["cem"] == "xbottleneck"
 
 
-@pytest.mark.parametrize("prefix", ["", "module.", "model."])
-def test_debate_a_checkpoint_of_ones_own(run, shapes_folder, shapes_data, tmp_path, prefix):
+def test_debate_a_checkpoint_of_ones_own(run, shapes_folder, shapes_data, tmp_path):
     net, file, out = pixel_net().eval(), tmp_path / "last.pth.tar", tmp_path / "debate"
-    torch.save({"epoch": 3, "state_dict": net.state_dict(prefix=prefix)}, file)
+    torch.save({"epoch": 3, "state_dict": net.state_dict(prefix="module.")}, file)
     (tmp_path / "names.txt").write_bytes("a\r\nb\r\nc\r\nd é\r\n\r\n".encode("utf-8-sig"))
     given = (shapes_folder, "--checkpoint", file, "--out", out, "--classes", tmp_path / "names.txt")
     code, _, err = run("debate", "resnet18", *given)

@@ -1,19 +1,20 @@
 """Every command that writes, run once in a folder where all that is private has one marker."""
 
 import contextlib
-import functools
 import io
+import os
 import shlex
 
 import pytest
 import torch
+from filelock import FileLock
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 from private import COMMANDS, MARKER
 from tiny_siglip import write_siglip
 from toys import pixel_net
 
 import xbottleneck as xb
-from xbottleneck.cli import main
+from xbottleneck.cli import demo, main
 from xbottleneck.datasets import generated
 
 
@@ -30,40 +31,66 @@ def write_private_images(folder):
         rows.append(f"{file},{shape},{colour}")
     (folder / shape / "stray.heic").write_text(MARKER)
     (folder.parent / "labels.csv").write_text("\n".join([*rows[:-1], rows[1]]))
-    return file
+
+
+class Work:
+    """The private folder, and what each command wrote in it. All of its paths are absolute."""
+
+    def __init__(self, home):
+        self.folder, self._demo_net = home, None
+        self.outputs = {name: home / "out" / file for name, (file, _) in COMMANDS.items()}
+
+    def fill(self):
+        write_private_images(self.folder / "images")
+        net = pixel_net()
+        net.reset_classifier(3)
+        torch.save(net.state_dict(), self.folder / "best.pt")
+        (self.folder / "words.txt").write_text("a red thing\na dot")
+        write_siglip(self.folder / "siglip")
+        for name in COMMANDS:
+            status, said = self.run(name)
+            assert status == 0, said
+
+    def run(self, name, out=None, *more):
+        """Return the command's exit status and its messages."""
+        places = {"home": self.folder, "out": out or self.outputs[name]}
+        places |= {"image": next(self.folder.glob("images/*/71.jpg"))}
+        words = [word.format(**places) for word in shlex.split(COMMANDS[name][1])]
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
+            patch.setenv("XBOTTLENECK_CACHE", str(self.folder / "cache"))
+            if name == "demo":
+                self._shrink_demo(patch)
+            with contextlib.redirect_stderr(said := io.StringIO()):
+                main([*words, *more])
+        return stopped.value.code, said.getvalue()
+
+    def _shrink_demo(self, patch):
+        """Only what the demo writes matters here."""
+        train = demo._trained
+
+        def trained_once(*arguments):
+            self._demo_net = self._demo_net or train(*arguments)
+            return self._demo_net
+
+        def override(owner, name, **options):
+            real = getattr(owner, name)
+            patch.setattr(owner, name, lambda *given, **own: real(*given, **own | options))
+
+        patch.setattr(demo, "_trained", trained_once)
+        override(generated, "stamped_shapes", count=240)
+        override(xb, "declare", check=False)
+        override(xb, "audit", cues=["border"], effects=False)
+        override(xb, "report", images=2, baselines=[])
 
 
 @pytest.fixture(scope="session")
 def work(tmp_path_factory):
-    """Its ``run(name, out)`` gives a command's status and messages. All its paths are absolute."""
-    home = tmp_path_factory.mktemp("home") / f"{MARKER} 1970"
-    image, net = write_private_images(home / "images"), pixel_net()
-    net.reset_classifier(3)
-    torch.save(net.state_dict(), home / "best.pt")
-    (home / "words.txt").write_text("a red thing\na dot")
-    places = {"home": home, "image": image, "siglip": write_siglip(home / "siglip")}
-    shapes = generated.stamped_shapes
-
-    class Work:
-        outputs = {name: home / "out" / file for name, (file, _) in COMMANDS.items()}  # noqa: RUF012
-        folder = home
-
-        def run(self, name, out=None, *more):
-            given = places | {"out": out or self.outputs[name]}
-            words = [word.format(**given) for word in shlex.split(COMMANDS[name][1])]
-            with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
-                patch.setenv("XBOTTLENECK_CACHE", str(home / "cache"))
-                if name == "demo":  # only what it writes matters here
-                    patch.setattr(generated, "stamped_shapes", lambda: shapes(120))
-                    patch.setattr(xb, "declare", functools.partial(xb.declare, check=False))
-                    patch.setattr(
-                        xb, "report", functools.partial(xb.report, images=2, baselines=[])
-                    )
-                with contextlib.redirect_stderr(said := io.StringIO()):
-                    main([*words, *more])
-            return stopped.value.code, said.getvalue()
-
-    for name in COMMANDS:
-        status, said = Work().run(name)
-        assert status == 0, said
-    return Work()
+    """The workers share one folder, which the first of them fills. Tests must not change it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    work = Work(root / "home" / f"{MARKER} 1970")
+    with FileLock(root / "home.lock"):
+        if not (root / "home.done").exists():
+            work.fill()
+            (root / "home.done").touch()
+    return work

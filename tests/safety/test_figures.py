@@ -82,7 +82,7 @@ def test_unseen_images_come_first(fitted, folder, tmp_path):
     scores = xb.evaluate(fitted, data, split="all")
     assert next(iter(scores.items())) == ("held_out_accuracy", pytest.approx(right))
     assert scores.image_history == {"unseen": 72, "unknown": 0, "seen": 168}
-    audit = xb.audit(fitted, data, names=False, effects=False)
+    audit = xb.audit(fitted, data, cues=["border"], names=False, effects=False)
     loaded = xb.load(xb.save(audit, tmp_path / "audit"), backbone=marked.Net())
     for one in (audit, loaded):
         assert one.held_out_accuracy == pytest.approx(right)
@@ -192,7 +192,7 @@ def test_a_repair_is_measured_on_images_that_it_did_not_learn_from(
     is_remembered = torch.isin(data.inputs.content_ids(range(240)), loaded.seen)
     assert is_remembered[taught].all() and not is_remembered[checked].any()
     assert repaired.changes[0].before > 0.8 > repaired.changes[0].after
-    again = xb.audit(loaded, data, names=False, effects=False)
+    again = xb.audit(loaded, data, cues=["border"], names=False, effects=False)
     seen = int(is_remembered.sum())
     assert json.loads(json.dumps(again.to_dict()))["image_history"]["seen"] == seen
     assert xb.evaluate(loaded, data, split="all").image_history["unknown"] == 240 - seen

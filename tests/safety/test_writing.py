@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from collections import defaultdict
 
 import pandas as pd
 import pytest
 import typer
-from private import COMMANDS, contents
+from private import COMMANDS, QUICK_AUDIT, contents
 
 import xbottleneck as xb
 from xbottleneck.base.files import Output
@@ -44,7 +45,7 @@ def test_twice_onto_the_same_target(work, name, tmp_path):
     out = copied(work, name, tmp_path)
     if out.is_dir():
         (out / "notes.txt").write_text("mine")
-    status, said = work.run(name, out)
+    status, said = work.run(name, out, *(["--cue", "border"] if name == "audit" else []))
     assert status == 0, said
     assert not out.is_dir() or (out / "notes.txt").read_text() == "mine"
 
@@ -64,13 +65,22 @@ def test_overwrite(work, name, tmp_path):
     file.parent.mkdir(exist_ok=True)
     file.write_text("mine")
     assert work.run(name, out)[0] == 1 and file.read_text() == "mine"
-    assert work.run(name, out, "--overwrite")[0] == 0 and file.read_bytes() != b"mine"
+    quick = QUICK_AUDIT if name == "audit" else ()
+    assert work.run(name, out, "--overwrite", *quick)[0] == 0 and file.read_bytes() != b"mine"
 
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_onto_each_other_kind_of_output(work, name, tmp_path):
-    """Some write a folder beside what is there. Nothing that was there may change."""
-    for other in (one for one in COMMANDS if one != name and not {one, name} <= PICTURES):
+    """Some write a folder beside what is there. Nothing that was there may change.
+
+    Each command meets the outputs that have its own suffix, where only the content tells the kind.
+    It also meets one of each other suffix, which varies with the command.
+    """
+    by_suffix, turn = defaultdict(list), list(COMMANDS).index(name)
+    for one in (one for one in COMMANDS if one != name and not {one, name} <= PICTURES):
+        by_suffix[work.outputs[one].suffix].append(one)
+    alike = by_suffix.pop(work.outputs[name].suffix, [])
+    for other in alike + [each[turn % len(each)] for each in by_suffix.values()]:
         (tmp_path / other).mkdir()
         out = copied(work, other, tmp_path / other)
         if name in EDITED and out.is_dir():
@@ -85,8 +95,8 @@ def test_folders_of_results_can_share_one_with_any_other(work, tmp_path):
     for other in ("fit", "compare", "reproduce debates", "explain some"):
         shutil.copytree(work.outputs[other], tmp_path, dirs_exist_ok=True)
     before = contents(tmp_path)
-    for name in ("audit", "reproduce concepts"):
-        assert work.run(name, tmp_path)[0] == 0
+    assert work.run("audit", tmp_path, "--cue", "border")[0] == 0
+    assert work.run("reproduce concepts", tmp_path)[0] == 0
     assert before.items() <= contents(tmp_path).items()
 
 
@@ -108,7 +118,7 @@ def test_a_file_that_is_edited_during_the_work(tmp_path):
 def test_a_page_that_is_edited_during_an_audit(work, tmp_path, monkeypatch):
     page, real = copied(work, "audit", tmp_path) / "report.html", xb.audit
     monkeypatch.setattr(xb, "audit", lambda *a, **k: page.write_text("mine") and real(*a, **k))
-    assert work.run("audit", page.parent)[0] == 1 and page.read_text() == "mine"
+    assert work.run("audit", page.parent, *QUICK_AUDIT)[0] == 1 and page.read_text() == "mine"
 
 
 def test_typed_names_outlast_another_audit_and_a_repair(work, tmp_path, run):
@@ -145,7 +155,7 @@ def test_a_refused_repair_keeps_the_page_of_the_saved_one(work, tmp_path, monkey
 
 def test_a_second_audit_leaves_no_stale_debate(work, tmp_path):
     out = copied(work, "audit", tmp_path)
-    assert (out / "debate").exists() and work.run("audit", out, "--no-debate")[0] == 0
+    assert (out / "debate").exists() and work.run("audit", out, *QUICK_AUDIT)[0] == 0
     assert not (out / "debate").exists() and "The debates" not in (out / "report.html").read_text()
 
 
