@@ -69,7 +69,9 @@ def test_a_saved_audit_holds_only_the_crops_that_it_shows(work, tmp_path, capsys
 def test_no_examples_keeps_no_picture(work, tmp_path):
     assert work.run("audit", tmp_path, "--examples", "0")[0] == 0
     full = xb.load(work.outputs["audit"] / "audit")
-    bare = xb.audit(full, work.folder / "images", cues=["border"], names=False, effects=False, examples=0)
+    bare = xb.audit(
+        full, work.folder / "images", cues=["border"], names=False, effects=False, examples=0
+    )
     for folder in (tmp_path / "audit", tmp_path / "debate", xb.save(bare, tmp_path / "bare")):
         assert not list(pictures_in((folder / "model.safetensors").read_bytes()))
     assert not list(tmp_path.glob("*.png"))
@@ -84,7 +86,9 @@ def test_no_examples_keeps_no_picture(work, tmp_path):
 
 def test_an_audit_that_kept_no_picture_can_still_repair(tmp_path):
     data = marked.pictures(240, 0)
-    audit = xb.audit(marked.declared(marked.trained_net(data)), data, cues=["pattern"], names=False, examples=0)
+    audit = xb.audit(
+        marked.declared(marked.trained_net(data)), data, cues=["pattern"], names=False, examples=0
+    )
     loaded = xb.load(xb.save(audit, tmp_path / "audit"), backbone=marked.Net())
     changes = loaded.remove(loaded.suspects[0], data).changes
     assert changes and changes == audit.remove(audit.suspects[0], data).changes
