@@ -11,7 +11,7 @@ import marked
 import pytest
 import timm
 import torch
-from backbone.holders import tiny_held
+from models.holders import tiny_held
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
