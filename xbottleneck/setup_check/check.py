@@ -28,14 +28,14 @@ from xbottleneck.setup_check.contest import (
     GIVEN,
     LEAST_ACCURACY,
     SIGNIFICANCE,
-    ScoredChoice,
+    ScoredSetup,
     SetupComparison,
     is_better,
 )
 from xbottleneck.setup_check.labels import with_own_names
 from xbottleneck.setup_check.normalisation import require_normalised
 from xbottleneck.setup_check.runs import Candidate, change_model
-from xbottleneck.setup_check.search import SAMPLES, Choice
+from xbottleneck.setup_check.search import SAMPLES, BestSetup
 
 _USUAL_PASSES = 2500
 _DECLARE_HINT = (
@@ -198,14 +198,14 @@ class SetupCheck(SetupComparison):
     def _for_new_head(self) -> SettledSetup:
         def knows_classes(start: Candidate) -> bool:
             best = self.search(start, GIVEN, None).lowest_loss(start)
-            hopeful = self.scored(Choice(best))
+            hopeful = self.scored(BestSetup(best))
             return hopeful.beats_guessing and hopeful.score.accuracy >= LEAST_ACCURACY
 
         if not any(map(knows_classes, self.transform_input_variants(self.first))):
             return self._unchecked("the model's own head has not learned these classes")
         return self._settled(self.best(self.first, GIVEN))._replace(names=None)
 
-    def _try_alternatives(self, result: ScoredChoice) -> ScoredChoice:
+    def _try_alternatives(self, result: ScoredSetup) -> ScoredSetup:
         """Try the checkpoint's other weights, and common values instead of the given ones."""
         file, first = self.declared.checkpoint, self.first
         for name in file.others if file else ():
@@ -224,7 +224,7 @@ class SetupCheck(SetupComparison):
             self._refuse_declared(result, other, self._text(other.found.best))
         return result
 
-    def _plain(self, result: ScoredChoice) -> Preprocessing:
+    def _plain(self, result: ScoredSetup) -> Preprocessing:
         """The initial preprocessing as plain values, in the channel order that was found."""
         own = self.first.pipeline
         if not isinstance(own, Preprocessing):
@@ -232,29 +232,29 @@ class SetupCheck(SetupComparison):
             own = own.nearest or Preprocessing((channels, height, width), crop_mode="squash")
         return own.updated({"channel_order": result.found.best.channel_order or "rgb"})
 
-    def _refuse_declared(self, result: ScoredChoice, other: ScoredChoice, change: str) -> NoReturn:
+    def _refuse_declared(self, result: ScoredSetup, other: ScoredSetup, change: str) -> NoReturn:
         raise SetupError(
             f"As declared, the model's accuracy is {result.score.accuracy:.0%} on {len(self.rows)} "
             f"labelled images. It is {other.score.accuracy:.0%} with {change}. Check what you "
             f"declared. {_SKIP_HINT}"
         )
 
-    def _refuse_if_swapped(self, result: ScoredChoice) -> None:
+    def _refuse_if_swapped(self, result: ScoredSetup) -> None:
         """Raise if the channel order is uncertain, or if the declared one seems to be wrong."""
         own, rival = result.found[:2]
         if rival is not None and rival.channel_order != own.channel_order:
-            self._ask_for_channel_order(result, self.scored(Choice(rival)))
+            self._ask_for_channel_order(result, self.scored(BestSetup(rival)))
         is_usual = result.order in self.labels.orders
         is_declared = (
             self.origins["channel_order"] == DECLARED and not self.data.inputs.tensor_shape
         )
         if not (is_declared and own.channel_order) or (result.is_good and is_usual):
             return
-        if (found := self.compare_channel_orders(result, swapped := own.swapped(), 0)) == Choice(
+        if (found := self.compare_channel_orders(result, swapped := own.swapped(), 0)) == BestSetup(
             own
         ):
             return
-        other = self.scored(Choice(swapped))
+        other = self.scored(BestSetup(swapped))
         if found.best != own and is_better(other.score, result.score, FAR_BETTER):
             change = f"red and blue swapped, as by --channel-order {swapped.channel_order}"
             self._refuse_declared(result, other, change)
@@ -262,7 +262,7 @@ class SetupCheck(SetupComparison):
         if self.declared.transform and not is_usual and other.order in self.labels.orders:
             self._ask_for_channel_order(result, other)
 
-    def _ask_for_channel_order(self, *results: ScoredChoice) -> NoReturn:
+    def _ask_for_channel_order(self, *results: ScoredSetup) -> NoReturn:
         lines = ""
         for found, order, score, _ in results:
             lines += f"  In {found.best.channel_order} order, its accuracy is {score.accuracy:.0%}"
@@ -278,7 +278,7 @@ class SetupCheck(SetupComparison):
             f"name the outputs with --classes FILE. {_SKIP_HINT}"
         )
 
-    def _refuse_if_wrong(self, result: ScoredChoice) -> None:
+    def _refuse_if_wrong(self, result: ScoredSetup) -> None:
         found, order, score, _ = result
         accuracy = f"accuracy is {score.accuracy:.0%} on {len(self.rows)} labelled images"
         if not result.beats_guessing:
@@ -308,7 +308,7 @@ class SetupCheck(SetupComparison):
         decoding = f" --decoding {mode}" + f" --bit-depth {depth}" * bool(depth)
         return candidate.flags + decoding * (len(self.search_decodings) > 1)
 
-    def _settled(self, result: ScoredChoice) -> SettledSetup:
+    def _settled(self, result: ScoredSetup) -> SettledSetup:
         if result.doubts_transform_input:
             raise SetupError(_ASK_FOR_TRANSFORM_INPUT.format("the images fit both ways"))
         best = self.rare_decoding(result)

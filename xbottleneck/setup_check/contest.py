@@ -18,7 +18,7 @@ from xbottleneck.models.preprocessing import Decoding
 from xbottleneck.models.probing import evaluating, probe_input, same_output
 from xbottleneck.setup_check.labels import ComparableLabels, LabelScore, Order
 from xbottleneck.setup_check.runs import RESIZE, Candidate, CandidateRunner, SearchSpace, decodings
-from xbottleneck.setup_check.search import LIKELY, CandidateSearch, Choice
+from xbottleneck.setup_check.search import LIKELY, BestSetup, CandidateSearch
 
 # The significance level of each test.
 SIGNIFICANCE = 0.01
@@ -33,14 +33,14 @@ _COMMON = 0.25
 GIVEN = (DECLARED, STORED)
 
 
-class ScoredChoice(NamedTuple):
+class ScoredSetup(NamedTuple):
     """A search's result, with the class order that fits it and its score in that order.
 
     Attributes:
         doubts_transform_input: Whether the other value fits equally well but gives other logits.
     """
 
-    found: Choice
+    found: BestSetup
     order: Order
     score: LabelScore
     doubts_transform_input: bool = False
@@ -126,7 +126,7 @@ class SetupComparison:
             return [start]
         return [replace(start, transform_input=value) for value in (True, False)]
 
-    def best(self, first: Candidate, fixed: Sequence[str]) -> ScoredChoice:
+    def best(self, first: Candidate, fixed: Sequence[str]) -> ScoredSetup:
         """The best set-up. Each value of transform_input is searched separately.
 
         That option only rescales the input, so other statistics can compensate for it. A lower loss
@@ -146,7 +146,7 @@ class SetupComparison:
     def logits(self, candidate: Candidate) -> torch.Tensor:
         return self.runs.answers(candidate, self.rows).logits
 
-    def _in_either_order(self, first: Candidate, fixed: Sequence[str]) -> ScoredChoice:
+    def _in_either_order(self, first: Candidate, fixed: Sequence[str]) -> ScoredSetup:
         """Search the other channel order too, but only if a quick trial of it is promising."""
         result = self._searched(first, fixed)
         own, is_declared = result.found.best, self.origins["channel_order"] == DECLARED
@@ -155,40 +155,40 @@ class SetupComparison:
         if not isinstance((start := first.swapped()).pipeline, Preprocessing):
             return result
         glance = self.search(start, fixed, None).with_best_statistics(own.swapped())
-        if self.compare_channel_orders(result, glance, FAR_BETTER) == Choice(own):
+        if self.compare_channel_orders(result, glance, FAR_BETTER) == BestSetup(own):
             return result
         other = self._searched(start, fixed)
         found = self.compare_channel_orders(result, other.found.best, 0)
-        if found == Choice(own) or not other.beats_guessing:
+        if found == BestSetup(own) or not other.beats_guessing:
             return result
         return result._replace(found=found) if found.is_tie else other
 
     def compare_channel_orders(
-        self, result: ScoredChoice, swapped: Candidate, least: float
-    ) -> Choice:
+        self, result: ScoredSetup, swapped: Candidate, least: float
+    ) -> BestSetup:
         """Choose between a result and a candidate in the other channel order.
 
         Renaming the classes can fit the labels just as swapping the channels does. So a result with
         an unusual class order is kept only if its accuracy is higher by at least ``least``.
         """
         own = result.found.best
-        other = result if result.order in self.labels.orders else self.scored(Choice(swapped))
+        other = result if result.order in self.labels.orders else self.scored(BestSetup(swapped))
         if other.order == result.order:
             return self.search(own, GIVEN, result.order).compare_channel_orders(own, swapped)
         if is_better(result.score, other.score, least):
-            return Choice(own)
+            return BestSetup(own)
         search = self.search(own, GIVEN, None)
         if search.chosen_by_batch_norm([own, swapped]) == swapped:
-            return Choice(swapped)
-        return Choice(own, swapped, search.disagreement(own, swapped), is_tie=True)
+            return BestSetup(swapped)
+        return BestSetup(own, swapped, search.disagreement(own, swapped), is_tie=True)
 
-    def _searched(self, first: Candidate, fixed: Sequence[str]) -> ScoredChoice:
+    def _searched(self, first: Candidate, fixed: Sequence[str]) -> ScoredSetup:
         """Find the class order with a rough search, then search again in that order."""
-        rough = self.scored(Choice(self.search(first, fixed, None).explore(first)[0]))
+        rough = self.scored(BestSetup(self.search(first, fixed, None).explore(first)[0]))
         return self.scored(self.search(first, fixed, rough.order).find(first))
 
-    def scored(self, found: Choice) -> ScoredChoice:
-        """Score a choice in the best likely class order, or in any clearly better order."""
+    def scored(self, found: BestSetup) -> ScoredSetup:
+        """Score a set-up in the best likely class order, or in any clearly better order."""
         labels, rows = self.labels, self.rows
         logits = self.logits(found.best)
         order = labels.best_order(logits, rows, labels.orders)
@@ -202,14 +202,14 @@ class SetupComparison:
             other = labels.any_order(more, many) or order
             if is_better(labels.score(more, many, other), labels.score(more, many, order), 0):
                 order = other
-        return ScoredChoice(found, order, labels.score(logits, rows, order))
+        return ScoredSetup(found, order, labels.score(logits, rows, order))
 
     @cached_property
     def _many_rows(self) -> list[int]:
         """Enough rows to tell two swapped classes from two that the model confuses."""
         return self._sample(6 * _ROWS_FOR_A_CLASS)
 
-    def is_sure_of_order(self, result: ScoredChoice) -> bool:
+    def is_sure_of_order(self, result: ScoredSetup) -> bool:
         """Whether both halves of the images give this class order independently."""
         labels, rows = self.labels, self._many_rows
         if len(labels.classes) == 2 and result.score.accuracy < LEAST_ACCURACY:
@@ -219,8 +219,8 @@ class SetupComparison:
         return set(map(labels.any_order, answers, halves)) == {result.order}
 
     def far_better(
-        self, start: Candidate, fixed: Sequence[str], than: ScoredChoice
-    ) -> ScoredChoice | None:
+        self, start: Candidate, fixed: Sequence[str], than: ScoredSetup
+    ) -> ScoredSetup | None:
         """A set-up that is far more accurate than ``than`` and crops no more tightly, or None.
 
         A tighter crop may be more accurate only because it cuts off a shortcut.
@@ -229,13 +229,13 @@ class SetupComparison:
             start = start.changed(**{name: getattr(seen, name) for name in RESIZE})
         try:
             search = self.search(start, fixed, None, may_crop=False)
-            other = self.scored(Choice(search.challenger(start, than.found.best)))
+            other = self.scored(BestSetup(search.challenger(start, than.found.best)))
         except DataError:  # the model takes only what its own transform makes
             return None
         is_far_better = other.beats_guessing and is_better(other.score, than.score, FAR_BETTER)
         return other if is_far_better else None
 
-    def rare_decoding(self, result: ScoredChoice) -> Candidate:
+    def rare_decoding(self, result: ScoredSetup) -> Candidate:
         """Choose the decoding on just the files that it affects, which a sample may miss."""
         best, rows = result.found.best, self._ambiguous_rows[:_FEWEST_ROWS]
         if not rows:

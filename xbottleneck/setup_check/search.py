@@ -39,7 +39,7 @@ _LEAST_RATIO = 1.3
 _GLANCE, _MOST_RIVALS = 8, 6
 
 
-class Choice(NamedTuple):
+class BestSetup(NamedTuple):
     """The best candidate of a search.
 
     Attributes:
@@ -211,29 +211,29 @@ class CandidateSearch:
         assert self._space is not None
         return min(self._try(self._space.along("statistics", start)), key=self._loss)
 
-    def compare_channel_orders(self, own: Candidate, other: Candidate) -> Choice:
+    def compare_channel_orders(self, own: Candidate, other: Candidate) -> BestSetup:
         """Keep ``own`` unless batch norm supports ``other``. A lower loss only makes it a tie.
 
         Swapping the channels can undo a colour shortcut, which also lowers the loss.
         """
         for count in SAMPLES:
             if best := self.chosen_by_batch_norm([own, other], count):
-                return Choice(best)
+                return BestSetup(best)
             lead = errors_above(self._losses(own, count), self._losses(other, count))
             gap = self.disagreement(own, other, count)
             if lead < -LIKELY or (count > SAMPLES[0] and gap <= MOST_DISAGREEMENT):
-                return Choice(own)
-        return Choice(own, other, gap, is_tie=True) if lead > LIKELY else Choice(own)
+                return BestSetup(own)
+        return BestSetup(own, other, gap, is_tie=True) if lead > LIKELY else BestSetup(own)
 
     def disagreement(self, one: Candidate, other: Candidate, count: int = SAMPLES[-1]) -> float:
         """The share of predictions on which two candidates differ."""
         answers = (self._runs.answers(each, self._rows[:count]).logits for each in (one, other))
         return float(torch.ne(*map(self._labels.task.decide, answers)).float().mean())
 
-    def find(self, first: Candidate) -> Choice:
+    def find(self, first: Candidate) -> BestSetup:
         best, trusts_batch_norm = self.explore(first)
         if len(self._tried) == 1:  # everything was declared
-            return Choice(best)
+            return BestSetup(best)
         if trusts_batch_norm:
             controls = self._space.random_crops(best) if self._space else []
             tried = self._usable([first, *self._tried, *controls])
@@ -268,12 +268,14 @@ class CandidateSearch:
     def _usual(self, candidates: list[Candidate]) -> list[Candidate]:
         return [one for one in candidates if self._space is None or self._space.is_usual(one)]
 
-    def _choose(self, first: Candidate, left: list[Candidate], trusts_batch_norm: bool) -> Choice:
+    def _choose(
+        self, first: Candidate, left: list[Candidate], trusts_batch_norm: bool
+    ) -> BestSetup:
         """Choose a rare set-up only if no common one fits. Keep ``first`` unless it is beaten."""
         count, likely = SAMPLES[-1], self._usual(left) or left
         best = likely[0]
         if len(left) == 1:
-            return Choice(best)
+            return BestSetup(best)
         # With the same predictions, a lower loss only means more confidence, as from zooming in.
         if first in likely and (
             trusts_batch_norm
@@ -285,5 +287,5 @@ class CandidateSearch:
         for rivals in (likely, left):
             if gaps[rival := max(rivals, key=gaps.__getitem__)] > MOST_DISAGREEMENT:
                 is_tolerable = gaps[rival] <= MOST_DOUBT and (best == first or rivals is not likely)
-                return Choice(best, rival, gaps[rival], is_tie=not is_tolerable)
-        return Choice(best)
+                return BestSetup(best, rival, gaps[rival], is_tie=not is_tolerable)
+        return BestSetup(best)

@@ -56,8 +56,14 @@ class Pixels:
     def has_subject(self) -> bool:
         return self._find is not None
 
-    def find_subject(self, subject: SubjectLike, data: Data, rows: Tensor) -> list[str]:
-        """Choose the source of the masks. Returns notes for the user."""
+    def find_subject(
+        self, subject: SubjectLike, data: Data, rows: Tensor, is_distinct: bool = False
+    ) -> list[str]:
+        """Choose the source of the masks. Returns notes for the user.
+
+        Args:
+            is_distinct: Whether ``"auto"`` is already known to work on such images.
+        """
         backbone, sample = self._runner.backbone, self._sample
         if subject is None:
             return [f"No subject was given. {_FALLBACK}"]
@@ -71,7 +77,7 @@ class Pixels:
             return [f"DINOv2, which finds the subject, could not be downloaded. {_FALLBACK}"]
         masks = finder.fit(self.images(sample))
         sure, maybe = ((masks > level).sum((1, 2, 3)) for level in (SURE, MAYBE))
-        if (sure / maybe.clamp(min=1)).median() < _LEAST_SURE:
+        if not is_distinct and (sure / maybe.clamp(min=1)).median() < _LEAST_SURE:
             return [f"No distinct subject was found, and no masks were given. {_FALLBACK}"]
         self._find = finder
         self._masks = dict(zip(sample.tolist(), _as_bytes(masks), strict=True))
