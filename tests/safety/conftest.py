@@ -37,7 +37,7 @@ class Work:
     """The private folder, and what each command wrote in it. All of its paths are absolute."""
 
     def __init__(self, home):
-        self.folder, self._demo_net = home, None
+        self.folder, self._demo_steps = home, {}
         self.outputs = {name: home / "out" / file for name, (file, _) in COMMANDS.items()}
 
     def fill(self):
@@ -65,22 +65,28 @@ class Work:
         return stopped.value.code, said.getvalue()
 
     def _shrink_demo(self, patch):
-        """Only what the demo writes matters here."""
-        train = demo._trained
+        """Only what the demo writes matters here, so a second run reuses its slow steps."""
 
-        def trained_once(*arguments):
-            self._demo_net = self._demo_net or train(*arguments)
-            return self._demo_net
+        def only_once(owner, name):
+            real = getattr(owner, name)
+
+            def remembered(*given, **options):
+                if name not in self._demo_steps:
+                    self._demo_steps[name] = real(*given, **options)
+                return self._demo_steps[name]
+
+            patch.setattr(owner, name, remembered)
 
         def override(owner, name, **options):
             real = getattr(owner, name)
             patch.setattr(owner, name, lambda *given, **own: real(*given, **own | options))
 
-        patch.setattr(demo, "_trained", trained_once)
         override(generated, "stamped_shapes", count=240)
         override(xb, "declare", check=False)
         override(xb, "audit", cues=["border"], effects=False)
         override(xb, "report", images=2, baselines=[])
+        for step in ((demo, "_trained"), (xb, "audit"), (xb.Audit, "remove")):
+            only_once(*step)
 
 
 @pytest.fixture(scope="session")

@@ -66,7 +66,10 @@ def test_a_debates_own_split_is_not_the_models_history(audit, folder, tmp_path):
     debater = xb.wrap_with_debate(audit)
     xb.fit(debater, folder)
     text = overview(audit, folder, tmp_path, debate=debater, split="all")
-    assert "model was trained on" not in text and "240 images, all of unknown history" in text
+    assert (
+        "model was trained on" not in text
+        and "240 images, all possibly in the training set" in text
+    )
     assert "The debate itself was fitted on 168 of these 240" in text
 
 
@@ -86,7 +89,7 @@ def test_unseen_images_come_first(fitted, folder, tmp_path):
     loaded = xb.load(xb.save(audit, tmp_path / "audit"), backbone=marked.Net())
     for one in (audit, loaded):
         assert one.held_out_accuracy == pytest.approx(right)
-        assert str(one).index(f"on {right:.1%}") < str(one).index(f"on {flattered:.1%}")
+        assert str(one).index(f"{right:.1%} on the 72") < str(one).index(f"{flattered:.1%} with")
         text = overview(one, data, tmp_path, split="all")
         assert f"{right:.1%} of images get the right class. On 72 images, all unseen." in text
         assert text.index(f"{right:.1%}") < text.index(f"{flattered:.1%}")
