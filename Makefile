@@ -14,7 +14,10 @@ demo: $(VENV)/.installed
 
 install: $(VENV)/.installed-dev $(VENV)/oracle/.installed $(CLEAN)/.installed
 
-test: install lint docs test-library test-numpy-1 test-plugins
+# The first three use one core each, so they run side by side.
+test: install
+	$(MAKE) -j 2 --output-sync lint docs test-numpy-1
+	$(MAKE) test-library test-plugins
 
 test-library: $(VENV)/.installed-dev $(VENV)/oracle/.installed
 	XBOTTLENECK_ORACLE=$(VENV)/oracle/bin/python OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder

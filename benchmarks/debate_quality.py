@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import xbottleneck as xb
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.statistics import mean, rate
-from xbottleneck.data.inputs import enlarged, smoothed
+from xbottleneck.data.filters import enlarged, smoothed
 from xbottleneck.debate import hiding
 from xbottleneck.debate.transcript import LEAST_WEIGHT
 from xbottleneck.features.image_text import SIGLIP, Embedder

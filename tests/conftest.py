@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 
 import hypothesis
@@ -26,7 +27,6 @@ SLOW_FILES = (
     "resume",
     "devices",
     "writing",
-    "leaks",
     "check",
 )
 
@@ -34,6 +34,7 @@ SLOW_FILES = (
 def pytest_collection_modifyitems(items):
     """Slow files start first, so that neither worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
+    gc.freeze()  # or every full collection walks through all of torch and transformers
 
 
 @pytest.hookimpl(tryfirst=True)

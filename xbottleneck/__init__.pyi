@@ -71,13 +71,13 @@ from .debate.model import Debater as Debater
 from .debate.model import wrap_with_debate as wrap_with_debate
 from .debate.network import DebateNetwork as DebateNetwork
 from .debate.players import Player as Player
-from .debate.results import Argument as Argument
 from .debate.results import Debate as Debate
 from .debate.results import Debates as Debates
 from .debate.rules import GameView as GameView
 from .debate.rules import Outcome as Outcome
 from .debate.rules import Rules as Rules
 from .debate.rules import Seat as Seat
+from .debate.transcript import Argument as Argument
 from .evaluation.confusion import Confusion as Confusion
 from .evaluation.confusion import LabelCounts as LabelCounts
 from .evaluation.explanations import Explanations as Explanations

@@ -110,7 +110,7 @@ def check_outputs(audit, data, folder, backbone, why):
     loaded = xb.load(xb.save(audit, folder / "audit"), backbone=backbone)
     assert loaded.to_dict() == audit.to_dict() and str(loaded) == str(audit)
     assert (loaded.identity, loaded.has_map) == (audit.identity, audit.has_map)
-    page = xb.report(loaded, data, folder / "report.html", images=2, split="all", baselines=[])
+    page = xb.report(loaded, data, folder / "report.html", images=2, split="all")
     assert why in page.read_text("utf-8").lower()
     return loaded
 
@@ -158,7 +158,7 @@ def test_an_output_that_is_not_finite_is_refused(data):
 
 def test_the_command(data, run, tmp_path):
     folder, out = marked.write(data, tmp_path / "images"), tmp_path / "out"
-    options = "--cue", "border", "--images", 1, "--fail", "--no-debate"
+    options = "--cue", "border", "--images", 1, "--fail"
     status, text, error = run("audit", f"{__file__}:biased", folder, "-o", out, *options)
     assert status == 3 and "no spatial map" in text, error
     assert {file.name for file in out.glob("*.*") if file.name[0] != "."} == {

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import xbottleneck as xb
-from xbottleneck.data.inputs import filled
+from xbottleneck.data.filters import filled
 from xbottleneck.debate import hiding
 from xbottleneck.patterns.cells import CellReader
 

@@ -16,7 +16,7 @@ from users import our_logits, own_logits, tensors, trained_on
 import xbottleneck as xb
 from xbottleneck.api.running import checked_model
 from xbottleneck.cli.classifiers import ModelOptions, classifier
-from xbottleneck.data.inputs import as_picture
+from xbottleneck.data.pictures import as_picture
 from xbottleneck.models import Backbone, Preprocessing
 
 SIDE = 16

@@ -208,11 +208,12 @@ def test_torchscript(make, here, run, net, folder):
         lambda: xb.attribute(scripted, x, "gradcam"),
         lambda: xb.attribute(scripted, x, "deeplift"),
         lambda: xb.attribute(scripted, x, "libragrad"),
-        lambda: xb.audit(scripted, folder),
         lambda: xb.wrap_with_debate(scripted),
     ):
         with pytest.raises(xb.XBottleneckError, match="TorchScript"):
             needs_hooks()
+    audit = xb.audit(xb.declare(scripted, check=False), folder, cues=["tone", "pattern"])
+    assert not audit.patterns and {one.cue for one in audit.findings} == {"tone"}
 
 
 class Logged(nn.Module):

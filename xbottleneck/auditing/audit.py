@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xbottleneck.auditing import display
 from xbottleneck.auditing.contents import AuditContents, AuditedData
-from xbottleneck.auditing.removal import AS_AUDITED, WhatLike, chosen_by, request_of
+from xbottleneck.auditing.removal import AS_AUDITED, WhatLike, request_of
 from xbottleneck.auditing.report import AuditSection
 from xbottleneck.auditing.results import Contrast, Record, Results
 from xbottleneck.base.devices import DeviceLike, choose_device, device_of, placed
@@ -160,9 +160,6 @@ class Audit(AuditContents, Saveable):
                 job = Preparation(classifier, request, plan.seed, progress, use_all=finetune)
                 repaired = repair(job, plan if finetune else None, protect_missing)
             return repaired.to(home)
-
-    def _chosen_by(self, what: WhatLike) -> Any:
-        return chosen_by(self, what)
 
     def swaps(
         self,

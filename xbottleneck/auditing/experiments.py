@@ -12,7 +12,6 @@ from xbottleneck.auditing import verdict
 from xbottleneck.auditing.concept_tests import concept_findings
 from xbottleneck.auditing.marks import Allowed
 from xbottleneck.auditing.results import AuditPlan, Record, Results
-from xbottleneck.auditing.results import saved_baseline as saved_baseline
 from xbottleneck.auditing.verdict import GROUPS, SOURCES, Doubt, same_group
 from xbottleneck.base import parallel
 from xbottleneck.base.seeding import sample
@@ -21,7 +20,7 @@ from xbottleneck.base.text import quote_all
 from xbottleneck.confounds.data_check import DataCheck, checked_data
 from xbottleneck.confounds.groups import LEAST_FOR_WORST, Answers, Group, Groups, guessed_column
 from xbottleneck.data.alignment import align_concepts
-from xbottleneck.data.inputs import as_image
+from xbottleneck.data.pictures import as_image
 from xbottleneck.models.task import UNKNOWN_CLASS
 from xbottleneck.patterns.cells import CellReader, pooled
 from xbottleneck.patterns.pattern import Pattern, by_rank, identity_of
@@ -112,8 +111,8 @@ class Trials:
         """Test the cues and the patterns. ``fine`` has the ids of the patterns that are allowed."""
         tests: list[tuple[Test, Pattern | None]] = [(t, None) for t in self._cue_tests(pairing)]
         tests += self._pattern_tests(pairing, found) if self._tests_patterns else []
-        tests = [pair for pair in tests if len(pair[0].pairs.hosts) >= LEAST_DONORS]
-        if not tests and (self._plan.cues or self._tests_patterns):
+        planned, tests = tests, [one for one in tests if len(one[0].pairs.hosts) >= LEAST_DONORS]
+        if planned and not tests:
             least = LEAST_DONORS
             self._untested.append(f"A test needs {least} images of a class, and as many others.")
 

@@ -11,7 +11,8 @@ from xbottleneck.auditing.verdict import CANNOT_TELL, PASS, SHORTCUT
 from xbottleneck.base.statistics import rate
 from xbottleneck.base.text import joined, percent, printable
 from xbottleneck.confounds.groups import Answers, Groups
-from xbottleneck.data.inputs import as_batch, picture_of
+from xbottleneck.data.inputs import as_batch
+from xbottleneck.data.pictures import picture_of
 from xbottleneck.evaluation.section import (
     AccuracySection,
     Advice,

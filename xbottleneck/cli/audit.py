@@ -104,7 +104,7 @@ def audit(
         **how,
     )
     debater = None
-    if debate and not result.task.many_labels:
+    if debate and result.has_map and not result.task.many_labels:
         debater = xb.wrap_with_debate(result)
         xb.fit(debater, data, **how)
     shown: dict[str, Any] = {"images": images, "split": "all", "title": "What the model relies on"}
@@ -136,7 +136,7 @@ def audit(
 def _baseline(given: str, out: Path) -> Any:
     """Read an older audit's config alone, since its model may need code that is now gone."""
     from xbottleneck.api.storage import from_config
-    from xbottleneck.auditing.experiments import saved_baseline
+    from xbottleneck.auditing.results import saved_baseline
 
     folder = Path(classifiers.audit_folder(given)).expanduser()
     if folder.resolve() == (out / "audit").resolve():
@@ -183,9 +183,9 @@ def remove(
 ) -> None:
     """Repair an audited model by removing its shortcuts."""
     from xbottleneck.api.storage import check_target, holds_model
+    from xbottleneck.auditing.removal import chosen_by
     from xbottleneck.cli.next_steps import after_repair
     from xbottleneck.models.building import CHECKPOINT_NAMES, as_checkpoint, checkpoint_name
-    from xbottleneck.repair.request import chosen_by
     from xbottleneck.reporting.rendering import page_output
 
     check_target(out := out.expanduser(), "repaired", overwrite)

@@ -24,9 +24,9 @@ def demo(
     """Try every method on generated images. A small model is audited, repaired and explained."""
     from xbottleneck.api.storage import check_target
     from xbottleneck.auditing.display import headline
-    from xbottleneck.data.inputs import encode_picture
+    from xbottleneck.data.pictures import encode_picture
     from xbottleneck.datasets.generated import shapes, stamped_shapes, write_images
-    from xbottleneck.debate.display import reason
+    from xbottleneck.debate.results import transcript_of
     from xbottleneck.display.canvas import picture_output
     from xbottleneck.reporting.rendering import page_output
 
@@ -94,7 +94,8 @@ def demo(
         f"2. The repair\n\n{repaired.verdict.capitalize()}. {repaired.reason} On "
         f"{len(unstamped.rows('test'))} new {fresh.classes[_STAMPED]}s with no stamp, accuracy "
         f"went from {before:.0%} before the repair to {after:.0%} after it.\n\n"
-        f"3. A debate about a {truth} that the model misclassified\n\n{reason(debate)}\n\n"
+        f"3. A debate about a {truth} that the model misclassified\n\n"
+        f"{transcript_of(debate).reason()}\n\n"
         f"4. The same image in concepts\n\nThe concept model predicts {explanation.class_name}. "
         f"With its colour and shape corrected, it predicts {corrected.class_name}.\n\n"
         f"Open these in a browser. The models, pictures and data are beside them.\n"

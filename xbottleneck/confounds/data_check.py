@@ -27,7 +27,8 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.duplicates import SIGNATURE_SIDE, near_duplicates, signature
 from xbottleneck.data.finder import relative_names
 from xbottleneck.data.images import file_properties, open_image
-from xbottleneck.data.inputs import ImageFiles, Inputs, as_image
+from xbottleneck.data.inputs import ImageFiles, Inputs
+from xbottleneck.data.pictures import as_image
 from xbottleneck.data.splits import joined_groups
 from xbottleneck.display.markdown import records_csv
 from xbottleneck.features.runner import item_reader, run

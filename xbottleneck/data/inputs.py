@@ -1,8 +1,7 @@
-"""A data set's inputs, as files, pixels or tensors; and how one is read, shown and written."""
+"""A data set's inputs (files, pixels or tensors), and how they become a model's batch."""
 
 import copy
 import hashlib
-import io
 import math
 import os
 from abc import ABC, abstractmethod
@@ -14,9 +13,8 @@ from typing import Any, Self, cast
 
 import numpy as np
 import torch
-from PIL import Image, ImageFile
+from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
 from xbottleneck.base.devices import moved
 from xbottleneck.base.errors import DataError, first_line
@@ -29,9 +27,6 @@ from xbottleneck.models.preprocessing import DECODED, OPEN, Box, Decoding
 Item = Image.Image | Tensor
 Augment = Callable[[Any], Item]
 _MOST_UNVERIFIED, _MOST_COMPARED = 200, 16
-
-# Pictures with no side longer than this are encoded losslessly.
-_MOST_LOSSLESS = 32
 
 
 class Inputs(ABC):
@@ -309,76 +304,3 @@ def crop_box(backbone: Backbone, item: Item, x: Tensor) -> Box | None:
     if isinstance(item, Image.Image):
         return backbone.preprocessing.locate(item)
     return (0.0, 0.0, float(x.shape[3]), float(x.shape[2])) if x.ndim == 4 else None
-
-
-def encode_picture(picture: Image.Image, quality: int | None = 92) -> bytes:
-    """Encode as JPEG, or as PNG if the picture is very small or ``quality`` is None.
-
-    Only the pixels are kept. Pillow would copy a file's comment and colour profile, which can name
-    a patient.
-    """
-    bare = Image.fromarray(np.asarray(picture.convert("L" if picture.mode in "LF" else "RGB")))
-    is_lossless = quality is None or max(bare.size) <= _MOST_LOSSLESS
-    options = {"format": "PNG"} if is_lossless else {"format": "JPEG", "quality": quality}
-    bare.save(buffer := io.BytesIO(), optimize=not is_lossless, **options)
-    return buffer.getvalue()
-
-
-def decode_picture(content: bytes) -> ImageFile.ImageFile:
-    return Image.open(io.BytesIO(content), formats=["PNG", "JPEG"])
-
-
-def as_picture(backbone: Backbone, x: Tensor, from_pixels: bool) -> Image.Image | None:
-    """Undo the normalisation of a C×H×W input, for display. None for any other shape."""
-    if x.ndim != 3:
-        return None
-    pixels = backbone.preprocessing.restore(x)
-    is_ours = from_pixels or backbone.source.is_known
-    if pixels is None or not is_ours or pixels.min() < -0.01 or pixels.max() > 1.01:
-        # Not normalised with our statistics, so show it at full contrast.
-        pixels = (x.float().cpu() - float(x.min())) / max(float(x.max() - x.min()), 1e-12)
-    return as_image(pixels)
-
-
-def picture_of(backbone: Backbone, item: Item) -> Any:
-    """`as_picture`, for an input as a data set holds it."""
-    is_image = isinstance(item, Image.Image)
-    return as_picture(backbone, as_tensor(item, backbone.preprocessing), is_image)
-
-
-def as_image(pixels: Tensor, side: int | None = None) -> Image.Image:
-    """Convert C×H×W values from 0 to 1 to a PIL image, with no side over ``side``."""
-    pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)
-    array = np.rint(pixels.clamp(0, 1).permute(1, 2, 0).numpy() * 255).astype(np.uint8)
-    image = Image.fromarray(np.ascontiguousarray(array))
-    if side is not None:
-        image.thumbnail((side, side))
-    return image
-
-
-def smoothed(maps: Tensor, share: float) -> Tensor:
-    """Gaussian blur of …×H×W maps, with sigma as a share of the shorter side. Flat stays flat."""
-    deviation = share * min(maps.shape[-2:])
-    for _ in range(2):
-        steps = torch.arange(maps.shape[-1], device=maps.device)
-        kernel = (-0.5 * ((steps[:, None] - steps) / deviation).square()).softmax(0)
-        maps = (maps @ kernel.to(maps.dtype)).mT
-    return maps
-
-
-def blurred(x: Tensor) -> Tensor:
-    """Blur images so that they keep their colours and lose their detail."""
-    return smoothed(x, 1 / 16)
-
-
-def enlarged(masks: Tensor, x: Tensor) -> Tensor:
-    """Upsample B×h×w masks to B×1×H×W weights at the size of the batch ``x``."""
-    return functional.interpolate(masks[:, None].to(x), x.shape[-2:], mode="nearest-exact")
-
-
-def filled(x: Tensor, holes: Tensor) -> Tensor:
-    """Fill B×1×H×W holes with the colours around them. A flat patch would itself be a mark."""
-    kept = 1 - holes.float()
-    usual = (x * kept).sum((2, 3), keepdim=True) / kept.sum((2, 3), keepdim=True).clamp(min=1)
-    fill = (smoothed(x * kept, 1 / 16) + 1e-3 * usual) / (smoothed(kept, 1 / 16) + 1e-3)
-    return fill.lerp(x.float(), kept).to(x)

@@ -12,6 +12,7 @@ import torch
 
 from xbottleneck.base.errors import DataError, UsageError, check_seed, itemize, warn
 from xbottleneck.base.text import as_truth, key, printable, quote, quote_all
+from xbottleneck.data.corrections import corrected, from_own_table, read_corrections, read_points
 from xbottleneck.data.dataset import Data, Points, lay_under, rows_by_split
 from xbottleneck.data.duplicates import near_duplicates
 from xbottleneck.data.finder import ImageFinder
@@ -26,7 +27,6 @@ from xbottleneck.data.listing import (
     with_classes,
 )
 from xbottleneck.data.masks import checked_values
-from xbottleneck.data.relabelling import corrected, from_own_table
 from xbottleneck.data.schema import ConceptsLike, SlotLayout
 from xbottleneck.data.splits import (
     first_rows,
@@ -35,7 +35,6 @@ from xbottleneck.data.splits import (
     split_named,
     stratified,
 )
-from xbottleneck.data.tables.corrections import read_corrections, read_points
 from xbottleneck.data.tables.formats import read_text
 from xbottleneck.data.tables.nested import flattened
 from xbottleneck.data.tables.reading import TableLike, read_tables

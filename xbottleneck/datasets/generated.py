@@ -13,8 +13,9 @@ from PIL import Image, ImageDraw
 from xbottleneck.base.errors import check_choice, check_count, check_seed
 from xbottleneck.base.files import Output
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.inputs import ImageArrays, ImageFiles, encode_picture
+from xbottleneck.data.inputs import ImageArrays, ImageFiles
 from xbottleneck.data.load_tensors import load_tensors
+from xbottleneck.data.pictures import encode_picture
 from xbottleneck.data.schema import SlotLayout
 from xbottleneck.data.splits import stratified
 from xbottleneck.datasets.official import assemble

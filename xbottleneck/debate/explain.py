@@ -32,7 +32,7 @@ from xbottleneck.evaluation.explanations import (
 )
 from xbottleneck.models.preprocessing import Box
 from xbottleneck.models.task import find_class
-from xbottleneck.patterns.examples import CROP, shown
+from xbottleneck.patterns.examples import CROP, box_around, shown
 from xbottleneck.patterns.search import centre_near
 from xbottleneck.saliency.request import Request
 
@@ -198,7 +198,7 @@ def _box(grid: Tensor, peak: int, size: tuple[int, ...]) -> Box:
     peak = int(weights.argmax()) if peak < 0 else peak
     centre = centre_near(weights, peak) if weights.flatten()[peak] else (0.5, 0.5)
     sides = (CROP * min(size) / torch.tensor(size[::-1])).numpy()
-    return tuple(tracing.box_around(np.array(centre, sides.dtype), sides).tolist())
+    return tuple(box_around(np.array(centre, sides.dtype), sides).tolist())
 
 
 def _region_title(earlier: list[Argument], box: Box, on_subject: bool | None) -> str:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from xbottleneck.base.errors import UsageError, check_seed
 from xbottleneck.base.registry import Choice
 from xbottleneck.base.text import quote
-from xbottleneck.data.inputs import as_batch, decode_picture
+from xbottleneck.data.inputs import as_batch
+from xbottleneck.data.pictures import decode_picture
 from xbottleneck.debate.judge import Deals, Hand, Judge, MapShape
 from xbottleneck.debate.players import (
     PlayerLike,

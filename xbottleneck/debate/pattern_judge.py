@@ -18,7 +18,7 @@ from torch.nn import functional
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import MAX_CODES, UsageError
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.inputs import encode_picture
+from xbottleneck.data.pictures import encode_picture
 from xbottleneck.debate import tracing
 from xbottleneck.debate.judge import (
     MOST_CROPS,

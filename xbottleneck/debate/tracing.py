@@ -6,12 +6,11 @@ map multiplied by a map of the pixels that raise the classifier's logit for its 
 map comes from integrated gradients, with a flat image of the mean colour as the baseline.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.data.inputs import smoothed
+from xbottleneck.data.filters import smoothed
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.methods import captum
 
@@ -36,12 +35,6 @@ def unit_mass(maps: Tensor) -> Tensor:
 def upsampled(grids: Tensor, x: Tensor) -> Tensor:
     """t×h×w feature maps at the size of a 1×C×H×W input, in 0..1."""
     return unit_range(functional.interpolate(grids[None].float(), x.shape[2:], mode="bilinear")[0])
-
-
-def box_around(centre: np.ndarray, sides: np.ndarray | float) -> np.ndarray:
-    """The left, top, right and bottom of a box around a point, shifted to lie within 0..1."""
-    corner = (centre - sides / 2).clip(0, 1 - sides)
-    return np.concatenate([corner, corner + sides])
 
 
 def traced(

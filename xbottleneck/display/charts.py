@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from xbottleneck.base.seeding import sample
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.inputs import as_picture
+from xbottleneck.data.pictures import as_picture
 from xbottleneck.data.schema import SlotLayout
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FAINT, SERIES, PathLike, short

@@ -22,7 +22,8 @@ from xbottleneck.base.registry import ChoiceLike
 from xbottleneck.base.text import key, percent, printable, quote, suggest, table_text
 from xbottleneck.data.finder import relative_names
 from xbottleneck.data.images import SUFFIXES, check_images, list_images
-from xbottleneck.data.inputs import as_batch, as_item, as_picture, as_tensor, crop_box, one_input
+from xbottleneck.data.inputs import as_batch, as_item, as_tensor, crop_box, one_input
+from xbottleneck.data.pictures import as_picture
 from xbottleneck.data.workers import RowList, read_batches
 from xbottleneck.display.canvas import picture_output
 from xbottleneck.display.markdown import records_csv

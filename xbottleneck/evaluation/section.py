@@ -15,7 +15,7 @@ from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import as_truth, percent
 from xbottleneck.data.dataset import Data, some_rows
-from xbottleneck.data.inputs import decode_picture, encode_picture
+from xbottleneck.data.pictures import decode_picture, encode_picture
 from xbottleneck.data.schema import Concept
 from xbottleneck.data.splits import split_named
 from xbottleneck.evaluation.confusion import LabelCounts

@@ -19,9 +19,9 @@ from xbottleneck.base.seeding import seeded
 from xbottleneck.base.text import as_truth, key, quote
 from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.corrections import NOT_SEEN, corrections_layout, read_corrections
 from xbottleneck.data.dataset import Data, lay_under
 from xbottleneck.data.schema import Concept, Concepts
-from xbottleneck.data.tables.corrections import NOT_SEEN, corrections_layout, read_corrections
 from xbottleneck.data.tables.reading import read_tables
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.labelling import wording

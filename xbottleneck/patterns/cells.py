@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from xbottleneck.base.errors import DataError
-from xbottleneck.data.inputs import Inputs, enlarged, filled
+from xbottleneck.data.filters import enlarged, filled
+from xbottleneck.data.inputs import Inputs
 from xbottleneck.data.schema import HasConcepts
 from xbottleneck.features.runner import Runner
 from xbottleneck.models.classifier import FrozenClassifier
@@ -164,20 +165,14 @@ def hidden(x: Tensor, masks: Tensor) -> Tensor:
     return filled(x, enlarged(masks, x))
 
 
-def moved_at_random(masks: Tensor, seed: int) -> Tensor:
-    """Shift each of B×h×w regions at random. A region may overlap its old position."""
-    (height, width), generator = masks.shape[1:], torch.Generator().manual_seed(seed)
-    shifts = torch.randint(1, height * width, (len(masks),), generator=generator).tolist()
-    moved = [mask.roll(divmod(by, width), (0, 1)) for mask, by in zip(masks, shifts, strict=True)]
-    return torch.stack(moved)
-
-
 def moved_apart(masks: Tensor, seed: int) -> Tensor:
     """Shift each of B×h×w regions at random, with the least overlap with its old position."""
     generator, moved = torch.Generator().manual_seed(seed), []
     for mask in masks:
-        shifts = torch.randperm(mask.numel(), generator=generator).tolist()
-        places = torch.stack([mask.roll(divmod(by, mask.shape[1]), (0, 1)) for by in shifts])
+        (height, width), shifts = mask.shape, torch.randperm(mask.numel(), generator=generator)
+        rows = (torch.arange(height) - shifts[:, None] // width) % height
+        columns = (torch.arange(width) - shifts[:, None]) % width
+        places = mask[rows[:, :, None], columns[:, None]]
         moved.append(places[(places & mask).sum((1, 2)).argmin()])
     return torch.stack(moved)
 

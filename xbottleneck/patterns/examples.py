@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from xbottleneck.data.inputs import Inputs, as_picture, as_tensor, decode_picture, encode_picture
+from xbottleneck.data.inputs import Inputs, as_tensor
+from xbottleneck.data.pictures import as_picture, decode_picture, encode_picture
 from xbottleneck.models import Backbone
 from xbottleneck.models.preprocessing import Box as InputBox
 
@@ -31,6 +33,12 @@ def shown(crop: Image.Image, least: int = _LEAST_SHOWN, most: int = _MOST_SHOWN)
     longest = max(crop.size)
     side = min(max(longest, least), most)
     return crop.resize((-(-crop.width * side // longest), -(-crop.height * side // longest)))
+
+
+def box_around(centre: np.ndarray, sides: Any, low: Any = 0, high: Any = 1) -> np.ndarray:
+    """The left, top, right and bottom of a box around a point, shifted to lie within the limits."""
+    corner = np.maximum(np.minimum(centre - sides / 2, high - sides), low)
+    return np.concatenate([corner, corner + sides])
 
 
 class ImageSource:
@@ -59,18 +67,12 @@ class ImageSource:
     def box(self, spot: Spot) -> Box:
         """A square around a spot, within both the image and the part that the model saw."""
         seen = self._input_box(spot.row)
-        width, height = self.inputs.size(spot.row) if seen else self._picture(spot.row).size
-        left, top, right, bottom = seen or (0, 0, width, height)
-        side = CROP * min(abs(right - left), abs(bottom - top))
-
-        def span(first: float, last: float, share: float, limit: int) -> tuple[int, int]:
-            low, high = max(min(first, last), 0), min(max(first, last), limit)
-            start = math.floor(
-                max(min(first + share * (last - first) - side / 2, high - side), low)
-            )
-            return start, min(start + math.ceil(side), limit)
-
-        (x0, x1), (y0, y1) = span(left, right, spot.x, width), span(top, bottom, spot.y, height)
+        size = self.inputs.size(spot.row) if seen else self._picture(spot.row).size
+        first, last = corners = np.array(seen or (0, 0, *size), float).reshape(2, 2)
+        side, centre = CROP * abs(last - first).min(), first + (last - first) * (spot.x, spot.y)
+        box = box_around(centre, side, corners.min(0).clip(min=0), corners.max(0).clip(max=size))
+        x0, y0 = map(math.floor, box[:2])
+        x1, y1 = min(x0 + math.ceil(side), size[0]), min(y0 + math.ceil(side), size[1])
         return x0, y0, x1, y1
 
     def crop(self, spot: Spot) -> Image.Image:

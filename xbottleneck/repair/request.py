@@ -1,7 +1,6 @@
 """What a repair is asked to do. `auditing.removal` builds the request from an audit."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
@@ -51,8 +50,3 @@ class RepairRequest:
     def title(self, target: Target) -> str:
         at = target.class_index
         return f"{target.title} of {'the small classes' if at is None else self.classes[at]}"
-
-
-def chosen_by(audit: Any, what: Any) -> Any:
-    """For cli/remove.py, until it imports this from `auditing.removal`."""
-    return audit._chosen_by(what)

@@ -17,9 +17,9 @@ from xbottleneck.base.files import Output
 from xbottleneck.base.text import key, printable
 from xbottleneck.base.version import __version__
 from xbottleneck.data.alignment import align, one_label
+from xbottleneck.data.corrections import corrections_layout
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.schema import Concepts
-from xbottleneck.data.tables.corrections import corrections_layout
 from xbottleneck.evaluation.section import picture_uri
 from xbottleneck.models.task import UNKNOWN_CLASS, Task
 

@@ -32,7 +32,8 @@ from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import without_paths
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data, image_shape
-from xbottleneck.data.inputs import as_batch, as_picture
+from xbottleneck.data.inputs import as_batch
+from xbottleneck.data.pictures import as_picture
 from xbottleneck.data.schema import Concepts
 from xbottleneck.debate.model import Debater, check_beside
 from xbottleneck.evaluation.section import (
@@ -222,7 +223,7 @@ def report(
             first = as_batch([data.inputs[0]], classifier.backbone)
             sections = [require_model(method).section(request) for method in given]
             maps = choices
-            if maps is None:
+            if maps is None and classifier.backbone.tap(first) is not None:
                 maps = [Choice(default_explainer(classifier, first), {})]
             sections += [MapSection(request, shown, maps)] if maps else []
             chosen = _worth_seeing(rows, sections, count)

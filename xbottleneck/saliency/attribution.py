@@ -28,8 +28,10 @@ from xbottleneck.base.registry import Choice, make
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import as_truth, key, quote, shape_text, suggest
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.filters import blurred
 from xbottleneck.data.images import list_images
-from xbottleneck.data.inputs import as_batch, as_item, as_picture, as_tensor, blurred, crop_box
+from xbottleneck.data.inputs import as_batch, as_item, as_tensor, crop_box
+from xbottleneck.data.pictures import as_picture
 from xbottleneck.models import Backbone
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.request import (

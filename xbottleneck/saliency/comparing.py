@@ -32,8 +32,9 @@ from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import quote, without_paths
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data, image_shape
-from xbottleneck.data.inputs import as_picture, digest
+from xbottleneck.data.inputs import digest
 from xbottleneck.data.masks import MaskFiles, mask_files, object_mask
+from xbottleneck.data.pictures import as_picture
 from xbottleneck.evaluation import runs
 from xbottleneck.evaluation.results import choose_metrics
 from xbottleneck.evaluation.runs import Record, RunFolder

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from xbottleneck.base.errors import NotApplicable, UsageError
-from xbottleneck.data.inputs import blurred
+from xbottleneck.data.filters import blurred
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.request import in_batches, of_target
 from xbottleneck.saliency.results import Maps

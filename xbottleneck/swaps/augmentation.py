@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.text import joined, shape_text
-from xbottleneck.data.inputs import enlarged
+from xbottleneck.data.filters import enlarged
 from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.pattern import Pattern
@@ -73,11 +73,8 @@ class PatternLocator:
         return self._masks(self._read(images), patterns)
 
     def in_rows(self, rows: Tensor, patterns: Sequence[Pattern]) -> Tensor:
-        missing = [row for row in dict.fromkeys(rows.tolist()) if row not in self._nearest]
-        for part in torch.tensor(missing).split(self._pixels.batch_size) if missing else ():
-            found = self._read(self._pixels.images(part))
-            self._nearest.update(zip(part.tolist(), found, strict=True))
-        return self._masks(torch.stack([self._nearest[row] for row in rows.tolist()]), patterns)
+        nearest = self._pixels.cached(self._nearest, rows, lambda _, images: self._read(images))
+        return self._masks(nearest, patterns)
 
 
 class Sparing:

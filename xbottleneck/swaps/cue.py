@@ -12,7 +12,7 @@ from torch.nn import functional
 from xbottleneck.base.errors import PluginError, UsageError, blaming, check_number
 from xbottleneck.base.registry import ChoiceLike, choose, is_choice, make
 from xbottleneck.base.text import quote, repeated, shape_text
-from xbottleneck.data.inputs import smoothed
+from xbottleneck.data.filters import smoothed
 from xbottleneck.swaps.subject import MAYBE, SURE, feathered, inside_border, without_subject
 
 DEFAULT_CUES = ("background", "border", "tone", "grain")

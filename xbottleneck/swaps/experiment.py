@@ -17,7 +17,8 @@ from xbottleneck.base import parallel
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import in_turns, seeded
 from xbottleneck.base.statistics import corrected, looks
-from xbottleneck.data.inputs import as_image, encode_picture, enlarged
+from xbottleneck.data.filters import enlarged
+from xbottleneck.data.pictures import as_image, encode_picture
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.task import has_class
 from xbottleneck.swaps.cue import CheckedCue

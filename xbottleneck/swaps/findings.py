@@ -8,7 +8,7 @@ from PIL import Image
 
 from xbottleneck.base.statistics import Estimate, difference
 from xbottleneck.base.text import key, printable
-from xbottleneck.data.inputs import decode_picture
+from xbottleneck.data.pictures import decode_picture
 from xbottleneck.patterns.pattern import Pattern
 
 RELIES, FRAGILE, UNCLEAR, NO_SIGN = "relies", "fragile", "unclear", "no sign"

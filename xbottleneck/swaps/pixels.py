@@ -101,11 +101,18 @@ class Pixels:
         size = self.shape[1:]
         if self._find is None:
             return inside_border(torch.empty(len(rows), 0, *size))
-        missing = _missing(rows, self._masks)
+        find = self._find
+        masks = self.cached(self._masks, rows, lambda part, images: _as_bytes(find(part, images)))
+        return resized(masks / 255, size)
+
+    def cached(
+        self, cache: dict[int, Tensor], rows: Tensor, compute: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """Stack ``compute(rows, images)`` for some rows. Only those not in the cache are read."""
+        missing = _missing(rows, cache)
         for part in torch.tensor(missing).split(self.batch_size) if missing else ():
-            found = _as_bytes(self._find(part, self.images(part)))
-            self._masks.update(zip(part.tolist(), found, strict=True))
-        return resized(torch.stack([self._masks[row] for row in rows.tolist()]) / 255, size)
+            cache.update(zip(part.tolist(), compute(part, self.images(part)), strict=True))
+        return torch.stack([cache[row] for row in rows.tolist()])
 
     def masks_in(self, images: Tensor) -> Tensor:
         """Like `masks`, for images that are not rows of the data."""

@@ -17,7 +17,7 @@ from xbottleneck.base.devices import batch_size, may_use_bfloat16
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.inputs import filled, smoothed
+from xbottleneck.data.filters import filled, smoothed
 from xbottleneck.data.masks import MaskFiles, mask_files, object_mask
 from xbottleneck.models import Backbone, building
 from xbottleneck.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD

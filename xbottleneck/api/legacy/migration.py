@@ -14,7 +14,7 @@ from xbottleneck.api.legacy.sources import legacy_source
 from xbottleneck.api.legacy.whole_images import KeptImages
 from xbottleneck.api.saved_format import EXTRA, TRAINED_ON, crop_tensors
 from xbottleneck.base.errors import warn
-from xbottleneck.data.inputs import encode_picture
+from xbottleneck.data.pictures import encode_picture
 from xbottleneck.models import Backbone
 from xbottleneck.models.declaration import PREPROCESSING, STORED
 from xbottleneck.models.probing import probe_input, same_output

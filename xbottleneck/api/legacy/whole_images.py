@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xbottleneck.data.inputs import Inputs, Item, decode_picture, digest
+from xbottleneck.data.inputs import Inputs, Item, digest
+from xbottleneck.data.pictures import decode_picture
 
 
 class KeptImages(Inputs):

@@ -21,7 +21,8 @@ from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import some_rows
-from xbottleneck.data.inputs import Item, as_batch, as_item, picture_of
+from xbottleneck.data.inputs import Item, as_batch, as_item
+from xbottleneck.data.pictures import picture_of
 from xbottleneck.data.schema import Concept
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, SERIES, short
 from xbottleneck.display.charts import tidy

@@ -16,7 +16,7 @@ from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.inputs import encode_picture, picture_of
+from xbottleneck.data.pictures import encode_picture, picture_of
 from xbottleneck.debate import tracing
 from xbottleneck.debate.judge import MOST_CROPS, Deals, Fitting, Hand, Judge, MapShape, wrong_size
 from xbottleneck.debate.recipe import DistilledRecipe
@@ -27,6 +27,7 @@ from xbottleneck.features.extraction import MAP_TYPE, stream_maps
 from xbottleneck.features.runner import Runner
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.evidence import evidence
+from xbottleneck.patterns.examples import box_around
 from xbottleneck.training.batches import Batch
 from xbottleneck.training.loop import Stage, Tally
 from xbottleneck.training.settings import Plan
@@ -291,7 +292,7 @@ def _cut(picture: Image.Image, place: int, grid: tuple[int, int], share: float) 
     """Crop a picture around one cell of a grid, to ``share`` of its width and height."""
     row, column = divmod(place, grid[1])
     centre = np.array([(column + 0.5) / grid[1], (row + 0.5) / grid[0]])
-    left, top, right, bottom = tracing.box_around(centre, share) * (picture.size * 2)
+    left, top, right, bottom = box_around(centre, share) * (picture.size * 2)
     box = (left, top, min(right, picture.width), min(bottom, picture.height))
     side = min(math.ceil(share * max(picture.size)), Surrogate.crop_side)
     return encode_picture(picture.resize((side, side), Image.Resampling.BICUBIC, box))
