@@ -7,7 +7,7 @@ PLUGIN_PATH := plugins/intcem:plugins/posthoc:plugins/quantus:plugins/rise:plugi
 SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 SOURCES := pyproject.toml $(shell find xbottleneck plugins -type f -not -path '*/__pycache__/*')
 
-.PHONY: demo install test test-library test-numpy-1 test-plugins lint docs
+.PHONY: demo install quick test test-library test-numpy-1 test-plugins lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/xbottleneck demo
@@ -18,6 +18,11 @@ install: $(VENV)/.installed-dev $(VENV)/oracle/.installed $(CLEAN)/.installed
 test: install
 	$(MAKE) -j 2 --output-sync lint docs test-numpy-1
 	$(MAKE) test-library test-plugins
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/lint-imports
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-library: $(VENV)/.installed-dev $(VENV)/oracle/.installed
 	XBOTTLENECK_ORACLE=$(VENV)/oracle/bin/python OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
