@@ -19,21 +19,22 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 # No such model exists, so audits go on as they do offline.
 os.environ["XBOTTLENECK_SUBJECT_MODEL"] = "none"
-SLOW_FILES = (
-    "examples",
-    "manual",
-    "package",
-    "parallel",
-    "resume",
-    "devices",
-    "writing",
-    "check",
-)
+# The files that take eight seconds or more, the slowest first.
+SLOW_FILES = """
+    writing package examples check devices manual repair parallel statistics audit_page gate debate
+    commands export resume audit report concept_cues figures compare steering places fit attribute
+    own_loop libraries cli backbone state storage runner transforms no_patterns annotate dinov2
+    limits leaks conformance check_data pattern_debates changes channel_order repair_harm
+"""
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Slow files start first, so that neither worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
+    ranks = {f"test_{name}": rank for rank, name in enumerate(SLOW_FILES.split())}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+    for item in (item for item in items if item.path.stem in ranks):
+        item.add_marker(pytest.mark.slow)
     gc.freeze()  # or every full collection walks through all of torch and transformers
 
 

@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import marked
 import onnxruntime
 import pandas as pd
 import pytest
@@ -169,7 +170,8 @@ def check_plugins(v):
 
 
 def check_repair(v):
-    assert v.audit.shortcuts and v.repaired.verdict == "mended"
+    flips = v.repaired.changes[0]
+    assert v.audit.shortcuts and flips.after < flips.before / 2
     assert v.loss.isfinite() and not torch.equal(v.swaps(v.x), v.x)
 
 
@@ -195,7 +197,9 @@ def check_setup(v):
 
 
 def check_words(v):
-    assert v.model.concepts.names == ["granule_colour"] and v.model.is_trained
+    assert (
+        v.first.data.concepts.names == ["granule_colour"] and v.model.mimic and v.model.is_trained
+    )
     assert len(pd.read_csv("concepts.csv")) == len(v.data) and Path("label.html").exists()
 
 
@@ -207,8 +211,9 @@ def test_the_examples_give_the_right_results(page, files, given, hub, tmp_path, 
     if page == "comparing":  # every explainer runs on each of them
         data.splits["test"] = data.splits["test"][:3]
     elif page == "repair":
-        net, data = map(request.getfixturevalue, ("patch_classifier", "planted"))
-        audit = xb.audit(net, data, cues="pattern", names=False, effects=False, cache=False)
+        data = marked.pictures(300, 0)
+        net = marked.declared(marked.trained_net(data), check=False)
+        audit = xb.audit(net, data, subject=None, names=False, effects=False, cache=False)
         names |= {"net": net, "data": data, "audit": audit}
     elif page == "report":  # its audit and debate are of the classifier
         names["model"] = xb.wrap_with_cem(names["net"], data.concepts, mimic=True)

@@ -367,7 +367,7 @@ def test_a_model_remembers_its_bit_depth(net, tmp_path):
     model = xb.load(xb.save(model, tmp_path / "model"))
     Image.fromarray(np.full((8, 8), 819, np.uint16)).save(tmp_path / "dark.png")
     assert model.explain(tmp_path / "dark.png").image.getpixel((4, 4)) == (51, 51, 51)
-    with pytest.raises(xb.DataError, match="set up on images of 12 bits, but these use 14"):
+    with pytest.raises(xb.DataError, match="expects images of 12 bits, but these use 14"):
         xb.evaluate(model, write_folders(tmp_path / "14", each=3, save=scaled(16383)))
 
 

@@ -258,7 +258,7 @@ def has_class(labels: Tensor, index: int | Tensor) -> Tensor:
 
 def as_marks(labels: Tensor, count: int) -> Tensor:
     """`has_class` for every class: N×count."""
-    return labels[:, None] == torch.arange(count) if labels.ndim == 1 else labels == 1
+    return labels == 1 if labels.ndim > 1 else labels[:, None] == torch.arange(count).to(labels)
 
 
 def columns(labels: Tensor) -> Tensor:
