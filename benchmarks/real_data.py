@@ -57,3 +57,10 @@ def photographs(args: argparse.Namespace) -> dict[str, xb.Data]:
     if args.wbcatt:
         found["WBCAtt"] = part(wbcatt(args.wbcatt), train=1500, val=300, test=700)
     return found
+
+
+def as_features(data: xb.Data, name: str) -> xb.Data:
+    """The same data with a frozen backbone's features as inputs, so that timings leave it out."""
+    model = xb.wrap_with_cem(backbone(name), data.concepts, input_size=224)
+    features = model.extract(data, data.rows("all"), True, False)
+    return dataclasses.replace(data, inputs=xb.load_tensors(features).inputs)

@@ -1,9 +1,10 @@
 """Concept models on 200 species, from Waterbirds' photos and CUB's attributes.
 
-    python benchmarks/species.py peer|ignore|intcem --waterbirds FOLDER --cub FOLDER
+    python benchmarks/species.py peer|incomplete|ignore|intcem --waterbirds FOLDER --cub FOLDER
 
 `peer` sets our CEM beside pytorch-concepts', and `intcem` beside the plugin's head, on frozen
-DINOv2-S. `ignore` trains with and without ignore=["background"], on frozen ResNet-50.
+DINOv2-S. `incomplete` keeps a quarter of the groups, and adds noise to the test images. `ignore`
+trains with and without ignore=["background"], on frozen ResNet-50.
 """
 
 import argparse
@@ -18,11 +19,15 @@ from typing import Any
 import real_data
 import timm
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 import xbottleneck as xb
+from xbottleneck.base.seeding import sample
 from xbottleneck.base.statistics import mean
 from xbottleneck.concepts.inquiry import Inquiry, Questions, policy_named
+from xbottleneck.data.alignment import align
+from xbottleneck.papers.concept_study import some_groups
 
 QUIET: dict[str, Any] = {"progress": False, "resume": False}
 STEPS = [0, 1, 2, 4, 7, 14, 21, 28]
@@ -123,15 +128,34 @@ def peer_classifier(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
     return classify
 
 
+def fitted(data: xb.Data, concepts: Any, seed: int, **settings: Any) -> xb.ConceptModel:
+    """A CEM on features; or with no concepts, a plain head."""
+    net = nn.Identity()
+    model = xb.wrap_with_cem(net, concepts) if concepts else xb.wrap_classifier(net)
+    xb.fit(model, data, seed=seed, **QUIET, **settings)
+    return model
+
+
+def scores(model: xb.ConceptModel, data: xb.Data, *names: str) -> list[float]:
+    return [100 * value for value in xb.evaluate(model, data, names, progress=False).values()]
+
+
 def peer(data: xb.Data, seeds: range) -> None:
-    model, curves, seconds = dino(data), dict[str, Any](), dict[str, Any]()
-    x = {split: model.extract(data, data.rows(split), True, False) for split in data.splits}
+    data = real_data.as_features(data, "DINOv2-S")
+    x = {split: data.inputs.batch(rows.tolist(), None) for split, rows in data.splits.items()}
+    spread, centre = torch.std_mean(x["train"], 0)
+    scaled = {split: (one - centre) / spread for split, one in x.items()}
+    curves, seconds, others = dict[str, Any](), dict[str, Any](), []
     for seed in seeds:
-        model = dino(data)
-        own = {"ours": timed(functools.partial(xb.fit, model, data, seed=seed, **QUIET))}
-        with torch.no_grad():
-            classifiers = {"ours": functools.partial(model.head.classify, model.encode(x["test"]))}
-        scaled = {split: model.scaler(one) for split, one in x.items()}
+        started, model = time.process_time(), fitted(data, data.concepts, seed)
+        own = dict.fromkeys(("ours", "ours, not propagated"), time.process_time() - started)
+        classifiers = {
+            name: lambda given, on=on, model=model: (
+                model.predict(x["test"], given, propagate=on).logits
+            )
+            for name, on in zip(own, (None, False), strict=True)
+        }
+        others.append(scores(model, data, "concept_accuracy", "steerability"))
         for name, randint in (("pytorch-concepts", 0.0), ("the same, with RandInt", 0.25)):
             started, theirs = time.process_time(), fit_peer(data, scaled, seed, randint)
             own[name] = time.process_time() - started
@@ -140,6 +164,7 @@ def peer(data: xb.Data, seeds: range) -> None:
             curves.setdefault(name, []).append(curve(classify, data, seed))
             seconds.setdefault(name, []).append([own[name]])
             print(seed, name, [round(curves[name][-1][n], 1) for n in STEPS], own[name], flush=True)
+    show("Our concept accuracy and steerability", others)
     for name, own_curves in curves.items():
         show(f"{name}, with {STEPS} groups", [[one[n] for n in STEPS] for one in own_curves])
         show("  CPU seconds", seconds[name], 0)
@@ -147,6 +172,42 @@ def peer(data: xb.Data, seeds: range) -> None:
         print(
             f"  We are behind with these numbers of groups: {(lead < 0).nonzero()[:, 0].tolist()}"
         )
+
+
+@torch.no_grad()
+def with_salt_and_pepper(data: xb.Data, rows: Tensor) -> Tensor:
+    """The features of some images, with a tenth of their pixels set to black or white."""
+    model, generator, found = dino(data).eval(), torch.Generator().manual_seed(0), []
+    prepare = model.backbone.preprocessing
+    black, white = (prepare(Image.new("RGB", (256, 256), name)) for name in ("black", "white"))
+    for part in rows.split(16):
+        x = data.inputs.batch(part.tolist(), prepare)
+        draws = torch.rand(len(x), 1, *x.shape[2:], generator=generator)
+        found.append(model.embed(x.where(draws > 0.05, black).where(draws < 0.95, white)))
+    return torch.cat(found)
+
+
+def incomplete(images: xb.Data, seeds: range) -> None:
+    """The noise is on 800 test images."""
+    rows = sample(images.rows("test"), 800, 0)
+    noisy, data = with_salt_and_pepper(images, rows), real_data.as_features(images, "DINOv2-S")
+    runs, controls = [], []
+    for seed in seeds:
+        model = fitted(data, some_groups(data, 0.25, seed), seed)
+        truth = align(data, model.concepts, model.classes).concept_values[rows]
+        with torch.no_grad():
+            answers = (model.predict(noisy, given).logits.argmax(1) for given in (None, truth))
+            shifted = [100 * float((one == data.labels[rows]).float().mean()) for one in answers]
+        some = dataclasses.replace(data, splits=data.splits | {"test": rows})
+        runs.append(
+            [*scores(model, data, "accuracy"), *shifted, *scores(model, some, "concept_ceiling")]
+        )
+        control = xb.wrap_with_bottleneck(nn.Identity(), data.concepts, "no_concepts")
+        xb.fit(control, data, seed=seed, **QUIET)
+        heads = fitted(data, None, seed), fitted(data, None, seed, denoise=False), control
+        controls.append([scores(one, data, "accuracy")[0] for one in heads])
+    show("A quarter: clean; noisy; noisy and all corrected; the concepts alone", runs)
+    show("A plain head; the same with denoise=False; no_concepts", controls)
 
 
 def ignore(data: xb.Data, seeds: range) -> None:
@@ -206,7 +267,7 @@ def question_cost(model: xb.ConceptModel, data: xb.Data, policy: str) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peer, ignore, intcem)}
+    parts = {part.__name__: part for part in (peer, incomplete, ignore, intcem)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
     for folder in ("waterbirds", "cub"):

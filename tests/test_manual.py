@@ -119,6 +119,10 @@ def check_concept_models(v):
     total = v.explanation.bias + sum(v.explanation.contributions.values())
     assert total == pytest.approx(v.explanation.logit, abs=1e-3) and is_picture("why.png")
     assert v.first.explanation["granule_colour"].value == "red"
+    why, reason = v.explanation, v.explanation.reasons[0]
+    after = v.model.explain("cell.jpg", {reason.name: reason.alternative}).logits
+    fall = why.margin - float(after[why.prediction] - after[why.rival])
+    assert fall == pytest.approx(reason.effect, abs=1e-3)
 
 
 def check_corrections(v):

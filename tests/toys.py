@@ -1,5 +1,7 @@
 """Small data and models whose right answers are known."""
 
+import dataclasses
+
 import pandas as pd
 import timm
 import torch
@@ -54,3 +56,27 @@ def write_shapes(folder, n):
 def same_weights(first, second):
     a, b = first.state_dict(), second.state_dict()
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def species(n=480, width=16, noise=2.5):
+    """Twelve classes, each with its own values of eight concepts, seen through much noise."""
+    generator = torch.Generator().manual_seed(0)
+    colours = one_hot(torch.arange(12) % 3, 3)
+    table = torch.cat([colours, torch.randint(2, (12, 7), generator=generator)], 1).float()
+    labels = torch.arange(n) % 12
+    x = 2 * table[labels] @ torch.randn(10, width, generator=generator) / width**0.5
+    x += noise * torch.randn(n, width, generator=generator)
+    names = {"colour": CONCEPTS["colour"]} | dict.fromkeys("abcdefg")
+    data = xb.load_tensors(x, labels, table[labels], concept_names=names)
+    splits = dict(zip(("train", "val", "test"), torch.arange(n).chunk(3), strict=True))
+    return dataclasses.replace(data, splits=splits)
+
+
+def propagating(model):
+    """An untrained model, made to propagate by arbitrary rates."""
+    layout = model.head.layout
+    shape = model.task.by_decision(torch.zeros(model.num_classes)).shape
+    logits = 2 * torch.randn(*shape, *layout.real.shape)
+    model.concept_rates = logits.masked_fill(~layout.real, -torch.inf).softmax(3)
+    model.propagation_helps = torch.ones(())
+    return model

@@ -1,4 +1,4 @@
-"""Saved models of formats 5 and 6, and the `state_dict` of a wrapper of each."""
+"""Saved models of formats 5 to 7, and the `state_dict` of a wrapper of each."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,10 @@ from pathlib import Path
 import homemade
 import marked
 import pytest
+import torch
 from safetensors.torch import load_file
+from torch import nn
+from toys import species
 
 import xbottleneck as xb
 
@@ -65,3 +68,16 @@ def test_format_6_opens_whole():
     audit = xb.load(folder / "audit", backbone=marked.Net())
     assert audit.verdict == expected["verdict"]
     assert [list(group[:3]) for group in audit.results.weak_groups] == expected["weak"]
+
+
+def test_format_7_keeps_its_whitening_and_propagation():
+    folder = FOLDER.parent / "format-7"
+    expected = json.loads((folder / "expected.json").read_text())
+    model = xb.wrap_with_cem(nn.Identity(), species(12).concepts, embedding_size=4).eval()
+    model.load_state_dict(load_file(folder / "concepts.safetensors"))
+    for one in (model, xb.load(folder / "concepts", backbone=nn.Identity())):
+        for name, propagate in (("default", None), ("alone", False)):
+            logits = one.predict(
+                torch.tensor([expected["x"]]), {"a": 1}, propagate=propagate
+            ).logits
+            assert logits[0].tolist() == pytest.approx(expected[name], abs=1e-4)

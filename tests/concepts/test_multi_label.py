@@ -13,7 +13,7 @@ from toys import CONCEPTS, vector_data, vectors
 
 import xbottleneck as xb
 from xbottleneck.concepts.heads import Fuzzy
-from xbottleneck.concepts.network import Scaler
+from xbottleneck.concepts.scaling import Scaler
 
 LABELS = ["red", "spotted and not blue", "green or spotted"]
 NAN = math.nan

@@ -7,7 +7,7 @@ import timm
 import torch
 from parts import PLACES, cell_net, write_parts
 from PIL import Image
-from toys import KINDS, vector_data, vector_model
+from toys import vector_data, vector_model
 
 import xbottleneck as xb
 
@@ -87,22 +87,6 @@ def test_wrong_places(data):
         fitted(dataclasses.replace(data, points=None), places=PLACES)
     with pytest.raises(xb.UsageError, match="in two places"):
         fitted(data, places={"head": ["red head"], "tail": ["red head"]})
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_confirming_a_reason_never_reverses_it(kind):
-    model, reversed_if_likeliest = vector_model(kind), 0
-    model.mark_trained(True)
-    for x in torch.randn(25, 5):
-        before = model.explain(x, policy=None)
-        for reading in (one for one in before if one.pushing_value is not None):
-            for value in {reading.pushing_value, reading.value}:
-                after = model.explain(x, {reading.name: value}, policy=None, maps=False)
-                if after.prediction == before.prediction:
-                    is_reversed = after[reading.name].contribution * reading.contribution < 0
-                    assert not (is_reversed and value == reading.pushing_value)
-                    reversed_if_likeliest += is_reversed
-    assert reversed_if_likeliest or kind != "cem"
 
 
 def test_a_question_that_changes_nothing_is_not_asked():

@@ -9,11 +9,12 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from torch.nn.functional import adaptive_avg_pool2d
-from toys import pixel_net, vector_model
+from torch.nn.functional import adaptive_avg_pool2d, one_hot
+from toys import pixel_net, propagating, vector_model
 
 import xbottleneck as xb
 from xbottleneck.concepts.inquiry import term_table
+from xbottleneck.models.task import MultiLabel
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 
@@ -23,6 +24,8 @@ CONCEPTS = {
     "label": ["'=x", "<!--"],
     "+big": ["no", "yes"],
 }
+# One head for each way in which a class layer can read a concept.
+LINKS = ("cem", "boolean", "fuzzy_logit")
 ALPHA = "c => [...c.getContext('2d').getImageData(0, 0, 96, 96).data].filter((_, i) => i % 4 == 3)"
 FILES = ["=cmd {}.png", "<i>'a\" &amp; {}.png", "细胞, {}.png"]
 
@@ -91,6 +94,37 @@ def test_corrections_match_predict_and_outlast_a_reload(visit, odd):
     given.clear()
     check()
     assert page.is_disabled("#download")
+
+
+@pytest.mark.parametrize(
+    ("kind", "many", "propagates"),
+    [("cem", False, False), ("cem", True, True), *((k, False, True) for k in LINKS)],
+)
+def test_reasons_and_propagation_match_python(visit, odd, kind, many, propagates, tmp_path):
+    data = dataclasses.replace(data := odd["load"](), splits={"test": torch.arange(2)})
+    if many:
+        data = dataclasses.replace(data, task=MultiLabel(), labels=one_hot(data.labels))
+    options = {"classes": data.classes, "input_size": 64, "many_labels": many}
+    model = xb.wrap_with_bottleneck(pixel_net(), data.concepts, kind, **options).eval()
+    model.mark_trained(True)
+    model = propagating(model) if propagates else model
+    page = visit(xb.report(model, data, tmp_path / "a.html", images=1, baselines=[]), "#image-0")
+    for given in ({}, {"+big": "yes"}, {"+big": "yes", "=<b>形</b>_x": "@ядро"}):
+        for name, value in given.items():
+            set_concept(page, name, value)
+        label = int(page.input_value("#about")) if many else None
+        why = model.explain(shown_image(page, odd), given or None, label=label)
+        assert probabilities(page) == pytest.approx(why.probabilities, abs=1e-3)
+        effects = page.locator("#reasons .push").all_inner_texts()
+        effects = [float(text.replace("−", "-")) for text in effects]
+        assert effects == pytest.approx([one.effect for one in why.reasons], abs=0.011)
+        assert f"by {why.margin:.2f}" in page.inner_text("#margin")
+        rows = page.locator("li.concept").all()
+        assert ["inferred" in row.get_attribute("class") for row in rows] == [
+            r.inferred for r in why
+        ]
+        shown = [int(row.get_attribute("data-value")) for row in rows]
+        assert shown == [list(one.probabilities).index(one.value) for one in why]
 
 
 def test_corrections_download_as_text_and_load_back(visit, odd, tmp_path):
@@ -176,25 +210,29 @@ def test_search_correct_and_undo_one_step(visit, odd):
 
 
 def test_a_reason_opens_the_map_of_the_value_that_it_names(visit, odd):
-    page, model, unlikely = visit(odd["path"]), odd["model"], 0
+    page, model = visit(odd["path"]), odd["model"]
     for index in range(page.evaluate("report.cases.length")):
         page.evaluate(f"location.hash = '#image-{index}'")
         page.wait_for_function(f"openImage === {index}")
         own = model.explain(image := shown_image(page, odd))
         rows = page.locator("li.concept option:first-child").all_inner_texts()
         assert all(f"model: {c.value} (" in row for c, row in zip(own.concepts, rows, strict=True))
-        for reading in (one for one in own.concepts if one.pushing_value):
-            unlikely += reading.pushing_value != reading.value
+        if index % 2:  # a correction changes the value, and so the map
+            other = {own.concepts[0].name: own.concepts[0].alternative}
+            set_concept(page, *next(iter(other.items())))
+            own = model.explain(image, other)
+        for reading in own.concepts:
             page.locator("#reasons").get_by_text(reading.name.replace("_", " ")).click()
-            figure = page.locator("li.concept:has(select:focus) figure")
-            assert f": {reading.pushing_value}. Yellow" in figure.inner_text()
-            alpha = figure.locator("canvas").evaluate(ALPHA)
-            wanted = model.explain(image, {reading.name: reading.pushing_value})[reading.name].map
-            shown = torch.tensor(alpha).view(1, 1, 96, 96).float().square()
-            pair = [adaptive_avg_pool2d(one, 8).flatten() for one in (shown, wanted[None, None])]
-            assert torch.stack(pair).corrcoef()[0, 1] > 0.9
-    set_concept(page, "+big", "yes")
-    assert unlikely and page.locator("li.concept option:first-child").all_inner_texts() == rows
+            row = page.locator("li.concept:has(select:focus)")
+            caption = row.locator("figure").inner_text()
+            assert f": {reading.value}. Yellow" in caption and "whole subject" in caption
+            for part in ("figure", ".thumbnail"):
+                alpha = row.locator(f"{part} canvas").evaluate(ALPHA)
+                shown = torch.tensor(alpha).view(1, 1, 96, 96).float().square()
+                pair = [
+                    adaptive_avg_pool2d(m, 8).flatten() for m in (shown, reading.map[None, None])
+                ]
+                assert torch.stack(pair).corrcoef()[0, 1] > 0.9
 
 
 def test_the_weak_concepts_are_counted_and_can_be_listed(visit, odd, tmp_path):

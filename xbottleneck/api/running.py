@@ -180,8 +180,8 @@ def fit(
             the best one available. The model is moved back afterwards.
         settings: The method's own settings. A concept model or a plain classifier takes
             ``finetune``, ``recipe``, ``schedule``, ``backbone_learning_rate``, ``dropout``,
-            ``concept_weight``, ``randint``, ``swap``, ``balance``, ``augment``, ``ignore``,
-            ``subject`` and ``workers``: ``help(model.settings_type)`` describes them.
+            ``denoise``, ``concept_weight``, ``randint``, ``swap``, ``balance``, ``augment``,
+            ``ignore``, ``subject`` and ``workers``: ``help(model.settings_type)`` describes them.
     """
     model, started = unwrapped(model), time.monotonic()
     settings |= {"seed": seed, "epochs": epochs, "patience": patience, "batch_size": batch_size}

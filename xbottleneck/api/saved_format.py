@@ -22,7 +22,7 @@ from xbottleneck.base.files import surviving_folder
 from xbottleneck.base.version import __version__
 from xbottleneck.models.wrapped import CropFiles
 
-FORMAT, FORMAT_VERSION = "xbottleneck", 6
+FORMAT, FORMAT_VERSION = "xbottleneck", 7
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 HUB_PREFIX = "hf-hub:"
 # The tensor that holds the backbone's embedding of a fixed input.

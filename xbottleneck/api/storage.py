@@ -358,6 +358,9 @@ def _build_backbone(folder: Path, config: dict[str, Any], given: _UserCode) -> B
 
 def _fill(model: WrappedModel, folder: Path, weights: dict[str, Tensor]) -> None:
     probe, model.trained_on = weights.pop(PROBE), weights.pop(TRAINED_ON)
+    for name, part in model.named_modules():
+        if isinstance(part, WrappedModel):
+            part.make_room(weights, name and f"{name}.")
     wanted = {name: value.shape for name, value in weights_of(model).items()}
     saved = {name: value.shape for name, value in weights.items()}
     if odd := [name for name in wanted | saved if wanted.get(name) != saved.get(name)]:

@@ -12,11 +12,12 @@ from PIL import Image
 from torch import Tensor
 
 from xbottleneck.base.text import percent, signed
-from xbottleneck.concepts.reading import ConceptReading, certainty, reliability_of, shown_value
+from xbottleneck.concepts.reading import ConceptReading, certainty, reliability_of
 from xbottleneck.display import canvas
-from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, OTHER, short
+from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, short
 
 _WIDTH, _MAPS_ACROSS = 13.0, 6
+_UNPLACED = "A concept with no place is read from the whole subject, not only the part it names."
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class ExplanationChart:
 
     Attributes:
         shown: The concepts that get a bar and a map.
-        others: The remaining terms of the ``logit``. It is empty if there are no contributions.
+        against: The sentence that says what the bars measure.
         likeliest: The class probabilities, which are drawn if there are no concepts.
     """
 
@@ -34,14 +35,13 @@ class ExplanationChart:
     footer: list[str]
     image: Image.Image | None
     shown: list[ConceptReading]
-    others: list[tuple[str, float]]
-    logit: float
+    against: str
     likeliest: list[tuple[str, float]]
 
     def draw(self, figure: Figure) -> None:
         mapped = [reading for reading in self.shown if reading.grid is not None]
         across = min(_MAPS_ACROSS, max(len(mapped), 4))
-        heights = [max(3.6, 0.29 * (len(self.shown) + len(self.others)) + 1.0)]
+        heights = [max(3.6, 0.29 * len(self.shown) + 1.2)]
         if mapped:
             heights.append(math.ceil(len(mapped) / across) * (_WIDTH / across + 0.4) + 0.4)
         footer = [line for one in self.footer for line in textwrap.wrap(one, 170)]
@@ -56,17 +56,17 @@ class ExplanationChart:
             picture.imshow(self.image)
             picture.set_axis_off()
         bars.set_title(short(self.subtitle, 70), fontsize=10, color=FAINT)
-        if self.shown and self.others:
-            self._contributions(bars)
+        if self.shown:
+            self._effects(bars)
         else:
             self._probabilities(bars)
         if mapped:
             self._maps(panels[1], mapped, across)
 
-    def _contributions(self, axes: Axes) -> None:
-        terms = [(_label(reading), reading.contribution or 0.0) for reading in self.shown]
+    def _effects(self, axes: Axes) -> None:
+        terms = [(_label(reading), reading.effect) for reading in self.shown]
         colours = [FOR if term >= 0 else AGAINST for _, term in terms]
-        _bars(axes, terms + self.others, colours + [OTHER] * len(self.others), signed)
+        _bars(axes, terms, colours, signed)
         for reading, label in zip(self.shown, axes.get_yticklabels(), strict=False):
             label.set_fontweight("bold" if reading.corrected else "normal")
         if any(trust := [reliability_of(reading) for reading in self.shown]):
@@ -75,17 +75,19 @@ class ExplanationChart:
             beside.tick_params(length=0, labelsize=8, labelcolor=FAINT)
             beside.spines[:].set_visible(False)
             axes.set_ylim(top=-1.3)
-        axes.set_xlabel(f"Contributions, which sum to the logit {signed(self.logit)}", color=FAINT)
+        axes.set_xlabel(textwrap.fill(self.against, 70), color=FAINT)
 
     def _probabilities(self, axes: Axes) -> None:
-        bars = [(_label(reading), reading.probability) for reading in self.shown]
-        bars = bars or [(short(name, 40), chance) for name, chance in self.likeliest]
+        bars = [(short(name, 40), chance) for name, chance in self.likeliest]
         _bars(axes, bars, [FOR] * len(bars), percent)
         axes.set_xlabel("Probability", color=FAINT)
 
     def _maps(self, panel: SubFigure, mapped: list[ConceptReading], across: int) -> None:
         assert self.image is not None
-        panel.suptitle("Where each concept is read (yellow is strongest)", color=FAINT)
+        title = "Where the evidence for each value lies (yellow is strongest)."
+        if any(reading.place is None for reading in mapped):
+            title += f" {_UNPLACED}"
+        panel.suptitle(title, color=FAINT, fontsize=10)
         grid = panel.subplots(math.ceil(len(mapped) / across), across, squeeze=False).flatten()
         for axes in grid:
             axes.set_axis_off()
@@ -97,7 +99,7 @@ class ExplanationChart:
 
 def _label(reading: ConceptReading) -> str:
     sure = short(certainty(reading), 32)
-    return f"{short(reading.name, 30)}: {short(shown_value(reading), 24)} ({sure})"
+    return f"{short(reading.name, 30)}: {short(reading.value, 24)} ({sure})"
 
 
 def _bars(
@@ -109,7 +111,7 @@ def _bars(
     axes.set_yticks(range(len(values)), labels)
     axes.set_ylim(len(values) - 0.4, -0.6)
     low, high = min(0, *values), max(0, *values)
-    margin = 0.16 * (high - low or 1)
+    margin = 0.24 * (high - low or 1)
     axes.set_xlim(low - margin * (low < 0), high + margin)
     axes.set_xticks([])
     axes.axvline(0, color=INK, linewidth=0.8)

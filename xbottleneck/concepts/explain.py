@@ -17,7 +17,8 @@ from xbottleneck.concepts.heatmaps import concept_grids
 from xbottleneck.concepts.inquiry import Inquiry, Questions, logits_under, policy_named, value_moves
 from xbottleneck.concepts.network import ConceptNetwork, as_classes
 from xbottleneck.concepts.places import place_indices
-from xbottleneck.concepts.reading import ConceptReading
+from xbottleneck.concepts.propagation import Propagation, propagated
+from xbottleneck.concepts.reading import MOVED, ConceptReading, is_weak
 from xbottleneck.concepts.results import Counterfactual, Explanation, shared_remarks, table_row
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.evaluation.explanations import (
@@ -35,8 +36,7 @@ _RIVALS_TRIED, _SIZES_TRIED = 3, 32
 # A question is worth asking only if some answer to it could move a probability by this much.
 _LEAST_CHANGE = 0.01
 LOW_STEERABILITY = 0.8
-# A contribution below this prints as 0.00.
-_NO_PUSH = 0.005
+_TIE_BREAK = 1e-6
 # If a head mixes its concepts, the search for a question grows with the square of this.
 _MOST_SLOTS_SEARCHED = 2000
 # Builds an explanation from its picture, and a function that gives each concept's map.
@@ -50,11 +50,12 @@ def next_question(
     moves: Tensor,
     policy: ChoiceLike,
     by: str,
+    propagation: Propagation | None,
 ) -> str | None:
     """The question that the policy asks, if any matters. ``moves`` comes from `value_moves`."""
     choose, questions, task = policy_named(policy), Questions.of(model.concepts, by), model.task
-    now = task.by_decision(model.head.classify(encoding, corrections).float()[0])
-    moves = task.by_decision(moves)
+    now = task.by_decision(model.finish(encoding, corrections, propagation).logits.float()[0])
+    moves = task.by_decision(moves.masked_fill(~_has_gaps(model, corrections)[:, None, None], 0))
     best = now.argmax(1, keepdim=True)
     leads = now - now.gather(1, best)
     gains = moves - moves.gather(3, best.expand(*moves.shape[:3], 1))
@@ -65,20 +66,32 @@ def next_question(
     if not is_open.any():
         return None
     generator = torch.Generator().manual_seed(0)
-    inquiry = Inquiry(model.head, encoding, questions, is_open, corrections, generator, task=task)
+    inquiry = Inquiry(
+        model.head, encoding, questions, is_open, corrections, generator, None, task, propagation
+    )
     return questions.names[int(choose(inquiry))]
 
 
+def _has_gaps(model: ConceptNetwork, corrections: Tensor) -> Tensor:
+    """n: whether one input's corrections leave any slot of each concept open."""
+    return model.head.layout.total(corrections.isnan().float())[0] > 0
+
+
 def smallest_change(
-    model: ConceptNetwork, encoding: Encoding, corrections: Tensor, moves: Tensor, target: int
+    model: ConceptNetwork,
+    encoding: Encoding,
+    corrections: Tensor,
+    moves: Tensor,
+    target: int,
+    propagation: Propagation | None,
 ) -> Counterfactual | None:
     """The fewest further concepts to set so that the class changes. Corrected ones are left alone.
 
     For a multi-label model, the label ``target`` must change.
 
     Each concept's values are tried alone, and then the strongest are tried together. With a linear
-    class layer their effects add, so no smaller set exists. With any other, the result is verified
-    to change the class, but may not be the smallest.
+    class layer and no propagation their effects add, so no smaller set exists. Otherwise the result
+    is verified to change the class, but may not be the smallest.
     """
     head, layout, task = model.head, model.head.layout, model.task
     decision = task.decision_about(target)
@@ -86,7 +99,7 @@ def smallest_change(
 
     def logits(given: Tensor) -> Tensor:
         rows = given.new_zeros(len(given), dtype=torch.long)
-        return task.by_decision(logits_under(head, encoding, rows, given))[:, decision]
+        return task.by_decision(logits_under(head, encoding, rows, given, propagation))[:, decision]
 
     def setting(chosen: Tensor, values: Tensor) -> Tensor:
         """R×k corrections, for R×n chosen concepts and their value indices."""
@@ -125,12 +138,14 @@ def smallest_change(
 
 
 class ExplainSettings(NamedTuple):
-    """The options of `explain`. ``label`` is an index, or None for the likeliest."""
+    """The options of `explain`. ``label`` and ``rival`` are indices, or None for the likeliest."""
 
     maps: bool
     policy: ChoiceLike | None
     by: str
     label: int | None = None
+    rival: int | None = None
+    propagation: Propagation | None = None
 
 
 @contextmanager
@@ -151,7 +166,7 @@ def explain_image(
         one, x = Input.open(image, model.backbone)
         corrections = _corrections(model, intervene, 1)
         if wanted.maps and model.concepts:
-            features, grids = concept_grids(model, x, corrections)
+            features, grids = concept_grids(model, x, corrections, wanted.propagation)
         else:
             features, grids = model.embed(x), None
         size = None if grids is None else (x.shape[2], x.shape[3])
@@ -183,7 +198,7 @@ def explain_images(
         for row, one, features, original in each:
             given = None if every is None else every[row, None]
             build = _analyse(model, one, features, given, wanted, size, notes, original)
-            makers.append(functools.partial(_deferred, model, one, given, build, has_maps))
+            makers.append(functools.partial(_deferred, model, one, given, wanted, build, has_maps))
         return makers
 
     with _explaining(model):
@@ -197,12 +212,17 @@ def _originals(model: ConceptNetwork, x: Tensor) -> list[Any]:
 
 
 def _deferred(
-    model: ConceptNetwork, one: Input, corrections: Tensor | None, build: _Build, has_maps: bool
+    model: ConceptNetwork,
+    one: Input,
+    corrections: Tensor | None,
+    wanted: ExplainSettings,
+    build: _Build,
+    has_maps: bool,
 ) -> Explanation:
     @functools.cache
     def grids() -> Any:
         with _explaining(model):
-            features, found = concept_grids(model, one.reopen(), corrections)
+            features, found = concept_grids(model, one.reopen(), corrections, wanted.propagation)
             require_unchanged(model.classify(features)[0], explanation_logits)
         return found
 
@@ -230,26 +250,33 @@ def _analyse(
     explanation does, which matters for a large folder.
     """
     layout, encoding = model.head.layout, model.encode(features)
-    own, final = model.finish(encoding), model.finish(encoding, corrections)
+    propagation = wanted.propagation
+    own, updated = model.finish(encoding), propagated(encoding, corrections, propagation)
+    final = model.finish(updated, corrections)
     if not final.logits.isfinite().all():
         raise DataError(f"The model's output for {one.name} is NaN or infinite. Check the input.")
     target = int(final.logits.argmax()) if wanted.label is None else wanted.label
-    terms, bias, residual = contributions(model, encoding, corrections, target)
+    terms, bias, residual = contributions(model, updated, corrections, target)
     given = torch.full_like(own.concepts, torch.nan).float() if corrections is None else corrections
     corrected = is_corrected(layout, given)[0].tolist()
     question = counterfactual = None
     policy = wanted.policy if 0 < len(model.concepts.slots) <= _MOST_SLOTS_SEARCHED else None
-    if terms or policy is not None:
-        moves = value_moves(model.head, encoding, given)[0]
+    if model.concepts:
+        moves = value_moves(model.head, encoding, given, propagation)[0]
     if policy is not None:
-        question = next_question(model, encoding, given, moves, policy, wanted.by)
-        counterfactual = smallest_change(model, encoding, given, moves, target)
+        question = next_question(model, encoding, given, moves, policy, wanted.by, propagation)
+        counterfactual = smallest_change(model, encoding, given, moves, target, propagation)
     own_logits, logits = (result.logits[0].float().cpu() for result in (own, final))
     own_grid, grid = (layout.grid(result.concepts)[0].float().cpu() for result in (own, final))
-    pushing = grid.argmax(1).tolist()
-    if terms:
-        changes = moves[..., target].cpu()
-        pushing = _pushing_values(grid, torch.tensor(terms), changes, layout.real.cpu())
+    rival = model.task.rival(logits, target, wanted.rival)
+    # A corrected concept has no other likely value, so the model's own belief breaks the tie.
+    ranks = (grid + _TIE_BREAK * own_grid).masked_fill(~layout.real.cpu(), -1)
+    others = ranks.scatter(1, grid.argmax(1, keepdim=True), -1).argmax(1)
+    effects = []
+    if model.concepts:
+        changes = moves.cpu()[torch.arange(len(others)), others]
+        effects = (-changes @ model.task.margin_weights(logits, target, rival)).tolist()
+    moved = ((grid - own_grid).abs().amax(1) >= MOVED) | (grid.argmax(1) != own_grid.argmax(1))
     seen = [] if model.finder is None else model.finder.is_seen(features)[0].tolist()
     concepts, classes, task = model.concepts, model.classes, model.task
     validation, checks = model.validation, model.checks
@@ -269,7 +296,10 @@ def _analyse(
                 validation_accuracy=validation.get("concept_accuracy", {}).get(name),
                 grid=heat(row),
                 size=size,
-                pushing_value=[*choices, None][pushing[row]],
+                effect=effects[row],
+                alternative=choices[int(others[row])],
+                inferred=bool(moved[row]) and not corrected[row],
+                weak=is_weak(validation, checks, name),
                 validation_size=count,
                 validation_majority=majority,
                 follows=list(model.validation.get("follows", {}).get(name, ())),
@@ -280,6 +310,7 @@ def _analyse(
             readings.append(reading)
         return Explanation(
             prediction=target,
+            rival=rival,
             classes=list(classes),
             logits=logits,
             concepts=readings,
@@ -299,23 +330,6 @@ def _analyse(
         )
 
     return build
-
-
-def _pushing_values(chances: Tensor, terms: Tensor, moves: Tensor, real: Tensor) -> list[int]:
-    """For each concept, the index of the value that its contribution comes from, or -1.
-
-    Args:
-        chances: The n×v probabilities of the concepts' values.
-        terms: The n contributions.
-        moves: n×v: how setting each value would change its concept's contribution.
-        real: n×v: false for padding.
-    """
-    pushes = ((terms[:, None] + moves) * terms.sign()[:, None]).masked_fill(~real, -torch.inf)
-    likeliest = chances.argmax(1)
-    own = pushes.gather(1, likeliest[:, None])[:, 0]
-    is_enough = (own >= terms.abs() / 4) | ((own >= 0) & (terms.abs() < _NO_PUSH))
-    most, best = (chances.clamp(min=1e-30) * pushes).max(1)
-    return likeliest.where(is_enough, best.where(most > 0, -1)).tolist()
 
 
 def contributions(

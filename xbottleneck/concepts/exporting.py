@@ -17,10 +17,11 @@ from xbottleneck.models.probing import probe_input
 class _Graph(nn.Module):
     def __init__(self, model: ConceptNetwork) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.propagates = model, model.propagates
 
     def forward(self, x: Tensor, corrections: Tensor | None = None) -> tuple[Tensor, ...]:
-        result = self.model.finish(self.model.encode(self.model.embed(x)), corrections)
+        encoding = self.model.encode(self.model.embed(x))
+        result = self.model.finish(encoding, corrections, self.model.propagation(self.propagates))
         return (result.logits, result.concepts) if self.model.concepts else (result.logits,)
 
 
@@ -31,6 +32,7 @@ def concepts_to_onnx(model: ConceptNetwork, corrections: bool) -> bytes:
         "many_labels": model.many_labels,
         "concepts": [dataclasses.asdict(concept) for concept in model.concepts],
         "slots": slots,
+        "propagates": model.propagates,
         "preprocessing": saved_transforms.for_export(model.backbone),
     }
     return to_onnx(

@@ -17,7 +17,7 @@ from xbottleneck.concepts.heads import Bottleneck
 from xbottleneck.concepts.loss import ConceptLoss
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.settings import SCHEDULES, ConceptSettings
-from xbottleneck.concepts.stages import Run
+from xbottleneck.concepts.stages import Run, fit_propagation
 from xbottleneck.data.alignment import align, class_count_error, describe_missing
 from xbottleneck.data.dataset import Data, training_rows
 from xbottleneck.features.extraction import stream_maps
@@ -67,7 +67,7 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
         history, train_on = trainer.history, functools.partial(run_stage, trainer=trainer)
         try:
             if fresh and not finetune:
-                model.scaler.fit(run.features("train"))
+                run.fit_scaler()
             train_on(run.on_inputs(stages[0], augment) if finetune else run.on_features(stages[0]))
             run.calibrate()
             for name in stages[1:]:
@@ -79,6 +79,8 @@ def fit_concepts(model: ConceptNetwork, data: Data, settings: ConceptSettings) -
                 model.mark_trained(not fresh or stages[-1] in history.best)
                 model.classes_settled |= model.is_trained
                 model.validation = carried
+        if model.concepts and len(untaught) < len(model.concepts):
+            fit_propagation(run.trial)
         model.validation |= run.summary()
     return history
 

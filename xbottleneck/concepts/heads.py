@@ -50,12 +50,15 @@ class Bottleneck(nn.Module, ABC):
         default_concept_weight: The weight of the concept loss, relative to the class loss.
         default_weight_decay: AdamW's decay of the layers before the predictor, on frozen features.
             A pair gives the values at 1,000 and 6,000 training rows, which are interpolated.
+        default_denoise: Whether `fit` uses its ``denoise`` recipe on wide frozen features, in place
+            of that decay. It suits a head with many weights for each feature.
     """
 
     default_randint: float | tuple[float, float] = 0.0
     default_swap: float = 0.0
     default_concept_weight: float = 5.0
     default_weight_decay: float | tuple[float, float] = 0.3
+    default_denoise: bool = False
 
     def __init__(
         self, concepts: Concepts, n_classes: int, slot_width: int = 1, extra_width: int = 0
@@ -138,7 +141,7 @@ class Bottleneck(nn.Module, ABC):
         """Fit parameters that have a closed-form solution, once `fit` has run all of its epochs.
 
         Args:
-            features: N×D, standardised: the training rows, or 50,000 of them.
+            features: N×D, as `encode` gets them: the training rows, or 50,000 of them.
             labels: N classes, -1 where unknown.
             concepts: N×k, NaN where unknown.
         """
@@ -155,6 +158,7 @@ class ConceptEmbedding(Bottleneck):
     default_swap = 1.0
     # With 2m weights for each feature and slot, it overfits quickly without strong weight decay.
     default_weight_decay = (8.0, 3.0)
+    default_denoise = True
 
     def __init__(
         self, in_features: int, concepts: Concepts, n_classes: int, embedding_size: int = 16
@@ -256,6 +260,7 @@ class Hybrid(Bottleneck):
     """
 
     default_weight_decay = 1.0
+    default_denoise = True
 
     def __init__(
         self, in_features: int, concepts: Concepts, n_classes: int, embedding_size: int = 16
@@ -289,6 +294,7 @@ class Plain(Bottleneck):
     """A linear layer on the features: a bottleneck with no slots."""
 
     default_concept_weight = 0.0
+    default_denoise = True
 
     def __init__(self, in_features: int, concepts: Concepts, n_classes: int) -> None:
         super().__init__(concepts, n_classes, extra_width=in_features)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.propagation import Propagation
 from xbottleneck.models.evidence import balanced_pass, batched_gradients, evidence_along
 
 
@@ -15,12 +16,16 @@ def value_scores(model: ConceptNetwork, features: Tensor) -> Tensor:
 
 
 def concept_grids(
-    model: ConceptNetwork, x: Tensor, corrections: Tensor | None = None, every_value: bool = False
+    model: ConceptNetwork,
+    x: Tensor,
+    corrections: Tensor | None = None,
+    propagation: Propagation | None = None,
+    every_value: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """One input's features, and an h×w map in 0..1 for each concept; None if there is no map.
 
-    A concept's map is of its likeliest or corrected value. With ``every_value``, each value of each
-    concept has one, in order.
+    A concept's map is of its likeliest value after any corrections. With ``every_value``, each
+    value of each concept has one, in order.
 
     A placed concept's map is its attention. For any other, a cell's evidence is how far the
     score would fall, by the balanced gradient, if the features there were replaced by the image's
@@ -39,7 +44,9 @@ def concept_grids(
             found = balanced_pass(model.backbone, x)
             embedding, maps = found.outputs.detach().requires_grad_(), found.features.detach()
             scores = value_scores(model, features := model.pool(embedding, maps))
-            values = layout.grid(layout.correct(model.encode(features).logits, corrections))[0]
+            values = layout.grid(
+                model.finish(model.encode(features), corrections, propagation).concepts
+            )[0]
             scores = scores[layout.real] if every_value else scores[owners, values.argmax(1)]
         directions = batched_gradients(scores, [embedding], None, lambda parts: parts[0][:, 0])
         grids = evidence_along(found, directions).float().clamp(min=0)

@@ -14,6 +14,7 @@ from xbottleneck.base.errors import NotApplicable, PluginError, UsageError, blam
 from xbottleneck.base.registry import ChoiceLike
 from xbottleneck.base.text import quote
 from xbottleneck.concepts.heads import Bottleneck, Encoding, one_hot_slots
+from xbottleneck.concepts.propagation import Propagation, propagated
 from xbottleneck.data.schema import Concepts
 from xbottleneck.models.task import UNKNOWN_CLASS, Task, columns
 
@@ -62,51 +63,96 @@ class Questions:
         return len(self.names)
 
 
-def logits_under(head: Bottleneck, encoding: Encoding, rows: Tensor, corrections: Tensor) -> Tensor:
+def logits_under(
+    head: Bottleneck,
+    encoding: Encoding,
+    rows: Tensor,
+    corrections: Tensor,
+    propagation: Propagation | None = None,
+) -> Tensor:
     """R×classes logits of R rows of an encoding, under R×k corrections. Rows may repeat."""
-    size, state = max(1, _VALUES_AT_ONCE // head.code_width), encoding.state
-    parts = [
-        head.classify(Encoding(encoding.logits[r], None if state is None else state[r]), given)
-        for r, given in zip(rows.split(size), corrections.split(size), strict=True)
-    ]
+    size, state, parts = max(1, _VALUES_AT_ONCE // head.code_width), encoding.state, []
+    own = None if propagation is None else head.classify(encoding)
+    for some, given in zip(rows.split(size), corrections.split(size), strict=True):
+        chosen = Encoding(encoding.logits[some], None if state is None else state[some])
+        if propagation is not None and own is not None:
+            chosen = propagation(chosen, given, own[some])
+        parts.append(head.classify(chosen, given))
     return torch.cat(parts).float()
 
 
-def concept_terms(head: Bottleneck, code: Tensor) -> Tensor:
-    """B×n×classes: each concept's term in every logit. The class layer must be linear."""
-    layout, width = head.layout, len(head.layout.owner) * head.slot_width
+def slot_terms(head: Bottleneck, code: Tensor) -> Tensor:
+    """B×k×classes: each slot's term in every logit. The class layer must be linear."""
+    width = len(head.layout.owner) * head.slot_width
     weight = cast(nn.Linear, head.predictor).weight[:, :width].float()
     parts = (one.unflatten(1, (-1, head.slot_width)) for one in (code[:, :width].float(), weight))
-    slots = torch.einsum("bkm,ckm->bkc", *parts)
-    return slots.new_zeros(len(code), len(layout.real), len(weight)).index_add_(
-        1, layout.owner, slots
-    )
+    return torch.einsum("bkm,ckm->bkc", *parts)
+
+
+def concept_terms(head: Bottleneck, code: Tensor) -> Tensor:
+    """B×n×classes: the same for each concept."""
+    slots = slot_terms(head, code)
+    room = slots.new_zeros(len(code), len(head.layout.real), slots.shape[2])
+    return room.index_add_(1, head.layout.owner, slots)
 
 
 def moves_if(
-    head: Bottleneck, encoding: Encoding, corrections: Tensor, answers: Tensor, parts: Tensor
+    head: Bottleneck,
+    encoding: Encoding,
+    corrections: Tensor,
+    given: Tensor,
+    parts: Tensor,
+    propagation: Propagation | None = None,
 ) -> Tensor:
     """B×parts×classes: the change in the logits if only one part of the concepts is answered.
 
     Args:
+        given: The B×k corrections once every part is answered.
         parts: The index of the part that each of the n concepts belongs to.
     """
-    given, parts = corrections.where(~corrections.isnan(), answers), parts.to(answers.device)
-    before, after = head.code(encoding, corrections), head.code(encoding, given)
+    parts, updated = parts.to(given.device), propagated(encoding, corrections, propagation)
+    before = head.code(updated, corrections)
     now, count = head.predictor(before).float(), int(parts.max()) + 1
-    moves = now.new_zeros(len(now), count, now.shape[1])
-    if type(head.predictor) is nn.Linear:
+    moves, of_slot = now.new_zeros(len(now), count, now.shape[1]), parts[head.layout.owner]
+    if type(head.predictor) is nn.Linear and propagation is None:
         # If the concepts' effects add up, one pass gives the change for every part. Correcting
         # half of the parts at once tests whether they do.
-        terms, half = concept_terms(head, after - before), parts % 2 == 0
+        terms, half = concept_terms(head, head.code(encoding, given) - before), parts % 2 == 0
         real = head.classify(encoding, given.where(half[head.layout.owner], corrections)).float()
         if _agrees(now + (terms * half[:, None]).sum(1), real, before.dtype):
             return moves.index_add_(1, parts, terms)
+    elif type(head.predictor) is nn.Linear and propagation is not None:
+        # The shortcut is tested on one part for each input.
+        found = _propagated_moves(propagation, encoding, corrections, given, parts)
+        rows = torch.arange(len(now), device=now.device)
+        asked = found.abs().amax(2).argmax(1)
+        own = given.where(of_slot == asked[:, None], corrections)
+        real = logits_under(head, encoding, rows, own, propagation)
+        if _agrees(now + found[rows, asked], real, before.dtype):
+            return found
     pairs = torch.cartesian_prod(torch.arange(len(now)), torch.arange(count)).to(now.device)
     for rows, asked in (some.T for some in pairs.split(max(1, _VALUES_AT_ONCE // given.shape[1]))):
-        own = given[rows].where(parts[head.layout.owner] == asked[:, None], corrections[rows])
-        moves[rows, asked] = logits_under(head, encoding, rows, own) - now[rows]
+        own = given[rows].where(of_slot == asked[:, None], corrections[rows])
+        moves[rows, asked] = logits_under(head, encoding, rows, own, propagation) - now[rows]
     return moves
+
+
+def _propagated_moves(
+    propagation: Propagation, encoding: Encoding, corrections: Tensor, given: Tensor, parts: Tensor
+) -> Tensor:
+    """`moves_if` for a head whose class logits are linear in each slot's probability."""
+    head, layout, count = propagation.head, propagation.head.layout, int(parts.max()) + 1
+    ends = (head.code(encoding, torch.full_like(given, value)) for value in (1.0, 0.0))
+    slopes = slot_terms(head, torch.sub(*ends))
+    before, after = map(propagation.evidence, (corrections, given))
+    # The last part is no concept at all, which gives the present state.
+    evidence = before.sum(1, keepdim=True).repeat(1, count + 1, 1, 1)
+    evidence.index_add_(1, parts, after - before)
+    logits = encoding.logits[:, None] + propagation.shifts(head.classify(encoding), evidence)
+    is_asked = parts[layout.owner] == torch.arange(count + 1, device=parts.device)[:, None]
+    each = given[:, None].where(is_asked, corrections[:, None])
+    chances = layout.correct(logits.flatten(0, 1), each.flatten(0, 1)).view_as(logits)
+    return ((chances[:, :-1] - chances[:, -1:]) @ slopes).float()
 
 
 def _agrees(summed: Tensor, real: Tensor, dtype: torch.dtype) -> bool:
@@ -116,20 +162,27 @@ def _agrees(summed: Tensor, real: Tensor, dtype: torch.dtype) -> bool:
     return bool((summed - real).abs().max() <= allowance)
 
 
-def value_moves(head: Bottleneck, encoding: Encoding, corrections: Tensor) -> Tensor:
-    """B×n×v×classes: the change in the logits if one concept takes one value. Padding is 0."""
+def value_moves(
+    head: Bottleneck,
+    encoding: Encoding,
+    corrections: Tensor,
+    propagation: Propagation | None = None,
+) -> Tensor:
+    """B×n×v×classes: the change in the logits if one concept is set to one value. Padding is 0."""
     layout, (count, width) = head.layout, head.layout.real.shape
     parts, moves = torch.arange(count, device=corrections.device), []
     for value in range(width):
         chosen = (layout.real.sum(1) - 1).clamp(max=value)
         answers = one_hot_slots(layout, chosen[None]).to(corrections).expand_as(corrections)
-        moves.append(moves_if(head, encoding, corrections, answers, parts))
+        moves.append(moves_if(head, encoding, corrections, answers, parts, propagation))
     return torch.stack(moves, 2) * layout.real[..., None]
 
 
 @dataclass(frozen=True, eq=False)
 class Inquiry:
     """The state of B inputs during a series of interventions. A policy gives B×q scores for it.
+
+    If the model propagates corrections, `logits`, `concept_probs` and `logits_if` include that.
 
     Attributes:
         questions: The questions, with their ``names`` and their q×k ``slots``.
@@ -147,16 +200,21 @@ class Inquiry:
     generator: torch.Generator
     truth: tuple[Tensor, Tensor] | None = None
     task: Task = field(default_factory=Task)
+    _propagation: Propagation | None = None
+
+    @cached_property
+    def _updated(self) -> Encoding:
+        return propagated(self.encoding, self.corrections, self._propagation)
 
     @property
     def logits(self) -> Tensor:
         """The B×classes logits, under the answers so far."""
-        return self.head.classify(self.encoding, self.corrections).float()
+        return self.head.classify(self._updated, self.corrections).float()
 
     @property
     def concept_probs(self) -> Tensor:
         """The B×k concept probabilities, under the answers so far."""
-        return self.head.layout.correct(self.encoding.logits.float(), self.corrections)
+        return self.head.layout.correct(self._updated.logits.float(), self.corrections)
 
     @property
     def answers(self) -> Tensor:
@@ -175,9 +233,9 @@ class Inquiry:
 
     def logits_if(self, answers: Tensor) -> Tensor:
         """B×q×classes: the logits if only one open question gets its part of the B×k answers."""
-        moves = moves_if(
-            self.head, self.encoding, self.corrections, answers, self.questions.of_concept
-        )
+        now, parts = self.corrections, self.questions.of_concept
+        given = now.where(~now.isnan(), answers)
+        moves = moves_if(self.head, self.encoding, now, given, parts, self._propagation)
         return self.logits[:, None] + moves * self.open[..., None]
 
 
@@ -301,3 +359,33 @@ def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
     if not _agrees(own.float() + changes, real, own.dtype):
         raise NotApplicable("the effects of its concepts do not add up")
     return table.cpu()
+
+
+def propagation_link(propagation: Propagation, encoding: Encoding) -> str:
+    """How one input's class logits follow the concepts that were not corrected, for the page.
+
+    The answer is what their terms are linear in: ``"probability"``, ``"choice"`` (the likeliest
+    value) or ``"logit"``. Each is tested on random changes to the concept logits.
+    """
+    head, layout = propagation.head, propagation.head.layout
+    generator, rows = torch.Generator().manual_seed(0), layout.owner.new_zeros(_TRIALS)
+    shifts = 4 * torch.randn(_TRIALS, len(layout.owner), generator=generator)
+    logits = encoding.logits + shifts.to(encoding.logits)
+    real = head.classify(Encoding(logits, None if encoding.state is None else encoding.state[rows]))
+    terms, own = term_table(head, encoding)[:, 1:].to(real.device), head.classify(encoding).float()
+    guesses = {"logit": (logits - encoding.logits).float() @ logit_slopes(head, encoding)}
+    for name, link in (("probability", lambda chances: chances), ("choice", layout.harden)):
+        after, before = (
+            layout.grid(link(layout.probabilities(one))) for one in (logits, encoding.logits)
+        )
+        guesses[name] = (after - before).flatten(1).float() @ terms.flatten(0, 1)
+    for name in ("probability", "choice", "logit"):
+        if _agrees(own + guesses[name], real.float(), real.dtype):
+            return name
+    raise NotApplicable("its head is not linear in the concepts that a correction updates")
+
+
+def logit_slopes(head: Bottleneck, encoding: Encoding) -> Tensor:
+    """k×classes: how one input's class logits change when a slot's logit rises by one."""
+    raised = Encoding(encoding.logits + 1, encoding.state)
+    return slot_terms(head, head.code(raised, None) - head.code(encoding, None))[0]

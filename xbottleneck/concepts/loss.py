@@ -67,6 +67,9 @@ class ConceptLoss(nn.Module):
     """
 
     _weights: Tensor
+    # `fit` may draw RandInt's rate as a power of a uniform draw, which favours few interventions.
+    # It may also save time by taking the swap term on every so many rows.
+    randint_power, swap_stride = 1, 1
 
     def __init__(
         self,
@@ -203,6 +206,7 @@ class ConceptLoss(nn.Module):
             return None
         layout, rate = self.network.head.layout, self.randint
         chance = torch.empty(len(concepts), 1).uniform_(*rate) if isinstance(rate, tuple) else rate
+        chance = chance**self.randint_power
         chosen = (torch.rand(len(concepts), len(layout.real)) < chance).to(concepts.device)
         return concepts.masked_fill(~chosen[:, layout.owner], torch.nan)
 
@@ -216,13 +220,17 @@ class ConceptLoss(nn.Module):
         if not self.swap:
             return 0.0
         donors = torch.randperm(len(labels))[own].to(labels.device)
+        if (stride := self.swap_stride) > 1:
+            some = slice(-(own.start or 0) % stride, None, stride)
+            encoding = Encoding(*(None if part is None else part[some] for part in encoding))  # type: ignore[arg-type]
+            donors = donors[some]
         given = concepts[donors]
         logits = self.network.task.by_decision(self.network.head.classify(encoding, given).float())
         allowed = self.allowed(given, labels[donors])
         losses = -(logits.log_softmax(2) + allowed).logsumexp(2).mean(1)
         # Where a donor's concepts are unknown, the sample keeps its own, and with them its class.
         weights = (~given.isnan()).float().mean(1).square()
-        return self.swap * ((losses * weights).sum() / len(labels))
+        return self.swap * ((losses * weights).sum() / math.ceil(len(labels) / stride))
 
     def head_term(
         self, encoding: Encoding, labels: Tensor, concepts: Tensor, own: slice = _ALL

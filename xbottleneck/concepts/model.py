@@ -9,9 +9,10 @@ from torch import nn
 
 from xbottleneck.base import registry
 from xbottleneck.base.devices import DeviceLike, placed
-from xbottleneck.base.errors import StorageError, UsageError
+from xbottleneck.base.errors import StorageError, UsageError, check_seed
 from xbottleneck.base.registry import ChoiceLike
 from xbottleneck.base.text import quote
+from xbottleneck.concepts.analyses.common import require_concept_model
 from xbottleneck.concepts.explain import ExplainSettings, explain_image, explain_images
 from xbottleneck.concepts.exporting import concepts_to_onnx
 from xbottleneck.concepts.fit import fit_concepts
@@ -20,12 +21,15 @@ from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.concepts.places import PlacesLike
 from xbottleneck.concepts.report import ConceptSection
 from xbottleneck.concepts.settings import ConceptSettings
+from xbottleneck.concepts.stages import fit_propagation
 from xbottleneck.concepts.state import RecordedNetwork
-from xbottleneck.data.dataset import Data
+from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.dataset import Data, training_rows
 from xbottleneck.data.interventions import Intervention
 from xbottleneck.data.schema import Concept, Concepts, ConceptsLike
 from xbottleneck.evaluation.explanations import ExplainOptions, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
+from xbottleneck.features.cache import CacheLike
 from xbottleneck.models import Backbone
 from xbottleneck.models.declaration import Declared, PreprocessingLike, Setup
 from xbottleneck.models.probing import probe_input
@@ -35,6 +39,7 @@ from xbottleneck.models.task import (
     Task,
     binary_names,
     class_names,
+    find_class,
     find_label,
     task_of,
 )
@@ -53,6 +58,7 @@ class ConceptModel(RecordedNetwork):
         many_labels: Whether the model is multi-label. The classes are then the labels, and each
             logit goes through a sigmoid.
         places: The concepts that are read at each place.
+        propagates: Whether a correction also updates the other concepts by default.
         mimic: Whether it is trained on the wrapped classifier's predictions.
         kind: The name that its head is registered under.
         backbone: A copy of the wrapped model.
@@ -84,6 +90,8 @@ class ConceptModel(RecordedNetwork):
         image: Any,
         intervene: Intervention | None = None,
         *,
+        rival: str | int | None = None,
+        propagate: bool | None = None,
         label: str | int | None = None,
         maps: bool = True,
         policy: ChoiceLike | None = "expected_change",
@@ -92,13 +100,16 @@ class ConceptModel(RecordedNetwork):
         device: DeviceLike = "auto",
         progress: bool = True,
     ) -> Any:
-        """Explain a prediction by each concept's value, contribution and heat map.
+        """Explain a prediction by each concept's value, effect, contribution and heat map.
 
         One image gives an `Explanation`. A folder or a list gives `Explanations`.
 
         Args:
             image: A path, a PIL image, one preprocessed tensor, a list of those, or a folder.
             intervene: Interventions (corrections to concepts), as for `predict`.
+            rival: The class to set the reasons against, by name or index. By default it is the
+                runner-up, which is also used for an image that is predicted as the rival.
+            propagate: As for `predict`.
             label: The multi-label output to explain, by name or index. By default the likeliest.
             maps: False to skip the heat maps.
             policy: The policy that chooses the next question, from ``xb.available("policies")``.
@@ -110,17 +121,47 @@ class ConceptModel(RecordedNetwork):
         """
         self.require_trained("explain")
         index = None if label is None else find_label(label, self.classes, self.task)
-        wanted = ExplainSettings(maps, policy, by, index)
+        against = None if rival is None else find_class(rival, self.classes)
+        wanted = ExplainSettings(maps, policy, by, index, against, self.propagation(propagate))
         if not is_many(image):
             return explain_image(self, image, intervene, wanted)
         with placed(self, device):
             return explain_images(self, image, intervene, wanted, batch_size, progress)
 
+    def fit_propagation(
+        self,
+        data: DataLike,
+        *,
+        seed: int = 0,
+        cache: CacheLike = True,
+        progress: bool = True,
+        device: DeviceLike = "auto",
+    ) -> bool:
+        """Learn which concepts go together, so that a correction can update the others.
+
+        `fit` does this itself. Call it after your own training loop, or on a model that an earlier
+        version saved. No weight of the head or the backbone changes.
+
+        Args:
+            data: The labels of its training split are counted. Its validation split decides
+                whether propagation is on by default.
+            seed, cache, progress, device: As for `fit`.
+
+        Returns:
+            `propagates`: whether validation showed a gain in accuracy.
+        """
+        require_concept_model(self)
+        data = as_data(data, "train", progress=progress).read_by(self.backbone)
+        with placed(self, device), torch.inference_mode(False):
+            train, val = training_rows(data, check_seed(seed))
+            trial = Trial.of(self, data, val, seed, cache, progress)
+            trial.lend("train", train, None)
+            fit_propagation(trial)
+        return self.propagates
+
     def explain_with(self, image: Any, asked: ExplainOptions) -> Any:
-        if asked.rival is not None:
-            raise UsageError("A rival is for a debate, but this model is not one.")
         given = dict(_correction(text, self.concepts) for text in asked.corrections)
-        names = ("label", "maps", "policy", "batch_size", "device")
+        names = ("rival", "label", "maps", "policy", "batch_size", "device")
         return self.explain(image, given or None, **{name: getattr(asked, name) for name in names})
 
     def train_on(self, data: Data, settings: ConceptSettings) -> History:
@@ -188,6 +229,7 @@ class ConceptModel(RecordedNetwork):
             config["classes_settled"],
             config["places"],
             config["mimic"],
+            task_of(config["many_labels"]),
         )
 
     def restore(self, config: dict[str, Any]) -> None:

@@ -15,7 +15,9 @@ from xbottleneck.base.errors import PluginError, UsageError, check_options
 from xbottleneck.base.text import quote
 from xbottleneck.concepts.heads import Bottleneck, Encoding, PredictorLike, make_predictor
 from xbottleneck.concepts.places import PlaceFinder, PlacesLike, resolve_places
+from xbottleneck.concepts.propagation import Propagation, propagated
 from xbottleneck.concepts.results import Prediction
+from xbottleneck.concepts.scaling import Scaler, bounded
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.interventions import Intervention, as_corrections
@@ -29,41 +31,8 @@ from xbottleneck.models.probing import evaluating, probe_input
 from xbottleneck.models.task import Task
 from xbottleneck.models.wrapped import WrappedModel
 
-_MOST_DEVIATIONS = 2.0
 # The entries of `validation` that stay true after more training.
 _LASTING = ("model_labelled", "ignored")
-
-
-class Scaler(nn.Module):
-    """Standardises each feature. It is the identity until it is fitted."""
-
-    mean: Tensor
-    spread: Tensor
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("spread", torch.ones(width))
-
-    def fit(self, features: Tensor) -> None:
-        spread, mean = torch.std_mean(features, dim=0, correction=0)
-        # A feature that hardly varies in training must not be magnified on a later image.
-        floor = 0.1 * spread[spread > 0].median().nan_to_num(10.0)
-        self.mean.copy_(mean)
-        self.spread.copy_(spread.clamp(min=floor))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return (features - self.mean) / self.spread
-
-
-def bounded(scaled: Tensor) -> Tensor:
-    """Shrink standardised …×width features where their root mean square is unusually large.
-
-    A place looks much the same in every training image. Where it is not found, its features can be
-    hundreds of standard deviations from the mean, and would then outweigh any correction.
-    """
-    excess = scaled.float().square().mean(-1, keepdim=True) / _MOST_DEVIATIONS**2
-    return scaled * excess.clamp(min=1).rsqrt().to(scaled.dtype)
 
 
 class ConceptNetwork(WrappedModel):
@@ -75,6 +44,8 @@ class ConceptNetwork(WrappedModel):
     head: Bottleneck
     scaler: Scaler
     finder: PlaceFinder | None
+    concept_rates: Tensor | None
+    propagation_helps: Tensor | None
     _initial: Tensor
 
     def __init__(
@@ -104,6 +75,9 @@ class ConceptNetwork(WrappedModel):
         # for each slot that a loss has reached. Both are floats, so that moving averages copy them.
         self.register_buffer("own_loop", torch.zeros_like(backbone.foreign_tensors))
         self.register_buffer("taught", self.own_loop.new_zeros(len(concepts.slots)))
+        # These are None, and so are not saved, until `fit_propagation` has run.
+        self.register_buffer("concept_rates", None)
+        self.register_buffer("propagation_helps", None)
         # In a tuple, so that torch does not adopt a module given as the template.
         self._predictor = (predictor,)
         if backbone.width is not None:
@@ -237,7 +211,19 @@ class ConceptNetwork(WrappedModel):
                 head.predictor = make_predictor(template, head.code_width, len(self.classes))
             self.scaler = Scaler(self.finder.total_width if self.finder else width).to(*place)
             self.head = head.to(*place).train(self.training)
+            self.concept_rates = self.propagation_helps = None
             self.mark_trained(False)
+
+    def make_room(self, state: Mapping[str, Any], prefix: str) -> None:
+        layout, scaler = self.head.layout, self.scaler
+        decisions = self.task.by_decision(torch.zeros(self.num_classes)).shape
+        for holder, key, shape in (
+            (self, "concept_rates", (*decisions, *layout.real.shape)),
+            (self, "propagation_helps", ()),
+            (scaler, "scaler.whitener", (len(scaler.mean),) * 2),
+        ):
+            room = scaler.mean.new_zeros(shape) if prefix + key in state else None
+            setattr(holder, key.rpartition(".")[2], room)
 
     def _refuse_logits(self, width: int) -> None:
         backbone = self.backbone
@@ -324,7 +310,25 @@ class ConceptNetwork(WrappedModel):
     def concept_logits(self, features: Tensor) -> Tensor:
         return self.encode(features).logits
 
-    def predict(self, x: Any, intervene: Intervention | None = None) -> Prediction:
+    @property
+    def propagates(self) -> bool:
+        """Whether a correction also updates the other concepts by default."""
+        return self.propagation_helps is not None and bool(self.propagation_helps > 0)
+
+    def propagation(self, propagate: bool | None = None) -> Propagation | None:
+        """What propagates corrections, or None if they do not. None asks for the default."""
+        if not (self.propagates if propagate is None else propagate) or not self.concepts:
+            return None
+        if self.concept_rates is None:
+            raise UsageError(
+                "This model has not learned which concepts go together, so it cannot propagate "
+                "a correction. Call model.fit_propagation(data) first."
+            )
+        return Propagation(self.head, self.task, self.concept_rates)
+
+    def predict(
+        self, x: Any, intervene: Intervention | None = None, *, propagate: bool | None = None
+    ) -> Prediction:
         """Class logits, concept probabilities and embeddings, under any interventions.
 
         The model runs in evaluation mode, unless it is given a tensor while gradients are on.
@@ -332,12 +336,15 @@ class ConceptNetwork(WrappedModel):
         Args:
             x: A preprocessed batch, or one or more paths or PIL images.
             intervene: A dict of concept name to value, or a B×k tensor with NaN for "leave alone".
+            propagate: Whether a correction also updates the concepts that were not corrected. By
+                default it does if `propagates` is true.
         """
         batch = as_batch(x, self.backbone)
         corrections = self.corrections(intervene, batch.shape[0] if batch.ndim else 0)
+        propagation = None if corrections is None else self.propagation(propagate)
         may_train = isinstance(x, Tensor) and torch.is_grad_enabled()
         with nullcontext() if may_train else evaluating(self):
-            found = self.finish(self.encode(self.embed(batch)), corrections)
+            found = self.finish(self.encode(self.embed(batch)), corrections, propagation)
             return Prediction(
                 self._watched(found.logits, batch, False),
                 self._watched(found.concepts, batch, True),
@@ -350,10 +357,16 @@ class ConceptNetwork(WrappedModel):
             return None
         return as_corrections(self.concepts, intervene, batch).to(self.backbone.device)
 
-    def finish(self, encoding: Encoding, corrections: Tensor | None = None) -> Prediction:
+    def finish(
+        self,
+        encoding: Encoding,
+        corrections: Tensor | None = None,
+        propagation: Propagation | None = None,
+    ) -> Prediction:
         """Run the head's second half, which is all that a correction has to repeat."""
-        code = self.head.code(encoding, corrections)
-        probabilities = self.head.layout.correct(encoding.logits, corrections)
+        updated = propagated(encoding, corrections, propagation)
+        code = self.head.code(updated, corrections)
+        probabilities = self.head.layout.correct(updated.logits, corrections)
         logits, embeddings = self.head.predictor(code), self.head.embeddings(code)
         return Prediction(logits, probabilities, embeddings, encoding.logits)
 

@@ -1,6 +1,6 @@
 """One concept in one explanation, and how it is put into words."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,9 +9,11 @@ from torch.nn import functional
 
 from xbottleneck.base.text import joined, percent, printable
 from xbottleneck.evaluation.explanations import deferring
-from xbottleneck.labelling.checks import Check
+from xbottleneck.labelling.checks import Check, Checks
 
-SURE = 0.7
+SURE, WEAK_F1 = 0.7, 0.7
+# A concept is shown as inferred if a probability moved this far, or its value changed.
+MOVED = 0.05
 
 
 @deferring("grid")
@@ -27,9 +29,11 @@ class ConceptReading:
         corrected: Whether the user set it.
         predicted_value: The value that the model predicted, before corrections.
         validation_accuracy: The model's accuracy for this concept on the validation split.
-        pushing_value: The value that the contribution comes from, which is shown as the reason.
-            Confirming it never reverses the contribution. It differs from `value` if a less likely
-            value contributes more, and is None if no single value explains the contribution.
+        effect: How far the margin over the rival falls, in logits, if this concept alone is
+            corrected to `alternative`. If the explanation propagates corrections, so does that one.
+        alternative: Its next likeliest value.
+        inferred: Whether a correction to other concepts moved it.
+        weak: Whether the model reads it badly, by the validation split or by a person's check.
         validation_size: The number of images that the accuracy was measured on.
         validation_majority: The accuracy of always predicting the commonest value on those images.
         follows: The cues that an audit found it to depend on. See `ConceptModel.mark`.
@@ -47,7 +51,10 @@ class ConceptReading:
     validation_accuracy: float | None
     grid: Tensor | None = field(default=None, repr=False)
     size: tuple[int, int] | None = field(default=None, repr=False)
-    pushing_value: str | None = None
+    effect: float = 0.0
+    alternative: str = ""
+    inferred: bool = False
+    weak: bool = False
     validation_size: int | None = None
     validation_majority: float | None = None
     follows: list[str] = field(default_factory=list)
@@ -75,26 +82,38 @@ class ConceptReading:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the map, ready for JSON."""
         own = ("name", "value", "probability", "probabilities", "contribution", "corrected")
-        context = ("predicted_value", "pushing_value", "unsure", "place", "seen")
+        context = (
+            "predicted_value",
+            "effect",
+            "alternative",
+            "inferred",
+            "weak",
+            "unsure",
+            "place",
+            "seen",
+        )
         trust = ("validation_accuracy", "validation_size", "validation_majority", "follows")
         record = {name: getattr(self, name) for name in own + context + trust}
         return record | {"check": self.check and asdict(self.check)}
 
 
-def shown_value(reading: ConceptReading) -> str:
-    """The value that the contribution comes from, with "maybe" if it is not the likeliest."""
-    if reading.pushing_value is None:
-        return "no one value"
-    return "maybe " * (reading.pushing_value != reading.value) + printable(reading.pushing_value)
+def is_weak(validation: Mapping[str, Any], checks: Checks, name: str) -> bool:
+    """Whether a concept failed a person's check, has a low F1, or does no better than guessing."""
+    if name in checks.failed:
+        return True
+    if name in validation.get("concept_f1", {}):
+        return bool(validation["concept_f1"][name] < WEAK_F1)
+    accuracy, counts = (validation.get(n, {}) for n in ("concept_accuracy", "concept_counts"))
+    return name in accuracy and name in counts and accuracy[name] <= counts[name][1]
 
 
 def certainty(reading: ConceptReading) -> str:
+    was = f"; was {printable(reading.predicted_value)}" * (reading.value != reading.predicted_value)
     if reading.corrected:
-        unchanged = reading.value == reading.predicted_value
-        return "given" if unchanged else f"given; was {printable(reading.predicted_value)}"
-    chance = percent(reading.probabilities.get(reading.pushing_value or ""))
+        return f"given{was}"
     unseen = f"{printable(reading.place)} not seen" * (not reading.seen)
-    return ", ".join(filter(None, [chance, unseen or "unsure" * reading.unsure]))
+    doubt = f"inferred{was}" if reading.inferred else unseen or "unsure" * reading.unsure
+    return ", ".join(filter(None, [percent(reading.probability), doubt]))
 
 
 def reliability(
@@ -119,4 +138,4 @@ def reliability_of(one: ConceptReading) -> str:
     own = reliability(
         one.check, one.validation_accuracy, one.validation_size, one.validation_majority
     )
-    return "; ".join(filter(None, [own, following(one.follows)]))
+    return "; ".join(filter(None, ["weak" * one.weak, own, following(one.follows)]))

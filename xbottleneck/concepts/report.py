@@ -12,10 +12,11 @@ from xbottleneck.base.text import percent, plain, quote_all
 from xbottleneck.concepts.analyses.common import trial_on
 from xbottleneck.concepts.analyses.curves import accuracy_curve
 from xbottleneck.concepts.explain import ExplainSettings, explain_image
+from xbottleneck.concepts.heads import Encoding
 from xbottleneck.concepts.heatmaps import concept_grids
-from xbottleneck.concepts.inquiry import policy_named, term_table
+from xbottleneck.concepts.inquiry import logit_slopes, policy_named, propagation_link, term_table
 from xbottleneck.concepts.network import ConceptNetwork
-from xbottleneck.concepts.reading import following, reliability
+from xbottleneck.concepts.reading import MOVED, following, is_weak, reliability
 from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.dataset import some_rows
 from xbottleneck.data.inputs import as_batch
@@ -37,7 +38,6 @@ from xbottleneck.models.task import Task
 
 _MOST_FOR_CURVE, _MOST_QUESTIONS, _MAP_SIDE = 300, 10, 12
 _LEAST_FOR_CURVE, _TERMS_FOR_CURVE = 100, 5_000_000
-_WEAK_F1 = 0.7
 _ORDERS = {"expected_change": "in the suggested order", "random": "in random order"}
 
 
@@ -60,13 +60,10 @@ class ConceptSection(Section):
         accuracy = model.validation.get("concept_accuracy", {})
         follows = model.validation.get("follows", {}) | request.follows
 
-        def is_weak(name: str) -> bool:
-            """Without labels in this split, fall back to the validation results of `fit`."""
-            if name in f1 or name in checks.failed:
-                return name in checks.failed or f1[name] < _WEAK_F1
-            return name in accuracy and name in counts and accuracy[name] <= counts[name][1]
-
-        weak = sorted(filter(is_weak, concepts.names), key=lambda name: f1.get(name, 0))
+        # Without labels in this split, fall back to the validation results of `fit`.
+        scored = model.validation | {"concept_f1": model.validation.get("concept_f1", {}) | f1}
+        weak = [name for name in concepts.names if is_weak(scored, checks, name)]
+        weak.sort(key=lambda name: f1.get(name, 0))
         unscored = [n for n in concepts.names if n not in f1 and n not in weak and n not in passed]
         total = f"of its {len(concepts):,} concepts"
         if weak:
@@ -93,12 +90,21 @@ class ConceptSection(Section):
             }
 
         self.payload = {"concepts": [describe(c) | about(c.name) for c in concepts], "isLive": True}
+        self._propagation = model.propagation()
+        self.overview["propagates"] = self._propagation is not None
+        if self._propagation is not None:
+            self.payload["propagation"] = {
+                "rates": _floats(self._propagation.rates),
+                "answerRates": _floats(self._propagation.answer_rates),
+                "moved": MOVED,
+            }
 
     def _curve(self) -> dict[str, Any] | None:
         """The intervention curves, by single concept as on the page, in coordinates of 0 to 100."""
         request, model = self.request, self._model
         # Choosing a question takes a term for each image, slot and class.
         affordable = _TERMS_FOR_CURVE // (len(model.concepts.slots) * len(model.classes))
+        affordable *= not model.propagates
         most = min(max(affordable, _LEAST_FOR_CURVE), _MOST_FOR_CURVE)
         rows = some_rows(request.data, request.split, most, request.seed)
         with suppress(DataError):  # the data's classes may not be the model's
@@ -132,7 +138,8 @@ class ConceptSection(Section):
             )
             terms = self._terms(features)
         policy = "expected_change" if terms is None else None
-        explanation = explain_image(model, item, None, ExplainSettings(False, policy, "concept"))
+        wanted = ExplainSettings(False, policy, "concept", propagation=self._propagation)
+        explanation = explain_image(model, item, None, wanted)
         self.warnings += explanation.notes
         self.warnings = list(dict.fromkeys(map(self._plainly, self.warnings)))
         return {
@@ -156,13 +163,29 @@ class ConceptSection(Section):
         model = self._model
         if self.payload["isLive"]:
             try:
-                table = term_table(model.head, model.encode(features))
+                table = term_table(model.head, encoding := model.encode(features))
                 step = float(table.abs().max()) / 32767 or 1.0
                 steps = (table / step).round().numpy().astype("<i2")
-                return {"step": step, "steps": packed(steps.tobytes())}
+                terms = {"step": step, "steps": packed(steps.tobytes())}
+                return terms | self._for_propagation(encoding)
             except NotApplicable as reason:
                 self.payload["isLive"], self.overview["not_live"] = False, str(reason)
         return None
+
+    def _for_propagation(self, encoding: Encoding) -> dict[str, Any]:
+        """What the page needs to update the concepts that were not corrected."""
+        if self._propagation is None:
+            return {}
+        head, link = self._model.head, propagation_link(self._propagation, encoding)
+        found = {"link": link, "logChances": _floats(head.layout.log_grid(encoding.logits.float()))}
+        if link == "logit":
+            slopes = head.layout.grid(logit_slopes(head, encoding).T).permute(1, 2, 0)
+            found["slopes"] = _floats(slopes)
+        return found
+
+
+def _floats(values: Tensor) -> str:
+    return packed(values.float().cpu().contiguous().numpy().astype("<f4").tobytes())
 
 
 def _maps(grids: Tensor) -> dict[str, Any]:

@@ -14,12 +14,12 @@ from torch import Tensor
 from xbottleneck.base.errors import UsageError, check_count
 from xbottleneck.base.text import key, percent, printable, quote, signed, suggest, table_text
 from xbottleneck.concepts.display import ExplanationChart
-from xbottleneck.concepts.reading import ConceptReading, certainty, reliability_of, shown_value
+from xbottleneck.concepts.reading import ConceptReading, certainty, reliability_of
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import notebook_html
 from xbottleneck.evaluation.explanations import SummaryRow, deferring
 from xbottleneck.models.declaration import Setup
-from xbottleneck.models.task import Task, as_marks
+from xbottleneck.models.task import Task, as_marks, binary_names
 
 _IN_NOTEBOOK, _IN_TEXT, _REASONS = 12, 20, 2
 
@@ -63,6 +63,9 @@ class Counterfactual:
 class Explanation:
     """One prediction, split up by concept. ``explanation["colour"]`` is that concept's reading.
 
+    `reasons` are the concepts that matter most for the prediction rather than the `rival`. Each is
+    measured by reversing it.
+
     `logit` is `bias` + `residual` + the concepts' contributions.
 
     A multi-label model explains one label, which may be absent. `prediction` and `class_name` then
@@ -71,6 +74,8 @@ class Explanation:
 
     Attributes:
         prediction: The predicted class's index, after corrections.
+        rival: The index of the class that the reasons are set against. It is None for a multi-label
+            model, whose reasons are for the label's predicted state rather than the opposite.
         classes: The class names.
         logits: The logit of every class, after corrections.
         concepts: A `ConceptReading` for each concept, in the model's order.
@@ -88,6 +93,7 @@ class Explanation:
     """
 
     prediction: int
+    rival: int | None
     classes: list[str]
     logits: Tensor
     concepts: list[ConceptReading]
@@ -108,6 +114,24 @@ class Explanation:
     @property
     def class_name(self) -> str:
         return self.classes[self.prediction]
+
+    @property
+    def rival_name(self) -> str:
+        """The rival's name. For a multi-label model, that of the state that was not predicted."""
+        if self.rival is None:
+            return binary_names(self.class_name)[not self.present]
+        return self.classes[self.rival]
+
+    @property
+    def margin(self) -> float:
+        """The prediction's logit minus the rival's."""
+        weights = self.task.margin_weights(self.logits, self.prediction, self.rival)
+        return float(self.logits @ weights)
+
+    @property
+    def reasons(self) -> list[ConceptReading]:
+        """The concepts' readings, the largest ``effect`` first."""
+        return sorted(self.concepts, key=lambda reading: -reading.effect)
 
     @property
     def logit(self) -> float:
@@ -187,20 +211,22 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the picture and the maps, ready for JSON."""
         own = ("prediction", "class_name", "probability", "logit", "bias", "residual")
+        against = ("rival", "rival_name", "margin")
         many = ("many_labels", "labels", "present", "validation_f1") if self.many_labels else ()
         context = ("uncorrected_prediction", "validation_accuracy", "notes", "next_question")
-        names = (*own, *many, *context, "original_name", "agrees", "probabilities")
+        names = (*own, *against, *many, *context, "original_name", "agrees", "probabilities")
         return {name: getattr(self, name) for name in names} | {
             "counterfactual": self.counterfactual and asdict(self.counterfactual),
             "crop_box": self.crop_box and list(self.crop_box),
             "setup": self.setup and self.setup.to_dict(),
+            "reasons": [reading.name for reading in self.reasons],
             "concepts": [reading.to_dict() for reading in self.concepts],
         }
 
     def plot(
         self, path: str | os.PathLike[str] | None = None, *, top: int = 12, overwrite: bool = False
     ) -> Figure:
-        """Draw the image, the contributions and the maps of the ``top`` strongest concepts.
+        """Draw the image, and the effects and the maps of the ``top`` strongest reasons.
 
         Args:
             path: A file to write the picture to, such as ``why.png``.
@@ -212,7 +238,7 @@ class Explanation:
         title = "Explaining" if self.many_labels else "Prediction:"
         lines = [*_all_labels(self), f"{title} {_headline(self)}", *_before_correction(self)]
         if self.concepts:
-            lines += ["", table_text(_concept_rows(self, _IN_TEXT), right={2, 3, 4}), ""]
+            lines += ["", _against(self), table_text(_concept_rows(self, _IN_TEXT), {2, 5}), ""]
         return "\n".join(lines + _suggestions(self) + _remarks(self)).rstrip()
 
     def _repr_html_(self) -> str:
@@ -220,22 +246,32 @@ class Explanation:
         return notebook_html(_chart(self, _IN_NOTEBOOK).draw, _headline(self), "concept", rows)
 
 
-def _strongest(
-    explanation: Explanation, top: int
-) -> tuple[list[ConceptReading], list[tuple[str, float]]]:
-    """The corrected and the strongest concepts, and the other terms that make up the logit."""
-    by_size = sorted(explanation.concepts, key=lambda c: -abs(c.contribution or 0))
+def _strongest(explanation: Explanation, top: int) -> list[ConceptReading]:
+    """The corrected concepts and those with the largest effects, in the order of `reasons`."""
+    by_size = sorted(explanation.concepts, key=lambda c: -abs(c.effect))
     # Correcting a whole group must not crowd out the concepts that decided.
     corrected = sorted(
         (c for c in by_size if c.corrected), key=lambda c: c.value == c.predicted_value
     )
-    ranked = list(dict.fromkeys(corrected[: max(1, top // 3)] + by_size))
-    shown, rest = sorted(ranked[:top], key=lambda c: -(c.contribution or 0)), ranked[top:]
+    shown = list(dict.fromkeys(corrected[: max(1, top // 3)] + by_size))[:top]
+    return sorted(shown, key=lambda c: -c.effect)
+
+
+def _other_terms(explanation: Explanation, shown: list[ConceptReading]) -> list[tuple[str, str]]:
+    """The rows that complete the sum of the contributions."""
+    rest = [reading for reading in explanation if reading not in shown]
     if explanation.bias is None:
-        return shown, []
+        return [(f"({len(rest)} other concepts)", "")] * bool(rest)
     terms = [(f"{len(rest)} other concepts", sum(c.contribution or 0 for c in rest))] * bool(rest)
     terms += [("not through a concept", explanation.residual)] if explanation.residual else []
-    return shown, [*terms, ("bias", explanation.bias)]
+    return [(f"({name})", signed(term)) for name, term in [*terms, ("bias", explanation.bias)]]
+
+
+def _against(explanation: Explanation) -> str:
+    return (
+        f"It leads {printable(explanation.rival_name)} by {explanation.margin:.2f} logits. "
+        "A concept's effect is how far that lead falls if it is reversed."
+    )
 
 
 def _headline(explanation: Explanation, uncorrected: bool = False) -> str:
@@ -306,16 +342,18 @@ def shared_remarks(explanation: Explanation) -> list[str]:
 
 def _concept_rows(explanation: Explanation, top: int) -> list[list[str]]:
     """A table with its header first. The last column sums to the logit in the last row."""
-    shown, others = _strongest(explanation, top)
-    rows = [["concept", "value", "probability", "validation accuracy", "contribution"]]
+    shown = _strongest(explanation, top)
+    rows = [["concept", "value", "effect", "probability", "validation accuracy", "contribution"]]
     for c in shown:
         term = "" if c.contribution is None else signed(c.contribution)
-        rows.append([printable(c.name), shown_value(c), certainty(c), reliability_of(c), term])
-    ends = [(f"({name})", signed(term)) for name, term in others]
-    if not others and len(explanation.concepts) > top:
-        ends.append((f"({len(explanation.concepts) - top} other concepts)", ""))
-    ends.append((f"logit of {printable(explanation.class_name)}", signed(explanation.logit)))
-    return rows + [[name, "", "", "", term] for name, term in ends]
+        is_binary = len(c.probabilities) == 2
+        value = printable(c.value if is_binary else f"{c.value}, not {c.alternative}")
+        rows.append(
+            [printable(c.name), value, signed(c.effect), certainty(c), reliability_of(c), term]
+        )
+    total = f"logit of {printable(explanation.class_name)}", signed(explanation.logit)
+    ends = [*_other_terms(explanation, shown), total]
+    return rows + [[name, "", "", "", "", term] for name, term in ends]
 
 
 def _chart(explanation: Explanation, top: int) -> ExplanationChart:
@@ -324,14 +362,14 @@ def _chart(explanation: Explanation, top: int) -> ExplanationChart:
         "".join(_before_correction(explanation)),
         _all_labels(explanation) + _suggestions(explanation) + _remarks(explanation),
         explanation.image,
-        *_strongest(explanation, top),
-        explanation.logit,
+        _strongest(explanation, top),
+        _against(explanation),
         _likeliest(explanation, top),
     )
 
 
 def table_row(explanation: Explanation) -> SummaryRow:
-    """The explanation's row in a table. Its reasons push towards the answer, even "absent"."""
+    """The explanation's row in a table. Its reasons support the answer, even "absent"."""
     brief: dict[str, Any] = {"class": explanation.class_name}
     rest: dict[str, Any] = {}
     if explanation.many_labels:
@@ -340,14 +378,13 @@ def table_row(explanation: Explanation) -> SummaryRow:
     brief["probability"] = explanation.probability
     if explanation.agrees is not None:
         brief["your classifier"] = explanation.original_name
-    if explanation.contributions:
-        sign = 1 if explanation.present else -1
-        pushes = {c: sign * (c.contribution or 0) for c in explanation.concepts}
-        reasons = [c for c in sorted(pushes, key=lambda c: -pushes[c])[:_REASONS] if pushes[c] > 0]
-        brief["reasons"] = "; ".join(f"{c.name} = {shown_value(c)}" for c in reasons)
     if explanation.concepts:
+        reasons = [c for c in explanation.reasons[:_REASONS] if c.effect > 0]
+        brief["reasons"] = "; ".join(f"{c.name} = {c.value}" for c in reasons)
+        rest["rival"] = explanation.rival_name
         rest["check next"] = explanation.next_question
     rest |= {f"value: {c.name}": c.value for c in explanation.concepts}
+    rest |= {f"effect: {c.name}": c.effect for c in explanation.concepts}
     return SummaryRow(
         brief, rest | {f"contribution: {n}": c for n, c in explanation.contributions.items()}
     )

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import pandas as pd
 from torch import Tensor
 
 from xbottleneck.base.errors import UsageError, check_choice, check_count
+from xbottleneck.concepts.heads import Bottleneck
 from xbottleneck.concepts.loss import RECIPES, ConceptLoss, Rate
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.dataset import Data
@@ -32,9 +32,13 @@ SCHEDULES = {
 _PUBLISHED_ON_VECTORS = Plan(500, 15, 256, 0.01, 0.01, 4e-5, 0.0, optimizer="adam", cut=(0.1, 10))
 _PUBLISHED_ON_IMAGES = replace(_PUBLISHED_ON_VECTORS, epochs=300, batch_size=128, optimizer="sgd")
 
-# Chosen on 200 species with a tenth of their attributes.
-_FOR_INCOMPLETE: dict[str, Any] = {"concept_weight": 1.0, "weight_decay": 8.0, "dropout": 0.3}
-_COMPLETE_ENOUGH, _WIDE = 0.75, 256
+# The widths of features that are denoised. Fewer hardly overfit, and more are too slow to whiten.
+_DENOISED_WIDTHS = range(256, 4097)
+# Denoising gains points with about 25 rows for each class, and nothing with 300.
+_FEW_ROWS_A_CLASS = 100
+_SWAPS_A_STEP = 32
+# A narrow head's steps are cheap, and it needs more of them.
+_DENOISED_STEPS, _WIDTH_TIMES_STEPS = (600, 1200), 10**6
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,9 @@ class ConceptSettings(Settings):
             or ``"independent"`` (concepts, then classes from true concepts).
         backbone_learning_rate: The backbone's learning rate when fine-tuning.
         dropout: The share of features hidden from the head in each step.
+        denoise: Whiten frozen features, and train in one short cycle with their noise added. By
+            default it is on for a head that overfits easily, such as a CEM, on 256 or more features
+            and with under 100 training inputs for each class.
         concept_weight, randint, swap, balance: See `ConceptLoss`.
         augment: The augmentation for fine-tuning, or False for none. It maps one input (a PIL
             image, or a tensor for `load_tensors`) to a PIL image or a preprocessed tensor. By
@@ -67,6 +74,7 @@ class ConceptSettings(Settings):
     schedule: str = "joint"
     backbone_learning_rate: float | None = None
     dropout: float | None = None
+    denoise: bool | None = None
     concept_weight: float | None = None
     randint: Rate | None = None
     swap: float | None = None
@@ -87,26 +95,30 @@ class ConceptSettings(Settings):
         if not (self.augment is None or isinstance(self.augment, bool) or callable(self.augment)):
             raise UsageError(f"augment must be a function, or False; got {self.augment!r}.")
 
-    def for_incomplete(self, data: Data, rows: Tensor, model: ConceptNetwork) -> Self:
-        """Regularise a CEM on frozen features more, if its concepts do not determine the class.
-
-        Its embeddings must then carry the class, and they overfit under the usual defaults.
-        """
-        is_usual = self.recipe == "default" and not (self.finetune or model.mimic)
-        is_wide = takes_images(model.backbone) and (model.backbone.width or 0) >= _WIDE
-        if not (is_usual and is_wide and model.head.default_swap):
+    def resolved_for(self, model: ConceptNetwork, rows: int) -> Self:
+        """The same settings, with ``denoise`` decided."""
+        is_possible = self.recipe == "default" and not (self.finetune or model.places)
+        if self.denoise and not is_possible:
+            raise UsageError(
+                "denoise=True needs a frozen backbone, the default recipe and no places."
+            )
+        if self.denoise is not None:
             return self
-        if completeness(data, rows) >= _COMPLETE_ENOUGH:
-            return self
-        unset = {n: value for n, value in _FOR_INCOMPLETE.items() if getattr(self, n) is None}
-        return replace(self, **unset)
+        if model.is_trained:
+            return replace(self, denoise=is_possible and model.scaler.whitener is not None)
+        sizes = model.backbone.width or 0, model.num_classes + len(model.concepts.slots)
+        is_affordable = sizes[0] in _DENOISED_WIDTHS and sizes[1] < _DENOISED_WIDTHS.stop
+        is_useful = model.head.default_denoise and rows < _FEW_ROWS_A_CLASS * model.num_classes
+        return replace(self, denoise=is_possible and is_affordable and is_useful)
 
     def loss_for(self, model: ConceptNetwork, data: Data, train: Tensor) -> ConceptLoss:
         is_published, on_images = self.recipe == "published", takes_images(model.backbone)
         weight = self.concept_weight
         if is_published and weight is None and not on_images:
             weight = min(model.head.default_concept_weight, 1.0)
-        return ConceptLoss(
+        if self.denoise and weight is None:
+            weight = 3 * model.head.default_concept_weight
+        loss = ConceptLoss(
             model,
             concept_weight=weight,
             randint=self.randint,
@@ -116,6 +128,10 @@ class ConceptSettings(Settings):
             training_labels=data.labels[train],
             training_concepts=data.concept_values[train],
         )
+        if self.denoise:
+            loss.randint_power = 3 if self.randint is None else 1
+            loss.swap_stride = max((self.batch_size or _batch_size(len(train))) // _SWAPS_A_STEP, 1)
+        return loss
 
     def augmentation(self, data: Data) -> Augment | None:
         if self.augment is None or self.augment is True:
@@ -123,12 +139,22 @@ class ConceptSettings(Settings):
             return None if data.inputs.tensor_shape else usual
         return self.augment or None
 
-    def for_features(
-        self, rows: int, backbone: Backbone, decay: float | tuple[float, float]
-    ) -> Plan:
+    def for_features(self, rows: int, backbone: Backbone, head: Bottleneck) -> Plan:
+        decay = head.default_weight_decay
+        if self.denoise:
+            return self.over(self._denoised_plan(rows, head.code_width))
         if isinstance(decay, tuple):
             decay = float(np.interp(rows, (1000, 6000), decay))
         return self._as_published(backbone) or self.over(_head_plan(rows, backbone, decay))
+
+    def _denoised_plan(self, rows: int, width: int) -> Plan:
+        """One cycle, which never stops early. Its numbers were chosen on 200 species."""
+        batch_size = self.batch_size or _batch_size(rows)
+        steps = float(np.clip(_WIDTH_TIMES_STEPS / width, *_DENOISED_STEPS))
+        epochs = self.epochs or min(max(round(steps * batch_size / rows), 5), 50)
+        plan = Plan(epochs, epochs, batch_size, 8e-3, 8e-3, 1.0, 0.0, one_cycle=True)
+        # The validation loss can be lowest in mid-cycle, before the head follows corrections.
+        return replace(plan, keep_last=self.patience is None)
 
     def _as_published(self, backbone: Backbone) -> Plan | None:
         if self.recipe != "published":
@@ -159,18 +185,13 @@ class ConceptSettings(Settings):
         return self.over(plan)
 
 
-def completeness(data: Data, rows: Tensor) -> float:
-    """The accuracy of the best lookup from true concepts to the class; 1 if it is undefined."""
-    labels, values = data.labels[rows], data.concept_values[rows]
-    known = data.task.is_known(labels) & ~values.isnan().any(1)
-    if labels.ndim > 1 or not known.any():
-        return 1.0
-    kinds = values[known].unique(dim=0, return_inverse=True)[1]
-    return float(pd.crosstab(kinds.numpy(), labels[known].numpy()).max(axis=1).sum() / len(kinds))
-
-
 def takes_images(backbone: Backbone) -> bool:
     return len(backbone.input_shape or ()) >= 3
+
+
+def _batch_size(rows: int) -> int:
+    """A small data set still gets enough steps in an epoch for patience to mean something."""
+    return min(max(rows // 16, 4), 128)
 
 
 def _head_plan(rows: int, backbone: Backbone, decay: float) -> Plan:
@@ -179,8 +200,7 @@ def _head_plan(rows: int, backbone: Backbone, decay: float) -> Plan:
     return Plan(
         epochs=200,
         patience=10,
-        # A small data set still gets enough steps in an epoch for patience to mean something.
-        batch_size=min(max(rows // 16, 4), 128),
+        batch_size=_batch_size(rows),
         learning_rate=4e-3,
         backbone_learning_rate=4e-3,
         weight_decay=decay * restraint,

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,29 +14,46 @@ from torch.nn import functional
 
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import NotApplicable, blaming
-from xbottleneck.base.seeding import per_process_seed
+from xbottleneck.base.seeding import per_process_seed, sample
+from xbottleneck.base.statistics import mean_difference
 from xbottleneck.base.text import quote
 from xbottleneck.concepts.heads import Bottleneck
 from xbottleneck.concepts.ignoring import HalfSwapped, Ignoring
+from xbottleneck.concepts.inquiry import Questions
 from xbottleneck.concepts.loss import ConceptLoss
 from xbottleneck.concepts.metrics.meaning import agreement, steered_share, unexplained
-from xbottleneck.concepts.metrics.scores import MOST_TRAINING_ROWS, concept_accuracy, concept_counts
+from xbottleneck.concepts.metrics.scores import (
+    MOST_TRAINING_ROWS,
+    concept_accuracy,
+    concept_counts,
+    concept_f1,
+)
 from xbottleneck.concepts.metrics.trial import Trial
-from xbottleneck.concepts.network import ConceptNetwork, Scaler
+from xbottleneck.concepts.network import ConceptNetwork
+from xbottleneck.concepts.propagation import ANSWER_ERROR, count_rates
+from xbottleneck.concepts.scaling import Scaler, noise_in
 from xbottleneck.concepts.settings import ConceptSettings
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Augment
+from xbottleneck.data.interventions import with_errors
 from xbottleneck.data.schema import SlotLayout
 from xbottleneck.evaluation.plugin import label_f1
 from xbottleneck.evaluation.trial import accuracy
 from xbottleneck.labelling.calibration import calibrated
 from xbottleneck.labelling.checks import check_concepts
 from xbottleneck.models.probing import evaluating
-from xbottleneck.models.task import Task
+from xbottleneck.models.task import UNKNOWN_CLASS, Task, as_marks, columns
 from xbottleneck.training.batches import Batch, FeatureBatches, InputBatches
 from xbottleneck.training.loop import Stage, Tally
 
 _TEMPERATURE = 2.0
+# Propagation is tested on about this many draws in all, with up to this many for each input.
+_PROPAGATION_DRAWS, _MOST_DRAWS_EACH = 2000, 10
+# How much of another row's noise is added to each row in training, and how many rows supply it.
+_NOISE, _MOST_FOR_NOISE = 1.25, 20_000
+# With Adam, a step moves a logit in proportion to the predictor's width. So its rate is the head's
+# at this width, and is inversely proportional to the width.
+_PREDICTOR_WIDTH = 512
 
 
 class Run:
@@ -58,7 +77,7 @@ class Run:
             self._calibrate_labels(data.model_labels.values)
         if settings.finetune:
             self._features.clear()
-        self.settings = settings.for_incomplete(self.data, rows["train"], model)
+        self.settings = settings.resolved_for(model, len(rows["train"]))
         self.loss = self.settings.loss_for(model, self.data, rows["train"])
 
     @functools.cached_property
@@ -98,6 +117,25 @@ class Run:
             self._features[split] = self.model.extract(self.data, self.rows[split], *how)
         return self._features[split]
 
+    def fit_scaler(self) -> None:
+        scaler = self.model.scaler
+        scaler.fit(self.features("train"))
+        if self.settings.denoise:
+            scaler.whiten(*self._with_noise())
+            parallel.sync_weights(scaler)
+
+    def _with_noise(self) -> tuple[Tensor, Tensor]:
+        """The scaled features of many training rows, with any swaps, and the noise in them."""
+        batches, model = self._batches("train", 1), self.model
+        chosen = sample(torch.arange(len(batches.rows)), _MOST_FOR_NOISE, 0)
+        rows, features = batches.rows[chosen], batches.features[0][chosen]
+        scaled = model.scaler(features.to(model.scaler.mean)).cpu()
+        labels = self.data.labels[rows]
+        marks = as_marks(labels, model.num_classes).float()
+        marks = marks.masked_fill(columns(labels) == UNKNOWN_CLASS, torch.nan)
+        scaled = scaled - scaled.mean(0)
+        return scaled, noise_in(scaled, torch.cat([marks, self.data.concept_values[rows]], 1))
+
     def _batches(self, split: str, size: int) -> FeatureBatches:
         rows, features = self.rows[split], self.features(split)
         if self.ignoring is not None:
@@ -116,17 +154,19 @@ class Run:
 
     def on_features(self, name: str) -> Stage:
         head, (train, val) = self.model.head, self.rows.values()
-        plan = self.settings.for_features(
-            len(train), self.model.backbone, head.default_weight_decay
-        )
+        plan = self.settings.for_features(len(train), self.model.backbone, head)
         objective = ConceptObjective(self.loss, name, True, plan.dropout, self.data)
         weights = head.parameters() if objective.trains_concepts else head.class_parameters()
         self.model.requires_grad_(False)
+        groups = self._groups(weights, plan.learning_rate, plan.weight_decay)
+        if self.settings.denoise:
+            objective.noise = _NOISE * self._with_noise()[1].to(self.model.backbone.device)
+            groups = _with_own_rate(groups, head.predictor, _PREDICTOR_WIDTH / head.code_width)
         return Stage(
             name,
             objective,
             head,
-            self._groups(weights, plan.learning_rate, plan.weight_decay),
+            groups,
             self._batches("train", plan.batch_size),
             self._batches("val", 1024) if len(val) else None,
             plan,
@@ -184,16 +224,24 @@ class Run:
             model.head.refine(features, *(part.to(features.device) for part in truth))
         parallel.sync_weights(model.head)
 
+    @functools.cached_property
+    def trial(self) -> Trial:
+        """The trained model on the validation split."""
+        rows, settings = self.rows["val"], self.settings
+        features = self.features("val") if len(rows) else None
+        how = settings.cache, settings.progress
+        trial = Trial(self.model, self.data, rows, features, *how)
+        trial.lend("train", self.rows["train"], self._features.get("train"))
+        return trial
+
     def summary(self) -> dict[str, Any]:
         """The validation results that the model keeps, for explanations to show."""
         if not len(self.rows["val"]):
             return {}
-        model, how = self.model, (self.settings.cache, self.settings.progress)
-        trial = Trial(model, self.data, self.rows["val"], self.features("val"), *how)
-        trial.lend("train", self.rows["train"], self._features.get("train"))
+        model, trial = self.model, self.trial
         summary: dict[str, Any] = {"size": len(trial.labels)}
         measures: list[Any] = [agreement, unexplained] if model.mimic else [accuracy]
-        measures += [concept_accuracy, concept_counts]
+        measures += [concept_accuracy, concept_f1, concept_counts]
         if model.many_labels and not model.mimic:
             measures.append(label_f1)
         with suppress(NotApplicable):
@@ -208,6 +256,44 @@ class Run:
             )
             summary["checks"] = checks.to_dict()
         return summary
+
+
+def _with_own_rate(
+    groups: list[dict[str, Any]], part: nn.Module, factor: float
+) -> list[dict[str, Any]]:
+    """Optimiser groups in which one part's learning rate is multiplied by a factor."""
+    own, split = set(part.parameters()), []
+    for group, (is_own, by) in itertools.product(groups, ((False, 1), (True, factor))):
+        if weights := [weight for weight in group["params"] if (weight in own) == is_own]:
+            split.append(group | {"params": weights, "lr": by * group["lr"]})
+    return split
+
+
+def fit_propagation(trial: Trial) -> None:
+    """Count the concepts of the training split, and test propagating on the trial's own split.
+
+    The test corrects a quarter of the groups at random, with some wrong answers. Propagation is on
+    by default only if it makes significantly more predictions correct.
+    """
+    model, task = trial.model, trial.task
+    train, layout = trial.other("train").taught, SlotLayout(model.concepts)
+    rates = count_rates(layout, task, model.num_classes, train.labels, train.given_values)
+    model.concept_rates = rates.to(model.scaler.mean)
+    model.propagation_helps = model.scaler.mean.new_zeros(())
+    if not len(trial.rows) or not (known := task.is_known(trial.taught.labels)).any():
+        return
+    labels, questions = trial.taught.labels, Questions.of(model.concepts, "group")
+    generator, gains = torch.Generator().manual_seed(trial.seed), torch.zeros(len(labels))
+    draws = min(math.ceil(_PROPAGATION_DRAWS / len(labels)), _MOST_DRAWS_EACH)
+    for draw in range(draws):
+        turns = torch.rand(len(labels), len(questions), generator=generator).argsort(1)
+        answers = with_errors(trial.given_values, layout, ANSWER_ERROR, trial.seed + draw)
+        given = answers.masked_fill(turns[:, questions.of_slot] >= len(questions) / 4, torch.nan)
+        for sign, propagate in ((1, True), (-1, False)):
+            is_correct = task.decide(trial.corrected_logits(given, propagate)) == labels
+            gains += sign * columns(is_correct).float().mean(1) / draws
+    gain = mean_difference(gains[known], trial.units[known], 1)
+    model.propagation_helps.fill_(parallel.from_first(lambda: float(gain.low > 0)))
 
 
 def distillation(task: Task, logits: Tensor, original: Tensor) -> Tensor:
@@ -231,6 +317,7 @@ class ConceptObjective(nn.Module):
         self.scores_concepts = data.model_labels is None
         self.trains_classes = stage != "concepts"
         self.given_truth = stage == "classes from true concepts"
+        self.noise: Tensor | None = None
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
         loss, model, features = self.loss, self.loss.network, batch.x
@@ -244,6 +331,8 @@ class ConceptObjective(nn.Module):
         if self.training and self.dropout:
             kept = functional.dropout(scaled.new_ones(len(labels), scaled.shape[1]), self.dropout)
             scaled = scaled * kept[own]
+        if self.training and self.noise is not None:
+            scaled = scaled + self.noise[torch.randint(len(self.noise), (len(labels),))[own]]
         encoding = model.encode_scaled(scaled)
         total = torch.zeros((), device=scaled.device)
         if self.trains_concepts and loss.concept_weight:

@@ -80,6 +80,8 @@ class RecordedNetwork(ConceptNetwork):
                 self._take(record, state, f"{prefix}backbone.foreign_tensors")
             if has_head and (saved := state.get(f"{prefix}scaler.mean")) is not None:
                 self._suit_width(len(saved))
+            if has_head and hasattr(self, "head"):
+                self.make_room(state, prefix)
             if record is not None:
                 self._take_training(record, state, f"{prefix}head.")
             elif has_head:  # with no record, assume that every concept was supervised

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import as_truth, is_unknown, key, quote, quote_all, suggest
-from xbottleneck.data.schema import Concept, Concepts
+from xbottleneck.data.schema import Concept, Concepts, SlotLayout
 
 Intervention: TypeAlias = Mapping[str, Any] | Tensor | np.ndarray
 
@@ -140,3 +140,14 @@ def _answer(concept: Concept, answer: Any) -> list[float]:
         f"{quote(concept.name)} cannot be {quote(answer)}; "
         f"the model knows {concept.explain_choices(answer)}"
     )
+
+
+def with_errors(truth: Tensor, layout: SlotLayout, chance: float, seed: int) -> Tensor:
+    """Give each known concept one of its other values, with the probability ``chance``."""
+    # The seed differs from the policy's, or the order of questions would follow the errors.
+    generator, grid = torch.Generator().manual_seed(seed ^ 0x9E3779B9), layout.grid(truth)
+    draws = torch.rand(grid.shape, generator=generator).masked_fill(~layout.real, -1)
+    other = draws.scatter(2, grid.argmax(2, keepdim=True), -1).argmax(2, keepdim=True)
+    wrong = layout.slots(torch.zeros_like(grid).scatter(2, other, 1.0))
+    spoil = (torch.rand(grid.shape[:2], generator=generator) < chance)[:, layout.owner]
+    return torch.where(spoil & ~truth.isnan(), wrong, truth)

@@ -130,6 +130,18 @@ class Task:
         """The output that one input's explanation is about: its class, or the selected label."""
         return int(logits.argmax())
 
+    def rival(self, logits: Tensor, explained: int, wanted: int | None) -> int | None:
+        """The class to set one input's explained class against: by default the runner-up."""
+        if wanted not in (None, explained):
+            return wanted
+        return int(logits.index_fill(0, torch.tensor(explained), -torch.inf).argmax())
+
+    def margin_weights(self, logits: Tensor, explained: int, rival: int | None) -> Tensor:
+        """The weights whose product with one input's logits is the margin of its answer."""
+        weights = torch.zeros_like(logits)
+        weights[explained], weights[rival] = 1, -1
+        return weights
+
     def truth_score(self, odds: Tensor, known: Tensor) -> Tensor:
         """A score that rises with the likelihood of the true labels, from their …×D log-odds."""
         return odds[..., 0]  # log-odds stay apart where the probabilities would all round to 1
@@ -206,6 +218,19 @@ class MultiLabel(Task):
 
     def explained(self, logits: Tensor, label: int) -> int:
         return label
+
+    def rival(self, logits: Tensor, explained: int, wanted: int | None) -> int | None:
+        if wanted is not None:
+            raise UsageError(
+                "A multi-label model sets each label against its absence, so it takes no rival. "
+                "Choose the label to explain with label=."
+            )
+        return None
+
+    def margin_weights(self, logits: Tensor, explained: int, rival: int | None) -> Tensor:
+        weights = torch.zeros_like(logits)
+        weights[explained] = 1 if logits[explained] > 0 else -1
+        return weights
 
     def truth_score(self, odds: Tensor, known: Tensor) -> Tensor:
         return (functional.logsigmoid(odds) * known).sum(-1)

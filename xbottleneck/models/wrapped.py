@@ -161,6 +161,9 @@ class WrappedModel(nn.Module, Saveable):
         """Return a warning for each thing that the user will have to pass to `load` again."""
         return []
 
+    def make_room(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Before weights are loaded, create or drop the buffers that only some models have."""
+
     def restore(self, config: dict[str, Any]) -> None:
         """Restore the rest of the saved state, after the weights are loaded."""
 

@@ -28,6 +28,7 @@ from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.data.alignment import align_concepts
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.interventions import with_errors
 from xbottleneck.data.schema import Concepts, SlotLayout
 from xbottleneck.display.charts import Panel, Series, draw_panels
 from xbottleneck.features.cache import CacheLike
@@ -77,21 +78,10 @@ def answer_sheets(
             chances = {"true": 0.0, "wrong": 1.0, "noisy": noise}
             name = check_choice("answers", source, chances)
             truth = align_concepts(data, concepts, data.person_values)
-            sheets[name] = _spoiled(truth[rows], SlotLayout(concepts), chances[name], seed)
+            sheets[name] = with_errors(truth[rows], SlotLayout(concepts), chances[name], seed)
         if sheets[name].isnan().all():
             raise DataError(f"The {name} answers have no label for {quote_all(concepts.names)}.")
     return sheets
-
-
-def _spoiled(truth: Tensor, layout: SlotLayout, chance: float, seed: int) -> Tensor:
-    """Give each known concept one of its other values, with the probability ``chance``."""
-    # The seed differs from the policy's, or the order of questions would follow the errors.
-    generator, grid = torch.Generator().manual_seed(seed ^ 0x9E3779B9), layout.grid(truth)
-    draws = torch.rand(grid.shape, generator=generator).masked_fill(~layout.real, -1)
-    other = draws.scatter(2, grid.argmax(2, keepdim=True), -1).argmax(2, keepdim=True)
-    wrong = layout.slots(torch.zeros_like(grid).scatter(2, other, 1.0))
-    spoil = (torch.rand(grid.shape[:2], generator=generator) < chance)[:, layout.owner]
-    return torch.where(spoil & ~truth.isnan(), wrong, truth)
 
 
 @dataclass(frozen=True)
@@ -163,6 +153,7 @@ def intervention_curves(
     noise: float = 0.2,
     split: str = "test",
     repeats: int = 1,
+    propagate: bool | None = None,
     seed: int = 0,
     cache: CacheLike = True,
     progress: bool = True,
@@ -182,6 +173,7 @@ def intervention_curves(
         noise: The chance that a noisy answer about a concept is wrong.
         split: ``"train"``, ``"val"``, ``"test"`` or ``"all"``.
         repeats: Average over this many draws.
+        propagate: Whether a correction updates the other concepts. By default as each model does.
         seed: Seeds the random orders and the wrong answers.
         cache: As for `fit`.
         progress: Show progress bars on standard error.
@@ -217,7 +209,14 @@ def intervention_curves(
             for policy, source in itertools.product(chosen, sheets[0]):
                 runs = [
                     accuracy_curve(
-                        trial, sheet[source][:, order], policy_named(policy), by, one, bar
+                        trial,
+                        sheet[source][:, order],
+                        policy_named(policy),
+                        by,
+                        one,
+                        bar,
+                        None,
+                        propagate,
                     )
                     for one, sheet in zip(seeds, sheets, strict=True)
                 ]
@@ -250,9 +249,10 @@ def accuracy_curve(
     seed: int,
     bar: Bar | None = None,
     most: int | None = None,
+    propagate: bool | None = None,
 ) -> Tensor:
     """The accuracy after each number of questions, up to ``most``."""
-    model, task = trial.model, trial.task
+    model, task, propagation = trial.model, trial.task, trial.model.propagation(propagate)
     questions, device = Questions.of(model.concepts, by), model.backbone.device
     generator, of_slot = torch.Generator().manual_seed(seed), questions.of_slot.to(device)
     steps = min(len(questions), most or len(questions))
@@ -265,7 +265,9 @@ def accuracy_curve(
             corrections = torch.full_like(given, torch.nan)
             for asked in range(steps + 1):
                 state = is_open.clone(), corrections.clone()
-                inquiry = Inquiry(model.head, encoding, questions, *state, generator, truth, task)
+                inquiry = Inquiry(
+                    model.head, encoding, questions, *state, generator, truth, task, propagation
+                )
                 hits[asked] += int(task.count_right(task.decide(inquiry.logits), labels)[0])
                 if asked < steps:
                     chosen = choose(inquiry)

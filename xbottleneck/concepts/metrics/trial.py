@@ -123,7 +123,7 @@ class Trial(BaseTrial):
 
     @cached_property
     def _uncorrected(self) -> tuple[Tensor, Tensor]:
-        return self._predict(torch.full_like(self.concept_values, torch.nan))
+        return self._predict(torch.full_like(self.concept_values, torch.nan), False)
 
     @property
     def value_indices(self) -> Tensor:
@@ -149,16 +149,17 @@ class Trial(BaseTrial):
         """The N×d representation of some slots in the bottleneck."""
         return self._gather(lambda encoding: self.model.head.representation(encoding, slots))
 
-    def corrected_logits(self, corrections: Tensor) -> Tensor:
-        """The N×classes logits under N×k corrections. The backbone does not run again."""
-        return self._predict(corrections)[0]
+    def corrected_logits(self, corrections: Tensor, propagate: bool | None = None) -> Tensor:
+        """The N×classes logits under N×k corrections, as in `predict`, from the same features."""
+        return self._predict(corrections, propagate)[0]
 
-    def _predict(self, corrections: Tensor) -> tuple[Tensor, Tensor]:
+    def _predict(self, corrections: Tensor, propagate: bool | None) -> tuple[Tensor, Tensor]:
         model, logits, probabilities = self.model, [], []
+        device, propagation = model.backbone.device, model.propagation(propagate)
         with torch.no_grad(), evaluating(model):
             chunks = zip(self.features.split(_CHUNK), corrections.split(_CHUNK), strict=True)
             for chunk, given in chunks:
-                result = model.finish(model.encode(chunk), given.to(model.backbone.device))
+                result = model.finish(model.encode(chunk), given.to(device), propagation)
                 logits.append(result.logits.float().cpu())
                 probabilities.append(result.concepts.float().cpu())
         return torch.cat(logits), torch.cat(probabilities)

@@ -1,5 +1,6 @@
 // One image's concepts. The rows are built once, so that a correction keeps the keyboard's place.
 const REASONS_SHOWN = 5;
+const UNPLACED = " This concept is read from the whole subject, and not only from the part that it names.";
 let narrowConcepts = null;
 
 const isUnsure = (item, at) => Math.max(...item.chances[at]) < SURE;
@@ -10,13 +11,11 @@ function aboutConcept({ place, reliability, follows, isModelLabelled }) {
   return [place && `Read at the ${place}.`, trust, follows && `Beware: it ${follows}.`].filter(Boolean).join(" ");
 }
 
-// A value, in words.
-function shownValue(item, at, value) {
-  const [{ values, place }, chances] = [report.concepts[at], item.chances[at]];
-  if (value < 0) return "no one value";
-  if (value !== argmax(chances)) return `the ${percent(chances[value], 0)} chance of ${plain(values[value])}`;
-  const doubt = item.unseen.includes(at) ? `, ${place} not seen` : isUnsure(item, at) ? ", unsure" : "";
-  return `${plain(values[value])} (${percent(chances[value], 0)}${doubt})`;
+// A value that the model read or inferred, in words.
+function shownValue(item, { at, value, chance, isInferred }) {
+  const { values, place } = report.concepts[at];
+  const doubt = isInferred ? ", inferred" : item.unseen.includes(at) ? `, ${place} not seen` : chance < SURE ? ", unsure" : "";
+  return `${plain(values[value])} (${percent(chance, 0)}${doubt})`;
 }
 
 const hasMap = (item, at) => item.maps && !item.unseen.includes(at);
@@ -24,29 +23,30 @@ const hasMap = (item, at) => item.maps && !item.unseen.includes(at);
 function mapOf(item, at, value) {
   const { name, place, values } = report.concepts[at];
   const about = place ? `Where it finds the ${place}` : `The model's own evidence for ${plain(name)}: ${plain(values[value])}`;
-  return [picture(item, conceptMap(item, at, value), about), faint(`${about}. Yellow counts most.`, "figcaption")];
+  return [picture(item, conceptMap(item, at, value), about), faint(`${about}. Yellow counts most.${place ? "" : UNPLACED}`, "figcaption")];
 }
 
-// Shows the large map of a value in its concept's row, or with -1 none.
-function enlarge(item, at, value) {
+// Draws a concept's thumbnail, and its large map if that is open. Both are of its present value.
+function drawMaps(item, at, isOpen = null) {
   const row = byId(`concept-${at}`).parentNode;
-  row.querySelector("figure")?.remove();
   if (!hasMap(item, at)) return;
-  row.firstChild.ariaExpanded = String(value >= 0);
-  if (value >= 0) row.append(element("figure", {}, ...mapOf(item, at, value)));
+  const [small, value] = [row.firstChild, +row.dataset.value];
+  small.ariaExpanded = String(isOpen ?? small.ariaExpanded === "true");
+  fill(small, mapOf(item, at, value)[0]);
+  row.querySelector("figure")?.remove();
+  if (small.ariaExpanded === "true") row.append(element("figure", {}, ...mapOf(item, at, value)));
 }
 
 function thumbnail(item, at) {
   if (!hasMap(item, at)) return element("span");
-  const value = argmax(item.chances[at]);
-  const small = element("button", { type: "button", className: "thumbnail", ariaExpanded: "false" }, mapOf(item, at, value)[0]);
-  small.onclick = () => enlarge(item, at, small.ariaExpanded === "true" ? -1 : value);
+  const small = element("button", { type: "button", className: "thumbnail", ariaExpanded: "false" });
+  small.onclick = () => drawMaps(item, at, small.ariaExpanded !== "true");
   return small;
 }
 
 function conceptRow(index, at, name) {
   const [item, concept] = [report.cases[index], report.concepts[at]];
-  const select = element("select", { id: `concept-${at}` }, option(`model: ${shownValue(item, at, argmax(item.chances[at]))}`, ""), ...concept.values.map((value, own) => option(plain(value), own)));
+  const select = element("select", { id: `concept-${at}` }, option("", ""), ...concept.values.map((value, own) => option(plain(value), own)));
   select.onchange = () => {
     change(index, ({ values }) => (select.value === "" ? delete values[at] : (values[at] = +select.value)));
     showAnswer(index);
@@ -64,8 +64,8 @@ function showConcepts(index) {
   narrowConcepts();
 }
 
-// It goes to the concept's row, and opens the map of a value if one is given.
-function conceptLink(at, item = null, value = -1) {
+// It goes to the concept's row, and opens its map if an image is given.
+function conceptLink(at, item = null) {
   const go = () => {
     const select = byId(`concept-${at}`);
     if (select.parentNode.hidden) {
@@ -73,35 +73,56 @@ function conceptLink(at, item = null, value = -1) {
       narrowConcepts();
     }
     select.closest("details")?.setAttribute("open", "");
-    if (item) enlarge(item, at, value);
+    if (item) drawMaps(item, at, true);
     select.parentNode.scrollIntoView({ block: "center" });
     select.focus();
   };
   return button(plain(report.concepts[at].name), go, "link");
 }
 
-function updateConcepts(index, best) {
+// The margin that the reasons are about, and the name of what it is over.
+function contrastOf(logits) {
+  const best = explained(logits);
+  if (report.manyLabels) {
+    const isPresent = logits[best] > 0;
+    return [(own) => (isPresent ? own[best] : -own[best]), isPresent ? "its absence" : "its presence"];
+  }
+  const rival = byLogit(logits)[1];
+  return [(own) => own[best] - own[rival], report.classes[rival]];
+}
+
+function updateConcepts(index, logits) {
   const [item, given] = [report.cases[index], changesOf(index).values];
-  const pushes = report.concepts.map((_, at) => (report.isLive ? term(item, at, given[at])[best] : 0));
-  const reach = Math.max(...pushes.map(Math.abs));
-  pushes.forEach((push, at) => {
+  const [marginOf, rival] = contrastOf(logits);
+  const reasons = reasonsOf(item, given, marginOf);
+  const reach = Math.max(...reasons.map(({ effect }) => Math.abs(effect)));
+  for (const reason of reasons) {
+    const { at, value, effect, isGiven, isInferred } = reason;
     const select = byId(`concept-${at}`);
+    const [row, own] = [select.parentNode, argmax(item.chances[at])];
+    fill(select.firstChild, `model: ${shownValue(item, isGiven ? { at, value: own, chance: item.chances[at][own] } : reason)}`);
     select.value = given[at] ?? "";
-    select.parentNode.classList.toggle("corrected", at in given);
-    if (report.isLive) select.nextSibling.replaceWith(pushBar(push, reach));
-  });
+    row.classList.toggle("corrected", isGiven);
+    row.classList.toggle("inferred", Boolean(isInferred));
+    if (report.isLive) select.nextSibling.replaceWith(pushBar(effect, reach));
+    if (row.dataset.value !== String(value)) {
+      row.dataset.value = value;
+      drawMaps(item, at);
+    }
+  }
   for (const group of document.querySelectorAll("#concept-groups details")) {
     const members = [...group.querySelectorAll("select")].map(({ id }) => +id.split("-")[1]);
-    const present = members.filter((at) => (given[at] ?? argmax(item.chances[at])) === report.concepts[at].yes);
+    const present = members.filter((at) => reasons[at].value === report.concepts[at].yes);
     fill(group.querySelector("summary span"), present.map((at) => shortName(report.concepts[at])).join(", "));
   }
-  const strongest = [...pushes.keys()].sort((a, b) => Math.abs(pushes[b]) - Math.abs(pushes[a])).slice(0, REASONS_SHOWN);
-  const reason = (at) => {
-    const value = given[at] ?? pushingValue(item, at, best);
-    const words = at in given ? `${plain(report.concepts[at].values[value])} (you)` : shownValue(item, at, value);
-    return element("li", {}, element("span", {}, conceptLink(at, item, value), ` ${words}`), pushBar(pushes[at], reach));
+  const line = (reason) => {
+    const { at, value, other, effect, isGiven } = reason;
+    const { values, weak } = report.concepts[at];
+    const words = (isGiven ? `${plain(values[value])} (you)` : shownValue(item, reason)) + (values.length > 2 ? `, not ${plain(values[other])}` : "");
+    return element("li", {}, element("span", {}, conceptLink(at, item), ` ${words} `, weak && tag("weak", "wrong")), pushBar(effect, reach));
   };
-  fill(byId("reasons"), ...strongest.map(reason));
+  fill(byId("reasons"), ...[...reasons].sort((a, b) => b.effect - a.effect).slice(0, REASONS_SHOWN).map(line));
+  fill(byId("margin"), "The answer leads ", element("bdi", {}, rival), ` by ${marginOf(logits).toFixed(2)}.`);
   const made = Object.entries(given).flatMap(([at, value]) => ["; ", conceptLink(at), ` is ${plain(report.concepts[at].values[value])}`]);
   fill(byId("changes"), made.length && "Your changes: ", ...made.slice(1));
   const asked = nextQuestion(item, given);
@@ -132,5 +153,5 @@ sections.push({
     byId("original").hidden = !item.original;
     fill(byId("original"), item.original && `Your classifier disagrees here: it says ${item.original}. The concepts below are not its reasons.`);
   },
-  showAnswer: (index, logits) => updateConcepts(index, explained(logits)),
+  showAnswer: (index, logits) => updateConcepts(index, logits),
 });
