@@ -43,7 +43,7 @@ def test_a_folder_gives_what_each_image_gives_alone(trained, folder, tmp_path):
         assert (row["image"], row["class"]) == (name, alone.class_name)
         assert row["value: shape"] == alone["shape"].value
         assert row["contribution: shape"] == pytest.approx(alone["shape"].contribution, abs=1e-4)
-        assert row["reasons"].startswith(max(alone.contributions, key=alone.contributions.get))
+        assert row["reasons"].startswith(alone.reasons[0].name)
         assert f"{alone.probability:.1%}" in str(results).splitlines()[at + 1]
     assert results["e.png"].logit == results[-1].logit == results[3:][1].logit
     record = json.loads(json.dumps(results.to_dict()))

@@ -145,7 +145,7 @@ def test_truncated_or_missing_files(saved, name):
     [
         ({"format_version": 99}, "version 99.*Upgrade"),
         ({"format": "other"}, "not from xbottleneck"),
-        ({"classes": ["one", "two"]}, "the weight head.predictor"),
+        ({"classes": ["one", "two"]}, "the weight concept_rates is .1, 9, 4, 3. in the file"),
         ({"concepts": None}, "cannot be rebuilt"),
         (
             {"head": {"kind": "novel", "package": "xb-novel", "predictor": None}},
