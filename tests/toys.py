@@ -77,6 +77,5 @@ def propagating(model):
     layout = model.head.layout
     shape = model.task.by_decision(torch.zeros(model.num_classes)).shape
     logits = 2 * torch.randn(*shape, *layout.real.shape)
-    model.concept_rates = logits.masked_fill(~layout.real, -torch.inf).softmax(3)
-    model.propagation_helps = torch.ones(())
+    model.set_propagation(logits.masked_fill(~layout.real, -torch.inf).softmax(3), True)
     return model

@@ -32,7 +32,8 @@ def untrained(kind, **options):
 
 @pytest.fixture(scope="module")
 def birds():
-    data = species(3000, 256)
+    data = species(9000, 256)
+    data.splits["train"] = data.splits["train"][:1000]  # few enough to be denoised
     model = xb.wrap_with_cem(nn.Identity(), data.concepts, embedding_size=4)
     return model, data, xb.fit(model, data, cache=False, epochs=15)
 
@@ -114,6 +115,12 @@ def test_the_rival_is_the_runner_up_unless_it_is_named():
     assert f"It leads {model.classes[last]} by {named.margin:.2f}" in str(named)
     with pytest.raises(xb.UsageError, match="takes no rival"):
         untrained("cem", many_labels=True).explain(x, rival=0)
+
+
+def test_propagation_compiles_into_one_graph():
+    model, x, given = untrained("cem"), torch.randn(2, 5), torch.tensor([[NAN] * 4 + [1.0]] * 2)
+    compiled = torch.compile(lambda *a: model.predict(*a).logits, fullgraph=True, backend="eager")
+    assert_close(compiled(x, given), model.predict(x, given).logits)
 
 
 @pytest.mark.parametrize("kind", ["cem", "boolean", "fuzzy_logit"])

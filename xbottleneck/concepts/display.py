@@ -17,7 +17,7 @@ from xbottleneck.display import canvas
 from xbottleneck.display.canvas import AGAINST, FAINT, FOR, INK, short
 
 _WIDTH, _MAPS_ACROSS = 13.0, 6
-_UNPLACED = "A concept with no place is read from the whole subject, not only the part it names."
+_UNPLACED = "A concept with no place is read from the whole subject and its surroundings."
 
 
 @dataclass(frozen=True, eq=False)

@@ -78,6 +78,7 @@ class ConceptNetwork(WrappedModel):
         # These are None, and so are not saved, until `fit_propagation` has run.
         self.register_buffer("concept_rates", None)
         self.register_buffer("propagation_helps", None)
+        self._propagates = False  # the same flag, in a form that torch.compile can branch on
         # In a tuple, so that torch does not adopt a module given as the template.
         self._predictor = (predictor,)
         if backbone.width is not None:
@@ -211,7 +212,7 @@ class ConceptNetwork(WrappedModel):
                 head.predictor = make_predictor(template, head.code_width, len(self.classes))
             self.scaler = Scaler(self.finder.total_width if self.finder else width).to(*place)
             self.head = head.to(*place).train(self.training)
-            self.concept_rates = self.propagation_helps = None
+            self.concept_rates, self.propagation_helps, self._propagates = None, None, False
             self.mark_trained(False)
 
     def make_room(self, state: Mapping[str, Any], prefix: str) -> None:
@@ -224,6 +225,7 @@ class ConceptNetwork(WrappedModel):
         ):
             room = scaler.mean.new_zeros(shape) if prefix + key in state else None
             setattr(holder, key.rpartition(".")[2], room)
+        self._propagates = bool(state.get(f"{prefix}propagation_helps", 0) > 0)
 
     def _refuse_logits(self, width: int) -> None:
         backbone = self.backbone
@@ -313,7 +315,12 @@ class ConceptNetwork(WrappedModel):
     @property
     def propagates(self) -> bool:
         """Whether a correction also updates the other concepts by default."""
-        return self.propagation_helps is not None and bool(self.propagation_helps > 0)
+        return self._propagates
+
+    def set_propagation(self, rates: Tensor, helps: bool) -> None:
+        """Keep the result of `count_rates`, and say whether to use it by default."""
+        self.concept_rates = rates.to(self.scaler.mean)
+        self.propagation_helps, self._propagates = self.scaler.mean.new_tensor(helps), helps
 
     def propagation(self, propagate: bool | None = None) -> Propagation | None:
         """What propagates corrections, or None if they do not. None asks for the default."""

@@ -278,8 +278,7 @@ def fit_propagation(trial: Trial) -> None:
     model, task = trial.model, trial.task
     train, layout = trial.other("train").taught, SlotLayout(model.concepts)
     rates = count_rates(layout, task, model.num_classes, train.labels, train.given_values)
-    model.concept_rates = rates.to(model.scaler.mean)
-    model.propagation_helps = model.scaler.mean.new_zeros(())
+    model.set_propagation(rates, False)
     if not len(trial.rows) or not (known := task.is_known(trial.taught.labels)).any():
         return
     labels, questions = trial.taught.labels, Questions.of(model.concepts, "group")
@@ -293,7 +292,7 @@ def fit_propagation(trial: Trial) -> None:
             is_correct = task.decide(trial.corrected_logits(given, propagate)) == labels
             gains += sign * columns(is_correct).float().mean(1) / draws
     gain = mean_difference(gains[known], trial.units[known], 1)
-    model.propagation_helps.fill_(parallel.from_first(lambda: float(gain.low > 0)))
+    model.set_propagation(rates, parallel.from_first(lambda: bool(gain.low > 0)))
 
 
 def distillation(task: Task, logits: Tensor, original: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 // One image's concepts. The rows are built once, so that a correction keeps the keyboard's place.
 const REASONS_SHOWN = 5;
-const UNPLACED = " This concept is read from the whole subject, and not only from the part that it names.";
+const UNPLACED = " This concept is read from the whole subject and its surroundings, not only from the part that it names.";
 let narrowConcepts = null;
 
 const isUnsure = (item, at) => Math.max(...item.chances[at]) < SURE;
