@@ -1,6 +1,7 @@
 """Small data and models whose right answers are known."""
 
 import dataclasses
+import string
 
 import pandas as pd
 import timm
@@ -58,15 +59,15 @@ def same_weights(first, second):
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
 
 
-def species(n=480, width=16, noise=2.5):
-    """Twelve classes, each with its own values of eight concepts, seen through much noise."""
+def species(n=480, width=16, noise=2.5, flags=7):
+    """Twelve classes, each with its own colour and flags, seen through much noise."""
     generator = torch.Generator().manual_seed(0)
     colours = one_hot(torch.arange(12) % 3, 3)
-    table = torch.cat([colours, torch.randint(2, (12, 7), generator=generator)], 1).float()
+    table = torch.cat([colours, torch.randint(2, (12, flags), generator=generator)], 1).float()
     labels = torch.arange(n) % 12
-    x = 2 * table[labels] @ torch.randn(10, width, generator=generator) / width**0.5
+    x = 2 * table[labels] @ torch.randn(3 + flags, width, generator=generator) / width**0.5
     x += noise * torch.randn(n, width, generator=generator)
-    names = {"colour": CONCEPTS["colour"]} | dict.fromkeys("abcdefg")
+    names = {"colour": CONCEPTS["colour"]} | dict.fromkeys(string.ascii_lowercase[:flags])
     data = xb.load_tensors(x, labels, table[labels], concept_names=names)
     splits = dict(zip(("train", "val", "test"), torch.arange(n).chunk(3), strict=True))
     return dataclasses.replace(data, splits=splits)

@@ -32,8 +32,7 @@ def untrained(kind, **options):
 
 @pytest.fixture(scope="module")
 def birds():
-    data = species(9000, 256)
-    data.splits["train"] = data.splits["train"][:1000]  # few enough to be denoised
+    data = species(3000, 256, noise=5, flags=26)
     model = xb.wrap_with_cem(nn.Identity(), data.concepts, embedding_size=4)
     return model, data, xb.fit(model, data, cache=False, epochs=15)
 
@@ -156,7 +155,7 @@ def test_fit_leaves_it_off_where_concepts_are_independent():
 
 
 def test_an_own_loop_asks_for_it_in_one_call():
-    data = species(3000)
+    data = species(3000, noise=5, flags=26)
     model = xb.wrap_with_bottleneck(nn.Identity(), data.concepts, "fuzzy", classes=12)
     rows = data.rows("train")
     model(x := data.inputs.batch(rows.tolist(), None))
@@ -175,7 +174,7 @@ def test_an_own_loop_asks_for_it_in_one_call():
 
 def test_it_survives_saving_a_state_dict_and_onnx(birds, tmp_path):
     model, data, _ = birds
-    x, given = data.inputs.batch([0, 1, 2], None), torch.full((3, 10), NAN)
+    x, given = data.inputs.batch([0, 1, 2], None), torch.full((3, 29), NAN)
     given[0, 3], given[1, 0] = 1, 0
     expected = model.predict(x, given)
     fresh = xb.wrap_with_cem(nn.Identity(), data.concepts, embedding_size=4).eval()
@@ -205,10 +204,10 @@ def test_noise_is_the_residual_of_a_fit_without_that_row():
 
 
 def test_wide_features_are_denoised_and_never_stop_early(birds):
-    model, data, history = birds
+    model, _, history = birds
     assert model.scaler.whitener is not None and history.best["joint"].epoch == 15
     for narrow, kind in ((species(240), "cem"), (species(240, 256), "fuzzy")):
-        other = xb.wrap_with_bottleneck(nn.Identity(), data.concepts, kind)
+        other = xb.wrap_with_bottleneck(nn.Identity(), narrow.concepts, kind)
         xb.fit(other, narrow, epochs=1, cache=False)
         assert other.scaler.whitener is None
     with pytest.raises(xb.UsageError, match="needs a frozen backbone"):
