@@ -19,12 +19,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 # No such model exists, so audits go on as they do offline.
 os.environ["XBOTTLENECK_SUBJECT_MODEL"] = "none"
-# The files that take eight seconds or more, the slowest first.
+# The files that take about six seconds or more, the slowest first.
 SLOW_FILES = """
     writing package examples check devices manual repair parallel statistics audit_page gate debate
     commands export resume audit report concept_cues figures compare steering places fit attribute
     own_loop libraries cli backbone state storage runner transforms no_patterns annotate dinov2
     limits leaks conformance check_data pattern_debates changes channel_order repair_harm
+    propagation explain_many alignment swaps corrections checkpoints studies round_trip
 """
 
 
