@@ -361,18 +361,21 @@ def term_table(head: Bottleneck, encoding: Encoding) -> Tensor:
     return table.cpu()
 
 
-def propagation_link(propagation: Propagation, encoding: Encoding) -> str:
+def propagation_link(head: Bottleneck, encoding: Encoding, table: Tensor) -> str:
     """How one input's class logits follow the concepts that were not corrected, for the page.
 
     The answer is what their terms are linear in: ``"probability"``, ``"choice"`` (the likeliest
     value) or ``"logit"``. Each is tested on random changes to the concept logits.
+
+    Args:
+        table: The input's `term_table`.
     """
-    head, layout = propagation.head, propagation.head.layout
+    layout = head.layout
     generator, rows = torch.Generator().manual_seed(0), layout.owner.new_zeros(_TRIALS)
     shifts = 4 * torch.randn(_TRIALS, len(layout.owner), generator=generator)
     logits = encoding.logits + shifts.to(encoding.logits)
     real = head.classify(Encoding(logits, None if encoding.state is None else encoding.state[rows]))
-    terms, own = term_table(head, encoding)[:, 1:].to(real.device), head.classify(encoding).float()
+    terms, own = table[:, 1:].to(real.device), head.classify(encoding).float()
     guesses = {"logit": (logits - encoding.logits).float() @ logit_slopes(head, encoding)}
     for name, link in (("probability", lambda chances: chances), ("choice", layout.harden)):
         after, before = (

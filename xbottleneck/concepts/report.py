@@ -167,16 +167,17 @@ class ConceptSection(Section):
                 step = float(table.abs().max()) / 32767 or 1.0
                 steps = (table / step).round().numpy().astype("<i2")
                 terms = {"step": step, "steps": packed(steps.tobytes())}
-                return terms | self._for_propagation(encoding)
+                return terms | self._for_propagation(encoding, table)
             except NotApplicable as reason:
                 self.payload["isLive"], self.overview["not_live"] = False, str(reason)
         return None
 
-    def _for_propagation(self, encoding: Encoding) -> dict[str, Any]:
+    def _for_propagation(self, encoding: Encoding, table: Tensor) -> dict[str, Any]:
         """What the page needs to update the concepts that were not corrected."""
         if self._propagation is None:
             return {}
-        head, link = self._model.head, propagation_link(self._propagation, encoding)
+        head = self._model.head
+        link = propagation_link(head, encoding, table)
         found = {"link": link, "logChances": _floats(head.layout.log_grid(encoding.logits.float()))}
         if link == "logit":
             slopes = head.layout.grid(logit_slopes(head, encoding).T).permute(1, 2, 0)

@@ -160,7 +160,7 @@ class MultiLabel(Task):
     """Multi-label classification. Labels are N×C: 1 if present, 0 if absent, -1 if unknown."""
 
     many_labels: ClassVar[bool] = True
-    description: ClassVar[str] = "many labels for each input (multi-label)"
+    description: ClassVar[str] = "several labels for each input (multi-label)"
 
     def unknown(self, size: int, n_classes: int) -> Tensor:
         return torch.full((size, n_classes), UNKNOWN_CLASS)
