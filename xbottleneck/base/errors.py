@@ -58,7 +58,11 @@ class PluginError(XBottleneckError):
 
 
 class NotApplicable(XBottleneckError):
-    """Raised by a metric that has no meaning for this model or data."""
+    """Raised by a metric or an explainer that has no meaning for this model or data."""
+
+
+class NoFeatureMap(UsageError, NotApplicable):
+    """The model has no features that are aligned with the image."""
 
 
 class XBottleneckWarning(UserWarning):

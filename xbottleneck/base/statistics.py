@@ -325,7 +325,26 @@ def sign_flip_test(gaps: Values, units: Tensor | None = None) -> float:
         else:
             # The first pattern stays the one that was observed, so the p-value is never zero.
             totals += one * np.append(1, 2 * random.integers(2, size=len(totals) - 1) - 1)
-    return float(np.mean(np.abs(totals) >= abs(sums.sum()) * (1 - 1e-9)))
+    # A sample of patterns cannot show a very small p-value, but Hoeffding's inequality bounds it.
+    bound = 2 * math.exp(-(sums.sum() ** 2) / (2 * np.square(sums).sum() or 1))
+    return min(float(np.mean(np.abs(totals) >= abs(sums.sum()) * (1 - 1e-9))), bound)
+
+
+def holm(p_values: Sequence[float], excludes_zero: Callable[[int, float], bool]) -> list[bool]:
+    """Say which of several two-sided tests are significant, by Holm's correction.
+
+    Args:
+        excludes_zero: Whether the interval of the test at an index excludes zero, given the
+            corrected tail. A test must pass this too, since a p-value may take skew for a shift.
+    """
+    found: set[int] = set()
+    while len(found) < len(p_values):
+        tail = corrected(TAIL, len(p_values) - len(found))
+        rest = (at for at, p in enumerate(p_values) if at not in found and p <= 2 * tail)
+        if not (passed := {at for at in rest if excludes_zero(at, tail)}):
+            break
+        found |= passed
+    return [at in found for at in range(len(p_values))]
 
 
 def binomial_test(hits: int, size: int, chance: float) -> float:

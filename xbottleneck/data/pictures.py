@@ -8,7 +8,7 @@ from PIL import Image, ImageFile
 from torch import Tensor
 
 from xbottleneck.data.inputs import Item, as_tensor
-from xbottleneck.models import Backbone
+from xbottleneck.models import Backbone, Pipeline
 
 # Pictures with no side longer than this are encoded losslessly.
 _MOST_LOSSLESS = 32
@@ -33,10 +33,13 @@ def decode_picture(content: bytes) -> ImageFile.ImageFile:
 
 def as_picture(backbone: Backbone, x: Tensor, from_pixels: bool) -> Image.Image | None:
     """Undo the normalisation of a C×H×W input, for display. None for any other shape."""
-    if x.ndim != 3:
-        return None
-    pixels = backbone.preprocessing.restore(x)
     is_ours = from_pixels or backbone.source.is_known
+    return restored(backbone.preprocessing, x, is_ours) if x.ndim == 3 else None
+
+
+def restored(pipeline: Pipeline, x: Tensor, is_ours: bool) -> Image.Image:
+    """`as_picture`, where ``is_ours`` says whether the pipeline is likely to have made x."""
+    pixels = pipeline.restore(x)
     if pixels is None or not is_ours or pixels.min() < -0.01 or pixels.max() > 1.01:
         # Not normalised with our statistics, so show it at full contrast.
         pixels = (x.float().cpu() - float(x.min())) / max(float(x.max() - x.min()), 1e-12)

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from xbottleneck.base.devices import fastest_layout, moved
-from xbottleneck.base.errors import DataError, UsageError, XBottleneckError, first_line
+from xbottleneck.base.errors import (
+    DataError,
+    NoFeatureMap,
+    UsageError,
+    XBottleneckError,
+    first_line,
+)
 from xbottleneck.base.text import shape_text
 from xbottleneck.models import spatial, wiring
 from xbottleneck.models.declaration import (
@@ -259,6 +265,8 @@ class Backbone(nn.Module):
         is_on_images = len(shape) == 3 and not on_tensors and self.origins.reads_images
         pipeline = self.preprocessing if is_on_images else None
         origins = self.origins if own_head else self.origins.updated({"classes": STORED})
+        if not own_head and origins.check.startswith("Unchecked"):
+            origins = origins.updated(check="Its head is trained with this preprocessing.")
         return Setup.of(pipeline, shape, self.decoding, origins, classes)
 
     def _find_shape(self, size: int | Sequence[int] | None) -> None:
@@ -363,10 +371,14 @@ class Backbone(nn.Module):
         outputs, tapped = spatial.run_tapped(self.source, tap, x, own_logits=own_logits)
         return outputs, tap.as_map(tapped[-1])
 
+    def share_findings(self, other: "Backbone") -> None:
+        """Keep what probing finds, such as the feature map's location, with an identical copy."""
+        self._taps, self._colour_scales = other._taps, other._colour_scales
+
     def require_tap(self, x: Tensor) -> spatial.Tap:
         tap = self._tap_or_cause(x)
         if isinstance(tap, str):
-            raise UsageError(
+            raise NoFeatureMap(
                 f"This model has no spatial map for inputs of {shape_text(x.shape)}: {tap}."
             )
         return tap

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.base.errors import UsageError
+from xbottleneck.base.text import quote
 from xbottleneck.models import spatial
 from xbottleneck.models.backbone import Backbone
 from xbottleneck.models.declaration import STORED, PreprocessingLike, Setup
@@ -67,6 +68,8 @@ class FrozenClassifier(nn.Module):
         names: The names of the K scores. The list is empty if they are unknown.
         holder: The copy of the `ClassifierHolder` that it came from, if `copying` kept one.
         has_one_logit: Whether the scores are -z and z. Every call brings it up to date.
+        layer: The name of the user's own choice of layer for `tap`, or None.
+        has_read_layer: Whether anything has used that choice.
     """
 
     def __init__(self, model: Backbone | WrappedModel) -> None:
@@ -75,6 +78,8 @@ class FrozenClassifier(nn.Module):
         known = self.backbone.source.class_names() if self.wrapped is None else self.wrapped.classes
         self.names = binary_names(known[0]) if known and len(known) == 1 else list(known or [])
         self.holder: WrappedModel | None = None
+        self.layer: str | None = None
+        self.has_read_layer = False
         wiring = self.backbone.source.wiring if self.wrapped is None else None
         self.has_one_logit = (wiring.output_count if wiring else len(known or ())) == 1
         self._fused, self._needs_two = _FusedCopies(), self.backbone.source.needs_two_inputs()
@@ -246,10 +251,11 @@ class FrozenClassifier(nn.Module):
         """Return the B×K logits of a preprocessed batch, in float32. See `finish`."""
         return self.finish(self.outputs(x)).float()
 
-    def quickly(self, x: Tensor) -> Tensor:
+    def quickly(self, x: Tensor, exact: bool = False) -> Tensor:
         """Return the B×K scores from a faster copy, which may use bfloat16 without gradients.
 
-        Use it for methods that make many passes.
+        Use it for methods that make many passes. ``exact`` keeps the model's own precision, for a
+        method that reads small differences between scores.
         """
         if self.reads_map:
             return self(x)
@@ -257,7 +263,18 @@ class FrozenClassifier(nn.Module):
         if shape not in self._fused:
             run = Backbone.logits if self.has_own_head else Backbone.__call__
             self._fused[shape] = FusedCopy(self.backbone, run, shape, _MANY_PASSES)
-        return self.scores(self._fused[shape](self._padded(x)))[: len(x)]
+        return self.scores(self._fused[shape](self._padded(x), exact))[: len(x)]
+
+    def forget_quick_copies(self) -> None:
+        """Drop the copies that `quickly` made. Call it after changing the weights."""
+        self._fused.clear()
+
+    def tap(self, x: Tensor) -> spatial.Tap:
+        """Locate the output of `layer`, or else the last feature map. There must be one."""
+        if self.layer is None:
+            return replace(self.backbone.require_tap(x), earlier=())
+        self.has_read_layer = True
+        return spatial.tap_at(self.backbone.source, self.layer, x[:1])
 
     def logits_and_map(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the B×K `logits` and the B×C×h×w feature map, from one pass."""
@@ -265,19 +282,28 @@ class FrozenClassifier(nn.Module):
         return self.finish(self.pool(outputs, maps)).float(), maps
 
     def map_and_gradient(self, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the last feature map, and the gradient of the target scores with respect to it.
+        """Return the feature map at `tap`, and the gradient of the target scores there.
 
-        ``target`` holds B indices of scores. Both results are B×C×h×w. It raises a `UsageError` if
-        the model has no feature map.
+        ``target`` holds B indices of scores. Any -1 in it is replaced, in place, by the predicted
+        class. Both results are B×C×h×w. It raises a `UsageError` if the model has no feature map.
         """
-        tap = replace(self.backbone.require_tap(x), earlier=())
+        if self.layer is not None and self.reads_map:
+            raise UsageError("A model with places reads its last map, so leave layer= out.")
+        tap, source = self.tap(x), self.backbone.source
         with torch.enable_grad():
-            outputs, (tapped,) = spatial.run_tapped(
-                self.backbone.source, tap, self._padded(x), cut=True, own_logits=self.has_own_head
+            given = self._padded(self.backbone.arrange(x))
+            outputs, (tapped,) = spatial.run_tapped(source, tap, given, True, self.has_own_head)
+            scores = self.scores(self.pool(outputs, tap.as_map(tapped)))[: len(x)]
+            target.copy_(target.where(target >= 0, scores.argmax(1)))
+            chosen = scores.gather(1, target[:, None]).sum()
+            (gradient,) = torch.autograd.grad(chosen, tapped, materialize_grads=True)
+        gradient = tap.as_map(gradient)[: len(x)]
+        if self.layer is not None and not gradient.any():
+            raise UsageError(
+                f"The score does not depend on the feature map of {quote(self.layer)}. In a "
+                "class-token transformer, choose a layer before the last attention."
             )
-            scores = self.scores(self.pool(outputs, tap.as_map(tapped))).gather(1, target[:, None])
-            (gradient,) = torch.autograd.grad(scores.sum(), tapped)
-        return tap.as_map(tapped.detach())[: len(x)], tap.as_map(gradient)[: len(x)]
+        return tap.as_map(tapped.detach())[: len(x)], gradient
 
 
 class ClassifierHolder(WrappedModel):

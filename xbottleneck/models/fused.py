@@ -67,9 +67,9 @@ class FusedCopy:
         finally:
             self.uses_bfloat16 = before
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, exact: bool = False) -> Tensor:
         x = self.backbone.arrange(x)
-        if not self.uses_bfloat16 or torch.is_grad_enabled():
+        if exact or not self.uses_bfloat16 or torch.is_grad_enabled():
             return self._run(self.backbone, x)
         with torch.autocast(x.device.type, torch.bfloat16):
             return self._run(self.backbone, x).float()

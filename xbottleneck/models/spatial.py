@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from xbottleneck.base.errors import UsageError
+from xbottleneck.base.text import quote, shape_text
 from xbottleneck.models.probing import Node, Paths, hooked, probe_input
 from xbottleneck.models.sources.plain import Source
 from xbottleneck.models.wiring import hookable, keeps_places
@@ -174,6 +176,32 @@ def find_tap(source: Source, x: Tensor) -> Tap | str:
     if has_branches:
         return _SEVERAL
     return "none of its layers gives features that are aligned with the image"
+
+
+def tap_at(source: Source, name: str, x: Tensor) -> Tap:
+    """Read the output of a module that the user chose as a feature map. ``x`` is any batch."""
+    found: list[Tensor] = []
+    module = source.net.get_submodule(name)
+    with torch.no_grad(), hooked([module], lambda *call: found.append(call[2])):
+        source.run(x, False)
+    last = found[-1] if found else None
+    is_map = isinstance(last, Tensor) and last.ndim in (3, 4) and len(last) == len(x)
+    outputs = [_Output(name, len(found) - 1, found[-1], module)] if is_map else []
+    for tap, _ in _guesses(outputs, x):
+        return tap
+    got = f"gives {shape_text(last.shape)}" if isinstance(last, Tensor) else "gives no tensor"
+    raise UsageError(f"The layer {quote(name)} {got}, which is not a feature map. Choose another.")
+
+
+def module_of(source: Source, tap: Tap, x: Tensor) -> str | None:
+    """Name a module that runs once and outputs the tap's map, for other libraries to hook."""
+    with torch.no_grad(), _recording(source, len(x)) as outputs:
+        tapped = run_tapped(source, tap, x)[1][-1]
+    calls = Counter(one.name for one in outputs)
+    once = [one for one in outputs if calls[one.name] == 1 and one.tensor.shape == tapped.shape]
+    # Failing that, the model applies a last function, such as a ReLU, outside any module.
+    once.sort(key=lambda one: (one.name == tap.module, torch.equal(one.tensor, tapped)))
+    return once[-1].name if once else None
 
 
 @contextmanager
