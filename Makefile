@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CLEAN := $(VENV)/clean
-PLUGINS := intcem posthoc quantus rise search
-PLUGIN_PATH := plugins/intcem:plugins/posthoc:plugins/quantus:plugins/rise:plugins/search
+PLUGINS := cam intcem posthoc quantus rise search
+PLUGIN_PATH := plugins/cam:plugins/intcem:plugins/posthoc:plugins/quantus:plugins/rise:plugins/search
 SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 SOURCES := pyproject.toml $(shell find xbottleneck plugins -type f -not -path '*/__pycache__/*')
 

@@ -49,6 +49,7 @@ def test_each_is_listed_with_its_package(work):
     assert found["bottlenecks"]["posthoc"] == "xbottleneck-posthoc"
     assert found["bottlenecks"]["intcem"] == found["policies"]["intcem"] == "xbottleneck-intcem"
     assert found["players"]["search"] == found["metrics"]["exploitability"] == "xbottleneck-search"
+    assert found["explainers"]["layercam"] == "xbottleneck-cam"
     assert found["explainers"]["rise"] == "xbottleneck-rise"
     assert found["metrics"]["quantus_sparseness"] == "xbottleneck-quantus"
     assert found["failed"] == []
@@ -99,4 +100,4 @@ def test_the_tutorial(tmp_path):
     for command in ((BIN / "pip", *install), (BIN / "pytest",)):
         status, text, error = call(*command, cwd=source, PYTHONPATH=str(site))
         assert status == 0, text + error
-    assert "3 passed" in text
+    assert "4 passed" in text

@@ -20,6 +20,8 @@ class Rise:
         keep: The chance that a cell is kept.
     """
 
+    default = False  # too slow for a comparison's standard set
+
     def __init__(self, masks: int = 2000, cells: int = 7, keep: float = 0.5) -> None:
         for name, value in (("masks", masks), ("cells", cells)):
             if not isinstance(value, int) or value < 2:
