@@ -38,6 +38,7 @@ nav:
       - places.md
   - Should I believe it?:
       - comparing.md
+      - comparison-results.md
       - analyses.md
       - statistics.md
       - audit-results.md

@@ -1,53 +1,75 @@
-"""Every explainer on a frozen ResNet-18's classifier, and the cheap ones on its CEM.
+"""Every explainer on a fine-tuned ResNet-18 and a fine-tuned ViT, with concepts and a debate.
 
-    python benchmarks/comparisons.py OUT --cub FOLDER
+    python benchmarks/comparisons.py OUT --cub FOLDER [--known]
 
-The models and the finished work are kept in OUT, so the same command resumes.
+The models and the finished work are kept in OUT, so the same command resumes. It measures every
+installed explainer, so install plugins/cam and plugins/rise first.
 """
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import timm
 
 import xbottleneck as xb
 
-FOR_CLASSIFIER = ["gradcam", "debate", "random", "centre", "deeplift", "deepshap"]
-FOR_CLASSIFIER += ["integrated_gradients", "gradientshap", "lime"]
-FOR_CEM = ["gradcam", "concepts", "random", "centre"]
+SIDE, EPOCHS = 128, 8
+MODELS = {
+    "ResNet-18": ("resnet18.a1_in1k", {}),
+    "ViT-Ti": (
+        "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+        {"img_size": SIDE, "dynamic_img_size": True},
+    ),
+}
+# At their defaults, these two would take longer than all the others together.
+OPTIONS = {"integrated_gradients": {"steps": 32}, "rise": {"masks": 500}}
+METRICS = ["deletion", "insertion", "road", "pointing", "seconds"]
+KNOWN_ANSWERS = ["mosaic", "single_deletion", "planted_mark"]
+# Each test with a known answer explains every image again, so the slow explainers are left out.
+QUICK = ["occlusion", "gradcam", "input_x_gradient", "libragrad", "concepts", "debate"]
+QUICK += ["random", "centre", "edges", "activation"]
 
 
-def models(data: xb.Data, out: Path) -> tuple[xb.Debater, xb.ConceptModel]:
-    """A debate on a plain head, and a CEM: the defaults, on a pretrained ResNet-18."""
-    if not (out / "debate").exists():
-        classifier = xb.wrap_classifier(timm.create_model("resnet18", pretrained=True))
-        xb.fit(classifier, data)
-        debater = xb.wrap_with_debate(classifier)
+def concept_model(name: str, data: xb.Data, out: Path) -> xb.ConceptModel:
+    if not (folder := out / name / "cem").exists():
+        architecture, arguments = MODELS[name]
+        net = timm.create_model(architecture, pretrained=True, **arguments)
+        model = xb.wrap_with_cem(net, data.concepts, input_size=SIDE)
+        xb.fit(model, data, finetune=True, epochs=EPOCHS)
+        xb.save(model, folder)
+    return xb.load(folder)
+
+
+def debated(name: str, data: xb.Data, out: Path) -> xb.Debater:
+    """A debate on a concept model, so that one model has the rows of both."""
+    if not (folder := out / name / "debate").exists():
+        debater = xb.wrap_with_debate(concept_model(name, data, out))
         xb.fit(debater, data)
-        xb.save(debater, out / "debate")
-    if not (out / "cem").exists():
-        model = xb.wrap_with_cem(timm.create_model("resnet18", pretrained=True), data.concepts)
-        xb.fit(model, data)
-        xb.save(model, out / "cem")
-    return xb.load(out / "debate"), xb.load(out / "cem")
+        xb.save(debater, folder)
+    return xb.load(folder)
+
+
+def compared(
+    models: dict[str, Any], data: xb.Data, known: bool, out: Path, names: list[str] | None = None
+) -> xb.Comparison:
+    names = names or (QUICK if known else xb.available("explainers"))
+    explainers = [(name, OPTIONS.get(name, {})) for name in names]
+    metrics, images, folder = (KNOWN_ANSWERS, 40, "known") if known else (METRICS, 30, "all")
+    settings = {"images": images, "reference": "occlusion", "out": out / folder}
+    return xb.compare(models, data, explainers, metrics, **settings)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--cub", type=Path, required=True)
-    parser.add_argument("--images", type=int, default=40)
+    parser.add_argument("--known", action="store_true", help="Run the tests with a known answer.")
+    parser.add_argument("--explainer", action="append")
     args = parser.parse_args()
     data = xb.datasets.cub(args.cub)
-    debater, cem = models(data, args.out)
-    for name, model, explainers in (("classifier", debater, FOR_CLASSIFIER), ("cem", cem, FOR_CEM)):
-        result = xb.compare(
-            {name: model}, data, explainers, images=args.images, out=args.out / f"on-{name}"
-        )
-        print(result, end="\n\n", flush=True)
-        for control in ("random", "centre"):
-            gap = result.difference(explainers[1], control, "deletion")
-            print(f"Deletion, {explainers[1]} less {control}: {gap}")
+    models = {name: debated(name, data, args.out) for name in MODELS}
+    print(compared(models, data, args.known, args.out, args.explainer))
 
 
 if __name__ == "__main__":

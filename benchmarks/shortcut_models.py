@@ -28,6 +28,7 @@ VIEW = Preprocessing((3, SIDE, SIDE), crop_mode="squash")
 MODELS = {
     "resnet": ("resnet18.a1_in1k", {}, 1e-3),
     "vit": ("vit_small_patch16_224.augreg_in21k_ft_in1k", {"img_size": SIDE}, 1e-4),
+    "vit-ti": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", {"img_size": SIDE}, 2e-4),
 }
 FOLDERS = ("chest", "waterbirds", "ham", "mri", "imagenette", "cub", "wbcatt", "mnist")
 _A_CLASS = 150

@@ -212,7 +212,7 @@ def test_the_examples_give_the_right_results(page, files, given, hub, tmp_path, 
     names = copy.deepcopy(given) | {"xb": xb, "torch": torch, "onnxruntime": onnxruntime}
     data = names["data"]
     request.getfixturevalue("monkeypatch").chdir(shutil.copytree(files, tmp_path / "work"))
-    if page == "comparing":  # every explainer runs on each of them
+    if page == "comparing":  # each standard explainer runs on each of them
         data.splits["test"] = data.splits["test"][:3]
     elif page == "repair":
         data = marked.pictures(300, 0)

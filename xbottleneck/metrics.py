@@ -6,7 +6,7 @@ from xbottleneck.concepts.analyses.information import mutual_information
 from xbottleneck.concepts.metrics.trial import Trial
 from xbottleneck.debate.metrics import DebateTrial
 from xbottleneck.evaluation.trial import BaseTrial
-from xbottleneck.saliency.metrics import MapTrial
+from xbottleneck.saliency.trial import MapTrial
 
 __all__ = [
     "BaseTrial",

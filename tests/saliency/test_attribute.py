@@ -21,11 +21,18 @@ from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.deeplift import deeplift
 
 EXPLAINERS = xb.available("explainers")
-FOR_TRANSFORMERS = sorted(set(EXPLAINERS) - {"deeplift", "deepshap"})
-CONTROLS = ("centre", "random")
+FOR_CNNS = sorted(set(EXPLAINERS) - {"rollout"})
+FOR_TRANSFORMERS = sorted(set(EXPLAINERS) - {"deeplift", "deepshap", "guided_backprop"})
+WITH_HARDSWISH = sorted(set(FOR_CNNS) - {"guided_backprop"})
+# A bare gradient shows where a change would matter, which need not be where the evidence is.
+GRADIENTS = ("guided_backprop", "saliency", "smoothgrad")
+CONTROLS = ("activation", "centre", "edges", "random")
 QUICK = {
     "gradcam": {"relu": False},
     "lime": {"samples": 60, "segments": 9},
+    "kernelshap": {"samples": 60, "segments": 9},
+    "occlusion": {"window": 0.25, "stride": 1},
+    "smoothgrad": {"samples": 4},
     "gradientshap": {"samples": 8},
     "integrated_gradients": {"steps": 8},
 }
@@ -204,6 +211,8 @@ def test_chunks_do_not_change_deepshap(monkeypatch):
 @pytest.fixture
 def suited(method, trained, debater):
     """A model that the explainer applies to."""
+    if method == "rollout":
+        return timm.create_model("test_vit", img_size=64, num_classes=4)
     return debater if method == "debate" else trained
 
 
@@ -263,7 +272,7 @@ def test_a_loop_keeps_no_tensors(method, suited, only_new_objects):
 
 
 @pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
-@pytest.mark.parametrize("method", EXPLAINERS)
+@pytest.mark.parametrize("method", FOR_CNNS)
 def test_in_place_and_reused_activations_match_a_plain_twin(method, shapes_data):
     nets = (made_to_suit(method, plain_net(odd, odd), shapes_data, 32) for odd in (False, True))
     plain, odd = (maps_of(net, shapes_data.paths[0], method) for net in nets)
@@ -273,7 +282,7 @@ def test_in_place_and_reused_activations_match_a_plain_twin(method, shapes_data)
 @pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 @pytest.mark.parametrize(
     ("method", "name", "arguments"),
-    [(method, "mobilenetv3_small_050", {"in_chans": 1}) for method in EXPLAINERS]
+    [(method, "mobilenetv3_small_050", {"in_chans": 1}) for method in WITH_HARDSWISH]
     + [(one, "test_vit", {"img_size": (64, 96), "reg_tokens": 4}) for one in FOR_TRANSFORMERS],
 )
 def test_odd_models_need_no_hint_and_maps_follow_the_class(
@@ -284,16 +293,17 @@ def test_odd_models_need_no_hint_and_maps_follow_the_class(
     x = torch.randn(1, arguments.get("in_chans", 3), *size).expand(2, -1, -1, -1)
     result = xb.attribute(model, x, method, target=[0, 1], **QUICK.get(method, {}))
     assert result.maps.shape == (2, *size) and result.maps.std() > 0
-    assert torch.equal(*result.maps) == (method in CONTROLS)
+    assert torch.equal(*result.maps) == (method in (*CONTROLS, "rollout"))
     if method in ("gradcam", "debate"):  # drawing depends on the image, and not on the method
         result.plot(tmp_path / "maps.png")
 
 
-@pytest.mark.parametrize("method", sorted(set(EXPLAINERS) - {*CONTROLS, "concepts", "gradcam"}))
+@pytest.mark.parametrize("method", sorted(set(FOR_CNNS) - {*CONTROLS, "concepts", "gradcam"}))
 def test_the_planted_patch_is_found(method, debater, planted):
     rows = [row for row in planted.rows("test").tolist() if planted.labels[row] == 1][:4]
     options = {"segments": 30} if method == "lime" else {}
     maps = xb.attribute(debater, [planted.inputs[row] for row in rows], method, **options).maps
+    maps = maps.abs() if method in GRADIENTS else maps
     for heat, (left, top, right, bottom) in zip(maps, planted.boxes[rows].int(), strict=True):
         assert heat[top:bottom, left:right].mean() > 3 * heat.clamp(min=0).mean()
 
@@ -315,7 +325,7 @@ def test_wrong_uses(method, options, message):
         xb.attribute(pixel_net(), torch.zeros(2, 3, 64, 64), method, **options)
 
 
-@pytest.mark.parametrize("method", sorted(set(EXPLAINERS) - set(CONTROLS)))
+@pytest.mark.parametrize("method", sorted(set(FOR_CNNS) - set(CONTROLS)))
 def test_an_exception_midway_leaves_nothing(method, suited, monkeypatch):
     real, calls = FrozenClassifier.scores, []
 
@@ -377,7 +387,7 @@ def test_a_bright_corner_lights_that_corner_of_a_transformer(name, size, argumen
     x, wrong = 0.01 * torch.randn(2, 3, *size), {}
     x[0, :, :16, -16:] += 3
     x[1, :, -16:, :16] += 3
-    for method in sorted(set(FOR_TRANSFORMERS) - set(CONTROLS)):
+    for method in sorted(set(FOR_TRANSFORMERS) - {*CONTROLS, *GRADIENTS, "rollout"}):
         maps = maps_of(debater if method == "debate" else model, x, method, target=1, baseline=0)
         quarters = functional.adaptive_avg_pool2d(maps, 2).flatten(1).argmax(1).tolist()
         wrong |= {method: quarters} if quarters != [1, 2] else {}

@@ -12,13 +12,14 @@ from PIL import Image
 from torch import nn
 
 import xbottleneck as xb
+from xbottleneck.data.masks import mask_files, object_mask
 from xbottleneck.metrics import MapTrial
 from xbottleneck.models.classifier import FrozenClassifier
-from xbottleneck.saliency import comparing
+from xbottleneck.saliency import measuring
 from xbottleneck.saliency import metrics as maps
-from xbottleneck.saliency.comparing import mask_files, object_mask
 from xbottleneck.saliency.comparison import Comparison, Row
 from xbottleneck.saliency.results import Maps
+from xbottleneck.saliency.trial import Bench, Sample
 
 QUIET = {"progress": False}
 
@@ -36,11 +37,16 @@ class Corner(nn.Module):
         return torch.stack([0 * lit, lit], 1)
 
 
+def trial_on(explain, score, x, masks):
+    bench = Bench(score, xb.load_tensors(x), torch.arange(1), 0)
+    return MapTrial(explain, Sample(bench, score, bench.pool, x, masks, True))
+
+
 def trial_of(heat):
     corner = torch.zeros(1, 20, 20, dtype=torch.bool)
     corner[:, :4, :4] = True
     score, x = FrozenClassifier.copying(Corner(), (1, 20, 20)), torch.ones(1, 1, 20, 20)
-    return MapTrial(lambda *_: Maps(heat[None]), score, x, corner, 0, True)
+    return trial_on(lambda *_: Maps(heat[None]), score, x, corner)
 
 
 def test_metrics_by_hand():
@@ -72,7 +78,7 @@ def test_insertion_by_hand_on_an_image_that_blurring_changes():
     x[..., 9, 9] = 1
     score = FrozenClassifier.copying(Spot(), (1, 20, 20))
     best, worst = (
-        MapTrial(lambda *_, heat=heat: Maps(heat), score, x, x[:, 0] > 0, 0, True)
+        trial_on(lambda *_, heat=heat: Maps(heat), score, x, x[:, 0] > 0)
         for heat in (x[:, 0], -x[:, 0])
     )
     # The spot is back after the first step, of 2.5%; or only after the last, of 25%.
@@ -87,7 +93,7 @@ def test_peak_memory_counts_what_is_alive_at_once():
         return Maps(torch.zeros(1, 20, 20))
 
     score = FrozenClassifier.copying(Corner(), (1, 20, 20))
-    trial = MapTrial(explain, score, torch.ones(1, 1, 20, 20), torch.zeros(1), 0, True)
+    trial = trial_on(explain, score, torch.ones(1, 1, 20, 20), torch.zeros(1))
     assert float(maps.peak_memory(trial)) == pytest.approx(4, abs=0.1)
 
 
@@ -167,30 +173,144 @@ def test_the_table_finds_the_patch_and_names_each_model(debater, trained, plante
         assert result.row(name, "=patch").summary("weight_sensitivity").mean > 0.1
     assert result.row("centre", "cem").summary("weight_sensitivity").mean == pytest.approx(0)
     assert "not a debate" in result.row("debate", "cem").failure
-    assert "debate (failed)" in str(result) and result.row("concepts", "cem").values
+    assert "debate (not applicable)" in str(result) and result.row("concepts", "cem").values
 
     lines = list(csv.DictReader(io.StringIO((tmp_path / "comparison.csv").read_text())))
     assert lines[0]["model"] == "'=patch"
     assert float(lines[0]["mean"]) == pytest.approx(result.rows[0].values["deletion"].mean())
     assert json.loads((tmp_path / "comparison.json").read_text()) == result.to_dict()
     assert Image.open(tmp_path / "comparison.png").height > 1000
+    assert Image.open(tmp_path / "scores.png").width > 1000
+    assert (tmp_path / "comparison.tex").read_text() == result.to_latex()
+    assert (tmp_path / "comparison.html").read_text().count("data:image/jpeg") == 2
+    assert result.accuracy["=patch"] > 0.9 and result.accuracy["=patch"].size == 70
 
 
 def test_an_interrupted_comparison_resumes(patch_classifier, planted, tmp_path, monkeypatch):
     arguments = patch_classifier, planted, ["gradcam", "random"], ["deletion", "energy"]
-    whole, real, calls = xb.compare(*arguments, images=20, **QUIET), comparing.run_explainer, []
+    whole, real, calls = xb.compare(*arguments, images=20, **QUIET), measuring.run_explainer, []
 
-    def stopping_at_the_third(*given):
-        calls.append(given[0])
-        if len(calls) == 3:
+    def stopping_at_the_second_chunk(name, explainer, score, x, *rest):
+        calls.extend([name] * (len(x) > 1))
+        if len(calls) == 2:
+            calls.append("stop")
             raise KeyboardInterrupt
-        return real(*given)
+        return real(name, explainer, score, x, *rest)
 
-    monkeypatch.setattr(comparing, "run_explainer", stopping_at_the_third)
+    monkeypatch.setattr(measuring, "run_explainer", stopping_at_the_second_chunk)
     with pytest.raises(KeyboardInterrupt):
         xb.compare(*arguments, images=20, out=tmp_path, **QUIET)
-    assert xb.compare(*arguments, images=20, out=tmp_path, **QUIET).to_dict() == whole.to_dict()
-    assert calls == ["gradcam"] * 2 + ["random"] * 3
+    resumed = xb.compare(*arguments, images=20, out=tmp_path, **QUIET)
+    assert resumed.records() == whole.records() and calls[3:] == ["random", "gradcam", "random"]
+    assert "gradcam (reused)" in str(resumed) and "random (control) (reused)" not in str(resumed)
+
+
+def test_changed_code_is_measured_again(patch_classifier, planted, tmp_path):
+    state = {"sign": 1, "scale": 1}
+
+    def row(explainer, **options):
+        metric = xb.MetricTraits(models=("maps",))(lambda t: t.maps.mean((1, 2)) * state["scale"])
+        with xb.register("explainers", "mine", explainer), xb.register("metrics", "mean", metric):
+            given = patch_classifier, planted, "mine", "mean"
+            (found,) = xb.compare(*given, images=3, out=tmp_path, **QUIET | options).rows
+        return found.is_reused, float(found.summary("mean"))
+
+    def first(request):
+        return state["sign"] * request.x.mean(1)
+
+    def second(request):  # the same for one image alone, so only its source shows the change
+        return state["sign"] * request.x.mean(1) * len(request.x)
+
+    _, value = row(first)
+    assert row(first) == (True, value) and row(first, overwrite=True) == (False, value)
+    assert row(second) == (False, pytest.approx(3 * value))
+    state["sign"] = -1
+    assert row(first) == (False, -value)
+    state["scale"] = 2
+    assert row(first) == (False, -2 * value)
+
+
+def scores_of(**means):
+    """Rows with constant values under the metrics up, down and seconds."""
+    metrics = {"up": True, "down_50%": False, "seconds": False}
+    rows = [
+        Row("net", name, dict(zip(metrics, np.outer(own, np.ones(3)), strict=True)))
+        for name, own in means.items()
+    ]
+    traits = {"seconds": xb.MetricTraits(is_cost=True)}
+    return Comparison(rows, metrics, [0, 1, 2], "a", traits=traits)
+
+
+def test_ranks_and_agreement_by_hand():
+    result = scores_of(a=[4, 2, 9], b=[3, 1, 1], c=[2, 3, 1], d=[1, 4, 1], e=[0, 9, 1])
+    result.rows[4] = dataclasses.replace(result.rows[4], is_control=True)
+    ranks = result.ranks().loc["net"]
+    assert ranks.loc["a"].tolist() == [1, 2, 5, 1.5] and ranks.loc["e", "mean rank"] == 5
+    # One swap of neighbours among four: 1 - 6 × 2 / (4 × 15).
+    assert result.agreement().loc[("net", "up"), "down_50%"] == pytest.approx(0.8)
+    assert "seconds" not in result.agreement()
+    assert "a is best on up. b is best on down_50%. 4 explainers are equally best on sec" in str(
+        result
+    )
+
+
+def test_names_stay_text_in_latex_and_on_the_page():
+    result = scores_of(**{"a": [0.5, -2, 1], "[<b>&_$\\": [0.25, 3, 2]})
+    latex = result.to_latex()
+    assert r"down\_50\% $\downarrow$" in latex and r"{[<b>\&\_\$\textbackslash }" in latex
+    assert r"\textbf{0.500} & \textbf{$-$2.00}" in latex and r"& 0.250 & 3.00" in latex
+    assert "<b>" not in scores_of(**{"<b>": [1, 2, 3]}).to_html()
+
+
+def test_a_table_of_equal_explainers_rarely_has_a_star():
+    random, starred = np.random.default_rng(0), 0
+    metrics = dict.fromkeys("uvwxyz", True)
+    for _ in range(20):
+        rows = [Row("", name, {m: random.normal(size=12) for m in metrics}) for name in "abcdef"]
+        records = Comparison(rows, metrics, list(range(12)), "a").records()
+        starred += any(line.get("significant") for line in records)
+    assert starred <= 1
+
+
+def test_seeds_smoothing_layers_and_a_chosen_grid(patch_classifier, planted):
+    def compared(*explainers, **options):
+        given = patch_classifier, planted, explainers, ["sparsity"]
+        return xb.compare(*given, images=8, **QUIET | options)
+
+    early = "gradcam", {"layer": "layer1"}
+    result = compared("random", "saliency", "gradcam", early, seeds=3)
+    deviations = [line["seed_deviation"] for line in result.records()]
+    assert deviations[0] > 1e-3 and max(deviations[1:]) < 1e-9
+    assert result.rows[0].by_seed["sparsity"].shape == (3, 8)
+    sparsity = [row.summary("sparsity") for row in result.rows]
+    assert sparsity[2] != sparsity[3]
+    assert compared("saliency", smooth=0.1).rows[0].summary("sparsity") < sparsity[1] - 0.1
+
+    axes = result.plot(rows=["gradcam"], images=[7, 2]).axes
+    x = planted.inputs.batch(result.images, patch_classifier.backbone.preprocessing)
+    names = [planted.classes[at] for at in patch_classifier(x).argmax(1)[[7, 2]]]
+    assert [one.get_title() for one in axes] == [*names, "", ""]
+    with pytest.raises(xb.UsageError, match="positions from 0 to 7"):
+        result.plot(images=[8])
+
+
+def test_the_standard_set_is_short_and_says_how_to_get_all(patch_classifier, planted):
+    result = xb.compare(patch_classifier, planted, metrics="sparsity", images=1, **QUIET)
+    names = [row.explainer for row in result.rows]
+    assert "gradcam" in names and "debate" not in names and len(names) < 8
+    assert 'explainers="all"' in str(result)
+    every = ["all", ("integrated_gradients", {"steps": 2})]
+    result = xb.compare(patch_classifier, planted, every, "sparsity", images=1, **QUIET)
+    assert len(result.rows) == len(xb.available("explainers")) and "(failed)" not in str(result)
+
+
+@pytest.mark.filterwarnings("ignore:The judge agrees")
+def test_concepts_and_a_debate_are_measured_on_one_model(trained, shapes_data):
+    debater = xb.wrap_with_debate(trained)
+    xb.fit(debater, shapes_data, epochs=1, cache=False, **QUIET)
+    result = xb.compare(debater, shapes_data, ["concepts", "debate"], "deletion", images=3, **QUIET)
+    assert result.difference("concepts", "debate", "deletion").size == 3
+    assert "Unchecked" not in str(result)
 
 
 def test_the_shortcut_command_finds_the_patch(run, tmp_path):

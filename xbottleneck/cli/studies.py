@@ -16,7 +16,7 @@ from xbottleneck.cli.options import MAIN, MODEL, OUT, TRAINING, HelpPanel
 from xbottleneck.papers.defaults import BACKBONES, HEADS, ROUNDS, SHARES, SWEEPS
 
 _SCORING = HelpPanel("Scoring")
-_PLANTED = HelpPanel("A planted shortcut, instead of a folder")
+_PLANTED = HelpPanel("A planted shortcut")
 _DATA = HelpPanel("More data sets")
 _SWEEPS = HelpPanel("Sweeps")
 _RECIPES = ("published", "default")
@@ -36,7 +36,7 @@ def compare(
     also: Annotated[list[str] | None, MAIN("Another model to compare. Repeatable.")] = None,
     explainer: Annotated[
         list[str] | None,
-        MAIN("An explainer, as NAME[:OPTION=VALUE,…]. Repeatable. By default all."),
+        MAIN("An explainer, as NAME[:OPTION=VALUE,…]. Repeatable. Give all for every one."),
     ] = None,
     metric: options.Metrics = None,
     images: Annotated[int, MAIN("How many images to explain.", min=1)] = 50,
@@ -45,10 +45,18 @@ def compare(
         Path | None, _SCORING("A folder of object masks, named as the images.")
     ] = None,
     reference: Annotated[str, _SCORING("The explainer to compare the others with.")] = "gradcam",
+    smooth: Annotated[
+        float, _SCORING("Blur every map by this fraction of the image's side.", min=0, max=1)
+    ] = 0.0,
+    seeds: Annotated[int, _SCORING("How many seeds to measure with.", min=1)] = 1,
     shortcut: Annotated[
-        bool, _PLANTED("Train MODEL on generated images that have a planted patch.", "--shortcut")
+        bool,
+        _PLANTED(
+            "Plant marks that a copy of MODEL learns. With no folder, use generated images.",
+            "--shortcut",
+        ),
     ] = False,
-    epochs: Annotated[int, _PLANTED("The number of epochs for --shortcut.", min=1)] = 4,
+    epochs: Annotated[int, _PLANTED("The number of epochs on generated images.", min=1)] = 4,
     setup: classifiers.ModelOptions,
     backbone: classifiers.Backbone = None,
     tables: options.Tables,
@@ -60,11 +68,11 @@ def compare(
     """Benchmark explainers against each other on the same images."""
     from xbottleneck.data.finder import relative_names
 
-    if shortcut == (folder is not None):
-        raise UsageError("Give either a folder of images or --shortcut.")
+    if folder is None and not shortcut:
+        raise UsageError("Give a folder of images, or --shortcut.")
     settings: dict[str, Any] = {"images": images, "reference": reference, "seed": seed, "out": out}
     settings |= {"explainers": options.choices(explainer), "metrics": options.choices(metric)}
-    settings |= {"device": device, "overwrite": overwrite}
+    settings |= {"device": device, "overwrite": overwrite, "smooth": smooth, "seeds": seeds}
     if folder is None:
         setup.refuse("--shortcut trains a model of its own")
         unused = {"--also": also, "--masks": masks, "A table": tables.files}
@@ -81,9 +89,9 @@ def compare(
         models = dict(zip(distinct(relative_names(paths)), nets, strict=True))
         data = tables.images(folder)
         options.check_outside(out, folder, data)
-        result = xb.compare(models, data, split=split, masks=masks, **settings)
+        result = xb.compare(models, data, split=split, masks=masks, planted=shortcut, **settings)
     if out is not None:
-        options.say(f"Wrote the comparison to {out}")
+        options.say(f"Wrote the comparison to {out}. Open comparison.html there.")
     options.emit(result, as_json)
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional
 
 from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.base.registry import ChoiceLike
@@ -30,7 +29,7 @@ from xbottleneck.evaluation.explanations import (
     require_unchanged,
 )
 from xbottleneck.models.probing import evaluating
-from xbottleneck.saliency.request import Request
+from xbottleneck.saliency.request import Request, enlarged_grid
 
 _RIVALS_TRIED, _SIZES_TRIED = 3, 32
 # A question is worth asking only if some answer to it could move a probability by this much.
@@ -385,7 +384,7 @@ def _notes(model: ConceptNetwork, lacks_maps: bool) -> list[str]:
 
 def concept_map(request: Request) -> Tensor:
     """A concept model's own maps, weighted by each concept's contribution."""
-    model = request.model
+    model = request.score.wrapped
     if not (isinstance(model, ConceptNetwork) and model.concepts):
         raise NotApplicable("the model has no concepts")
     if request.concept is not None:
@@ -402,4 +401,4 @@ def concept_map(request: Request) -> Tensor:
         if grids is None or terms is None:
             raise NotApplicable("it needs a spatial map and a linear class layer")
         maps.append((grids * torch.tensor(terms)[:, None, None]).sum(0, keepdim=True))
-    return functional.interpolate(torch.stack(maps), request.x.shape[2:], mode="bilinear")[:, 0]
+    return enlarged_grid(torch.cat(maps), request.x)

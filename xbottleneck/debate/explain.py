@@ -34,7 +34,7 @@ from xbottleneck.models.preprocessing import Box
 from xbottleneck.models.task import find_class
 from xbottleneck.patterns.examples import CROP, box_around, shown
 from xbottleneck.patterns.search import centre_near
-from xbottleneck.saliency.request import Request
+from xbottleneck.saliency.request import Request, enlarged_grid
 
 # The fields that a `Debate` takes unchanged from its row of `Debates`.
 _OUTCOME = ("prediction", "verdict", "surrogate_prediction", "contested", "rival")
@@ -241,22 +241,22 @@ def _summary_row(debate: Debate) -> SummaryRow:
 
 
 def evidence_map(request: Request) -> Tensor:
-    """A debate's arguments for the target class, summed by weight into one map."""
+    """A debate's arguments, each with its weight spread over its region.
+
+    Arguments for the target are positive, and those against it are negative.
+    """
     debater = request.model
     if not isinstance(debater, DebateNetwork):
-        raise NotApplicable("the model is not a debate")
-    if request.rival is not None:
-        raise NotApplicable("it maps the arguments for one class, and takes no rival")
-    maps = []
+        raise NotApplicable("the model is not a debate. Fit one on it with xb.wrap_with_debate")
+    if request.rival is not None or request.concept is not None:
+        raise NotApplicable("it maps the arguments about one class, and takes no rival or concept")
+    grids = []
     for x, target, seed in zip(request.x.split(1), request.target, request.seeds, strict=True):
-        with torch.no_grad():
-            game = debater.predict(x, seed=seed)
-            used = game.argument_claims[0] == target
-            if not used.any():
-                warn("A debate's map is blank: nobody argued for the target class.", MapWarning)
-                maps.append(x.new_zeros(1, *x.shape[2:], dtype=torch.float32))
-                continue
-            weighted = tracing.unit_mass(game.grids[0]) * game.weights[0, :, None, None].abs()
-            grid = weighted[used].sum(0)
-            maps.append(tracing.traced(debater.classifier, x, target[None], grid[None], fine=True))
-    return torch.cat(maps)
+        game = debater.debate(
+            x, target[None] if debater.surrogate.has_patterns else None, None, seed
+        )
+        weights = game.weights[0].abs() * torch.where(game.argument_claims[0] == target, 1, -1)
+        if not (weights > 0).any():
+            warn("A debate's map is blank: nobody argued for the target class.", MapWarning)
+        grids.append((tracing.unit_mass(game.grids[0]) * weights[:, None, None]).sum(0))
+    return enlarged_grid(torch.stack(grids), request.x)

@@ -17,7 +17,7 @@ from xbottleneck.saliency.methods import captum
 _STEPS = 8
 _STEPS_AT_ONCE = 2
 # The smoothing's standard deviation, as a fraction of the image's shorter side.
-_BLUR, _FINE_BLUR = 1 / 28, 1 / 112
+_BLUR = 1 / 28
 _FLOOR = 0.25
 
 
@@ -37,20 +37,14 @@ def upsampled(grids: Tensor, x: Tensor) -> Tensor:
     return unit_range(functional.interpolate(grids[None].float(), x.shape[2:], mode="bilinear")[0])
 
 
-def traced(
-    classifier: FrozenClassifier, x: Tensor, claims: Tensor, grids: Tensor, fine: bool = False
-) -> Tensor:
-    """t×H×W maps in 0..1, for t arguments about one 1×C×H×W input, from their t×h×w own maps.
-
-    Args:
-        fine: Smooth less, to rank single pixels. By default the maps show whole regions.
-    """
+def traced(classifier: FrozenClassifier, x: Tensor, claims: Tensor, grids: Tensor) -> Tensor:
+    """t×H×W maps in 0..1, for t arguments about one 1×C×H×W input, from their t×h×w own maps."""
     distinct, positions = claims.unique(return_inverse=True)
     each = [_integrated_gradients(classifier, x, one, None, _STEPS) for one in distinct.tolist()]
     raising = torch.cat(each).relu()
-    support = smoothed(raising, _FINE_BLUR if fine else _BLUR)[positions]
+    support = smoothed(raising, _BLUR)[positions]
     # A token's position says little about where its evidence is, so its map counts for less.
-    floor = 0.25 if fine or classifier.backbone.require_tap(x).layout == "NLC" else 0.02
+    floor = 0.25 if classifier.backbone.require_tap(x).layout == "NLC" else 0.02
     own = upsampled(grids, x)
     is_flat = support.amax((1, 2), keepdim=True) == 0
     return torch.where(is_flat, own, unit_range(support * (floor + own)))

@@ -95,12 +95,17 @@ class RunFolder:
             ) from error
 
     def results(
-        self, plan: Sequence[Record], compute: Callable[[Record], Record], progress: bool
+        self,
+        plan: Sequence[Record],
+        compute: Callable[[Record], Record],
+        progress: bool,
+        is_current: Callable[[Record], bool] = lambda _: True,
     ) -> list[Record]:
-        """Each run's settings with its results, which are computed only if they are not on disk."""
+        """Each run's settings and results, which are computed unless current ones are on disk."""
         runs, unique = [], {digest(settings): settings for settings in plan}
         for number, (name, settings) in enumerate(unique.items(), 1):
-            if (results := parallel.from_first(functools.partial(self._read, name))) is None:
+            results = parallel.from_first(functools.partial(self._read, name))
+            if results is None or not is_current(results):
                 if progress:
                     shown = (f"{n} {v}" for n, v in settings.items() if v is not None)
                     say(f"Run {number:,} of {len(unique):,}: {', '.join(shown)}")

@@ -163,6 +163,8 @@ class MetricTraits:
         per_label: Whether a dict that it returns is keyed by label rather than by concept.
         higher_wins: For a metric of maps, whether higher is better. None means that neither is.
         limits: For a metric of maps, its lowest and highest possible values.
+        is_cost: For a metric of maps, whether it measures time or memory. Such a metric need not
+            repeat, and is left out of the significance tests and of the agreement between metrics.
     """
 
     description: str = ""
@@ -174,6 +176,7 @@ class MetricTraits:
     per_label: bool = False
     higher_wins: bool | None = None
     limits: Limits = UNLIMITED
+    is_cost: bool = False
 
     @classmethod
     def of(cls, metric: object) -> Self:

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -26,6 +26,7 @@ from xbottleneck.base.errors import (
 from xbottleneck.base.seeding import seeded
 from xbottleneck.base.text import key, quote
 from xbottleneck.concepts.model import ConceptModel, wrap_classifier
+from xbottleneck.data.as_data import DataLike
 from xbottleneck.data.dataset import Data, require_data
 from xbottleneck.data.inputs import ImageArrays
 from xbottleneck.datasets.generated import planted
@@ -268,8 +269,10 @@ def _sweep_table(runs: list[Record]) -> MarkdownTable:
 
 @on_device
 def compare_on_shortcut(
-    backbone: str = "test_resnet",
+    model: nn.Module | Mapping[str, nn.Module] | str | None = None,
+    data: DataLike | None = None,
     *,
+    backbone: str = "test_resnet",
     epochs: int = 4,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
@@ -277,16 +280,28 @@ def compare_on_shortcut(
     device: DeviceLike = "auto",
     **settings: Any,
 ) -> Comparison:
-    """Compare how well a debate and saliency methods find the patch in `datasets.planted`.
+    """Compare how well explainers find a planted mark, which is known to decide the class.
 
-    A classifier is trained on those images first. Only the patch reveals the class, so an accurate
-    classifier must use it.
+    Given a model and data, a copy of the model is fine-tuned on those images until each of two
+    small marks decides one class. It must do so on held-out images, or the call raises an error.
+    Each explained image then gets both marks, and a map should find its own target's.
+
+    With no data, a classifier and a debate are trained on `datasets.planted`, where only a patch
+    reveals the class.
 
     Args:
-        backbone: A timm name. It is trained from scratch, at 64 px.
-        epochs: The classifier's epochs. A transformer needs about 12.
+        model: As for `compare`. With no data, it may be the ``backbone``.
+        data: As for `compare`. It needs no labels.
+        backbone: With no data, a timm name. It is trained from scratch, at 64 px.
+        epochs: With no data, the classifier's epochs. A transformer needs about 12.
         settings: Passed to `compare`, as the remaining arguments are.
     """
+    settings |= {"seed": seed, "out": out, "progress": progress}
+    if (data is None) != isinstance(model, str | None):
+        raise UsageError("Give a model with its data, or else only the name of a timm backbone.")
+    if data is not None:
+        return compare(cast(nn.Module, model), data, planted=True, **settings)
+    backbone = cast(str, model or backbone)
     data = planted(3000, size=_SIZE)
     folder = None if out is None else Path(out).expanduser() / digest([backbone, epochs, seed])
     if folder is not None and folder.exists():
@@ -298,7 +313,7 @@ def compare_on_shortcut(
     assert data.boxes is not None
     test = data.rows("test")
     marked = dataclasses.replace(data, splits={"test": test[data.boxes[test].isfinite().all(1)]})
-    return compare({backbone: debater}, marked, seed=seed, out=out, progress=progress, **settings)
+    return compare({backbone: debater}, marked, **settings)
 
 
 def _trained(backbone: str, data: Data, epochs: int, seed: int, progress: bool) -> Debater:

@@ -1,5 +1,7 @@
 """`attribute`: one signature for every explainer."""
 
+import functools
+import inspect
 import itertools
 import os
 import zlib
@@ -8,15 +10,17 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from xbottleneck.base import parallel
-from xbottleneck.base.devices import DeviceLike, choose_device, device_of
+from xbottleneck.base.devices import DeviceLike, device_of
 from xbottleneck.base.errors import (
     DataError,
     MapWarning,
+    NoFeatureMap,
     NotApplicable,
     PluginError,
     UsageError,
@@ -24,16 +28,22 @@ from xbottleneck.base.errors import (
     check_seed,
     warn,
 )
-from xbottleneck.base.registry import Choice, make
+from xbottleneck.base.hookspecs import PROJECT
+from xbottleneck.base.registry import Choice, installed, make
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import as_truth, key, quote, shape_text, suggest
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.filters import blurred
 from xbottleneck.data.images import list_images
 from xbottleneck.data.inputs import as_batch, as_item, as_tensor, crop_box
-from xbottleneck.data.pictures import as_picture
-from xbottleneck.models import Backbone
+from xbottleneck.data.pictures import restored
+from xbottleneck.evaluation.explanations import later
+from xbottleneck.models import Backbone, Pipeline
+from xbottleneck.models.borrowing import borrowed
 from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.sources import unwrap
+from xbottleneck.models.wrapped import WrappedModel, as_model
+from xbottleneck.saliency.methods import GradCam
 from xbottleneck.saliency.request import (
     CheckedMaps,
     ConceptValues,
@@ -79,22 +89,59 @@ def as_baselines(given: Any, x: Tensor, backbone: Backbone, seed: int) -> Tensor
 
 
 def choose_targets(
-    score: FrozenClassifier, x: Tensor, target: Any, rival: Any
+    score: FrozenClassifier, x: Tensor, target: Any, rival: Any, may_wait: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """The B targets and the B rivals, if any. A default target is the best non-rival class."""
-    scores = in_batches(score, x)
-    if not scores.isfinite().all():
-        raise DataError("The model's output is NaN or infinite. Check the input.")
+    """The B targets and the B rivals, if any. A default target is the best non-rival class.
+
+    Args:
+        may_wait: Save a pass if possible. A default target is then -1, for the explainer to find.
+    """
+    wiring = score.backbone.source.wiring
+    count = len(score.names) or (max(wiring.output_count, 2) if wiring else 0)
+    is_waiting = may_wait and count and rival is None
+    scores = x.new_zeros(len(x), count) if is_waiting else _finite_scores(score, x)
     rivals = None if rival is None else _indices("rival", rival, score, scores)
     if rivals is not None:
         scores = scores.scatter(1, rivals[:, None], -torch.inf)
     elif target is None and _is_yes_no(score):
         target = "yes"
-    targets = scores.argmax(1) if target is None else _indices("target", target, score, scores)
+    if target is None:
+        targets = scores.argmax(1) - int(bool(is_waiting))
+    else:
+        targets = _indices("target", target, score, scores)
     if rivals is not None and (targets == rivals).any():
         (name,) = names_of(score, rivals[targets == rivals][:1])
         raise UsageError(f"{quote(name)} is both the target and the rival. They must differ.")
     return targets, rivals
+
+
+def _finite_scores(score: FrozenClassifier, x: Tensor) -> Tensor:
+    scores = in_batches(score, x)
+    if not scores.isfinite().all():
+        raise DataError("The model's output is NaN or infinite. Check the input.")
+    return scores
+
+
+def make_explainer(choice: Choice) -> tuple[Explainer, Any]:
+    """Build an explainer, and return the ``layer`` option too unless the explainer takes it."""
+    options = dict(choice.options)
+    factory = installed().get("explainers", choice.name).factory_for(options)
+    layer = None if "layer" in inspect.signature(factory).parameters else options.pop("layer", None)
+    return make("explainers", Choice(choice.name, options)), layer
+
+
+def layer_name(layer: Any, model: Any) -> str | None:
+    """The name of a layer within the user's own model, given the layer or its name."""
+    if layer is None:
+        return None
+    model = as_model(model)
+    net = model.backbone.net if isinstance(model, WrappedModel) else unwrap(model)[0]
+    parts = dict(net.named_modules(remove_duplicate=False))
+    for name in (name for name, part in parts.items() if name and layer in (name, part)):
+        return name
+    if isinstance(layer, str):
+        raise UsageError(f"The model has no layer {quote(layer)}.{suggest(layer, list(parts))}")
+    raise UsageError("layer must be one of the model's own modules, or its name.")
 
 
 def _is_yes_no(score: FrozenClassifier) -> bool:
@@ -134,6 +181,7 @@ def attribute(
     rival: Any = None,
     concept: str | None = None,
     baseline: Any = None,
+    layer: str | nn.Module | None = None,
     seed: int = 0,
     device: DeviceLike = "auto",
     **options: Any,
@@ -153,18 +201,21 @@ def attribute(
         baseline: What an input is compared with: a number, ``"blur"``, an image or tensor, several
             of those, or a data set to draw 16 from. By default the mean colour, or for the SHAP
             methods eight flat colours.
+        layer: For Grad-CAM and its relatives, a module of the model or its name. By default the
+            last feature map that the score depends on.
         seed: The seed for methods that draw random samples.
         device: Where it runs, as for `fit`. The results are on the model's own device.
         options: The method's options, such as ``steps``.
     """
-    explainer, seed = make("explainers", Choice(method, options)), check_seed(seed)
-    with torch.inference_mode(False):
-        sources, shape = _sources(x), x.shape[-3:] if isinstance(x, Tensor) else None
-        if concept is not None and "=" in concept and concept not in getattr(model, "concepts", ()):
-            concept, target = concept.rsplit("=", 1)
-        score = FrozenClassifier.copying(model, shape, keep_holder=True)
-        home = device_of(score)
-        score.to(choose_device(device, score))
+    options |= {} if layer is None else {"layer": layer}
+    (explainer, layer), seed = make_explainer(Choice(method, options)), check_seed(seed)
+    sources, shape = _sources(x), x.shape[-3:] if isinstance(x, Tensor) else None
+    if concept is not None and "=" in concept and concept not in getattr(model, "concepts", ()):
+        concept, target = concept.rsplit("=", 1)
+    is_ours = installed().get("explainers", method).package == PROJECT
+    with torch.inference_mode(False), borrowed(model, shape, device, is_ours) as score:
+        score, home = score.selecting(score.selection, score.names), device_of(as_model(model))
+        score.layer = layer_name(layer, model)
         if concept is not None:
             values = ConceptValues.named(concept, score)
             score = score.selecting(values, values.concept.choices)
@@ -178,26 +229,29 @@ def attribute(
         takes_many = getattr(explainer, "takes_many_baselines", False)
         if baselines is not None and baselines.shape[1] == len(batch) > 1 and not takes_many:
             baselines = baselines[0, :, None]  # one for each input
-        targets, rivals = choose_targets(score, batch, target, rival)
+        targets, rivals = choose_targets(score, batch, target, rival, type(explainer) is GradCam)
         found = run_explainer(
             method, explainer, score, batch, targets, baselines, seed, rivals, _is_folder(x)
         )
+        setup = score.setup(isinstance(sources[0], Tensor))
+    are_ours = [backbone.source.is_known or not isinstance(one, Tensor) for one in sources]
     targets, rivals = _to(targets, home), _to(rivals, home)
     return Attribution(
         method=method,
         **{name: _to(one, home) for name, one in found._asdict().items()},
         target=targets,
         target_names=names_of(score, targets),
-        images=[
-            as_picture(backbone, one, not isinstance(source, Tensor))
-            for one, source in zip(batch, sources, strict=True)
-        ],
+        images=later(functools.partial(_pictures, backbone.preprocessing, batch.cpu(), are_ours)),
         crop_boxes=boxes,
         rival=rivals,
         rival_names=None if rivals is None else names_of(score, rivals),
         paths=[Path(one) if isinstance(one, str | os.PathLike) else None for one in sources],
-        setup=score.setup(isinstance(sources[0], Tensor)),
+        setup=setup,
     )
+
+
+def _pictures(pipeline: Pipeline, x: Tensor, are_ours: list[bool]) -> list[Any]:
+    return [restored(pipeline, *pair) for pair in zip(x, are_ours, strict=True)]
 
 
 def _to(tensor: Tensor | None, device: torch.device) -> Any:
@@ -235,6 +289,7 @@ def run_explainer(
     """Run an explainer in batches, check its results, and warn if they break its sum rule.
 
     Args:
+        target: The B targets. Any -1 is replaced by the class that the explainer found.
         share: Whether to divide the inputs among the launched processes, which all have them.
     """
     seeds = [zlib.crc32(one.float().cpu().contiguous().numpy().data, seed) for one in x]
@@ -247,12 +302,12 @@ def run_explainer(
             margin = Margin(score.selection, int(target[rows][0]), against)
             scored = score.selecting(margin, score.names)
         request = Request(scored, x[rows].clone(), target[rows].clone(), own, seeds[rows], against)
-        checked = _checked(name, _ask(name, explainer, request), x[rows].shape)
-        return tree_map_only(Tensor, lambda one: one.detach().cpu(), checked)
+        checked = _checked(name, _ask(name, explainer, request), request)
+        return tree_map_only(Tensor, lambda one: one.detach().cpu(), (checked, request.target))
 
-    answers = list(
-        (parallel.shared_map if share else map)(answer, list(_requests(x, target, rival)))
-    )
+    mapping = parallel.shared_map if share else map
+    answers, targets = zip(*mapping(answer, list(_requests(x, target, rival))), strict=True)
+    target.copy_(target.where(target >= 0, torch.cat(targets).to(target)))
 
     def joined(field: str) -> Tensor:
         return torch.cat([getattr(answer, field) for answer in answers]).float()
@@ -294,15 +349,20 @@ def _requests(x: Tensor, target: Tensor, rival: Tensor | None) -> Iterator[slice
 
 def _ask(name: str, explainer: Explainer, request: Request) -> object:
     try:
-        with torch.enable_grad(), blaming(f"The explainer {quote(name)}"):
+        with torch.enable_grad(), blaming(f"The explainer {quote(name)}"), request._hooks:
             try:
-                return explainer(request)
+                answer = explainer(request)
             except (RuntimeError, UsageError) as error:
                 if isinstance(error, UsageError) or "grad" in str(error):
                     _require_gradient(request.score, request.x[:1])
                 raise
+    except NoFeatureMap:
+        raise
     except NotApplicable as reason:
         raise NotApplicable(f"{quote(name)} does not apply: {reason}.") from reason
+    if request.score.layer is not None and not request.score.has_read_layer:
+        raise UsageError(f"{quote(name)} reads no single layer, so leave layer= out.")
+    return tree_map_only(np.ndarray, lambda one: torch.from_numpy(one.copy()), answer)
 
 
 def _require_gradient(score: FrozenClassifier, x: Tensor) -> None:
@@ -318,12 +378,17 @@ def _require_gradient(score: FrozenClassifier, x: Tensor) -> None:
     raise NotApplicable(f'the model has no gradient, as {cause}. "lime" needs none')
 
 
-def _checked(name: str, answer: object, shape: torch.Size) -> object:
+def _checked(name: str, answer: object, request: Request) -> object:
+    shape = request.x.shape
     tensor = answer[0] if isinstance(answer, Shares | CheckedMaps) else answer
     wanted = tuple(shape) if isinstance(answer, Shares) else (shape[0], *shape[2:])
     if not isinstance(tensor, Tensor) or tuple(tensor.shape) != wanted:
         got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
-        raise PluginError(f"The explainer {quote(name)} must give a tensor of {wanted}; got {got}.")
+        advice = " Return values for each channel as xb.Shares(values)." * (got == tuple(shape))
+        raise PluginError(
+            f"The explainer {quote(name)} must give a tensor of {wanted}; got {got}.{advice}"
+        )
     if not tensor.isfinite().all():
+        _finite_scores(request.score, request.x)
         raise PluginError(f"The explainer {quote(name)} gave NaN or infinite values.")
     return answer

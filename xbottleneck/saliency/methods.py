@@ -1,4 +1,4 @@
-"""Grad-CAM, DeepLIFT, DeepSHAP, GradientSHAP, Integrated Gradients, LIME, and two controls."""
+"""The explainers that use gradients: Grad-CAM, DeepLIFT, and Captum's."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from xbottleneck.base.errors import (
     MapWarning,
@@ -24,12 +24,14 @@ from xbottleneck.base.errors import (
 )
 from xbottleneck.base.seeding import seeded
 from xbottleneck.models.classifier import FrozenClassifier
+from xbottleneck.models.probing import hooked
 from xbottleneck.saliency.deeplift import deeplift
 from xbottleneck.saliency.request import (
     MOST_ERROR,
     Request,
     Shares,
     at_once,
+    enlarged_grid,
     of_target,
     require_python,
 )
@@ -37,7 +39,10 @@ from xbottleneck.saliency.request import (
 _FLAT_COLOURS = 8
 _FIRST_PIECES, _STEPS_IN_A_PIECE = 4, 4
 
-_CELLS = 7
+_ACTIVATIONS = frozenset(
+    {"relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"}
+    | {"hardswish", "hardtanh"}
+)
 
 
 def captum() -> Any:
@@ -89,14 +94,14 @@ class GradCam:
 
     def __call__(self, request: Request) -> Tensor:
         features, gradient = request.score.map_and_gradient(request.x, request.target)
-        grid = (features * gradient.mean((2, 3), keepdim=True)).sum(1, keepdim=True).float()
+        grid = (features * gradient.mean((2, 3), keepdim=True)).sum(1)
         grid = grid.relu() if self._relu else grid
         if self._relu and not grid.flatten(1).any(1).all():
             warn(
                 "A Grad-CAM map is blank: every cell counts against the target. Try relu=False.",
                 MapWarning,
             )
-        return functional.interpolate(grid, request.x.shape[2:], mode="bilinear")[:, 0]
+        return enlarged_grid(grid, request.x)
 
 
 class DeepLift:
@@ -107,6 +112,7 @@ class DeepLift:
     """
 
     title, description = "DeepLIFT", "each pixel's share of the change from one baseline"
+    default = False
 
     def __init__(self, rules: str = "full") -> None:
         self._is_stock = check_choice("rules", rules, ("full", "captum")) == "captum"
@@ -173,6 +179,7 @@ class IntegratedGradients:
     """
 
     title, description = "Integrated Gradients", "gradients along the path from a baseline"
+    default = False
 
     def __init__(self, steps: int | None = None, most_steps: int = 1024) -> None:
         self._steps = None if steps is None else check_count("steps", steps, 2)
@@ -240,7 +247,7 @@ class GradientShap:
     title = "GradientSHAP"
     description = "gradients at random points between baselines and the input"
 
-    takes_many_baselines = True
+    takes_many_baselines, default = True, False
 
     def __init__(self, samples: int = 32, noise: float = 0.0) -> None:
         self._samples, self._noise = check_count("samples", samples), check_number("noise", noise)
@@ -266,64 +273,82 @@ class GradientShap:
         return Shares(values, _change(request, baselines), advice, errors / self._samples**0.5)
 
 
-def _closeness(original: Tensor, changed: Tensor, kept: Tensor, **_: object) -> Tensor:
-    """The paper's kernel, of width 0.25, on the cosine distance from keeping every superpixel."""
-    return torch.exp(-(((1 - kept.float().mean().sqrt()) / 0.25) ** 2) / 2)
+def _quietly(method: Any, x: Tensor, **options: Any) -> Tensor:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # it announces its hooks
+        return method.attribute(x.detach().requires_grad_(), **options).detach()
 
 
-class Lime:
-    """Ribeiro et al. (2016): a regression of the logit on which superpixels are kept.
+class Saliency:
+    """Simonyan et al. (2014)."""
 
-    It uses ridge regression, because Lasso would depend on the logit's scale.
+    title, description, default = "Saliency", "the size of the gradient at each pixel", False
+
+    def __call__(self, request: Request) -> Shares:
+        return Shares(_quietly(captum().Saliency(request.score), request.x, target=request.target))
+
+
+class InputXGradient:
+    """Shrikumar et al. (2016)."""
+
+    title, description = "Input × gradient", "each pixel times its gradient"
+
+    def __call__(self, request: Request) -> Shares:
+        method = captum().InputXGradient(request.score)
+        return Shares(_quietly(method, request.x, target=request.target))
+
+
+class SmoothGrad:
+    """Smilkov et al. (2017): the mean of `Saliency` over noisy copies of the input.
 
     Args:
-        segments: The approximate number of superpixels.
-        samples: The number of forward passes for each input.
+        noise: The noise's standard deviation, as a share of the input's range.
     """
 
-    title, description = "LIME", "a linear fit to the effect of hiding superpixels"
+    title, description = "SmoothGrad", "the gradient's size, averaged over noisy copies"
 
-    def __init__(self, segments: int = 40, samples: int = 300) -> None:
-        self._segments = check_count("segments", segments, 2)
-        self._samples = check_count("samples", samples, 2)
+    def __init__(self, samples: int = 25, noise: float = 0.15) -> None:
+        self._samples, self._noise = check_count("samples", samples), check_number("noise", noise)
 
-    def __call__(self, request: Request) -> Tensor:
-        from captum._utils.models.linear_model import SkLearnRidge
-        from skimage.segmentation import slic
-
-        baseline, maps = one_baseline(request), []
-        method = captum().Lime(request.score.quickly, SkLearnRidge(alpha=1.0), _closeness)
-        for row, seed in enumerate(request.seeds):
-            x = request.x[row, None]
-            pixels = x[0].permute(1, 2, 0).float().cpu().numpy()
-            compactness = 30 if x.shape[1] == 3 else 0.3  # only colour is turned into Lab's scale
-            parts = torch.from_numpy(slic(pixels, self._segments, compactness, start_label=0))
-            with seeded(seed, request.x.device), warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)
-                weights = method.attribute(
-                    x,
-                    baseline[row, None],
-                    int(request.target[row]),
-                    feature_mask=parts.to(x.device)[None, None],
-                    n_samples=self._samples,
-                    perturbations_per_eval=2 * at_once(x),
-                )
-            maps.append(weights[0, 0])
-        return torch.stack(maps)
+    def __call__(self, request: Request) -> Shares:
+        method, found = captum().NoiseTunnel(captum().Saliency(request.score.quickly)), []
+        counts = {"nt_samples": self._samples, "nt_samples_batch_size": at_once(request.x)}
+        for x, target, seed in zip(request.x, request.target.tolist(), request.seeds, strict=True):
+            deviation = self._noise * float(x.max() - x.min())
+            with seeded(seed, x.device):
+                found.append(_quietly(method, x[None], stdevs=deviation, target=target, **counts))
+        return Shares(torch.cat(found))
 
 
-class RandomMap:
-    """Noise as coarse as a ResNet's map. Deleting scattered pixels would ruin any prediction."""
+class _Activations(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = 0
 
-    title, description = "A random map", "a control: smooth noise"
+    def __torch_function__(
+        self, function: Any, _: Any, given: Any = (), options: Any = None
+    ) -> Any:
+        self.count += getattr(function, "__name__", "").strip("_") in _ACTIVATIONS
+        return function(*given, **(options or {}))
 
-    def __call__(self, request: Request) -> Tensor:
-        generators = (torch.Generator().manual_seed(seed) for seed in request.seeds)
-        grids = torch.stack([torch.rand(1, _CELLS, _CELLS, generator=one) for one in generators])
-        return functional.interpolate(grids, request.x.shape[2:], mode="bilinear")[:, 0]
 
+class GuidedBackprop:
+    """Springenberg et al. (2015)."""
 
-def centre(request: Request) -> Tensor:
-    """A control: a bump in the middle, where photographers put the subject."""
-    down, across = (torch.linspace(-1, 1, side) for side in request.x.shape[2:])
-    return torch.exp(-2 * (down[:, None] ** 2 + across**2)).repeat(len(request.x), 1, 1)
+    title, description = "Guided backpropagation", "the gradient, kept positive at each ReLU"
+    default = False
+
+    def __call__(self, request: Request) -> Shares:
+        require_python(request.score, self.title)
+        backbone, calls = request.score.backbone, []
+        relus = [part for part in backbone.modules() if isinstance(part, nn.ReLU)]
+        with (
+            torch.no_grad(),
+            hooked(relus, lambda *_: calls.append(1)),
+            _Activations() as activations,
+        ):
+            request.score.outputs(request.x[:1])
+        # Captum passes over any other activation in silence, and then gives the plain gradient.
+        if not calls or activations.count > len(calls):
+            raise NotApplicable("it is defined for nn.ReLU, and this model has other activations")
+        method = captum().GuidedBackprop(_out_of_place(request.score))
+        return Shares(_quietly(method, request.x, target=request.target))

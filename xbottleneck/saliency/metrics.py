@@ -1,10 +1,7 @@
 """Metrics of saliency maps: faithfulness, localisation, sanity checks and cost."""
 
-import copy
-import time
 import weakref
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,144 +10,66 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xbottleneck.base.errors import NotApplicable, UsageError
-from xbottleneck.data.filters import blurred
-from xbottleneck.models.classifier import FrozenClassifier
-from xbottleneck.saliency.request import in_batches, of_target
-from xbottleneck.saliency.results import Maps
-
-# Runs the explainer that is being measured, given a classifier, inputs and targets.
-Explain = Callable[[FrozenClassifier, Tensor, Tensor], Maps]
+from xbottleneck.base.errors import NotApplicable, check_number
+from xbottleneck.data.filters import blurred, interpolated
+from xbottleneck.saliency.trial import MapTrial, Sample
 
 # The shares of pixels that a curve changes. Steps are small at first, where maps differ most.
 _SHARES = (0.0, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
-# A probability that leaves no room to tell two maps apart.
-_SATURATED = 0.99
 
 
-class MapTrial:
-    """What a metric of saliency maps receives. Tensors are on the model's device.
-
-    The metric returns B values, with NaN for an image that it cannot measure.
-
-    Attributes:
-        score: The model being explained. It maps a batch to class logits.
-        x: The B×C×H×W inputs.
-        target: The B predicted classes.
-        maps: The B×H×W maps.
-        completeness_error: The B relative errors, or None for a method with no sum rule.
-        seconds: The time taken to make all B maps.
-        seed: The seed for a metric that draws at random.
-        is_first: Whether these are the first images, for a metric too slow to run on all.
-    """
-
-    kinds, subject = ("maps",), "saliency maps"
-    score: FrozenClassifier
-
-    def __init__(
-        self,
-        explain: Explain,
-        score: FrozenClassifier,
-        x: Tensor,
-        masks: Tensor,
-        seed: int,
-        is_first: bool,
-        is_like_regression: bool = False,
-    ) -> None:
-        self.score, self.x, self.seed, self.is_first = score, x, seed, is_first
-        self._explain, self._masks, self._is_like_regression = explain, masks, is_like_regression
-        self.target = self.logits(x).argmax(1)
-        started = time.perf_counter()
-        found = explain(score, x, self.target)
-        self.maps, self.completeness_error = found.maps, found.completeness_error
-        self.misses = found.misses
-        float(self.maps.sum())  # waits for an accelerator to finish
-        self.seconds = time.perf_counter() - started
-
-    def logits(self, x: Tensor) -> Tensor:
-        """The B×classes logits of any inputs."""
-        return in_batches(lambda part: self.score(self.score.backbone.arrange(part)), x).float()
-
-    def probability(self, x: Tensor) -> Tensor:
-        """Each target's probability, for B altered inputs."""
-        if self._is_like_regression:
-            raise UsageError(
-                "it needs class probabilities, but the model seems to be a regression model: it "
-                "never changes its answer, even for a blank image. If its outputs are logits, pass "
-                'xb.declare(model, output="logits")'
-            )
-        return of_target(self.score.probabilities(in_batches(self.score.quickly, x)), self.target)
-
-    def explain(
-        self,
-        score: FrozenClassifier | None = None,
-        count: int | None = None,
-        x: Tensor | None = None,
-    ) -> Tensor:
-        """Run the explainer again, on another model, the first ``count`` inputs or altered ones."""
-        x = self.x if x is None else x
-        return self._explain(score or self.score, x[:count], self.target[:count])[0]
-
-    @property
-    def masks(self) -> Tensor:
-        """B×H×W: true on the object; all false for an image with no box or mask."""
-        if not self._masks.any():
-            raise NotApplicable("the data has no boxes or masks")
-        return self._masks
-
-    @cached_property
-    def ranks(self) -> Tensor:
-        """B×H×W: each pixel's rank, from 0 (most important) to 1. Ties are broken at random."""
-        flat = self.maps.flatten(1)
-        generator = torch.Generator().manual_seed(self.seed)
-        shuffle = torch.randperm(flat.shape[1], generator=generator).to(flat.device)
-        order = shuffle[flat[:, shuffle].argsort(dim=1, descending=True, stable=True)]
-        return order.argsort(1).view(self.maps.shape) / flat.shape[1]
-
-    def scrambled(self) -> FrozenClassifier:
-        """The same model with the weights of each of its backbone's layers shuffled."""
-        scrambled, generator = copy.deepcopy(self.score), torch.Generator().manual_seed(self.seed)
-        for weight in (weight for weight in scrambled.backbone.parameters() if weight.ndim > 1):
-            order = torch.randperm(weight.numel(), generator=generator).to(weight.device)
-            weight.copy_(weight.flatten()[order].view(weight.shape))
-        return scrambled
+def _version(sample: Sample, name: str) -> tuple[Tensor, Tensor]:
+    """The whole, blank or blurred inputs, and the targets' probabilities there."""
+    x = blurred(sample.x) if name == "blurred" else sample.x
+    x = sample.score.backbone.colour_scale(x)[0].expand_as(x) if name == "blank" else x
+    return x, sample.probability(x)
 
 
-def is_like_regression(score: FrozenClassifier, batches: Iterable[Tensor]) -> bool:
-    """Whether the outputs are not declared to be logits, and never behave as logits do.
-
-    An age, taken for a logit, means "yes" for every image, so no map can change its probability.
-    """
-    source = score.backbone.source
-    has_activation = source.wiring is not None and source.wiring.activation.name is not None
-    if score.names or has_activation or source.declared.output:
-        return False
-    answers = set()
-    with torch.no_grad():
-        for x in batches:
-            blank = score.backbone.colour_scale(x)[0].expand_as(x[:1])
-            scores = score(torch.cat([x, blank, blurred(x[:1])]))
-            chances, classes = score.probabilities(scores).max(1)
-            answers |= set(classes.tolist())
-            if len(answers) > 1 or not (score.has_one_logit or chances.min() > _SATURATED):
-                return False
-    return True
-
-
-def _area(trial: MapTrial, start: Tensor, end: Tensor) -> Tensor:
-    steps = (torch.where(trial.ranks[:, None] < share, end, start) for share in _SHARES)
-    curve = torch.stack([trial.probability(x) for x in steps], dim=1)
+def _area(trial: MapTrial, *ends: str) -> Tensor:
+    (start, first), (end, last) = (trial.sample.once(_version, name) for name in ends)
+    steps = (torch.where(trial.ranks[:, None] < share, end, start) for share in _SHARES[1:-1])
+    curve = torch.stack([first, *map(trial.probability, steps), last], dim=1)
     return torch.trapezoid(curve, curve.new_tensor(_SHARES))
 
 
 def deletion(trial: MapTrial) -> Tensor:
     """The class's mean probability, as pixels turn to the mean colour from the most important."""
-    return _area(trial, trial.x, trial.score.backbone.colour_scale(trial.x)[0])
+    return _area(trial, "whole", "blank")
 
 
 def insertion(trial: MapTrial) -> Tensor:
     """The class's mean probability, as a blurred image gets its pixels back, the best first."""
-    return _area(trial, blurred(trial.x), trial.x)
+    return _area(trial, "blurred", "whole")
+
+
+def road(
+    trial: MapTrial, removed: Sequence[float] | float = (0.2, 0.4, 0.6, 0.8), noise: float = 0.01
+) -> Tensor:
+    """The class's mean probability, with the most important pixels filled from their neighbours.
+
+    Unlike a flat fill, that hides the shape of what was removed (ROAD; Rong et al., 2022).
+
+    Args:
+        removed: The shares of the pixels to remove.
+        noise: The standard deviation of the noise in the fill, in normalised units.
+    """
+    found, jitter = [], trial.sample.once(_noise) * check_number("noise", noise)
+    for share in removed if isinstance(removed, Sequence) else [removed]:
+        holes = trial.ranks[:, None] < check_number("removed", share, 0, 1)
+        found.append(trial.probability(interpolated(trial.x, holes) + holes * jitter, exact=True))
+    return torch.stack(found).mean(0)
+
+
+def _noise(sample: Sample) -> Tensor:
+    generators = map(sample.bench.generator, sample.rows.tolist())
+    noise = torch.stack([torch.randn(sample.x.shape[1:], generator=one) for one in generators])
+    return noise.to(sample.x) * sample.score.backbone.colour_scale(sample.x)[1]
+
+
+def rank_correlation(first: Tensor, second: Tensor) -> Tensor:
+    """Spearman's correlation of each pair of rows, on the CPU. It is zero for a constant row."""
+    own, other = (torch.tensor(rankdata(one.cpu(), axis=1)) for one in (first, second))
+    return functional.cosine_similarity(own - own.mean(1, True), other - other.mean(1, True))
 
 
 def _where_known(trial: MapTrial, values: Tensor) -> Tensor:
@@ -178,9 +97,7 @@ def weight_sensitivity(trial: MapTrial) -> Tensor:
     if not trial.is_first:
         return torch.full((len(trial.x),), torch.nan)
     both = (trial.maps, trial.explain(trial.scrambled()))
-    own, other = (torch.tensor(rankdata(m.abs().flatten(1).cpu(), axis=1)) for m in both)
-    own, other = (ranks - ranks.mean(1, keepdim=True) for ranks in (own, other))
-    return 1 - functional.cosine_similarity(own, other).abs()
+    return 1 - rank_correlation(*(one.abs().flatten(1) for one in both)).abs()
 
 
 def sparsity(trial: MapTrial) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from xbottleneck.base.errors import MapWarning, UsageError
-from xbottleneck.base.registry import Choice, make
+from xbottleneck.base.registry import Choice
 from xbottleneck.base.text import percent, quote
 from xbottleneck.evaluation.section import ReportRequest, Section, map_uri
-from xbottleneck.saliency.attribution import attribute
+from xbottleneck.saliency.attribution import attribute, make_explainer
 from xbottleneck.saliency.comparing import compare
 from xbottleneck.saliency.results import Maps, visible
 
@@ -75,5 +75,5 @@ class MapSection(Section):
 def _title(choice: Choice) -> str:
     """The label, with the explainer's own ``title`` in place of its name."""
     options = {name: value for name, value in choice.options.items() if name != "baseline"}
-    title = getattr(make("explainers", Choice(choice.name, options)), "title", choice.name)
+    title = getattr(make_explainer(Choice(choice.name, options))[0], "title", choice.name)
     return title + choice.label.removeprefix(choice.name)

@@ -1,11 +1,13 @@
 """The interface of an explainer: its request, its results, and helpers for writing one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.base.devices import batch_size
@@ -13,6 +15,8 @@ from xbottleneck.base.errors import NotApplicable, UsageError
 from xbottleneck.base.text import quote
 from xbottleneck.data.schema import Concept, HasConcepts
 from xbottleneck.models.classifier import FrozenClassifier, Selection
+from xbottleneck.models.probing import hooked
+from xbottleneck.models.spatial import Tap, module_of
 from xbottleneck.models.task import Task
 
 # The largest completeness error that is accepted, as a share of the change in the score.
@@ -42,6 +46,29 @@ class Request:
     baselines: Tensor | None
     seeds: list[int]
     rival: int | None = None
+    _hooks: ExitStack = field(default_factory=ExitStack, repr=False)
+
+    @cached_property
+    def _tap(self) -> Tap:
+        return self.score.tap(self.x)
+
+    @cached_property
+    def layer(self) -> nn.Module:
+        """The module of `score` whose output is the spatial map, for another library to hook.
+
+        It is the user's ``layer``, or else the last map that the score depends on. Its output takes
+        gradients, although the weights are frozen. `to_grid` reshapes that output.
+        """
+        source, tap = self.score.backbone.source, self._tap
+        if (name := self.score.layer or module_of(source, tap, self.x[:1].detach())) is None:
+            raise NotApplicable("no single module gives the feature map. Choose one with layer=")
+        module = source.net.get_submodule(name)
+        self._hooks.enter_context(hooked([module], _with_gradient))
+        return module
+
+    def to_grid(self, output: Tensor) -> Tensor:
+        """Reshape the output of `layer`, or its gradient or attribution, to B×C×h×w."""
+        return self._tap.as_map(output)
 
     @property
     def model(self) -> Any:
@@ -57,6 +84,12 @@ class Request:
     def mean_colour(self) -> Tensor:
         """B×C×H×W: the usual baseline. It is zero, unless the model normalises its input itself."""
         return self.score.backbone.colour_scale(self.x)[0].expand_as(self.x).clone()
+
+
+def _with_gradient(module: nn.Module, inputs: Any, output: Tensor) -> Tensor | None:
+    if output.requires_grad or not torch.is_grad_enabled():
+        return None
+    return output.detach().requires_grad_().clone()  # the next layer may work in place
 
 
 class Shares(NamedTuple):
@@ -92,10 +125,16 @@ class CheckedMaps(NamedTuple):
 
 
 class Explainer(Protocol):
-    """A callable that makes saliency maps. It raises `NotApplicable` for an unsupported model."""
+    """A callable that makes saliency maps. It raises `NotApplicable` for an unsupported model.
+
+    It may have these attributes, each of which is true or false. ``is_control`` says that it is not
+    meant to explain the model. ``ignores_target`` says that its method gives one map for all
+    classes. With ``default = False``, `compare` runs it only when asked to. With
+    ``takes_many_baselines``, a stack of baselines is always a set, and never one for each input.
+    """
 
     def __call__(self, request: Request, /) -> Tensor | Shares | CheckedMaps:
-        """B×H×W maps, or values for each input element."""
+        """B×H×W maps, or values for each input element. Arrays are taken as tensors."""
         ...
 
 
@@ -108,6 +147,11 @@ def in_batches(score: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """``score(x)`` without gradients, in batches that fit in memory."""
     with torch.no_grad():
         return torch.cat([score(part) for part in x.split(2 * at_once(x))])
+
+
+def enlarged_grid(grids: Tensor, x: Tensor) -> Tensor:
+    """B×h×w maps at the size of the inputs. Every method with a coarse map is enlarged this way."""
+    return functional.interpolate(grids[:, None].float(), x.shape[2:], mode="bilinear")[:, 0]
 
 
 def of_target(scores: Tensor, target: Tensor) -> Tensor:

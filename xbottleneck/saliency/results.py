@@ -1,6 +1,7 @@
 """The result of `attribute`, and drawing saliency maps."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from xbottleneck.base.text import shape_text
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FAINT, PathLike, short
+from xbottleneck.evaluation.explanations import deferring
 from xbottleneck.models.declaration import Setup
 from xbottleneck.saliency.request import MOST_ERROR
 
@@ -29,20 +31,23 @@ def visible(heat: np.ndarray) -> np.ndarray:
 
 
 def _fitted(text: str, width: int) -> str:
-    return "\n".join(short(line, width) for line in text.split("\n"))
+    return "\n".join(textwrap.fill(short(line, 2 * width - 4), width) for line in text.split("\n"))
 
 
 def draw_grid(
-    figure: Figure, titles: Sequence[str], labels: Sequence[str], cells: Sequence[Sequence[object]]
+    figure: Figure,
+    titles: Mapping[int, Sequence[str]],
+    labels: Sequence[str],
+    cells: Sequence[Sequence[object]],
 ) -> None:
-    """A column for each title and a row for each label."""
-    figure.set_size_inches(max(7, 1.55 * len(titles) + 1.5), 1.55 * len(labels) + 0.7)
-    grid = figure.subplots(len(labels), len(titles), squeeze=False)
+    """A row of cells for each label. ``titles`` has the titles above some rows, by their index."""
+    figure.set_size_inches(max(7, 1.55 * len(cells[0]) + 1.5), 1.55 * len(labels) + 0.7)
+    grid = figure.subplots(len(labels), len(cells[0]), squeeze=False)
     for (row, column), axes in np.ndenumerate(grid):
         axes.imshow(cells[row][column])
         axes.set(xticks=[], yticks=[], frame_on=False)
-        if row == 0:
-            axes.set_title(_fitted(titles[column], 20), fontsize=9)
+        if row in titles:
+            axes.set_title(_fitted(titles[row][column], 20), fontsize=9)
         if column == 0:
             label = _fitted(labels[row], 22)
             axes.set_ylabel(label, rotation=0, ha="right", va="center", fontsize=9)
@@ -66,6 +71,7 @@ class Maps(NamedTuple):
         return (error * ((error > MOST_ERROR) & (error > noise))).tolist()
 
 
+@deferring("images")
 @dataclass(frozen=True, eq=False, repr=False)
 class Attribution:
     """Saliency maps for a batch.
@@ -108,7 +114,9 @@ class Attribution:
         if self.rival_names is not None:
             pairs = zip(titles, self.rival_names, strict=False)
             titles = [f"{target}\nnot {rival}" for target, rival in pairs]
-        return canvas.plot(lambda figure: draw_grid(figure, titles, labels, cells), path, overwrite)
+        return canvas.plot(
+            lambda figure: draw_grid(figure, {0: titles}, labels, cells), path, overwrite
+        )
 
     def __repr__(self) -> str:
         error = self.completeness_error

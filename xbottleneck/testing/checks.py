@@ -1,6 +1,7 @@
 """The check of each kind of component."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from xbottleneck.base.devices import CPU
-from xbottleneck.base.errors import NotApplicable
+from xbottleneck.base.errors import MapWarning, NotApplicable
 from xbottleneck.base.registry import Choice, make
 from xbottleneck.concepts.analyses.curves import accuracy_curve
 from xbottleneck.concepts.heads import Bottleneck, Encoding
@@ -26,9 +27,9 @@ from xbottleneck.labelling.annotators import CheckedAnnotator, Query
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.saliency.attribution import run_explainer
 from xbottleneck.saliency.methods import DeepLift
-from xbottleneck.saliency.metrics import MapTrial
 from xbottleneck.saliency.request import Explainer
 from xbottleneck.saliency.results import Maps
+from xbottleneck.saliency.trial import Bench, MapTrial, Sample, scrambled
 from xbottleneck.swaps.cue import CheckedCue, Cue, checked_cues
 from xbottleneck.swaps.subject import inside_border
 from xbottleneck.testing import examples
@@ -195,11 +196,15 @@ def check_player(player: Candidate, **options: Any) -> None:
 
 
 def check_explainer(explainer: Candidate, **options: Any) -> None:
-    """Shapes, determinism, the same map alone as in a batch, and an untouched model."""
+    """Shapes, determinism, no effect of the batch, and an untouched model.
+
+    The map must also depend on the model and on the target, unless the explainer has the attribute
+    ``is_control``. A method that gives one map for all classes has ``ignores_target``.
+    """
     with examining("explainers", explainer) as name:
         with step("building it"):
             made = make("explainers", Choice(name, options))
-        for model in map(examples.usual, ("concepts", "debate")):
+        for model in map(examples.usual, ("concepts", "debate", "transformer")):
             with step("explaining"):
                 try:
                     _check_on(name, made, FrozenClassifier.copying(model, keep_holder=True))
@@ -207,16 +212,18 @@ def check_explainer(explainer: Candidate, **options: Any) -> None:
                 except NotApplicable:
                     continue
         raise ConformanceError(
-            "It raised NotApplicable for both a concept model and a debate. It must explain one."
+            "It raised NotApplicable for a concept model, a debate and a ViT. It must explain one."
         )
 
 
 def _check_on(name: str, explainer: Explainer, score: FrozenClassifier) -> None:
     x = examples.inputs(3)
-    target = score(x).argmax(1)
+    target = (scores := score(x)).argmax(1)
 
-    def maps(rows: slice) -> Tensor:
-        return run_explainer(name, explainer, score, x[rows], target[rows], None, 0)[0]
+    def maps(rows: slice, model: FrozenClassifier = score, shift: int = 0) -> Tensor:
+        classes = (target[rows] + shift) % scores.shape[1]
+        with warnings.catch_warnings(action="ignore", category=MapWarning):
+            return run_explainer(name, explainer, model, x[rows], classes, None, 0)[0]
 
     with untouched(score):
         whole = repeated(
@@ -229,6 +236,19 @@ def _check_on(name: str, explainer: Explainer, score: FrozenClassifier) -> None:
             "An input's map depends on the rest of its batch. Use each input's own target and "
             "its own seed from request.seeds, and scale each map by itself.",
         )
+    if getattr(explainer, "is_control", False):
+        return
+    require(
+        not close(maps(slice(None), _sample(score).once(scrambled)).double(), whole, 1e-3),
+        "Its maps stay the same when the model's weights are shuffled, so they do not explain the "
+        "model. If it is meant as a control, give it the attribute is_control = True.",
+    )
+    require(
+        getattr(explainer, "ignores_target", False)
+        or not close(maps(slice(None), shift=1).double(), whole, 1e-3),
+        "Its maps are the same for another class. Use request.target. If the method has one map "
+        "for all classes, give it the attribute ignores_target = True.",
+    )
 
 
 def check_metric(metric: Candidate, **options: Any) -> None:
@@ -261,11 +281,14 @@ def _maps() -> Any:
     def explain(score: FrozenClassifier, x: Tensor, target: Tensor) -> Maps:
         return run_explainer("deeplift", DeepLift(), score, x, target, None, 0)
 
-    x = examples.inputs(3)
+    return MapTrial(explain, _sample(FrozenClassifier.copying(examples.usual("concepts"))))
+
+
+def _sample(score: FrozenClassifier) -> Sample:
+    x, data = examples.inputs(3), examples.data()
     masks = torch.zeros_like(x[:, 0], dtype=torch.bool)
     masks[:, 4:16, 8:20] = True
-    score = FrozenClassifier.copying(examples.usual("concepts"))
-    return MapTrial(explain, score, x, masks, 0, True)
+    return Sample(Bench(score, data, data.rows("test"), 0), score, torch.arange(3), x, masks, True)
 
 
 def _value(metric: Any, trial: Any) -> Tensor:

@@ -16,6 +16,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.data.inputs import Tensors
 from xbottleneck.data.load_tensors import load_tensors
 from xbottleneck.debate.model import Debater, wrap_with_debate
+from xbottleneck.models.building import create
 
 SHAPE = (3, 24, 32)
 _QUIET: dict[str, Any] = {"cache": False, "progress": False}
@@ -60,6 +61,10 @@ def debate(players: Any = ("greedy", "greedy"), learning_rate: float | None = No
 
 @functools.cache
 def _made(kind: str) -> Any:
+    if kind == "transformer":
+        with seeded(0):
+            sizes: dict[str, Any] = {"img_size": SHAPE[1:], "patch_size": 4, "depth": 2}
+            return create("test_vit", pretrained=False, num_classes=6, **sizes)
     if kind == "mimic":
         model = wrap_with_bottleneck(usual("concepts"), data().concepts, "cem", mimic=True)
         fit(model, data(), epochs=2, **_QUIET)
@@ -68,5 +73,5 @@ def _made(kind: str) -> Any:
 
 
 def usual(kind: str) -> Any:
-    """A copy of a ``"concepts"``, ``"labels"``, ``"mimic"`` or ``"debate"`` model, fitted once."""
+    """A copy of the model for "concepts", "labels", "mimic", "debate" or "transformer"."""
     return copy.deepcopy(_made(kind))
