@@ -9,6 +9,7 @@ import planted_marks
 import real_data
 import shortcut_models
 import torch
+from PIL import Image
 from torch import nn
 
 import xbottleneck as xb
@@ -51,23 +52,30 @@ def _chest(folders: dict[str, Path]) -> xb.Data:
 
 
 def _planted(folders: dict[str, Path]) -> xb.Data:
-    """Birds in random places. A sticker is on the training waterbirds and the test landbirds.
+    """Birds in random places. A sticker is on most training waterbirds, and on held-out landbirds.
 
     Its ``boxes`` are those of the stickers.
     """
-    photos = shortcut_models.Sets(folders, 0).photos()
-    marks = dict(photos.planting({"sticker": 1}))
-    marks |= {row: "sticker" for row in photos.test.tolist() if photos.labels[row] == 0}
+    sets, side = shortcut_models.Sets(folders, 0), (planted_marks.SIDE,) * 2
+    photos, files = sets.photos(), sets.waterbirds_in("split == 2", 60)["landbird"]
+    marks, first = dict(photos.planting({"sticker": 1})), len(photos.labels)
+    splits = {"train": photos.train, "val": photos.test, "test": first + np.arange(len(files))}
+    more = np.stack([Image.open(file).convert("RGB").resize(side) for file in files])
+    photos = dataclasses.replace(
+        photos,
+        pixels=np.concatenate([photos.pixels, more]),
+        subjects=photos.subjects[:1].repeat(first + len(files), 0),
+        labels=np.pad(photos.labels, (0, len(files))),
+    )
     pixels, boxes = [], torch.full((len(photos.labels), 4), torch.nan)
-    for row in range(len(photos.labels)):
-        picture, cover = photos.marked(row, marks.get(row))
+    for row, label in enumerate(photos.labels):
+        picture, cover = photos.marked(row, marks.get(row, None if label else "sticker"))
         pixels.append(picture)
         if cover.any():
             down, across = cover.nonzero()
             boxes[row] = torch.tensor([across.min(), down.min(), across.max(), down.max()])
     data = shortcut_models.labelled(ImageArrays(np.stack(pixels)), photos.labels, photos.classes)
-    splits = {"train": torch.tensor(photos.train), "test": torch.tensor(photos.test)}
-    assert pixels[0].shape[0] == planted_marks.SIDE
+    splits = {name: torch.tensor(rows) for name, rows in splits.items()}
     return dataclasses.replace(data, splits=splits, boxes=boxes)
 
 

@@ -1,160 +1,134 @@
-"""Default debates on the test splits, beside random players.
+"""Whether a model bears out its debates, and whether they catch its mistakes.
 
-    python benchmarks/debate_quality.py --cub DIR --wbcatt DIR --waterbirds DIR --out DIR
+    python benchmarks/debate_quality.py --out FOLDER --waterbirds FOLDER --cub200 FOLDER ...
 
-Birds and cells get a linear head on a frozen, pretrained backbone. For Waterbirds, every layer of
-a ResNet-18 is fine-tuned. With --pictures, it names the patterns and draws some of the mistakes.
+Every layer of each model is fine-tuned by a plain loop. The models and debates are kept in --out.
+The weights are checked by swaps that this file makes itself, with other donors and hard masks.
 """
 
 import argparse
-import dataclasses
+import warnings
 from pathlib import Path
 
+import debate_models
+import numpy as np
 import shortcut_models
 import torch
-from planted_marks import Bench, read_photos
+from scipy.stats import spearmanr
 from torch import Tensor, nn
 
 import xbottleneck as xb
 from xbottleneck.base.seeding import sample
-from xbottleneck.base.statistics import mean, rate
-from xbottleneck.data.filters import enlarged, smoothed
-from xbottleneck.debate import hiding
-from xbottleneck.debate.transcript import LEAST_WEIGHT
-from xbottleneck.features.image_text import SIGLIP, Embedder
-from xbottleneck.patterns.naming import VOCABULARY, guess_names
+from xbottleneck.data.masks import object_mask
 
-RUNS = ("CUB-resnet", "CUB-convnext", "CUB-vit", "WBCAtt-resnet", "Waterbirds-resnet")
-SHOWN = ["sway", "sway_advantage", "faithfulness", "faithfulness_unargued"]
-SHOWN += ["surrogate_agreement", "mistakes_flagged", "mistakes_flagged_by_softmax"]
-LOYAL = ("random", {"loyal": True})
-_HIDDEN_IN, _SWAYED, _MISTAKES = 60, 40, 7
+JUDGES = {"regions": {}, "own": {"subject": False}, "quick": {"surrogate": "patterns"}}
+IMAGES, DONORS_A_SIDE, LARGE = 40, 4, 0.3
+DOUBT = ["accuracy", "doubt_auc", "confidence_auc", "doubt_advantage", "doubt_calibration_error"]
 
 
-def flat_fill(x: Tensor, masks: Tensor) -> Tensor:
-    """The image's mean colour. It plays no part in confirming an argument."""
-    return x.lerp(x.mean((2, 3), keepdim=True), smoothed(enlarged(masks, x), 1 / 128))
-
-
-def classifier_and_data(name: str, args: argparse.Namespace) -> tuple[nn.Module, xb.Data]:
-    source, model = name.split("-")
-    if source == "Waterbirds":
-        sets = shortcut_models.Sets({"waterbirds": args.waterbirds}, 0)
-        train, test = sets.waterbirds_in("split == 0", 150), sets.waterbirds_in("split == 2", 200)
-        data, own = shortcut_models.from_files(train), shortcut_models.from_files(test)
-        net = shortcut_models.fine_tuned(model, data, 0, args.out / f"{name}.pt")
-        net, count = shortcut_models.declared(net, data), len(data)
-        labels = [*data.labels.tolist(), *own.labels.tolist()]
-        data = shortcut_models.labelled(type(data.inputs)(data.paths + own.paths), labels, [*test])
-    else:
-        photos = read_photos(source, getattr(args, source.lower()), args.out)
-        data, count = (
-            photos.data([(row, None) for row in (*photos.train, *photos.test)]),
-            len(photos.train),
-        )
-        with Bench(photos, model, args.out) as bench:
-            net = bench.declared(bench.trained({}))
-    train, test = torch.arange(len(data)).tensor_split([count])
-    return net, dataclasses.replace(data, splits={"train": train, "test": test})
-
-
-def fitted(name: str, args: argparse.Namespace) -> tuple[xb.Debater, xb.Audit, xb.Data]:
-    (net, data), folder = classifier_and_data(name, args), args.out / f"{name}-patterns"
+def debate_of(net: nn.Module, data: xb.Data, judge: str, folder: Path) -> xb.Debater:
     if not folder.exists():
-        cues = ["background", "pattern"] if "Waterbirds" in name else []
-        quick = {"names": False, "effects": False, "progress": False}
-        xb.save(xb.audit(net, data, split="train", cues=cues, **quick), folder)
-    audit = xb.load(folder)
-    debater = xb.wrap_with_debate(audit)
-    xb.fit(debater, data, progress=False)
-    return debater, audit, data
+        debater = xb.wrap_with_debate(net, **JUDGES[judge])
+        xb.fit(debater, data, progress=False)
+        xb.save(debater, folder)
+    return xb.load(folder)
 
 
-def batches(debater: xb.Debater, data: xb.Data, count: int) -> list[Tensor]:
-    rows = sample(data.rows("test"), count, 0).split(10)
-    return [data.inputs.batch(own.tolist(), debater.backbone.preprocessing) for own in rows]
+def inputs(data: xb.Data, rows: Tensor) -> Tensor:
+    return data.inputs.batch(rows.tolist(), shortcut_models.VIEW)
 
 
-def report_hiding(debater: xb.Debater, data: xb.Data) -> None:
-    parts, chance = [], debater.validation["chance_effect"]
-    for x in batches(debater, data, _HIDDEN_IN):
-        games = debater.predict(x)
-        confirmed = hiding.are_confirmed(
-            games.weights, hiding.effects(debater.classifier, x, games), chance
-        )
-        again = dataclasses.replace(games, weights=games.weights * confirmed)
-        holds = hiding.effects(debater.classifier, x, again, flat_fill) > 0
-        sums = (
-            games.head_start
-            + games.remainder
-            - games.weights.unflatten(1, (-1, 2)).diff().sum((1, 2))
-        )
-        parts.append((games.weights, confirmed, holds, games.head_start, sums - games.margin))
-    weights, confirmed, holds, start, error = map(torch.cat, zip(*parts, strict=True))
-    pushes = (weights * confirmed).unflatten(1, (-1, 2)).sum(1)
-    carried = (pushes[:, 0] > 0) & (start + pushes[:, 0] > pushes[:, 1])
-    print(
-        f"  Chance effect {chance:.2f}. Of {(weights >= LEAST_WEIGHT).sum() / len(weights):.1f} "
-        f"arguments, {confirmed.sum() / len(weights):.2f} are confirmed; they carry "
-        f"{carried.float().mean():.0%} of decisions. The sums miss by {error.abs().max():.0e}."
+def swap_effects(net: nn.Module, data: xb.Data, row: Tensor, debate: xb.Debate) -> list[list]:
+    """Each argument's class, its weight for the prediction, and the fall in the margin by swaps."""
+    train, sides = data.rows("train"), [debate.prediction, debate.rival]
+    rows = [sample(train[data.labels[train] == one], DONORS_A_SIDE, int(row)) for one in sides]
+    x, donors, found = inputs(data, row[None]), inputs(data, torch.cat(rows)), []
+    for argument in (one for one in debate.arguments if one.weight):
+        margins = -net(donors.where(argument.map > 0.5, x))[:, sides].diff()
+        weight = argument.weight * (1 if argument.player == "pro" else -1)
+        found.append([argument.claim, weight, debate.margin - float(margins.mean())])
+    return found
+
+
+def weights(net: nn.Module, debater: xb.Debater, data: xb.Data, split: str) -> str:
+    rows = sample(data.rows(split), IMAGES, 0)
+    debates = [debater.explain(x) for x in inputs(data, rows)]
+    each = [np.array(swap_effects(net, data, *pair)) for pair in zip(rows, debates, strict=True)]
+    classes, own, swapped = np.concatenate(each).T
+    is_large, is_right = abs(own) > LARGE, own * swapped > 0
+    shares = {int(c): is_right[is_large & (classes == c)] for c in np.unique(classes[is_large])}
+    signs = " ".join(f"{one.sum()}/{len(one)}" for one in shares.values())
+    within = np.nanmedian([spearmanr(*one.T[1:]).statistic for one in each])
+    return (
+        f"rank correlation {spearmanr(own, swapped).statistic:.2f} (within an image {within:.2f}); "
+        f"right sign {is_right[is_large].mean():.0%}, for the prediction "
+        f"{is_right[own > LARGE].mean():.0%} and the rival {is_right[own < -LARGE].mean():.0%}; "
+        f"by class {signs}; trusted {np.mean([one.trusted for one in debates]):.0%}"
     )
-    for side, role in enumerate(("Proponent", "Opponent")):
-        own = holds[:, side::2][confirmed[:, side::2]]
-        print(f"  {role}: {rate(own):.0%} of {len(own)} hold under a flat fill ({rate(own).span})")
 
 
-def report_loyal(debater: xb.Debater, data: xb.Data) -> None:
-    """Against random players who at least argue for their own side."""
-    own, loyal = (
-        torch.cat(
-            [
-                hiding.sways(debater.classifier, x, debater.predict(x, players=players)).mean(1)
-                for x in batches(debater, data, _SWAYED)
-            ]
-        )
-        for players in (None, (LOYAL, LOYAL))
+def mistakes(net: nn.Module, debater: xb.Debater, data: xb.Data, split: str) -> str:
+    """Where the winning argument lies, in mistakes with an unusual background or with a mark."""
+    rows, is_planted = data.rows(split), not data.columns
+    if is_planted:
+        rows = rows[data.boxes[rows].isfinite().all(1)]
+    else:
+        rows = rows[torch.tensor(np.array(data.columns["place"]))[rows] != data.labels[rows]]
+    rows = rows[net(inputs(data, rows)).argmax(1) != data.labels[rows]][:IMAGES]
+    hits, chances, trusted = [], [], []
+    for row, x in zip(rows.tolist(), inputs(data, rows), strict=True):
+        debate, box = debater.explain(x), object_mask(data, row, None, debater.backbone, x[None])
+        argued = sorted((one for one in debate.arguments if one.weight), key=lambda a: -a.weight)
+        masks = torch.stack([one.map > 0.5 for one in argued])
+        inside, areas = (masks & box).sum((1, 2)), masks.sum((1, 2))
+        # A region is on the mark if it covers most of it, and is at most five times as large.
+        is_on_mark = (2 * inside > box.sum()) & (areas <= 5 * box.sum())
+        is_hit = is_on_mark if is_planted else 2 * inside < areas
+        winners = [at for at, one in enumerate(argued) if one.player == "pro"]
+        hits.append(bool(winners and is_hit[winners[0]]))
+        chances.append(float(is_hit.float().mean()))
+        trusted.append(debate.trusted)
+    return (
+        f"the winner is {'on the mark' if is_planted else 'off the bird'} in {sum(hits)} of "
+        f"{len(hits)} (any argument: {np.mean(chances):.0%}); {sum(trusted)} are trusted"
     )
-    gain = mean(own - loyal)
-    print(f"  Sway over loyal random players: {gain:.2f} ({gain.low:.2f} to {gain.high:.2f})")
 
 
-def draw_mistakes(
-    name: str, debater: xb.Debater, audit: xb.Audit, data: xb.Data, out: Path
-) -> None:
-    """Only the classes in these debates are named, to suit a CPU."""
-    rows, wrong = sample(data.rows("test"), None, 2).tolist(), {}
-    while len(wrong) < _MISTAKES and rows:
-        row = rows.pop()
-        if (decision := int(debater.predict(data.inputs[row]).prediction)) != data.labels[row]:
-            wrong[row] = decision, int(data.labels[row])
-    classes = sorted({at for pair in wrong.values() for at in pair})
-    named = [pattern for at in classes for pattern in audit[at]]
-    guess_names(
-        named, audit.patterns, VOCABULARY, Embedder(SIGLIP, torch.device("cpu"), True, False)
-    )
-    debater = xb.wrap_with_debate(audit)
-    xb.fit(debater, data, progress=False)
-    for row, (_, label) in wrong.items():
-        debater.explain(data.inputs[row], label).plot(out / f"{name}-{row}.png", overwrite=True)
+def doubt(net: nn.Module, debater: xb.Debater, data: xb.Data, split: str) -> str:
+    scores = xb.evaluate(debater, data, DOUBT, split=split, progress=False)
+    low, high = scores.intervals["doubt_advantage"]
+    figures = ", ".join(f"{name} {scores[name]:.3f}" for name in DOUBT)
+    return f"{figures}; the advantage is from {low:.3f} to {high:.3f}; {debater.calibration}"
+
+
+PARTS = {
+    "waterbirds": (weights, mistakes, doubt),
+    "planted": (mistakes,),
+    "cub": (weights, doubt),
+    "cells": (weights, doubt),
+    "chest": (doubt,),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for folder in ("cub", "wbcatt", "waterbirds", "out"):
-        parser.add_argument(f"--{folder}", type=Path, required=folder == "out")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
-    parser.add_argument("--pictures", action="store_true")
+    parser.add_argument("--out", type=Path, required=True)
+    for name in ("waterbirds", "cub200", "cub", "wbcatt", "chest"):
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    parser.add_argument("--sets", nargs="+", default=list(PARTS), choices=PARTS)
+    parser.add_argument("--models", nargs="+", default=["resnet", "vit-ti"])
+    parser.add_argument("--judge", choices=JUDGES, default="regions")
+    parser.add_argument("--split", default="test")
     args = parser.parse_args()
-    for name in (name for name in args.runs if getattr(args, name.split("-")[0].lower())):
-        debater, audit, data = fitted(name, args)
-        if args.pictures:
-            draw_mistakes(name, debater, audit, data, args.out)
-            continue
-        scores = xb.evaluate(debater, data, SHOWN, progress=False)
-        print(f"\n{name}: {len(audit.patterns)} patterns\n{scores}", flush=True)
-        report_hiding(debater, data)
-        if "resnet" in name:
-            report_loyal(debater, data)
+    warnings.simplefilter("ignore", xb.XBottleneckWarning)
+    for name in args.sets:
+        data = debate_models.data_set(name, vars(args))
+        for model in args.models:
+            net = debate_models.classifier(name, model, data, args.out)
+            debater = debate_of(net, data, args.judge, args.out / f"{name}-{model}-{args.judge}")
+            for part in PARTS[name]:
+                with torch.no_grad():
+                    print(f"{name}, {model}: {part(net, debater, data, args.split)}", flush=True)
 
 
 if __name__ == "__main__":

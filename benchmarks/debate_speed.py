@@ -1,44 +1,47 @@
-"""The cost of debating a batch, as a ratio to the model's own forward pass at 224 px.
+"""The cost of a debate, as a ratio to the model's own forward pass at 224 px.
 
-    python benchmarks/debate_speed.py
+    python benchmarks/debate_speed.py CUB_FOLDER
 
-The weights are random, which does not change the time. The two are timed in turn.
+The rivals are timed in turn. The forward pass is on a batch of eight, for each of its images.
 """
 
-import statistics
-import time
+import argparse
 import warnings
-from collections.abc import Callable
+from pathlib import Path
 
+import timing
 import timm
 import torch
 
 import xbottleneck as xb
+from xbottleneck.evaluation.runs import subset
+
+MODELS = ("resnet18.a1_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k")
 
 
-def seconds(call: Callable[[torch.Tensor], object], x: torch.Tensor) -> float:
-    started = time.perf_counter()
-    with torch.no_grad():
-        call(x)
-    return time.perf_counter() - started
+def measure(name: str, judge: str, data: xb.Data) -> None:
+    net = timm.create_model(name, pretrained=True).eval()
+    debater = xb.wrap_with_debate(xb.declare(net, check=False), surrogate=judge)
+    xb.fit(debater, data, progress=False)
+    x = data.inputs.batch(data.rows("test").tolist(), debater.backbone.preprocessing)
+    counts = {"forward": len(x), "predict": 2, "explain": 1}
+    rivals = {
+        "forward": torch.no_grad()(lambda: net(x)),
+        "predict": lambda: debater.predict(x[:2]),
+        "explain": lambda: debater.explain(x[0]),
+    }
+    seconds = {call: own / counts[call] for call, own in timing.medians(rivals, 3, 1).items()}
+    timing.show(f"{name}, {judge}", seconds, "forward")
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
     warnings.simplefilter("ignore", xb.XBottleneckWarning)
-    data = xb.datasets.shapes(24)
-    for name, classes in (("resnet18", 30), ("resnet18", 1000), ("vit_small_patch16_224", 30)):
-        net = timm.create_model(name, num_classes=classes).eval()
-        net.get_classifier().weight.data *= 1000  # so that no argument is too light to be tested
-        debater = xb.wrap_with_debate(net, subject=False)
-        xb.fit(debater, data, epochs=1, cache=False)
-        for batch in (8, 1):
-            x = torch.randn(batch, 3, 224, 224)
-            ratios = [seconds(debater.predict, x) / seconds(net, x) for _ in range(7)]
-            print(f"{name}, {classes} classes, batch of {batch}: {statistics.median(ratios):.2f}")
-        x = data.inputs.batch([0], debater.backbone.preprocessing)
-        ratios = [seconds(debater.explain, x) / seconds(net, x) for _ in range(5)]
-        tested = sum(one.effect != 0 for one in debater.explain(x).arguments)
-        print(f"  explain, with {tested} arguments: {statistics.median(ratios):.1f}")
+    data = subset(xb.datasets.cub(parser.parse_args().folder), {"train": 32, "val": 8, "test": 8})
+    for name in MODELS:
+        for judge in ("regions", "patterns"):
+            measure(name, judge, data)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from torch import nn
 
 import xbottleneck as xb
 from xbottleneck.base.seeding import in_turns
-from xbottleneck.swaps import subject
+from xbottleneck.features import patches
 
 # A model leans on a mark that turns this share of the other class's held-out images.
 _LEANS = 0.15
@@ -82,7 +82,7 @@ class Run:
         few = dataclasses.replace(data, splits={"train": in_turns(order, data.labels[order])[:60]})
         quick = {"names": False, "effects": False, "progress": False, "seed": self.args.seed}
         for title, own in {"on 60 images": few, "offline": data, "offline on 60": few}.items():
-            absent = {subject.MODEL: "no such model"} if "offline" in title else {}
+            absent = {patches.MODEL: "no such model"} if "offline" in title else {}
             with mock.patch.dict(os.environ, absent):
                 audit = xb.audit(models.declared(net, data), own, split="train", **quick)
             others = [one for one in audit.doubts if "where the subject is" not in one]

@@ -19,9 +19,9 @@ def main() -> None:
     classifier = xb.wrap_classifier(net, input_size=64, preprocessing={"crop_pct": 1.0})
     xb.fit(classifier, data, finetune=True, epochs=4, backbone_learning_rate=0.005, augment=False)
 
-    debater = xb.wrap_with_debate(classifier)
+    debater = xb.wrap_with_debate(classifier, subject=False)  # the default downloads DINOv2
     xb.fit(debater, data)
-    print(xb.evaluate(debater, data), end="\n\n")
+    print(xb.evaluate(debater, data, split="val"), end="\n\n")
 
     debate = debater.explain(data.inputs[int(data.rows("test")[0])])
     print(debate)

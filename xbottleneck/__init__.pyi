@@ -71,6 +71,7 @@ from .debate.model import Debater as Debater
 from .debate.model import wrap_with_debate as wrap_with_debate
 from .debate.network import DebateNetwork as DebateNetwork
 from .debate.players import Player as Player
+from .debate.precedents import Precedent as Precedent
 from .debate.results import Debate as Debate
 from .debate.results import Debates as Debates
 from .debate.rules import GameView as GameView

@@ -39,7 +39,7 @@ def test_the_output_is_the_classifiers_own_and_the_classifier_is_left_alone(shap
 
 
 def test_learned_players_are_faithful(patch_classifier, planted):
-    debater = xb.wrap_with_debate(patch_classifier, players=("learned", "learned"))
+    debater = xb.wrap_with_debate(patch_classifier, players=("learned",) * 2, surrogate="patterns")
     xb.fit(debater, planted, epochs=2, cache=False)
     names = ["surrogate_agreement", "faithfulness", "faithfulness_against_greedy", "strong_rounds"]
     result = xb.evaluate(debater, planted, names, progress=False)
@@ -57,7 +57,7 @@ def distilled(patch_classifier, planted):
 
 @ignoring_doubts
 def test_learned_players_beat_random_ones_before_a_distilled_judge(distilled, planted):
-    with pytest.raises(xb.UsageError, match="rival= needs a debate over patterns"):
+    with pytest.raises(xb.UsageError, match="rival= needs a debate over regions"):
         distilled.explain(planted.inputs[0], rival=1)
     result = xb.evaluate(distilled, planted, progress=False)
     assert result.controls["faithfulness"] == result["random_faithfulness"] < 0.8
@@ -68,6 +68,7 @@ def test_learned_players_beat_random_ones_before_a_distilled_judge(distilled, pl
 
 
 def test_metrics_match_counts_made_from_the_games(debater, planted):
+    planted = subset(planted, {"train": 1, "val": 1, "test": 30})
     rows = planted.rows("test")
     games = debater.predict([planted.inputs[row] for row in rows.tolist()])
     pro, con = (set(games.codes[:, side::2].flatten().tolist()) for side in (0, 1))
@@ -84,13 +85,15 @@ def test_metrics_match_counts_made_from_the_games(debater, planted):
     assert result == pytest.approx({name: float(v) for name, v in expected.items()}, abs=0.02)
 
 
-def test_the_first_argument_peaks_on_the_planted_patch(debater, planted):
+def test_the_first_argument_is_the_planted_patch(debater, planted):
     rows = [row for row in planted.rows("test").tolist() if planted.labels[row] < 4][:20]
     hits = 0
     for row in rows:
-        y, x = divmod(int(debater.explain(planted.inputs[row]).arguments[0].map.argmax()), 64)
-        left, top, right, bottom = planted.boxes[row]
-        hits += bool(left <= x < right and top <= y < bottom)
+        inside = debater.explain(planted.inputs[row]).arguments[0].map > 0.5
+        left, top, right, bottom = planted.boxes[row].int()
+        hits += bool(
+            inside[top:bottom, left:right].float().mean() > 0.5 > 3 * inside.float().mean()
+        )
     assert hits >= 18
 
 
@@ -106,7 +109,7 @@ def test_a_debate_has_the_fixed_shape(debater, planted):
     assert len(debate.arguments[0].examples) == 3 and debate.trusted
     assert debate.claim_names[0] == debate.class_name == debate.arguments[0].claim_name
     assert json.loads(json.dumps(debate.to_dict()))["verdict"] == debate.verdict
-    assert f"Verdict: {debate.verdict_name}" in str(debate) and "random players" in str(debate)
+    assert str(debate).startswith(debate.reason) and f"for {debate.verdict_name}" in debate.reason
 
 
 def test_names_stay_text_in_the_transcript_the_picture_and_the_notebook(debater, tmp_path):
@@ -137,7 +140,7 @@ class Scrambler(nn.Module):
 
 
 def test_fit_warns_of_a_surrogate_that_cannot_follow():
-    debater = xb.wrap_with_debate(Scrambler(), input_size=16, players=GREEDY)
+    debater = xb.wrap_with_debate(Scrambler(), input_size=16, surrogate="patterns")
     with pytest.warns(xb.XBottleneckWarning) as caught:
         xb.fit(debater, xb.load_tensors(torch.randn(300, 3, 16, 16)), **QUICK)
     assert "too rarely" in str(caught[0].message)
@@ -235,11 +238,11 @@ def test_a_second_fit_reads_the_cache_and_repeats_the_first(patch_classifier, pl
         ({"players": (("greedy", {"depth": 2}), "greedy")}, "do not suit"),
         ({"codebook": 8}, 'Did you mean "codebook_size"'),
         ({"surrogate": "free", "distance": "manhattan"}, "euclidean"),
-        ({"distance": "euclidean"}, "With surrogate=.patterns., distance must be one of 'cosine'"),
+        ({"distance": "euclidean"}, "With surrogate=.regions., distance must be one of 'cosine'"),
         ({"hessian_weight": 0.1}, 'hessian_weight does not apply.*options are.*"subject"'),
         ({"recipe": "published", "names": True}, 'names does not apply.*are.*"hessian_weight"'),
         ({"surrogate": "free", "subject": False}, "subject does not apply"),
-        ({"surrogate": "evidence"}, "surrogate must be one of 'patterns', 'free'"),
+        ({"surrogate": "evidence"}, "surrogate must be one of 'regions', 'patterns', 'free'"),
         ({"contrastive_epochs": 3}, "for players that learn"),
         ({"rounds": 0}, "rounds"),
     ],
@@ -252,8 +255,8 @@ def test_wrong_arguments(options, message):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, ("patterns", "greedy", 8, "cosine", None)),
-        ({"distance": "cosine", "names": True}, ("patterns", "greedy", 8, "cosine", None)),
+        ({}, ("regions", "greedy", 8, "cosine", None)),
+        ({"distance": "cosine", "names": True}, ("regions", "greedy", 8, "cosine", None)),
         ({"surrogate": "free"}, ("free", "learned", 8, "euclidean", 0)),
         ({"recipe": "published"}, ("free", "learned", 30, "euclidean", 0.1)),
         ({"recipe": "published", "hessian_weight": 0}, ("free", "learned", 30, "euclidean", 0)),

@@ -36,7 +36,7 @@ def audit(net, data):
 
 
 def fitted(net, data, **options):
-    debater = xb.wrap_with_debate(marked.declared(net), **options)
+    debater = xb.wrap_with_debate(marked.declared(net), surrogate="patterns", **options)
     xb.fit(debater, data)
     return debater
 
@@ -93,9 +93,7 @@ def test_the_story_names_the_reason(with_rounds, green):
     assert first.map[1:9, 39:47].max() == 1 and second.map[1:9, 39:47].max() == 0
     argued = debate.head_start + first.weight - second.weight
     assert argued + debate.remainder == pytest.approx(debate.margin, abs=1e-4)
-    assert f"red rather than green: #{first.code} the stamp (+{first.weight:.2f}) outweighs" in str(
-        debate
-    )
+    assert str(debate).startswith(f"The stamp (#{first.code}) won for red, against ")
     assert "with ?" not in str(debate)
     assert not {"strong", "weak", "wins", "surrogate", "classifier"} & set(str(debate).split())
     assert first.examples[0].size == (96, 96)
@@ -122,7 +120,7 @@ def test_an_audit_of_another_model_is_refused(audit):
 def test_a_rival_with_no_patterns(net, data):
     audit = xb.audit(marked.declared(net), data, cues=[], names=False, classes=["red"])
     debate = fitted(net, data, audit=audit).explain(data.inputs[1])
-    assert debate.arguments[0].code == -1 and "region A (" in str(debate)
+    assert debate.arguments[0].code == -1 and " (A)" in str(debate)
     assert debate.arguments[0].examples == []
 
 
@@ -132,7 +130,10 @@ def test_a_place_that_looks_like_no_pattern_is_a_plain_region(debater, green):
     debater.surrogate.table[debater.surrogate.table == named.code] = -1
     plain = debater.explain(green, rival="green").arguments[0]
     assert (plain.code, plain.name, plain.shortcut) == (-1, None, None)
-    assert plain.title == "region A (top right)" and plain.weight >= named.weight - 1e-4
+    assert (
+        plain.title == "the small region at the top right (A)"
+        and plain.weight >= named.weight - 1e-4
+    )
 
 
 def test_an_effect_is_what_hiding_does_to_the_classifier(net, data, debater):
@@ -170,7 +171,7 @@ def test_a_verdict_rests_only_on_confirmed_arguments(debater, green):
     debater.validation["chance_effect"] = 1000
     doubted = debater.explain(green)
     assert usual.trusted and not doubted.trusted and doubted.verdict == usual.verdict
-    verdicts = [str(one).split("Verdict: ")[1].splitlines()[0] for one in (usual, doubted)]
+    verdicts = [one.reason.lower() for one in (usual, doubted)]
     assert "the stamp" in verdicts[0] and "the stamp" not in verdicts[1]
 
 
@@ -238,7 +239,7 @@ def test_random_players_leave_empty_features_until_last(data, with_rounds):
 def test_on_a_transformer_a_debate_argues_the_evidence_that_its_audit_found(shapes_data):
     net = timm.create_model("test_vit", img_size=64, num_classes=9)
     audit = xb.audit(xb.declare(net, check=False), shapes_data, cues=[], names=False, effects=False)
-    debater = xb.wrap_with_debate(audit)
+    debater = xb.wrap_with_debate(audit, surrogate="patterns")
     xb.fit(debater, shapes_data)
     reader = CellReader(audit.network.classifier, shapes_data.inputs, 1, audit.dictionary.mean)
     x = reader.load(rows := torch.arange(4))

@@ -11,6 +11,7 @@ from torch import nn
 
 import xbottleneck as xb
 from xbottleneck.data.inputs import ImageArrays
+from xbottleneck.features import patches
 from xbottleneck.swaps import subject
 from xbottleneck.swaps.pixels import Pixels
 
@@ -64,9 +65,9 @@ def fur(x):
 
 @pytest.fixture
 def dinov2(monkeypatch):
-    monkeypatch.delenv(subject.MODEL)
+    monkeypatch.delenv(patches.MODEL)
     try:
-        timm.create_model(subject._DINO, pretrained=True)
+        timm.create_model(patches.DINO, pretrained=True)
     except OSError as error:
         pytest.skip(f"DINOv2 could not be downloaded: {error}")
 

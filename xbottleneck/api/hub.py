@@ -110,7 +110,7 @@ def push_to_hub(
         split: The split to evaluate on.
         private: Make a new repository private, and refuse to upload to a public one.
         examples: How many crops of your images to upload for each pattern of an audit or a debate.
-            None uploads all of them.
+            None uploads all of them, and a debate's donors and precedents, which are whole images.
         overwrite: Replace the repository's model even if it was edited, or is of another kind.
         token: The access token. By default it comes from ``hf auth login`` or ``HF_TOKEN``.
     """

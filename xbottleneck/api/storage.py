@@ -69,7 +69,8 @@ def save(
 
     Args:
         examples: The maximum number of image crops to save for each pattern of an audit or a
-            debate. By default, all of them are saved.
+            debate. By default all are saved, and so are a debate's donors and precedents, which are
+            whole images. Any number leaves those out.
         overwrite: Also replace a model of another kind, or one whose patterns a person has named.
     """
     model = unwrapped(model)
@@ -107,9 +108,11 @@ def _write(
             "What was there is unchanged. Make room, or choose another folder."
         ) from error
     if config["crops"]:
+        whole = sum(len(files) for owner, files in crops.items() if owner < 0)
         say(
-            f"The saved {model.saved_as} holds {config['crops']:,} crops of your images. To keep "
-            "none, pass examples=0, or --examples 0 to a command."
+            f"The saved {model.saved_as} holds {config['crops'] - whole:,} crops of your images"
+            f"{f', and {whole:,} whole ones' * bool(whole)}. To keep none, pass examples=0, or "
+            "--examples 0 to a command."
         )
     if config["backbone"] is None:
         warn(

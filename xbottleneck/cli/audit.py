@@ -105,7 +105,8 @@ def audit(
     )
     debater = None
     if debate and result.has_map and not result.task.many_labels:
-        debater = xb.wrap_with_debate(result)
+        # The page knows the labels, so it has no need of precedents, which are slow to find.
+        debater = xb.wrap_with_debate(result, precedents=0, subject=subject != "none")
         xb.fit(debater, data, **how)
     shown: dict[str, Any] = {"images": images, "split": "all", "title": "What the model relies on"}
     shown |= {"file_names": file_names, "commands": next_steps(context, out), **how}

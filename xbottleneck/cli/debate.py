@@ -1,5 +1,6 @@
 """The command ``debate``."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -11,6 +12,7 @@ from xbottleneck.cli import classifiers, options
 from xbottleneck.cli.options import MAIN, OUT, HelpPanel
 
 _GAME = HelpPanel("The debate to fit")
+_MOST_MEASURED = 50
 
 
 class GameOptions(NamedTuple):
@@ -18,12 +20,15 @@ class GameOptions(NamedTuple):
 
     rounds: Annotated[int | None, _GAME("Arguments per player.", min=1, show_default="4")] = None
     recipe: Annotated[str | None, _GAME("default, or published for the paper's method.")] = None
+    surrogate: Annotated[
+        str | None, _GAME("The judge: regions, or patterns, which is quick and less faithful.")
+    ] = None
+    subject: Annotated[bool | None, _GAME("Use DINOv2 for regions and precedents.")] = None
+    precedents: Annotated[int | None, _GAME("The most labelled images to cite from.", min=0)] = None
     codebook_size: Annotated[int | None, _GAME("The maximum size of the codebook.", min=1)] = None
     distance: Annotated[str | None, _GAME("The codebook's distance: euclidean or cosine.")] = None
     committed: Annotated[bool | None, _GAME("Count the players' claims in the reward.")] = None
-    names: Annotated[bool | None, _GAME("Guess names for patterns. Needs xbottleneck[text].")] = (
-        None
-    )
+    names: Annotated[bool | None, _GAME("Guess names for regions. Needs xbottleneck[text].")] = None
 
 
 @options.grouped("checkpoint")
@@ -39,7 +44,7 @@ def debate(
     pro: options.Pro = None,
     con: options.Con = None,
     about: Annotated[str | None, _GAME("The label to debate, for a multi-label model.")] = None,
-    audit: Annotated[str | None, _GAME("Argue with the patterns of this saved audit.")] = None,
+    audit: Annotated[str | None, _GAME("Use the names and shortcuts of this saved audit.")] = None,
     game: GameOptions,
     epochs: options.Epochs = None,
     resume: options.Resume = True,
@@ -60,6 +65,7 @@ def debate(
     """
     from xbottleneck.api.storage import check_target
     from xbottleneck.base.devices import placed
+    from xbottleneck.data.dataset import some_rows
     from xbottleneck.debate.metrics import class_labels
     from xbottleneck.debate.model import require_debate
 
@@ -116,5 +122,7 @@ def debate(
             first = debater.explain(data.read_by(debater.backbone).inputs[row], rival)
         first.plot(plot, overwrite=overwrite)
         options.say(f"Wrote {plot}, the debate of the first {split} image")
+    if debater.surrogate.is_measured:  # each image takes many passes
+        data = replace(data, splits={split: some_rows(data, split, _MOST_MEASURED, run.seed)})
     scores = xb.evaluate(debater, data, split=split, **run._asdict())
     options.emit(scores, as_json, model=str(out), history=history.to_dict())

@@ -24,9 +24,9 @@ def demo(
     """Try every method on generated images. A small model is audited, repaired and explained."""
     from xbottleneck.api.storage import check_target
     from xbottleneck.auditing.display import headline
+    from xbottleneck.data.inputs import as_batch
     from xbottleneck.data.pictures import encode_picture
     from xbottleneck.datasets.generated import shapes, stamped_shapes, write_images
-    from xbottleneck.debate.results import transcript_of
     from xbottleneck.display.canvas import picture_output
     from xbottleneck.reporting.rendering import page_output
 
@@ -60,14 +60,17 @@ def demo(
     )
 
     options.say("Fitting a debate, and a concept model that mimics it.")
-    debater, model = xb.wrap_with_debate(audit), xb.wrap_with_cem(net, data.concepts, mimic=True)
+    debater = xb.wrap_with_debate(audit, subject=False)
+    model = xb.wrap_with_cem(net, data.concepts, mimic=True)
     xb.fit(debater, data, **how)
     xb.fit(model, data, **how)
     mistakes = xb.evaluate(debater, data, "accuracy", **how).mistakes
     rows = data.rows("test")[mistakes or [0]].tolist()
     # Prefer an image on which the stamp fools both models, so that an intervention fixes it.
     images = [data.inputs[row] for row in rows]
-    is_fooled = [one.predict(images).logits.argmax(1) == _STAMPED for one in (debater, model)]
+    is_fooled = [
+        one(as_batch(images, one.backbone)).argmax(1) == _STAMPED for one in (debater, model)
+    ]
     row = rows[int((is_fooled[0] * (1 + is_fooled[1])).argmax())]
     image, truth = data.inputs[row], data.classes[data.labels[row]]
     debate, explanation = debater.explain(image, rival=truth), model.explain(image)
@@ -95,7 +98,7 @@ def demo(
         f"{len(unstamped.rows('test'))} new {fresh.classes[_STAMPED]}s with no stamp, accuracy "
         f"went from {before:.0%} before the repair to {after:.0%} after it.\n\n"
         f"3. A debate about a {truth} that the model misclassified\n\n"
-        f"{transcript_of(debate).reason()}\n\n"
+        f"{debate.reason}\n\n"
         f"4. The same image in concepts\n\nThe concept model predicts {explanation.class_name}. "
         f"With its colour and shape corrected, it predicts {corrected.class_name}.\n\n"
         f"Open these in a browser. The models, pictures and data are beside them.\n"

@@ -83,3 +83,9 @@ def _correction(residual: Tensor, diagonals: list[Tensor]) -> Tensor:
         error = (wanted + _neighbours(error)) / diagonal
     enlarged = functional.interpolate(error, scale_factor=2, mode="bilinear")
     return enlarged[..., : residual.shape[2], : residual.shape[3]]
+
+
+def unit_range(maps: Tensor) -> Tensor:
+    """Each of …×H×W maps, scaled to 0..1. A flat one becomes zero."""
+    maps = maps - maps.amin((-2, -1), keepdim=True)
+    return maps / maps.amax((-2, -1), keepdim=True).clamp(min=torch.finfo(maps.dtype).tiny)

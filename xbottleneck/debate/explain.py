@@ -10,14 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from xbottleneck.base.errors import MapWarning, NotApplicable, warn
 from xbottleneck.base.text import printable, quote
+from xbottleneck.data.filters import unit_range
 from xbottleneck.data.inputs import as_item
-from xbottleneck.debate import hiding, tracing
+from xbottleneck.data.pictures import decode_picture
+from xbottleneck.debate import hiding
+from xbottleneck.debate.judge import PRECEDENTS, Judge
 from xbottleneck.debate.metrics import LEAST_AGREEMENT, validation_warnings
 from xbottleneck.debate.network import DebateNetwork, Pairing
-from xbottleneck.debate.results import Debate, Debates, transcript_of
+from xbottleneck.debate.precedents import Precedent
+from xbottleneck.debate.results import Debate, Debates
 from xbottleneck.debate.rules import ROLES
 from xbottleneck.debate.subject import side_of
 from xbottleneck.debate.transcript import LEAST_WEIGHT, Argument, faithfulness_notes, is_supported
@@ -38,11 +43,13 @@ from xbottleneck.saliency.request import Request, enlarged_grid
 
 # The fields that a `Debate` takes unchanged from its row of `Debates`.
 _OUTCOME = ("prediction", "verdict", "surrogate_prediction", "contested", "rival")
+# A region with less of the image than this is called small, and never the background.
+_SMALL = 0.1
 _SUMS = ("margin", "remainder", "head_start", "unexplained")
 
 
 class _TestedBatch(NamedTuple):
-    """A batch of debates on the CPU, the B×2n `hiding.effects`, and each image's label if known."""
+    """A batch of debates on the CPU, the B×2n `Judge.effects`, and each image's label if known."""
 
     games: Debates
     effects: Tensor
@@ -100,7 +107,8 @@ class DebateExplainer:
         names, sources = listed(images, progress)
         with torch.inference_mode(False):
             makers = each_batch(explain, sources, debater.backbone, batch_size, progress)
-        notes = validation_warnings(debater.validation) + faithfulness_notes(debater.validation)
+        notes = validation_warnings(debater.validation) + debater.surrogate.caveats()
+        notes += faithfulness_notes(debater.validation)
         return Explanations(names, makers, _summary_row, notes)
 
     def _play(self, x: Tensor, labels: list[int | None]) -> _TestedBatch:
@@ -111,13 +119,13 @@ class DebateExplainer:
         else:
             games = debater.predict(x, players=self.players, seed=self.seed, rival=self.rival)
         on_cpu = Debates(**{name: part.cpu() for name, part in vars(games).items()})
-        return _TestedBatch(on_cpu, hiding.effects(debater.classifier, x, games).cpu(), labels)
+        effects = debater.surrogate.effects(debater.classifier, x, games)
+        return _TestedBatch(on_cpu, effects.cpu(), labels)
 
     def _maps(self, x: Tensor, games: Debates, row: int) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():
-            if self.trace:
-                return self.debater.surrogate.trace(self.debater.classifier, x, games, row).cpu()
-            return tracing.upsampled(games.grids[row], x).cpu()
+            judge, classifier = self.debater.surrogate, self.debater.classifier
+            return judge.maps(classifier, x, games, row, self.trace).cpu()
 
     def _debate(
         self,
@@ -136,7 +144,8 @@ class DebateExplainer:
         for turn, feature in enumerate(games.features[row].tolist()):
             peak, claim = int(games.peaks[row, turn]), int(games.argument_claims[row, turn])
             code = int(games.codes[row, turn]) if peak >= 0 else -1
-            weight, box = float(games.weights[row, turn]), _box(games.grids[row, turn], peak, size)
+            weight, grid = float(games.weights[row, turn]), games.grids[row, turn]
+            box = _box(grid, peak, size)
             on_subject = {1: True, -1: False, 0: None}[int(side_of(games.on_subject[row, turn]))]
             shortcut = "pattern" if code in judge.shortcuts.patterns else None
             if on_subject is False and claim in judge.shortcuts.backgrounds:
@@ -147,10 +156,12 @@ class DebateExplainer:
             elif not judge.has_patterns:
                 title = f"feature #{feature}"
             elif code < 0:
-                title = _region_title(arguments, box, on_subject)
+                index = sum(a.code < 0 and a.weight >= LEAST_WEIGHT for a in arguments)
+                title = f"{_described(grid, on_subject)} ({chr(ord('A') + index % 26)})"
             else:
                 name, is_guess = judge.names[code]
-                title = f"#{code} {printable(name)}{'?' * is_guess}" if name else f"pattern #{code}"
+                words = printable(name) + "?" * is_guess if name else _described(grid, on_subject)
+                title = f"{words} (#{code})"
             argument = Argument(
                 player=ROLES[turn % 2],
                 round=turn // 2 + 1,
@@ -173,7 +184,9 @@ class DebateExplainer:
                 examples=when(functools.partial(debater.examples, feature)) if code >= 0 else [],
             )
             arguments.append(argument)
-        doubts = _doubts(games, row, arguments, debater.classes)
+        doubts = _doubts(games, row, arguments, debater.classes, judge)
+        calibration = debater.calibration
+        grounds = bool(judge.precedents), debater.knows_training_images
         return Debate(
             claims=tuple(games.claims[row].tolist()),
             utilities=tuple(games.utilities[row].tolist()),
@@ -187,30 +200,65 @@ class DebateExplainer:
             crop_box=one.crop_box,
             true_class=batch.labels[row],
             setup=debater.setup_for(isinstance(one.source, Tensor)),
-            notes=doubts + validation_warnings(validation),
+            notes=doubts + validation_warnings(validation) + judge.caveats(),
+            precedents=when(functools.partial(_precedents, debater, games, row)),
+            doubt=None if calibration is None else float(games.doubt[row]),
+            doubt_basis="" if calibration is None else calibration.basis(*grounds),
             **{name: getattr(games, name)[row].item() for name in _OUTCOME + _SUMS},
         )
 
 
 def _box(grid: Tensor, peak: int, size: tuple[int, ...]) -> Box:
     """A square around a map's peak, as large as a pattern's examples, in fractions of the input."""
-    weights = tracing.unit_range(grid)
+    weights = unit_range(grid)
     peak = int(weights.argmax()) if peak < 0 else peak
     centre = centre_near(weights, peak) if weights.flatten()[peak] else (0.5, 0.5)
     sides = (CROP * min(size) / torch.tensor(size[::-1])).numpy()
     return tuple(box_around(np.array(centre, sides.dtype), sides).tolist())
 
 
-def _region_title(earlier: list[Argument], box: Box, on_subject: bool | None) -> str:
-    """A title such as "region A (top left, off the subject)"."""
-    index = sum(other.code < 0 and other.weight >= LEAST_WEIGHT for other in earlier)
-    across, down = (int(3 * (box[at] + box[at + 2]) / 2) for at in (0, 1))
-    place = f"{('top', '', 'bottom')[down]} {('left', '', 'right')[across]}".strip() or "middle"
-    subject = {True: ", on the subject", False: ", off the subject", None: ""}[on_subject]
-    return f"region {chr(ord('A') + index) if index < 26 else index + 1} ({place}{subject})"
+def _described(grid: Tensor, on_subject: bool | None) -> str:
+    """Words for a region with no name, such as "the background at the top left"."""
+    if not grid.any():
+        return "an absent pattern"
+    shares, place = grid / grid.sum(), []
+    for own, words in (
+        (shares.sum(1), ("top", "", "bottom")),
+        (shares.sum(0), ("left", "", "right")),
+    ):
+        centre = float(own @ (torch.arange(len(own)) + 0.5)) / len(own)
+        place.append(words[min(int(3 * centre), 2)])
+    where = " ".join(filter(None, place))
+    is_small = (unit_range(grid) > 0.5).float().mean() < _SMALL
+    if on_subject is False and not is_small:
+        return f"the background at the {where}" if where else "the background"
+    what = "the part of the subject" if on_subject else f"the {'small ' * bool(is_small)}region"
+    if where:
+        return f"{what} at the {where}"
+    height, width = grid.shape
+    inside = shares[height // 4 : height - height // 4, width // 4 : width - width // 4].sum()
+    return f"{what} near the middle" if inside > 0.5 else f"{what} all round"
 
 
-def _doubts(games: Debates, row: int, arguments: list[Argument], classes: list[str]) -> list[str]:
+def _precedents(debater: DebateNetwork, games: Debates, row: int) -> list[Precedent]:
+    kept, files = debater.surrogate.precedents, debater.surrogate.gallery.get(PRECEDENTS, [])
+    return [
+        Precedent(
+            player=ROLES[side],
+            class_name=debater.classes[int(kept.labels[at])],
+            row=int(kept.rows[at]),
+            similarity=float(games.similarities[row, side, rank]),
+            image=decode_picture(files[at]) if at < len(files) else None,
+        )
+        for side, positions in enumerate(games.precedents[row].tolist())
+        for rank, at in enumerate(positions)
+        if kept is not None and at >= 0
+    ]
+
+
+def _doubts(
+    games: Debates, row: int, arguments: list[Argument], classes: list[str], judge: Judge
+) -> list[str]:
     """The first reason not to trust one debate, if there is any."""
     if (judged := int(games.surrogate_prediction[row])) != games.prediction[row]:
         cause = (
@@ -219,6 +267,10 @@ def _doubts(games: Debates, row: int, arguments: list[Argument], classes: list[s
         )
     elif games.verdict[row] != games.prediction[row]:
         cause = "these arguments alone do not give the model's prediction."
+    elif judge.is_measured:
+        if any(one.confirmed and one.claim == games.prediction[row] for one in arguments):
+            return []
+        cause = "no region's weight for the prediction stands out from the noise."
     elif not is_supported(arguments, float(games.head_start[row]), True):
         cause = (
             "hiding these regions does not change the prediction as their weights say it should."
@@ -235,8 +287,8 @@ def _summary_row(debate: Debate) -> SummaryRow:
         "verdict": debate.verdict_name,
         "rival": debate.rival_name,
         "trusted": debate.trusted,
-    }
-    words = {"reason": transcript_of(debate).reason(), "notes": " ".join(debate.notes)}
+    } | ({} if debate.doubt is None else {"doubt": debate.doubt})
+    words = {"reason": debate.reason, "notes": " ".join(debate.notes)}
     return SummaryRow(brief, {"margin": debate.margin, "contested": debate.contested} | words)
 
 
@@ -258,5 +310,6 @@ def evidence_map(request: Request) -> Tensor:
         weights = game.weights[0].abs() * torch.where(game.argument_claims[0] == target, 1, -1)
         if not (weights > 0).any():
             warn("A debate's map is blank: nobody argued for the target class.", MapWarning)
-        grids.append((tracing.unit_mass(game.grids[0]) * weights[:, None, None]).sum(0))
+        shares = functional.normalize(unit_range(game.grids[0]).flatten(1), 1)
+        grids.append((weights @ shares).view(game.grids.shape[2:]))
     return enlarged_grid(torch.stack(grids), request.x)

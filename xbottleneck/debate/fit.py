@@ -14,7 +14,9 @@ from xbottleneck.debate import hiding, metrics
 from xbottleneck.debate.judge import Deals, Fitting, Judge, MapShape
 from xbottleneck.debate.network import DebateNetwork, check_class_count
 from xbottleneck.debate.players import is_trainable, play
+from xbottleneck.debate.precedents import Calibration
 from xbottleneck.debate.rules import round_gaps
+from xbottleneck.evaluation.results import are_among
 from xbottleneck.features.runner import Runner
 from xbottleneck.models.task import class_names
 from xbottleneck.swaps.audited import AuditLike
@@ -25,8 +27,9 @@ from xbottleneck.training.settings import Plan, Settings
 # Games cost little, so an epoch is a fixed number of batches and not a pass over the images.
 _BATCHES_AN_EPOCH = 30
 _MOST_CHECKED = 512
-_FEWEST_FOR_THRESHOLD = 30
-_MOST_GAMES, _GAMES_FOR_THRESHOLD, _MOST_HIDDEN = 2000, 32, 20
+# A judge that measures its weights takes many passes for each game, so it makes do with fewer.
+_FEWEST_FOR_THRESHOLD, _FEWEST_MEASURED = 32, 8
+_MOST_GAMES, _MOST_HIDDEN = 2000, 20
 # These metrics are saved with a debate, so that each explanation can say how far to trust it.
 _SAVED_METRICS = (metrics.surrogate_agreement, metrics.faithfulness, metrics.random_faithfulness)
 
@@ -87,15 +90,54 @@ def fit_players(debater: DebateNetwork, job: Fitting, train: Deals, val: Deals) 
         job.run(Stage.on_positions(phase, objective, seats, weights, data, rows, plan, False))
 
 
-def chance_effect(debater: DebateNetwork, data: Data, rows: Tensor, seed: int) -> float:
-    """The effect that hiding an argument must exceed for the argument to be confirmed."""
+def check_arguments(
+    debater: DebateNetwork, data: Data, deals: Deals, seed: int
+) -> dict[str, float]:
+    """Measure ``chance_effect``, which an argument's effect must exceed to be confirmed.
+
+    For weights that are measured, it is their noise, which a second set of donors shows. Otherwise
+    it is the effect of hiding a region at random.
+    """
+    judge, pairs = debater.surrogate, torch.zeros(0, 2)
 
     def moved(part: Tensor, x: Tensor) -> Tensor:
         games = debater.predict(x, seed=seed)
         return hiding.chance_effects(debater.classifier, x, games, seed + int(part[0])).cpu()
 
-    found = torch.cat(list(Runner(debater.backbone, data.inputs).each(rows, moved)))
-    return float(found.float().quantile(hiding.BEYOND_CHANCE)) if len(found) else 0.0
+    if judge.is_measured:
+        trial = metrics.DebateTrial(debater, None, deals.logits, deals.hand, seed)
+        trial.source = data, deals.rows
+        pairs = trial.weighed_twice()
+        found = pairs.diff(dim=1)[:, 0].abs() / 2**0.5
+    else:
+        found = torch.cat(list(Runner(debater.backbone, data.inputs).each(deals.rows, moved)))
+    chance = float(found.float().quantile(hiding.BEYOND_CHANCE)) if len(found) else 0.0
+    checks = {"weight_correlation": metrics.correlation_of(pairs)} if len(pairs) > 2 else {}
+    return checks | {"chance_effect": chance}
+
+
+def calibrate(debater: DebateNetwork, job: Fitting, held: Deals) -> Calibration | None:
+    """Learn how often the classifier is wrong, on held-out labelled images."""
+    if not (job.labels >= 0).any():
+        return None
+    rows, judge = job.rows()[1], debater.surrogate
+    is_seen = are_among(debater.seen, job.data.inputs, rows)
+    if not len(rows := rows[(job.labels[rows] >= 0) & ~is_seen][:_MOST_CHECKED]):
+        return Calibration(0, 0)
+
+    @torch.no_grad()
+    def read(_: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        logits, embedding = judge.glance(debater.classifier, x)
+        return logits.cpu(), debater.leads(logits, embedding).cpu()
+
+    if judge.precedents or not torch.isin(rows, held.rows).all():
+        title = "Calibrating" if job.settings.progress else None
+        parts = Runner(debater.backbone, job.data.inputs).each(rows, read, title)
+        logits, leads = map(torch.cat, zip(*parts, strict=True))
+    else:
+        logits = held.logits[torch.isin(held.rows, rows)]
+        leads = debater.leads(logits, logits[:, :0])
+    return parallel.from_first(lambda: Calibration.fit(logits, leads, job.labels[rows]))
 
 
 def fit_debate(
@@ -129,17 +171,17 @@ def fit_debate(
             check_class_count(draft.classes, logits.shape[1])
             shape = MapShape(*maps.shape[1:])
             about = draft.classifier, draft.num_classes, shape, draft.rounds, draft.recipe
-            job = Fitting(*about, audit, data, settings, run)
+            job = Fitting(*about, audit, data, metrics.class_labels(draft, data), settings, run)
             draft.build(shape, judge.start(job))
             # Training games are needed if a player learns, or if few images are held out.
             learns = any(is_trainable(player) for _, player in draft.seated())
-            is_few = len(job.rows()[1]) < _FEWEST_FOR_THRESHOLD
-            needed = _MOST_GAMES if learns else _GAMES_FOR_THRESHOLD * is_few
+            fewest = _FEWEST_MEASURED if judge.is_measured else _FEWEST_FOR_THRESHOLD
+            is_few = len(job.rows()[1]) < fewest
+            needed = _MOST_GAMES if learns else fewest * is_few
             games, held = draft.surrogate.fit(job, needed)
             if draft.recipe.threshold is None:
                 # A classifier is more confident on its training images than on new ones.
-                enough = len(held.rows) >= _FEWEST_FOR_THRESHOLD
-                threshold = balanced_threshold(draft, held if enough else games)
+                threshold = balanced_threshold(draft, games if is_few else held)
                 draft.threshold = parallel.from_first(lambda: threshold)
             try:
                 fit_players(draft, job, games, held)
@@ -153,8 +195,13 @@ def fit_debate(
                 draft.validation = {"size": len(held.rows)} | {
                     m.__name__: float(m(trial)) for m in _SAVED_METRICS
                 }
-            checked = torch.cat([held.rows, job.rows()[0]])[:_MOST_HIDDEN]
-            draft.validation["chance_effect"] = chance_effect(draft, data, checked, seed)
+            checked = games if is_few else held
+            if not judge.is_measured:
+                checked = checked._replace(
+                    rows=torch.cat([held.rows, job.rows()[0]])[:_MOST_HIDDEN]
+                )
+            draft.validation |= check_arguments(draft, data, checked, seed)
+            draft.calibration = calibrate(draft, job, held)
         finally:
             draft.to(home)
         draft.backbone.measure(first.shape[1:])

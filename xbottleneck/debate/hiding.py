@@ -1,4 +1,4 @@
-"""Testing arguments on the real model, by hiding their regions or by hiding everything else."""
+"""Hiding regions with the colours around them, to test a one-pass judge and to measure `sway`."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.devices import batch_size
+from xbottleneck.data.filters import unit_range
 from xbottleneck.debate.results import Debates
-from xbottleneck.debate.tracing import unit_range
 from xbottleneck.debate.transcript import LEAST_WEIGHT
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.patterns.cells import hidden, moved_apart

@@ -15,12 +15,17 @@ from xbottleneck.base.errors import DataError
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import shape_text
 from xbottleneck.data.dataset import Data
+from xbottleneck.data.filters import unit_range
+from xbottleneck.debate import hiding
+from xbottleneck.debate.precedents import Precedents
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome
 from xbottleneck.features.cache import CacheLike
+from xbottleneck.features.runner import Runner
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.wrapped import CropFiles
+from xbottleneck.saliency.request import enlarged_grid
 from xbottleneck.swaps.audited import AuditLike
 from xbottleneck.training.loop import Stage
 from xbottleneck.training.settings import Settings
@@ -28,6 +33,10 @@ from xbottleneck.training.settings import Settings
 _MOST_TRAINING, _MOST_HELD_OUT = 10_000, 2000
 # Keeps a saved debate small: a crop takes up to about 5 kB.
 MOST_CROPS = 3072
+# The keys under which a judge's gallery holds whole images, and not crops of a feature.
+DONORS, PRECEDENTS = -1, -2
+# Added to every amount, so that even an empty feature belongs to its class.
+TRACE = 1e-20
 
 
 class MapShape(NamedTuple):
@@ -49,6 +58,7 @@ class Hand(NamedTuple):
         start: B: the part of the margin that belongs to no feature.
         on_subject: B×L: the probability that a feature lies on the subject, or 0.5 if unknown.
         peaks: B×L: the place that shows a feature best, or -1 if it does not match its pattern.
+        embedding: B×D: the whole image's features, by which its precedents are found. D may be 0.
     """
 
     features: Tensor
@@ -58,12 +68,22 @@ class Hand(NamedTuple):
     start: Tensor
     on_subject: Tensor
     peaks: Tensor
+    embedding: Tensor
 
     @classmethod
     def of(cls, features: Tensor, codes: Tensor, amounts: Tensor, maps: Tensor) -> "Hand":
         """A hand with no starting score, and no knowledge of the subject."""
         start, unknown = amounts.new_zeros(len(amounts)), torch.full_like(amounts, 0.5)
-        return cls(features, codes, amounts, maps, start, unknown, maps.flatten(2).argmax(2))
+        return cls(
+            features,
+            codes,
+            amounts,
+            maps,
+            start,
+            unknown,
+            maps.flatten(2).argmax(2),
+            amounts[:, :0],
+        )
 
     def rows(self, rows: Tensor, device: torch.device) -> "Hand":
         return Hand(*(part[rows].to(device) for part in self))
@@ -82,7 +102,7 @@ class Shortcuts(NamedTuple):
 
     Attributes:
         audit: The audit's identity.
-        patterns: The ids of the patterns that are shortcuts.
+        patterns: The codes that are shortcuts.
         backgrounds: The classes whose background is a shortcut.
     """
 
@@ -90,9 +110,21 @@ class Shortcuts(NamedTuple):
     patterns: Sequence[int] = ()
     backgrounds: Sequence[int] = ()
 
+    @classmethod
+    def of(cls, audit: AuditLike, label: int | None) -> "Shortcuts":
+        """A finding with no class pools several small classes, so it marks none of them."""
+        names = {one.class_name for one in audit.shortcuts if one.cue == "background"}
+        classes = [at for at, name in enumerate(audit.classes) if name in names]
+        if label is not None:
+            classes = [1] * (label in classes)
+        return cls(audit.identity, [pattern.id for pattern in audit.suspects], classes)
+
 
 class Fitting(NamedTuple):
-    """What a judge is fitted from. ``run`` trains one stage."""
+    """What a judge is fitted from. ``run`` trains one stage.
+
+    ``labels`` are the data's, as indices of the classifier's classes, or -1.
+    """
 
     classifier: FrozenClassifier
     n_classes: int
@@ -101,6 +133,7 @@ class Fitting(NamedTuple):
     recipe: Recipe
     audit: AuditLike | None
     data: Data
+    labels: Tensor
     settings: Settings
     run: Callable[[Stage], None]
 
@@ -125,8 +158,10 @@ class Judge(nn.Module, ABC):
         n_codes: The number of codebook entries or patterns.
         mean: The features of an average place.
         crop_side: The side of its example crops, in pixels.
-        has_patterns: Whether its codes are patterns. Only such a judge accepts any rival.
-        names: For each pattern, its name and whether a model guessed that name.
+        has_patterns: Whether a code means the same in any image. Only such a judge takes any rival.
+        is_measured: Whether it weighs by changing the image, which takes many passes.
+        precedents: Labelled images to cite. There may be none.
+        names: For each code, its name and whether a model guessed that name.
         gallery: For each feature, crops of training images that show it.
         shortcuts: What an audit found the model to rely on.
     """
@@ -137,6 +172,7 @@ class Judge(nn.Module, ABC):
     mean: Tensor
     crop_side: ClassVar[int]
     has_patterns: ClassVar[bool] = False
+    is_measured: ClassVar[bool] = False
 
     def __init__(self, n_classes: int) -> None:
         super().__init__()
@@ -144,6 +180,7 @@ class Judge(nn.Module, ABC):
         self.names: list[tuple[str | None, bool]] = []
         self.gallery: CropFiles = {}
         self.shortcuts = Shortcuts()
+        self.precedents: Precedents | None = None
 
     @classmethod
     @abstractmethod
@@ -186,9 +223,28 @@ class Judge(nn.Module, ABC):
     def sides(self, hand: Hand, game: Outcome, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The B rivals, and the B×2 claims to show."""
 
-    @abstractmethod
-    def trace(self, classifier: FrozenClassifier, x: Tensor, games: Debates, row: int) -> Tensor:
-        """One game's arguments as 2n×H×W maps in 0..1, traced back to the pixels of its input."""
+    def glance(self, classifier: FrozenClassifier, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A batch's logits and its `Hand.embedding`, without the cost of dealing."""
+        logits = classifier.logits(x)
+        return logits, logits[:, :0]
+
+    def effects(self, classifier: FrozenClassifier, x: Tensor, games: Debates) -> Tensor:
+        """B×2n: what removing each argument's region costs its player, on the real model."""
+        return hiding.effects(classifier, x, games)
+
+    def maps(
+        self, classifier: FrozenClassifier, x: Tensor, games: Debates, row: int, trace: bool
+    ) -> Tensor:
+        """One game's arguments as 2n×H×W maps in 0..1, for its 1×C×H×W input."""
+        return unit_range(enlarged_grid(games.grids[row], x))
+
+    def example_key(self, feature: int) -> int:
+        """The key of a feature's crops in `gallery`."""
+        return feature
+
+    def caveats(self) -> list[str]:
+        """Warnings that hold for every debate of this judge."""
+        return []
 
     def agrees(self, hand: Hand, game: Outcome) -> Tensor:
         """B, on the CPU: whether all of an image's features give the classifier's prediction."""
@@ -202,6 +258,65 @@ class Judge(nn.Module, ABC):
         """A `Board`'s contributions, where feature ``c * kinds + j`` speaks for class c alone."""
         room = hand.amounts.new_zeros(*hand.amounts.shape, self.n_classes)
         return room.scatter_(2, (hand.features // kinds)[..., None], hand.amounts[..., None])
+
+
+class TwoSidedJudge(Judge):
+    """A judge of the margin between two classes, whose features each speak for one of them.
+
+    A hand holds ``kinds`` features of the predicted class, and then as many of the rival. Class c's
+    features are numbered from ``c * stride``.
+    """
+
+    has_patterns = True
+
+    def __init__(self, n_classes: int, kinds: int) -> None:
+        super().__init__(n_classes)
+        self.kinds, self.stride, self.hand_size = kinds, kinds, 2 * kinds
+
+    def config(self) -> dict[str, Any]:
+        shortcuts = self.shortcuts._asdict()
+        return {"pattern_names": self.names, "kinds": self.kinds, "shortcuts": shortcuts}
+
+    def restore(self, config: dict[str, Any]) -> None:
+        self.names = [(name, bool(is_guess)) for name, is_guess in config["pattern_names"]]
+        self.shortcuts = Shortcuts(**config["shortcuts"] or {})
+
+    def deal_rows(
+        self,
+        classifier: FrozenClassifier,
+        data: Data,
+        rows: Tensor,
+        cache: CacheLike,
+        progress: bool,
+    ) -> Deals:
+        """The cache is not used, since it holds no weights of features."""
+        if not len(rows):
+            return Deals(rows, torch.zeros(0, self.n_classes), None)
+
+        @torch.no_grad()
+        def deal(_: Tensor, x: Tensor) -> list[Tensor]:
+            logits, hand = self.deal(classifier, x)
+            return [part.cpu() for part in (logits, *hand)]
+
+        title = "Weighing the evidence" if progress else None
+        parts = Runner(classifier.backbone, data.inputs).each(rows, deal, title)
+        logits, *hand = map(torch.cat, zip(*parts, strict=True))
+        return Deals(rows, logits, Hand(*hand))
+
+    def _classes(self, hand: Hand) -> Tensor:
+        """B×2: the predicted class and the rival of each hand."""
+        return hand.features[:, [0, -1]] // self.stride
+
+    def board(self, hand: Hand, prediction: Tensor) -> Board:
+        each = self.for_own_class(hand._replace(amounts=hand.amounts + TRACE), self.stride)
+        leads = torch.stack([hand.start, -hand.start], 1).relu()
+        start = torch.zeros_like(each[:, 0]).scatter_(1, self._classes(hand), leads)
+        bias, maps = each.new_zeros(self.n_classes), hand.maps.flatten(2)
+        return Board(each, bias, prediction, maps, hand.amounts == 0, start)
+
+    def sides(self, hand: Hand, game: Outcome, logits: Tensor) -> tuple[Tensor, Tensor]:
+        rivals = self._classes(hand)[:, 1]
+        return rivals, torch.stack([game.prediction, rivals], 1)
 
 
 def wrong_size(classifier: FrozenClassifier) -> DataError:

@@ -3,16 +3,16 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import DataError, NotApplicable
 from xbottleneck.base.seeding import sample
-from xbottleneck.base.statistics import mean_difference, skewed_mean
+from xbottleneck.base.statistics import Ranking, auc_gain, mean_difference, skewed_mean
 from xbottleneck.base.text import signed
 from xbottleneck.data.alignment import align, one_label
 from xbottleneck.data.dataset import Data
@@ -21,12 +21,17 @@ from xbottleneck.debate import hiding
 from xbottleneck.debate.judge import Deals, Hand
 from xbottleneck.debate.network import DebateNetwork, Pairing
 from xbottleneck.debate.players import PlayerLike
+from xbottleneck.debate.precedents import odds_against
+from xbottleneck.debate.region_judge import RegionJudge
+from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome, pick
 from xbottleneck.evaluation.results import are_among
 from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.features.runner import Runner
 from xbottleneck.models.task import Task
+from xbottleneck.saliency.metrics import rank_correlation
+from xbottleneck.saliency.request import in_batches
 
 _CHUNK = 256
 # No debate is trusted if its judge agrees with the classifier less often than this.
@@ -36,7 +41,7 @@ _FEWEST_CHECKED = 20
 _MOST_SWAYED = 40
 FITTED_ON = "The debate itself was fitted on"
 BY_ROUND = "Sway, round by round"
-NO_WARNING = "As a warning of mistakes, the debate adds nothing clear"
+NO_WARNING = "As a warning of mistakes, a close debate adds nothing clear"
 
 
 def _agreement_warnings(agreement: float, size: int) -> list[str]:
@@ -91,11 +96,17 @@ class DebateTrial(BaseTrial):
     source: tuple[Data, Tensor]
 
     def __init__(
-        self, model: DebateNetwork, labels: Tensor | None, logits: Tensor, hand: Hand, seed: int = 0
+        self,
+        model: DebateNetwork,
+        labels: Tensor | None,
+        logits: Tensor,
+        hand: Hand | Callable[[], Hand],
+        seed: int = 0,
     ) -> None:
         unknown = Task().unknown(len(logits), model.num_classes)
         super().__init__(unknown if labels is None else labels, Task())
-        self.model, self._logits, self.hand, self.seed = model, logits, hand, seed
+        self.model, self._logits, self.seed = model, logits, seed
+        self._dealt = [hand]  # in a list, so that the trials with other players share it
         self._players: tuple[PlayerLike | None, PlayerLike | None] = (None, None)
 
     @classmethod
@@ -110,7 +121,17 @@ class DebateTrial(BaseTrial):
         players: Pairing | None = None,
     ) -> "DebateTrial":
         model.seated(players)  # a wrong name is refused before any image is read
-        _, logits, hand = model.surrogate.deal_rows(model.classifier, data, rows, cache, progress)
+        judge, classifier = model.surrogate, model.classifier
+
+        def dealt() -> Deals:
+            return judge.deal_rows(classifier, data, rows, cache, progress)
+
+        if judge.is_measured:  # its many passes are made only if a metric needs them
+            runner = Runner(model.backbone, data.inputs)
+            each = runner.each(rows, lambda _, x: in_batches(classifier.logits, x).cpu())
+            logits, hand = torch.cat(list(each)), lambda: dealt().hand
+        else:
+            _, logits, hand = dealt()
         labels = class_labels(model, data)
         trial = cls(model, labels[rows], logits, hand, seed)
         trial.source, trial.units = (data, rows), data.units[rows]
@@ -122,13 +143,34 @@ class DebateTrial(BaseTrial):
                 f"{FITTED_ON} {fitted:,} of these {len(rows):,} images, "
                 "so its metrics are optimistic."
             )
-        trial.notes += _agreement_warnings(trial.agreement, len(rows))
+        trial.notes += [] if judge.is_measured else _agreement_warnings(trial.agreement, len(rows))
+        trial.notes += judge.caveats()
         return trial
 
     @property
     def logits(self) -> Tensor:
         """The classifier's own N×classes logits."""
         return self._logits
+
+    @property
+    def hand(self) -> Hand:
+        if callable(hand := self._dealt[0]):
+            hand = self._dealt[0] = hand()
+        return hand
+
+    def doubts(self) -> Tensor:
+        """N: each image's `Debate.doubt`."""
+        model, (data, rows) = self.model, self.source
+        if model.calibration is None:
+            raise NotApplicable("the debate was fitted without labels, so it has no doubt")
+        if not callable(self._dealt[0]):
+            return model.doubt(self.logits, self.hand.embedding)
+
+        @torch.no_grad()
+        def read(_: Tensor, x: Tensor) -> Tensor:
+            return model.doubt(*model.surrogate.glance(model.classifier, x)).cpu()
+
+        return torch.cat(list(Runner(model.backbone, data.inputs).each(rows, read)))
 
     @property
     def agreement(self) -> float:
@@ -153,15 +195,38 @@ class DebateTrial(BaseTrial):
         """N×2n: each argument's codebook entry."""
         return pick(self.hand.codes, self.games.moves)
 
+    def _on_sample(self, measure: Callable[[Tensor, Debates], Tensor]) -> Tensor:
+        """Join ``measure(x, debates)`` over a sample that does not depend on the players."""
+        (data, rows), model = self.source, self.model
+        positions = {row: at for at, row in enumerate(rows.tolist())}
+        # Dealing again costs less than dealing every image, and a distilled judge keeps no maps.
+        is_dealt = not callable(self._dealt[0]) and self.hand.maps.ndim == 4
+
+        def played(part: Tensor, x: Tensor) -> Tensor:
+            if not is_dealt:
+                return measure(x, model.predict(x, players=self._players, seed=self.seed)).cpu()
+            at = torch.tensor([positions[row] for row in part.tolist()])
+            logits, hand = self.logits[at].to(x.device), self.hand.rows(at, x.device)
+            return measure(x, model.argue(logits, hand, self._players, self.seed)).cpu()
+
+        return torch.cat(list(Runner(model.backbone, data.inputs).each(self._swayed, played)))
+
     def sways(self) -> Tensor:
-        """The images×rounds values of `sway`, on a sample that does not depend on the players."""
-        data, model = self.source[0], self.model
+        """The images×rounds values of `sway`."""
+        return self._on_sample(lambda x, games: hiding.sways(self.model.classifier, x, games))
 
-        def measure(_: Tensor, x: Tensor) -> Tensor:
-            games = model.predict(x, players=self._players, seed=self.seed)
-            return hiding.sways(model.classifier, x, games).cpu()
+    def weighed_twice(self) -> Tensor:
+        """arguments×2: each weight for the prediction, and the same with other donors."""
+        if not (judge := self.model.surrogate).is_measured:
+            raise NotApplicable("its judge does not weigh regions by replacing them")
 
-        return torch.cat(list(Runner(model.backbone, data.inputs).each(self._swayed, measure)))
+        def measure(x: Tensor, games: Debates) -> Tensor:
+            again = cast(RegionJudge, judge).second_opinion(self.model.classifier, x, games)
+            both = torch.stack([games.weights, again], 2)
+            both[:, 1::2] *= -1
+            return both[games.weights != 0]
+
+        return self._on_sample(measure)
 
     @property
     def _swayed(self) -> Tensor:
@@ -204,6 +269,15 @@ def sway_advantage(trial: DebateTrial) -> float:
         "{}, on {:,} images: {}. With random players: {}.".format(BY_ROUND, len(own), *rounds)
     )
     return mean_difference((own - chance).mean(1), trial.sway_units)
+
+
+def correlation_of(pairs: Tensor) -> float:
+    return float(rank_correlation(*pairs.T[:, None]))
+
+
+def weight_correlation(trial: DebateTrial) -> float:
+    """The rank correlation of the weights with swaps by donors that played no part in them."""
+    return correlation_of(trial.weighed_twice())
 
 
 def surrogate_agreement(trial: DebateTrial) -> float:
@@ -321,10 +395,41 @@ def error_when_agreed(trial: DebateTrial) -> float:
 
 
 def _mistakes(trial: DebateTrial) -> Tensor:
-    wrong = trial.known() & (trial.games.prediction != trial.labels)
+    wrong = trial.known() & (trial.logits.argmax(1) != trial.labels)
     if not wrong.any():
         raise NotApplicable("the classifier makes no mistake here")
     return wrong
+
+
+def _ranking(trial: DebateTrial) -> Ranking:
+    """How the model's own confidence, and then `Debate.doubt`, rank its mistakes."""
+    scores = torch.stack([odds_against(trial.logits), trial.once(DebateTrial.doubts).double()])
+    ranking = Ranking("", scores, trial.logits.argmax(1) != trial.labels, trial.known().long() - 1)
+    if not ranking.is_defined:
+        raise NotApplicable("it needs both mistakes and correct predictions")
+    return ranking
+
+
+def doubt_auc(trial: DebateTrial) -> float:
+    """The chance that a mistake has more doubt than a correct prediction."""
+    return float(_ranking(trial).measured()[0][1])
+
+
+def confidence_auc(trial: DebateTrial) -> float:
+    """`doubt_auc`, with the model's own low confidence in place of doubt."""
+    return float(_ranking(trial).measured()[0][0])
+
+
+def doubt_advantage(trial: DebateTrial) -> float:
+    return auc_gain([_ranking(trial)], [1], trial.units)
+
+
+def doubt_calibration_error(trial: DebateTrial) -> float:
+    """The mean gap between doubt and the rate of mistakes, in five equal groups by doubt."""
+    doubts, known = trial.once(DebateTrial.doubts), trial.known()
+    gaps = (doubts - (trial.logits.argmax(1) != trial.labels).float())[known]
+    groups = gaps[doubts[known].argsort()].tensor_split(5)
+    return float(sum(group.sum().abs() for group in groups) / len(gaps))
 
 
 def mistakes_flagged_by_softmax(trial: DebateTrial) -> float:

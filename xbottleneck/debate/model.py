@@ -21,8 +21,10 @@ from xbottleneck.debate.metrics import DebateTrial
 from xbottleneck.debate.network import DebateNetwork, Pairing, check_class_count
 from xbottleneck.debate.pattern_judge import PatternJudge
 from xbottleneck.debate.players import PlayerLike, choose, require_pair
+from xbottleneck.debate.precedents import Calibration
 from xbottleneck.debate.published.surrogate import FreeSurrogate
 from xbottleneck.debate.recipe import Recipe, choose_recipe, recipe_type
+from xbottleneck.debate.region_judge import RegionJudge
 from xbottleneck.debate.report import DebateSection
 from xbottleneck.evaluation.explanations import ExplainOptions, is_many
 from xbottleneck.evaluation.section import ReportRequest, Section
@@ -37,7 +39,11 @@ from xbottleneck.training.loop import training
 from xbottleneck.training.settings import History, Settings
 
 # By the recipe's ``surrogate``.
-_JUDGES: dict[str, type[Judge]] = {"patterns": PatternJudge, "free": FreeSurrogate}
+_JUDGES: dict[str, type[Judge]] = {
+    "regions": RegionJudge,
+    "patterns": PatternJudge,
+    "free": FreeSurrogate,
+}
 
 
 class Debater(DebateNetwork):
@@ -79,8 +85,8 @@ class Debater(DebateNetwork):
             rival: As for `predict`. A file in a folder that is named after a class has that class
                 as its label. If the model gets the image wrong, the label is the default rival.
             players, seed: As for `predict`.
-            trace: Trace each argument back to the pixels that cause it, with a few backward passes.
-                With False, the feature map is only upsampled, which can misplace the evidence.
+            trace: For a distilled judge, trace each argument back to the pixels that cause it.
+                With False, its feature map is only upsampled, which can misplace the evidence.
             batch_size: How many images of a folder or a list are debated at once.
             device: The device for a folder or a list. One image runs on the model's own device.
             progress: Show a progress bar on standard error, for a folder or a list.
@@ -91,6 +97,16 @@ class Debater(DebateNetwork):
             return explainer.one(image)
         with placed(self, device):
             return explainer.many(image, batch_size, progress)
+
+    def name_region(self, code: int, name: str | None) -> None:
+        """Name the regions with this number, in every debate from now on. None removes a name."""
+        self.require_trained("name")
+        if not (names := list(self.surrogate.names)):
+            raise UsageError("This debate has no regions or patterns to name.")
+        if check_count("code", code, 0) >= len(names):
+            raise UsageError(f"There is no region #{code}; they run from 0 to {len(names) - 1}.")
+        names[code] = None if name is None else str(name), False
+        self.surrogate.names = names
 
     def explain_with(self, image: Any, asked: ExplainOptions) -> Any:
         if asked.corrections:
@@ -130,6 +146,7 @@ class Debater(DebateNetwork):
             "map_shape": self.map_shape,
             "trained": self.is_trained,
             "validation": self.validation,
+            "calibration": self.calibration and self.calibration._asdict(),
             **(self.surrogate.config() if self.map_shape else {}),
         }
 
@@ -163,6 +180,7 @@ class Debater(DebateNetwork):
     def restore(self, config: dict[str, Any]) -> None:
         self.threshold, self.is_trained = float(config["threshold"]), bool(config["trained"])
         self.validation = dict(config["validation"])
+        self.calibration = config["calibration"] and Calibration(**config["calibration"])
         super().restore(config)
 
 
@@ -208,34 +226,41 @@ def wrap_with_debate(
         label: For a multi-label classifier, the name or index of the label to debate.
         rounds: How many arguments each player makes.
         players: The proponent and the opponent, from ``xb.available("players")``. Each is a name,
-            or a name and a dict of its options. The default is ``"greedy"`` for patterns, and
+            or a name and a dict of its options. The default is ``"greedy"``, or
             ``"learned"`` for a distilled judge.
         recipe: ``"default"``, or ``"published"`` for the paper's method. It sets the defaults of
             the options below.
-        audit: An audit of this classifier. The arguments reuse its patterns and their names.
-            Without one, `fit` finds the patterns itself.
+        audit: An audit of this classifier. The arguments reuse its subject masks and its
+            patterns' names, and say if they are its shortcuts.
         input_size: One side, or height and width, in place of the model's own size.
         preprocessing: As for `wrap_with_bottleneck`.
         options:
-            ``surrogate``: The judge: ``"patterns"``, or ``"free"`` for the paper's distilled one.
-            ``features``: The most patterns for each class (8), or a distilled judge's number of
-            features (64).
-            ``codebook_size``: The most patterns in all, or a distilled judge's entries (256).
-            ``distance``: ``"cosine"`` for patterns. A distilled judge defaults to ``"euclidean"``.
+            ``surrogate``: The judge: ``"regions"``; ``"patterns"``, which takes one pass and is
+            less faithful; or ``"free"`` for the paper's distilled one.
+            ``features``: The most regions in an image (6), the most patterns for each class (8), or
+            a distilled judge's number of features (64).
+            ``codebook_size``: The kinds of region (48), the most patterns in all, or a distilled
+            judge's entries (256).
+            ``donors``: For regions only. How many images replace each region, to weigh it (6).
+            ``precedents``: For regions only. The most labelled images to keep as precedents. The
+            default is 1,000, or three for each class if that is more.
+            ``distance``: ``"cosine"``. A distilled judge defaults to ``"euclidean"``.
             ``threshold``: The threshold for a strong round. None sets it from the data.
             ``committed``: Whether the players' claims count in the reward.
             ``imitation_epochs``, ``supportive_epochs``, ``contrastive_epochs``: The length of each
             phase of the players' training.
-            ``examples``: How many training crops to keep for each feature.
-            ``names``: For patterns only. Whether `fit` guesses their names. By default it does not.
-            ``subject``: For patterns only. Whether `fit` learns where the subject is, as `audit`
-            does. By default it does, unless the audit found no subject.
+            ``examples``: How many training crops to keep for each feature. With 0, no picture is
+            saved.
+            ``names``: Whether `fit` guesses names for the regions or patterns. By default it does
+            not.
+            ``subject``: Whether `fit` downloads DINOv2, which finds the regions, the precedents and
+            the subject. With False, it uses the classifier's own features.
             ``hessian_weight``: For a distilled judge only. The weight of its Hessian penalty.
     """
     if check_count("rounds", rounds) > MAX_FEATURES // 2:
         raise UsageError(f"rounds must be at most {MAX_FEATURES // 2:,}; got {rounds:,}.")
     settings = choose_recipe(recipe, options)
-    usual = "greedy" if settings.surrogate == "patterns" else "learned"
+    usual = "learned" if settings.surrogate == "free" else "greedy"
     seats = (None, None) if players is None else require_pair(players)
     choices = [choose(one or usual) for one in seats]
     unused = [name for name in options if name.endswith("_epochs") and options[name]]
@@ -253,7 +278,7 @@ def wrap_with_debate(
             raise UsageError("A wrapped model keeps its own input_size and preprocessing.")
     with torch.inference_mode(False):
         classifier = FrozenClassifier.copying(timm_model, input_size, preprocessing)
-        if classifier.reads_map and settings.surrogate != "patterns":
+        if classifier.reads_map and settings.surrogate == "free":
             raise UsageError("A model with places can be debated only by the default recipe.")
         if audit is not None:
             _check_audit(audit, classifier, settings)
@@ -270,8 +295,8 @@ def wrap_with_debate(
 
 def _check_audit(audit: object, classifier: FrozenClassifier, recipe: Recipe) -> None:
     audit = require_audit(audit)
-    if recipe.surrogate != "patterns":
-        raise UsageError("audit= needs the default recipe, whose arguments are patterns.")
+    if recipe.surrogate == "free":
+        raise UsageError("audit= needs the default recipe. A distilled judge has no patterns.")
     if not classifier.has_weights_of(audit.classifier):
         raise UsageError(
             "audit= is of another model than this one. Audit this one, or leave it out."

@@ -23,6 +23,7 @@ from xbottleneck.debate.players import (
     require_pair,
     take_seat,
 )
+from xbottleneck.debate.precedents import Calibration
 from xbottleneck.debate.recipe import Recipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import ROLES, Board, Outcome, Rules, Seat, pick
@@ -51,6 +52,7 @@ class DebateNetwork(ClassifierHolder):
         self.threshold = recipe.threshold or 0.0
         self.validation: dict[str, Any] = {}
         self.map_shape: MapShape | None = None
+        self.calibration: Calibration | None = None
         self.is_trained = False
         self.eval()
 
@@ -82,17 +84,20 @@ class DebateNetwork(ClassifierHolder):
                 f"{self.rounds} rounds need {2 * self.rounds} features, but each image has "
                 f"{surrogate.hand_size}. Raise features, or play fewer rounds."
             )
-        self.is_trained, self.validation = False, {}
+        self.is_trained, self.validation, self.calibration = False, {}, None
         self.surrogate, self.map_shape = surrogate.to(self.backbone.device).eval(), shape
         self.seats = nn.ModuleList(map(self._seat, self.choices, ROLES))
 
     def examples(self, feature: int) -> list[Image.Image]:
-        size, files = (self.surrogate.crop_side,) * 2, self.surrogate.gallery.get(feature, ())
-        return [decode_picture(file).resize(size) for file in files]
+        judge = self.surrogate
+        files = judge.gallery.get(judge.example_key(feature), ())
+        return [decode_picture(file).resize((judge.crop_side,) * 2) for file in files]
 
     def crops(self, most: int | None) -> CropFiles:
+        """Whole images are kept only if there is no limit on the examples."""
         gallery = self.surrogate.gallery if self.map_shape else {}
-        return {feature: files[:most] for feature, files in gallery.items()}
+        is_whole = most is None and self.recipe.examples > 0
+        return {key: files[:most] for key, files in gallery.items() if is_whole or key >= 0}
 
     def _seat(self, choice: Choice, role: str) -> Any:
         size, places = self.surrogate.hand_size, self.surrogate.n_places
@@ -138,7 +143,7 @@ class DebateNetwork(ClassifierHolder):
         seed: int = 0,
         rival: str | int | None = None,
     ) -> Debates:
-        """Debate a batch. For a CNN, this takes little longer than one forward pass.
+        """Debate a batch. The default judge takes up to 37 passes an image, and one of DINOv2.
 
         Args:
             x: A preprocessed batch, or one or more paths or PIL images.
@@ -159,9 +164,21 @@ class DebateNetwork(ClassifierHolder):
         with torch.no_grad():
             logits, hand = self.surrogate.deal(self.classifier, x, rivals)
             with self.surrogate.full_precision():
-                return self._argue(logits, hand, players, seed)
+                return self.argue(logits, hand, players, seed)
 
-    def _argue(self, logits: Tensor, hand: Hand, players: Pairing | None, seed: int) -> Debates:
+    def leads(self, logits: Tensor, embedding: Tensor) -> Tensor:
+        """B: `Precedents.lead`, or NaN if there are no precedents."""
+        if not (precedents := self.surrogate.precedents):
+            return logits.new_full((len(logits),), torch.nan)
+        return precedents.lead(embedding, logits.argmax(1)).to(logits.device)
+
+    def doubt(self, logits: Tensor, embedding: Tensor) -> Tensor:
+        """B: the chance that each prediction is wrong, or NaN if `fit` had no labels."""
+        if self.calibration is None:
+            return logits.new_full((len(logits),), torch.nan)
+        return self.calibration.doubt(logits, self.leads(logits, embedding))
+
+    def argue(self, logits: Tensor, hand: Hand, players: Pairing | None, seed: int) -> Debates:
         board = self.surrogate.board(hand, logits.argmax(1))
         generator = torch.Generator().manual_seed(check_seed(seed))
         game = self.play(board, self.seated(players), generator)
@@ -176,6 +193,9 @@ class DebateNetwork(ClassifierHolder):
         head_start = lead(board.opening[:, None])[:, 0]
         remainder = margin - head_start - weights.sum(1)
         weights[:, 1::2] *= -1
+        similarities, cited = logits.new_zeros(len(sides), 2, 0), sides.new_zeros(len(sides), 2, 0)
+        if precedents := self.surrogate.precedents:
+            similarities, cited = precedents.cite(hand.embedding, sides)
         return Debates(
             logits=logits,
             prediction=game.prediction,
@@ -197,6 +217,9 @@ class DebateNetwork(ClassifierHolder):
             remainder=remainder,
             head_start=head_start,
             unexplained=margin - lead(board.whole()[:, None])[:, 0],
+            doubt=self.doubt(logits, hand.embedding),
+            precedents=cited,
+            similarities=similarities,
         )
 
 

@@ -1,4 +1,4 @@
-"""The default judge: an argument is a region of the image, with the model's own evidence there.
+"""The quick judge, which shares out the evidence in the model's last feature map, in one pass.
 
 A debate is about the margin between two classes. Each place of the feature map is assigned to the
 class that its evidence favours. Within that class it joins the pattern that it matches, or else a
@@ -17,24 +17,21 @@ from torch.nn import functional
 
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import MAX_CODES, UsageError
-from xbottleneck.data.dataset import Data
 from xbottleneck.data.pictures import encode_picture
-from xbottleneck.debate import tracing
 from xbottleneck.debate.judge import (
     MOST_CROPS,
+    TRACE,
     Deals,
     Fitting,
     Hand,
-    Judge,
     MapShape,
     Shortcuts,
+    TwoSidedJudge,
     wrong_size,
 )
 from xbottleneck.debate.recipe import PatternRecipe
-from xbottleneck.debate.results import Debates
-from xbottleneck.debate.rules import Board, Outcome
+from xbottleneck.debate.rules import Outcome
 from xbottleneck.debate.subject import SubjectProbe, side_of
-from xbottleneck.features.cache import CacheLike
 from xbottleneck.features.image_text import SIGLIP
 from xbottleneck.features.runner import Runner
 from xbottleneck.models.classifier import FrozenClassifier
@@ -46,11 +43,8 @@ from xbottleneck.patterns.examples import shown
 from xbottleneck.patterns.naming import VOCABULARY, guess_names, load_namer
 from xbottleneck.patterns.pattern import Pattern, identity_of, listed_patterns
 from xbottleneck.patterns.search import FoundPatterns, find_patterns
-from xbottleneck.swaps.audited import AuditLike, SubjectSource
 
 NO_PATTERN = -1
-# Added to every amount, so that even an empty feature belongs to its class.
-_TRACE = 1e-20
 _PATTERNS = 8
 # A place matches a pattern if its similarity exceeds this quantile of other classes' places.
 _BEYOND_CHANCE, _CONTROL_IMAGES = 0.98, 64
@@ -58,7 +52,7 @@ _BEYOND_CHANCE, _CONTROL_IMAGES = 0.98, 64
 _REGIONS, _APART = 2, 0.3
 
 
-class PatternJudge(Judge):
+class PatternJudge(TwoSidedJudge):
     """Splits the classifier's own evidence among patterns and plain regions.
 
     Feature ``c * kinds + j`` is class c's j-th pattern. A class's last `_REGIONS` features are its
@@ -73,11 +67,11 @@ class PatternJudge(Judge):
     table: Tensor
     usual: Tensor
     chance_cosine: Tensor
-    crop_side, has_patterns = 96, True
+    crop_side = 96
 
     def __init__(self, dictionary: Dictionary, n_classes: int, kinds: int, shape: MapShape) -> None:
-        super().__init__(n_classes)
-        self.dictionary, self.kinds, self.hand_size = dictionary, kinds, 2 * kinds
+        super().__init__(n_classes, kinds)
+        self.dictionary = dictionary
         self.n_places, self.n_codes = math.prod(grid_of(*shape[1:])), len(dictionary)
         self.subject = SubjectProbe(shape.channels)
         self.register_buffer("table", torch.full((n_classes, kinds), NO_PATTERN))
@@ -104,7 +98,7 @@ class PatternJudge(Judge):
         judge.names = [(pattern.name, pattern.name_is_guess) for pattern in found.patterns]
         judge._copy_examples(found.patterns, job.recipe.examples)
         judge.shortcuts = (
-            _shortcuts(audit, label) if audit else Shortcuts(identity_of(found.patterns))
+            Shortcuts.of(audit, label) if audit else Shortcuts(identity_of(found.patterns))
         )
         return judge
 
@@ -121,8 +115,7 @@ class PatternJudge(Judge):
 
     def fit(self, job: Fitting, most_games: int) -> tuple[Deals, Deals]:
         (train, val), classifier = job.rows(), job.classifier
-        if cast(PatternRecipe, job.recipe).subject:
-            self._find_subject(job)
+        self.subject.fit(job, grid_of(*job.shape[1:]), lambda x: self._places(classifier, x)[2])
         self._calibrate(job, train[:_CONTROL_IMAGES])
         parallel.sync_weights(self)  # different machines may round differently
         games, held = (
@@ -131,29 +124,21 @@ class PatternJudge(Judge):
         )
         return games, held
 
-    def _find_subject(self, job: Fitting) -> None:
-        """Fit the subject probe, on the audit's masks if the audit still has them."""
-        own: SubjectSource = "auto", job.data, job.rows()[0]
-        if (source := job.audit.subject_source(own) if job.audit else own) is None:
-            return
-        subject, data, rows = source
-        reader = CellReader(job.classifier, data.inputs, 0, self.dictionary.mean)
-        self.subject.fit(reader, subject, data, rows)
+    def _places(self, classifier: FrozenClassifier, x: Tensor) -> tuple[Tensor, ...]:
+        """A batch's logits, its mean features, and each place's direction, on the CPU."""
+        logits, maps = classifier.logits_and_map(x)
+        places = directions(pooled(maps, grid_of(*maps.shape[2:])), self.dictionary.mean)
+        return logits.float().cpu(), maps.float().mean((2, 3)).cpu(), places.cpu()
 
+    @torch.no_grad()
     def _calibrate(self, job: Fitting, rows: Tensor) -> None:
         """Measure the mean place, the mean logits, and each pattern's chance similarity.
 
         A network gives all empty places similar features. Without this control, they would all
         match any pattern that is made of faint places.
         """
-
-        @torch.no_grad()
-        def read(_: Tensor, x: Tensor) -> tuple[Tensor, ...]:
-            logits, maps = job.classifier.logits_and_map(x)
-            places = directions(pooled(maps, grid_of(*maps.shape[2:])), self.dictionary.mean)
-            return logits.float().cpu(), maps.float().mean((2, 3)).cpu(), places.cpu()
-
-        found = Runner(job.classifier.backbone, job.data.inputs).each(rows, read)
+        runner = Runner(job.classifier.backbone, job.data.inputs)
+        found = runner.each(rows, lambda _, x: self._places(job.classifier, x))
         logits, means, places = map(torch.cat, zip(*found, strict=True))
         self.usual.copy_(logits.mean(0))
         self.mean.copy_(means.mean(0))
@@ -169,16 +154,8 @@ class PatternJudge(Judge):
         names, shape = config["pattern_names"], MapShape(*config["map_shape"])
         dictionary = Dictionary.blank(len(names), shape.channels)
         judge = cls(dictionary, len(config["classes"]), config["kinds"], shape)
-        judge.names = [(name, bool(is_guess)) for name, is_guess in names]
-        judge.shortcuts = Shortcuts(**config["shortcuts"] or {})
+        judge.restore(config)
         return judge
-
-    def config(self) -> dict[str, Any]:
-        return {
-            "pattern_names": self.names,
-            "kinds": self.kinds,
-            "shortcuts": self.shortcuts._asdict(),
-        }
 
     def deal(
         self, classifier: FrozenClassifier, x: Tensor, rivals: Tensor | None = None
@@ -241,59 +218,18 @@ class PatternJudge(Judge):
         is_near &= (beside * own).any(2)
         regions = self.kinds - _REGIONS + _nearest_peak(weights * ~is_near, on_subject, grid)
         hand = self._hand(sides, nearest.where(is_near, regions), terms, grid)
-        shares = functional.normalize(hand.maps.flatten(2), 1, dim=2, eps=_TRACE)
+        shares = functional.normalize(hand.maps.flatten(2), 1, dim=2, eps=TRACE)
         return hand._replace(
             peaks=clear.argmax(2).where(clear.any(2), hand.peaks),
             start=-logits.gather(1, sides).diff()[:, 0] - terms.sum(1),
             on_subject=0.5 + (shares * (on_subject[:, None] - 0.5)).sum(2),
         )
 
-    def deal_rows(
-        self,
-        classifier: FrozenClassifier,
-        data: Data,
-        rows: Tensor,
-        cache: CacheLike,
-        progress: bool,
-    ) -> Deals:
-        """The cache is not used, since it holds no evidence."""
-        if not len(rows):
-            return Deals(rows, torch.zeros(0, self.n_classes), None)
-
-        def deal(_: Tensor, x: Tensor) -> list[Tensor]:
-            logits, hand = self.deal(classifier, x)
-            return [part.cpu() for part in (logits, *hand)]
-
-        title = "Reading images" if progress else None
-        parts = Runner(classifier.backbone, data.inputs).each(rows, deal, title)
-        logits, *hand = map(torch.cat, zip(*parts, strict=True))
-        return Deals(rows, logits, Hand(*hand))
-
-    def _classes(self, hand: Hand) -> Tensor:
-        """B×2: the predicted class and the rival of each hand."""
-        return hand.features[:, [0, -1]] // self.kinds
-
-    def board(self, hand: Hand, prediction: Tensor) -> Board:
-        each = self.for_own_class(hand._replace(amounts=hand.amounts + _TRACE), self.kinds)
-        sides = self._classes(hand)
-        leads = torch.stack([hand.start, -hand.start], 1).relu()
-        start = torch.zeros_like(each[:, 0]).scatter_(1, sides, leads)
-        bias, maps = each.new_zeros(self.n_classes), hand.maps.flatten(2)
-        return Board(each, bias, prediction, maps, hand.amounts == 0, start)
-
-    def sides(self, hand: Hand, game: Outcome, logits: Tensor) -> tuple[Tensor, Tensor]:
-        rivals = self._classes(hand)[:, 1]
-        return rivals, torch.stack([game.prediction, rivals], 1)
-
     def agrees(self, hand: Hand, game: Outcome) -> Tensor:
         """Use the mean starting score, since an image's own absorbs whatever the places miss."""
         sides = self._classes(hand)
         totals = self.usual.cpu()[sides] + hand.amounts.unflatten(1, (2, -1)).sum(2)
         return totals[:, 0] >= totals[:, 1]
-
-    def trace(self, classifier: FrozenClassifier, x: Tensor, games: Debates, row: int) -> Tensor:
-        sides = int(games.prediction[row]), int(games.rival[row])
-        return tracing.sharpened(classifier, x, sides, games.grids[row].to(x.device))
 
 
 def _nearest_peak(weights: Tensor, on_subject: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -309,15 +245,6 @@ def _nearest_peak(weights: Tensor, on_subject: Tensor, grid: tuple[int, int]) ->
         to_peaks.append(distances.where(height[..., None] > 0, math.inf))
         weights = weights * (distances > _APART)
     return torch.stack(to_peaks).argmin(0)
-
-
-def _shortcuts(audit: AuditLike, label: int | None) -> Shortcuts:
-    """A finding with no class pools several small classes, so it marks none of them."""
-    names = {one.class_name for one in audit.shortcuts if one.cue == "background"}
-    classes = [at for at, name in enumerate(audit.classes) if name in names]
-    if label is not None:
-        classes = [1] * (label in classes)
-    return Shortcuts(audit.identity, [pattern.id for pattern in audit.suspects], classes)
 
 
 def _own_patterns(job: Fitting) -> FoundPatterns:

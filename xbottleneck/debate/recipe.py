@@ -53,7 +53,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class PatternRecipe(Recipe):
-    """The default recipe. The judge splits the classifier's own evidence among patterns."""
+    """The quick judge, which splits the classifier's own evidence among patterns."""
 
     distance: str = "cosine"
     names: bool = False
@@ -61,7 +61,21 @@ class PatternRecipe(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice('With surrogate="patterns", distance', self.distance, ("cosine",))
+        check_choice(f'With surrogate="{self.surrogate}", distance', self.distance, ("cosine",))
+
+
+@dataclass(frozen=True)
+class RegionRecipe(PatternRecipe):
+    """The default judge, which weighs regions by replacing them."""
+
+    donors: int = 6
+    precedents: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("donors", self.donors, 2)
+        if self.precedents is not None:
+            check_count("precedents", self.precedents, 0)
 
 
 @dataclass(frozen=True)
@@ -78,15 +92,15 @@ class DistilledRecipe(Recipe):
 
 
 def recipe_type(surrogate: str) -> type[Recipe]:
-    return PatternRecipe if surrogate == "patterns" else DistilledRecipe
+    return {"regions": RegionRecipe, "patterns": PatternRecipe}.get(surrogate, DistilledRecipe)
 
 
 def choose_recipe(name: str, options: Mapping[str, Any]) -> Recipe:
     """The settings for the ``recipe`` and the options that `wrap_with_debate` was given."""
     is_published = check_choice("recipe", name, RECIPES) == "published"
-    chosen = {"surrogate": "free" if is_published else "patterns", **options}
-    surrogate = check_choice("surrogate", chosen["surrogate"], ("patterns", "free"))
-    advice = "For the other judge, change surrogate or recipe. Training settings go to xb.fit."
+    chosen = {"surrogate": "free" if is_published else "regions", **options}
+    surrogate = check_choice("surrogate", chosen["surrogate"], ("regions", "patterns", "free"))
+    advice = "For another judge, change surrogate or recipe. Training settings go to xb.fit."
     check_options(
         f'a debate with surrogate="{surrogate}"', recipe_type(surrogate), chosen, 1, advice
     )

@@ -1,15 +1,21 @@
 """A debate's section of a report."""
 
-from typing import Any
+from typing import Any, cast
+
+from PIL import Image
 
 from xbottleneck.base.text import percent, signed
 from xbottleneck.debate import metrics
+from xbottleneck.debate.drawing import verdict_map
 from xbottleneck.debate.explain import DebateExplainer
 from xbottleneck.debate.network import DebateNetwork
 from xbottleneck.debate.results import Debate, transcript_of
-from xbottleneck.evaluation.section import ReportRequest, Section, map_uri, picture_uri
+from xbottleneck.debate.rules import ROLES
+from xbottleneck.debate.transcript import faithfulness_notes
+from xbottleneck.evaluation.section import ReportRequest, Section, picture_uri
 
-_MOST_MEASURED, _CROP_SIDE = 1000, 128
+_MOST_MEASURED, _CROP_SIDE, _MAP_SIDE = 1000, 128, 320
+_ACCURACY = ["accuracy", "majority_accuracy"]
 # Notes that start like this are about the debate itself, and are no reason to doubt the model.
 _OWN_NOTES = (metrics.BY_ROUND, metrics.NO_WARNING, metrics.FITTED_ON)
 _ROWS = {
@@ -29,16 +35,20 @@ class DebateSection(Section):
     def __init__(self, request: ReportRequest, debater: DebateNetwork) -> None:
         super().__init__(request)
         self._explainer = DebateExplainer(debater, seed=request.seed)
-        scores = self.measure(debater, _MOST_MEASURED)
+        judge, self._labels = debater.surrogate, metrics.class_labels(debater, request.data)
+        # A judge that measures its weights was checked when it was fitted, and is slow to check.
+        scores = self.measure(debater, _MOST_MEASURED, _ACCURACY if judge.is_measured else None)
         self.warnings = [note for note in self.warnings if not note.startswith(_OWN_NOTES)]
         self.warnings += metrics.validation_warnings(debater.validation)
         if debater is request.model:
             self.show_accuracy(scores)
-        self.payload = {"examples": {}, "debateAudit": debater.surrogate.shortcuts.audit}
-        self._labels = metrics.class_labels(debater, request.data)
+        # Only the quick judge's codes are the audit's patterns.
+        audit = None if judge.is_measured else judge.shortcuts.audit
+        self.payload = {"examples": {}, "precedents": {}, "debateAudit": audit}
+        notes = [note for note in scores.notes if note.startswith(_OWN_NOTES)]
         self.overview = {
-            "debate_notes": [note for note in scores.notes if note.startswith(_OWN_NOTES)],
-            "sway": [signed(one["sway"]) for one in (scores, scores.controls)],
+            "debate_notes": faithfulness_notes(debater.validation) if judge.is_measured else notes,
+            "sway": [signed(one["sway"]) for one in (scores, scores.controls) if "sway" in one],
             "debate_size": scores.size,
             "is_debate_separate": not debater.classifier.has_weights_of(request.classifier),
             "debate_rows": [
@@ -51,36 +61,47 @@ class DebateSection(Section):
     def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
         labels = [None if label < 0 else label for label in self._labels[rows].tolist()]
         debates = map(self._explainer.one, items, labels)
-        return [{"debate": _debate(debate, self.payload["examples"])} for debate in debates]
+        return [{"debate": self._case(debate)} for debate in debates]
 
-
-def _debate(debate: Debate, examples: dict[int, list[str]]) -> dict[str, Any]:
-    words = transcript_of(debate)
-    for argument in (step.argument for step in words.steps):
-        if argument.feature not in examples and argument.examples:
-            examples[argument.feature] = [picture_uri(crop) for crop in argument.examples]
-    return {
-        "question": words.question(),
-        "claims": words.claims(),
-        "sides": [debate.class_name, debate.rival_name],
-        "isContested": debate.contested,
-        "reason": words.reason(),
-        "start": round(debate.head_start, 3),
-        "balance": f"{words.balance()} {words.legend()}",
-        "doubt": None if debate.trusted else debate.notes[0],
-        "arguments": [
-            {
-                "title": step.argument.title,
-                "push": round(step.push, 3),
-                "total": round(step.total, 3),
-                "feature": step.argument.feature if step.argument.examples else None,
-                "code": step.argument.code,
-                "confirmed": step.argument.confirmed,
-                "test": step.test,
-                "remark": step.remark,
-                "crop": picture_uri(step.argument.crop, _CROP_SIDE),
-                "map": map_uri(step.argument.map, 48),
-            }
-            for step in words.steps
-        ],
-    }
+    def _case(self, debate: Debate) -> dict[str, Any]:
+        """Each example and each precedent is stored once, whichever images show it."""
+        words, judge = transcript_of(debate), self._explainer.debater.surrogate
+        examples, precedents = self.payload["examples"], self.payload["precedents"]
+        for argument in (step.argument for step in words.steps):
+            if (key := judge.example_key(argument.feature)) not in examples and argument.examples:
+                examples[key] = [picture_uri(crop) for crop in argument.examples]
+        cited = [one for one in debate.precedents if one.image is not None]
+        for one in cited:
+            precedents[one.row] = precedents.get(one.row) or picture_uri(
+                cast(Image.Image, one.image)
+            )
+        picture, labels = verdict_map(words, debate.image)
+        return {
+            "claims": words.claims(),
+            "sides": [debate.class_name, debate.rival_name],
+            "isContested": debate.contested or (debate.doubt or 0) > 0.5,
+            "reason": words.reason(),
+            "warning": words.warning(),
+            "map": picture_uri(picture, _MAP_SIDE),
+            "labels": labels,
+            "precedents": [[one.row for one in cited if one.player == role] for role in ROLES],
+            "start": round(debate.head_start, 3),
+            "balance": f"{words.balance()} {words.legend()}",
+            "doubt": None if debate.trusted else debate.notes[0],
+            "arguments": [
+                {
+                    "title": step.argument.title,
+                    "push": round(step.push, 3),
+                    "total": round(step.total, 3),
+                    "feature": judge.example_key(step.argument.feature)
+                    if step.argument.examples
+                    else None,
+                    "code": step.argument.code,
+                    "confirmed": step.argument.confirmed,
+                    "test": step.test,
+                    "remark": step.remark,
+                    "crop": picture_uri(step.argument.crop, _CROP_SIDE),
+                }
+                for step in words.steps
+            ],
+        }

@@ -1,7 +1,10 @@
-"""A linear probe on the classifier's features that tells the subject from the background.
+"""A linear probe on a judge's features that tells the subject from the background.
 
 It is fitted on the masks of a few images. After that it needs no segmentation model.
 """
+
+from collections.abc import Callable
+from typing import cast
 
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -9,10 +12,12 @@ from sklearn.model_selection import GridSearchCV
 from torch import Tensor, nn
 
 from xbottleneck.base.quiet import quiet_fitting
-from xbottleneck.data.dataset import Data
-from xbottleneck.patterns.cells import CellReader, pooled
+from xbottleneck.debate.judge import Fitting
+from xbottleneck.debate.recipe import PatternRecipe
+from xbottleneck.features.runner import Runner
+from xbottleneck.patterns.cells import pooled
+from xbottleneck.swaps.audited import SubjectSource
 from xbottleneck.swaps.pixels import Pixels
-from xbottleneck.swaps.subject import SubjectLike
 
 # A place is said to be on the subject, or off it, only if that is at least this likely.
 SURE = 0.75
@@ -35,18 +40,33 @@ class SubjectProbe(nn.Module):
     def forward(self, unit_features: Tensor) -> Tensor:
         return (unit_features @ self.weight + self.bias).sigmoid()
 
-    def fit(self, reader: CellReader, subject: SubjectLike, data: Data, rows: Tensor) -> None:
-        """Fit on the first few of these shuffled rows, unless they have no subject."""
-        rows = rows[:_IMAGES]
-        pixels = Pixels(reader, reader.scores, rows)
+    @torch.no_grad()
+    def fit(
+        self,
+        job: Fitting,
+        grid: tuple[int, int],
+        read: Callable[[Tensor], Tensor],
+    ) -> None:
+        """Fit on a few images, by the audit's masks if it has them, unless they have no subject.
+
+        Args:
+            read: Maps a batch to its B×places×C unit features.
+        """
+        own: SubjectSource = "auto", job.data, job.rows()[0]
+        source = job.audit.subject_source(own) if job.audit else own
+        if source is None or not cast(PatternRecipe, job.recipe).subject:
+            return
+        subject, data, rows = *source[:2], source[2][:_IMAGES]
+        runner = Runner(job.classifier.backbone, data.inputs)
+        pixels = Pixels(runner, job.classifier, rows)
         pixels.find_subject(subject, data, rows)
         if not pixels.has_subject:
             return
-        cover = pooled(pixels.masks(rows)[:, 0], reader.grid).flatten(1)
+        cover = pooled(pixels.masks(rows)[:, 0], grid).flatten(1)
         is_on = (cover > _COVERED * cover.amax(1, keepdim=True)).flatten()
         if min(is_on.sum(), (~is_on).sum()) < _FEWEST_PLACES:
             return
-        places = reader.read_all(rows, 0).unit_features.flatten(0, 1)
+        places = torch.cat(list(runner.each(rows, lambda _, x: read(x).cpu()))).flatten(0, 1)
         with quiet_fitting():
             strengths = {"C": [1, 10, 100, 1000]}
             search = GridSearchCV(LogisticRegression(), strengths, scoring="neg_log_loss", cv=3)

@@ -34,10 +34,11 @@ class Argument:
         strength: The paper's strength, +1 or −1.
         weight: What the argument adds to the margin, in its player's favour. If the player had no
             evidence left, the weight is 0 and the map is blank.
-        effect: How much of the real model's margin the player loses when the region is hidden.
+        effect: How much of the real model's margin the player loses without the region. The default
+            judge measures the weight in that way, so the two are equal.
         confirmed: Whether the effect has the sign of the weight, and is larger than chance.
         title: A label that is unique within the debate.
-        name: The pattern's name, or None.
+        name: The name of its kind of region or its pattern, or None.
         name_is_guess: Whether a model guessed that name.
         on_subject: Whether the region lies on the subject, or None if that is not clear.
         shortcut: ``"pattern"`` or ``"background"`` if the audit found that cue to be a shortcut.
@@ -81,6 +82,11 @@ def is_supported(arguments: Sequence[Argument], head_start: float, is_for: bool)
 
 def faithfulness_notes(validation: Mapping[str, float]) -> list[str]:
     """A sentence on the held-out faithfulness, if any images were held out."""
+    if (correlation := validation.get("weight_correlation")) is not None:
+        return [
+            "When the debate was fitted, its weights were measured again with other images. The "
+            f"two had a rank correlation of {correlation:.2f}."
+        ]
     if not validation.get("size"):
         return []
     return [
@@ -109,10 +115,19 @@ class Step(NamedTuple):
         return self.push > 0
 
     @property
+    def tag(self) -> str:
+        """The number or the letter with which its title ends."""
+        return self.argument.title.rpartition(" ")[2].strip("()")
+
+    @property
     def test(self) -> str:
-        """The result of hiding the argument's region."""
+        """The result of testing the argument on the real model."""
+        if self.argument.effect == self.argument.weight:
+            return "confirmed" if self.argument.confirmed else "within the noise"
         change = signed(-_for_prediction(self.argument, self.argument.effect))
-        return f"the margin moves {change}, {'not ' * (not self.argument.confirmed)}confirmed"
+        return (
+            f"hidden, the margin moves {change}, {'not ' * (not self.argument.confirmed)}confirmed"
+        )
 
     @property
     def remark(self) -> str:
@@ -142,6 +157,8 @@ class Transcript:
     unexplained: float
     validation: Mapping[str, float]
     notes: Sequence[str]
+    doubt: float | None
+    doubt_basis: str
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -165,34 +182,47 @@ class Transcript:
             f"For {self.side(False)}: {rival}, at {percent(self.probabilities[1])}.",
         ]
 
+    def leaders(self) -> tuple[list[Step], list[Step]]:
+        """The confirmed arguments of the winning side and of the other, the strongest first."""
+        ranked = sorted((s for s in self.steps if s.argument.confirmed), key=lambda s: -abs(s.push))
+        won, lost = ([s for s in ranked if (s.is_for == self.is_upheld) == own] for own in (1, 0))
+        return won, lost
+
     def reason(self) -> str:
-        """Who won and why, in one sentence that cites only confirmed arguments."""
-        steps, is_for = self.steps, self.is_upheld
-        opening = f"{self.side(is_for)} rather than {self.side(not is_for)}"
-        opening += ", narrowly" * (bool(steps) and abs(steps[-1].total) < _NARROW)
-        if not is_supported(self.arguments, self.head_start, is_for):
-            return f"{opening}, but the confirmed arguments do not support that."
-        ranked = sorted((s for s in steps if s.argument.confirmed), key=lambda s: -abs(s.push))
-        won, lost = ([s for s in ranked if s.is_for == side] for side in (is_for, not is_for))
-        start = [f"the starting score ({signed(self.head_start)})"]
-        advantage = self.head_start * (1 if is_for else -1)
-        against = _cited(lost) + start * (advantage <= -LEAST_WEIGHT)
-        if not against:
-            return f"{opening}: {_cited(won)[0]}, with nothing confirmed against."
-        to_beat = sum(abs(step.push) for step in lost) + max(-advantage, 0)
-        if abs(won[0].push) > to_beat:
-            winners = f"{_cited(won[:1])[0]} {'alone ' * (len(won) > 1)}outweighs"
-        else:
-            needs_start = sum(abs(step.push) for step in won) <= to_beat
-            winners = f"{' and '.join(_cited(won) + start * needs_start)} outweigh"
-        return f"{opening}: {winners} {' and '.join(against)}."
+        """What won and against what, in one sentence that cites only confirmed arguments."""
+        (won, lost), winner, loser = (
+            self.leaders(),
+            self.side(self.is_upheld),
+            self.side(not self.is_upheld),
+        )
+        narrowly = "narrowly " * (bool(self.steps) and abs(self.steps[-1].total) < _NARROW)
+        if not won:
+            return f"No region clearly explains why {winner} {narrowly}won against {loser}."
+        first = won[0].argument.title
+        against = f"{lost[0].argument.title}, which speaks for {loser}" if lost else loser
+        if self.head_start * (1 if self.is_upheld else -1) > sum(abs(s.push) for s in won):
+            return (
+                f"No single region decides, but {first} does most for {winner}, against {against}."
+            )
+        helped = abs(won[0].push) < sum(abs(step.push) for step in won[1:])
+        others = f", helped by {len(won) - 1} other regions," * helped
+        return (
+            f"{first[0].upper()}{first[1:]}{others} {narrowly}won for {winner}, against {against}."
+        )
+
+    def warning(self) -> str:
+        """The doubt and what it rests on, or nothing."""
+        if self.doubt is None:
+            return ""
+        return f"The chance that the model is wrong is {percent(self.doubt)}. {self.doubt_basis}"
 
     def balance(self) -> str:
         """How the arguments add up to the model's own margin."""
         argued = self.margin - self.remainder - self.head_start
         unexplained = f", of which no feature accounts for {signed(self.unexplained)}"
         return (
-            f"The starting score, which belongs to no region, is {signed(self.head_start)}. "
+            "The starting score, which no single region accounts for, is "
+            f"{signed(self.head_start)}. "
             f"The arguments total {signed(argued)}. The evidence that was not argued totals "
             f"{signed(self.remainder)}{unexplained * (abs(self.unexplained) >= LEAST_WEIGHT)}. "
             f"Together they make the model's own margin of {signed(self.margin)} "
@@ -201,18 +231,23 @@ class Transcript:
 
     def legend(self) -> str:
         has_guess = any(step.argument.name and step.argument.name_is_guess for step in self.steps)
-        return (
-            "Weights are in the model's own scores (logits): +1 multiplies the odds by 2.7. An "
-            "argument is confirmed if hiding its region costs its side more than "
-            f"{self.validation.get('chance_effect', 0):.2f}. Hiding a random region seldom does."
-        ) + " A name with ? is a machine's guess." * has_guess
+        chance = self.validation.get("chance_effect", 0)
+        method = (
+            "A weight is how far the margin moves when other images' pixels replace the region. "
+            f"It is confirmed above {chance:.2f}, which the choice of those images seldom causes."
+            if all(step.argument.effect == step.argument.weight for step in self.steps)
+            else "An argument is confirmed if hiding its region costs its side more than "
+            f"{chance:.2f}. Hiding a random region seldom does."
+        )
+        scale = "Weights are in the model's own scores (logits): +1 multiplies the odds by 2.7."
+        return f"{scale} {method}" + " A name with ? is a machine's guess." * has_guess
 
     def remarks(self) -> list[str]:
         return [printable(note) for note in self.notes] + faithfulness_notes(self.validation)
 
     def table(self) -> list[list[str]]:
         """The arguments, under a header row."""
-        rows = [["", "speaks for", "argument", "weight", "running total", "when hidden"]]
+        rows = [["", "speaks for", "argument", "weight", "running total", "test"]]
         if abs(start := self.head_start) >= LEAST_WEIGHT:
             rows.append(["", self.side(start > 0), "the starting score", *[signed(start)] * 2, ""])
         for step in self.steps:
@@ -223,13 +258,5 @@ class Transcript:
 
     def __str__(self) -> str:
         table = table_text(self.table(), right={0, 3, 4})
-        lines = [self.question(), *self.claims(), "", table, "", f"Verdict: {self.reason()}"]
-        return "\n".join([*lines, self.balance(), self.legend(), *self.remarks()])
-
-
-def _cited(steps: list[Step]) -> list[str]:
-    """One phrase for the steps of one side, or none if there are no steps."""
-    if len(steps) > 1:
-        total = signed(sum(step.push for step in steps))
-        return [f"{steps[0].argument.title} and {len(steps) - 1} more ({total} together)"]
-    return [f"{step.argument.title} ({signed(step.push)})" for step in steps]
+        opening = filter(None, [self.reason(), *self.claims(), self.warning()])
+        return "\n".join([*opening, "", table, "", self.balance(), self.legend(), *self.remarks()])

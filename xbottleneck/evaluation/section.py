@@ -147,14 +147,14 @@ class Section(ABC):
         self.advice: list[Advice] = []
         self.wanted: list[list[int]] = []
 
-    def measure(self, model: Any, most: int | None = None) -> Evaluation:
+    def measure(self, model: Any, most: int | None = None, metrics: Any = None) -> Evaluation:
         """Evaluate a model, and take note of its warnings and its mistakes."""
         data, split, seed = self.request.data, self.request.split, self.request.seed
         rows = some_rows(data, split, most or len(data), seed)
         if len(rows) < len(data.rows(split)):
             split = split_named(split) or "train"  # any name that leaves no image out
             data = replace(data, splits={split: rows})
-        scores = self.request.evaluate(model, data, split=split)
+        scores = self.request.evaluate(model, data, metrics, split=split)
         self.warnings += scores.notes
         self.wanted.append(sample(rows[scores.mistakes], None, seed).tolist())
         return scores

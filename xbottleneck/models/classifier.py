@@ -180,6 +180,13 @@ class FrozenClassifier(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        before = self.backbone.device, self.backbone.dtype
+        super()._apply(fn, recurse)
+        if before != (self.backbone.device, self.backbone.dtype):
+            self.forget_quick_copies()
+        return self
+
     def setup(self, on_tensors: bool) -> Setup:
         """Describe the weights, preprocessing and class order, for images or for tensors."""
         return self.backbone.setup(self.names, on_tensors, self.has_own_head)

@@ -220,7 +220,7 @@ def _run(
     classifier = trained_classifier(data, *subject, folder, progress)
     options = {name: run[name] for name in ("rounds", "recipe", *_USUAL)}
     if run["recipe"] == "default":
-        options["subject"] = False
+        options |= {"surrogate": "patterns", "subject": False}  # it debates thousands of images
     debater = wrap_with_debate(classifier, examples=0, **options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", XBottleneckWarning)  # the tables show the same problems
@@ -326,6 +326,6 @@ def _trained(backbone: str, data: Data, epochs: int, seed: int, progress: bool) 
             f"The classifier's accuracy is only {accuracy:.0%}, so it has not learned the patch, "
             "and the maps have no ground truth. Raise epochs."
         )
-    debater = wrap_with_debate(model)
+    debater = wrap_with_debate(model, subject=False, precedents=0)
     fit(debater, data, seed=seed, cache=False, progress=progress)
     return debater

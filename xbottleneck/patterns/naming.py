@@ -93,20 +93,34 @@ def guess_names(
     classes = {pattern.class_name for pattern in named}
     others = [one for one in every if one.class_name in classes and one not in named]
     each = [one.examples for one in named] + [one.examples[:1] for one in others]
+    crops = [[example.image for example in own] for own in each]
+    groups = [one.class_name for one in (*named, *others)]
+    guesses = guessed_names(crops, groups, len(named), phrases, embedder)
+    for pattern, guess in zip(named, guesses, strict=True):
+        pattern.guess = guess
+
+
+def guessed_names(
+    crops: list[list[Image.Image]],
+    groups: list[str],
+    count: int,
+    phrases: Sequence[str],
+    embedder: Embedder,
+) -> list[str | None]:
+    """A name or None for the first ``count`` sets of crops. It must suit no other of its group."""
     texts = embedder.texts([f"a photo of {phrase}" for phrase in phrases])
 
     def scores(crops: list[Image.Image]) -> Tensor:
         stamps = [hashlib.sha256(crop.tobytes()).digest() for crop in crops]
         return embedder.images(crops.__getitem__, stamps) @ texts.T
 
-    close = scores([_middle(example.image) for own in each for example in own])
-    found = best_phrases(close, [*map(len, each)], [one.class_name for one in (*named, *others)])
-    for pattern, best in zip(named, found, strict=False):
-        pattern.guess = None
-        if best is not None:
-            # In a tight crop, a stained cell can look like feathers.
-            wider = scores([example.image for example in pattern.examples[:2]]).mean(0)
-            pattern.guess = phrases[best] if (wider > wider[best]).sum() < _IN_CONTEXT else None
+    def checked(own: list[Image.Image], best: int) -> str | None:
+        wider = scores(own[:2]).mean(0)  # in a tight crop, a stained cell can look like feathers
+        return phrases[best] if (wider > wider[best]).sum() < _IN_CONTEXT else None
+
+    close = scores([_middle(crop) for own in crops for crop in own])
+    found = zip(crops[:count], best_phrases(close, [*map(len, crops)], groups), strict=False)
+    return [None if best is None else checked(own, best) for own, best in found]
 
 
 def _middle(crop: Image.Image) -> Image.Image:

@@ -45,7 +45,7 @@ class Pixels:
 
     def __init__(self, runner: Runner, score: Callable[[Tensor], Tensor], rows: Tensor) -> None:
         self._runner, self._score, self._sample = runner, score, rows[:_FITTED_ON]
-        self._matrix, self._offset = _colour_scale(runner, self._sample)
+        self._matrix, self._offset = colour_scale(runner, self._sample)
         self._find: FindMasks | None = None
         self.unmasked = 0
         self._kept: OrderedDict[int, Tensor] = OrderedDict()
@@ -123,11 +123,11 @@ class Pixels:
         return resized(self._find(torch.arange(len(images)), images), self.shape[1:])
 
     def from_inputs(self, x: Tensor) -> Tensor:
-        return _mixed(self._matrix, x) + self._offset
+        return mixed(self._matrix, x) + self._offset
 
     def as_inputs(self, images: Tensor) -> Tensor:
         """Convert pixels to the model's inputs, on its device."""
-        return self._runner.placed(_mixed(self._matrix.inverse(), images - self._offset))
+        return self._runner.placed(mixed(self._matrix.inverse(), images - self._offset))
 
     def score(self, images: Tensor) -> Tensor:
         return self._score(self.as_inputs(images))
@@ -141,11 +141,11 @@ def _as_bytes(masks: Tensor) -> Tensor:
     return (255 * masks).round().to(torch.uint8)
 
 
-def _mixed(matrix: Tensor, images: Tensor) -> Tensor:
+def mixed(matrix: Tensor, images: Tensor) -> Tensor:
     return (matrix @ images.flatten(2)).view(images.shape)
 
 
-def _colour_scale(runner: Runner, rows: Tensor) -> tuple[Tensor, Tensor]:
+def colour_scale(runner: Runner, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The C×C matrix and C×1×1 offset that map the model's input to pixels from 0 to 1."""
     backbone, channels = runner.backbone, runner.shape[0]
     basis = torch.cat([torch.zeros(channels, 1), torch.eye(channels)], 1)
@@ -156,7 +156,7 @@ def _colour_scale(runner: Runner, rows: Tensor) -> tuple[Tensor, Tensor]:
             return scale
     x = torch.cat(list(runner.on_cpu(rows))).float()
     if restored is not None and backbone.source.is_known:
-        images = _mixed(scale[0], x) + scale[1]
+        images = mixed(scale[0], x) + scale[1]
         if images.min() > -0.01 and images.max() < 1.01 and x.min() < 0:
             return scale
     # The tensors were normalised with other statistics, so their own range is used.

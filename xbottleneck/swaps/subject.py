@@ -13,21 +13,19 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.base.devices import batch_size, may_use_bfloat16
+from xbottleneck.base.devices import may_use_bfloat16
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.filters import filled, smoothed
 from xbottleneck.data.masks import MaskFiles, mask_files, object_mask
-from xbottleneck.models import Backbone, building
-from xbottleneck.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
-from xbottleneck.models.probing import hooked
+from xbottleneck.features.patches import PatchEncoder
+from xbottleneck.models import Backbone
 
 SubjectLike: TypeAlias = str | os.PathLike[str] | Tensor | np.ndarray | list[Any] | None
 # Maps some rows and their B×C×H×W images to B×1×h×w masks.
 FindMasks = Callable[[Tensor, Tensor], Tensor]
 
-MODEL, _DINO = "XBOTTLENECK_SUBJECT_MODEL", "vit_small_patch14_dinov2.lvd142m"
 # The share of each side that counts as the border.
 BORDER = 0.14
 # A mask holds the probability that each pixel is the subject. Every pixel over MAYBE is treated as
@@ -65,29 +63,12 @@ class SubjectFinder:
     """
 
     def __init__(self, device: torch.device) -> None:
-        name = os.environ.get(MODEL) or _DINO
-        with torch.random.fork_rng(devices=[]):
-            net: Any = building.create(name, pretrained=True, img_size=_SIDE, num_classes=0)
         dtype = torch.bfloat16 if may_use_bfloat16(device) else torch.float32
-        self._net = net.requires_grad_(False).eval().to(device, dtype)
+        self._encoder = PatchEncoder(_SIDE).to(device, dtype)
 
     def _tokens(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The B×tokens×C patch tokens, and the class token's last B×tokens attention to them."""
-        net, attention = self._net, self._net.blocks[-1].attn
-        colours = images if images.shape[1] == 3 else images.mean(1, keepdim=True)
-        mean, std = (torch.tensor(one)[:, None, None] for one in (IMAGENET_MEAN, IMAGENET_STD))
-        x, projections = (resized(colours, (_SIDE, _SIDE)) - mean) / std, []
-        size = 2 * batch_size(x.shape[1:], net.pos_embed.device)
-        with torch.no_grad(), hooked([attention.qkv], lambda *call: projections.append(call[2])):
-            tokens = torch.cat(
-                [net.forward_features(one.to(net.pos_embed)) for one in x.split(size)]
-            )
-        queries, keys, _ = (
-            torch.cat(projections).float().unflatten(2, (3, attention.num_heads, -1)).unbind(2)
-        )
-        scores = torch.einsum("bhc,bthc->bht", queries[:, 0], keys) * attention.scale
-        first = net.num_prefix_tokens
-        return tokens[:, first:].float().cpu(), scores.softmax(-1).mean(1)[:, first:].cpu()
+        found = self._encoder(images)
+        return found.tokens.cpu(), found.attention.cpu()
 
     def fit(self, images: Tensor) -> Tensor:
         """Fit the classifier to some images, and return their masks."""
@@ -105,7 +86,7 @@ class SubjectFinder:
 
     def _masks(self, tokens: Tensor) -> Tensor:
         chances = self._classifier.predict_proba(tokens.flatten(0, 1).numpy())[:, 1]
-        grids = torch.from_numpy(chances).float().view(-1, 1, *self._net.patch_embed.grid_size)
+        grids = torch.from_numpy(chances).float().view(-1, 1, *self._encoder.grid)
         masks = resized(grids, (_MASK_SIDE, _MASK_SIDE))
         return torch.stack([main_part(one[0].numpy()) for one in masks])[:, None]
 

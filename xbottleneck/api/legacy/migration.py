@@ -25,6 +25,7 @@ Weights = dict[str, Tensor]
 # The keys that later formats added, with the values that stand for their absence.
 _ADDED: dict[str, Any] = {
     **dict.fromkeys(("label", "places", "inner", "data", "identity", "results", "shortcuts")),
+    "calibration": None,
     **dict.fromkeys(("many_labels", "mimic", "knows_history", "is_worse"), False),
     "pattern_names": [],
     "verdict": "cannot tell",
@@ -54,7 +55,7 @@ def migrate(config: dict[str, Any]) -> dict[str, Any]:
         config["backbone"] = {"library": "timm", **config["backbone"]}
     if recipe := config.get("recipe"):
         # Every debate once saved the options of both judges, and ignored those of the other one.
-        is_patterns = recipe["surrogate"] == "patterns"
+        is_patterns = recipe["surrogate"] in ("patterns", "regions")
         ignored = ("distance", "hessian_weight") if is_patterns else ("names", "subject")
         config["recipe"] = {name: value for name, value in recipe.items() if name not in ignored}
     return config | {n: migrate(config[n]) for n in ("inner", "classifier") if config.get(n)}

@@ -17,8 +17,8 @@ from xbottleneck.base.progress import progress_bar
 from xbottleneck.base.seeding import per_process_seed
 from xbottleneck.data.dataset import Data
 from xbottleneck.data.pictures import encode_picture, picture_of
-from xbottleneck.debate import tracing
 from xbottleneck.debate.judge import MOST_CROPS, Deals, Fitting, Hand, Judge, MapShape, wrong_size
+from xbottleneck.debate.published import tracing
 from xbottleneck.debate.recipe import DistilledRecipe
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.rules import Board, Outcome
@@ -112,7 +112,7 @@ class Surrogate(Judge):
     ) -> tuple[Tensor, Hand]:
         if rivals is not None:
             raise UsageError(
-                "rival= needs a debate over patterns, but this one has a distilled surrogate. "
+                "rival= needs a debate over regions or patterns, but this judge is distilled. "
                 "Wrap the classifier with the default recipe, and fit again."
             )
         logits, maps = classifier.logits_and_map(x)
@@ -168,7 +168,11 @@ class Surrogate(Judge):
             rivals = other.where(other != game.prediction, rivals)
         return rivals, game.claims
 
-    def trace(self, classifier: FrozenClassifier, x: Tensor, games: Debates, row: int) -> Tensor:
+    def maps(
+        self, classifier: FrozenClassifier, x: Tensor, games: Debates, row: int, trace: bool
+    ) -> Tensor:
+        if not trace:
+            return super().maps(classifier, x, games, row, trace)
         claims, grids = games.argument_claims[row].to(x.device), games.grids[row].to(x.device)
         return tracing.traced(classifier, x, claims, grids)
 

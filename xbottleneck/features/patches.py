@@ -1,0 +1,75 @@
+"""DINOv2's view of an image. One pass serves regions, precedents and the subject's mask."""
+
+import os
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xbottleneck.base.devices import batch_size
+from xbottleneck.models import building
+from xbottleneck.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from xbottleneck.models.probing import hooked
+
+MODEL, DINO = "XBOTTLENECK_SUBJECT_MODEL", "vit_small_patch14_dinov2.lvd142m"
+
+
+class Patches(NamedTuple):
+    """The features of B images, in float32.
+
+    Attributes:
+        tokens: B×places×C: each patch's features, row by row.
+        whole: B×C: the class token.
+        attention: B×places: the class token's attention to each patch, in the last block.
+    """
+
+    tokens: Tensor
+    whole: Tensor
+    attention: Tensor
+
+
+class PatchEncoder(nn.Module):
+    """Reads B×C×H×W pixels from 0 to 1, at ``side`` pixels. Offline, it raises a `UsageError`.
+
+    Args:
+        saved: The `architecture` of an encoder whose weights are about to be loaded.
+    """
+
+    def __init__(self, side: int, saved: str | None = None) -> None:
+        super().__init__()
+        if saved is not None and not re.fullmatch(r"\w+", saved):
+            raise ValueError(f"{saved!r} is not the name of an architecture")
+        name = saved or os.environ.get(MODEL) or DINO
+        with torch.random.fork_rng(devices=[]):
+            net: Any = building.create(name, pretrained=not saved, img_size=side, num_classes=0)
+        self.net, self.side = net.requires_grad_(False).eval(), side
+        self.architecture: str = net.pretrained_cfg["architecture"]
+        self.grid: tuple[int, int] = net.patch_embed.grid_size
+        self.width: int = net.num_features
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Patches:
+        like = self.net.pos_embed
+        colours = images if images.shape[1] == 3 else images.mean(1, keepdim=True)
+        colours = functional.interpolate(
+            colours.to(like.device), (self.side,) * 2, mode="bilinear", antialias=True
+        )
+        mean, std = (
+            colours.new_tensor(one)[:, None, None] for one in (IMAGENET_MEAN, IMAGENET_STD)
+        )
+        x = ((colours - mean) / std).to(like)
+        parts = map(self._read, x.split(2 * batch_size(x.shape[1:], like.device)))
+        return Patches(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _read(self, x: Tensor) -> Patches:
+        attention, projections = self.net.blocks[-1].attn, []
+        with hooked([attention.qkv], lambda *call: projections.append(call[2])):
+            tokens = self.net.forward_features(x).float()
+        queries, keys, _ = (
+            projections[0].float().unflatten(2, (3, attention.num_heads, -1)).unbind(2)
+        )
+        scores = torch.einsum("bhc,bthc->bht", queries[:, 0], keys) * attention.scale
+        first = self.net.num_prefix_tokens
+        return Patches(tokens[:, first:], tokens[:, 0], scores.softmax(-1).mean(1)[:, first:])
