@@ -50,9 +50,10 @@ def check_about_blue(debater, data):
     absent, present = (debater.explain(x[truth == state][0]) for state in (0, 1))
     for debate, name in ((absent, "no blue"), (present, "blue")):
         assert debate.class_name == debate.verdict_name == name
-        assert debate.trusted == (debate is present)  # hiding an absence confirms nothing
+        # Donors bring blue with them, so its absence from that corner is confirmed too.
+        assert debate.trusted and debate.arguments[0].map[24:, 24:].mean() > 0.5
         assert debate.probability == pytest.approx(0.982, abs=0.01)
-    assert min(divmod(int(present.arguments[0].map.argmax()), 32)) >= 24
+    assert present.arguments[0].map[:20].max() == 0
     result = xb.evaluate(debater, data)
     assert result["accuracy"] == result["surrogate_agreement"] == 1
     assert result.confusion.matrix.diag().tolist() == truth[data.rows("test")].bincount().tolist()

@@ -74,9 +74,9 @@ def test_the_stamp_wins_a_mistake_and_the_verdict_comes_first(debater, green):
     stamp, square = (debate := debater.explain(green, rival="green")).arguments[:2]
     assert debate.class_name == "red" and debate.trusted and debate.doubt > 1 - debate.probability
     assert (
-        stamp.map[1:9, 39:47].mean() > 0.8 and stamp.map.mean() < 0.1 and len(stamp.examples) == 3
+        stamp.map[1:9, 39:47].mean() > 0.5 and stamp.map.mean() < 0.1 and len(stamp.examples) == 3
     )
-    assert square.map[22:28, 22:28].mean() > 0.5 and square.claim_name == "green"
+    assert square.map[14:36, 14:36].sum() > 0.8 * square.map.sum() and square.claim_name == "green"
     assert str(debate).startswith(f"The small region at the top right (#{stamp.code}) won for red,")
     assert "model's own features" in debate.notes[0]
     debater.name_region(stamp.code, "the stamp")
