@@ -44,7 +44,7 @@ def concept_model(name: str, data: xb.Data, out: Path) -> xb.ConceptModel:
 def debated(name: str, data: xb.Data, out: Path) -> xb.Debater:
     """A debate on a concept model, so that one model has the rows of both."""
     if not (folder := out / name / "debate").exists():
-        debater = xb.wrap_with_debate(concept_model(name, data, out))
+        debater = xb.wrap_with_debate(concept_model(name, data, out), precedents=0)
         xb.fit(debater, data)
         xb.save(debater, folder)
     return xb.load(folder)

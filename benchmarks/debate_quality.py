@@ -22,6 +22,7 @@ from xbottleneck.base.seeding import sample
 from xbottleneck.data.masks import object_mask
 
 JUDGES = {"regions": {}, "own": {"subject": False}, "quick": {"surrogate": "patterns"}}
+JUDGES["no-pictures"] = {"examples": 0}
 IMAGES, DONORS_A_SIDE, LARGE = 40, 4, 0.3
 DOUBT = ["accuracy", "doubt_auc", "confidence_auc", "doubt_advantage", "doubt_calibration_error"]
 
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["resnet", "vit-ti"])
     parser.add_argument("--judge", choices=JUDGES, default="regions")
     parser.add_argument("--split", default="test")
+    parser.add_argument("--parts", nargs="+", default=["weights", "mistakes", "doubt"])
     args = parser.parse_args()
     warnings.simplefilter("ignore", xb.XBottleneckWarning)
     for name in args.sets:
@@ -126,7 +128,7 @@ def main() -> None:
         for model in args.models:
             net = debate_models.classifier(name, model, data, args.out)
             debater = debate_of(net, data, args.judge, args.out / f"{name}-{model}-{args.judge}")
-            for part in PARTS[name]:
+            for part in (part for part in PARTS[name] if part.__name__ in args.parts):
                 with torch.no_grad():
                     print(f"{name}, {model}: {part(net, debater, data, args.split)}", flush=True)
 
