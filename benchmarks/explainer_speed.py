@@ -7,8 +7,10 @@ It needs `pip install -r benchmarks/requirements.txt`.
 
 import argparse
 import dataclasses
+import itertools
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import captum.attr
@@ -99,36 +101,44 @@ def table(folder: Path) -> None:
     explainers = ["gradcam", "saliency", "input_x_gradient", "guided_backprop"]
     explainers.append(("integrated_gradients", {"steps": 8}))
 
-    def ours() -> None:
-        metrics = ["deletion", "road", "pointing", "sparsity"]
+    quiet = {"disable_warnings": True}
+    # Quantus counts values in three channels, and its ROAD then fails on a colour image.
+    percentages = [round(300 * share) for share in REMOVED]
+    peers = {
+        "deletion": quantus.PixelFlipping(
+            features_in_step=SIDE**2 // 2, perturb_baseline=0.0, **quiet
+        ),
+        "road": quantus.ROAD(percentages=percentages, perturb_func=imputed, **quiet),
+        "pointing": quantus.PointingGame(**quiet),
+        "energy": quantus.RelevanceMassAccuracy(**quiet),
+        "sparsity": quantus.Sparseness(**quiet),
+    }
+
+    def ours(metrics: list[str]) -> None:
         result = xb.compare(net, data, explainers, metrics, images=len(x), progress=False)
         assert len(result.records()) == 20
 
-    def theirs() -> None:
-        target, quiet, attr = net(x).argmax(1), {"disable_warnings": True}, captum.attr
+    def theirs(metrics: list[str]) -> None:
+        target, attr = net(x).argmax(1), captum.attr
         grid = attr.LayerGradCam(net, net.layer4).attribute(x, target, relu_attributions=True)
         maps = [functional.interpolate(grid, SIDE, mode="bilinear")]
         for kind in (attr.Saliency, attr.InputXGradient, attr.GuidedBackprop):
             maps.append(kind(net).attribute(x, target))
-        maps.append(
-            attr.IntegratedGradients(net).attribute(x, 0, target, n_steps=8, internal_batch_size=10)
-        )
-        metrics = [
-            # Each of its steps counts values in three channels.
-            quantus.PixelFlipping(features_in_step=SIDE**2 // 2, perturb_baseline=0.0, **quiet),
-            quantus.ROAD(percentages=[round(100 * share) for share in REMOVED], **quiet),
-            quantus.PointingGame(**quiet),
-            quantus.Sparseness(**quiet),
-        ]
-        given = x.numpy(), target.numpy()
-        for own in maps:
+        steps = {"n_steps": 8, "internal_batch_size": len(x)}
+        maps.append(attr.IntegratedGradients(net).attribute(x, 0, target, **steps))
+        given, objects = (x.numpy(), target.numpy()), masks[:, None].float().numpy()
+        for own, name in itertools.product(maps, metrics):
             heat = own.detach().sum(1, keepdim=True).float().numpy()
-            for metric in metrics:
-                metric(net, *given, heat, masks[:, None].numpy().astype(np.float32), device="cpu")
+            peers[name](net, *given, heat, objects, device="cpu")
 
-    timing.show(
-        "Five explainers by four metrics", timing.medians({"ours": ours, "Quantus": theirs}, 1, 0)
-    )
+    for other in ("road", "energy"):
+        metrics = ["deletion", other, "pointing", "sparsity"]
+        rivals = {"ours": partial(ours, metrics), "Quantus": partial(theirs, metrics)}
+        timing.show(f"Five explainers by {', '.join(metrics)}", timing.medians(rivals, 1, 0))
+
+
+def imputed(arr: np.ndarray, indices: np.ndarray, **options: float) -> np.ndarray:
+    return quantus.noisy_linear_imputation(arr, np.unique(indices % SIDE**2), **options)
 
 
 def main() -> None:

@@ -93,7 +93,7 @@ def test_the_story_names_the_reason(with_rounds, green):
     assert first.map[1:9, 39:47].max() == 1 and second.map[1:9, 39:47].max() == 0
     argued = debate.head_start + first.weight - second.weight
     assert argued + debate.remainder == pytest.approx(debate.margin, abs=1e-4)
-    assert str(debate).startswith(f"The stamp (#{first.code}) won for red, against ")
+    assert str(debate).startswith(f"The stamp (#{first.code}) won for red, although ")
     assert "with ?" not in str(debate)
     assert not {"strong", "weak", "wins", "surrogate", "classifier"} & set(str(debate).split())
     assert first.examples[0].size == (96, 96)

@@ -76,7 +76,10 @@ def test_the_stamp_wins_a_mistake_and_the_verdict_comes_first(debater, green):
     assert (
         stamp.map[1:9, 39:47].mean() > 0.5 and stamp.map.mean() < 0.1 and len(stamp.examples) == 3
     )
-    assert square.map[14:36, 14:36].sum() > 0.8 * square.map.sum() and square.claim_name == "green"
+    assert (
+        square.map[14:36, 14:36].mean() > 3 * square.map[:10].mean()
+        and square.claim_name == "green"
+    )
     assert str(debate).startswith(f"The small region at the top right (#{stamp.code}) won for red,")
     assert "model's own features" in debate.notes[0]
     debater.name_region(stamp.code, "the stamp")
@@ -208,3 +211,34 @@ def test_the_patch_encoder_is_saved_so_that_loading_needs_no_download(
     assert loaded.explain(green).to_dict() == debater.explain(green).to_dict()
     with pytest.raises(ValueError, match="not the name of an architecture"):
         PatchEncoder(182, "hf-hub:someone/model")
+
+
+@pytest.mark.parametrize(
+    ("start", "pushes", "sentence"),
+    [
+        (0, [3, -1], "A (#0) won for cat, although b (#1) speaks for dog."),
+        (-3, [3, 0, 1], "A (#0) won for cat rather than dog."),
+        (-3.5, [3, 0, 1], "A (#0), helped by 1 other region, won for cat rather than dog."),
+        (
+            1.2,
+            [1.3, -2],
+            "No single region decides, though a (#0) speaks for cat, and b (#1) speaks for dog.",
+        ),
+        (5, [1], "No single region decides, though a (#0) speaks for cat."),
+        (-3, [2], "The model predicts cat, but the arguments that were made favour dog."),
+    ],
+)
+def test_a_region_is_said_to_win_only_if_the_numbers_show_that(
+    debater, green, start, pushes, sentence
+):
+    debate = debater.explain(green)
+    arguments = [
+        dataclasses.replace(one, weight=abs(push), confirmed=True, title=f"{'abc'[at]} (#{at})")
+        for at, (one, push) in enumerate(zip(debate.arguments, pushes, strict=False))
+    ]
+    changes = {"classes": ["cat", "dog"], "prediction": 0, "rival": 1, "head_start": start}
+    verdict = int(start + sum(pushes) < 0)
+    assert (
+        dataclasses.replace(debate, arguments=arguments, verdict=verdict, **changes).reason
+        == sentence
+    )

@@ -183,6 +183,8 @@ def test_no_labels_a_debate_alone_and_names_that_stay_text(visit, folder, tmp_pa
     audit.patterns[0].name = NAME
     debater = xb.wrap_with_debate(audit)
     xb.fit(debater, data)
+    for code in range(48):
+        debater.name_region(code, NAME)
     for shown in (debater, audit):
         page = visit(xb.report(shown, data, tmp_path / "a.html", images=2, baselines=[]))
         assert page.locator(".value").count() == 0 and not page.locator("main b").count()

@@ -179,12 +179,16 @@ def test_a_debate_is_followed_to_its_reason(visit, odd):
     page.set_viewport_size({"width": 1366, "height": 625})
     assert page.locator("#true-class").bounding_box()["y"] < 600
     page.click("[data-to=debate]")
-    assert page.locator("#debate-question").bounding_box()["y"] < 400
+    assert page.locator("#verdict").bounding_box()["y"] < 400
     assert page.locator("#next").bounding_box()["y"] > 0
     claims, totals = page.inner_text("#claims"), page.locator("#arguments .total").all_inner_texts()
     assert debate.class_name in claims and debate.rival_name in claims
     assert f"{debate.margin - debate.remainder:+.2f}: {debate.verdict_name} leads" in totals[-1]
-    assert page.inner_text("#verdict").startswith(f"Verdict: {debate.verdict_name} rather than")
+    assert page.inner_text("#verdict") == debate.reason and debate.doubt_basis in page.inner_text(
+        "#warning"
+    )
+    assert page.locator("#precedents img").count() == len(debate.precedents) > 0
+    assert page.locator("#verdict-map img").bounding_box()["width"] > 300
     assert page.locator("#baselines canvas").count() == 1
     assert page.locator("#arguments .here").count() == len(totals)
 

@@ -139,9 +139,9 @@ def test_a_file_outside_the_folder_does_not_name_what_holds_both(work, tmp_path)
 def test_a_debate_over_many_classes_of_small_images_stays_small(tmp_path):
     data = xb.datasets.shapes(300, size=32)
     net = timm.create_model("test_resnet", num_classes=200, output_stride=8)
-    debater = xb.wrap_with_debate(xb.declare(net, input_size=32, check=False))
+    debater = xb.wrap_with_debate(xb.declare(net, input_size=32, check=False), precedents=0)
     xb.fit(debater, data)
-    full, bare = (xb.save(debater, tmp_path / str(n), examples=n) for n in (None, 0))
+    full, bare = (xb.save(debater, tmp_path / str(n), examples=n) for n in (3, 0))
     added = len(b"".join(contents(full).values())) - len(b"".join(contents(bare).values()))
     count = json.loads((full / "config.json").read_text())["crops"]
     assert count and added / count < 12 * 12 * 3 + 120  # a crop's own pixels, and a PNG's header

@@ -58,9 +58,8 @@ def test_one_deep_image_of_unknown_range(tmp_path):
     assert shown.images[0].getpixel((0, 0))[0] == round(255 * 3000 / 4095)
 
 
-def test_a_debates_map_for_a_class_that_nobody_argued_for(debater, planted):
-    image = planted.inputs[0]
-    debate = debater.explain(image, trace=False)
-    absent = min(set(range(debater.num_classes)) - {one.claim for one in debate.arguments})
-    assert not xb.attribute(debater, image, "debate", target=absent).maps.any()
-    assert xb.attribute(debater, image, "debate").maps.any()
+def test_a_debates_map_for_another_class_counts_the_patch_against_it(debater, planted):
+    row = int((planted.labels == 1).nonzero()[0])
+    left, top, right, bottom = planted.boxes[row].int()
+    own, other = xb.attribute(debater, [planted.inputs[row]] * 2, "debate", target=[1, 2]).maps
+    assert own[top:bottom, left:right].mean() > 0 > other[top:bottom, left:right].mean()

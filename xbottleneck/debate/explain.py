@@ -266,11 +266,11 @@ def _doubts(
             "disagrees with the model on this image."
         )
     elif games.verdict[row] != games.prediction[row]:
-        cause = "these arguments alone do not give the model's prediction."
+        cause = "the starting score and these arguments do not give the model's prediction."
     elif judge.is_measured:
         if any(one.confirmed and one.claim == games.prediction[row] for one in arguments):
             return []
-        cause = "no region's weight for the prediction stands out from the noise."
+        cause = "no region is shown to support the prediction, so it explains little."
     elif not is_supported(arguments, float(games.head_start[row]), True):
         cause = (
             "hiding these regions does not change the prediction as their weights say it should."

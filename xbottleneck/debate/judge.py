@@ -104,11 +104,13 @@ class Shortcuts(NamedTuple):
         audit: The audit's identity.
         patterns: The codes that are shortcuts.
         backgrounds: The classes whose background is a shortcut.
+        matches: Pairs of a kind of region and the id of the pattern that it stands for.
     """
 
     audit: str | None = None
     patterns: Sequence[int] = ()
     backgrounds: Sequence[int] = ()
+    matches: Sequence[Sequence[int]] = ()
 
     @classmethod
     def of(cls, audit: AuditLike, label: int | None) -> "Shortcuts":
@@ -241,6 +243,10 @@ class Judge(nn.Module, ABC):
     def example_key(self, feature: int) -> int:
         """The key of a feature's crops in `gallery`."""
         return feature
+
+    def pattern_of(self, code: int) -> int | None:
+        """The id of the audit's pattern that a code stands for."""
+        return code
 
     def caveats(self) -> list[str]:
         """Warnings that hold for every debate of this judge."""

@@ -144,10 +144,10 @@ class Calibration(NamedTuple):
                 f"{self.mistakes:,} mistakes on {self.size:,} held-out images, and a calibration "
                 f"needs {_FEWEST} wrong and {_FEWEST} correct predictions."
             )
-        source = "the precedents and the model's" if self.cited else "the model's"
+        source = "the most alike labelled images and the model's" if self.cited else "the model's"
         found = f"That comes from {source} confidence, calibrated on {self.size:,} held-out images."
-        found += " If the model was trained on those, it is too low." * (not are_unseen)
-        return found + " Precedents did not help there." * (has_precedents and not self.cited)
+        found += " That assumes that the model was not trained on them." * (not are_unseen)
+        return found + " Alike images did not help there." * (has_precedents and not self.cited)
 
 
 def _is_enough(wrong: np.ndarray) -> bool:

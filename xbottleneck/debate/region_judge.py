@@ -130,6 +130,9 @@ class RegionJudge(TwoSidedJudge):
         own = [self._own_features()] * (self.finder.encoder is None)
         return own + [_NO_DONORS] * (DONORS not in self.gallery)
 
+    def pattern_of(self, code: int) -> int | None:
+        return next((index for own, index in self.shortcuts.matches if own == code), None)
+
     def example_key(self, feature: int) -> int:
         return feature % self.stride
 
@@ -251,12 +254,12 @@ class RegionJudge(TwoSidedJudge):
         ).sum(0)
         seen = regions.codes[regions.codes >= 0].bincount(minlength=self.n_codes)
         least = _TOGETHER * torch.maximum(is_present.sum(0)[:, None], seen)
-        suspects = []
-        for index, code in (together >= least.clamp(min=_FEWEST_TOGETHER)).nonzero().tolist():
+        matches = (together >= least.clamp(min=_FEWEST_TOGETHER)).T.nonzero().tolist()
+        for code, index in matches:
             if (pattern := audit.patterns[index]).name:
                 self.names[code] = pattern.name, pattern.name_is_guess
-            suspects += [code] * (index in found.patterns)
-        self.shortcuts = found._replace(patterns=suspects)
+        suspects = [code for code, index in matches if index in found.patterns]
+        self.shortcuts = found._replace(patterns=suspects, matches=matches)
 
     def _read(
         self, classifier: FrozenClassifier, x: Tensor, is_guided: bool = False

@@ -12,10 +12,10 @@ from xbottleneck.debate.network import DebateNetwork
 from xbottleneck.debate.results import Debate, transcript_of
 from xbottleneck.debate.rules import ROLES
 from xbottleneck.debate.transcript import faithfulness_notes
+from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.evaluation.section import ReportRequest, Section, picture_uri
 
 _MOST_MEASURED, _CROP_SIDE, _MAP_SIDE = 1000, 128, 320
-_ACCURACY = ["accuracy", "majority_accuracy"]
 # Notes that start like this are about the debate itself, and are no reason to doubt the model.
 _OWN_NOTES = (metrics.BY_ROUND, metrics.NO_WARNING, metrics.FITTED_ON)
 _ROWS = {
@@ -36,27 +36,21 @@ class DebateSection(Section):
         super().__init__(request)
         self._explainer = DebateExplainer(debater, seed=request.seed)
         judge, self._labels = debater.surrogate, metrics.class_labels(debater, request.data)
-        # A judge that measures its weights was checked when it was fitted, and is slow to check.
-        scores = self.measure(debater, _MOST_MEASURED, _ACCURACY if judge.is_measured else None)
-        self.warnings = [note for note in self.warnings if not note.startswith(_OWN_NOTES)]
-        self.warnings += metrics.validation_warnings(debater.validation)
-        if debater is request.model:
-            self.show_accuracy(scores)
-        # Only the quick judge's codes are the audit's patterns.
-        audit = None if judge.is_measured else judge.shortcuts.audit
-        self.payload = {"examples": {}, "precedents": {}, "debateAudit": audit}
-        notes = [note for note in scores.notes if note.startswith(_OWN_NOTES)]
+        self.payload = {"examples": {}, "precedents": {}, "debateAudit": judge.shortcuts.audit}
         self.overview = {
-            "debate_notes": faithfulness_notes(debater.validation) if judge.is_measured else notes,
-            "sway": [signed(one["sway"]) for one in (scores, scores.controls) if "sway" in one],
-            "debate_size": scores.size,
             "is_debate_separate": not debater.classifier.has_weights_of(request.classifier),
-            "debate_rows": [
-                (words, percent(scores[name]), percent(scores.controls.get(name)))
-                for name, words in _ROWS.items()
-                if name in scores
-            ],
+            "debate_notes": faithfulness_notes(debater.validation),
         }
+        # A judge that measures its weights was checked when it was fitted, and is slow to check.
+        names = ["accuracy"] if judge.is_measured else None
+        if names is None or (self._labels[request.data.rows(request.split)] >= 0).any():
+            scores = self.measure(debater, _MOST_MEASURED, names)
+            self.overview |= {} if names else _statistics(scores)
+            if debater is request.model:
+                self.show_accuracy(scores)
+        self.warnings = [note for note in self.warnings if not note.startswith(_OWN_NOTES)]
+        self.warnings += metrics.validation_warnings(debater.validation) + judge.caveats()
+        self.warnings = list(dict.fromkeys(self.warnings))
 
     def cases(self, rows: list[int], items: list[Any]) -> list[dict[str, Any]]:
         labels = [None if label < 0 else label for label in self._labels[rows].tolist()]
@@ -97,6 +91,7 @@ class DebateSection(Section):
                     if step.argument.examples
                     else None,
                     "code": step.argument.code,
+                    "pattern": judge.pattern_of(step.argument.code),
                     "confirmed": step.argument.confirmed,
                     "test": step.test,
                     "remark": step.remark,
@@ -105,3 +100,16 @@ class DebateSection(Section):
                 for step in words.steps
             ],
         }
+
+
+def _statistics(scores: Evaluation) -> dict[str, Any]:
+    return {
+        "debate_notes": [note for note in scores.notes if note.startswith(_OWN_NOTES)],
+        "sway": [signed(one["sway"]) for one in (scores, scores.controls)],
+        "debate_size": scores.size,
+        "debate_rows": [
+            (words, percent(scores[name]), percent(scores.controls.get(name)))
+            for name, words in _ROWS.items()
+            if name in scores
+        ],
+    }

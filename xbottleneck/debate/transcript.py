@@ -84,8 +84,8 @@ def faithfulness_notes(validation: Mapping[str, float]) -> list[str]:
     """A sentence on the held-out faithfulness, if any images were held out."""
     if (correlation := validation.get("weight_correlation")) is not None:
         return [
-            "When the debate was fitted, its weights were measured again with other images. The "
-            f"two had a rank correlation of {correlation:.2f}."
+            "As a check, some weights were measured twice with different replacements. The two "
+            f"measurements had a rank correlation of {correlation:.2f}."
         ]
     if not validation.get("size"):
         return []
@@ -190,25 +190,23 @@ class Transcript:
 
     def reason(self) -> str:
         """What won and against what, in one sentence that cites only confirmed arguments."""
-        (won, lost), winner, loser = (
-            self.leaders(),
-            self.side(self.is_upheld),
-            self.side(not self.is_upheld),
-        )
-        narrowly = "narrowly " * (bool(self.steps) and abs(self.steps[-1].total) < _NARROW)
+        won, lost = self.leaders()
+        winner, loser = self.side(self.is_upheld), self.side(not self.is_upheld)
+        if not self.is_upheld:
+            return f"The model predicts {loser}, but the arguments that were made favour {winner}."
         if not won:
-            return f"No region clearly explains why {winner} {narrowly}won against {loser}."
-        first = won[0].argument.title
-        against = f"{lost[0].argument.title}, which speaks for {loser}" if lost else loser
-        if self.head_start * (1 if self.is_upheld else -1) > sum(abs(s.push) for s in won):
-            return (
-                f"No single region decides, but {first} does most for {winner}, against {against}."
-            )
-        helped = abs(won[0].push) < sum(abs(step.push) for step in won[1:])
-        others = f", helped by {len(won) - 1} other regions," * helped
-        return (
-            f"{first[0].upper()}{first[1:]}{others} {narrowly}won for {winner}, against {against}."
-        )
+            return f"No region clearly explains why the model prefers {winner} to {loser}."
+        first, own = won[0].argument.title, sum(step.push for step in won)
+        against = f"{lost[0].argument.title} speaks for {loser}" if lost else ""
+        if self.head_start > own or sum(step.push for step in self.steps) <= 0:
+            rest = f", and {against}" if against else ""
+            return f"No single region decides, though {first} speaks for {winner}{rest}."
+        to_beat = -sum(step.push for step in lost) - min(self.head_start, 0)
+        count = len(won) - 1 if won[0].push < max(own / 2, to_beat) else 0
+        others = f", helped by {count} other region{'s' * (count > 1)}," * bool(count)
+        narrowly = "narrowly " * (self.steps[-1].total < _NARROW)
+        ending = f", although {against}" if against else f" rather than {loser}"
+        return f"{first[0].upper()}{first[1:]}{others} {narrowly}won for {winner}{ending}."
 
     def warning(self) -> str:
         """The doubt and what it rests on, or nothing."""
@@ -223,7 +221,7 @@ class Transcript:
         return (
             "The starting score, which no single region accounts for, is "
             f"{signed(self.head_start)}. "
-            f"The arguments total {signed(argued)}. The evidence that was not argued totals "
+            f"The arguments total {signed(argued)}. What nobody argued totals "
             f"{signed(self.remainder)}{unexplained * (abs(self.unexplained) >= LEAST_WEIGHT)}. "
             f"Together they make the model's own margin of {signed(self.margin)} "
             f"for {self.side(True)}."
@@ -234,7 +232,7 @@ class Transcript:
         chance = self.validation.get("chance_effect", 0)
         method = (
             "A weight is how far the margin moves when other images' pixels replace the region. "
-            f"It is confirmed above {chance:.2f}, which the choice of those images seldom causes."
+            f"A weight under {chance:.2f} could be noise, so it is not confirmed."
             if all(step.argument.effect == step.argument.weight for step in self.steps)
             else "An argument is confirmed if hiding its region costs its side more than "
             f"{chance:.2f}. Hiding a random region seldom does."

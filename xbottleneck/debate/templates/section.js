@@ -1,13 +1,14 @@
 // One image's debate: the verdict over one large map, the precedents, and the arguments.
-function argumentRow(item, { title, push, total, feature, code, confirmed, test, remark, crop }, reach) {
+function argumentRow(item, { title, push, total, feature, code, pattern, confirmed, test, remark, crop }, reach) {
   const sideOf = (value) => (value >= 0 ? 0 : 1);
   const coloured = (value, text) => element("span", { className: ["for", "against"][sideOf(value)] }, text);
   const examples = (report.examples[feature] ?? []).slice(0, 3).map((src) => element("img", { src, alt: "A region of the same kind in a training image" }));
-  const hasCard = report.audit?.audit === report.debateAudit && report.patterns.some(({ id }) => id === code);
+  const card = report.audit?.audit === report.debateAudit && report.patterns.find(({ id }) => id === pattern);
   const words = element(
     "div",
     {},
-    element(confirmed ? "strong" : "span", {}, hasCard ? element("a", { href: `#pattern-${code}` }, title) : title),
+    element(confirmed ? "strong" : "span", {}, title),
+    card && element("p", {}, "In the audit: ", element("a", { href: `#pattern-${pattern}` }, card.title)),
     element("p", {}, coloured(push, `for ${item.debate.sides[sideOf(push)]}`)),
     remark && element("p", { className: "against" }, `The audit found that ${remark}.`),
     faint(`Test: ${test}`),
@@ -42,7 +43,7 @@ function showDebate(item) {
   fill(byId("start"), `Starting score: ${signed(debate.start)}`);
   fill(byId("arguments"), ...debate.arguments.map((argument) => argumentRow(item, argument, reach)));
   fill(byId("balance"), debate.balance);
-  if (report.audit?.audit === report.debateAudit) byId("debate").dataset.names = debate.arguments.map(({ code }) => code).join(" ");
+  if (report.audit?.audit === report.debateAudit) byId("debate").dataset.names = debate.arguments.map(({ pattern }) => pattern ?? -1).join(" ");
 }
 
 sections.push({ showImage: showDebate, tags: (item) => item.debate.isContested && tag("doubtful debate") });
