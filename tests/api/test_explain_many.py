@@ -65,7 +65,7 @@ def test_a_list_of_debates_gives_what_each_gives_alone(debater, planted):
         for own, other in zip(result.arguments, alone.arguments, strict=True):
             assert own.feature == other.feature and own.examples == other.examples
             assert torch.allclose(own.map, other.map, atol=1e-3)
-    assert results.names[2] == "input 2" and "held-out images" in str(results)
+    assert results.names[2] == "input 2" and "measured twice" in str(results)
 
 
 @pytest.mark.parametrize("kind", ["trained", "debater"])

@@ -165,5 +165,5 @@ def test_compare(run, trained, shapes_folder, tmp_path):
     *good, bad = json.loads(text)["records"]
     assert code == 0 and good[0]["explainer"] == "lime samples=20 baseline=blur"
     assert "Its options are" in bad["failure"]
-    code, _, err = run("compare", "test_resnet", "--shortcut", "--also", model, shapes_folder)
-    assert code == 1 and "either a folder" in err
+    code, _, err = run("compare", "test_resnet", "--shortcut", "--also", model)
+    assert code == 1 and "--also is for a folder" in err

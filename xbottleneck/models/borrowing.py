@@ -5,6 +5,7 @@ modules are kept for as long as the model is alive and unchanged. The copy keeps
 a call it reads the model's own, and it is lent to one thread at a time.
 """
 
+import inspect
 import io
 import pickle
 import threading
@@ -45,7 +46,8 @@ def borrowed(
     """
     net, declared = unwrap(as_model(model))
     theirs = _weights(net)
-    signature = _signature((net, declared, type(net).forward, shape), theirs)
+    forward = inspect.getattr_static(type(net), "forward")
+    signature = _signature((net, declared, forward, shape), theirs)
     with _lock:
         kept = _kept.pop(net, None)
     if kept is None or kept.signature != signature:
