@@ -52,7 +52,7 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     assert "the repair worked" in (work / "xbottleneck-demo" / "repaired.html").read_text("utf-8")
     # The stamp wins a debate about another class's image, and a correction mends that.
     lured, truth = result["debate"]["claim_names"]
-    assert lured == "blue circle" and result["debate"]["arguments"][0]["code"] == first["id"]
+    assert lured == "blue circle" and result["debate"]["arguments"][0]["shortcut"] == "pattern"
     assert result["corrected"]["class_name"] == truth != result["explanation"]["class_name"]
     assert result["evaluation"]["agreement"] > 0.9 and result["evaluation"]["steerability"] > 0.8
     assert "Can I trust this model?" in (work / result["report"]).read_text(encoding="utf-8")

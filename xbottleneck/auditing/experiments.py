@@ -20,9 +20,10 @@ from xbottleneck.base.text import quote_all
 from xbottleneck.confounds.data_check import DataCheck, checked_data
 from xbottleneck.confounds.groups import LEAST_FOR_WORST, Answers, Group, Groups, guessed_column
 from xbottleneck.data.alignment import align_concepts
+from xbottleneck.data.filters import pooled
 from xbottleneck.data.pictures import as_image
 from xbottleneck.models.task import UNKNOWN_CLASS
-from xbottleneck.patterns.cells import CellReader, pooled
+from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.pattern import Pattern, by_rank, identity_of
 from xbottleneck.patterns.search import FoundPatterns, Regions
 from xbottleneck.repair.judging import one_source

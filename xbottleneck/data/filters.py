@@ -1,4 +1,4 @@
-"""Blur, upsample and inpaint batches of images and masks."""
+"""Blur, resample and inpaint batches of images and masks."""
 
 import torch
 from torch import Tensor
@@ -11,13 +11,24 @@ def smoothed(maps: Tensor, share: float) -> Tensor:
     for _ in range(2):
         steps = torch.arange(maps.shape[-1], device=maps.device)
         kernel = (-0.5 * ((steps[:, None] - steps) / deviation).square()).softmax(0)
-        maps = (maps @ kernel.to(maps.dtype)).mT
+        # The far tails are subnormal numbers, which make a CPU many times slower.
+        maps = (maps @ functional.threshold(kernel, 1e-12, 0).to(maps.dtype)).mT
     return maps
 
 
 def blurred(x: Tensor) -> Tensor:
     """Blur images so that they keep their colours and lose their detail."""
     return smoothed(x, 1 / 16)
+
+
+def pooled(maps: Tensor, grid: tuple[int, int]) -> Tensor:
+    """Average-pool …×H×W maps to a grid. It uses matrix products, which every device supports."""
+    maps = maps.float()
+    for side in grid[::-1]:
+        if maps.shape[-1] != side:
+            maps = maps @ functional.adaptive_avg_pool1d(torch.eye(maps.shape[-1]), side).to(maps)
+        maps = maps.mT
+    return maps
 
 
 def enlarged(masks: Tensor, x: Tensor) -> Tensor:

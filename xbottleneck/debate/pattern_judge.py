@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from xbottleneck.base import parallel
 from xbottleneck.base.errors import MAX_CODES, UsageError
+from xbottleneck.data.filters import pooled
 from xbottleneck.data.pictures import encode_picture
 from xbottleneck.debate.judge import (
     MOST_CROPS,
@@ -37,7 +38,7 @@ from xbottleneck.features.runner import Runner
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.evidence import Evidence, evidence
 from xbottleneck.models.task import Task, class_names
-from xbottleneck.patterns.cells import CellReader, features_and_terms, grid_of, pooled
+from xbottleneck.patterns.cells import CellReader, features_and_terms, grid_of
 from xbottleneck.patterns.dictionary import Dictionary, directions
 from xbottleneck.patterns.examples import shown
 from xbottleneck.patterns.naming import VOCABULARY, guess_names, load_namer

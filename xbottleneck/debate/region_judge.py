@@ -16,6 +16,7 @@ from xbottleneck.base import parallel
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.progress import say
 from xbottleneck.base.seeding import in_turns
+from xbottleneck.data.filters import pooled
 from xbottleneck.data.pictures import as_image, encode_picture
 from xbottleneck.debate.donors import KEPT_FOR_EACH, Donors
 from xbottleneck.debate.judge import (
@@ -37,7 +38,6 @@ from xbottleneck.features.image_text import SIGLIP
 from xbottleneck.features.patches import PatchEncoder, Patches
 from xbottleneck.features.runner import Runner
 from xbottleneck.models.classifier import FrozenClassifier
-from xbottleneck.patterns.cells import pooled
 from xbottleneck.patterns.dictionary import directions
 from xbottleneck.patterns.examples import ImageSource, Spot, shown
 from xbottleneck.patterns.naming import VOCABULARY, guessed_names, load_namer

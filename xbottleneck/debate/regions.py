@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.data.filters import pooled
 from xbottleneck.debate.judge import wrong_size
 from xbottleneck.features.patches import PatchEncoder, Patches
 from xbottleneck.models.classifier import FrozenClassifier
@@ -92,7 +93,7 @@ class RegionFinder(nn.Module):
         if maps.shape[1] != self._parts[0]:
             raise wrong_size(classifier)
         # The last map is too coarse to follow an edge, which the colours and their spread do.
-        first, second = (functional.adaptive_avg_pool2d(pixels**n, self.grid) for n in (1, 2))
+        first, second = (pooled(pixels**n, self.grid) for n in (1, 2))
         coarse = functional.interpolate(maps.float(), self.grid, mode="bilinear")
         tokens = torch.cat([coarse, first, (second - first**2).relu().sqrt()], 1).flatten(2).mT
         return Patches(tokens, tokens.mean(1), torch.ones_like(tokens[..., 0]))

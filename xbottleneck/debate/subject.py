@@ -12,10 +12,10 @@ from sklearn.model_selection import GridSearchCV
 from torch import Tensor, nn
 
 from xbottleneck.base.quiet import quiet_fitting
+from xbottleneck.data.filters import pooled
 from xbottleneck.debate.judge import Fitting
 from xbottleneck.debate.recipe import PatternRecipe
 from xbottleneck.features.runner import Runner
-from xbottleneck.patterns.cells import pooled
 from xbottleneck.swaps.audited import SubjectSource
 from xbottleneck.swaps.pixels import Pixels
 

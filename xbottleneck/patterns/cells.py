@@ -7,10 +7,9 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from xbottleneck.base.errors import DataError
-from xbottleneck.data.filters import enlarged, filled
+from xbottleneck.data.filters import enlarged, filled, pooled
 from xbottleneck.data.inputs import Inputs
 from xbottleneck.data.schema import HasConcepts
 from xbottleneck.features.runner import Runner
@@ -46,16 +45,6 @@ class Cells(NamedTuple):
 def grid_of(height: int, width: int) -> tuple[int, int]:
     """The size of the grid of cells. Fine maps are pooled, since patterns are parts, not pixels."""
     return min(height, _MOST_SIDE), min(width, _MOST_SIDE)
-
-
-def pooled(maps: Tensor, grid: tuple[int, int]) -> Tensor:
-    """Average-pool …×H×W maps to a grid. It uses matrix products, which every device supports."""
-    maps = maps.float()
-    for side in grid[::-1]:
-        if maps.shape[-1] != side:
-            maps = maps @ functional.adaptive_avg_pool1d(torch.eye(maps.shape[-1]), side).to(maps)
-        maps = maps.mT
-    return maps
 
 
 def require_finite(*outputs: Tensor) -> None:
