@@ -63,7 +63,7 @@ def accuracy(model, data, rows):
 
 
 def test_a_debates_own_split_is_not_the_models_history(audit, folder, tmp_path):
-    debater = xb.wrap_with_debate(audit)
+    debater = xb.wrap_with_debate(audit, surrogate="patterns")  # its metrics are on the page
     xb.fit(debater, folder)
     text = overview(audit, folder, tmp_path, debate=debater, split="all")
     assert (

@@ -72,7 +72,12 @@ def test_no_examples_keeps_no_picture(work, tmp_path):
     bare = xb.audit(
         full, work.folder / "images", cues=["border"], names=False, effects=False, examples=0
     )
-    for folder in (tmp_path / "audit", tmp_path / "debate", xb.save(bare, tmp_path / "bare")):
+    debater = xb.wrap_with_debate(bare, donors=2)
+    xb.fit(debater, work.folder / "images", progress=False)
+    saved = [xb.save(bare, tmp_path / "bare"), xb.save(debater, tmp_path / "bare-debate")]
+    page = xb.report(debater, work.folder / "images", tmp_path / "b.html", images=1, baselines=[])
+    assert not re.search(r'"(examples|precedents)":\{"', page.read_text())
+    for folder in (tmp_path / "audit", tmp_path / "debate", *saved):
         assert not list(pictures_in((folder / "model.safetensors").read_bytes()))
     assert not list(tmp_path.glob("*.png"))
     pages = [(one / "report.html").read_text() for one in (work.outputs["audit"], tmp_path)]

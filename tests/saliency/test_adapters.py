@@ -133,3 +133,8 @@ def test_threads_and_a_careless_plugin_leave_a_training_model_as_it_was():
         assert_close(list(threads.map(explain, x)), alone)
     assert same_weights(net, original) and all(part.training for part in net.modules())
     assert all(weight.requires_grad and weight.grad is None for weight in net.parameters())
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_fine_texture_still_has_superpixels(channels):
+    assert len(superpixels(torch.randn(channels, 64, 64), 40).unique()) > 10

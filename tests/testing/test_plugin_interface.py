@@ -21,6 +21,9 @@ def brightness(request, power=1):
     return request.x.mean(1) ** power
 
 
+brightness.is_control = True
+
+
 def rows(trial, *, times=1):
     return times * len(trial.labels)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -250,7 +251,7 @@ def wrap_with_debate(
             ``imitation_epochs``, ``supportive_epochs``, ``contrastive_epochs``: The length of each
             phase of the players' training.
             ``examples``: How many training crops to keep for each feature. With 0, no picture is
-            saved.
+            shown or saved. That is the default for an audit that holds no crops.
             ``names``: Whether `fit` guesses names for the regions or patterns. By default it does
             not.
             ``subject``: Whether `fit` downloads DINOv2, which finds the regions, the precedents and
@@ -269,6 +270,8 @@ def wrap_with_debate(
             f'{unused[0]} is for players that learn. Add players=("learned", "learned").'
         )
     audit = timm_model if audit is None and isinstance(timm_model, AuditLike) else audit
+    if isinstance(audit, AuditLike) and "examples" not in options and _has_no_crops(audit):
+        settings = replace(settings, examples=0)
     timm_model = as_model(timm_model)
     if isinstance(timm_model, Debater):
         raise UsageError("This is a debate already. Wrap the classifier that it was made from.")
@@ -291,6 +294,10 @@ def wrap_with_debate(
             names = _classes(classifier, given)
         judge = _JUDGES[settings.surrogate]
         return Debater(classifier, names, int(rounds), choices, settings, judge=judge, audit=audit)
+
+
+def _has_no_crops(audit: AuditLike) -> bool:
+    return bool(audit.patterns) and not any(one.examples for one in audit.patterns)
 
 
 def _check_audit(audit: object, classifier: FrozenClassifier, recipe: Recipe) -> None:

@@ -163,6 +163,7 @@ class RegionJudge(TwoSidedJudge):
         self.finder.fit(patches, settings.seed)
         if len(cited):
             self.precedents.keep(whole[: len(cited)] / self.finder.scale, job.labels[cited], cited)
+        if len(cited) and self._recipe.examples:
             self.gallery[PRECEDENTS] = [file for part in files for file in part][:MOST_CROPS]
         self._choose_donors(runner, quantized, logits.cpu())
         finder = self.finder

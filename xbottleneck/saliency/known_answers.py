@@ -14,7 +14,7 @@ from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.probing import copy_of, has_batch_norm
 from xbottleneck.saliency.metrics import energy, pointing, rank_correlation
 from xbottleneck.saliency.request import in_batches, of_target
-from xbottleneck.saliency.trial import Bench, MapTrial, Sample
+from xbottleneck.saliency.trial import Bench, MapTrial, Sample, trial_on
 
 # A tile is recognised if its class is more likely than all the others together.
 _CONFIDENT, _MOST_TILES = 0.5, 64
@@ -41,7 +41,7 @@ def mosaic(trial: MapTrial, scale: str = "auto") -> Tensor:
     is_used, mosaics = trial.sample.once(_mosaics, is_halved)
     values = torch.full((len(trial.x),), torch.nan)
     if mosaics is not None:
-        values[is_used] = energy(trial.on(mosaics)).cpu()
+        values[is_used] = energy(trial_on(trial, mosaics)).cpu()
     return values
 
 
@@ -158,7 +158,7 @@ def single_deletion(trial: MapTrial) -> Tensor:
     itself a surprise (Hesse et al., 2024). Chance is zero.
     """
     sample, falls = trial.sample.once(_blanked)
-    maps = trial.on(sample).maps
+    maps = trial_on(trial, sample).maps
     sums = torch.stack([(maps * cell).sum((1, 2)) for cell in _cells(sample.x)], 1)
     return rank_correlation(sums, falls).where(falls.std(1).cpu() > 0, torch.nan)
 
@@ -203,7 +203,7 @@ def planted_mark(trial: MapTrial) -> Tensor:
     that ignores the model or the target cannot tell them apart, and scores a half at most.
     """
     is_planted = trial.score is not trial.sample.bench.score
-    return pointing(trial if is_planted else trial.on(trial.sample.once(planted)))
+    return pointing(trial if is_planted else trial_on(trial, trial.sample.once(planted)))
 
 
 class _Marks(NamedTuple):

@@ -49,7 +49,12 @@ def superpixels(x: Tensor, count: int) -> Tensor:
 
     compactness = 30 if len(x) == 3 else 0.3  # only colour is turned into Lab's scale
     pixels = x.permute(1, 2, 0).float().cpu().numpy()
-    return torch.from_numpy(slic(pixels, count, compactness, start_label=0)).to(x.device)
+    # In a fine texture, the segments shatter and are then merged into a few. Squarer ones do not.
+    for factor in (1, 10, 1000):
+        labels = slic(pixels, count, compactness * factor, start_label=0)
+        if labels.max() >= count / 4:
+            break
+    return torch.from_numpy(labels).to(x.device)
 
 
 def _closeness(original: Tensor, changed: Tensor, kept: Tensor, **_: object) -> Tensor:

@@ -136,10 +136,6 @@ class MapTrial:
         float(self.maps.sum())  # waits for an accelerator to finish
         self.seconds = time.perf_counter() - started
 
-    def on(self, sample: Sample) -> "MapTrial":
-        """The same explainer's trial on other inputs, or on another model."""
-        return self if sample is self.sample else MapTrial(self._explain, sample)
-
     def logits(self, x: Tensor) -> Tensor:
         """The B×classes logits of any inputs."""
         return self.sample.logits(x)
@@ -208,3 +204,8 @@ def is_like_regression(score: FrozenClassifier, batches: Iterable[Tensor]) -> bo
             if len(answers) > 1 or not (score.has_one_logit or chances.min() > _SATURATED):
                 return False
     return True
+
+
+def trial_on(trial: MapTrial, sample: Sample) -> MapTrial:
+    """The same explainer's trial on other inputs, or on another model."""
+    return trial if sample is trial.sample else MapTrial(trial._explain, sample)
