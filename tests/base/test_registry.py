@@ -121,7 +121,8 @@ def register_players(register):
 @pytest.mark.filterwarnings("ignore:On held-out images")
 def test_a_plugins_player_plays_and_is_saved(install, patch_classifier, planted, tmp_path):
     install("player_plugin", PLAYER)
-    debater = xb.wrap_with_debate(patch_classifier, players=(("nth", {"skip": 2}), "nth"), rounds=2)
+    players = ("nth", {"skip": 2}), "nth"
+    debater = xb.wrap_with_debate(patch_classifier, players=players, rounds=2, surrogate="patterns")
     xb.fit(debater, planted, cache=False)
     loaded = xb.load(xb.save(debater, tmp_path / "debate"))
     kinds, slots = loaded.surrogate.kinds, torch.tensor([[2, 0, 4, 1]])
