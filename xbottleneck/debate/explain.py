@@ -229,7 +229,7 @@ def _described(grid: Tensor, on_subject: bool | None) -> str:
         centre = float(own @ (torch.arange(len(own)) + 0.5)) / len(own)
         place.append(words[min(int(3 * centre), 2)])
     where = " ".join(filter(None, place))
-    is_small = (unit_range(grid) > 0.5).float().mean() < _SMALL
+    is_small = (grid > grid.max() / 2).float().mean() < _SMALL
     if on_subject is False and not is_small:
         return f"the background at the {where}" if where else "the background"
     what = "the part of the subject" if on_subject else f"the {'small ' * bool(is_small)}region"
