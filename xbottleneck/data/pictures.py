@@ -57,6 +57,11 @@ def as_image(pixels: Tensor, side: int | None = None) -> Image.Image:
     pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)
     array = np.rint(pixels.clamp(0, 1).permute(1, 2, 0).numpy() * 255).astype(np.uint8)
     image = Image.fromarray(np.ascontiguousarray(array))
-    if side is not None:
-        image.thumbnail((side, side))
-    return image
+    return image if side is None else reduced(image, side)
+
+
+def reduced(picture: Image.Image, side: int) -> Image.Image:
+    """A copy with no side over ``side``. Pillow's `thumbnail` can leave a strip with no pixels."""
+    scale = min(1, side / max(picture.size))
+    width, height = (max(1, round(scale * one)) for one in picture.size)
+    return picture.resize((width, height), reducing_gap=2)

@@ -15,7 +15,7 @@ from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.text import as_truth, percent
 from xbottleneck.data.dataset import Data, some_rows
-from xbottleneck.data.pictures import decode_picture, encode_picture
+from xbottleneck.data.pictures import decode_picture, encode_picture, reduced
 from xbottleneck.data.schema import Concept
 from xbottleneck.data.splits import split_named
 from xbottleneck.evaluation.confusion import LabelCounts
@@ -75,9 +75,7 @@ def map_uri(heat: Tensor | np.ndarray, side: int = _MAP_SIDE) -> str:
 
 def picture_uri(picture: Image.Image, side: int = 384) -> str:
     """A picture as a data URI, reduced so that no side exceeds ``side``."""
-    picture = picture.copy()
-    picture.thumbnail((side, side))
-    content = encode_picture(picture, 80)
+    content = encode_picture(reduced(picture, side), 80)
     return f"data:{decode_picture(content).get_format_mimetype()};base64,{packed(content)}"
 
 
