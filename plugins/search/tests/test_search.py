@@ -26,6 +26,7 @@ def small_game():
         net,
         rounds=2,
         players=("greedy", "greedy"),
+        surrogate="patterns",
         features=1,  # and two regions, for each side
         codebook_size=8,
         threshold=0.15,
