@@ -271,7 +271,7 @@ def _doubts(
         if any(one.confirmed and one.claim == games.prediction[row] for one in arguments):
             return []
         cause = "no region is shown to support the prediction, so it explains little."
-    elif not is_supported(arguments, float(games.head_start[row]), True):
+    elif not is_supported(arguments, float(games.head_start[row])):
         cause = (
             "hiding these regions does not change the prediction as their weights say it should."
         )

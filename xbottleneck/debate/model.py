@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -271,7 +270,7 @@ def wrap_with_debate(
         )
     audit = timm_model if audit is None and isinstance(timm_model, AuditLike) else audit
     if isinstance(audit, AuditLike) and "examples" not in options and _has_no_crops(audit):
-        settings = replace(settings, examples=0)
+        settings = dataclasses.replace(settings, examples=0)
     timm_model = as_model(timm_model)
     if isinstance(timm_model, Debater):
         raise UsageError("This is a debate already. Wrap the classifier that it was made from.")

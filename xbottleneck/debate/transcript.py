@@ -73,11 +73,10 @@ def _for_prediction(argument: Argument, value: float) -> float:
     return value if argument.player == "pro" else -value
 
 
-def is_supported(arguments: Sequence[Argument], head_start: float, is_for: bool) -> bool:
-    """Whether one side has a confirmed argument, and leads when only confirmed ones count."""
-    sign = 1 if is_for else -1
-    pushes = [sign * _for_prediction(one, one.weight) for one in arguments if one.confirmed]
-    return max(pushes, default=0) > 0 and sum(pushes) + sign * head_start > 0
+def is_supported(arguments: Sequence[Argument], head_start: float) -> bool:
+    """Whether the prediction has a confirmed argument, and leads when only confirmed ones count."""
+    pushes = [_for_prediction(one, one.weight) for one in arguments if one.confirmed]
+    return max(pushes, default=0) > 0 and sum(pushes) + head_start > 0
 
 
 def faithfulness_notes(validation: Mapping[str, float]) -> list[str]:
@@ -171,9 +170,6 @@ class Transcript:
 
     def side(self, is_for: bool) -> str:
         return printable(self.sides[0 if is_for else 1])
-
-    def question(self) -> str:
-        return f"Why {self.side(True)} rather than {self.side(False)}?"
 
     def claims(self) -> list[str]:
         rival = "the image's label" if self.rival_is_label else "its rival"

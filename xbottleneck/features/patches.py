@@ -1,4 +1,4 @@
-"""DINOv2's view of an image. One pass serves regions, precedents and the subject's mask."""
+"""DINOv2's view of an image. Regions, precedents and the subject's mask are found from it."""
 
 import os
 import re

@@ -1,6 +1,5 @@
 """A comparison's figures as text, as LaTeX, as a chart and as a page."""
 
-import base64
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +11,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from xbottleneck.base.statistics import Estimate
-from xbottleneck.base.text import printable, table_text
+from xbottleneck.base.text import joined, printable, table_text
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FOR, OTHER, short
+from xbottleneck.evaluation.section import packed
 
 _BETTER = {True: "higher wins", False: "lower wins", None: ""}
 _ARROWS = {True: r" $\uparrow$", False: r" $\downarrow$", None: ""}
@@ -95,7 +95,7 @@ class Summary:
             for name in ["mean rank", *self.ranks.columns[:-1]]:
                 if 0 < len(best := self._best(model, name)) < len(self.ranks.loc[model]):
                     wins.setdefault(self._winners(model, best), []).append(name)
-            said = [f"{who} best on {_listed(names)}." for who, names in wins.items()]
+            said = [f"{who} best on {joined(names)}." for who, names in wins.items()]
             lines += [f"On {model}, {' '.join(said)}"] if said else []
         return list(map(printable, lines))
 
@@ -103,7 +103,7 @@ class Summary:
         named = [name + " (a control)" * ((model, name) in self.controls) for name in names]
         if len(named) > 3:
             return f"{len(named)} explainers are equally"
-        return f"{_listed(named)} {'is' if len(named) == 1 else 'are equally'}"
+        return f"{joined(named)} {'is' if len(named) == 1 else 'are equally'}"
 
     def _table(self, title: str, value: str, cell: Callable[[dict[str, Any]], str]) -> _Table:
         names, rows = self._having(value), []
@@ -212,7 +212,7 @@ class Summary:
         return templates.get_template("comparison.html").render(
             headlines=self.headlines(),
             tables=list(self.tables()),
-            pictures=[base64.b64encode(canvas.render(one, "jpg")).decode() for one in figures],
+            pictures=[packed(canvas.render(one, "jpg")) for one in figures],
             metrics={name: descriptions.get(name, "") for name in self._having("mean")},
             latex=self.latex(False),
             notes=self.notes,
@@ -226,7 +226,3 @@ def _figure(line: dict[str, Any], value: str) -> str:
     span = "" if None in (low, high) else f" ({low:z.{digits}f} to {high:z.{digits}f})"
     star = "" if value == "mean" else "*" if line.get("significant") else " "
     return f"{line[value]:{sign}z.{digits}f}{span}{star}"
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

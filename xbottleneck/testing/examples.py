@@ -19,7 +19,7 @@ from xbottleneck.debate.model import Debater, wrap_with_debate
 from xbottleneck.models.building import create
 
 SHAPE = (3, 24, 32)
-_QUICK_JUDGE: dict[str, Any] = {"codebook_size": 16, "features": 4, "donors": 2, "subject": False}
+_SMALL_JUDGE: dict[str, Any] = {"codebook_size": 16, "features": 4, "donors": 2, "subject": False}
 _QUIET: dict[str, Any] = {"cache": False, "progress": False}
 
 
@@ -55,7 +55,7 @@ def concept_model(kind: str = "cem", many_labels: bool = False, **options: Any) 
 
 
 def debate(players: Any = ("greedy", "greedy"), learning_rate: float | None = None) -> Debater:
-    debater = wrap_with_debate(usual("concepts"), rounds=3, players=players, **_QUICK_JUDGE)
+    debater = wrap_with_debate(usual("concepts"), rounds=3, players=players, **_SMALL_JUDGE)
     fit(debater, data(), epochs=1, batch_size=16, learning_rate=learning_rate, **_QUIET)
     return debater
 
