@@ -50,18 +50,18 @@ class Run:
         audit = xb.audit(models.declared(net, data), data, seed=self.args.seed, **quick, **more)
         seconds = time.process_time() - started
         (self.args.out / f"{self.title(name)}.txt").write_text(str(audit), "utf-8")
-        if audit.shortcuts:
-            audit.plot(self.args.out / f"{self.title(name)}.png")
+        if audit.shortcuts or audit.questions:
+            audit.plot(self.args.out / f"{self.title(name)}.png", overwrite=True)
         unclear = sum(one.verdict == "unclear" and not one.allowed for one in audit.findings)
         print(
             f"{self.title(name)}: {audit.verdict}; {len(audit.shortcuts)} shortcuts, "
-            f"{len(audit.suspects)} suspects, {unclear} unclear; accuracy {audit.accuracy:.2f}; "
+            f"{len(audit.questions)} questions, {unclear} unclear; accuracy {audit.accuracy:.2f}; "
             f"{seconds:.0f} s of CPU"
         )
         tests = sorted(
             (f for f in audit.findings if not f.allowed), key=lambda f: -f.extra_flips.low
         )
-        firsts = {one.cue: one for one in reversed(audit.shortcuts or tests[:1])}
+        firsts = {one.cue: one for one in reversed(audit.causes + audit.questions or tests[:1])}
         for one in reversed(firsts.values()):
             print(
                 f"    {one.verdict}: {one.cue} of {one.class_name}, {one.flips:.2f} "

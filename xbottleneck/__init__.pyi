@@ -112,8 +112,8 @@ from .saliency.request import Explainer as Explainer
 from .saliency.request import Request as Request
 from .saliency.request import Shares as Shares
 from .saliency.results import Attribution as Attribution
+from .swaps.builtin import Region as Region
 from .swaps.cue import Cue as Cue
-from .swaps.cue import Region as Region
 from .swaps.findings import Differences as Differences
 from .swaps.findings import Finding as Finding
 from .training.settings import History as History

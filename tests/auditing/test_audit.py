@@ -68,8 +68,8 @@ def test_the_mark_is_the_first_suspect(audit, net, data):
     assert str(audit).startswith("Shortcut found") and audit.suspects == [first]
     (proof,) = (one for one in audit.shortcuts if one.pattern is first)
     assert proof.flips == pytest.approx(pull(net), abs=0.15) and proof.control_flips < 0.1
-    on_subject = [one for one in audit.findings if one.pattern and one.pattern.off_subject < 0.5]
-    assert on_subject and all(one.allowed and not one.pattern.suspect for one in on_subject)
+    on_subject = [one for one in audit.patterns if one.off_subject < 0.5]
+    assert on_subject and not any(one.suspect for one in on_subject)
     assert json.loads(json.dumps(audit.to_dict()))["suspects"][0] == first.id
 
 

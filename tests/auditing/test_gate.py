@@ -15,7 +15,7 @@ import xbottleneck as xb
 from xbottleneck.base.statistics import difference, ratio
 from xbottleneck.confounds.groups import Answers, Groups
 from xbottleneck.models.task import Task
-from xbottleneck.swaps import cue, experiment
+from xbottleneck.swaps import balanced, cue, experiment
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
 QUICK = {"names": False, "effects": False, "progress": False}
@@ -109,10 +109,12 @@ def test_a_class_with_no_images_and_a_model_that_guesses_cannot_pass():
     assert guessing.verdict == "cannot tell" and "guessing" in guessing.doubts[0]
 
 
-def test_on_a_balanced_split_a_weak_group_stops_the_pass():
+def test_on_a_balanced_split_chosen_donors_show_the_shortcut_and_a_weak_group_stops_the_pass():
     data = marked.pictures(300, 4, lambda _, row: row % 2)
     options = {"cues": "border", "by": {"site": ["plain", "stamped"] * 150}, **QUICK}
-    audit = xb.audit(biased(), data, **options)
+    (found,) = xb.audit(biased(), data, **options).shortcuts
+    assert found.key == ("border", "red") and found.has_chosen_donors and found.flips > 0.9
+    audit = xb.audit(biased(), data, allow="border", **options)
     assert audit.verdict == "cannot tell" and "where site is" in audit.doubts[0]
     assert xb.audit(biased(), data, allow=["groups", "border"], **options).verdict == "pass"
     assert xb.audit(sound(), data, **options).verdict == "pass"
@@ -246,3 +248,24 @@ def test_a_group_is_called_far_behind_no_more_often_than_stated(size, each):
         alarms.append(any(one.behind > 0.1 for one in groups))
     print(f"groups of {size} images, {each} for each patient: {np.mean(alarms):.1%}")  # noqa: T201
     assert np.mean(alarms) <= 0.05
+
+
+class Dice(Coins):
+    """Each host flips for a fifth of the donors, at random, so that no donor is the stronger."""
+
+    def score(self, images):
+        is_flipped = (images * 7919).frac() < 0.2
+        return super().score(is_flipped.float())
+
+
+def test_chosen_donors_accuse_no_model_whose_flips_are_chance(no_pictures):
+    labels, rows = torch.arange(200) // 100, torch.arange(200)
+    mixed = cue.CheckedCue(lambda images, donors: (images + donors) / 2)
+    scores, classifier = torch.eye(2)[labels], types.SimpleNamespace(task=Task())
+    pairing, accused, repeated = experiment.Pairing(rows, labels, scores), 0, 0
+    test = experiment.Test(mixed, 1, pairing.towards(1, pairing.members(1)))
+    for _ in range(100):
+        trial = experiment.Experiment(Dice(torch.rand(200)), scores, classifier, "ab", 0.1, 0)
+        ((found, _),) = balanced.with_second_tests(trial, trial.run([test], False), [test])
+        accused, repeated = accused + found.is_shown, repeated + len(trial.seen) - 1
+    assert repeated > 50 and accused <= 1

@@ -84,7 +84,14 @@ def clean(data):
 
 def test_the_planted_border_is_found(audit):
     assert pull(biased()) > 0.8 and audit.verdict == "shortcut"
-    assert {one.cue for one in audit.findings} == {"border", "tone", "grain"}
+    assert {one.cue for one in audit.findings} == {
+        "border",
+        "tone",
+        "grain",
+        "saturation",
+        "sharpness",
+        "spot",
+    }
     (border,) = (one for one in audit.shortcuts if one.key == ("border", "red"))
     assert border.flips > 0.7 and border.control_flips < 0.1
     assert not audit.patterns and audit["red"] == [] and "no spatial map" in audit.notes[0]

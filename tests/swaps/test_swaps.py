@@ -12,7 +12,7 @@ from torch import nn
 import xbottleneck as xb
 from xbottleneck.data.inputs import ImageArrays
 from xbottleneck.models import building
-from xbottleneck.swaps import cue, experiment
+from xbottleneck.swaps import builtin, cue, experiment
 from xbottleneck.swaps.subject import SubjectFinder, inside_border, main_part
 
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
@@ -107,7 +107,8 @@ def test_a_cue_that_the_model_does_not_read_is_no_shortcut(change):
     assert {one.verdict for one in found.findings} == {"no sign"}
     assert {one.images for one in found.findings} == {32}
     first, second = str(found).splitlines()[:2]
-    assert first == "Pass: no shortcut was found in 8 tests of background, border, tone and grain."
+    cues = "background, border, tone, grain, saturation and sharpness"
+    assert first == f"Pass: no shortcut was found in 12 tests of {cues}."
     assert "significantly under 20%" in second and found.verdict == "pass"
 
 
@@ -272,7 +273,17 @@ def test_the_subject_is_one_part_and_the_finder_gives_a_mask_for_each_image(monk
     assert torch.allclose(finder(torch.arange(6), images), masks)
 
 
-@pytest.mark.parametrize("kind", [cue.Background, cue.Border, cue.Tone, cue.Grain])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        builtin.Background,
+        builtin.Border,
+        builtin.Tone,
+        builtin.Grain,
+        builtin.Saturation,
+        builtin.Sharpness,
+    ],
+)
 def test_a_swap_with_itself_leaves_the_subject(kind):
     images = 0.2 + 0.6 * torch.rand(3, 3, 32, 40)
     masks = inside_border(images)
@@ -284,7 +295,7 @@ def test_a_black_ground_has_no_tone_to_give():
     images, masks = 0.2 + 0.6 * torch.rand(1, 3, 32, 32), torch.zeros(1, 1, 32, 32)
     masks[..., 8:24, 8:24] = 1
     for pair in ((images, images * masks), (images * masks, images)):
-        assert torch.allclose(cue.Tone().swap(*pair, masks, masks), pair[0], atol=0.03)
+        assert torch.allclose(builtin.Tone().swap(*pair, masks, masks), pair[0], atol=0.03)
 
 
 def test_no_labels_and_a_saved_audit(tmp_path):

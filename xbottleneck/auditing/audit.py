@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xbottleneck.auditing import display
 from xbottleneck.auditing.contents import AuditContents, AuditedData
-from xbottleneck.auditing.removal import AS_AUDITED, WhatLike, request_of
+from xbottleneck.auditing.removal import AS_AUDITED, WhatLike, own_finding, request_of
 from xbottleneck.auditing.report import AuditSection
 from xbottleneck.auditing.results import Contrast, Record, Results
 from xbottleneck.base.devices import DeviceLike, choose_device, device_of, placed
@@ -19,6 +19,7 @@ from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.text import quote_all, without_paths
 from xbottleneck.confounds.groups import ByLike
 from xbottleneck.data.as_data import DataLike, as_data
+from xbottleneck.data.inputs import Inputs
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import notebook_html
 from xbottleneck.evaluation.classifier import BareClassifier
@@ -34,8 +35,8 @@ from xbottleneck.repair.preparation import Preparation
 from xbottleneck.repair.remove import repair
 from xbottleneck.swaps.audited import require_audit
 from xbottleneck.swaps.augmentation import Swaps
-from xbottleneck.swaps.cue import CueLike
-from xbottleneck.swaps.findings import Differences
+from xbottleneck.swaps.cue import SPOT, CueLike
+from xbottleneck.swaps.findings import Differences, Finding
 from xbottleneck.swaps.subject import SubjectLike
 from xbottleneck.training.settings import Settings
 
@@ -70,6 +71,7 @@ class Audit(AuditContents, Saveable):
             "headline": display.headline(self),
             "doubts": self.doubts,
             "shortcuts": [one.to_dict() for one in self.shortcuts],
+            "questions": [one.to_dict() for one in self.questions],
             "findings": [one.to_dict() for one in self.findings],
             "follows": self.follows,
             "concept_findings": [one.to_dict() for one in self.concept_findings],
@@ -104,14 +106,34 @@ class Audit(AuditContents, Saveable):
         """
         self.require_patterns()
         first, second = (find_class(one, self.classes) for one in (a, b))
+        inputs = self._audited_inputs(data)
+        with torch.inference_mode(False), placed(self.classifier, device):
+            return self.contrast_in(inputs, first, second)
+
+    def carriers(
+        self, spot: Finding, data: DataLike | None = None, *, device: DeviceLike = "auto"
+    ) -> list[int]:
+        """The rows of the data that carry a spot, the strongest first.
+
+        They are sought among the images of its class, and those that are predicted as that class.
+
+        Args:
+            spot: One of `questions`, or of `shortcuts`.
+            data: The audited images, which an audit from `load` needs again.
+        """
+        if own_finding(self, spot).cue != SPOT:
+            raise UsageError(f"{spot!r} is no spot. For a pattern, use images_with.")
+        inputs, at = self._audited_inputs(data), self.classes.index(str(spot.class_name))
+        with torch.inference_mode(False), placed(self.classifier, device):
+            return self.carriers_in(inputs, at)
+
+    def _audited_inputs(self, data: DataLike | None) -> Inputs:
         given = None if data is None else as_data(data).read_by(self.backbone)
         if given is not None and not self.is_of(given):
             raise DataError(
                 "These are not the images that were audited. Give those, or audit these."
             )
-        inputs = (self.require_images() if given is None else given).inputs
-        with torch.inference_mode(False), placed(self.classifier, device):
-            return self.contrast_in(inputs, first, second)
+        return (self.require_images() if given is None else given).inputs
 
     def remove(
         self,
@@ -133,6 +155,7 @@ class Audit(AuditContents, Saveable):
         Args:
             what: Findings such as `shortcuts`, patterns or their ids, or the page's file of marks.
                 A file selects what it marks as a shortcut, and any `shortcuts` left unmarked.
+                To mark one of `questions` as a shortcut, pass it here.
             data: Images, by default the audited ones. The model learns from the training split, and
                 is judged on the others. They are required for an audit from `load`.
             finetune: Train every layer, and not only the last.

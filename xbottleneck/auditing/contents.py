@@ -26,7 +26,9 @@ from xbottleneck.patterns.examples import ImageSource
 from xbottleneck.patterns.pattern import Pattern, listed_patterns
 from xbottleneck.patterns.search import shares_of
 from xbottleneck.swaps.audited import SubjectSource
-from xbottleneck.swaps.findings import Finding, strongest_first
+from xbottleneck.swaps.findings import Finding, causes_of, strongest_first
+from xbottleneck.swaps.pixels import Pixels
+from xbottleneck.swaps.spot import SpotFinder
 
 _MOST_CONFUSIONS = 5
 
@@ -129,8 +131,18 @@ class AuditContents:
 
     @property
     def shortcuts(self) -> list[Finding]:
-        """The findings that the model relies on and that are not allowed, the strongest first."""
+        """The findings that the model relies on and that are not allowed, the causes first."""
         return strongest_first(one for one in self.findings if one.is_shortcut)
+
+    @property
+    def causes(self) -> list[Finding]:
+        """The shortcuts that no other cue explains, and any spot that explains one."""
+        return causes_of(self.shortcuts, self.questions)
+
+    @property
+    def questions(self) -> list[Finding]:
+        """The spots that flip images, and that a person has still to mark."""
+        return strongest_first(one for one in self.findings if one.is_question and not one.cause)
 
     @property
     def follows(self) -> dict[str, list[str]]:
@@ -218,6 +230,13 @@ class AuditContents:
                 behind = record.strongest_in(own, self[given])
                 found.append(ConfusedPair(*names, len(own), rate, own.tolist(), behind))
         return found
+
+    def carriers_in(self, inputs: Inputs, class_index: int) -> list[int]:
+        reader, record = CellReader(self.classifier, inputs, 0), self.record
+        rows = sample(record.rows, None, 0)
+        pixels = Pixels(reader, reader.scores, rows)
+        spots = SpotFinder(self.classifier, pixels, rows, record.classes)
+        return spots.carriers(record.images_of(class_index), class_index)
 
     def contrast_in(self, inputs: Inputs, first: int, second: int, images: int = 24) -> Contrast:
         """Contrast two classes, on up to ``images`` correct images and mistakes of each."""

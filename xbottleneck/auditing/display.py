@@ -25,11 +25,11 @@ from xbottleneck.models.task import ClassLike
 from xbottleneck.patterns.pattern import Pattern, listed_patterns
 from xbottleneck.patterns.search import EXAMPLES
 from xbottleneck.swaps import display as cues
-from xbottleneck.swaps.findings import UNCLEAR, Finding, strongest_first
+from xbottleneck.swaps.findings import UNCLEAR, Finding, causes_of, strongest_first
 
 CAUTION = (
     "An audit cannot show that a model is free of shortcuts: it tests only these cues, on these "
-    "images. A mark on the subject needs your eye."
+    "images."
 )
 KEY = (
     "Share is the pattern's part of the class's evidence. Flips are other images that switch to "
@@ -56,8 +56,13 @@ def verdict(audit: AuditContents) -> list[str]:
     has_baseline = audit.results.older is not None
     if answer == SHORTCUT:
         beyond = ", more than the baseline did" * has_baseline
-        lines = [f"Shortcut found: the model relies on {cues.cue_names(shortcuts)}{beyond}."]
-        lines.append(shortcuts[0].sentence)
+        causes = causes_of(shortcuts, audit.questions)
+        lines = [f"Shortcut found: the model relies on {cues.cue_names(causes)}{beyond}."]
+        lines.append(causes[0].sentence)
+        if rest := [f for f in shortcuts if f.cause and f.cue not in {c.cue for c in causes}]:
+            lines.append(f"That also explains the findings for {cues.cue_names(rest)}.")
+        lines += [_carried(one) for one in shortcuts if one.rows]
+        lines += map(str, doubts[: bool(audit.questions and doubts)])
         lines += [f"It is weak on {group}." for group in audit.results.weak_groups[:1]]
     elif answer == PASS:
         what = "new or larger shortcut" if has_baseline else "shortcut"
@@ -68,6 +73,13 @@ def verdict(audit: AuditContents) -> list[str]:
     if accepted:
         lines.append(f"It relies on {cues.cue_names(accepted)}, as the baseline did.")
     return lines + cues.asides(audit.findings)
+
+
+def _carried(spot: Finding) -> str:
+    return printable(
+        f"About {len(spot.rows):,} images carry the spot of {spot.class_name}. The finding's rows "
+        "list them."
+    )
 
 
 def unsound_concepts(audit: AuditContents) -> list[str]:
@@ -148,8 +160,7 @@ def audit_text(audit: AuditContents) -> str:
     if findings := cues.worth_showing(audit.findings):
         rest = len(findings) - cues.MOST_SHOWN
         table = table_text(cues.finding_rows(findings[: cues.MOST_SHOWN]), range(3, 8))
-        overlap = f" {cues.OVERLAP}" * (len({one.cue for one in audit.shortcuts}) > 1)
-        blocks += [table + and_more(rest, "tests"), cues.KEY + overlap]
+        blocks += [table + and_more(rest, "tests"), cues.KEY]
     blocks += [str(audit.groups) if audit.groups else "", "\n".join(audit.data.summary())]
     if shown := listed_patterns(audit.patterns)[:MOST_LISTED]:
         more = and_more(len(audit.patterns) - len(shown), "patterns")
@@ -165,7 +176,8 @@ def audit_text(audit: AuditContents) -> str:
 def draw(figure: Figure, audit: AuditContents, which: Drawn = None) -> None:
     chosen: Any = which
     if which is None:
-        findings = audit.shortcuts if audit.patterns else cues.worth_showing(audit.findings)
+        findings = list(dict.fromkeys(audit.causes + audit.questions))
+        findings = findings if audit.patterns else cues.worth_showing(audit.findings)
         chosen = cues.one_of_each_first([f for f in findings if f.examples])[:_MOST_DRAWN]
         chosen = chosen or listed_patterns(audit.patterns)[:MOST_LISTED]
         if not chosen:

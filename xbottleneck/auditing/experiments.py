@@ -2,18 +2,20 @@
 
 import functools
 import itertools
-from dataclasses import replace
+from typing import cast
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from xbottleneck.auditing import verdict
+from xbottleneck.auditing.causes import Causes, Tested
 from xbottleneck.auditing.concept_tests import concept_findings
 from xbottleneck.auditing.marks import Allowed
 from xbottleneck.auditing.results import AuditPlan, Record, Results
 from xbottleneck.auditing.verdict import GROUPS, SOURCES, Doubt, same_group
 from xbottleneck.base import parallel
+from xbottleneck.base.errors import NotApplicable
 from xbottleneck.base.seeding import sample
 from xbottleneck.base.statistics import balanced_rate
 from xbottleneck.base.text import quote_all
@@ -24,10 +26,12 @@ from xbottleneck.data.filters import pooled
 from xbottleneck.data.pictures import as_image
 from xbottleneck.models.task import UNKNOWN_CLASS
 from xbottleneck.patterns.cells import CellReader
-from xbottleneck.patterns.pattern import Pattern, by_rank, identity_of
+from xbottleneck.patterns.pattern import Pattern, identity_of
 from xbottleneck.patterns.search import FoundPatterns, Regions
 from xbottleneck.repair.judging import one_source
-from xbottleneck.swaps.cue import PATTERN, WHOLE_REGION, Background, CheckedCue
+from xbottleneck.swaps.balanced import with_second_tests
+from xbottleneck.swaps.builtin import Background
+from xbottleneck.swaps.cue import PATTERN, SPOT, CheckedCue
 from xbottleneck.swaps.experiment import (
     LEAST_DONORS,
     MOST_IF_ALLOWED,
@@ -36,14 +40,13 @@ from xbottleneck.swaps.experiment import (
     Pairs,
     Test,
 )
-from xbottleneck.swaps.findings import RELIES, Finding
+from xbottleneck.swaps.findings import NO_SIGN, RELIES, Finding
 from xbottleneck.swaps.pixels import Pixels
+from xbottleneck.swaps.spot import SpotFinder
 from xbottleneck.swaps.subject import MAYBE, feathered
 
 # The images on which it is judged whether a pattern lies off the subject.
 _PLACED_ON = 8
-# A pattern on the subject is never a shortcut, so only the largest are tested, on a few images.
-_MOST_ON_SUBJECT, _PASTED_ON = 12, 16
 _MASKS_SHOWN, _MASK_SIDE = 8, 160
 
 
@@ -60,7 +63,7 @@ class Trials:
         self, plan: AuditPlan, reader: CellReader, rows: Tensor, names: list[str], chosen: list[int]
     ) -> None:
         self._plan, self._names, self._chosen, data = plan, names, chosen, plan.data
-        cues = [*(cue.name for cue in plan.cues), PATTERN]
+        cues = [*(cue.name for cue in plan.cues), PATTERN, SPOT]
         self._allowed = Allowed(plan.allow, [*cues, GROUPS, SOURCES], names)
         self._rows = sample(rows, None, plan.seed)
         self._tests_patterns = plan.tests_patterns and reader.has_map
@@ -81,10 +84,19 @@ class Trials:
         experiment = Experiment(
             self._pixels, found.scores, classifier, self._names, plan.threshold, plan.seed, units
         )
-        fine = self._allowed.patterns_of(identity_of(found.patterns))
+        fine = self._allowed.patterns_of(identity := identity_of(found.patterns))
+        self._allowed.take_spots(identity)
         pairing = Pairing(self._rows, record.classes, found.scores, units)
-        findings = self._findings(experiment, pairing, found, fine)
+        spots = SpotFinder(classifier, self._pixels, self._rows, record.classes)
+        tested = self._first_tests(experiment, pairing, spots, found, fine)
         concepts = self._concept_findings(experiment, found.scores.shape[1])
+        findings, tests = [one for one, _ in tested], [test for _, test in tested]
+        tested = with_second_tests(experiment, findings, tests)
+        findings = [one for one, _ in tested]
+        for one, test in tested:
+            if one.cue == SPOT and one.verdict != NO_SIGN:
+                self._ask(one, test, spots, record)
+        Causes(experiment, spots).name([Tested(*one) for one in tested])
         groups = parallel.from_first(lambda: self._groups(record))
         if plan.columns and not groups:
             self._untested.append("No group was measured: no image has both a label and a value.")
@@ -106,12 +118,20 @@ class Trials:
             fine=[*map(list, self._allowed.marked), *fine],
         )
 
-    def _findings(
-        self, experiment: Experiment, pairing: Pairing, found: FoundPatterns, fine: list[int]
-    ) -> list[Finding]:
-        """Test the cues and the patterns. ``fine`` has the ids of the patterns that are allowed."""
+    def _first_tests(
+        self,
+        experiment: Experiment,
+        pairing: Pairing,
+        spots: SpotFinder,
+        found: FoundPatterns,
+        fine: list[int],
+    ) -> list[tuple[Finding, Test]]:
+        """Test the cues, patterns and spots. ``fine`` has the ids of the allowed patterns."""
         tests: list[tuple[Test, Pattern | None]] = [(t, None) for t in self._cue_tests(pairing)]
         tests += self._pattern_tests(pairing, found) if self._tests_patterns else []
+        tests += (
+            [(t, None) for t in self._spot_tests(pairing, spots)] if self._plan.tests_spots else []
+        )
         planned, tests = tests, [one for one in tests if len(one[0].pairs.hosts) >= LEAST_DONORS]
         if planned and not tests:
             least = LEAST_DONORS
@@ -124,15 +144,34 @@ class Trials:
         run = [t.only(slice(MOST_IF_ALLOWED)) if is_allowed(t, one) else t for t, one in tests]
         findings = experiment.run(run, self._plan.progress)
         for finding, (test, pattern) in zip(findings, tests, strict=True):
-            is_on_subject = pattern is not None and not test.can_accuse
-            finding.allowed, finding.pattern = is_on_subject or is_allowed(test, pattern), pattern
-            if pattern is not None and not is_on_subject and finding.verdict == RELIES:
+            finding.allowed, finding.pattern = is_allowed(test, pattern), pattern
+            if pattern is not None and finding.verdict == RELIES:
                 pattern.suspicion = finding.extra_flips.low
                 pattern.suspect = (
                     f"it lies off the subject, and {finding.flips:.0%} of other images switch to "
                     f"this class once they have it, against {finding.control_flips:.0%} of controls"
                 )
-        return findings
+        return list(zip(findings, run, strict=True))
+
+    def _spot_tests(self, pairing: Pairing, spots: SpotFinder) -> list[Test]:
+        chosen = [at for at in self._chosen if len(pairing.members(at)) >= LEAST_DONORS]
+        each = [(pairs, at) for at in chosen if len((pairs := spots.pairs(pairing, at)).hosts)]
+        try:
+            return list(parallel.shared_map(lambda one: spots.test_on(*one), each))
+        except NotApplicable as reason:
+            self._untested.append(f"No spot was tested, since {reason}.")
+            return []
+
+    def _ask(self, spot: Finding, test: Test, spots: SpotFinder, record: Record) -> None:
+        """Show a spot's crops, and ask about it unless it is marked or more images may clear it."""
+        if spot.allowed or spot.extra_flips.low <= 0:
+            return
+        at = cast(int, test.class_index)
+        spot.crops = spots.crops(test.pairs.donors, at)
+        if at in self._allowed.spot_shortcuts:
+            spot.verdict, spot.rows = RELIES, spots.carriers(record.images_of(at), at)
+        else:
+            spot.is_question = spot.is_shown or spot.images == MOST_IF_ALLOWED
 
     def _gaps(
         self, record: Record, findings: list[Finding], groups: Groups, check: DataCheck
@@ -203,23 +242,19 @@ class Trials:
         return tests
 
     def _pattern_tests(self, pairing: Pairing, found: FoundPatterns) -> list[tuple[Test, Pattern]]:
-        """A pattern off the subject is swapped without either subject. Any other moves whole."""
+        """Each pattern off the subject is swapped, without either image's subject."""
         patterns, regions = found.patterns, [one for own in found.by_class for one in own.regions]
         shares = parallel.shared_map(self._off_subject, regions)
         for pattern, share in zip(patterns, shares, strict=True):
             pattern.off_subject = share
         off = CheckedCue(Background(), PATTERN)
-        listed = by_rank(one for one in patterns if not one.is_off_subject)[:_MOST_ON_SUBJECT]
         tests = []
         for pattern, own in zip(patterns, regions, strict=True):
-            if pattern.is_off_subject or pattern in listed:
+            if pattern.is_off_subject:
                 at = self._names.index(pattern.class_name)
                 pairs = pairing.towards(at, own.rows)
                 masks = own.masks[torch.arange(len(pairs.hosts)) % len(own.rows)]
-                test = Test(off, at, pairs, masks)
-                if not pattern.is_off_subject:
-                    test = replace(test, cue=WHOLE_REGION, can_accuse=False).only(slice(_PASTED_ON))
-                tests.append((test, pattern))
+                tests.append((Test(off, at, pairs, masks), pattern))
         return tests
 
     def _off_subject(self, regions: Regions) -> float:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from xbottleneck.base.errors import DataError, UsageError, first_line, parse_json
 from xbottleneck.base.text import key, quote, quote_all, repeated, suggest
 from xbottleneck.models.task import find_class
-from xbottleneck.swaps.cue import PATTERN
+from xbottleneck.swaps.cue import PATTERN, SPOT
 
 FORMAT, VERSION = "xbottleneck-patterns", 2
 SHORTCUT, FINE = "shortcut", "fine"
@@ -89,10 +89,11 @@ def _mark(entry: dict[str, Any]) -> str:
 class Allowed:
     """The parsed ``allow=`` argument. Each entry is a cue, ``"cue:class"``, or a file of marks.
 
-    A file's marks on patterns apply only to the audit that the file came from.
+    A file's marks on patterns and on spots apply only to the audit that the file came from.
 
     Attributes:
         marked: The cues and classes that files mark as fine.
+        spot_shortcuts: The classes whose spot is marked as a shortcut, after `take_spots`.
     """
 
     def __init__(
@@ -103,6 +104,9 @@ class Allowed:
         self._tests: set[tuple[str, int | None]] = set()
         self._patterns: set[tuple[str, int]] = set()
         self.marked: list[tuple[str, str | None]] = []
+        self.spot_shortcuts: set[int] = set()
+        self._spots: list[tuple[str, str, str]] = []
+        self._classes = classes
         for entry in entries:
             for cue, name in self._parts(entry, cues, option):
                 if name == "":
@@ -120,7 +124,11 @@ class Allowed:
             marks = Marks.read(entry)
             self._patterns |= {(marks.audit, n) for n, one in marks.patterns.items() if one == FINE}
             fine = [test for test, mark in marks.findings.items() if mark == FINE]
-            self.marked += (fine := [test for test in fine if key(test[0]) != PATTERN])
+            self.marked += (fine := [test for test in fine if key(test[0]) not in (PATTERN, SPOT)])
+            spots = (
+                (name, mark) for (cue, name), mark in marks.findings.items() if key(cue) == SPOT
+            )
+            self._spots += [(marks.audit, name, mark) for name, mark in spots if name is not None]
             return fine
         raise UsageError(
             f'{option} takes cues, or "cue:class"; got {quote(entry)}. The cues are '
@@ -130,6 +138,15 @@ class Allowed:
     def patterns_of(self, audit: str) -> list[int]:
         """The ids that files mark as fine, in the audit of this identity."""
         return sorted(index for own, index in self._patterns if own == audit)
+
+    def take_spots(self, audit: str) -> None:
+        """Apply the marks on spots that were made on the page of the audit of this identity."""
+        for _, name, mark in (one for one in self._spots if one[0] == audit):
+            if mark == FINE:
+                self._tests.add((SPOT, find_class(name, self._classes)))
+                self.marked.append((SPOT, name))
+            else:
+                self.spot_shortcuts.add(find_class(name, self._classes))
 
     def has_whole(self, cue: str) -> bool:
         return key(cue) in self._whole

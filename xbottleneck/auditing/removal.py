@@ -22,7 +22,7 @@ from xbottleneck.patterns.pattern import Pattern
 from xbottleneck.repair.request import RepairRequest
 from xbottleneck.setup_check.labels import with_own_names
 from xbottleneck.swaps.augmentation import Target
-from xbottleneck.swaps.cue import DEFAULT_CUES, CheckedCue, CueLike, checked_cues
+from xbottleneck.swaps.cue import DEFAULT_CUES, SPOT, WHOLE_SPOT, CheckedCue, CueLike, checked_cues
 from xbottleneck.swaps.experiment import LEAST_DONORS
 from xbottleneck.swaps.findings import NO_SIGN, Finding
 from xbottleneck.swaps.subject import SubjectLike
@@ -43,13 +43,13 @@ def chosen_by(audit: AuditContents, what: WhatLike) -> Chosen:
             marked = _marked(audit, one)
             chosen, fine = chosen + marked[0], fine + marked[1]
         elif isinstance(one, Finding):
-            chosen.append(_own_finding(audit, one))
+            chosen.append(own_finding(audit, one))
         else:
             chosen.append(audit.pattern(one))
     return list(dict.fromkeys(chosen)), fine
 
 
-def _own_finding(audit: AuditContents, given: Finding) -> Finding:
+def own_finding(audit: AuditContents, given: Finding) -> Finding:
     """Findings are compared by value, so that a loaded audit accepts those of the original."""
     wanted = as_saved(given)
     for own in audit.findings:
@@ -137,7 +137,8 @@ def _spared(
     return {
         at
         for one in audit.findings
-        # A pattern on the subject is allowed by the audit itself, and the swaps keep the subject.
+        # A fair spot or pattern lies on the subject, which the swaps keep.
+        if one.cue != SPOT
         if one in fine or (one.allowed and (one.pattern is None or one.pattern.suspect))
         if one.has_control and (one.verdict != NO_SIGN or key(one.cue) in swapped)
         for at in (small if one.class_name is None else [audit.classes.index(one.class_name)])
@@ -169,7 +170,11 @@ def _audited_subject(audit: AuditContents, is_audited: bool) -> SubjectLike:
 def _targets(
     audit: AuditContents, what: list[Finding | Pattern], cues: dict[str, CheckedCue]
 ) -> list[Target]:
-    """A class's patterns are one target, since each may be only a part of a frame or a tint."""
+    """A class's patterns are one target, since each may be only a part of a frame or a tint.
+
+    A cue is left out if its cause is removed, since swapping both would tie one to the other.
+    """
+    causes = {one.cue for one in what if isinstance(one, Finding) and not one.cause} & set(cues)
     targets: list[Target] = []
     patterns: dict[str, dict[Pattern, None]] = defaultdict(dict)
     for one in what:
@@ -177,6 +182,12 @@ def _targets(
             patterns[one.class_name][one] = None
         elif one.pattern is not None:
             patterns[one.pattern.class_name][one.pattern] = None
+        elif one.cue == SPOT:
+            targets.append(
+                Target(audit.classes.index(str(one.class_name)), WHOLE_SPOT, is_shown=True)
+            )
+        elif one.cause in causes:
+            continue
         elif key(one.cue) in cues:
             at = None if one.class_name is None else audit.classes.index(one.class_name)
             targets.append(Target(at, cues[key(one.cue)], is_shown=one.is_shown))

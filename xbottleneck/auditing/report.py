@@ -27,7 +27,7 @@ from xbottleneck.patterns.pattern import Pattern, by_rank
 from xbottleneck.patterns.search import shares_of
 from xbottleneck.repair.judging import one_source
 from xbottleneck.swaps import display as cues
-from xbottleneck.swaps.findings import NO_SIGN, UNCLEAR, Finding
+from xbottleneck.swaps.findings import NO_SIGN, UNCLEAR, Finding, causes_of
 
 # These keep the page small. A suspect is always shown, with all of its crops.
 _MOST_PATTERNS, _CROPS, _CROP_SIDE, _PHOTO_SIDE = 400, 4, 104, 160
@@ -57,20 +57,23 @@ class AuditSection(AccuracySection):
         shown = list(dict.fromkeys(suspects + telling + by_rank(audit.patterns)))[:_MOST_PATTERNS]
         pictured = cues.one_of_each_first([one for one in findings if one.verdict != NO_SIGN])
         tests = [one for one in findings if one.has_control and not one.allowed]
+        proofs = causes_of(audit.ruling.shortcuts, audit.questions)
         # Every shortcut can be marked, however many there are.
-        listed = findings[: max(_MOST_IN_THE_TABLE, len(audit.shortcuts))]
+        listed = findings[: max(_MOST_IN_THE_TABLE, len(audit.shortcuts + audit.questions))]
         self.overview |= {
             "audit": audit,
             "audit_remarks": display.remarks(audit),
             "audit_verdict": display.verdict(audit),
             "doubts": audit.ruling.doubts if audit.verdict == CANNOT_TELL else [],
             "concept_verdict": display.unsound_concepts(audit),
-            "proof": next(iter(audit.ruling.shortcuts or sorted(tests, key=_doubt)), None),
+            "proof": next(iter(proofs or audit.questions or sorted(tests, key=_doubt)), None),
             "findings": pictured[:_MOST_FINDINGS],
             "listed": listed,
             "finding_rows": cues.finding_rows(listed),
-            "finding_key": f"{cues.KEY} {cues.OVERLAP}",
+            "finding_key": cues.KEY,
+            "verdict_words": cues.verdict_words,
             "meanings": cues.MEANINGS,
+            "carriers": self._carriers(),
             "copies": self._copies(),
             "worst": self._worst(),
             "confused_pairs": pairs,
@@ -84,7 +87,7 @@ class AuditSection(AccuracySection):
             "suspects": [pattern.id for pattern in suspects],
             "shortcuts": [
                 one.pattern.id if one.pattern else [one.cue, one.class_name]
-                for one in audit.shortcuts
+                for one in audit.shortcuts + audit.questions
             ],
         }
 
@@ -109,6 +112,9 @@ class AuditSection(AccuracySection):
         inputs, backbone = self.request.data.inputs, self._audit.backbone
         shown = rows[:_MOST_PHOTOS] if self._has_images else []
         return [picture_uri(picture_of(backbone, inputs[row]), _PHOTO_SIDE) for row in shown]
+
+    def _carriers(self) -> dict[Finding, list[str]]:
+        return {one: self._photos(one.rows) for one in self._audit.shortcuts if one.rows}
 
     def _copies(self) -> list[list[tuple[str, str, str | None]]]:
         """Some duplicates that are in two splits or have two labels, with each split and label."""
@@ -179,6 +185,7 @@ def _doubt(finding: Finding) -> tuple[bool, bool, float]:
 def _ruling(audit: AuditContents) -> Advice:
     answer, shortcuts, doubts, _ = audit.ruling
     if answer == SHORTCUT:
+        shortcuts = causes_of(shortcuts, audit.questions)
         each = [f"the {one.cue}" for one in shortcuts if not one.pattern]
         each += [cues.MEANINGS[one.cue] for one in shortcuts if one.pattern]
         reason = f"it takes a shortcut, and goes by {joined(list(dict.fromkeys(each)))}"

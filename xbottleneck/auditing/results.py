@@ -15,7 +15,7 @@ from xbottleneck.base.text import printable
 from xbottleneck.confounds.data_check import DataCheck
 from xbottleneck.confounds.groups import Group, Groups
 from xbottleneck.data.dataset import Data
-from xbottleneck.models.task import UNKNOWN_CLASS
+from xbottleneck.models.task import UNKNOWN_CLASS, has_class
 from xbottleneck.patterns.pattern import Pattern
 from xbottleneck.patterns.search import FoundPatterns
 from xbottleneck.swaps.cue import CheckedCue
@@ -31,6 +31,7 @@ class AuditPlan:
     data: Data
     cues: list[CheckedCue]
     tests_patterns: bool
+    tests_spots: bool
     subject: SubjectLike
     allow: AllowLike
     columns: dict[str, pd.Categorical]
@@ -165,6 +166,13 @@ class Record(NamedTuple):
     def classes(self) -> Tensor:
         """The labels, with the model's predictions where they are unknown."""
         return self.labels.where(self.labels != UNKNOWN_CLASS, self.decisions)
+
+    def images_of(self, class_index: int) -> Tensor:
+        """The audited rows that belong to a class, or are predicted as it."""
+        labelled, predicted = (
+            has_class(one, class_index) for one in (self.classes, self.decisions)
+        )
+        return self.rows[(labelled | predicted)[self.rows]]
 
     def mistakes(self) -> Tensor:
         """The rows that are predicted as the wrong class. It is empty for multi-label data."""

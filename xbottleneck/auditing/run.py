@@ -41,7 +41,7 @@ from xbottleneck.patterns.pattern import identity_of, listed_patterns
 from xbottleneck.patterns.search import EXAMPLES, ClassPatterns, FoundPatterns, find_patterns
 from xbottleneck.setup_check.check import check_classifier
 from xbottleneck.swaps.audited import require_audit
-from xbottleneck.swaps.cue import PATTERN, CueLike, checked_cues, listed_cues
+from xbottleneck.swaps.cue import PATTERN, SPOT, CueLike, checked_cues, listed_cues
 from xbottleneck.swaps.judging import THRESHOLD
 from xbottleneck.swaps.subject import SubjectLike
 
@@ -89,12 +89,14 @@ def audit(
         classifier: Anything that `attribute` takes. It is left as it was.
         data: Images, ideally those that the model was trained on. Labels are optional.
         cues: What to test: registered names, or your own `Cue` objects and functions. By default
-            ``"background"``, ``"border"``, ``"tone"``, ``"grain"`` and ``"pattern"``.
+            ``"background"``, ``"border"``, ``"tone"``, ``"grain"``, ``"saturation"``,
+            ``"sharpness"``, ``"pattern"`` and ``"spot"``.
         subject: Where the subject is. ``"auto"`` finds it with DINOv2. You can also give a folder
             of masks named as the images, N×4 boxes, or ``"boxes"`` for the data's own. None uses
             the centre of each image, and waives the test of the background.
         allow: Cues that are fair evidence in this task, as ``"tone"`` or ``"tone:CLASS"``. Their
-            tests are waived. The page's file of marks allows the findings that it marks as fine.
+            tests are waived. The page's file of marks allows the findings that it marks as fine,
+            and answers the questions about spots.
             ``"groups"`` waives the comparison of groups.
         baseline: An older model's audit of the same images. Shortcuts and weak groups that the
             older model also has do not count against the verdict.
@@ -133,6 +135,7 @@ def audit(
                 data=check_classifier(frozen, data, device, progress),
                 cues=checked,
                 tests_patterns=PATTERN in listed,
+                tests_spots=SPOT in listed,
                 subject=subject,
                 allow=allow,
                 columns=columns,
@@ -145,7 +148,7 @@ def audit(
     for pattern in result.patterns:
         del pattern.examples[examples:]
     for finding in result.findings:
-        del finding.examples[examples:]
+        del finding.examples[examples:], finding.crops[examples:]
     return result
 
 

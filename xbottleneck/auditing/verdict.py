@@ -114,7 +114,7 @@ class Verdict(NamedTuple):
     ) -> Self:
         """``gaps`` are what could not be tested, and ``older`` are the baseline's findings."""
         shortcuts = counted = strongest_first(one for one in findings if one.is_shortcut)
-        known = {one.key for one in older or () if one.is_shortcut}
+        known = {one.key for one in older or () if one.is_shortcut or one.is_question}
         if older is not None:
             changes = Differences.between(older, findings)
             worse = {one.key for one in (*changes.new, *(own for _, own in changes.larger))}
@@ -122,7 +122,9 @@ class Verdict(NamedTuple):
         tests = [one for one in findings if one.has_control]
         doubts = [*gaps, _weak(weak_groups)] if weak_groups else list(gaps)
         binding = [one for one in tests if not one.allowed and one.key not in known]
-        if unclear := [one for one in binding if one.verdict == UNCLEAR]:
+        if asked := strongest_first(one for one in binding if one.is_question and not one.cause):
+            doubts.insert(0, _question(asked))
+        if unclear := [one for one in binding if one.verdict == UNCLEAR and not one.is_question]:
             doubts.append(_open(unclear, images))
         doubts = doubts or [NOTHING_TESTED] * (not tests)
         answer = SHORTCUT if counted else CANNOT_TELL if doubts else PASS
@@ -140,6 +142,17 @@ def _weak(groups: Sequence[Group]) -> Doubt:
         f"it is weak on {groups[0]}",
         f"{more} A swap shows a shortcut only on images in which the cue follows the class, so "
         f"audit the training images too. To accept that, pass {flag}.".lstrip(),
+    )
+
+
+def _question(spots: list[Finding]) -> Doubt:
+    classes = [str(one.class_name) for one in spots]
+    flag = _allow(spots[0].cue, None if spots[1:] else classes[0])
+    return Doubt(
+        f"a small spot {'flips' if spots[0].is_shown else 'may flip'} predictions to "
+        f"{quote_all(classes, _MOST_NAMED)}",
+        f"{spots[0].sentence} Look at its crops. If they show a mark, such as ink or a tube, mark "
+        f"it as a shortcut on the page. If they show the subject itself, pass {flag}.",
     )
 
 

@@ -76,6 +76,7 @@ def audit(
     from xbottleneck.auditing.display import MOST_LISTED
     from xbottleneck.cli.next_steps import next_steps
     from xbottleneck.display.canvas import picture_output
+    from xbottleneck.features.patches import reading_once
     from xbottleneck.patterns.pattern import listed_patterns
     from xbottleneck.reporting.rendering import page_output
 
@@ -89,6 +90,7 @@ def audit(
     data, how = tables.images(folder), run._asdict()
     options.check_outside(out, folder, data)
     options.say(repr(data))
+    context.with_resource(reading_once())
     result = xb.audit(
         net,
         data,
@@ -117,7 +119,7 @@ def audit(
         else:
             xb.save(debater, out / "debate", **saving)
         patterns = listed_patterns(result.patterns)[:MOST_LISTED]
-        for picture, drawn in ((proof, result.shortcuts), (crops, patterns)):
+        for picture, drawn in ((proof, result.causes + result.questions), (crops, patterns)):
             if any(one.examples for one in drawn):
                 result.plot(picture.path, None if picture is proof else drawn, overwrite=overwrite)
             else:

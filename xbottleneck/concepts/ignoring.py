@@ -21,12 +21,14 @@ from xbottleneck.features.extraction import store_for
 from xbottleneck.features.runner import Runner
 from xbottleneck.models.probing import evaluating
 from xbottleneck.swaps.augmentation import Swaps, Target
-from xbottleneck.swaps.cue import DEFAULT_CUES, PATTERN, checked_cues, listed_cues
+from xbottleneck.swaps.cue import DEFAULT_CUES, PATTERN, SPOT, checked_cues, listed_cues
 from xbottleneck.swaps.pixels import Pixels
 from xbottleneck.training.batches import InputBatches
 
 # On frozen features, each image is swapped up to _MOST_TURNS times, to give _SWAPS images in all.
 _SWAPS, _MOST_TURNS, _SHARD_ROWS = 2048, 8, 256
+# Raise this when a built-in cue changes, so that cached features are computed again.
+_VERSION = 2
 
 
 class Ignoring:
@@ -42,8 +44,10 @@ class Ignoring:
         listed = listed_cues(settings.ignore)
         if model.mimic:
             raise UsageError("A mimic must follow its classifier, so it cannot take ignore=.")
-        if PATTERN in listed or (PATTERN, {}) in listed:
-            raise UsageError("ignore= takes cues. For patterns, audit the model and use remove.")
+        if any(one in listed or (one, {}) in listed for one in (PATTERN, SPOT)):
+            raise UsageError(
+                "ignore= takes cues. For patterns or spots, audit the model and use remove."
+            )
         image_shape(data)
         cues, self._model, self._settings = checked_cues(listed), model, settings
         self.names = [cue.name for cue in cues]
@@ -74,7 +78,7 @@ class Ignoring:
         def stamp(at: int) -> bytes:
             pair = b"".join(inputs.stamp(int(one[at])) for one in (hosts, donors))
             return hashlib.sha256(
-                pair + repr((self.names, self.pixels.has_subject)).encode()
+                pair + repr((self.names, self.pixels.has_subject, _VERSION)).encode()
             ).digest()
 
         def computed(positions: Tensor) -> Generator[Tensor, None, None]:

@@ -31,11 +31,11 @@ from xbottleneck.debate.judge import (
 )
 from xbottleneck.debate.precedents import CITED, Precedents
 from xbottleneck.debate.recipe import RegionRecipe
-from xbottleneck.debate.regions import NO_REGION, SIDE, RegionFinder, Regions, covers
+from xbottleneck.debate.regions import NO_REGION, RegionFinder, Regions, covers
 from xbottleneck.debate.results import Debates
 from xbottleneck.debate.subject import SubjectProbe
 from xbottleneck.features.image_text import SIGLIP
-from xbottleneck.features.patches import PatchEncoder, Patches
+from xbottleneck.features.patches import SIDE, PatchEncoder, Patches, reading_once
 from xbottleneck.features.runner import Runner
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.patterns.dictionary import directions
@@ -136,6 +136,7 @@ class RegionJudge(TwoSidedJudge):
     def example_key(self, feature: int) -> int:
         return feature % self.stride
 
+    @reading_once()
     def fit(self, job: Fitting, most_games: int) -> tuple[Deals, Deals]:
         (train, val), classifier, settings = job.rows(), job.classifier, job.settings
         runner = Runner(classifier.backbone, job.data.inputs)

@@ -18,8 +18,8 @@ from xbottleneck.features.patches import PatchEncoder, Patches
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.evidence import evidence
 
-# DINOv2 has 13×13 patches at this size.
-SIDE, GRID = 182, (13, 13)
+# The model's own features are read on the same grid as DINOv2's.
+GRID = (13, 13)
 NO_REGION = -1
 # With this factor, evidence that lies in one spot counts about as much as all of the attention.
 _GUIDE = 2.0

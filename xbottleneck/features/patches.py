@@ -2,6 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.base.devices import batch_size
+from xbottleneck.data.inputs import digest
 from xbottleneck.models import building
 from xbottleneck.models.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from xbottleneck.models.probing import hooked
 
+# DINOv2 has 13×13 patches at this size.
+SIDE = 182
+# The features of this many images take about 200 MB.
+_MOST_KNOWN = 768
 MODEL, DINO = "XBOTTLENECK_SUBJECT_MODEL", "vit_small_patch14_dinov2.lvd142m"
 
 
@@ -28,6 +36,19 @@ class Patches(NamedTuple):
     tokens: Tensor
     whole: Tensor
     attention: Tensor
+
+
+_known: ContextVar[dict[bytes, Patches] | None] = ContextVar("patches", default=None)
+
+
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """Inside this block, an image goes through DINOv2 once, whichever encoder is given it."""
+    token = _known.set({} if (known := _known.get()) is None else known)
+    try:
+        yield
+    finally:
+        _known.reset(token)
 
 
 class PatchEncoder(nn.Module):
@@ -51,6 +72,19 @@ class PatchEncoder(nn.Module):
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Patches:
+        if (known := _known.get()) is None:
+            return self._encode(images)
+        # Rounding makes the same picture look the same, by whatever way it was restored.
+        levels = (255 * images).round().short().cpu()
+        names = [digest(f"{self.architecture} {self.side}", one) for one in levels]
+        found = {name: known[name] for name in names if name in known}
+        if missing := {name: at for at, name in enumerate(names) if name not in found}:
+            each = zip(*self._encode(images[list(missing.values())]), strict=True)
+            found |= {name: Patches(*one) for name, one in zip(missing, each, strict=True)}
+            known |= found if len(known) < _MOST_KNOWN else {}
+        return Patches(*map(torch.stack, zip(*map(found.__getitem__, names), strict=True)))
+
+    def _encode(self, images: Tensor) -> Patches:
         like = self.net.pos_embed
         colours = images if images.shape[1] == 3 else images.mean(1, keepdim=True)
         colours = functional.interpolate(

@@ -22,10 +22,11 @@ from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.task import UNKNOWN_CLASS, as_marks, columns, has_class
 from xbottleneck.patterns.cells import CellReader
 from xbottleneck.repair.request import RepairRequest
-from xbottleneck.swaps.augmentation import PatternLocator, Sparing, Swaps, Target
+from xbottleneck.swaps.augmentation import Locator, Sparing, Swaps, Target
 from xbottleneck.swaps.cue import WHOLE_REGION
 from xbottleneck.swaps.experiment import LEAST_DONORS, Experiment, Pairing, Test
 from xbottleneck.swaps.pixels import Pixels
+from xbottleneck.swaps.spot import SpotFinder
 
 # The training images of each class that are kept for the swap tests, or a fifth if that is fewer.
 TESTED = 48
@@ -129,7 +130,8 @@ class Preparation:
         self.pixels = Pixels(self.reader, self.reader.scores, self.learned)
         if any(cue.takes_masks or cue.needs_subject for cue in request.cues):
             self._find_subject(rows)
-        self._regions = PatternLocator(self.reader, request.dictionary, self.pixels, self.targets)
+        spots = SpotFinder(classifier, self.pixels, self.learned, self.classes)
+        self._regions = Locator(self.reader, request.dictionary, self.pixels, spots, self.targets)
 
     def _find_subject(self, rows: Tensor) -> None:
         request, pixels = self.request, self.pixels
@@ -214,7 +216,7 @@ class Preparation:
             return Test(cue, at, pairs).only(slice(most)) if len(pairs.hosts) > 1 else None
         donors = pairing.members(at)[: 2 * TESTED]
         if target.patterns and len(donors):
-            donors = donors[self._regions.in_rows(donors, target.patterns).any((1, 2))]
+            donors = donors[self._regions.in_rows(donors, [target]).any((1, 2))]
         if not len(donors):
             return None
         self.score(donors[:LEAST_DONORS])
@@ -222,5 +224,5 @@ class Preparation:
         pairs = pairs.only(slice(most))
         if len(pairs.hosts) < 2:
             return None
-        regions = self._regions.in_rows(pairs.donors, target.patterns) if target.patterns else None
+        regions = self._regions.in_rows(pairs.donors, [target]) if target.is_local else None
         return Test(cue, at, pairs, regions, can_accuse=False)

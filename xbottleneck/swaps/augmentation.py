@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,9 +13,10 @@ from xbottleneck.data.filters import enlarged
 from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.patterns.pattern import Pattern
-from xbottleneck.swaps.cue import PATTERN, CheckedCue
+from xbottleneck.swaps.cue import PATTERN, WHOLE_SPOT, CheckedCue
 from xbottleneck.swaps.experiment import LEAST_DONORS
 from xbottleneck.swaps.pixels import Pixels
+from xbottleneck.swaps.spot import SpotFinder, widened
 from xbottleneck.swaps.subject import SURE, feathered, resized
 
 
@@ -24,6 +26,7 @@ class Target:
 
     Attributes:
         class_index: The class, or None for those that were too small for tests of their own.
+        cue: None for patterns. A spot has `WHOLE_SPOT`.
         is_shown: Whether the audit showed that the model relies on it.
     """
 
@@ -31,6 +34,11 @@ class Target:
     cue: CheckedCue | None
     patterns: tuple[Pattern, ...] = ()
     is_shown: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it lies in a part of each image that the model must locate."""
+        return self.cue is None or self.cue is WHOLE_SPOT
 
     @property
     def cue_name(self) -> str:
@@ -45,14 +53,20 @@ class Target:
         return f"pattern{'s' * (more >= 0)} {named}"
 
 
-class PatternLocator:
-    """Finds where some patterns lie in an image, from the audited model's features."""
+class Locator:
+    """Finds where some patterns or spots lie in an image, from the audited model."""
 
     def __init__(
-        self, reader: CellReader, dictionary: Dictionary, pixels: Pixels, targets: Sequence[Target]
+        self,
+        reader: CellReader,
+        dictionary: Dictionary,
+        pixels: Pixels,
+        spots: SpotFinder,
+        targets: Sequence[Target],
     ) -> None:
         self._reader, self._dictionary, self._pixels = reader, dictionary, pixels
         self._nearest: dict[int, Tensor] = {}
+        self._spots = spots
         self._classes = [t.class_index or 0 for t in targets if t.patterns]
 
     def _read(self, images: Tensor) -> Tensor:
@@ -68,13 +82,29 @@ class PatternLocator:
         ids = torch.tensor([one.id for one in patterns])
         return torch.isin(nearest, ids).any(1).unflatten(1, self._reader.grid)
 
-    def in_images(self, images: Tensor, patterns: Sequence[Pattern]) -> Tensor:
-        """B×h×w masks of the cells that show any of the patterns."""
-        return self._masks(self._read(images), patterns)
+    def in_images(self, images: Tensor, targets: Sequence[Target]) -> Tensor:
+        """B×h×w masks of where any of the targets lies."""
+        return self._joined(
+            targets, lambda: self._read(images), partial(self._spots.in_images, images)
+        )
 
-    def in_rows(self, rows: Tensor, patterns: Sequence[Pattern]) -> Tensor:
-        nearest = self._pixels.cached(self._nearest, rows, lambda _, images: self._read(images))
-        return self._masks(nearest, patterns)
+    def in_rows(self, rows: Tensor, targets: Sequence[Target]) -> Tensor:
+        def nearest() -> Tensor:
+            return self._pixels.cached(self._nearest, rows, lambda _, images: self._read(images))
+
+        return self._joined(targets, nearest, partial(self._spots.in_rows, rows))
+
+    def _joined(
+        self,
+        targets: Sequence[Target],
+        nearest: Callable[[], Tensor],
+        spots: Callable[[int], Tensor],
+    ) -> Tensor:
+        each = [widened(spots(one.class_index or 0)) for one in targets if one.cue is WHOLE_SPOT]
+        if patterns := [pattern for one in targets for pattern in one.patterns]:
+            cells = self._masks(nearest(), patterns)
+            each.append(enlarged(cells, each[0].float())[:, 0] > 0 if each else cells)
+        return torch.stack(each).any(0)
 
 
 class Sparing:
@@ -127,7 +157,7 @@ class Swaps:
     generator, and needs no labels.
 
     Args:
-        regions: Locates the patterns. It is needed only if a target has some.
+        regions: Locates patterns and spots. It is needed only if a target is one of those.
         pools: The rows that donors come from. Each pool is as likely as any other.
         sparing: Which classes to leave alone, if any.
     """
@@ -136,16 +166,19 @@ class Swaps:
         self,
         targets: Sequence[Target],
         pixels: Pixels,
-        regions: PatternLocator | None,
+        regions: Locator | None,
         pools: Sequence[Tensor],
         sparing: Sparing | None = None,
     ) -> None:
-        cues = {one.cue.name: one.cue for one in targets if one.cue is not None}
+        cues = {one.cue.name: one.cue for one in targets if one.cue and not one.is_local}
         # The background goes last, so that the tone is still measured on an image's own background.
-        self._cues = sorted(cues.values(), key=lambda cue: cue.needs_subject)
-        self._patterns = [pattern for one in targets for pattern in one.patterns]
+        # The border goes first, or a frame would never come without the tone that it implies.
+        self._cues = sorted(
+            cues.values(), key=lambda cue: (cue.needs_subject, cue.name != "border")
+        )
+        self._local = [one for one in targets if one.is_local]
         self._pixels, self.pools, self._sparing = pixels, pools, sparing
-        self._regions = regions if self._patterns else None
+        self._regions = regions if self._local else None
         self._takes_masks = any(cue.takes_masks for cue in self._cues)
 
     def donors(self, turns: Tensor) -> Tensor:
@@ -162,7 +195,7 @@ class Swaps:
         """B×C×H×W pixels of the ``hosts`` rows, with the cues of the ``donors`` rows."""
         images = self._pixels.images(hosts)
         masks = self._pixels.masks(hosts) if self._takes_masks else images
-        own = self._regions.in_rows(hosts, self._patterns) if self._regions else None
+        own = self._regions.in_rows(hosts, self._local) if self._regions else None
         marks = self._sparing.marks[hosts] if self._sparing else None
         return self._swapped(images, masks, own, donors, marks)
 
@@ -190,7 +223,7 @@ class Swaps:
             masks = resized(masks.reshape(len(x), 1, *masks.shape[-2:]).float().cpu(), shape[1:])
         elif self._takes_masks:
             masks = self._pixels.masks_in(images)
-        own = self._regions.in_images(images, self._patterns) if self._regions else None
+        own = self._regions.in_images(images, self._local) if self._regions else None
         donors = self.random_donors(len(x))
         marks = self._sparing.classify(x.detach().cpu()) if self._sparing else None
         swapped = self._swapped(images, images if masks is None else masks, own, donors, marks)
@@ -221,6 +254,6 @@ class Swaps:
             images = unless_spared(cue.name, cue.swap(images, given, masks, donor_masks), images)
         if self._regions is None:
             return images
-        regions = self._regions.in_rows(donors, self._patterns)
+        regions = self._regions.in_rows(donors, self._local)
         pasted = feathered(enlarged(regions if own is None else regions | own, images))
-        return unless_spared(PATTERN, images.lerp(given, pasted), images)
+        return unless_spared(self._local[0].cue_name, images.lerp(given, pasted), images)

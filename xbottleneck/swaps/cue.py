@@ -1,26 +1,20 @@
-"""The `Cue` interface, the built-in cues, and the wrapper that checks a cue."""
+"""The `Cue` interface, and the wrapper that checks a cue."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from xbottleneck.base.errors import PluginError, UsageError, blaming, check_number
+from xbottleneck.base.errors import PluginError, UsageError, blaming
 from xbottleneck.base.registry import ChoiceLike, choose, is_choice, make
 from xbottleneck.base.text import quote, repeated, shape_text
-from xbottleneck.data.filters import smoothed
-from xbottleneck.swaps.subject import MAYBE, SURE, feathered, inside_border, without_subject
 
-DEFAULT_CUES = ("background", "border", "tone", "grain")
-PATTERN = "pattern"
+DEFAULT_CUES = ("background", "border", "tone", "grain", "saturation", "sharpness")
+# These two are found from the model, so they are not registered.
+PATTERN, SPOT = "pattern", "spot"
 _MASK_PARAMETERS = ("masks", "donor_masks")
-# The tone ignores an image's darkest fifth, which may be a stained cell or a lesion. It also
-# ignores a black surround, whose area depends only on how the image was framed.
-_QUANTILES, _BLACK, _LEAST_LIT = np.linspace(0.2, 0.99, 16), 0.04, 0.1
 
 
 class Cue:
@@ -53,133 +47,6 @@ class Cue:
 
 
 CueLike: TypeAlias = ChoiceLike | Cue | Callable[..., Tensor]
-
-
-class Background(Cue):
-    """Everything except the subject."""
-
-    needs_subject = True
-
-    def swap(self, images: Tensor, donors: Tensor, masks: Tensor, donor_masks: Tensor) -> Tensor:
-        return without_subject(donors, donor_masks).lerp(images, feathered(masks > MAYBE))
-
-
-class Border(Cue):
-    """The outer 14% of each side."""
-
-    def swap(self, images: Tensor, donors: Tensor) -> Tensor:
-        return donors.lerp(images, feathered(inside_border(images[:1]) > 0))
-
-    def measure(self, images: Tensor) -> Tensor:
-        small = functional.adaptive_avg_pool2d(images, 8)
-        return small[..., inside_border(small)[0, 0] == 0].flatten(1)
-
-
-class Tone(Cue):
-    """Brightness, contrast and colour cast.
-
-    The tone is measured outside the subject, whose own colour is valid evidence. The donor's tone
-    is then applied to the whole image, as a camera would apply it.
-    """
-
-    def swap(self, images: Tensor, donors: Tensor, masks: Tensor, donor_masks: Tensor) -> Tensor:
-        each = zip(
-            images.numpy(), _levels(images, masks), _levels(donors, donor_masks), strict=True
-        )
-        curved = torch.from_numpy(np.stack([_through_curve(*one) for one in each]))
-        gains = _cast(donors, donor_masks) / _cast(curved, masks)
-        return (curved * gains[..., None, None]).clamp(0, 1)
-
-    def measure(self, images: Tensor, masks: Tensor) -> Tensor:
-        levels = _levels(images, (masks > MAYBE).float())[:, ::3]
-        return torch.cat([torch.from_numpy(levels).nan_to_num(), _cast(images, masks)], 1)
-
-
-def _levels(images: Tensor, masks: Tensor) -> np.ndarray:
-    """B×quantiles of the brightness outside the subject, or NaN if that area is black."""
-    step = max(min(images.shape[2:]) // 64, 1)
-    small = (one[..., ::step, ::step].mean(1).numpy() for one in (images, masks))
-    levels = np.full((len(images), len(_QUANTILES)), np.nan)
-    for own, image, mask in zip(levels, *small, strict=True):
-        if (lit := (mask <= SURE) & (image >= _BLACK)).mean() >= _LEAST_LIT:
-            own[:] = np.quantile(image[lit], _QUANTILES)
-    return levels
-
-
-def _cast(images: Tensor, masks: Tensor) -> Tensor:
-    """B×C: each channel's relative mean outside the subject. A black background has no cast."""
-    outside = (masks <= MAYBE).float()
-    means = (images * outside).sum((2, 3)) / outside.sum((2, 3)).clamp(min=1) + 0.05
-    return means / means.mean(1, keepdim=True)
-
-
-def _through_curve(image: np.ndarray, levels: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Map ``levels`` to ``targets``. Black and white stay fixed unless they are levels too."""
-    if np.isnan(levels + targets).any():
-        return image
-    knots, which = np.unique(levels, return_inverse=True)
-    values = np.bincount(which, targets) / np.bincount(which)
-    curve = np.interp(image, [-1e-6, *knots, 1 + 1e-6], [0, *values, 1])
-    return curve.astype(image.dtype)
-
-
-class Grain(Cue):
-    """Faint fine detail: noise, sharpness, compression."""
-
-    def swap(self, images: Tensor, donors: Tensor) -> Tensor:
-        return (images - self._of(images) + self._of(donors)).clamp(0, 1)
-
-    def _of(self, images: Tensor) -> Tensor:
-        return (images - smoothed(images, 1.5 / min(images.shape[2:]))).clamp(-0.04, 0.04)
-
-
-class Region(Cue):
-    """A rectangle, in fractions of the model's input, measured from the left and from the top.
-
-    ``Region(0.8, 0, 1, 0.2, name="corner")`` is the top right corner.
-    """
-
-    def __init__(
-        self, left: float, top: float, right: float, bottom: float, name: str = "region"
-    ) -> None:
-        sides = [check_number("A side of a region", s, 0, 1) for s in (left, top, right, bottom)]
-        if left >= right or top >= bottom:
-            raise UsageError(f"The region {sides} is empty. Give its left, top, right and bottom.")
-        self.name, self._spans = name, ((top, bottom), (left, right))
-
-    def _cut(self, images: Tensor) -> tuple[Any, ...]:
-        spans = zip(self._spans, images.shape[2:], strict=True)
-        return ..., *(slice(int(start * n), int(np.ceil(end * n))) for (start, end), n in spans)
-
-    def swap(self, images: Tensor, donors: Tensor) -> Tensor:
-        swapped = images.clone()
-        swapped[self._cut(images)] = donors[self._cut(images)]
-        return swapped
-
-    def measure(self, images: Tensor) -> Tensor:
-        return functional.adaptive_avg_pool2d(images[self._cut(images)], 4).flatten(1)
-
-
-class Zoom(Cue):
-    """Zooms in, or out if the factor is under 1. It tests for fragility, not for a shortcut."""
-
-    def __init__(self, factor: float = 1.25) -> None:
-        self._factor = check_number("factor", factor, 0.1, 10)
-
-    def swap(self, images: Tensor) -> Tensor:
-        move = (torch.eye(2, 3) / self._factor).expand(len(images), -1, -1)
-        grid = functional.affine_grid(move, list(images.shape), align_corners=False)
-        return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
-
-
-class Blur(Cue):
-    """A Gaussian blur, with ``sigma`` in pixels. It tests for fragility, not for a shortcut."""
-
-    def __init__(self, sigma: float = 1.5) -> None:
-        self._sigma = check_number("sigma", sigma, 0.1)
-
-    def swap(self, images: Tensor) -> Tensor:
-        return smoothed(images, self._sigma / min(images.shape[2:]))
 
 
 class CheckedCue:
@@ -256,10 +123,11 @@ def _parameters(method: Any) -> Mapping[str, inspect.Parameter]:
 
 # The cue of a pattern that is pasted whole, with everything that lies in its region.
 WHOLE_REGION = CheckedCue(lambda images, donors: donors, PATTERN)
+WHOLE_SPOT = CheckedCue(lambda images, donors: donors, SPOT)
 
 
 def checked_cues(given: CueLike | Iterable[CueLike] | None) -> list[CheckedCue]:
-    """Build the cues in ``cues=``, except `PATTERN`, which stands for the patterns of an audit."""
+    """Build the cues in ``cues=``, except `PATTERN` and `SPOT`, which an audit finds itself."""
 
     def checked(one: Any) -> CheckedCue:
         if not is_choice(one):
@@ -268,13 +136,13 @@ def checked_cues(given: CueLike | Iterable[CueLike] | None) -> list[CheckedCue]:
         made = make("cues", choice)
         return CheckedCue(made, getattr(made, "name", "") or choice.label)
 
-    cues = [checked(one) for one in listed_cues(given) if one != PATTERN]
-    if (twice := repeated([PATTERN, *(cue.name for cue in cues)])) is not None:
+    cues = [checked(one) for one in listed_cues(given) if one not in (PATTERN, SPOT)]
+    if (twice := repeated([PATTERN, SPOT, *(cue.name for cue in cues)])) is not None:
         raise UsageError(f"Two cues are called {quote(twice)}. Give each its own name.")
     return cues
 
 
 def listed_cues(given: Any) -> list[Any]:
     if given is None:
-        return [*DEFAULT_CUES, PATTERN]
+        return [*DEFAULT_CUES, PATTERN, SPOT]
     return list(given) if isinstance(given, Iterable) and not is_choice(given) else [given]

@@ -1,6 +1,7 @@
 """Findings as text, as a table and as a figure of example swaps."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
@@ -16,13 +17,15 @@ KEY = (
     "moves the model from one class to the other."
 )
 PICTURE_KEY = "Under each picture is the model's prediction. The control has its own class's cue."
-OVERLAP = "Cues overlap: a border has its own tone and grain, so several may be one shortcut."
 MOST_SHOWN = 12
 MEANINGS = {
     "background": "everything but the subject",
     "border": "the picture's outer edge",
     "tone": "brightness, contrast and colour cast",
-    "grain": "faint noise and sharpness",
+    "grain": "faint noise and compression",
+    "saturation": "how vivid the colours are",
+    "sharpness": "how strong the fine detail is",
+    "spot": "the few pixels that the class relies on most",
     "pattern": "a patch away from the subject",
 }
 
@@ -58,15 +61,25 @@ def _is_on_subject(finding: Finding) -> bool:
 
 
 def worth_showing(findings: Sequence[Finding]) -> list[Finding]:
-    """The findings to list, shortcuts first. Patterns on the subject are listed elsewhere."""
+    """The findings to list, shortcuts first, and each cause above those that it explains.
+
+    An audit of an earlier version also tested patterns on the subject, which are left out.
+    """
     own = strongest_first(one for one in findings if not _is_on_subject(one))
-    return sorted(own, key=lambda one: (not one.is_shortcut, not one.is_shown))
+    own.sort(key=lambda one: (not one.is_shortcut, not one.is_question, not one.is_shown))
+    lasts = {one.cue: one for one in own if (one.is_shown or one.is_question) and not one.cause}
+    beneath = defaultdict(list)
+    for one in own:
+        beneath[lasts.get(one.cause or "")].append(one)
+    return [each for one in beneath[None] for each in (one, *beneath[one])]
 
 
 def one_of_each_first(findings: Sequence[Finding]) -> list[Finding]:
     """Put each cue's first finding before any cue's second. Shortcuts stay ahead of the rest."""
     firsts = {one.cue: one for one in reversed(findings)}.values()
-    return sorted(findings, key=lambda one: (not one.is_shortcut, one not in firsts))
+    return sorted(
+        findings, key=lambda one: (not one.is_shortcut, bool(one.cause), one not in firsts)
+    )
 
 
 def finding_rows(findings: Sequence[Finding]) -> list[list[str]]:
@@ -76,9 +89,17 @@ def finding_rows(findings: Sequence[Finding]) -> list[list[str]]:
         rates = one.flips, one.control_flips, one.share
         flips, control, share = ("" if rate is None else f"{rate:z.0%}" for rate in rates)
         name = printable(one.class_name or "(small classes)")
-        verdict, span = one.verdict + ", allowed" * one.allowed, one.extra_flips.span
+        verdict, span = verdict_words(one), one.extra_flips.span
         rows.append([one.title, name, verdict, flips, control, span, share, f"{one.images:,}"])
     return rows
+
+
+def verdict_words(finding: Finding) -> str:
+    if finding.cause:
+        return f"explained by {finding.cause}"
+    return (
+        "is it a mark?" if finding.is_question else finding.verdict + ", allowed" * finding.allowed
+    )
 
 
 def captioned(finding: Finding, swap: Swap) -> list[tuple[str, Picture]]:
@@ -102,12 +123,19 @@ def draw(figure: Figure, findings: Sequence[Finding]) -> None:
     figure.supxlabel(PICTURE_KEY, fontsize=9, color=FAINT)
     parts = figure.subfigures(len(findings), squeeze=False)[:, 0]
     for part, finding in zip(parts, findings, strict=True):
-        title = textwrap.fill(f"{finding.verdict.capitalize()}. {finding.sentence}", 150)
+        title = textwrap.fill(
+            f"{verdict_words(finding).capitalize()}. {finding.sentence}".replace("?.", "?"), 150
+        )
         part.suptitle(title, x=0.005, ha="left", size=10, fontweight="bold")
         grid = part.subplots(1, 9, width_ratios=[1, 1, 1, 1, 0.1, 1, 1, 1, 1])
         for axes in grid:
             axes.set(xticks=[], yticks=[], frame_on=False)
-        for cells, swap in zip((grid[:4], grid[5:]), finding.examples, strict=False):
+        for axes, crop in zip(grid[5:], finding.crops, strict=False):
+            axes.imshow(crop)
+            axes.set_title("The spot, close up", size=8, color=FAINT)
+        for cells, swap in zip(
+            (grid[:4], grid[5:]), finding.examples[: 1 if finding.crops else 2], strict=False
+        ):
             for axes, (caption, picture) in zip(cells, captioned(finding, swap), strict=False):
                 is_flip = picture is swap.after and picture.answer != swap.before.answer
                 axes.imshow(picture.image)

@@ -20,7 +20,7 @@ from xbottleneck.base.statistics import corrected, looks
 from xbottleneck.data.filters import enlarged
 from xbottleneck.data.pictures import as_image, encode_picture
 from xbottleneck.models.classifier import FrozenClassifier
-from xbottleneck.models.task import has_class
+from xbottleneck.models.task import Task, has_class
 from xbottleneck.swaps.cue import CheckedCue
 from xbottleneck.swaps.findings import NO_SIGN, Finding, Picture, Swap
 from xbottleneck.swaps.judging import ERROR_RATE, Rule, judge
@@ -38,6 +38,8 @@ LEAST_DONORS = 8
 # Hosts are drawn in turn from this many similar classes, before any from less similar ones.
 _ALIKE = 3
 _EXAMPLES, _PICTURE_SIDE = 3, 224
+# A donor's push is measured on this many hosts.
+PROBES = 2
 
 
 class Pairs(NamedTuple):
@@ -59,6 +61,14 @@ class Pairs(NamedTuple):
 
     def only(self, chosen: Tensor | slice) -> "Pairs":
         return Pairs(*(part[chosen] for part in self))
+
+    def margins(self, task: Task, scores: Tensor) -> Tensor:
+        """N: how far each target leads the host's own class."""
+        return task.margin(scores, self.targets, self.origins)
+
+    def with_donors(self, donors: Tensor) -> "Pairs":
+        """The same hosts, which take these donors in turn."""
+        return self._replace(donors=donors[torch.arange(len(self.hosts)) % len(donors)])
 
 
 class Pairing:
@@ -147,6 +157,29 @@ class Test:
         regions = None if self.regions is None else self.regions[chosen]
         return replace(self, pairs=self.pairs.only(chosen), regions=regions)
 
+    def swapped(self, pixels: Pixels, donors: Tensor, images: Tensor | None = None) -> Tensor:
+        """The hosts with the donors' cue. ``images`` are the hosts after another swap, if any."""
+        hosts = self.pairs.hosts
+        images = pixels.images(hosts) if images is None else images
+        masks = (pixels.masks(one) if self.cue.takes_masks else images for one in (hosts, donors))
+        swapped = self.cue.swap(images, pixels.images(donors), *masks)
+        if self.regions is None:
+            return swapped
+        return images.lerp(swapped, feathered(enlarged(self.regions, images)))
+
+    def pushes(self, pixels: Pixels, task: Task, probes: Pairs) -> Tensor:
+        """N: how far each donor's cue raises the mean margin of a few hosts."""
+
+        def push(part: Test, probe: int) -> Tensor:
+            pairs = probes.only(torch.full_like(part.pairs.donors, probe))
+            swapped = replace(part, pairs=pairs).swapped(pixels, part.pairs.donors)
+            return pairs.margins(task, pixels.score(swapped))
+
+        before = probes.margins(task, pixels.score(pixels.images(probes.hosts)))
+        parts = map(self.only, torch.arange(len(self.pairs.donors)).split(pixels.batch_size))
+        each = [torch.stack([push(one, at) for at in range(len(before))]) for one in parts]
+        return torch.cat(each, 1).mean(0) - before.mean()
+
 
 class Outcomes(NamedTuple):
     """The model's response to each of N pairs.
@@ -197,15 +230,18 @@ class Experiment:
         seed: int,
         units: Tensor | None = None,
     ) -> None:
-        self._pixels, self._classifier, self._names = pixels, classifier, names
-        self._scores, self._threshold, self._seed = scores, threshold, seed
+        self.pixels, self.task, self.threshold, self.seed = pixels, classifier.task, threshold, seed
+        self._classifier, self._names, self._scores = classifier, names, scores
         self._units = torch.arange(len(scores)) if units is None else units
         self.seen: list[tuple[Test, Tensor]] = []
 
-    def run(self, tests: Sequence[Test], progress: bool) -> list[Finding]:
-        findings, count = [], sum(one.can_accuse for one in tests)
+    def run(self, tests: Sequence[Test], progress: bool, rate: float = ERROR_RATE) -> list[Finding]:
+        """The tests that can accuse share ``rate``, the chance of any false alarm."""
+        findings, count = [], max(sum(one.can_accuse for one in tests), 1)
         with progress_bar("Testing cues", len(tests), progress) as bar:
-            found = parallel.shared_map(lambda t: self._finding(t, count * t.can_accuse), tests)
+            found = parallel.shared_map(
+                lambda t: self._finding(t, rate / count if t.can_accuse else rate), tests
+            )
             for test, (one, others) in zip(tests, found, strict=True):
                 findings.append(one)
                 self.seen.append((test.only(slice(len(others))), others))
@@ -214,22 +250,19 @@ class Experiment:
 
     def others(self, test: Test) -> Tensor:
         """Make swaps that test no class, and return their `Outcomes.others`."""
-        parts = torch.arange(len(test.pairs.hosts)).split(self._pixels.batch_size)
-        with seeded(self._seed):
-            each = [torch.stack(self._scored(test.only(at), self._pixels.score), 1) for at in parts]
+        parts = torch.arange(len(test.pairs.hosts)).split(self.pixels.batch_size)
+        with seeded(self.seed):
+            each = [torch.stack(self._scored(test.only(at), self.pixels.score), 1) for at in parts]
         return torch.cat(each)[..., self._scores.shape[1] :]
 
-    def _finding(self, test: Test, tests: int) -> tuple[Finding, Tensor]:
-        """Add hosts until the verdict is clear. The error rate is shared among ``tests`` tests."""
+    def _finding(self, test: Test, rate: float) -> tuple[Finding, Tensor]:
+        """Add hosts until the verdict is clear. ``rate`` is the chance of a false alarm."""
         sizes = looks(FIRST_LOOK, len(test.pairs.hosts))
         accusing = [size for size in sizes if size >= min(_LEAST_TO_ACCUSE, sizes[-1])]
-        tails = (
-            corrected(ERROR_RATE, max(tests, 1), len(accusing)),
-            corrected(ERROR_RATE, len(sizes)),
-        )
-        score = self._pixels.score
+        tails = corrected(rate, len(accusing)), corrected(ERROR_RATE, len(sizes))
+        score = self.pixels.score
         each_look = self._looks(test, sizes, lambda x: score(x)[:, None], self._scores[:, None])
-        with seeded(self._seed):  # a user's cue may draw at random
+        with seeded(self.seed):  # a user's cue may draw at random
             for size, (outcomes,) in zip(sizes, each_look, strict=True):
                 finding = self.judged(test, outcomes, *tails)
                 if size in accusing if finding.is_shown else finding.verdict == NO_SIGN:
@@ -245,7 +278,7 @@ class Experiment:
         """At each of ``sizes``, the outcomes so far of M models. Scores are rows×M×outputs."""
         each: list[list[Outcomes]] = [[] for _ in range(scores.shape[1])]
         for done, size in itertools.pairwise([0, *sizes]):
-            for at in torch.arange(done, size).split(self._pixels.batch_size):
+            for at in torch.arange(done, size).split(self.pixels.batch_size):
                 part = test.only(at)
                 answers = scores, *self._scored(part, score)
                 for model, own in enumerate(each):
@@ -264,7 +297,7 @@ class Experiment:
         """
 
         def score_all(images: Tensor) -> Tensor:
-            return score(self._pixels.as_inputs(images))
+            return score(self.pixels.as_inputs(images))
 
         def score_one(model: int, images: Tensor) -> Tensor:
             return score_all(images)[:, model]
@@ -272,7 +305,7 @@ class Experiment:
         count = len(test.pairs.hosts)
         sizes = looks(FIRST_LOOK, count) if may_stop else [count]
         tails = ERROR_RATE, corrected(ERROR_RATE, len(sizes))
-        with seeded(self._seed):
+        with seeded(self.seed):
             for outcomes in self._looks(test, sizes, score_all, scores):
                 findings = [self.judged(test, own, *tails) for own in outcomes]
                 if may_stop and findings[-1].verdict == NO_SIGN:
@@ -280,7 +313,7 @@ class Experiment:
         are_shown = [True, *(one.is_shown for one in findings[1:])]
         chosen = test.only(_typical_first(outcomes, are_shown)[:1])
         for model, one in enumerate([] if may_stop else findings):
-            with seeded(self._seed):
+            with seeded(self.seed):
                 one.examples = self._examples(chosen, partial(score_one, model), scores[:, model])
         return findings
 
@@ -289,34 +322,26 @@ class Experiment:
         units = [self._units[rows] for rows in test.pairs[:3]]
         name = None if test.class_index is None else self._names[test.class_index]
         moves = (outcomes.moves, outcomes.gaps) if test.cue.has_donor else None
-        rule = Rule(self._threshold, accusing, passing)
+        rule = Rule(self.threshold, accusing, passing)
         flips = outcomes.flips, outcomes.control_flips
         return judge(test.cue.name, name, *flips, moves, units, test.regions is not None, rule)
 
-    def _swapped(self, test: Test, donors: Tensor) -> Tensor:
-        hosts, pixels = test.pairs.hosts, self._pixels
-        images = pixels.images(hosts)
-        masks = (pixels.masks(one) if test.cue.takes_masks else images for one in (hosts, donors))
-        swapped = test.cue.swap(images, pixels.images(donors), *masks)
-        if test.regions is None:
-            return swapped
-        return images.lerp(swapped, feathered(enlarged(test.regions, images)))
-
     def _scored(self, test: Test, score: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """The scores of the swapped hosts, and of their controls."""
-        after = score(self._swapped(test, test.pairs.donors))
+        after = score(test.swapped(self.pixels, test.pairs.donors))
         has_control = test.cue.has_donor
-        return after, score(self._swapped(test, test.pairs.controls)) if has_control else after
+        return after, score(
+            test.swapped(self.pixels, test.pairs.controls)
+        ) if has_control else after
 
     def _outcomes(self, test: Test, usual: Tensor, after: Tensor, control: Tensor) -> Outcomes:
         """``usual`` holds the scores of every unchanged row."""
         pairs, count = test.pairs, usual.shape[1]
         others = torch.stack([after, control], 1)[..., count:]
         after, control = after[:, :count], control[:, :count]
-        task, before = self._classifier.task, usual[pairs.hosts]
+        task, before = self.task, usual[pairs.hosts]
 
-        def margin(scores: Tensor) -> Tensor:
-            return task.margin(scores, pairs.targets, pairs.origins)
+        margin = partial(pairs.margins, task)
 
         def is_target(scores: Tensor) -> Tensor:
             return task.is_predicted(scores, pairs.targets)
@@ -334,7 +359,7 @@ class Experiment:
     def _examples(
         self, chosen: Test, score: Callable[[Tensor], Tensor], usual: Tensor
     ) -> list[Swap]:
-        pairs, pixels = chosen.pairs, self._pixels
+        pairs, pixels = chosen.pairs, self.pixels
 
         def pictures(images: Tensor, scores: Tensor) -> Iterator[Picture]:
             return map(self._picture, images, scores, pairs.targets.tolist())
@@ -343,7 +368,7 @@ class Experiment:
             return pictures(pixels.images(rows), usual[rows])
 
         def swapped(donors: Tensor) -> Iterator[Picture]:
-            images = self._swapped(chosen, donors)
+            images = chosen.swapped(pixels, donors)
             return pictures(images, score(images)[:, : usual.shape[1]])
 
         columns = [unchanged(pairs.hosts), swapped(pairs.donors)]
@@ -354,4 +379,4 @@ class Experiment:
     def _picture(self, image: Tensor, scores: Tensor, target: int) -> Picture:
         file = encode_picture(as_image(image, _PICTURE_SIDE), 85)
         chances = self._classifier.probabilities(scores)
-        return Picture(file, *self._classifier.task.answer(chances, self._names, target))
+        return Picture(file, *self.task.answer(chances, self._names, target))

@@ -10,6 +10,7 @@ from xbottleneck.base.statistics import Estimate, difference
 from xbottleneck.base.text import key, printable
 from xbottleneck.data.pictures import decode_picture
 from xbottleneck.patterns.pattern import Pattern
+from xbottleneck.swaps.cue import SPOT
 
 RELIES, FRAGILE, UNCLEAR, NO_SIGN = "relies", "fragile", "unclear", "no sign"
 _ESTIMATES = ("flips", "control_flips", "extra_flips", "share")
@@ -64,15 +65,21 @@ class Finding:
         control_flips: The same share when the cue comes from their own class. None with no donor.
         extra_flips: ``flips`` minus ``control_flips``. The verdict is based on it.
         share: How far the cue moves the margin beyond the control, as a share of the usual gap
-            between the classes. None with no donor, or if the model has no such gap.
+            between the classes. None with no donor or chosen ones, or if there is no such gap.
         images: The number of images that were changed.
         visible: The smallest ``extra_flips`` that this test would detect with 80% power.
-        allowed: Whether it is valid evidence: a cue in ``allow=``, or a pattern on the subject.
+        allowed: Whether you declared it valid evidence, with ``allow=``.
         examples: A few of the swaps. They hold whole images, so they are not saved.
         pattern: The `Pattern`, if the cue is one.
         concept: The concept's name, if the test is of a concept rather than a class. A flip is
             then a prediction of the donor's value. The control's donor has the host's own value.
         shortfall: For an unclear test, about how many times as many images would settle it.
+        lost_flips: The share of images that the control flips and the class's cue does not.
+        cause: The name of another cue that explains this finding, or None.
+        is_question: Whether it is a spot that flips images, and that no person has marked yet.
+        has_chosen_donors: Whether the donors were chosen for their push, as on a balanced split.
+        crops: For a spot, crops of the donors that flip images. They are not saved.
+        rows: For a spot that is marked as a shortcut, the rows of the data that carry it.
     """
 
     cue: str
@@ -89,6 +96,12 @@ class Finding:
     pattern: Pattern | None = None
     concept: str | None = None
     shortfall: float | None = None
+    lost_flips: float = 0.0
+    cause: str | None = None
+    is_question: bool = False
+    has_chosen_donors: bool = False
+    crops: list[Image.Image] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
 
     @property
     def has_control(self) -> bool:
@@ -101,7 +114,7 @@ class Finding:
 
     @property
     def is_shortcut(self) -> bool:
-        return self.verdict == RELIES and not self.allowed
+        return self.verdict == RELIES and not (self.allowed or self.is_question)
 
     @property
     def key(self) -> tuple[str, str]:
@@ -130,7 +143,14 @@ class Finding:
                 f"their own value, {self.control_flips:.0%} are."
             )
         donor = f"an image of {name}" if name else "an image of a small class"
+        if self.has_chosen_donors:
+            donor = f"an image that was chosen for its push towards {name}"
         what, control = f"the {self.title} of {donor}", "that of their own class"
+        if self.cue == SPOT:
+            what, control = (
+                f"the few pixels that count most in {donor}",
+                "the same area from their own class",
+            )
         if self.pattern is not None:
             what, control = f"{self.title} from {donor}", "the same area from their own class"
         return printable(
@@ -140,7 +160,8 @@ class Finding:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the pictures, ready for JSON."""
-        own = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "examples"}
+        names = (one.name for one in fields(self) if one.name not in ("examples", "crops"))
+        own = {name: getattr(self, name) for name in names}
         own |= {name: float(own[name]) for name in self.intervals}
         intervals = {name: list(ends) for name, ends in self.intervals.items()}
         more = {"pattern": self.pattern and self.pattern.id, "intervals": intervals}
@@ -159,7 +180,15 @@ class Finding:
 
 
 def strongest_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda one: -one.extra_flips.low)
+    """Causes come before the findings that they explain."""
+    return sorted(findings, key=lambda one: (one.cause is not None, -one.extra_flips.low))
+
+
+def causes_of(shortcuts: Sequence[Finding], questions: Sequence[Finding]) -> list[Finding]:
+    """The shortcuts that no other cue explains, and the questions that explain one of them."""
+    explained = {one.class_name for one in shortcuts if one.cause == SPOT}
+    spots = [one for one in questions if one.class_name in explained]
+    return strongest_first([*spots, *(one for one in shortcuts if one.cause is None)] or shortcuts)
 
 
 @dataclass(frozen=True, repr=False)

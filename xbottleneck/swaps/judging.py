@@ -83,6 +83,7 @@ def judge(
         count,
         _visible(rule, most, float(control_flips.double().mean())),
         shortfall=shortfall,
+        lost_flips=extra.lost,
     )
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base.errors import UsageError
+from xbottleneck.base.statistics import share_bounds
 from xbottleneck.data.dataset import Data
 from xbottleneck.features.runner import Runner
 from xbottleneck.swaps.subject import (
-    MAYBE,
     SURE,
     FindMasks,
     SubjectFinder,
@@ -22,9 +22,8 @@ from xbottleneck.swaps.subject import (
 
 _MOST_BYTES_KEPT = 200_000_000
 _FITTED_ON = 48
-# Automatic masks are used only if they are mostly confident, in most images. That holds for a bird
-# or a digit. It fails for an X-ray or a micrograph, where the masks are scattered patches.
-_LEAST_SURE = 0.5
+# If fewer images than this have a subject, as among X-rays, the few masks are not of one either.
+_LEAST_FOUND = 0.5
 _FALLBACK = (
     "The centre of each image is used as the subject, so the background was not tested, apart "
     "from the border."
@@ -40,7 +39,7 @@ class Pixels:
 
     Attributes:
         has_subject: Whether subject masks are available. If not, a mask is the image's centre.
-        unmasked: The number of rows that have no mask among those that the user gave.
+        unmasked: The number of rows that have no mask. For automatic masks, it is a lower bound.
     """
 
     def __init__(self, runner: Runner, score: Callable[[Tensor], Tensor], rows: Tensor) -> None:
@@ -76,12 +75,14 @@ class Pixels:
         except UsageError:
             return [f"DINOv2, which finds the subject, could not be downloaded. {_FALLBACK}"]
         masks = finder.fit(self.images(sample))
-        sure, maybe = ((masks > level).sum((1, 2, 3)) for level in (SURE, MAYBE))
-        if not is_distinct and (sure / maybe.clamp(min=1)).median() < _LEAST_SURE:
+        missing = float((masks.amax((1, 2, 3)) <= SURE).float().mean())
+        if not is_distinct and missing > 1 - _LEAST_FOUND:
             return [f"No distinct subject was found, and no masks were given. {_FALLBACK}"]
         self._find = finder
         self._masks = dict(zip(sample.tolist(), _as_bytes(masks), strict=True))
-        return []
+        self.unmasked = round(share_bounds(missing, len(sample))[0] * len(rows))
+        note = f"No subject was found in about {missing:.0%} of the images. Their centre is used."
+        return [note] * bool(missing)
 
     def images(self, rows: Tensor) -> Tensor:
         """The B×C×H×W pixels of some rows."""

@@ -17,9 +17,9 @@ from xbottleneck.base.devices import may_use_bfloat16
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.data.dataset import Data
-from xbottleneck.data.filters import filled, smoothed
+from xbottleneck.data.filters import filled, pooled, smoothed
 from xbottleneck.data.masks import MaskFiles, mask_files, object_mask
-from xbottleneck.features.patches import PatchEncoder
+from xbottleneck.features.patches import SIDE, PatchEncoder
 from xbottleneck.models import Backbone
 
 SubjectLike: TypeAlias = str | os.PathLike[str] | Tensor | np.ndarray | list[Any] | None
@@ -31,7 +31,10 @@ BORDER = 0.14
 # A mask holds the probability that each pixel is the subject. Every pixel over MAYBE is treated as
 # the subject, so that a poor mask tends to miss a shortcut rather than report a false one.
 SURE, MAYBE = 0.8, 0.35
-_SIDE, _MASK_SIDE = 154, 112
+# An image has a subject if the cosine between its features and those of the rest is below this.
+# It is about 0.3 for a bird and 0.5 for an everyday object, and about 0.9 in an X-ray.
+_MOST_ALIKE = 0.8
+_MASK_SIDE = 112
 # The shares of an image's tokens, ranked by attention, that are labelled subject and background.
 _MOST_ATTENDED, _LEAST_ATTENDED = 0.12, 0.5
 
@@ -51,6 +54,11 @@ def inside_border(images: Tensor) -> Tensor:
     return (inside / 2).expand(len(images), 1, -1, -1)
 
 
+def if_found(masks: Tensor) -> Tensor:
+    """The masks, but empty for an image whose centre only stands in for its subject."""
+    return masks * (masks.amax((1, 2, 3), keepdim=True) > SURE)
+
+
 def without_subject(images: Tensor, masks: Tensor) -> Tensor:
     """Inpaint the subject and a small margin around it from the surrounding pixels."""
     return filled(images, smoothed((masks > MAYBE).float(), 1 / 64) > 0.05)
@@ -59,12 +67,13 @@ def without_subject(images: Tensor, masks: Tensor) -> Tensor:
 class SubjectFinder:
     """Segments the subject with a linear classifier of DINOv2's patch tokens.
 
-    Its training labels come from the class token, which attends to parts of the subject.
+    Its training labels come from the class token, which attends to parts of the subject. An image
+    in which nothing stands out from its surroundings gets the mask of `inside_border`.
     """
 
     def __init__(self, device: torch.device) -> None:
         dtype = torch.bfloat16 if may_use_bfloat16(device) else torch.float32
-        self._encoder = PatchEncoder(_SIDE).to(device, dtype)
+        self._encoder = PatchEncoder(SIDE).to(device, dtype)
 
     def _tokens(self, images: Tensor) -> tuple[Tensor, Tensor]:
         found = self._encoder(images)
@@ -88,7 +97,14 @@ class SubjectFinder:
         chances = self._classifier.predict_proba(tokens.flatten(0, 1).numpy())[:, 1]
         grids = torch.from_numpy(chances).float().view(-1, 1, *self._encoder.grid)
         masks = resized(grids, (_MASK_SIDE, _MASK_SIDE))
-        return torch.stack([main_part(one[0].numpy()) for one in masks])[:, None]
+        masks = torch.stack([main_part(one[0].numpy()) for one in masks])[:, None]
+        is_inside = pooled(masks, self._encoder.grid).flatten(1)[..., None] > MAYBE
+        inside, outside = (
+            (functional.normalize(tokens, dim=2) * own).sum(1) for own in (is_inside, ~is_inside)
+        )
+        is_distinct = functional.cosine_similarity(inside, outside) < _MOST_ALIKE
+        is_distinct &= masks.amax((1, 2, 3)) > SURE
+        return masks.where(is_distinct[:, None, None, None], inside_border(masks))
 
 
 def main_part(mask: np.ndarray) -> Tensor:
