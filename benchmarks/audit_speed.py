@@ -1,8 +1,9 @@
-"""The audit command's CPU time and memory: on 350 birds, and on 3,500.
+"""The CPU time and memory of the commands `audit` and `remove`, in plain passes over the photos.
 
-    python benchmarks/audit_speed.py CUB_FOLDER --out FOLDER
+    OMP_NUM_THREADS=1 python benchmarks/audit_speed.py WATERBIRDS_FOLDER --out FOLDER
 
-The model is a ResNet-18 at 224 px, fine-tuned throughout on six species. Every cache is empty.
+The model is a ResNet-18 at 128 px, fine-tuned on 600 photos whose background follows their class.
+A plain pass reads each file and runs the model on it. Every cache is empty.
 """
 
 import argparse
@@ -14,85 +15,65 @@ import tempfile
 import time
 from pathlib import Path
 
-import timm
+import shortcut_models as models
 import torch
-from PIL import Image
-from torch.utils.data import DataLoader
-from torchvision.datasets import ImageFolder
 
-_SPECIES, _MODEL = 6, "resnet18.a1_in1k"
-# timm's own set-up. Without it, the command would search for it.
-_SETUP = ["--input-size", "224", "--resize", "center", "--crop-pct", "0.95"]
-_SETUP += [
-    "--interpolation",
-    "bicubic",
-    "--mean",
-    "0.485,0.456,0.406",
-    "--std",
-    "0.229,0.224,0.225",
-]
+import xbottleneck as xb
+
+_FEW, _MANY = 600, 2400
+# Without these, the command would search for the preprocessing.
+_SETUP = ["--input-size", "128", "--resize", "squash", "--interpolation", "bicubic"]
+_SETUP += ["--mean", "0.485,0.456,0.406", "--std", "0.229,0.224,0.225"]
 
 
-def prepare(cub: Path, out: Path) -> float:
-    """Write the images and the checkpoint. Returns a plain pass's CPU seconds for one image."""
-    for species in sorted((cub / "CUB_200_2011" / "images").iterdir())[8::4][:_SPECIES]:
-        shutil.copytree(species, out / "birds" / species.name, dirs_exist_ok=True)
-        (folder := out / "more" / species.name).mkdir(parents=True, exist_ok=True)
-        for file in species.iterdir():
-            image = Image.open(file)
-            for turn in range(10):
-                image.rotate(3 * turn - 15).save(folder / f"{turn}-{file.name}", quality=90)
-    torch.manual_seed(0)
-    net = timm.create_model(_MODEL, pretrained=True, num_classes=_SPECIES)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
-    loader = DataLoader(ImageFolder(out / "birds", transform), 16, shuffle=True)
-    if not (out / "birds.pt").exists():
-        optimizer = torch.optim.AdamW(net.parameters(), 5e-4)
-        for x, labels in list(loader) * 2:
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(net(x), labels).backward()
-            optimizer.step()
-        torch.save(net.state_dict(), out / "birds.pt")
+def photos(waterbirds: Path, out: Path, count: int) -> Path:
+    """Copy some of Waterbirds' photos into class folders."""
+    sets = models.Sets({"waterbirds": waterbirds}, 2)
+    for name, files in sets.waterbirds_in("place == y", count // 2).items():
+        (folder := out / str(count) / name).mkdir(parents=True, exist_ok=True)
+        for file in files:
+            shutil.copy(file, folder)
+    return out / str(count)
+
+
+def plain_pass(net: torch.nn.Module, data: xb.Data) -> float:
+    """The CPU seconds for each image."""
     started = time.process_time()
     with torch.no_grad():
-        count = sum(len(net.eval()(x)) for x, _ in loader)
-    return (time.process_time() - started) / count
-
-
-def command(title: str, out: Path, folder: str) -> float:
-    with tempfile.TemporaryDirectory() as scratch:
-        words = (
-            "audit",
-            _MODEL,
-            out / folder,
-            "--checkpoint",
-            out / "birds.pt",
-            "-o",
-            f"{scratch}/a",
-        )
-        given = os.environ | {"XBOTTLENECK_CACHE": scratch}
-        with (out / f"{title}.txt").open("w") as log:
-            line = [sys.executable, "-m", "xbottleneck", *words, *_SETUP]
-            process = subprocess.Popen(line, env=given, cwd=scratch, stdout=log, stderr=log)
-            _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"It failed: see {out / title}.txt")
-    seconds = usage.ru_utime + usage.ru_stime
-    print(f"{title}: {seconds:.0f} s of CPU, {usage.ru_maxrss / 1000:,.0f} MB", flush=True)
-    return seconds
+        for rows in torch.arange(len(data)).split(32):
+            net(data.inputs.batch(rows.tolist(), models.VIEW))
+    return (time.process_time() - started) / len(data)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cub", type=Path)
+    parser.add_argument("waterbirds", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     out = args.out.resolve()
-    one_pass, count = prepare(args.cub, out), len(list(out.glob("birds/*/*")))
-    ours = command(f"{count} birds", out, "birds")
-    print(f"  That is {ours / count / one_pass:.1f} plain forward passes for each image")
-    added = command("Ten times the images", out, "more") - ours
-    print(f"  Each further image adds {added / (9 * count) / one_pass:.2f} plain forward passes")
+    few, many = (photos(args.waterbirds, out, count) for count in (_FEW, _MANY))
+    data = xb.load_images(few)
+    one = plain_pass(models.fine_tuned("resnet", data, 0, out / "net.pt"), data)
+
+    def command(title: str, *words: object) -> float:
+        with tempfile.TemporaryDirectory() as cache, (out / f"{title}.txt").open("w") as log:
+            line = [sys.executable, "-m", "xbottleneck", *map(str, words), "--overwrite"]
+            given = os.environ | {"XBOTTLENECK_CACHE": cache}
+            process = subprocess.Popen(line, env=given, cwd=out, stdout=log, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"It failed: see {out / title}.txt")
+        passes = (usage.ru_utime + usage.ru_stime) / one
+        print(f"{title}: {passes * one:.0f} s, {usage.ru_maxrss / 1000:,.0f} MB", end=", ")
+        print(f"{passes / _FEW:.1f} passes over {_FEW} photos", flush=True)
+        return passes
+
+    audit = "audit", "resnet18", "--checkpoint", out / "net.pt", *_SETUP
+    command("The default audit", *audit, few, "-o", "audit")
+    command("The repair", "remove", "audit", few, "-o", "repaired")
+    first = command("With no names", *audit, few, "-o", "few", "--no-names")
+    second = command(f"With no names, on {_MANY}", *audit, many, "-o", "many", "--no-names")
+    print(f"Each further photo adds {(second - first) / (_MANY - _FEW):.2f} passes")
 
 
 if __name__ == "__main__":

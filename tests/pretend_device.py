@@ -4,6 +4,7 @@
         xb.fit(model.to("cuda"), data)    # accelerate finds the device by itself
         gpu.convolutions                  # Counter: {"cuda": n, "cpu": m}: where the work was done
         gpu.syncs                         # Counter: "file:line" -> reads from the device
+        gpu.sends                         # the same, for copies to the device
 
 With ``strict=False`` a broken rule is noted in ``gpu.faults`` and the call goes on.
 
@@ -93,7 +94,7 @@ class Device:
         self.kind, self.strict, self.tf32 = kind, strict, tf32
         self.device, self.generator = torch.device(kind, 0), torch.Generator().manual_seed(1234)
         self.faults, self.syncs, self.convolutions = Counter(), Counter(), Counter()
-        self.thread = threading.current_thread()
+        self.thread, self.sends = threading.current_thread(), Counter()
 
     def fault(self, kind, message):
         self.faults[f"{_caller()}: {message}"] += 1
@@ -204,6 +205,8 @@ class _Mode(TorchFunctionMode):
             on = was if device is None else device.type == self.gpu.kind
         if on and not was and threading.current_thread() is not self.gpu.thread:
             self.gpu.fault(RuntimeError, "a second thread moved a tensor to the device")
+        if on and not was:
+            self.gpu.sends[_caller()] += 1
         if was and not on:
             self.gpu.syncs[_caller()] += 1
         order = kwargs.get("memory_format") or torch.preserve_format

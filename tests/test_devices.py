@@ -25,6 +25,8 @@ from xbottleneck.base import parallel
 from xbottleneck.base.devices import choose_device
 from xbottleneck.data import workers
 from xbottleneck.features import runner
+from xbottleneck.swaps.cue import DEFAULT_CUES
+from xbottleneck.swaps.experiment import Experiment
 
 REAL = os.environ.get("XBOTTLENECK_TEST_DEVICE")
 pytestmark = pytest.mark.filterwarnings("ignore::xbottleneck.XBottleneckWarning")
@@ -149,14 +151,42 @@ def test_a_model_ends_where_it_began(device, trained, shapes_data):
         assert not counts.convolutions[device[0]]
 
 
-def test_a_training_step_reads_nothing_and_a_run_repeats(device):
+def test_a_training_step_reads_and_sends_nothing_and_a_run_repeats(device):
     reads, models = [], []
     for batch_size in (64, 16, 16):
         models.append(vector_model())
-        before = device[1] and device[1].syncs.total()
+        before = device[1] and device[1].syncs + device[1].sends
         xb.fit(models[-1], vector_data(), epochs=2, batch_size=batch_size, dropout=0.2)
-        reads.append(device[1] and device[1].syncs.total() - before)
+        reads.append(device[1] and device[1].syncs + device[1].sends - before)
     assert reads[0] == reads[1] and same_weights(*models[1:])
+
+
+@strictest
+@pytest.mark.parametrize("name", [*DEFAULT_CUES, "own"])
+def test_a_batch_of_swaps_is_made_on_the_device_and_waited_for_once(device, name):
+    def own(images, donors):
+        return torch.from_numpy(0.9 * images.numpy() + 0.1 * donors.numpy())
+
+    data, counts, batches, scored = marked.pictures(96, 0), device[1], [], Experiment._scored
+
+    def counted(*arguments):
+        scored(*arguments)  # this reads the images, which are then kept
+        before = counts and (counts.syncs.total(), counts.sends.total())
+        result = scored(*arguments)
+        batches.append(
+            counts and (counts.syncs.total() - before[0], counts.sends.total() - before[1])
+        )
+        return result
+
+    net, boxes = marked.declared(marked.Net(), check=False), [[12, 12, 38, 38]] * 96
+    options = {"cues": [own if name == "own" else name], "subject": boxes, "names": False}
+    with mock.patch.object(Experiment, "_scored", counted):
+        found = xb.audit(net, data, effects=False, **options).findings
+    on_cpu = xb.audit(net, data, effects=False, device="cpu", **options).findings
+    assert [one.flips for one in found] == pytest.approx([one.flips for one in on_cpu], abs=0.05)
+    if counts and name != "own":
+        # The grain also reads which donors are blocky, since Pillow compresses their hosts.
+        assert set(batches) == {(1 + (name == "grain"), 0)}
 
 
 def test_numpys_own_type_and_split_indices_on_the_device(device):

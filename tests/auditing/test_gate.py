@@ -109,6 +109,15 @@ def test_a_class_with_no_images_and_a_model_that_guesses_cannot_pass():
     assert guessing.verdict == "cannot tell" and "guessing" in guessing.doubts[0]
 
 
+def test_the_likeliest_class_is_tested_first_and_the_rest_cannot_pass():
+    data = marked.pictures(150, 0, lambda label, _: label == 2)
+    net = marked.declared(marked.trained_net(data), check=False)
+    audit = xb.audit(net, data, cues="border", budget=1, **QUICK)
+    assert [one.key for one in audit.findings] == [("border", "blue")] and audit.shortcuts
+    clean = xb.audit(sound(), marked.pictures(150, 0), cues="border", budget=2, **QUICK)
+    assert clean.verdict == "cannot tell" and "beyond the budget" in clean.doubts[0]
+
+
 def test_on_a_balanced_split_chosen_donors_show_the_shortcut_and_a_weak_group_stops_the_pass():
     data = marked.pictures(300, 4, lambda _, row: row % 2)
     options = {"cues": "border", "by": {"site": ["plain", "stamped"] * 150}, **QUICK}

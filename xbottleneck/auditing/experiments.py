@@ -27,7 +27,7 @@ from xbottleneck.data.pictures import as_image
 from xbottleneck.models.task import UNKNOWN_CLASS
 from xbottleneck.patterns.cells import CellReader
 from xbottleneck.patterns.pattern import Pattern, identity_of
-from xbottleneck.patterns.search import FoundPatterns, Regions
+from xbottleneck.patterns.search import ClassPatterns, FoundPatterns, Regions
 from xbottleneck.repair.judging import one_source
 from xbottleneck.swaps.balanced import with_second_tests
 from xbottleneck.swaps.builtin import Background
@@ -43,7 +43,7 @@ from xbottleneck.swaps.experiment import (
 from xbottleneck.swaps.findings import NO_SIGN, RELIES, Finding
 from xbottleneck.swaps.pixels import Pixels
 from xbottleneck.swaps.spot import SpotFinder
-from xbottleneck.swaps.subject import MAYBE, feathered
+from xbottleneck.swaps.subject import MAYBE, feathered, is_auto
 
 # The images on which it is judged whether a pattern lies off the subject.
 _PLACED_ON = 8
@@ -57,6 +57,9 @@ class Trials:
         rows: The rows that are audited.
         names: The names of the model's classes.
         chosen: The indices of the classes to test.
+
+    Attributes:
+        likeliest: After `run`, the classes that are within the budget.
     """
 
     def __init__(
@@ -87,6 +90,7 @@ class Trials:
         fine = self._allowed.patterns_of(identity := identity_of(found.patterns))
         self._allowed.take_spots(identity)
         pairing = Pairing(self._rows, record.classes, found.scores, units)
+        self._keep_within_budget(pairing, found)
         spots = SpotFinder(classifier, self._pixels, self._rows, record.classes)
         tested = self._first_tests(experiment, pairing, spots, found, fine)
         concepts = self._concept_findings(experiment, found.scores.shape[1])
@@ -101,7 +105,6 @@ class Trials:
         if plan.columns and not groups:
             self._untested.append("No group was measured: no image has both a label and a value.")
         check = checked_data(plan.data, plan.cues, plan.seed, plan.progress)
-        is_auto = isinstance(plan.subject, str) and plan.subject == "auto"
         return Results(
             findings=findings,
             concepts=concepts,
@@ -110,13 +113,28 @@ class Trials:
             threshold=plan.threshold,
             untested=self._untested,
             masks=self._shown_masks(),
-            subject=("auto" if is_auto else "given") if self._pixels.has_subject else None,
+            subject=("auto" if is_auto(plan.subject) else "given")
+            if self._pixels.has_subject
+            else None,
             plan=plan,
+            found_masks=(own := self._pixels.found_masks) and own.on_cpu(),
             gaps=self._gaps(record, findings, groups, check),
             weak_groups=self._weak(groups),
             older=plan.baseline.findings if plan.baseline else None,
             fine=[*map(list, self._allowed.marked), *fine],
         )
+
+    def _keep_within_budget(self, pairing: Pairing, found: FoundPatterns) -> None:
+        """Keep the classes whose evidence lies most in the border, as a shortcut's often does.
+
+        Classes with few images share one test, so they are outside the budget.
+        """
+        in_border = {one.class_index: _in_border(one) for one in found.by_class}
+        large = {at for at in self._chosen if len(pairing.members(at)) >= LEAST_DONORS}
+        ranked = sorted(self._chosen, key=lambda at: (at not in large, -in_border.get(at, 0)))
+        self.likeliest = set(ranked[: self._plan.budget])
+        self._left = sorted(large - self.likeliest)
+        self._chosen = [at for at in self._chosen if at in self.likeliest or at not in large]
 
     def _first_tests(
         self,
@@ -187,6 +205,7 @@ class Trials:
         runnable = [(cue.name, names[at]) for cue, at in wanted if cue in self._cues]
         lacking = [name for cue, name in runnable if (cue, name) not in done]
         gaps += [verdict.too_few_images(list(dict.fromkeys(lacking)))] if lacking else []
+        gaps += [verdict.over_budget([names[at] for at in self._left])] if self._left else []
         is_measured = any(len(one.rows) >= LEAST_FOR_WORST for one in groups)
         if plan.columns and not (is_measured or self._allowed.has_whole(GROUPS)):
             gaps.append(verdict.NO_GROUPS)
@@ -244,14 +263,20 @@ class Trials:
     def _pattern_tests(self, pairing: Pairing, found: FoundPatterns) -> list[tuple[Test, Pattern]]:
         """Each pattern off the subject is swapped, without either image's subject."""
         patterns, regions = found.patterns, [one for own in found.by_class for one in own.regions]
+        index = {name: at for at, name in enumerate(self._names)}
+        kept = [index[one.class_name] in self.likeliest for one in patterns]
+        patterns, regions = (
+            [*itertools.compress(patterns, kept)],
+            [*itertools.compress(regions, kept)],
+        )
         shares = parallel.shared_map(self._off_subject, regions)
         for pattern, share in zip(patterns, shares, strict=True):
             pattern.off_subject = share
         off = CheckedCue(Background(), PATTERN)
         tests = []
         for pattern, own in zip(patterns, regions, strict=True):
-            if pattern.is_off_subject:
-                at = self._names.index(pattern.class_name)
+            at = index[pattern.class_name]
+            if pattern.is_off_subject and len(pairing.members(at)) >= LEAST_DONORS:
                 pairs = pairing.towards(at, own.rows)
                 masks = own.masks[torch.arange(len(pairs.hosts)) % len(own.rows)]
                 tests.append((Test(off, at, pairs, masks), pattern))
@@ -259,7 +284,8 @@ class Trials:
 
     def _off_subject(self, regions: Regions) -> float:
         weights = regions.weights[:_PLACED_ON].float()
-        cover = pooled(self._pixels.masks(regions.rows[:_PLACED_ON])[:, 0], weights.shape[1:])  # type: ignore[arg-type]
+        masks = self._pixels.masks(regions.rows[:_PLACED_ON])[:, 0]
+        cover = pooled(masks, (weights.shape[1], weights.shape[2])).cpu()
         # A small subject fills no cell, so the fullest cell counts as wholly on it.
         cover = cover / cover.amax((1, 2), keepdim=True).clamp(min=1e-6)
         return float((weights * (1 - cover)).sum() / weights.sum())
@@ -277,6 +303,12 @@ class Trials:
         rows = self._rows[:_MASKS_SHOWN]
         light = 0.25 + 0.75 * feathered(self._pixels.masks(rows) > MAYBE)
         return [as_image(one, _MASK_SIDE) for one in self._pixels.images(rows) * light]
+
+
+def _in_border(found: ClassPatterns) -> float:
+    """The share of the evidence of a class's patterns that lies in the outer cells."""
+    weights = torch.cat([one.weights for one in found.regions]).float()
+    return float(1 - weights[:, 1:-1, 1:-1].sum() / weights.sum())
 
 
 def _may_be_guessing(record: Record, units: Tensor) -> bool:

@@ -25,7 +25,7 @@ from xbottleneck.swaps.augmentation import Target
 from xbottleneck.swaps.cue import DEFAULT_CUES, SPOT, WHOLE_SPOT, CheckedCue, CueLike, checked_cues
 from xbottleneck.swaps.experiment import LEAST_DONORS
 from xbottleneck.swaps.findings import NO_SIGN, Finding
-from xbottleneck.swaps.subject import SubjectLike
+from xbottleneck.swaps.subject import SubjectLike, is_auto
 
 _One: TypeAlias = Finding | Pattern | int | str | os.PathLike[str]
 WhatLike: TypeAlias = _One | Iterable[_One]
@@ -124,6 +124,7 @@ def request_of(
         spared=_spared(audit, fine, targets, small),
         subject=subject,
         has_distinct_subject=audit.results.subject == "auto",
+        found_masks=audit.results.found_masks if is_audited and is_auto(subject) else None,
         columns=columns,
         threshold=audit.results.threshold,
     )

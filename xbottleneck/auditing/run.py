@@ -69,6 +69,7 @@ def audit(
     by: ByLike = None,
     threshold: float = THRESHOLD,
     classes: ClassLike | Iterable[ClassLike] | None = None,
+    budget: int = 200,
     names: bool | Iterable[str] = True,
     named: int | None = MOST_LISTED,
     seed: int = 0,
@@ -105,6 +106,8 @@ def audit(
         threshold: The model relies on a cue if the cue's flip rate minus its control's is
             significantly above this. A pass needs it significantly below twice this.
         classes: The classes to audit, by name or index. By default all that the images show.
+        budget: The most classes that get tests of their own. Those likeliest to have a shortcut
+            come first, and the verdict names any that are left.
         names: Guess names from a built-in vocabulary, or from your own list of phrases; or False.
         named: How many patterns to name, suspects and the largest first; None for all.
         seed: Seeds the clustering and the sampling of images.
@@ -140,6 +143,7 @@ def audit(
                 allow=allow,
                 columns=columns,
                 threshold=threshold,
+                budget=check_count("budget", budget),
                 baseline=older,
                 seed=seed,
                 progress=progress,
@@ -201,7 +205,7 @@ def _run(
     record = Record.of(data, rows, labels, found, history.seen)
     results = trials.run(record, found)
     if effects and found.patterns:
-        _measure_effects(reader, found, plan)
+        _measure_effects(reader, found, trials.likeliest, plan)
     del trials
     if naming.namer == SIGLIP and found.patterns:
         embedder = naming.load(reader, progress, notes)
@@ -264,8 +268,10 @@ def _name_and_choose(
     return list(names), sorted(chosen)
 
 
-def _measure_effects(reader: CellReader, found: FoundPatterns, plan: AuditPlan) -> None:
-    """Set each pattern's ``effect`` and ``random_effect``."""
+def _measure_effects(
+    reader: CellReader, found: FoundPatterns, classes: set[int], plan: AuditPlan
+) -> None:
+    """Set the ``effect`` and ``random_effect`` of some classes' patterns."""
 
     def measure(own: ClassPatterns) -> list[tuple[float, float]]:
         rows = [one.rows[:_HIDDEN_IN] for one in own.regions]
@@ -274,9 +280,11 @@ def _measure_effects(reader: CellReader, found: FoundPatterns, plan: AuditPlan) 
         pairs = zip(*(one.split([*map(len, rows)]) for one in both), strict=True)
         return [(float(hidden.mean()), float(moved.mean())) for hidden, moved in pairs]
 
-    waiting = iter(found.patterns)
-    with progress_bar("Hiding patterns", len(found.patterns), plan.progress) as bar:
-        for effects in parallel.shared_map(measure, found.by_class):
+    owners = zip(found.patterns, found.dictionary.class_indices.tolist(), strict=True)
+    waiting = iter(patterns := [one for one, at in owners if at in classes])
+    chosen = [one for one in found.by_class if one.class_index in classes]
+    with progress_bar("Hiding patterns", len(patterns), plan.progress) as bar:
+        for effects in parallel.shared_map(measure, chosen):
             for pair, pattern in zip(effects, waiting, strict=False):
                 pattern.effect, pattern.random_effect = pair
             bar.advance(len(effects))

@@ -73,6 +73,14 @@ def too_few_images(classes: Sequence[str]) -> Doubt:
     )
 
 
+def over_budget(classes: Sequence[str]) -> Doubt:
+    return Doubt(
+        f"{len(classes):,} classes were beyond the budget, such as {quote_all(classes[:3])}",
+        "The likeliest classes were tested first. Raise --budget, or name the classes to test with "
+        "--only.",
+    )
+
+
 class Baseline(NamedTuple):
     """What an older model's audit found, and the identity of its images."""
 

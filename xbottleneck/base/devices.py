@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -110,6 +110,15 @@ def may_use_bfloat16(device: torch.device) -> bool:
     wanted = os.environ.get("XBOTTLENECK_PRECISION") or "auto"
     is_allowed = check_choice("XBOTTLENECK_PRECISION", wanted, ("auto", "full")) == "auto"
     return is_allowed and has_bfloat16(device)
+
+
+def trains_in_bfloat16(device: torch.device, shape: Sequence[int], count: int) -> bool:
+    """Whether a training run that sees ``count`` inputs in all should use mixed precision."""
+    return is_large(shape, count) and may_use_bfloat16(device)
+
+
+def in_bfloat16(device: torch.device, is_on: bool) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, torch.bfloat16) if is_on else nullcontext()
 
 
 def batch_size(shape: Sequence[int], device: torch.device, backward: bool = False) -> int:

@@ -41,6 +41,10 @@ def audit(
         float | None,
         _TESTS("How far a shortcut's flip rate must exceed its control's.", show_default="0.1"),
     ] = None,
+    budget: Annotated[
+        int | None,
+        _TESTS("The most classes to test, the likeliest first.", min=1, show_default="200"),
+    ] = None,
     baseline: Annotated[
         str | None, _TESTS("An older audit of the same images. Only new shortcuts then count.")
     ] = None,
@@ -51,7 +55,7 @@ def audit(
     phrases: Annotated[Path | None, _PATTERNS("A file of candidate names, one per line.")] = None,
     effects: Annotated[bool, _PATTERNS("Measure the effect of hiding each pattern.")] = True,
     debate: Annotated[bool, _PATTERNS("Show a debate for each image on the page.")] = True,
-    images: Annotated[int, _PATTERNS("How many images the page shows.", min=1)] = 50,
+    images: Annotated[int, _PATTERNS("How many images the page shows.", min=1)] = 16,
     setup: classifiers.ModelOptions,
     backbone: classifiers.Backbone = None,
     tables: options.Tables,
@@ -102,7 +106,7 @@ def audit(
         classes=only or None,
         names=names and (options.lines(phrases) or True),
         effects=effects,
-        **options.without_none(threshold=threshold, named=named, examples=examples),
+        **options.without_none(threshold=threshold, budget=budget, named=named, examples=examples),
         **how,
     )
     debater = None

@@ -23,6 +23,7 @@ from xbottleneck.models.probing import evaluating
 from xbottleneck.swaps.augmentation import Swaps, Target
 from xbottleneck.swaps.cue import DEFAULT_CUES, PATTERN, SPOT, checked_cues, listed_cues
 from xbottleneck.swaps.pixels import Pixels
+from xbottleneck.swaps.subject import is_auto
 from xbottleneck.training.batches import InputBatches
 
 # On frozen features, each image is swapped up to _MOST_TURNS times, to give _SWAPS images in all.
@@ -61,8 +62,7 @@ class Ignoring:
                 raise UsageError(f"To ignore {quote(cue.name)}, fit must know the subject. {why}.")
         self.swaps = Swaps([Target(None, cue) for cue in cues], self.pixels, None, [train])
         # The cache cannot detect a change to the user's own cue, masks or places.
-        is_auto = isinstance(settings.subject, str) and settings.subject == "auto"
-        is_known = is_auto and not model.places and all(map(is_choice, listed))
+        is_known = is_auto(settings.subject) and not model.places and all(map(is_choice, listed))
         is_known &= set(self.names) <= set(DEFAULT_CUES)
         self._cache = settings.cache if is_known and not settings.finetune else False
 

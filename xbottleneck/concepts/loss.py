@@ -205,9 +205,10 @@ class ConceptLoss(nn.Module):
         if not self.randint:
             return None
         layout, rate = self.network.head.layout, self.randint
-        chance = torch.empty(len(concepts), 1).uniform_(*rate) if isinstance(rate, tuple) else rate
+        drawn = torch.empty(len(concepts), 1, device=concepts.device)
+        chance = drawn.uniform_(*rate) if isinstance(rate, tuple) else rate
         chance = chance**self.randint_power
-        chosen = (torch.rand(len(concepts), len(layout.real)) < chance).to(concepts.device)
+        chosen = torch.rand(len(concepts), len(layout.real), device=concepts.device) < chance
         return concepts.masked_fill(~chosen[:, layout.owner], torch.nan)
 
     # Each term takes the labels of the whole batch, and the encoding of this process's `own` rows.
@@ -219,7 +220,7 @@ class ConceptLoss(nn.Module):
         """The weighted negative log-probability of the classes that a donor's concepts allow."""
         if not self.swap:
             return 0.0
-        donors = torch.randperm(len(labels))[own].to(labels.device)
+        donors = torch.randperm(len(labels), device=labels.device)[own]
         if (stride := self.swap_stride) > 1:
             some = slice(-(own.start or 0) % stride, None, stride)
             encoding = Encoding(*(None if part is None else part[some] for part in encoding))  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.base import parallel
+from xbottleneck.base.devices import in_bfloat16, trains_in_bfloat16
 from xbottleneck.base.errors import NotApplicable, blaming
 from xbottleneck.base.seeding import per_process_seed, sample
 from xbottleneck.base.statistics import mean_difference
@@ -179,9 +180,12 @@ class Run:
         groups += self._groups(
             backbone.parameters(), plan.backbone_learning_rate, plan.weight_decay
         )
+        objective = ConceptObjective(self.loss, name, False, plan.dropout, self.data)
+        shape, seen = self.data.inputs.shape(backbone.preprocessing), plan.epochs * len(train)
+        objective.uses_bfloat16 = trains_in_bfloat16(backbone.device, shape, seen)
         return Stage(
             name,
-            ConceptObjective(self.loss, name, False, plan.dropout, self.data),
+            objective,
             self.model,
             groups,
             self._inputs("train", plan.batch_size, augment),
@@ -317,6 +321,7 @@ class ConceptObjective(nn.Module):
         self.trains_classes = stage != "concepts"
         self.given_truth = stage == "classes from true concepts"
         self.noise: Tensor | None = None
+        self.uses_bfloat16 = False
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
         loss, model, features = self.loss, self.loss.network, batch.x
@@ -324,7 +329,11 @@ class ConceptObjective(nn.Module):
         if model.mimic:
             features, original = features.tensor_split([-model.num_classes], 1)
         if not self.on_features:
-            with per_process_seed():
+            # Validation keeps full precision, since its accuracy is reported.
+            with (
+                per_process_seed(),
+                in_bfloat16(features.device, self.uses_bfloat16 and self.training),
+            ):
                 features = model.embed(features)
         scaled = model.scaler(features.to(model.scaler.mean))
         if self.training and self.dropout:

@@ -25,8 +25,11 @@ def pooled(maps: Tensor, grid: tuple[int, int]) -> Tensor:
     """Average-pool …×H×W maps to a grid. It uses matrix products, which every device supports."""
     maps = maps.float()
     for side in grid[::-1]:
-        if maps.shape[-1] != side:
-            maps = maps @ functional.adaptive_avg_pool1d(torch.eye(maps.shape[-1]), side).to(maps)
+        if (count := maps.shape[-1]) != side:
+            steps, cells = (torch.arange(n, device=maps.device) for n in (count, side))
+            starts, ends = cells * count // side, -(-(cells + 1) * count // side)
+            is_inside = (steps[:, None] >= starts) & (steps[:, None] < ends)
+            maps = maps @ (is_inside / (ends - starts))
         maps = maps.mT
     return maps
 

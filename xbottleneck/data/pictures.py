@@ -55,7 +55,7 @@ def picture_of(backbone: Backbone, item: Item) -> Any:
 def as_image(pixels: Tensor, side: int | None = None) -> Image.Image:
     """Convert C×H×W values from 0 to 1 to a PIL image, with no side over ``side``."""
     pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdim=True).expand(3, -1, -1)
-    array = np.rint(pixels.clamp(0, 1).permute(1, 2, 0).numpy() * 255).astype(np.uint8)
+    array = np.rint(pixels.clamp(0, 1).permute(1, 2, 0).cpu().numpy() * 255).astype(np.uint8)
     image = Image.fromarray(np.ascontiguousarray(array))
     return image if side is None else reduced(image, side)
 

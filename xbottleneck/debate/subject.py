@@ -60,10 +60,11 @@ class SubjectProbe(nn.Module):
         runner = Runner(job.classifier.backbone, data.inputs)
         pixels = Pixels(runner, job.classifier, rows)
         pixels.find_subject(subject, data, rows)
-        if not (pixels.has_subject and pixels.masks(rows).max() > SURE):
+        masks = pixels.masks(rows)[:, 0].cpu()
+        if not (has_mask := masks.amax((1, 2)) > SURE).any():
             return
-        rows = rows[pixels.masks(rows).amax((1, 2, 3)) > SURE]  # the others have no mask
-        cover = pooled(pixels.masks(rows)[:, 0], grid).flatten(1)
+        rows, masks = rows[has_mask], masks[has_mask]
+        cover = pooled(masks, grid).flatten(1)
         is_on = (cover > _COVERED * cover.amax(1, keepdim=True)).flatten()
         if min(is_on.sum(), (~is_on).sum()) < _FEWEST_PLACES:
             return

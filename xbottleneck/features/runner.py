@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xbottleneck.base import parallel
-from xbottleneck.base.devices import CPU, batch_size, is_large, pinned
+from xbottleneck.base.devices import CPU, batch_size, in_bfloat16, is_large, pinned
 from xbottleneck.base.progress import progress_bar
 from xbottleneck.data.inputs import Inputs, Tensors, as_tensor, stacked
 from xbottleneck.data.workers import RowList, in_threads, read_batches
@@ -124,8 +124,7 @@ class Runner:
 
     def rounding(self) -> AbstractContextManager[object]:
         """Run the original model in the same precision as `quickly`."""
-        device = self.backbone.device.type
-        return torch.autocast(device, torch.bfloat16) if self.uses_bfloat16 else nullcontext()
+        return in_bfloat16(self.backbone.device, self.uses_bfloat16)
 
     def load(self, rows: Tensor) -> Tensor:
         """Read one batch onto the device."""

@@ -164,7 +164,8 @@ def batched_gradients(
 ) -> Tensor:
     """Backpropagate each row of ``weights``, or each output, and join what ``keep`` returns."""
     count, parts = len(output if weights is None else weights), []
-    size = max(1, _GRADIENT_VALUES_AT_ONCE // max(sum(map(torch.numel, sources)), 32 * count))
+    width = max(sum(map(torch.numel, sources)), 32 * count if weights is None else 0)
+    size = max(1, _GRADIENT_VALUES_AT_ONCE // width)
     for rows in torch.arange(count, device=output.device).split(size):
         own = functional.one_hot(rows, count).to(output) if weights is None else weights[rows]
         found = torch.autograd.grad(output, sources, own, retain_graph=True, is_grads_batched=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from xbottleneck.base.devices import in_bfloat16, trains_in_bfloat16
 from xbottleneck.base.seeding import seeded
 from xbottleneck.data.inputs import digest
 from xbottleneck.models.classifier import FrozenClassifier
@@ -52,18 +53,20 @@ class SwappedBatches(Batches):
         for at in parts:
             with seeded(self._seed + int(at[0])):  # a user's cue may draw at random
                 swapped = self.swaps.between(self.rows[at], self._donors[at])
-            is_kept = self._is_kept[at, None, None, None]
+            is_kept = self._is_kept[at, None, None, None].to(swapped.device)
             yield self.pixels.as_inputs(self.pixels.images(self.rows[at]).where(is_kept, swapped))
 
 
 class _Objective(nn.Module):
-    def __init__(self, classifier: FrozenClassifier) -> None:
+    def __init__(self, classifier: FrozenClassifier, uses_bfloat16: bool) -> None:
         super().__init__()
-        self.classifier = classifier
+        self.classifier, self._uses_bfloat16 = classifier, uses_bfloat16
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tally]:
         classifier = self.classifier
-        logits = classifier.as_logits(classifier(batch.x).float())
+        with in_bfloat16(batch.x.device, self._uses_bfloat16):
+            scores = classifier(batch.x)
+        logits = classifier.as_logits(scores.float())
         targets = as_marks(batch.labels[batch.own], logits.shape[1]).float()
         return classifier.task.soft_losses(logits, targets).sum() / len(batch.labels), {}
 
@@ -86,7 +89,10 @@ def finetune(
     weights = [one for one in classifier.float().parameters() if one.is_floating_point()]
     group = {"params": weights, "lr": plan.learning_rate, "weight_decay": plan.weight_decay}
     batches = SwappedBatches(data, rows, size, True, job.pixels, swaps, shares)
-    stage = Stage("repair", _Objective(classifier), classifier, [group], batches, None, plan)
+    is_mixed = trains_in_bfloat16(backbone.device, job.pixels.shape, plan.epochs * len(rows))
+    stage = Stage(
+        "repair", _Objective(classifier, is_mixed), classifier, [group], batches, None, plan
+    )
     with training(settings, classifier, backbone, data, *about) as trainer, torch.enable_grad():
         for weight in weights:
             weight.requires_grad_()

@@ -135,6 +135,9 @@ class Preparation:
 
     def _find_subject(self, rows: Tensor) -> None:
         request, pixels = self.request, self.pixels
+        if request.found_masks:
+            pixels.reuse(request.found_masks)
+            return
         notes = pixels.find_subject(
             request.subject, request.data, rows, request.has_distinct_subject
         )

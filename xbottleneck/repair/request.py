@@ -9,6 +9,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.swaps.augmentation import Target
 from xbottleneck.swaps.cue import CheckedCue
+from xbottleneck.swaps.pixels import FoundMasks
 from xbottleneck.swaps.subject import SubjectLike
 
 
@@ -25,6 +26,7 @@ class RepairRequest:
         allowed: The `Finding.key` of each test that is not run again, since its cue is allowed.
         spared: The classes that the user allows to rely on a cue.
         has_distinct_subject: Whether ``subject="auto"`` is known to work on such images.
+        found_masks: The audit's automatic masks, if they are of these images.
         columns: The groups that are balanced, and on which the repair is judged.
     """
 
@@ -39,6 +41,7 @@ class RepairRequest:
     spared: set[int]
     subject: SubjectLike
     has_distinct_subject: bool
+    found_masks: FoundMasks | None
     columns: dict[str, pd.Categorical]
     threshold: float
 

@@ -201,8 +201,8 @@ class Swaps:
 
     def alone(self, rows: Tensor) -> Tensor:
         """The cues of some rows on a flat grey image, which has no subject."""
-        size = self._pixels.images(rows).shape
-        return self._swapped(torch.full(size, 0.5), torch.zeros(size)[:, :1], None, rows)
+        grey = torch.full_like(self._pixels.images(rows), 0.5)
+        return self._swapped(grey, torch.zeros_like(grey[:, :1]), None, rows)
 
     def __call__(self, x: Tensor, masks: Tensor | None = None) -> Tensor:
         """The batch with other images' cues, on its own device.
@@ -216,11 +216,11 @@ class Swaps:
             is_tensor, wanted = isinstance(x, Tensor), shape_text(shape)
             got = f"{shape_text(x.shape)} of {x.dtype}" if is_tensor else type(x).__name__
             raise DataError(f"The swaps take preprocessed batches of B×{wanted}; got {got}.")
-        images = self._pixels.from_inputs(x.detach().float().cpu())
+        images = self._pixels.from_inputs(x.detach())
         if masks is not None:
             if masks.ndim not in (3, 4) or masks.shape[:-2].numel() != len(x):
                 raise UsageError(f"masks must be B×1×H×W; got {shape_text(masks.shape)}.")
-            masks = resized(masks.reshape(len(x), 1, *masks.shape[-2:]).float().cpu(), shape[1:])
+            masks = resized(masks.reshape(len(x), 1, *masks.shape[-2:]).to(images), shape[1:])
         elif self._takes_masks:
             masks = self._pixels.masks_in(images)
         own = self._regions.in_images(images, self._local) if self._regions else None
@@ -243,7 +243,7 @@ class Swaps:
             if self._sparing is None or marks is None:
                 return swapped
             is_swapped = self._sparing.is_swapped(cue, marks, donors)
-            return swapped.where(is_swapped[:, None, None, None], before)
+            return swapped.where(is_swapped[:, None, None, None].to(before.device), before)
 
         given = self._pixels.images(donors)
         donor_masks = self._pixels.masks(donors) if self._takes_masks else given

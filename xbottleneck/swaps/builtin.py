@@ -1,9 +1,9 @@
 """The built-in cues."""
 
 import io
+import math
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -12,7 +12,7 @@ from torchvision.transforms.functional import rgb_to_grayscale, to_pil_image, to
 
 from xbottleneck.base.errors import UsageError, check_number
 from xbottleneck.data.filters import pooled, smoothed
-from xbottleneck.swaps.cue import Cue
+from xbottleneck.swaps.cue import Builtin
 from xbottleneck.swaps.subject import (
     MAYBE,
     SURE,
@@ -24,7 +24,7 @@ from xbottleneck.swaps.subject import (
 
 # The tone ignores an image's darkest fifth, which may be a stained cell or a lesion. It also
 # ignores a black surround, whose area depends only on how the image was framed.
-_QUANTILES, _BLACK, _LEAST_LIT = np.linspace(0.2, 0.99, 16), 0.04, 0.1
+_QUANTILES, _BLACK, _LEAST_LIT = (0.2, 0.99, 16), 0.04, 0.1
 # Saturation and sharpness are raised by at most this factor, since more would amplify only noise.
 _MOST_GAIN = 3.0
 # When those two are measured, the subject has this weight. A plain wall behind a vivid, sharp
@@ -38,7 +38,7 @@ _BLOCK, _QUALITIES = 8, (5, 8, 12, 20, 35)
 _BAND_WIDTH, _BANDS, _COARSE = 1 / 28, 16, 2
 
 
-class Background(Cue):
+class Background(Builtin):
     """Everything except the subject."""
 
     needs_subject = True
@@ -47,7 +47,7 @@ class Background(Cue):
         return without_subject(donors, donor_masks).lerp(images, feathered(masks > MAYBE))
 
 
-class Border(Cue):
+class Border(Builtin):
     """The outer 14% of each side, apart from either image's subject."""
 
     def swap(self, images: Tensor, donors: Tensor, masks: Tensor, donor_masks: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class Border(Cue):
         return small[..., inside_border(small)[0, 0] == 0].flatten(1)
 
 
-class Tone(Cue):
+class Tone(Builtin):
     """Brightness, contrast and colour cast.
 
     The tone is measured outside the subject, whose own colour is valid evidence. The donor's tone
@@ -67,27 +67,23 @@ class Tone(Cue):
     """
 
     def swap(self, images: Tensor, donors: Tensor, masks: Tensor, donor_masks: Tensor) -> Tensor:
-        each = zip(
-            images.numpy(), _levels(images, masks), _levels(donors, donor_masks), strict=True
-        )
-        curved = torch.from_numpy(np.stack([_through_curve(*one) for one in each]))
+        curved = _through_curves(images, _levels(images, masks), _levels(donors, donor_masks))
         gains = _cast(donors, donor_masks) / _cast(curved, masks)
         return (curved * gains[..., None, None]).clamp(0, 1)
 
     def measure(self, images: Tensor, masks: Tensor) -> Tensor:
         levels = _levels(images, (masks > MAYBE).float())[:, ::3]
-        return torch.cat([torch.from_numpy(levels).nan_to_num(), _cast(images, masks)], 1)
+        return torch.cat([levels.nan_to_num(), _cast(images, masks)], 1)
 
 
-def _levels(images: Tensor, masks: Tensor) -> np.ndarray:
+def _levels(images: Tensor, masks: Tensor) -> Tensor:
     """B×quantiles of the brightness outside the subject, or NaN if that area is black."""
     step = max(min(images.shape[2:]) // 64, 1)
-    small = (one[..., ::step, ::step].mean(1).numpy() for one in (images, masks))
-    levels = np.full((len(images), len(_QUANTILES)), np.nan)
-    for own, image, mask in zip(levels, *small, strict=True):
-        if (lit := (mask <= SURE) & (image >= _BLACK)).mean() >= _LEAST_LIT:
-            own[:] = np.quantile(image[lit], _QUANTILES)
-    return levels
+    grey, mask = (one[..., ::step, ::step].mean(1).flatten(1) for one in (images, masks))
+    is_lit = (mask <= SURE) & (grey >= _BLACK)
+    shares = torch.linspace(*_QUANTILES, device=images.device)
+    levels = grey.where(is_lit, torch.nan).nanquantile(shares, 1).T
+    return levels.where(is_lit.float().mean(1, keepdim=True) >= _LEAST_LIT, torch.nan)
 
 
 def _cast(images: Tensor, masks: Tensor) -> Tensor:
@@ -97,17 +93,24 @@ def _cast(images: Tensor, masks: Tensor) -> Tensor:
     return means / means.mean(1, keepdim=True)
 
 
-def _through_curve(image: np.ndarray, levels: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def _through_curves(images: Tensor, levels: Tensor, targets: Tensor) -> Tensor:
     """Map ``levels`` to ``targets``. Black and white stay fixed unless they are levels too."""
-    if np.isnan(levels + targets).any():
-        return image
-    knots, which = np.unique(levels, return_inverse=True)
-    values = np.bincount(which, targets) / np.bincount(which)
-    curve = np.interp(image, [-1e-6, *knots, 1 + 1e-6], [0, *values, 1])
-    return curve.astype(image.dtype)
+    is_known = (levels + targets).isfinite().all(1)[:, None, None, None]
+    levels, targets = levels.nan_to_num(), targets.nan_to_num()
+    ties = (levels[:, :, None] == levels[:, None]).float()
+    values, knots = (ties * targets[:, None]).sum(2) / ties.sum(2), levels
+    values, knots = (
+        functional.pad(functional.pad(one, (1, 0), value=-margin), (0, 1), value=1 + margin)
+        for one, margin in ((values, 0), (knots, 1e-6))
+    )
+    slopes = values.diff() / knots.diff().clamp(min=1e-12)
+    x = images.flatten(1).clamp(0, 1)
+    at = torch.searchsorted(knots, x) - 1
+    curved = values.gather(1, at).addcmul_(slopes.gather(1, at), x - knots.gather(1, at))
+    return curved.view(images.shape).where(is_known, images)
 
 
-class Grain(Cue):
+class Grain(Builtin):
     """Faint fine detail, such as noise and compression.
 
     Outside the subject, the grain is the donor's own. On the subject, only the amount of noise is
@@ -117,7 +120,7 @@ class Grain(Cue):
     def swap(self, images: Tensor, donors: Tensor, masks: Tensor, donor_masks: Tensor) -> Tensor:
         detail, given = self._detail(images), self._detail(donors)
         grain, own = self._off_subject(given, donor_masks), detail.clamp(-_FAINT, _FAINT)
-        level, wanted = self._noise(detail), self._noise(given)
+        level, wanted = self._noise(images, detail), self._noise(donors, given)
         even = grain / (smoothed(grain.square().mean(1, keepdim=True), 1 / 32) + 1e-6).sqrt()
         added = even * (wanted.square() - level.square()).relu().sqrt()
         removed = (1 - wanted / level).relu() * detail.clamp(-3 * level, 3 * level)
@@ -127,10 +130,11 @@ class Grain(Cue):
     def _detail(self, images: Tensor) -> Tensor:
         return images - smoothed(images, 1.5 / min(images.shape[2:]))
 
-    def _noise(self, detail: Tensor) -> Tensor:
-        """B×1×1×1: the size of the detail in the smoothest tenth of each image."""
-        powers = pooled(detail.square().mean(1), (8, 8)).flatten(1).quantile(0.1, 1)
-        return (powers + 1e-7).sqrt()[:, None, None, None]
+    def _noise(self, images: Tensor, detail: Tensor) -> Tensor:
+        """B×1×1×1: the size of the detail in the smoothest tenth of what is not black."""
+        powers, light = (pooled(one.mean(1), (8, 8)).flatten(1) for one in (detail**2, images))
+        level = powers.where(light >= _BLACK, torch.nan).nanquantile(0.1, 1).nan_to_num()
+        return (level + 1e-7).sqrt()[:, None, None, None]
 
     def _off_subject(self, detail: Tensor, masks: Tensor) -> Tensor:
         """Grain holds an outline of the subject, so there it is taken from elsewhere."""
@@ -167,7 +171,7 @@ def _compressed_like(swapped: Tensor, images: Tensor, donors: Tensor) -> Tensor:
     return swapped
 
 
-class Saturation(Cue):
+class Saturation(Builtin):
     """How vivid the colours are, down to grey.
 
     Like the tone, it is measured mostly outside the subject and applied to the whole image.
@@ -184,7 +188,7 @@ class Saturation(Cue):
         return (chroma * weights).sum((2, 3), keepdim=True) / weights.sum((2, 3), keepdim=True)
 
 
-class Sharpness(Cue):
+class Sharpness(Builtin):
     """The strength of fine detail beside coarse detail.
 
     The image is filtered so that its power spectrum falls off as the donor's does. Nothing of the
@@ -203,19 +207,25 @@ class Sharpness(Cue):
     def _spectrum(self, images: Tensor, masks: Tensor) -> Tensor:
         """B×bands: the power of the brightness. A window fades out the edges and the subject."""
         grey = images.mean(1, keepdim=True)
-        down, across = (torch.hann_window(n, False).sqrt().to(grey) for n in grey.shape[2:])
+        down, across = (
+            torch.hann_window(n, False, device=grey.device).sqrt() for n in grey.shape[2:]
+        )
         weights = smoothed((masks <= MAYBE).float(), 1 / 32) + _SUBJECT_WEIGHT
         waves = torch.fft.rfft2((grey - smoothed(grey, 1 / 16)) * weights * down[:, None] * across)
         return waves.abs().square().flatten(1) @ self._bands(grey).flatten(0, 1) + 1e-3
 
     def _bands(self, images: Tensor) -> Tensor:
         """h×w×bands: how far each frequency of the images belongs to each band."""
-        down, across = torch.fft.fftfreq(images.shape[2]), torch.fft.rfftfreq(images.shape[3])
+        (height, width), device = images.shape[2:], images.device
+        down, across = (
+            torch.fft.fftfreq(height, device=device),
+            torch.fft.rfftfreq(width, device=device),
+        )
         places = (torch.hypot(down[:, None], across) / _BAND_WIDTH).clamp(max=_BANDS - 1)
-        return (1 - (places[..., None] - torch.arange(_BANDS)).abs()).clamp(min=0).to(images)
+        return (1 - (places[..., None] - torch.arange(_BANDS, device=device)).abs()).clamp(min=0)
 
 
-class Region(Cue):
+class Region(Builtin):
     """A rectangle, in fractions of the model's input, measured from the left and from the top.
 
     ``Region(0.8, 0, 1, 0.2, name="corner")`` is the top right corner.
@@ -231,7 +241,7 @@ class Region(Cue):
 
     def _cut(self, images: Tensor) -> tuple[Any, ...]:
         spans = zip(self._spans, images.shape[2:], strict=True)
-        return ..., *(slice(int(start * n), int(np.ceil(end * n))) for (start, end), n in spans)
+        return ..., *(slice(int(start * n), math.ceil(end * n)) for (start, end), n in spans)
 
     def swap(self, images: Tensor, donors: Tensor) -> Tensor:
         swapped = images.clone()
@@ -242,19 +252,19 @@ class Region(Cue):
         return functional.adaptive_avg_pool2d(images[self._cut(images)], 4).flatten(1)
 
 
-class Zoom(Cue):
+class Zoom(Builtin):
     """Zooms in, or out if the factor is under 1. It tests for fragility, not for a shortcut."""
 
     def __init__(self, factor: float = 1.25) -> None:
         self._factor = check_number("factor", factor, 0.1, 10)
 
     def swap(self, images: Tensor) -> Tensor:
-        move = (torch.eye(2, 3) / self._factor).expand(len(images), -1, -1)
+        move = (torch.eye(2, 3, device=images.device) / self._factor).expand(len(images), -1, -1)
         grid = functional.affine_grid(move, list(images.shape), align_corners=False)
         return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
-class Blur(Cue):
+class Blur(Builtin):
     """A Gaussian blur, with ``sigma`` in pixels. It tests for fragility, not for a shortcut."""
 
     def __init__(self, sigma: float = 1.5) -> None:

@@ -46,6 +46,10 @@ class Cue:
     """
 
 
+class Builtin(Cue):
+    """One of the library's own cues. It runs on the model's device, and changes no input."""
+
+
 CueLike: TypeAlias = ChoiceLike | Cue | Callable[..., Tensor]
 
 
@@ -65,6 +69,10 @@ class CheckedCue:
         self.has_donor = self._signature_has_donor() if stated is None else bool(stated)
         self.takes_masks = any(name in _MASK_PARAMETERS for name in _parameters(self._swap))
         self.can_measure = self._measure is not None
+        # A user's subclass may have changed the swap.
+        self._is_builtin = isinstance(cue, Builtin) and type(cue).__module__.startswith(
+            "xbottleneck."
+        )
 
     def _signature_has_donor(self) -> bool:
         """A required second argument is the donors. A signature with two readings is refused."""
@@ -87,7 +95,10 @@ class CheckedCue:
     def swap(self, images: Tensor, donors: Tensor, masks: Tensor, donor_masks: Tensor) -> Tensor:
         given = (images, donors) if self.has_donor else (images,)
         named = {"masks": masks, "donor_masks": donor_masks}
-        parameter = _parameters(self._swap).get("donors")
+        taken = _parameters(self._swap)
+        if self._is_builtin:
+            return self._swap(*given, **{name: one for name, one in named.items() if name in taken})
+        parameter = taken.get("donors")
         if self.has_donor and parameter and parameter.kind == parameter.KEYWORD_ONLY:
             swapped = self._call(self._swap, (images,), donors=donors, **named)
         else:
@@ -99,7 +110,7 @@ class CheckedCue:
                 f"{shape_text(images.shape)} from 0 to 1; it returned "
                 f"{shape_text(swapped.shape)} from {swapped.min():.3g} to {swapped.max():.3g}."
             )
-        return swapped
+        return swapped.to(images.device)
 
     def measure(self, images: Tensor, masks: Tensor) -> Tensor:
         values = self._call(self._measure, (images,), masks=masks)
@@ -109,9 +120,9 @@ class CheckedCue:
 
     def _call(self, method: Any, images: tuple[Tensor, ...], **named: Tensor) -> Tensor:
         taken = _parameters(method)
-        wanted = {name: one.clone() for name, one in named.items() if name in taken}
+        wanted = {name: one.to("cpu", copy=True) for name, one in named.items() if name in taken}
         with blaming(f"The cue {quote(self.name)}"), torch.no_grad():
-            result = method(*(one.clone() for one in images), **wanted)
+            result = method(*(one.to("cpu", copy=True) for one in images), **wanted)
         if not (isinstance(result, Tensor) and result.isfinite().all()):
             raise PluginError(f"The cue {quote(self.name)} must return a finite tensor.")
         return result.float().cpu()
@@ -121,9 +132,14 @@ def _parameters(method: Any) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(getattr(method, "forward", method)).parameters
 
 
-# The cue of a pattern that is pasted whole, with everything that lies in its region.
-WHOLE_REGION = CheckedCue(lambda images, donors: donors, PATTERN)
-WHOLE_SPOT = CheckedCue(lambda images, donors: donors, SPOT)
+class _Whole(Builtin):
+    """The cue of a pattern or a spot that is pasted with everything that lies in its region."""
+
+    def swap(self, images: Tensor, donors: Tensor) -> Tensor:
+        return donors
+
+
+WHOLE_REGION, WHOLE_SPOT = CheckedCue(_Whole(), PATTERN), CheckedCue(_Whole(), SPOT)
 
 
 def checked_cues(given: CueLike | Iterable[CueLike] | None) -> list[CheckedCue]:

@@ -328,11 +328,11 @@ class Experiment:
 
     def _scored(self, test: Test, score: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """The scores of the swapped hosts, and of their controls."""
-        after = score(test.swapped(self.pixels, test.pairs.donors))
-        has_control = test.cue.has_donor
-        return after, score(
-            test.swapped(self.pixels, test.pairs.controls)
-        ) if has_control else after
+        pairs, count = test.pairs, len(test.pairs.hosts)
+        donors = torch.cat([pairs.donors, pairs.controls][: 1 + test.cue.has_donor])
+        # One batch holds both, so that the device is waited for only once.
+        scores = score(test.only(torch.arange(len(donors)) % count).swapped(self.pixels, donors))
+        return scores[:count], scores[-count:]
 
     def _outcomes(self, test: Test, usual: Tensor, after: Tensor, control: Tensor) -> Outcomes:
         """``usual`` holds the scores of every unchanged row."""

@@ -2,10 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from xbottleneck.base.devices import CPU, moved
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.statistics import share_bounds
 from xbottleneck.data.dataset import Data
@@ -17,6 +19,7 @@ from xbottleneck.swaps.subject import (
     SubjectLike,
     given_masks,
     inside_border,
+    is_auto,
     resized,
 )
 
@@ -30,8 +33,19 @@ _FALLBACK = (
 )
 
 
+class FoundMasks(NamedTuple):
+    """A fitted finder, and the masks that it has found, by row."""
+
+    finder: SubjectFinder
+    masks: dict[int, Tensor]
+
+    def on_cpu(self) -> "FoundMasks":
+        """Free the device's memory, and DINOv2's weights. They are loaded again only if needed."""
+        return FoundMasks(self.finder.to(CPU), {row: one.cpu() for row, one in self.masks.items()})
+
+
 class Pixels:
-    """Reads images and finds their masks on demand, and caches both.
+    """Reads images and finds their masks on demand, and keeps both on the model's device.
 
     Args:
         score: Maps a batch of the model's inputs to its scores, on the CPU.
@@ -44,7 +58,10 @@ class Pixels:
 
     def __init__(self, runner: Runner, score: Callable[[Tensor], Tensor], rows: Tensor) -> None:
         self._runner, self._score, self._sample = runner, score, rows[:_FITTED_ON]
-        self._matrix, self._offset = colour_scale(runner, self._sample)
+        self.device, (matrix, offset) = runner.backbone.device, colour_scale(runner, self._sample)
+        self._matrix, self._inverse, self._offset = (
+            one.to(self.device) for one in (matrix, matrix.inverse(), offset)
+        )
         self._find: FindMasks | None = None
         self.unmasked = 0
         self._kept: OrderedDict[int, Tensor] = OrderedDict()
@@ -66,28 +83,39 @@ class Pixels:
         backbone, sample = self._runner.backbone, self._sample
         if subject is None:
             return [f"No subject was given. {_FALLBACK}"]
-        if not (isinstance(subject, str) and subject == "auto"):
+        if not is_auto(subject):
             self._find, self.unmasked = given_masks(subject, data, rows, backbone)
             note = f"{self.unmasked:,} of {len(rows):,} images have no mask. Their centre is used."
             return [note] * bool(self.unmasked)
+        images = self.images(sample)
         try:
-            finder = SubjectFinder(backbone.device)
+            masks = (finder := SubjectFinder(backbone.device)).fit(images)
         except UsageError:
             return [f"DINOv2, which finds the subject, could not be downloaded. {_FALLBACK}"]
-        masks = finder.fit(self.images(sample))
         missing = float((masks.amax((1, 2, 3)) <= SURE).float().mean())
         if not is_distinct and missing > 1 - _LEAST_FOUND:
             return [f"No distinct subject was found, and no masks were given. {_FALLBACK}"]
         self._find = finder
-        self._masks = dict(zip(sample.tolist(), _as_bytes(masks), strict=True))
+        self._masks = dict(zip(sample.tolist(), _as_bytes(masks).to(self.device), strict=True))
         self.unmasked = round(share_bounds(missing, len(sample))[0] * len(rows))
         note = f"No subject was found in about {missing:.0%} of the images. Their centre is used."
         return [note] * bool(missing)
 
+    @property
+    def found_masks(self) -> FoundMasks | None:
+        """The automatic masks so far, for another `Pixels` of the same images."""
+        return (
+            FoundMasks(self._find, self._masks) if isinstance(self._find, SubjectFinder) else None
+        )
+
+    def reuse(self, found: FoundMasks) -> None:
+        self._find = found.finder.to(self.device)
+        self._masks = {row: mask.to(self.device) for row, mask in found.masks.items()}
+
     def images(self, rows: Tensor) -> Tensor:
         """The B×C×H×W pixels of some rows."""
         if missing := _missing(rows, self._kept):
-            x = torch.cat(list(self._runner.on_cpu(torch.tensor(missing)))).float()
+            x = torch.cat(list(self._runner.on_cpu(torch.tensor(missing))))
             images = self.from_inputs(x).half()
             self._kept.update(zip(missing, map(torch.clone, images), strict=True))
         images = torch.stack([self._kept[row] for row in rows.tolist()])
@@ -101,9 +129,9 @@ class Pixels:
         """B×1×H×W: the probability that each pixel is the subject."""
         size = self.shape[1:]
         if self._find is None:
-            return inside_border(torch.empty(len(rows), 0, *size))
+            return inside_border(torch.empty(len(rows), 0, *size, device=self.device))
         find = self._find
-        masks = self.cached(self._masks, rows, lambda part, images: _as_bytes(find(part, images)))
+        masks = self.cached(self._masks, rows, lambda at, x: _as_bytes(find(at, x)).to(x.device))
         return resized(masks / 255, size)
 
     def cached(
@@ -121,14 +149,14 @@ class Pixels:
             return inside_border(images)
         if not isinstance(self._find, SubjectFinder):
             raise UsageError("The audit was given masks or boxes, so pass this batch's as masks=.")
-        return resized(self._find(torch.arange(len(images)), images), self.shape[1:])
+        return resized(self._find(torch.arange(len(images)), images).to(images), self.shape[1:])
 
     def from_inputs(self, x: Tensor) -> Tensor:
-        return mixed(self._matrix, x) + self._offset
+        return mixed(self._matrix, moved(x.float(), self.device)) + self._offset
 
     def as_inputs(self, images: Tensor) -> Tensor:
         """Convert pixels to the model's inputs, on its device."""
-        return self._runner.placed(mixed(self._matrix.inverse(), images - self._offset))
+        return self._runner.placed(mixed(self._inverse, images - self._offset))
 
     def score(self, images: Tensor) -> Tensor:
         return self._score(self.as_inputs(images))

@@ -1,6 +1,7 @@
 """Subject masks: found by DINOv2 without labels, or read from the user's masks or boxes."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -39,6 +40,10 @@ _MASK_SIDE = 112
 _MOST_ATTENDED, _LEAST_ATTENDED = 0.12, 0.5
 
 
+def is_auto(subject: SubjectLike) -> bool:
+    return isinstance(subject, str) and subject == "auto"
+
+
 def resized(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     return functional.interpolate(maps, size, mode="bilinear", antialias=True)
 
@@ -49,7 +54,8 @@ def feathered(cover: Tensor) -> Tensor:
 
 def inside_border(images: Tensor) -> Tensor:
     """B×1×H×W fallback masks: 0 on the border, and an uncertain 0.5 inside it."""
-    down, across = (((torch.arange(n) + 0.5) / n - 0.5).abs() for n in images.shape[2:])
+    steps = (torch.arange(n, device=images.device) for n in images.shape[2:])
+    down, across = (((one + 0.5) / len(one) - 0.5).abs() for one in steps)
     inside = torch.maximum(down[:, None], across) < 0.5 - BORDER
     return (inside / 2).expand(len(images), 1, -1, -1)
 
@@ -72,8 +78,18 @@ class SubjectFinder:
     """
 
     def __init__(self, device: torch.device) -> None:
-        dtype = torch.bfloat16 if may_use_bfloat16(device) else torch.float32
-        self._encoder = PatchEncoder(SIDE).to(device, dtype)
+        self._device = device
+
+    @functools.cached_property
+    def _encoder(self) -> PatchEncoder:
+        dtype = torch.bfloat16 if may_use_bfloat16(self._device) else torch.float32
+        return PatchEncoder(SIDE).to(self._device, dtype)
+
+    def to(self, device: torch.device) -> "SubjectFinder":
+        """A copy of a fitted finder. It loads DINOv2 when it is first called."""
+        other = SubjectFinder(device)
+        other._classifier = self._classifier
+        return other
 
     def _tokens(self, images: Tensor) -> tuple[Tensor, Tensor]:
         found = self._encoder(images)
@@ -139,7 +155,7 @@ def given_masks(
 
     def find(rows: Tensor, images: Tensor) -> Tensor:
         each = [object_mask(data, row, files.get(row), backbone, images) for row in rows.tolist()]
-        masks = torch.stack(each)[:, None]
+        masks = torch.stack(each)[:, None].to(images.device)
         return masks.float().where(masks.any((2, 3), keepdim=True), inside_border(images))
 
     return find, len(rows) - len(files) if files else 0

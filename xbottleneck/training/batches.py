@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from PIL import Image
@@ -10,7 +10,7 @@ from torch import Tensor
 from torchvision import transforms
 
 from xbottleneck.base import parallel
-from xbottleneck.base.devices import moved, pinned
+from xbottleneck.base.devices import CPU, moved, pinned
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.seeding import seeded
 from xbottleneck.data.dataset import Data
@@ -19,6 +19,8 @@ from xbottleneck.data.workers import RowList, read_batches
 from xbottleneck.models import Backbone
 
 _MOST_SHIFT = 0.06
+# Larger features stay in their memory-mapped file, and are sent a batch at a time.
+_MOST_BYTES_KEPT = 1_000_000_000
 
 
 def flip_and_shift(image: Image.Image) -> Image.Image:
@@ -89,12 +91,20 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         order = torch.randperm(len(self.rows)) if self.shuffle else torch.arange(len(self.rows))
-        parts = order.tensor_split(len(self))
+        labels, concepts = self.targets
+        parts = order.to(labels.device).tensor_split(len(self))
         shares = [parallel.share(len(part)) for part in parts]
         inputs = self.inputs([part[own] for part, (own, _) in zip(parts, shares, strict=True)])
         for part, share, x in zip(parts, shares, inputs, strict=True):
-            rows = self.rows[part]
-            yield Batch(x, self.data.labels[rows], self.data.concept_values[rows], *share)
+            yield Batch(x, labels[part], concepts[part], *share)
+
+    @property
+    def targets(self) -> tuple[Tensor, Tensor]:
+        """The labels and the concept values of ``rows``."""
+        return self.data.labels[self.rows], self.data.concept_values[self.rows]
+
+    def keep_on(self, device: torch.device) -> None:
+        """Send to the device, once, whatever would otherwise go there with every batch."""
 
     def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
         """The inputs for each batch of positions in ``rows``."""
@@ -106,6 +116,16 @@ class FeatureBatches(Batches):
     """Batches whose inputs are the concatenated rows of some tensors."""
 
     features: Sequence[Tensor]
+    _kept: tuple[Tensor, Tensor] | None = field(default=None, init=False)
+
+    @property
+    def targets(self) -> tuple[Tensor, Tensor]:
+        return self._kept or super().targets
+
+    def keep_on(self, device: torch.device) -> None:
+        if device != CPU and sum(one.nbytes for one in self.features) <= _MOST_BYTES_KEPT:
+            self.features = [moved(one, device) for one in self.features]
+            self._kept = moved(self.targets[0], device), moved(self.targets[1], device)
 
     def inputs(self, parts: list[Tensor]) -> Iterator[Tensor]:
         return (torch.cat([one[positions] for one in self.features], 1) for positions in parts)

@@ -179,6 +179,8 @@ def run_stage(stage: Stage, trainer: Trainer) -> None:
     parts: dict[str, Any] = {"model": stage.changing, "optimizer": optimizer, "schedule": schedule}
     parts |= {"scaler": accelerator.scaler} if accelerator.scaler else {}
     now = _StageState(snapshot(stage.changing))
+    for batches in filter(None, (stage.train, stage.val)):
+        batches.keep_on(trainer.device)
     try:
         if saved := trainer.checkpoints.read(stage.name):
             now = _StageState(**saved["stage"])
