@@ -33,7 +33,7 @@ _SMALL, _LARGE = 40, 400
 # Calls that explain one image at a time get one in this many.
 _EXPLAINED = 20
 # A training step counts as three passes. The others are set by each method's defaults.
-_STEP, _DEBATE, _DELETION, _REPAIR = 3, 37, 17, 2048
+_STEP, _DEBATE, _DELETION, _REPAIR = 3, 37, 9, 2048
 
 
 def seconds(work: Callable[[], Any]) -> tuple[float, Any]:
