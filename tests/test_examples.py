@@ -113,5 +113,6 @@ def test_the_tutorial(run, tmp_path, monkeypatch):
     assert status == 0 and Path("repaired.html").exists(), error
     status, text, error = run(*gate, "--images", 2)
     # No subject is found offline, and the repair leaves a test of these 300 images open.
-    assert status == 4 and text.startswith("Cannot tell: the background"), text + error
+    assert status == 4 and text.startswith("Cannot tell: "), text + error
+    assert "the background could not be tested" in text.lower()
     assert not xb.load("gate/audit").shortcuts

@@ -32,6 +32,7 @@ WhatLike: TypeAlias = _One | Iterable[_One]
 # The findings and patterns to remove, and the findings that are marked as fine.
 Chosen: TypeAlias = tuple[list[Finding | Pattern], list[Finding]]
 AS_AUDITED = "as audited"
+_FILTERS = ("tone", "grain", "saturation", "sharpness")
 
 
 def chosen_by(audit: AuditContents, what: WhatLike) -> Chosen:
@@ -173,7 +174,8 @@ def _targets(
 ) -> list[Target]:
     """A class's patterns are one target, since each may be only a part of a frame or a tint.
 
-    A cue is left out if its cause is removed, since swapping both would tie one to the other.
+    A filter of the whole image is left out if its cause is removed, since it would also change the
+    subject for nothing.
     """
     causes = {one.cue for one in what if isinstance(one, Finding) and not one.cause} & set(cues)
     targets: list[Target] = []
@@ -187,7 +189,7 @@ def _targets(
             targets.append(
                 Target(audit.classes.index(str(one.class_name)), WHOLE_SPOT, is_shown=True)
             )
-        elif one.cause in causes:
+        elif one.cause in causes and one.cue in _FILTERS:
             continue
         elif key(one.cue) in cues:
             at = None if one.class_name is None else audit.classes.index(one.class_name)
