@@ -75,9 +75,9 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     repaired = xb.load("repaired", backbone=marked.Net())
     assert (repaired(x).argmax(1) == torch.arange(30) % 3).float().mean() > 0.8
     shown = visit(tmp_path / "repaired.html")
-    # A tone is partly the colour of the subject here, so these few images leave its test open.
+    # A tone and a spot are partly the subject's colour, so these few images leave their tests open.
     status, text, _ = run(*shlex.split(shown.inner_text(".command code"))[1:], "--images", 1)
-    assert status == 4 and text.startswith("Cannot tell: a test of tone is unclear")
+    assert status == 4 and text.startswith("Cannot tell: 2 tests of spot and tone are unclear")
     assert "Before the repair" in shown.inner_text("#setup")
     assert shown.locator("#trust .after strong").first.inner_text() == "red"
     assert shown.locator(".change .bar strong").all_inner_texts() == [

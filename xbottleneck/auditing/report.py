@@ -57,7 +57,7 @@ class AuditSection(AccuracySection):
         shown = list(dict.fromkeys(suspects + telling + by_rank(audit.patterns)))[:_MOST_PATTERNS]
         pictured = cues.one_of_each_first([one for one in findings if one.verdict != NO_SIGN])
         tests = [one for one in findings if one.has_control and not one.allowed]
-        proofs = causes_of(audit.ruling.shortcuts, audit.questions)
+        proofs = audit.ruling.shortcuts
         # Every shortcut can be marked, however many there are.
         listed = findings[: max(_MOST_IN_THE_TABLE, len(audit.shortcuts + audit.questions))]
         self.overview |= {
