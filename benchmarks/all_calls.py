@@ -24,7 +24,7 @@ import pandas as pd
 import shortcut_models as models
 import timm
 import torch
-from audit_speed import photos, plain_pass
+from audit_speed import photos
 
 import xbottleneck as xb
 from xbottleneck.features.patches import PatchEncoder
@@ -58,7 +58,7 @@ class Study:
         with torch.no_grad():
             self.forward = min(seconds(lambda: net(x))[0] for _ in range(2)) / len(x)
         self.dino = seconds(lambda: dino(x[:8]))[0] / 8
-        self.read = max(plain_pass(net, data) - self.forward, 0)
+        self.read = seconds(lambda: models.batch(data))[0] / self.count
 
     def net(self) -> torch.nn.Module:
         name, arguments, _ = models.MODELS[self.model]

@@ -69,10 +69,9 @@ def main() -> None:
         return passes
 
     audit = "audit", "resnet18", "--checkpoint", out / "net.pt", *_SETUP
-    command("The default audit", *audit, few, "-o", "audit")
+    first = command("The default audit", *audit, few, "-o", "audit")
     command("The repair", "remove", "audit", few, "-o", "repaired")
-    first = command("With no names", *audit, few, "-o", "few", "--no-names")
-    second = command(f"With no names, on {_MANY}", *audit, many, "-o", "many", "--no-names")
+    second = command(f"The audit of {_MANY}", *audit, many, "-o", "many")
     print(f"Each further photo adds {(second - first) / (_MANY - _FEW):.2f} passes")
 
 

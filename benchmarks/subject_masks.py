@@ -51,7 +51,7 @@ def main() -> None:
         files = [files[at] for at in np.random.default_rng(1).permutation(len(files))[:_IMAGES]]
         images = torch.stack([to_tensor(Image.open(f).convert("RGB").resize(size)) for f in files])
         finder, rest = SubjectFinder(models.device()), images[_FITTED_ON:]
-        masks = [finder.fit(images[:_FITTED_ON]), finder(torch.arange(len(rest)), rest)]
+        masks = [finder.fit(torch.arange(_FITTED_ON), images[:_FITTED_ON]), finder.in_images(rest)]
         has = torch.cat(masks).amax((1, 2, 3)) > SURE
         covers = resized(torch.cat(masks), size) > MAYBE
         print(f"{name}: a subject in {has.float().mean():.1%} of {len(files)} images", flush=True)

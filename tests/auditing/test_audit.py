@@ -220,3 +220,7 @@ def test_only_what_is_shown_is_named_and_a_debate_names_nothing(net, data, monke
     assert not asked
     audit = xb.audit(marked.declared(net), data, cues="pattern", named=2, effects=False)
     assert len(asked[1]) == 2 and asked[1][0] is audit.suspects[0]
+    audit = xb.audit(marked.declared(net), data, cues="pattern", effects=False)
+    assert asked[3] == audit.suspects and len(audit.suspects) < len(audit.patterns)
+    xb.audit(marked.declared(net), data, cues=[], effects=False)
+    assert len(asked) == 4

@@ -72,7 +72,9 @@ def dinov2(monkeypatch):
         pytest.skip(f"DINOv2 could not be downloaded: {error}")
 
 
-def test_its_masks_cover_the_subject_and_expose_a_background_shortcut(dinov2, monkeypatch):
+def test_its_masks_cover_the_subject_and_expose_a_background_shortcut(
+    dinov2, monkeypatch, tmp_path
+):
     random, labels = np.random.default_rng(0), np.arange(COUNT) % 2
     images, truth = map(np.stack, zip(*(scene(one, random) for one in labels), strict=True))
     data = xb.load_tensors(torch.zeros(COUNT, 1), labels, classes=["ginger", "white"])
@@ -92,5 +94,13 @@ def test_its_masks_cover_the_subject_and_expose_a_background_shortcut(dinov2, mo
     assert covered.min() > 0.85 and spilled.max() < 0.3 and spilled.mean() < 0.15
     assert biased.accuracy == 1 and biased.verdict == "shortcut"
     assert [(one.flips, one.control_flips) for one in biased.shortcuts] == [(1, 0)] * 2
+    view = {"input_size": SIDE, "preprocessing": {"mean": 0, "std": 1, "crop_pct": 1.0}}
+    with pytest.warns(xb.XBottleneckWarning):
+        saved = xb.save(biased, tmp_path / "audit")
+    loaded = xb.load(saved, backbone=xb.declare(Reader(background), **view))
+    with monkeypatch.context() as patch:
+        patch.setattr(subject, "PatchEncoder", lambda _: pytest.fail("DINOv2 was loaded again"))
+        rows, x = torch.arange(COUNT), torch.zeros(COUNT, 3, SIDE, SIDE)
+        assert torch.equal(loaded.results.found_masks(rows, x), used[0].finder(rows, x))
     sound = audit(fur)
     assert sound.accuracy == 1 and [one.verdict for one in sound.findings] == ["no sign"] * 2

@@ -268,9 +268,9 @@ def test_the_subject_is_one_part_and_the_finder_gives_a_mask_for_each_image(monk
         ),
     )
     finder, images = SubjectFinder(torch.device("cpu")), torch.rand(6, 1, 40, 50)
-    masks = finder.fit(images)
+    masks = finder.fit(torch.arange(6), images)
     assert masks.shape[:2] == (6, 1) and 0 <= masks.min() < masks.max() <= 1
-    assert torch.allclose(finder(torch.arange(6), images), masks)
+    assert torch.allclose(finder.in_images(images), masks)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -37,7 +38,7 @@ from xbottleneck.swaps.audited import require_audit
 from xbottleneck.swaps.augmentation import Swaps
 from xbottleneck.swaps.cue import SPOT, CueLike
 from xbottleneck.swaps.findings import Differences, Finding
-from xbottleneck.swaps.subject import SubjectLike
+from xbottleneck.swaps.subject import SubjectFinder, SubjectLike
 from xbottleneck.training.settings import Settings
 
 
@@ -251,7 +252,9 @@ class Audit(AuditContents, Saveable):
         }
 
     def extra_tensors(self) -> dict[str, Tensor]:
-        return self.network.extra_tensors() | self.record._asdict() | self.dictionary.state_dict()
+        own = self.record._asdict() | self.dictionary.state_dict()
+        masks = self.results.found_masks
+        return self.network.extra_tensors() | own | (masks.tensors() if masks else {})
 
     def crops(self, most: int | None) -> CropFiles:
         return {p.id: [e.source.file(e.spot) for e in p.examples[:most]] for p in self.patterns}
@@ -273,11 +276,12 @@ class Audit(AuditContents, Saveable):
             return [Example(spot, KeptCrops(kept)) for spot in kept]
 
         patterns = [Pattern(**one | {"examples": examples(one)}) for one in config["patterns"]]
+        results = Results.from_config(config["results"], patterns)
         return cls(
             classifier=BareClassifier.saved_classifier(config, saved),
             classes=config["classes"],
             identity=config["identity"] or identity_of(patterns),
-            results=Results.from_config(config["results"], patterns),
+            results=replace(results, found_masks=SubjectFinder.from_tensors(saved.extra)),
             record=Record(*(saved.extra[name] for name in Record._fields)),
             patterns=patterns,
             dictionary=Dictionary(*(saved.extra[name] for name in Dictionary.TENSORS)),

@@ -117,7 +117,7 @@ class Trials:
             if self._pixels.has_subject
             else None,
             plan=plan,
-            found_masks=(own := self._pixels.found_masks) and own.on_cpu(),
+            found_masks=self._pixels.finder,
             gaps=self._gaps(record, findings, groups, check),
             weak_groups=self._weak(groups),
             older=plan.baseline.findings if plan.baseline else None,

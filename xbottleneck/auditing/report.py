@@ -13,6 +13,8 @@ from xbottleneck.base.text import joined, percent, printable
 from xbottleneck.confounds.groups import Answers, Groups
 from xbottleneck.data.inputs import as_batch
 from xbottleneck.data.pictures import picture_of
+from xbottleneck.evaluation.classifier import RecordedClassifier
+from xbottleneck.evaluation.results import Evaluation
 from xbottleneck.evaluation.section import (
     AccuracySection,
     Advice,
@@ -39,8 +41,8 @@ class AuditSection(AccuracySection):
     package, priority = __package__, 3
 
     def __init__(self, request: ReportRequest, audit: AuditContents) -> None:
-        super().__init__(request, audit.network, _MOST_MEASURED)
         self._audit, self._has_images = audit, audit.is_of(request.data)
+        super().__init__(request, audit.network, _MOST_MEASURED)
         self._reader = CellReader(audit.classifier, request.data.inputs, 0, audit.dictionary.mean)
         self.is_test = any(one.has_control for one in audit.findings)
         self.ruling = _ruling(audit)
@@ -90,6 +92,12 @@ class AuditSection(AccuracySection):
                 for one in audit.shortcuts + audit.questions
             ],
         }
+
+    def measure(self, model: Any, most: int | None = None, metrics: Any = None) -> Evaluation:
+        record, rows = self._audit.record, self.request.data.rows(self.request.split)
+        if self._has_images and torch.isin(rows, record.rows).all():
+            model = RecordedClassifier(model, record.decisions)
+        return super().measure(model, most, metrics)
 
     def _lead_with_held_out(self) -> None:
         """Show the held-out accuracy first, since the audit includes the training split."""

@@ -21,8 +21,7 @@ from xbottleneck.patterns.search import FoundPatterns
 from xbottleneck.swaps.cue import CheckedCue
 from xbottleneck.swaps.findings import Finding
 from xbottleneck.swaps.judging import THRESHOLD
-from xbottleneck.swaps.pixels import FoundMasks
-from xbottleneck.swaps.subject import SubjectLike
+from xbottleneck.swaps.subject import SubjectFinder, SubjectLike
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +52,7 @@ class Results:
         masks: A few images, with all but the subject dimmed. They are not saved.
         subject: Where the masks came from: ``"auto"``, ``"given"``, or None if there were none.
         plan: What the audit was asked to test. A loaded audit has None.
-        found_masks: The automatic masks, which a repair uses again. They are not saved.
+        found_masks: The automatic masks, which a repair uses again.
         gaps: The tests that a pass needs, and that were neither run nor waived.
         weak_groups: The groups that are significantly far behind, and were not accepted.
         older: The baseline's findings, if there was a baseline.
@@ -69,7 +68,7 @@ class Results:
     masks: list[Image.Image] = field(default_factory=list)
     subject: str | None = None
     plan: AuditPlan | None = None
-    found_masks: FoundMasks | None = None
+    found_masks: SubjectFinder | None = None
     gaps: list[Doubt] = field(default_factory=list)
     weak_groups: list[Group] = field(default_factory=list)
     older: list[Finding] | None = None

@@ -1,7 +1,7 @@
 """`audit`: from a classifier and some images to a verdict, and what each class relies on."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +71,7 @@ def audit(
     classes: ClassLike | Iterable[ClassLike] | None = None,
     budget: int = 200,
     names: bool | Iterable[str] = True,
-    named: int | None = MOST_LISTED,
+    named: int | Literal["auto"] | None = "auto",
     seed: int = 0,
     namer: ImageTextLike = SIGLIP,
     effects: bool = True,
@@ -109,7 +109,9 @@ def audit(
         budget: The most classes that get tests of their own. Those likeliest to have a shortcut
             come first, and the verdict names any that are left.
         names: Guess names from a built-in vocabulary, or from your own list of phrases; or False.
-        named: How many patterns to name, suspects and the largest first; None for all.
+        named: How many patterns to name, suspects and the largest first; None for all. Naming
+            is slow, so ``"auto"`` names only the suspects. With your own ``names`` or ``namer``,
+            it names 12.
         seed: Seeds the clustering and the sampling of images.
         namer: The image-text model that guesses names, as a transformers name or folder.
         effects: Measure what hiding each pattern does to the model, at about seven passes each.
@@ -122,14 +124,16 @@ def audit(
     """
     most, seed = check_count("patterns", patterns), check_seed(seed)
     check_count("examples", examples, 0)
-    phrases, named = _phrases(names), None if named is None else check_count("named", named, 0)
+    phrases, only_suspects = _phrases(names), named == "auto" and names is True and namer == SIGLIP
+    if named is not None:
+        named = MOST_LISTED if named == "auto" else check_count("named", named, 0)
     listed, threshold = listed_cues(cues), check_number("threshold", threshold, 0, 1)
     checked, data = checked_cues(listed), as_data(data, split, progress=progress)
     if not isinstance(baseline, Baseline | None):
         baseline = require_audit(baseline, "baseline=").as_baseline()
     older = baseline.require_same_images(data.inputs.identity()) if baseline else None
     columns = named_columns(by, data)
-    naming = _Naming(phrases, named, namer, cache)
+    naming = _Naming(phrases, named, only_suspects, namer, cache)
     with torch.inference_mode(False):
         frozen = FrozenClassifier.copying(classifier, image_shape(data))
         with placed(frozen, device):
@@ -161,6 +165,7 @@ class _Naming(NamedTuple):
 
     names: bool | list[str]
     most: int | None
+    only_suspects: bool
     namer: ImageTextLike
     cache: CacheLike
 
@@ -207,9 +212,11 @@ def _run(
     if effects and found.patterns:
         _measure_effects(reader, found, trials.likeliest, plan)
     del trials
-    if naming.namer == SIGLIP and found.patterns:
+    shown = listed_patterns(found.patterns)[: naming.most]
+    shown = [one for one in shown if one.suspect or not naming.only_suspects]
+    if naming.namer == SIGLIP and shown:
         embedder = naming.load(reader, progress, notes)
-    if embedder is not None and (shown := listed_patterns(found.patterns)[: naming.most]):
+    if embedder is not None and shown:
         phrases = VOCABULARY if isinstance(naming.names, bool) else naming.names
         guess_names(shown, found.patterns, phrases, embedder)
     notes += _pattern_notes(found, names, chosen) if reader.has_map else [_NO_MAP]

@@ -50,7 +50,7 @@ def audit(
     ] = None,
     names: Annotated[bool, _PATTERNS("Guess names for patterns. Needs xbottleneck[text].")] = True,
     named: Annotated[
-        int | None, _PATTERNS("How many patterns to name.", min=0, show_default="12")
+        int | None, _PATTERNS("How many patterns to name.", min=0, show_default="the suspects")
     ] = None,
     phrases: Annotated[Path | None, _PATTERNS("A file of candidate names, one per line.")] = None,
     effects: Annotated[bool, _PATTERNS("Measure the effect of hiding each pattern.")] = True,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xbottleneck.base import registry
+from xbottleneck.base.devices import batch_size
 from xbottleneck.base.errors import PluginError, UsageError, check_options
 from xbottleneck.base.text import quote
 from xbottleneck.concepts.heads import Bottleneck, Encoding, PredictorLike, make_predictor
@@ -351,7 +352,10 @@ class ConceptNetwork(WrappedModel):
         propagation = None if corrections is None else self.propagation(propagate)
         may_train = isinstance(x, Tensor) and torch.is_grad_enabled()
         with nullcontext() if may_train else evaluating(self):
-            found = self.finish(self.encode(self.embed(batch)), corrections, propagation)
+            is_whole = may_train or batch.ndim != 4
+            parts = [batch] if is_whole else batch.split(batch_size(batch.shape[1:], batch.device))
+            features = torch.cat([*map(self.embed, parts)])
+            found = self.finish(self.encode(features), corrections, propagation)
             return Prediction(
                 self._watched(found.logits, batch, False),
                 self._watched(found.concepts, batch, True),

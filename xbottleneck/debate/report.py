@@ -43,7 +43,8 @@ class DebateSection(Section):
         }
         # A judge that measures its weights was checked when it was fitted, and is slow to check.
         names = ["accuracy"] if judge.is_measured else None
-        if names is None or (self._labels[request.data.rows(request.split)] >= 0).any():
+        is_labelled = (self._labels[request.data.rows(request.split)] >= 0).any()
+        if names is None or (debater is request.model and is_labelled):
             scores = self.measure(debater, _MOST_MEASURED, names)
             self.overview |= {} if names else _statistics(scores)
             if debater is request.model:

@@ -13,6 +13,7 @@ from xbottleneck.evaluation.trial import BaseTrial
 from xbottleneck.features.cache import CacheLike
 from xbottleneck.features.runner import Runner
 from xbottleneck.models.classifier import ClassifierHolder
+from xbottleneck.models.task import as_marks
 
 
 class ClassifierTrial(BaseTrial):
@@ -29,8 +30,7 @@ class ClassifierTrial(BaseTrial):
         labels, notes = match_labels(data, model.classes, model.task)
         trial = cls(labels[rows].long(), model.task, data.units[rows])
         trial.model, trial.notes = model, notes
-        score = torch.no_grad()(lambda _, x: model.classifier(x).float().cpu())
-        trial._logits = torch.cat(list(Runner(model.backbone, data.inputs).each(rows, score)))
+        trial._logits = model.scores_of(data, rows)
         if data.classes and not set(map(key, data.classes)) & set(map(key, model.classes)):
             check_names(model.classes, trial.labels, trial.task.decide(trial.logits))
         return trial
@@ -54,5 +54,23 @@ class BareClassifier(ClassifierHolder):
     def require_trained(self, verb: str) -> None:
         """A bare classifier needs no training."""
 
+    def scores_of(self, data: Data, rows: Tensor) -> Tensor:
+        score = torch.no_grad()(lambda _, x: self.classifier(x).float().cpu())
+        return torch.cat(list(Runner(self.backbone, data.inputs).each(rows, score)))
+
     def section(self, request: ReportRequest) -> Section:
         return AccuracySection(request, self)
+
+
+class RecordedClassifier(BareClassifier):
+    """Replays a model's predictions for some data, so that accuracy takes no second pass.
+
+    Its scores are only +1 and -1, so metrics that rank images mean nothing for it.
+    """
+
+    def __init__(self, model: BareClassifier, decisions: Tensor) -> None:
+        super().__init__(model.classifier, model.classes)
+        self._decisions = decisions
+
+    def scores_of(self, data: Data, rows: Tensor) -> Tensor:
+        return 2.0 * as_marks(self._decisions[rows], len(self.classes)) - 1

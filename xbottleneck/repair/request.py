@@ -9,8 +9,7 @@ from xbottleneck.data.dataset import Data
 from xbottleneck.patterns.dictionary import Dictionary
 from xbottleneck.swaps.augmentation import Target
 from xbottleneck.swaps.cue import CheckedCue
-from xbottleneck.swaps.pixels import FoundMasks
-from xbottleneck.swaps.subject import SubjectLike
+from xbottleneck.swaps.subject import SubjectFinder, SubjectLike
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +40,7 @@ class RepairRequest:
     spared: set[int]
     subject: SubjectLike
     has_distinct_subject: bool
-    found_masks: FoundMasks | None
+    found_masks: SubjectFinder | None
     columns: dict[str, pd.Categorical]
     threshold: float
 

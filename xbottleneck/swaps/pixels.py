@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,17 +30,6 @@ _FALLBACK = (
     "The centre of each image is used as the subject, so the background was not tested, apart "
     "from the border."
 )
-
-
-class FoundMasks(NamedTuple):
-    """A fitted finder, and the masks that it has found, by row."""
-
-    finder: SubjectFinder
-    masks: dict[int, Tensor]
-
-    def on_cpu(self) -> "FoundMasks":
-        """Free the device's memory, and DINOv2's weights. They are loaded again only if needed."""
-        return FoundMasks(self.finder.to(CPU), {row: one.cpu() for row, one in self.masks.items()})
 
 
 class Pixels:
@@ -89,7 +77,7 @@ class Pixels:
             return [note] * bool(self.unmasked)
         images = self.images(sample)
         try:
-            masks = (finder := SubjectFinder(backbone.device)).fit(images)
+            masks = (finder := SubjectFinder(backbone.device)).fit(sample, images)
         except UsageError:
             return [f"DINOv2, which finds the subject, could not be downloaded. {_FALLBACK}"]
         missing = float((masks.amax((1, 2, 3)) <= SURE).float().mean())
@@ -102,15 +90,12 @@ class Pixels:
         return [note] * bool(missing)
 
     @property
-    def found_masks(self) -> FoundMasks | None:
-        """The automatic masks so far, for another `Pixels` of the same images."""
-        return (
-            FoundMasks(self._find, self._masks) if isinstance(self._find, SubjectFinder) else None
-        )
+    def finder(self) -> SubjectFinder | None:
+        """The automatic masks so far, without DINOv2's weights, for `reuse` on the same images."""
+        return self._find.to(CPU) if isinstance(self._find, SubjectFinder) else None
 
-    def reuse(self, found: FoundMasks) -> None:
-        self._find = found.finder.to(self.device)
-        self._masks = {row: mask.to(self.device) for row, mask in found.masks.items()}
+    def reuse(self, finder: SubjectFinder) -> None:
+        self._find = finder.to(self.device)
 
     def images(self, rows: Tensor) -> Tensor:
         """The B×C×H×W pixels of some rows."""
@@ -149,7 +134,7 @@ class Pixels:
             return inside_border(images)
         if not isinstance(self._find, SubjectFinder):
             raise UsageError("The audit was given masks or boxes, so pass this batch's as masks=.")
-        return resized(self._find(torch.arange(len(images)), images).to(images), self.shape[1:])
+        return resized(self._find.in_images(images).to(images), self.shape[1:])
 
     def from_inputs(self, x: Tensor) -> Tensor:
         return mixed(self._matrix, moved(x.float(), self.device)) + self._offset

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional
 
-from xbottleneck.base.devices import may_use_bfloat16
+from xbottleneck.base.devices import CPU, may_use_bfloat16
 from xbottleneck.base.errors import DataError, UsageError
 from xbottleneck.base.quiet import quiet_fitting
 from xbottleneck.data.dataset import Data
@@ -75,10 +75,15 @@ class SubjectFinder:
 
     Its training labels come from the class token, which attends to parts of the subject. An image
     in which nothing stands out from its surroundings gets the mask of `inside_border`.
+
+    It remembers each row's patch probabilities, so that a repair need not run DINOv2 again.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    _SAVED = ("subject_classifier", "subject_rows", "subject_grids")
+
+    def __init__(self, device: torch.device = CPU) -> None:
+        self._device, self._weights = device, torch.zeros(0)
+        self._known: dict[int, Tensor] = {}
 
     @functools.cached_property
     def _encoder(self) -> PatchEncoder:
@@ -86,41 +91,63 @@ class SubjectFinder:
         return PatchEncoder(SIDE).to(self._device, dtype)
 
     def to(self, device: torch.device) -> "SubjectFinder":
-        """A copy of a fitted finder. It loads DINOv2 when it is first called."""
+        """A copy of a fitted finder. It loads DINOv2 when it meets a new image."""
         other = SubjectFinder(device)
-        other._classifier = self._classifier
+        other._weights, other._known = self._weights, dict(self._known)
         return other
 
-    def _tokens(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        found = self._encoder(images)
-        return found.tokens.cpu(), found.attention.cpu()
+    def tensors(self) -> dict[str, Tensor]:
+        rows, grids = torch.tensor([*self._known]), torch.stack([*self._known.values()])
+        return dict(zip(self._SAVED, (self._weights, rows, grids), strict=True))
 
-    def fit(self, images: Tensor) -> Tensor:
+    @classmethod
+    def from_tensors(cls, saved: Mapping[str, Tensor]) -> "SubjectFinder | None":
+        if cls._SAVED[0] not in saved:
+            return None
+        finder = cls()
+        finder._weights, rows, grids = (saved[name] for name in cls._SAVED)
+        finder._known = dict(zip(rows.tolist(), grids, strict=True))
+        return finder
+
+    def fit(self, rows: Tensor, images: Tensor) -> Tensor:
         """Fit the classifier to some images, and return their masks."""
-        tokens, attention = self._tokens(images)
+        tokens, _, attention = (one.cpu() for one in self._encoder(images))
         ranks = attention.argsort(1, descending=True).argsort(1) / attention.shape[1]
         is_subject = ranks < _MOST_ATTENDED
         used = is_subject | (ranks >= 1 - _LEAST_ATTENDED)
         with quiet_fitting():
-            self._classifier = LogisticRegression(C=0.01, class_weight="balanced")
-            self._classifier.fit(tokens[used].numpy(), is_subject[used].numpy())
-        return self._masks(tokens)
+            fitted = LogisticRegression(C=0.01, class_weight="balanced")
+            fitted.fit(tokens[used].numpy(), is_subject[used].numpy())
+        self._weights = torch.from_numpy(np.append(fitted.coef_, fitted.intercept_)).float()
+        self._known = dict(zip(rows.tolist(), self._grids(tokens), strict=True))
+        return self(rows, images)
 
     def __call__(self, rows: Tensor, images: Tensor) -> Tensor:
-        return self._masks(self._tokens(images)[0])
+        if new := [at for at, row in enumerate(rows.tolist()) if row not in self._known]:
+            grids = self._grids(self._encoder(images[new]).tokens.cpu())
+            self._known.update(zip(rows[new].tolist(), grids, strict=True))
+        return _as_masks(torch.stack([self._known[row] for row in rows.tolist()]))
 
-    def _masks(self, tokens: Tensor) -> Tensor:
-        chances = self._classifier.predict_proba(tokens.flatten(0, 1).numpy())[:, 1]
-        grids = torch.from_numpy(chances).float().view(-1, 1, *self._encoder.grid)
-        masks = resized(grids, (_MASK_SIDE, _MASK_SIDE))
-        masks = torch.stack([main_part(one[0].numpy()) for one in masks])[:, None]
-        is_inside = pooled(masks, self._encoder.grid).flatten(1)[..., None] > MAYBE
+    def in_images(self, images: Tensor) -> Tensor:
+        """The masks of images that are not rows of the data."""
+        return _as_masks(self._grids(self._encoder(images).tokens.cpu()))
+
+    def _grids(self, tokens: Tensor) -> Tensor:
+        """B×1×h×w: the probability that each patch is the subject, or zeros if there is none."""
+        chances = (tokens @ self._weights[:-1] + self._weights[-1]).sigmoid()
+        grids = chances.half().view(-1, 1, *self._encoder.grid)
+        is_inside = pooled(_as_masks(grids), self._encoder.grid).flatten(1)[..., None] > MAYBE
         inside, outside = (
             (functional.normalize(tokens, dim=2) * own).sum(1) for own in (is_inside, ~is_inside)
         )
         is_distinct = functional.cosine_similarity(inside, outside) < _MOST_ALIKE
-        is_distinct &= masks.amax((1, 2, 3)) > SURE
-        return masks.where(is_distinct[:, None, None, None], inside_border(masks))
+        return grids * is_distinct[:, None, None, None]
+
+
+def _as_masks(grids: Tensor) -> Tensor:
+    masks = resized(grids.float(), (_MASK_SIDE, _MASK_SIDE))
+    masks = torch.stack([main_part(one[0].numpy()) for one in masks])[:, None]
+    return masks.where(masks.amax((1, 2, 3), keepdim=True) > SURE, inside_border(masks))
 
 
 def main_part(mask: np.ndarray) -> Tensor:
