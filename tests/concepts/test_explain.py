@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import timm
 import torch
 from PIL import Image
 from torch import nn
@@ -8,6 +9,7 @@ from torch.testing import assert_close
 from toys import KINDS, pixel_net, vector_data, vector_model, vectors
 
 import xbottleneck as xb
+from xbottleneck.concepts.heatmaps import concept_grids
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -181,3 +183,17 @@ def test_many_concepts_are_summed_in_one_row():
     assert [bar.get_width() for bar in bars] == pytest.approx(sorted(largest, reverse=True))
     terms = [line.split()[-1].replace("−", "-") for line in str(explanation).splitlines()[4:27]]
     assert sum(map(float, terms[:-1])) == pytest.approx(float(terms[-1]), abs=0.12)
+
+
+@pytest.mark.parametrize(
+    ("name", "side"), [("test_resnet", 160), ("test_resnet", 32), ("test_vit", 160)]
+)
+def test_very_many_values_get_the_maps_that_each_would_get_alone(name, side):
+    torch.manual_seed(0)
+    net, x = timm.create_model(name, num_classes=2), torch.randn(1, 3, side, side)
+    count = net.num_features * 3 // 4  # fewer concepts than features, but more values
+    model = xb.wrap_with_cem(net, [f"c{at}" for at in range(count)]).eval()
+    likeliest = concept_grids(model, x)[1]
+    every = concept_grids(model, x, every_value=True)[1].unflatten(0, (count, 2))
+    chosen = every[torch.arange(count), (model.predict(x).concepts[0] > 0.5).long()]
+    assert likeliest.std() > 0.1 and torch.allclose(chosen, likeliest, atol=1e-2)

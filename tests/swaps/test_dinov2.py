@@ -94,10 +94,9 @@ def test_its_masks_cover_the_subject_and_expose_a_background_shortcut(
     assert covered.min() > 0.85 and spilled.max() < 0.3 and spilled.mean() < 0.15
     assert biased.accuracy == 1 and biased.verdict == "shortcut"
     assert [(one.flips, one.control_flips) for one in biased.shortcuts] == [(1, 0)] * 2
-    view = {"input_size": SIDE, "preprocessing": {"mean": 0, "std": 1, "crop_pct": 1.0}}
     with pytest.warns(xb.XBottleneckWarning):
         saved = xb.save(biased, tmp_path / "audit")
-    loaded = xb.load(saved, backbone=xb.declare(Reader(background), **view))
+    loaded = xb.load(saved, backbone=biased.backbone.net)
     with monkeypatch.context() as patch:
         patch.setattr(subject, "PatchEncoder", lambda _: pytest.fail("DINOv2 was loaded again"))
         rows, x = torch.arange(COUNT), torch.zeros(COUNT, 3, SIDE, SIDE)

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from xbottleneck.concepts.network import ConceptNetwork
 from xbottleneck.concepts.propagation import Propagation
-from xbottleneck.models.evidence import balanced_pass, batched_gradients, evidence_along
+from xbottleneck.models.evidence import (
+    BalancedPass,
+    balanced_pass,
+    batched_gradients,
+    evidence_along,
+    linearised,
+)
 
 
 def value_scores(model: ConceptNetwork, features: Tensor) -> Tensor:
@@ -13,6 +19,19 @@ def value_scores(model: ConceptNetwork, features: Tensor) -> Tensor:
     real = model.head.layout.real
     logs = model.head.layout.log_grid(model.encode(features).logits)[0].where(real, 0)
     return logs - (logs.sum(1, keepdim=True) - logs) / (real.sum(1, keepdim=True) - 1)
+
+
+def _evidence_for(scores: Tensor, embedding: Tensor, found: BalancedPass) -> Tensor:
+    """n×h×w evidence for n scores, which were computed from the 1×D embedding."""
+    if len(scores) <= embedding.shape[1]:
+        directions = batched_gradients(scores, [embedding], None, lambda parts: parts[0][:, 0])
+        return evidence_along(found, directions)
+    # With very many scores, a pass through the head for each cell is cheaper than one per score.
+    parts = evidence_along(found, torch.eye(embedding.shape[1]).to(embedding))
+    weights, (gradient,) = linearised(scores, [embedding])
+    cells = parts.flatten(1).T[:, None].to(gradient)
+    each = batched_gradients(gradient, [weights], cells, lambda parts: parts[0])
+    return each.T.unflatten(1, parts.shape[1:])
 
 
 def concept_grids(
@@ -48,8 +67,7 @@ def concept_grids(
                 model.finish(model.encode(features), corrections, propagation).concepts
             )[0]
             scores = scores[layout.real] if every_value else scores[owners, values.argmax(1)]
-        directions = batched_gradients(scores, [embedding], None, lambda parts: parts[0][:, 0])
-        grids = evidence_along(found, directions).float().clamp(min=0)
+        grids = _evidence_for(scores, embedding, found).float().clamp(min=0)
     if finder is not None:
         places = torch.tensor(finder.of_concept, device=grids.device)[owners]
         grids = grids.where(

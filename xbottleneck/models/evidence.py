@@ -173,6 +173,17 @@ def batched_gradients(
     return torch.cat(parts)
 
 
+def linearised(output: Tensor, sources: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Weights for the output, and the sources' gradients as a differentiable function of them.
+
+    A gradient for those weights runs forward through the model. So it takes one pass for each
+    source value of interest, however many outputs there are.
+    """
+    with torch.enable_grad():
+        weights = torch.zeros_like(output, requires_grad=True)
+        return weights, list(torch.autograd.grad(output, sources, weights, create_graph=True))
+
+
 def evidence_along(found: BalancedPass, directions: Tensor) -> Tensor:
     """Compute one image's n×h×w evidence for n directions of the embedding.
 
@@ -192,7 +203,15 @@ def evidence_along(found: BalancedPass, directions: Tensor) -> Tensor:
     def terms(gradients: Sequence[Tensor]) -> Tensor:
         return (torch.cat([tap.as_map(one[:, 0]) for one in gradients], dim=1) * excess).sum(1)
 
-    return batched_gradients(found.outputs, found.layers, directions[:, None], terms)
+    cells = excess.shape[2:]
+    # Attention has no second derivative.
+    if found.attended or len(directions) < max(found.outputs.shape[1], 2 * cells.numel()):
+        return batched_gradients(found.outputs, found.layers, directions[:, None], terms)
+    with torch.enable_grad():
+        weights, gradients = linearised(found.outputs, found.layers)
+        each = terms([one[None] for one in gradients]).flatten()
+        by_cell = torch.cat([torch.autograd.grad(t, weights, retain_graph=True)[0] for t in each])
+    return (directions @ by_cell.T.to(directions)).unflatten(1, cells)
 
 
 def _taken_directly(block: Attended, directions: Tensor) -> Tensor:
