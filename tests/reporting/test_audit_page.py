@@ -1,5 +1,6 @@
 """From the audit's command to a repaired model, through its page."""
 
+import dataclasses
 import json
 import re
 import shlex
@@ -78,11 +79,13 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     # A tone and a spot are partly the subject's colour, so these few images leave their tests open.
     status, text, _ = run(*shlex.split(shown.inner_text(".command code"))[1:], "--images", 1)
     assert status == 4 and text.startswith("Cannot tell: 2 tests of spot and tone are unclear")
-    assert "Before the repair" in shown.inner_text("#setup")
-    assert shown.locator("#trust .after strong").first.inner_text() == "red"
-    assert shown.locator(".change .bar strong").all_inner_texts() == [
-        f"{rate:.0%}" for one in repaired.changes for rate in (one.before, one.after)
-    ]
+    assert shown.is_hidden("#setup p") and "Before the repair" in shown.text_content("#setup")
+    assert shown.locator(".retest .after strong").first.inner_text() == "red"
+    rows = [" ".join(row.split()) for row in shown.locator(".change").all_text_contents()]
+    assert sorted(rows) == sorted(
+        f"{what.strip()} ({size} images) before{before:.0%} after{after:.0%}"
+        for what, before, after, size in repaired.changes
+    )
 
     status, text, error = run(*gate, "--json")
     left = {one["cue"] for one in json.loads(text)["shortcuts"]}
@@ -156,6 +159,11 @@ def test_names_marks_and_filters_on_a_phone_and_in_two_tabs(visit, download, fol
         page.evaluate(f"location.hash = '#{fragment}'")
         page.wait_for_selector(f"#{fragment}-page")
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    page.evaluate("location.hash = '#findings'")
+    table = page.locator("#findings-page .wide-table").first
+    table.wait_for()
+    assert table.evaluate("table => (table.scrollLeft = 1000, table.scrollLeft)") > 100
+    assert table.locator("td").first.bounding_box()["x"] == table.bounding_box()["x"]
     assert "<b>site</b>" in page.content().replace("&lt;", "<").replace("&gt;", ">")
     assert not page.locator("main b").count()
 
@@ -176,7 +184,8 @@ def test_a_clean_model_passes_and_leads_with_its_test_split(visit, tmp_path):
     assert page.inner_text("#ruling") == "Yes, as far as these tests go: no shortcut was found."
     assert len(set(page.locator("#trust figure:not(.donor) strong").all_inner_texts())) == 1
     right = xb.evaluate(net, files, "accuracy")["accuracy"]
-    assert f"{right:.1%} of images get the right class. On the 60" in page.inner_text("#trust")
+    lead = f"{right:.1%} of images are classified correctly. Measured on 60 held-out images."
+    assert lead in page.inner_text("#trust")
 
 
 def test_no_labels_a_debate_alone_and_names_that_stay_text(visit, folder, tmp_path):
@@ -209,3 +218,41 @@ def test_classes_from_different_sources_never_get_a_plain_yes(tmp_path):
     )
     options = {"cues": ["border"], "names": False, "effects": False}
     assert xb.audit(net, files, allow="sources", **options).verdict == "pass"
+
+
+def test_a_repair_states_its_cost_and_gain_and_shows_the_images(visit, tmp_path):
+    def has_mark(label, row):
+        return row % 2 if row >= 150 else label == 0 and row % 10
+
+    data, test = marked.pictures(330, 0, has_mark), range(150, 330)
+    for row in range(153, 190, 6):  # only the mark says that these are red
+        data.inputs.pixels[row, 12:] = data.inputs.pixels[row + 1, 12:]
+    data = dataclasses.replace(
+        data, splits={"train": torch.arange(150), "test": torch.tensor(test)}
+    )
+    by = {"mark": [bool(has_mark(row % 3, row)) for row in range(330)]}
+    quick = {"subject": None, "names": False, "effects": False}
+    audit = xb.audit(
+        net := marked.declared(model(), check=False), data, cues=["border"], by=by, **quick
+    )
+    repaired = audit.remove(audit.shortcuts, data)
+    page = visit(xb.report(repaired, data, tmp_path / "a.html", images=1, baselines=[]))
+
+    groups = [one for one in repaired.changes if one.what.startswith("Accuracy on")]
+    loss, *_, gain = sorted(groups, key=lambda one: one.after - one.before)
+    for part, verb, one in (("#cost", "fell", loss), ("#gain", "rose", gain)):
+        assert f"{one.what} {verb} from {one.before:.1%} to {one.after:.1%}" in page.inner_text(
+            part
+        )
+    assert page.locator(".change").first.inner_text().startswith(loss.what)
+    assert "Overall accuracy rose" in page.inner_text("#overall")
+    assert "a fall in" not in page.inner_text("#overview-page")
+    x = marked.batch(data)
+    answers = torch.stack([data.labels, net(x).argmax(1), repaired(x).argmax(1)], 1)[test]
+    for kind, wrong, right in (("#fixed", 1, 2), ("#broke", 2, 1)):
+        possible = {
+            "True: {}\nBefore: {}\nAfter: {}".format(*(data.classes[at] for at in one))
+            for one in answers
+            if one[wrong] != one[0] == one[right]
+        }
+        assert set() < set(page.locator(f"{kind} figcaption").all_inner_texts()) <= possible

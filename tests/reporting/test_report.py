@@ -228,6 +228,11 @@ def test_a_reason_opens_the_map_of_the_value_that_it_names(visit, odd):
         for reading in own.concepts:
             page.locator("#reasons").get_by_text(reading.name.replace("_", " ")).click()
             row = page.locator("li.concept:has(select:focus)")
+            menu = row.locator("option:checked").inner_text().removeprefix("model: ")
+            assert menu.split(" (")[0] == reading.value
+            reason = page.locator("#reasons li", has_text=reading.name.replace("_", " "))
+            assert f" = {reading.value} (" in reason.inner_text()
+            assert reason.locator(".tag").count() == row.locator(".tag").count()
             caption = row.locator("figure").inner_text()
             assert f": {reading.value}. Yellow" in caption and "whole subject" in caption
             for part in ("figure", ".thumbnail"):
@@ -243,9 +248,12 @@ def test_the_weak_concepts_are_counted_and_can_be_listed(visit, odd, tmp_path):
     page, data = visit(odd["path"]), odd["load"]()
     f1 = xb.evaluate(odd["model"], data, "concept_f1").per_concept["concept_f1"]
     weak = [name.replace("_", " ") for name in CONCEPTS if f1[name] < 0.7]
-    page.click(f"text=reads {len(weak)} of its 3 concepts badly")
+    page.click(f"text=predicts {len(weak)} of its 3 concepts poorly")
     page.wait_for_selector("#all-concepts")
     assert page.locator("#all-concepts li:visible strong").all_inner_texts() == weak
+    page = visit(odd["path"], "#image-0")
+    marked = page.locator("#reasons li:has(.tag) button").all_inner_texts()
+    assert sorted(marked) == sorted(weak) != []
     bare = dataclasses.replace(data, concept_values=data.concept_values * torch.nan)
     page = visit(xb.report(odd["model"], bare, tmp_path / "a.html", images=1), "#concepts")
     assert page.locator("#all-concepts .tag", has_text="unscored").count() == 3
@@ -308,6 +316,69 @@ def test_the_overview_the_filters_and_a_phones_width(visit, odd):
     page.locator("#tiles a").first.click()
     page.wait_for_selector("li.concept")
     assert fits() and page.locator("main b, main i").count() == 0
+
+
+def test_the_gallery_keeps_its_filter_focus_and_scroll(visit, odd):
+    page = visit(odd["path"], "#gallery")
+    page.set_viewport_size({"width": 390, "height": 500})
+    page.locator("#tiles a").last.scroll_into_view_if_needed()
+    page.evaluate("scrollBy(0, -37)")
+    top = page.evaluate("scrollY")
+    page.locator("#tiles a").last.dispatch_event("click")
+    page.wait_for_selector("#image-page")
+    page.go_back()
+    page.wait_for_selector("#gallery-page")
+    assert page.evaluate("scrollY") == top > 0
+
+    page.check("#filter-mistakes")
+    tags = page.locator("#tiles .wrong")
+    tags.first.evaluate("tag => tag.append('Black_footed_Albatross'.repeat(2))")
+    assert (
+        tags.first.bounding_box()["width"] < page.locator("#tiles a").first.bounding_box()["width"]
+    )
+    names = page.locator("#tiles img").evaluate_all("all => all.map(one => one.alt)")
+    page.locator("#tiles a").first.click()
+    page.wait_for_selector("#image-page")
+    page.reload()
+    page.focus("#next")
+    for name in names[1:]:
+        page.keyboard.press("Enter")
+        page.wait_for_function("name => byId('image-name').textContent === name", arg=name)
+    assert len(names) > 2 and page.get_attribute("#next", "href") is None
+
+
+def test_an_unknown_address_shows_a_page(visit, odd):
+    page = visit(odd["path"], "#debate")
+    for fragment in (
+        "answer",
+        "image",
+        "image-999",
+        "image-page",
+        "pattern-3",
+        "payload",
+        "%",
+        "A",
+    ):
+        page.evaluate(f"location.hash = '#{fragment}'; route()")
+        assert page.locator("main > section:visible").count() == 1 and page.is_hidden("#image-page")
+
+
+def test_the_gallery_says_when_it_favours_mistakes(odd, tmp_path):
+    some = xb.report(odd["model"], odd["load"](), tmp_path / "a.html", images=2, baselines=[])
+    said = ["mistakes are favoured" in one.read_text("utf-8") for one in (some, odd["path"])]
+    assert said == [True, False]
+
+
+def test_on_a_phone_the_photo_stays_in_view_while_a_concept_is_corrected(visit, odd):
+    page = visit(odd["path"], "#image-0")
+    page.set_viewport_size({"width": 390, "height": 625})
+    for link in page.locator("#reasons button").all():
+        link.click()
+        photo, menu = (
+            page.locator(one).bounding_box() for one in ("#pinned-photo", "select:focus")
+        )
+        assert 0 <= photo["y"] < photo["y"] + 120 < menu["y"] < 625 - menu["height"]
+    assert page.get_attribute("#pinned-photo", "src") == page.get_attribute("#large img", "src")
 
 
 def test_a_head_that_is_not_linear_says_so_and_still_keeps_corrections(visit, odd, tmp_path):

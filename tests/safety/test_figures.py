@@ -91,7 +91,10 @@ def test_unseen_images_come_first(fitted, folder, tmp_path):
         assert one.held_out_accuracy == pytest.approx(right)
         assert str(one).index(f"{right:.1%} on the 72") < str(one).index(f"{flattered:.1%} with")
         text = overview(one, data, tmp_path, split="all")
-        assert f"{right:.1%} of images get the right class. On 72 images, all unseen." in text
+        assert (
+            f"{right:.1%} of images are classified correctly. Measured on 72 images, all unseen."
+            in text
+        )
         assert text.index(f"{right:.1%}") < text.index(f"{flattered:.1%}")
 
 

@@ -107,8 +107,8 @@ class AuditSection(AccuracySection):
         if figures and is_known.any() and self.request.split == "all":
             is_right, units = record.decisions[rows] == record.labels[rows], self.request.data.units
             right = rate(is_right, is_known, units[rows])
-            remark = f"From {right.span}, with 95% confidence."
-            images = f"On the {len(rows):,} images that are held out."
+            remark = f"95% CI {right.span}."
+            images = f"Measured on {len(rows):,} held-out images."
             # Leaving out only what is known to have been trained on would flatter it as much.
             rest = figures[1:] if self._audit.image_history.is_mixed else figures
             self.overview["figures"] = [
@@ -146,7 +146,7 @@ class AuditSection(AccuracySection):
         if group is None or not group.mistakes:
             return None
         captions = (
-            "missed" if audit.task.many_labels else f"called {audit.classes[decision]}"
+            "missed" if audit.task.many_labels else f"predicted as {audit.classes[decision]}"
             for decision in record.decisions[group.mistakes]
         )
         photos = zip(self._photos(group.mistakes), captions, strict=False)
@@ -196,7 +196,9 @@ def _ruling(audit: AuditContents) -> Advice:
         shortcuts = causes_of(shortcuts, audit.questions)
         each = [f"the {one.cue}" for one in shortcuts if not one.pattern]
         each += [cues.MEANINGS[one.cue] for one in shortcuts if one.pattern]
-        reason = f"it takes a shortcut, and goes by {joined(list(dict.fromkeys(each)))}"
+        reason = (
+            f"it relies on {joined(list(dict.fromkeys(each)))}, a spurious correlation (shortcut)"
+        )
         return Advice(Level.STOP, reason, "#findings")
     if answer == PASS:
         is_alone = audit.results.older is None
@@ -207,7 +209,7 @@ def _ruling(audit: AuditContents) -> Advice:
 
 def _advice(audit: AuditContents) -> list[Advice]:
     weak = audit.results.weak_groups
-    advice = [Advice(Level.CARE, f"it is weak on {group}", "#worst") for group in weak[:1]]
+    advice = [Advice(Level.CARE, f"its accuracy is low on {group}", "#worst") for group in weak[:1]]
     if audit.suspects and not audit.findings:
         reason = "some of the patterns that it relies on may be shortcuts"
         advice.append(Advice(Level.STOP, reason, "#patterns"))
@@ -215,14 +217,16 @@ def _advice(audit: AuditContents) -> list[Advice]:
         advice.append(Advice(Level.CARE, reason, "#data"))
     if audit.follows:
         named = printable(joined(list(audit.follows)[:3])) + " and more" * (len(audit.follows) > 3)
-        advice.append(Advice(Level.CARE, f"it reads {named} from a cue", "#findings"))
+        advice.append(
+            Advice(Level.CARE, f"it predicts {named} from an irrelevant cue", "#findings")
+        )
     if leaks := sum(len(one.rows) for one in audit.data.copies if one.is_leak):
         # A few copies cannot move a score by a point.
         level = Level.CARE if leaks > 0.01 * len(audit.record.labels) else Level.NOTE
-        reason = f"{leaks:,} images have a copy in another split, which flatters its scores"
+        reason = f"{leaks:,} images have a copy in another split, which inflates the scores"
         advice.append(Advice(level, reason, "#data"))
     for pair in audit.confusions[:1]:
-        reason = f"it most often takes {pair.true_class} for {pair.predicted_class}"
+        reason = f"its most common mistake is {pair.true_class} predicted as {pair.predicted_class}"
         advice.append(Advice(Level.NOTE, reason, "#confusions"))
     return advice
 

@@ -8,7 +8,8 @@ import typer
 
 import xbottleneck as xb
 from xbottleneck.base.changes import together
-from xbottleneck.base.errors import UsageError
+from xbottleneck.base.errors import UsageError, warn
+from xbottleneck.base.text import key, quote, quote_all
 from xbottleneck.cli import classifiers, options
 from xbottleneck.cli.options import MAIN, MODEL, OUT, RUNNING, TRAINING, HelpPanel
 
@@ -29,6 +30,26 @@ class TrainingOptions(NamedTuple):
     log_dir: options.LogDir = None
 
 
+def _places(given: list[str], data: "xb.Data", can_place: bool) -> dict[str, list[str]]:
+    """Each place's concepts, from ``--place`` or else from the names of the clicked places."""
+    from xbottleneck.concepts.places import places_by_name
+
+    clicked: list[str] = []
+    if (points := data.points) is not None:
+        clicked = [points.places[at] for at in points.indices[~points.xy[:, 0].isnan()].unique()]
+    places = places_by_name(clicked, data.concepts) if can_place and not given else {}
+    for name, own in (text.split("=", 1) for text in given):
+        places.setdefault(name, []).extend([own] if own in data.concepts.groups else own.split(","))
+    for name, groups in places.items():
+        options.say(f"Reading {quote_all(groups)} at the place {quote(name)}.")
+    if unused := [name for name in clicked if key(name) not in map(key, places)]:
+        warn(
+            f"The points for {quote_all(unused)} are not used. To read a concept there, give "
+            "--place PLACE=CONCEPT, without --plain or --finetune."
+        )
+    return places
+
+
 @options.grouped("table", "checkpoint", "epochs")
 def fit(
     folder: options.Folder,
@@ -44,7 +65,8 @@ def fit(
         bool, _HEAD("Learn the backbone's own predictions, instead of the labels.", "--mimic")
     ] = False,
     place: Annotated[
-        list[str] | None, _HEAD("Read concepts only at a keypoint: PLACE=NAME,NAME. Repeatable.")
+        list[str] | None,
+        _HEAD("Read concepts at a keypoint: PLACE=NAME,NAME. Repeatable. By default by name."),
     ] = None,
     backbone: Annotated[
         str, MAIN("A timm name, a saved model, hf-hub:OWNER/NAME or MODULE:FUNCTION.")
@@ -86,8 +108,8 @@ def fit(
             net = classifiers.features_of(backbone, replace(setup, classes=None), pretrained)
     if not all("=" in text for text in place or ()) or (plain and (place or mimic)):
         raise UsageError("--place is written PLACE=CONCEPT,CONCEPT. It and --mimic need concepts.")
-    pairs = (text.split("=", 1) for text in place or ())
-    head_options |= {"places": {name: own.split(",") for name, own in pairs}, "mimic": mimic}
+    places = _places(place or [], data, not (plain or training.finetune))
+    head_options |= {"places": places, "mimic": mimic}
     shared: dict[str, Any] = {"classes": options.lines(setup.classes)}
     model = (
         xb.wrap_classifier(net, **shared)

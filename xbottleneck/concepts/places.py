@@ -1,6 +1,7 @@
 """Finding named places, such as the beak, in a backbone's map, so that concepts are read there."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -34,6 +35,18 @@ def resolve_places(places: PlacesLike | None, concepts: Concepts) -> dict[str, l
     if (twice := repeated(name for own in found.values() for name in own)) is not None:
         raise UsageError(f"The concept {quote(twice)} is in two places. Keep it in one.")
     return {place: names for place, names in found.items() if names}
+
+
+def places_by_name(places: Sequence[str], concepts: Concepts) -> dict[str, list[str]]:
+    """Each place's groups of concepts, where a group's name has that of the place in it.
+
+    The longest name wins, so ``upper_tail_colour`` goes to "upper tail" and not to "tail".
+    """
+    found: dict[str, list[str]] = {}
+    for group in concepts.groups:
+        if named := [p for p in places if re.search(rf"\b{re.escape(key(p))}\b", key(group))]:
+            found.setdefault(max(named, key=len), []).append(group)
+    return found
 
 
 def place_indices(places: Mapping[str, list[str]], concepts: Concepts) -> list[int]:

@@ -67,12 +67,10 @@ class ConceptSection(Section):
         unscored = [n for n in concepts.names if n not in f1 and n not in weak and n not in passed]
         total = f"of its {len(concepts):,} concepts"
         if weak:
-            reason = f"it reads {len(weak):,} {total} badly: {quote_all(map(plain, weak), 3)}"
+            reason = f"it predicts {len(weak):,} {total} poorly: {quote_all(map(plain, weak), 3)}"
             self.advice.append(Advice(Level.CARE, reason, "#concepts?weak"))
         if unscored:
-            reason = (
-                f"{len(unscored):,} {total} are unscored: these images' labels cannot test them"
-            )
+            reason = f"{len(unscored):,} {total} could not be scored with these images' labels"
             self.advice.append(Advice(Level.CARE, reason, "#concepts?unscored"))
         self.overview |= {"concepts": concepts, "is_mimic": model.mimic, "curve": self._curve()}
         self.overview["weak"] = [(plain(name), percent(f1.get(name))) for name in weak]
@@ -205,23 +203,23 @@ def _headlines(scores: Evaluation, task: Task) -> list[Headline]:
             more = start + beside(scores, control, remark)
             figures.append(Headline(percent(scores[metric]), title, more))
 
-    title = "of its answers are those of the classifier that it mimics"
+    title = "of its predictions match the classifier that it mimics"
     remark = "Its concepts leave {} of that classifier's scores unexplained."
     add("agreement", title, "unexplained", remark)
-    title = "are correct with meaningless words for concepts"
-    remark = "The real words get {}. Accuracy cannot show that a concept means its name."
+    title = "accuracy with meaningless words as concepts"
+    remark = "The real words get {}. Accuracy alone cannot show that a concept matches its name."
     add("meaningless_accuracy", title, "word_accuracy", remark)
     if "bottleneck_cost" in scores:
         cost = 100 * scores["bottleneck_cost"]
-        title = f"{'lost' if cost > 0 else 'gained'} by deciding through concepts"
-        remark = beside(scores, "plain_accuracy", "A model that skips the concepts gets {}.")
+        title = f"of accuracy {'lost' if cost > 0 else 'gained'} by predicting through concepts"
+        remark = beside(scores, "plain_accuracy", "A model without concepts gets {}.")
         figures.append(Headline(f"{abs(cost):.1f} points", title, remark))
-    title = "are correct once every concept is corrected"
+    title = "accuracy after an intervention (a correction) on every concept"
     remark = "The true concepts alone, with no image, get {}."
     add("intervened_accuracy", title, "concept_ceiling", remark)
-    title = "of the time, when you correct the concepts, its answer follows your correction"
+    title = "steerability: how often the prediction follows corrected concepts"
     donor = "image, on the labels that differ" if task.many_labels else "class"
-    test = f"This is steerability, tested by giving it the concepts of another {donor}."
+    test = f"The test gives it the concepts of another {donor}."
     add("steerability", title, "steerability_ceiling", " The concepts alone give {}.", test)
     return figures
 

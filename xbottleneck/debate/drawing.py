@@ -97,7 +97,7 @@ def draw(
     for side, role in enumerate(ROLES):
         own = [one for one in precedents if one.player == role]
         _precedents(figure, top + side * (_PRECEDENT + 0.7), own, (FOR, AGAINST)[side])
-    headings = {_MARGIN: "Here", _EXAMPLES: "Its kind, in training images", _WORDS: "Argument"}
+    headings = {_MARGIN: "Here", _EXAMPLES: "Similar training regions", _WORDS: "Argument"}
     start = f"Weight, after a starting score of {signed(debate.head_start)}"
     for x, heading in (headings | {_BAR + 0.4: start}).items():
         _write(figure, x, rows - 0.2, heading, 9, FAINT)
@@ -111,7 +111,7 @@ def draw(
 def _precedents(figure: Figure, y: float, precedents: list[Precedent], colour: str) -> None:
     for at, one in enumerate(precedents):
         if not at:
-            title = f"The most alike images labelled {short(one.class_name, 32)}"
+            title = f"The most similar images labelled {short(one.class_name, 32)}"
             _write(figure, _CITED, y - 0.2, title, 9, colour, bold=True)
         x = _CITED + at * (_PRECEDENT + 0.07)
         if one.image is not None:

@@ -19,8 +19,8 @@ _MOST_MEASURED, _CROP_SIDE, _MAP_SIDE = 1000, 128, 320
 # Notes that start like this are about the debate itself, and are no reason to doubt the model.
 _OWN_NOTES = (metrics.BY_ROUND, metrics.NO_WARNING, metrics.FITTED_ON)
 _ROWS = {
-    "faithfulness": "The arguments alone give the model's answer",
-    "completeness": "The arguments alone give the labelled class",
+    "faithfulness": "The arguments alone give the model's prediction",
+    "completeness": "The arguments alone give the true class",
     "contested": "The debate is close",
     "mistakes_flagged": "A mistake has a close debate",
     "mistakes_flagged_by_softmax": (

@@ -89,7 +89,7 @@ def faithfulness_notes(validation: Mapping[str, float]) -> list[str]:
     if not validation.get("size"):
         return []
     return [
-        f"On {validation['size']:,} held-out images, the arguments alone give the model's answer "
+        f"On {validation['size']:,} held-out images, the arguments alone give the prediction "
         f"{percent(validation['faithfulness'])} of the time (with random players, "
         f"{percent(validation['random_faithfulness'])}).",
     ]
@@ -124,9 +124,8 @@ class Step(NamedTuple):
         if self.argument.effect == self.argument.weight:
             return "confirmed" if self.argument.confirmed else "within the noise"
         change = signed(-_for_prediction(self.argument, self.argument.effect))
-        return (
-            f"hidden, the margin moves {change}, {'not ' * (not self.argument.confirmed)}confirmed"
-        )
+        result = "confirmed" if self.argument.confirmed else "not confirmed"
+        return f"hiding it moves the margin {change}, {result}"
 
     @property
     def remark(self) -> str:
@@ -172,9 +171,9 @@ class Transcript:
         return printable(self.sides[0 if is_for else 1])
 
     def claims(self) -> list[str]:
-        rival = "the image's label" if self.rival_is_label else "its rival"
+        rival = "the true class" if self.rival_is_label else "the rival class"
         return [
-            f"For {self.side(True)}: the model's answer, at {percent(self.probabilities[0])}.",
+            f"For {self.side(True)}: the predicted class, at {percent(self.probabilities[0])}.",
             f"For {self.side(False)}: {rival}, at {percent(self.probabilities[1])}.",
         ]
 
@@ -217,9 +216,9 @@ class Transcript:
         return (
             "The starting score, which no single region accounts for, is "
             f"{signed(self.head_start)}. "
-            f"The arguments total {signed(argued)}. What nobody argued totals "
+            f"The arguments total {signed(argued)}. Evidence that neither side used totals "
             f"{signed(self.remainder)}{unexplained * (abs(self.unexplained) >= LEAST_WEIGHT)}. "
-            f"Together they make the model's own margin of {signed(self.margin)} "
+            f"These add up to the model's margin of {signed(self.margin)} "
             f"for {self.side(True)}."
         )
 
@@ -233,8 +232,8 @@ class Transcript:
             else "An argument is confirmed if hiding its region costs its side more than "
             f"{chance:.2f}. Hiding a random region seldom does."
         )
-        scale = "Weights are in the model's own scores (logits): +1 multiplies the odds by 2.7."
-        return f"{scale} {method}" + " A name with ? is a machine's guess." * has_guess
+        scale = "Weights are in logits: +1 multiplies the odds by 2.7."
+        return f"{scale} {method}" + " A name with ? was guessed by a model." * has_guess
 
     def remarks(self) -> list[str]:
         return [printable(note) for note in self.notes] + faithfulness_notes(self.validation)

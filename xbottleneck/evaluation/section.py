@@ -48,7 +48,7 @@ class Level(IntEnum):
 
 
 class Advice(NamedTuple):
-    """``reason`` is a clause, such as "it takes a shortcut". ``address`` is where to see more."""
+    """``reason`` is a clause, such as "it is weak". ``address`` is where to see more."""
 
     level: Level
     reason: str
@@ -57,7 +57,7 @@ class Advice(NamedTuple):
 
 _NO_SKILL = Advice(Level.STOP, "on these images it is no better than guessing")
 _TOO_FEW = Advice(
-    Level.UNKNOWN, "these images are too few, or too alike in class, to tell it from guessing"
+    Level.UNKNOWN, "there are too few images of each class to show that it beats guessing"
 )
 
 
@@ -186,14 +186,14 @@ def beside(scores: Evaluation, name: str, words: str) -> str:
 def _accuracy_headlines(scores: Evaluation) -> list[Headline]:
     if "accuracy" not in scores:
         return []
-    title, commonest = "of images get the right class", "predicting the most common class"
+    title, commonest = "of images are classified correctly", "predicting the most common class"
     if isinstance(scores.confusion, LabelCounts):
-        title, commonest = "of all labels are right", "predicting each label's usual value"
+        title, commonest = "of all labels are correct", "predicting each label's usual value"
 
     def headline(metric: str, counts: dict[str, int], more: str = "") -> Headline:
         low, high = map(percent, scores.intervals[metric])
-        remark = f"Between {low} and {high}, with 95% confidence.{more}"
-        images = f"On {sum(counts.values()):,} images, {describe_history(counts)}."
+        remark = f"95% CI {low} to {high}.{more}"
+        images = f"Measured on {sum(counts.values()):,} images, {describe_history(counts)}."
         return Headline(percent(scores[metric]), title, remark, images)
 
     guessing = beside(scores, "majority_accuracy", f" Always {commonest} would get {{}}.")
@@ -203,7 +203,7 @@ def _accuracy_headlines(scores: Evaluation) -> list[Headline]:
     if "exact_match" in scores:
         remark = beside(scores, "label_f1", "The labels' mean F1 is {}.")
         value = percent(scores["exact_match"])
-        figures.append(Headline(value, "of images get every label right", remark))
+        figures.append(Headline(value, "of images have every label correct", remark))
     return figures
 
 

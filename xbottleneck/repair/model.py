@@ -1,18 +1,23 @@
 """A repaired classifier, with the verdict on its repair and its section of a report."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
 from xbottleneck.base.errors import UsageError
-from xbottleneck.base.text import percent, printable, table_text
+from xbottleneck.base.text import joined, percent, printable, table_text
+from xbottleneck.data.dataset import some_rows
+from xbottleneck.data.inputs import as_batch
+from xbottleneck.data.pictures import picture_of
 from xbottleneck.evaluation.classifier import BareClassifier
 from xbottleneck.evaluation.section import AccuracySection, Advice, Level, ReportRequest, Section
 from xbottleneck.models import saved_transforms
 from xbottleneck.models.classifier import FrozenClassifier
 from xbottleneck.models.onnx_export import to_onnx
 from xbottleneck.models.probing import probe_input
+from xbottleneck.models.task import UNKNOWN_CLASS, as_marks, columns
 from xbottleneck.models.wrapped import Saved
 from xbottleneck.repair.verdict import (
     CANNOT_TELL,
@@ -26,7 +31,7 @@ from xbottleneck.repair.verdict import (
 
 _MOST_MEASURED, _MOST_PICTURED = 600, 4
 _ADVICE = {
-    PARTLY: Advice(Level.CARE, "the repair worked only in part"),
+    PARTLY: Advice(Level.CARE, "the repair only partly worked"),
     CANNOT_TELL: Advice(Level.UNKNOWN, "real images do not confirm that the repair worked"),
     NO_BETTER: Advice(Level.STOP, "the repair did not help"),
 }
@@ -39,6 +44,15 @@ class _LogitsGraph(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor]:
         return (self.model(x),)
+
+
+class OriginalPredictions(NamedTuple):
+    """What the original model predicted for the held-out rows of the data with this identity."""
+
+    data: str
+    rows: Tensor
+    labels: Tensor
+    predictions: Tensor
 
 
 class Repaired(BareClassifier):
@@ -64,11 +78,12 @@ class Repaired(BareClassifier):
         changes: list[Change],
         notes: list[str],
         retests: Sequence[Retest] = (),
+        before: OriginalPredictions | None = None,
     ) -> None:
         super().__init__(classifier, classes)
         self.verdict, self.reason, self.is_worse = verdict
         self.changes, self.notes, self._is_accepted = changes, notes, False
-        self.retests = retests
+        self.retests, self._before = retests, before
         self.eval()
 
     @property
@@ -147,3 +162,48 @@ class RepairSection(AccuracySection):
         pictured.sort(key=lambda one: -one.before.extra_flips)
         self.overview |= {"repaired": repaired, "retests": pictured[:_MOST_PICTURED]}
         self.overview["recheck"] = request.commands["recheck"].plain
+        self.overview |= _gain_and_cost(repaired)
+        before = repaired._before
+        if before and self.wanted and before.data == request.data.inputs.identity():
+            self.overview["changed_images"] = self._changed_images(before)
+
+    def _changed_images(self, before: OriginalPredictions) -> dict[str, Any]:
+        """Some held-out images that the repair broke and fixed, among those that were measured."""
+        data, classifier = self.request.data, self.request.classifier
+        measured = some_rows(data, self.request.split, _MOST_MEASURED, self.request.seed)
+        is_measured = torch.isin(before.rows, measured) & classifier.task.is_known(before.labels)
+        differs = (before.predictions != before.labels) & (before.labels != UNKNOWN_CLASS)
+        was_wrong = columns(differs).any(1)
+        is_wrong = torch.isin(before.rows, torch.tensor(self.wanted[0]))
+
+        def named(labels: Tensor) -> str:
+            found = as_marks(labels[None], len(classifier.names))[0].nonzero()[:, 0]
+            return joined([classifier.names[at] for at in found]) or "no label"
+
+        def image(at: Tensor) -> tuple[Any, ...]:
+            item = data.inputs[int(before.rows[at])]
+            with torch.no_grad():
+                logits = classifier.logits(as_batch([item], classifier.backbone)).cpu()
+            each = before.labels[at], before.predictions[at], classifier.task.decide(logits)[0]
+            return picture_of(classifier.backbone, item), *map(named, each)
+
+        kinds = {"broke": is_wrong & ~was_wrong, "fixed": was_wrong & ~is_wrong}
+        return {
+            kind: list(map(image, (own & is_measured).nonzero()[:_MOST_PICTURED, 0]))
+            for kind, own in kinds.items()
+            if is_measured.any()
+        }
+
+
+def _gain_and_cost(repaired: Repaired) -> dict[str, Any]:
+    """The accuracies on real images, from the largest loss to the largest gain, and the rest."""
+    real = [one for one in repaired.changes if one.what.startswith("Accuracy")]
+    overall = next((one for one in real if not one.what.startswith("Accuracy on")), None)
+    real.sort(key=lambda one: one.after - one.before)
+    has_fallen = overall is not None and overall.after < overall.before
+    return {
+        "accuracies": real,
+        "overall": overall,
+        "other_changes": [one for one in repaired.changes if one not in real],
+        "repair_notes": [one for one in repaired.notes if has_fallen or "a fall in" not in one],
+    }

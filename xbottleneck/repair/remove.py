@@ -14,7 +14,7 @@ from xbottleneck.models.probing import copy_of
 from xbottleneck.repair.finetuning import finetune
 from xbottleneck.repair.judging import ScoreBoth, assess, harm_to_spared
 from xbottleneck.repair.last_layer import LastLayer
-from xbottleneck.repair.model import Repaired
+from xbottleneck.repair.model import OriginalPredictions, Repaired
 from xbottleneck.repair.preparation import TESTED, Preparation
 from xbottleneck.repair.verdict import NO_BETTER, RepairVerdict
 from xbottleneck.swaps.augmentation import Swaps, Target
@@ -60,7 +60,11 @@ def repair(job: Preparation, finetuning: Settings | None, protect_missing: bool)
     repaired.backbone.origins = origins.updated(check=f"Before the repair: {origins.check}")
     verdict, changes, retests = assess(job, score, swaps)
     verdict = harm_to_spared(job, score) or verdict
-    return Repaired(repaired, names, verdict, changes, job.notes, retests)
+    rows, data = job.judged, job.request.data.inputs.identity()
+    before = OriginalPredictions(
+        data, rows, job.labels[rows], original.task.decide(job.scores[rows])
+    )
+    return Repaired(repaired, names, verdict, changes, job.notes, retests, before)
 
 
 def _is_used(job: Preparation, target: Target) -> bool:

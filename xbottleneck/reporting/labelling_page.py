@@ -12,6 +12,7 @@ from torch import nn
 from xbottleneck.base.devices import DeviceLike
 from xbottleneck.base.errors import UsageError, check_count, check_seed
 from xbottleneck.base.text import tidy
+from xbottleneck.concepts.places import places_by_name
 from xbottleneck.data.alignment import align
 from xbottleneck.data.as_data import DataLike, as_data
 from xbottleneck.data.schema import SlotLayout
@@ -90,12 +91,13 @@ def label(
         payload = labelling_payload(data, data.concepts, data.classes, data.task, named, named)
         payload["concepts"] = list(map(describe, data.concepts))
         payload["cases"] = [case(at, row) for at, row in enumerate(rows.tolist())]
-        variables: dict[str, Any] = {
+        variables = {
             "title": "Label images",
             "places": named,
             "concepts": data.concepts,
+            "ties": places_by_name(named, data.concepts),
+            "payload": payload,
         }
-        variables["payload"] = payload
         return render("label.html", "parts corrections groups labelling", variables)
 
     return output.write(page)

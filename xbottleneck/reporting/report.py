@@ -106,7 +106,7 @@ def _advice(sections: Sequence[Section], is_measured: bool) -> list[Advice]:
     """Every section's advice, the most serious first."""
     advice = [one for section in sections for one in section.advice]
     if not is_measured:
-        reason = "without labels of its classes, its accuracy was not measured"
+        reason = "the images have no labels for its classes, so its accuracy was not measured"
         advice.append(Advice(Level.UNKNOWN, reason))
     if not any(one.is_test for one in sections):
         advice.append(Advice(Level.CARE, sections[0].unaudited))
@@ -143,6 +143,8 @@ def _page(
         "ruling": _VERDICTS[verdict.level],
         "advice": [one for one in advice if one.reason != verdict.reason],
         "count": len(cases),
+        "favours": any(rows for one in sections for rows in one.wanted)
+        and len(cases) < len(request.data.rows(request.split)),
         "many_labels": task.many_labels,
         "has_labels": any(map(_is_labelled, cases)),
         "payload": payload | dict(ChainMap(*(section.payload for section in sections))),

@@ -71,7 +71,7 @@ function patternCard({ id, className, title, facts, suspect }) {
     element("h4", {}, `${className}: `, naming([id], element("span", {}, title))),
     ...facts.map((fact) => faint(fact)),
     suspect && element("p", { className: "against" }, `Suspect: ${suspect}.`),
-    element("p", { className: "links" }, choice, name, count && element("a", { href: `#gallery?pattern=${id}` }, `${count} of this report's images`)),
+    element("p", { className: "links" }, choice, name, count && element("a", { href: `#gallery?pattern=${id}` }, `See it in this report's images (${count})`)),
   );
   const card = element("div", { className: "card pattern", tabIndex: -1 }, about, element("div", { className: "crops" }, ...cropsOf(id)));
   card.dataset.id = choice.dataset.mark = id;
@@ -110,7 +110,7 @@ sections.push({
   tags: (item) => item.patterns.some((id) => markOf(id) === "shortcut" || (report.suspects.includes(id) && !markOf(id))) && tag("suspect pattern", "wrong"),
   showImage(item) {
     const has = item.patterns.filter((id) => patterns.has(id)).flatMap((id) => [", ", patternLink(id)]);
-    fill(byId("has-patterns"), has.length && "Its patterns: ", ...has.slice(1));
+    fill(byId("has-patterns"), has.length && "Patterns in this image: ", ...has.slice(1));
   },
   showAnswer: showNames,
 });

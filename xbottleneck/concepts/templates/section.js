@@ -7,8 +7,8 @@ const isUnsure = (item, at) => Math.max(...item.chances[at]) < SURE;
 const isUnlikeLabel = (item, at) => item.truth[at] >= 0 && item.truth[at] !== argmax(item.chances[at]);
 
 function aboutConcept({ place, reliability, follows, isModelLabelled }) {
-  const trust = isModelLabelled ? `It is ${reliability}.` : reliability && `Read rightly in ${reliability}.`;
-  return [place && `Read at the ${place}.`, trust, follows && `Beware: it ${follows}.`].filter(Boolean).join(" ");
+  const trust = isModelLabelled ? `It is ${reliability}.` : reliability && `Correct on ${reliability}.`;
+  return [`Read ${place ? `at the ${place}` : "from the whole subject"}.`, trust, follows && `Warning: it ${follows}.`].filter(Boolean).join(" ");
 }
 
 // A value that the model read or inferred, in words.
@@ -22,7 +22,7 @@ const hasMap = (item, at) => item.maps && !item.unseen.includes(at);
 
 function mapOf(item, at, value) {
   const { name, place, values } = report.concepts[at];
-  const about = place ? `Where it finds the ${place}` : `The model's own evidence for ${plain(name)}: ${plain(values[value])}`;
+  const about = place ? `Where the model finds the ${place}` : `Evidence for ${plain(name)}: ${plain(values[value])}`;
   return [picture(item, conceptMap(item, at, value), about), faint(`${about}. Yellow counts most.${place ? "" : UNPLACED}`, "figcaption")];
 }
 
@@ -52,7 +52,7 @@ function conceptRow(index, at, name) {
     showAnswer(index);
   };
   const labelled = isUnlikeLabel(item, at) ? ` Labelled ${plain(concept.values[item.truth[at]])}.` : "";
-  const about = element("div", {}, element("label", { htmlFor: select.id }, name), concept.weak && tag(concept.f1 === null ? "weak" : `weak: balanced score ${percent(concept.f1, 0)}`, "wrong"), faint(aboutConcept(concept) + labelled, "span"));
+  const about = element("div", {}, element("label", { htmlFor: select.id }, name), concept.weak && tag(concept.f1 === null ? "weak" : `weak: macro-F1 ${percent(concept.f1, 0)}`, "wrong"), faint(aboutConcept(concept) + labelled, "span"));
   return element("li", { className: "concept" }, thumbnail(item, at), about, select, element("div"));
 }
 
@@ -119,20 +119,20 @@ function updateConcepts(index, logits) {
     const { at, value, other, effect, isGiven } = reason;
     const { values, weak } = report.concepts[at];
     const words = (isGiven ? `${plain(values[value])} (you)` : shownValue(item, reason)) + (values.length > 2 ? `, not ${plain(values[other])}` : "");
-    return element("li", {}, element("span", {}, conceptLink(at, item), ` ${words} `, weak && tag("weak", "wrong")), pushBar(effect, reach));
+    return element("li", {}, element("span", {}, conceptLink(at, item), ` = ${words} `, weak && tag("weak", "wrong")), pushBar(effect, reach));
   };
   fill(byId("reasons"), ...[...reasons].sort((a, b) => b.effect - a.effect).slice(0, REASONS_SHOWN).map(line));
-  fill(byId("margin"), "The answer leads ", element("bdi", {}, rival), ` by ${marginOf(logits).toFixed(2)}.`);
+  fill(byId("margin"), "The prediction leads ", element("bdi", {}, rival), ` by ${marginOf(logits).toFixed(2)} in log-odds.`);
   const made = Object.entries(given).flatMap(([at, value]) => ["; ", conceptLink(at), ` is ${plain(report.concepts[at].values[value])}`]);
-  fill(byId("changes"), made.length && "Your changes: ", ...made.slice(1));
+  fill(byId("changes"), made.length && "Your corrections: ", ...made.slice(1));
   const asked = nextQuestion(item, given);
-  fill(byId("question"), ...(asked < 0 ? ["No one concept would change the answer much."] : ["Most worth checking next: ", conceptLink(asked)]));
+  fill(byId("question"), ...(asked < 0 ? ["No single concept would change the prediction much."] : ["Check next: ", conceptLink(asked)]));
 }
 
 function setUpConcepts() {
   const row = (at, name) => {
     const concept = report.concepts[at];
-    const score = concept.f1 === null ? tag("unscored") : tag(`balanced score ${percent(concept.f1, 0)}`);
+    const score = concept.f1 === null ? tag("unscored") : tag(`macro-F1 ${percent(concept.f1, 0)}`);
     return element("li", {}, element("strong", {}, name), " ", faint(`${aboutConcept(concept)} `, "span"), score, concept.weak && tag("weak", "wrong"));
   };
   const narrow = groupConcepts(byId("all-concepts"), byId("overview-search"), row, true);
@@ -151,7 +151,7 @@ sections.push({
   showImage(item, index) {
     showConcepts(index);
     byId("original").hidden = !item.original;
-    fill(byId("original"), item.original && `Your classifier disagrees here: it says ${item.original}. The concepts below are not its reasons.`);
+    fill(byId("original"), item.original && `Your classifier disagrees here: it predicts ${item.original}. The concepts below do not explain that prediction.`);
   },
   showAnswer: (index, logits) => updateConcepts(index, logits),
 });

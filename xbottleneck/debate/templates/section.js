@@ -15,7 +15,7 @@ function argumentRow(item, { title, push, total, feature, code, pattern, confirm
     element("p", { className: "faint total" }, `Running total ${signed(total)}: `, coloured(total, `${item.debate.sides[sideOf(total)]} leads`)),
   );
   const here = element("img", { src: crop, className: "here", alt: `A close-up of ${title} in this image` });
-  const unlike = code < 0 && faint("It looks like no pattern of this class.");
+  const unlike = code < 0 && faint("It matches no pattern of this class.");
   return element("li", {}, element("div", { className: "crops" }, here, unlike, ...examples), words, pushBar(push, reach));
 }
 
@@ -27,7 +27,7 @@ function mapLabel([text, x, y, isFor]) {
 
 function precedentRow(rows, side, className) {
   const images = rows.map((row) => element("img", { src: report.precedents[row], alt: `A training image labelled ${side}` }));
-  return rows.length > 0 && element("div", {}, element("p", { className }, `The most alike images labelled ${side}`), element("div", { className: "crops" }, ...images));
+  return rows.length > 0 && element("div", {}, element("p", { className }, `The most similar training images labelled ${side}`), element("div", { className: "crops" }, ...images));
 }
 
 function showDebate(item) {
@@ -40,7 +40,7 @@ function showDebate(item) {
   fill(byId("claims"), ...debate.claims.map((claim, at) => element("p", { className: ["for", "against"][at] }, claim)));
   byId("doubt").hidden = !debate.doubt;
   fill(byId("doubt"), debate.doubt);
-  fill(byId("start"), `Starting score: ${signed(debate.start)}`);
+  fill(byId("start"), `The running total starts at ${signed(debate.start)}, and a positive total favours ${debate.sides[0]}.`);
   fill(byId("arguments"), ...debate.arguments.map((argument) => argumentRow(item, argument, reach)));
   fill(byId("balance"), debate.balance);
   if (report.audit?.audit === report.debateAudit) byId("debate").dataset.names = debate.arguments.map(({ pattern }) => pattern ?? -1).join(" ");

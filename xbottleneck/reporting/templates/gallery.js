@@ -6,8 +6,8 @@ const labelled = (item) => (report.manyLabels ? [...item.labels.keys()].filter((
 const classesOf = (item) => [...answersOf(item.logits), ...labelled(item)];
 
 function mistakes(item) {
-  if (report.manyLabels) return wrongLabels(item).map((at) => `${item.labels[at] ? "missed" : "wrongly"} ${report.classes[at]}`);
-  return item.labelIndex !== null && item.labelIndex !== argmax(item.logits) ? [`labelled ${item.label}`] : [];
+  if (report.manyLabels) return wrongLabels(item).map((at) => `${item.labels[at] ? "missed:" : "false positive:"} ${report.classes[at]}`);
+  return item.labelIndex !== null && item.labelIndex !== argmax(item.logits) ? [`true class: ${item.label}`] : [];
 }
 
 const FILTERS = {
@@ -29,6 +29,9 @@ function filtered() {
   return report.cases.flatMap((item, index) => (passes(item, index) ? [index] : []));
 }
 
+// An image's address keeps the filters, so that Next follows them after a reload too.
+const imageAddress = (index) => `#image-${index}${/\?.*/.exec(location.hash) ?? ""}`;
+
 function tile(index) {
   const item = report.cases[index];
   const chances = probabilitiesOf(item.logits);
@@ -41,14 +44,14 @@ function tile(index) {
   );
   const answers = few(answersOf(item.logits), (at) => element("p", {}, element("bdi", {}, ...wrapping(report.classes[at])), " ", faint(percent(chances[at], 0), "span")));
   const image = element("img", { src: item.picture, alt: item.name });
-  return element("li", {}, element("a", { href: `#image-${index}` }, image, ...answers, !answers.length && element("p", {}, "No label"), tags));
+  return element("li", {}, element("a", { id: `tile-${index}`, href: imageAddress(index) }, image, ...answers, !answers.length && element("p", {}, "No label"), tags));
 }
 
 function showGallery() {
   const indices = filtered();
   byId("tiles").replaceChildren(...indices.map(tile));
   byId("clear-filters").hidden = !location.hash.includes("?");
-  byId("shown").textContent = `${indices.length} of ${report.cases.length} images, each with the model's own answer.`;
+  byId("shown").textContent = `Showing ${indices.length} of ${report.cases.length} images.`;
 }
 
 function setUpGallery() {

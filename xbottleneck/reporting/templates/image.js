@@ -14,7 +14,7 @@ function showAnswer(index) {
   const logits = logitsOf(item, own.values);
   const chances = probabilitiesOf(logits);
   const isCorrected = report.isLive && Object.keys(own.values).length > 0;
-  const remark = isCorrected ? ["with your changes; by itself, ", ...named(item.logits)] : ["is the model's own answer"];
+  const remark = isCorrected ? ["after your corrections. Before: ", ...named(item.logits)] : ["is the prediction"];
   byId("answer").replaceChildren(element("strong", {}, ...named(logits)), " ", element("span", { className: "faint" }, ...remark));
   const likeliest = byLogit(logits);
   // The label that the bars are about stays in sight, however unlikely it is.
@@ -36,12 +36,12 @@ function showImage(index) {
   const item = report.cases[index];
   fill(byId("image-name"), ...wrapping(item.name));
   if (report.manyLabels) showLabels(index);
-  else fill(byId("label"), item.label === null ? "It has no label." : `It is labelled ${item.label}.`);
+  else fill(byId("label"), item.label === null ? "This image has no label." : `True class: ${item.label}`);
   const indices = filtered();
   const neighbours = { previous: indices.findLast((at) => at < index), next: indices.find((at) => at > index) };
   for (const [id, other] of Object.entries(neighbours)) {
     if (other === undefined) byId(id).removeAttribute("href");
-    else byId(id).href = `#image-${other}`;
+    else byId(id).href = imageAddress(other);
   }
   const editing = (edit) => () => {
     change(index, edit);
@@ -58,5 +58,6 @@ function showImage(index) {
   }
   for (const section of sections) section.showImage?.(item, index);
   fill(byId("large"), picture(item, null, item.name));
+  if (byId("pinned-photo")) byId("pinned-photo").src = item.picture;
   showAnswer(index);
 }

@@ -1,6 +1,9 @@
 // The labelling page: one image at a time, by mouse or by keyboard.
 // `cross` is where the keyboard is aiming, as shares of the picture; null if it is not.
 let [current, place, cross] = [0, 0, null];
+const CENTRE = [0.5, 0.5];
+const regions = new Set(); // the places that take several points
+const toggleRegion = (at) => update(regions.delete(at) || regions.add(at));
 const rowsShown = () => every("#questions li:not([hidden])");
 const pointsOf = (at) => changesOf(current).points?.[at];
 
@@ -11,7 +14,7 @@ function edit(how) {
 
 const answer = (at, value) => edit(({ values }) => (value === null ? delete values[at] : (values[at] = value)));
 const setPoints = (points) => edit((own) => (own.points = JSON.parse(JSON.stringify({ ...own.points, [place]: points }))));
-const addPoint = (shares) => setPoints([...(pointsOf(place) ?? []), shares.map((share, axis) => Math.round(10 * report.cases[current].size[axis] * within(share)) / 10)]);
+const addPoint = (shares) => setPoints([...((regions.has(place) && pointsOf(place)) || []), shares.map((share, axis) => Math.round(10 * report.cases[current].size[axis] * within(share)) / 10)]);
 const within = (share) => Math.max(0, Math.min(share, 1));
 const confirmAll = () => edit(({ values }) => report.cases[current].suggested.forEach((value, at) => value >= 0 && (values[at] ??= value)));
 
@@ -24,9 +27,10 @@ function labelRow(at, name) {
 }
 
 function placeRow(name, at) {
-  const action = (words, points) => Object.assign(button(words, () => setPoints(points, choosePlace(at))), { tabIndex: -1 });
+  const action = (words, act, kind) => Object.assign(button(words, () => act(choosePlace(at)), kind), { tabIndex: -1 });
+  const actions = [action("Not seen", () => setPoints([])), action("Clear", () => setPoints(undefined)), action("Region", () => toggleRegion(at), "region")];
   const words = element("span", {}, name, " ", faint("", "span"));
-  return element("li", { tabIndex: 0, className: "choices", onfocus: () => choosePlace(at) }, words, element("span", {}, action("Not seen", []), action("Clear", undefined)));
+  return element("li", { tabIndex: 0, className: "choices", onfocus: () => choosePlace(at) }, words, element("span", {}, ...actions));
 }
 
 function dots(item, points) {
@@ -49,28 +53,50 @@ function update() {
   );
   every("#places li").forEach((row, at) => {
     row.ariaCurrent = at === place ? "true" : null;
-    fill(row.querySelector(".faint"), at in points && `(${points[at].length || "not seen"})`);
+    fill(row.querySelector(".faint"), at in points && `(${["not seen", "1 point"][points[at].length] ?? `${points[at].length} points`})`);
+    row.querySelector(".region").ariaPressed = String(regions.has(at));
   });
   const aim = cross && element("span", { className: "cross", style: `left: ${percent(cross[0])}; top: ${percent(cross[1])}` });
   for (const old of every("#large > span")) old.remove();
   byId("large").append(...[...dots(item, points), aim].filter(Boolean));
   const done = report.cases.filter((_, index) => isChanged(index)).length;
-  fill(byId("progress"), `${done} of ${report.cases.length} images have answers`);
+  fill(byId("progress"), `${done} of ${report.cases.length} images labelled`);
+  showCommand();
 }
 
-function show(index) {
+const shellWord = (text) => (/^[\w=,.:-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+// `fit` refuses a place that has no point, so the command names only those that have one.
+function showCommand() {
+  const clicked = [...report.places.keys()].filter((at) => Object.values(changes).some((own) => own.points?.[at]?.length));
+  const tied = (at) => every("#ties select").filter(({ value }) => value === String(at)).map(({ name }) => name);
+  const options = clicked.flatMap((at) => tied(at).map((group) => `--place ${shellWord(`${report.places[at]}=${group}`)}`));
+  fill(byId("command"), ["xbottleneck fit FOLDER --corrections corrections.csv", ...options, "--out model"].join(" "));
+  const unused = clicked.filter((at) => !tied(at).length).map((at) => report.places[at]);
+  const remedy = report.concepts.length ? "Choose its concepts above" : "Add --place PLACE=CONCEPT to the command";
+  fill(byId("unused"), unused.length && `No concept is read at: ${unused.join(", ")}. ${remedy}, or those clicks will not be used.`);
+}
+
+function show(index, at = 0) {
   current = Math.max(0, Math.min(index, report.cases.length - 1));
   history.replaceState(null, "", `#${current + 1}`);
-  [place, cross] = [0, null];
+  [place, cross] = [at, null];
   const item = report.cases[current];
   fill(byId("large"), element("img", { src: item.picture, alt: item.name, draggable: false }));
   byId("large").style.setProperty("--shape", item.size[0] / item.size[1]);
   fill(byId("image-name"), `${current + 1} of ${report.cases.length}: `, ...wrapping(item.name));
-  fill(byId("purpose"), item.isCheck ? "This one was drawn at random, to check the concepts with. It has no suggestions, which would sway you." : "This one is typical of many training images, and will teach the model.");
+  fill(byId("purpose"), item.isCheck ? "This validation image was drawn at random to check the concepts. It shows no suggestions, which could bias you." : "This image is typical of many training images. The model will train on your labels.");
   if (byId("confirm")) byId("confirm").disabled = item.suggested.every((value) => value < 0);
   update();
   scrollTo(0, 0);
-  rowsShown()[0]?.focus({ preventScroll: true });
+  // A button keeps the focus, so that Enter presses it again.
+  if (!document.activeElement.closest("#pinned button")) rowsShown()[at]?.focus({ preventScroll: true });
+}
+
+function undoLast() {
+  const index = undo() ?? current;
+  if (index === current) choosePlace(place);
+  else show(index, place);
 }
 
 function choosePlace(at) {
@@ -81,6 +107,7 @@ function choosePlace(at) {
 function aimingKeys(step, next) {
   const aim = (...by) => () => update((cross = cross.map((share, axis) => within(share + step * by[axis]))));
   const put = () => {
+    if (cross === CENTRE) return; // it has not been aimed yet
     addPoint(cross);
     choosePlace(place);
     next();
@@ -97,14 +124,14 @@ function conceptKeys(at, next) {
 }
 
 function onKey(event) {
-  if (event.target.type === "search" || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
   const [row, rows] = [event.target.closest("#questions li"), rowsShown()];
   const move = (by) => rows[row ? rows.indexOf(row) + by : 0]?.focus();
   const next = () => move(1);
-  let keys = { ArrowLeft: () => show(current - 1), ArrowRight: () => show(current + 1), ArrowUp: () => move(-1), ArrowDown: next, u: () => show(undo() ?? current) };
+  let keys = { ArrowLeft: () => show(current - 1), ArrowRight: () => show(current + 1), ArrowUp: () => move(-1), ArrowDown: next, u: undoLast };
   if (event.shiftKey) keys.A = confirmAll;
-  if (cross) keys = aimingKeys(event.shiftKey ? 0.01 : 0.05, next);
-  else if (row?.closest("#places")) Object.assign(keys, { Enter: () => update((cross = [0.5, 0.5])), n: () => next(setPoints([])), Backspace: () => setPoints(undefined) });
+  if (cross && row?.closest("#places")) keys = aimingKeys(event.shiftKey ? 0.01 : 0.05, next);
+  else if (row?.closest("#places")) Object.assign(keys, { Enter: () => update((cross = CENTRE)), r: () => toggleRegion(place), n: () => next(setPoints([])), Backspace: () => setPoints(undefined) });
   else if (row) Object.assign(keys, conceptKeys(row.dataset.at, next));
   if (!Object.hasOwn(keys, event.key)) return;
   event.preventDefault();
@@ -128,8 +155,9 @@ if (report.places.length) {
 }
 byId("previous").onclick = () => show(current - 1);
 byId("next").onclick = () => show(current + 1);
-byId("undo").onclick = () => show(undo() ?? current);
+byId("undo").onclick = undoLast;
+addEventListener("change", showCommand);
 addEventListener("keydown", onKey);
 addEventListener("storage", () => update(recall()));
 recall();
-show(+location.hash.slice(1) ? location.hash.slice(1) - 1 : report.cases.findIndex((_, index) => !isChanged(index)));
+show(/^#\d+$/.test(location.hash) ? location.hash.slice(1) - 1 : report.cases.findIndex((_, index) => !isChanged(index)));

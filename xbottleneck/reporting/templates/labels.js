@@ -42,8 +42,8 @@ function updateLabels(index, logits) {
     const [select, said, truth] = [byId(`label-${at}`), +(logits[at] > 0), given[at] ?? item.labels[at]];
     select.value = given[at] ?? "";
     select.parentNode.classList.toggle("corrected", at in given);
-    const disagrees = truth >= 0 && truth !== said && element("span", { className: "tag wrong" }, "disagrees");
-    const parts = [`The model says ${STATES[said]} (`, element("data", { value: chance }, percent(chance)), " likely to be present) ", disagrees];
+    const disagrees = truth >= 0 && truth !== said && element("span", { className: "tag wrong" }, "wrong");
+    const parts = [`Predicted ${STATES[said]} (`, element("data", { value: chance }, percent(chance)), " probability of being present) ", disagrees];
     select.parentNode.querySelector("p").replaceChildren(...parts.filter(Boolean));
   });
 }

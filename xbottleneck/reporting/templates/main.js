@@ -4,25 +4,27 @@ let openImage = null;
 function route(event) {
   const [, name, number, query] = /^#([a-z]+(?:-[a-z]+)?)-?(\d*)(?:\?(.*))?$/.exec(location.hash) ?? [];
   const index = name === "image" && number in report.cases ? +number : null;
-  const target = name === "pattern" ? document.querySelector(`.pattern[data-id="${number}"]`) : byId(name);
-  const wanted = target?.closest("section")?.id.replace("-page", "") ?? (name === "image" && index === null ? "gallery" : name);
+  const found = name === "pattern" ? document.querySelector(`.pattern[data-id="${number}"]`) : byId(name);
+  const target = found?.closest("section:not(#image-page)") && found;
+  const wanted = target?.closest("section").id.replace("-page", "") ?? (name === "image" && index === null ? "gallery" : name);
   const page = byId(`${wanted}-page`) ? wanted : "overview";
-  for (const section of document.querySelectorAll("main > section")) section.hidden = section.id !== `${page}-page`;
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${page === "image" ? "gallery" : page}` ? "page" : null;
-  if (page === "gallery") {
-    setFilters(query);
-    showGallery();
-  }
+  for (const section of every("main > section")) section.hidden = section.id !== `${page}-page`;
+  for (const link of every("nav a")) link.ariaCurrent = link.hash === `#${page === "image" ? "gallery" : page}` ? "page" : null;
+  setFilters(query);
+  if (page === "gallery") showGallery();
+  const pressed = document.activeElement;
   if (page === "image") showImage(index);
   if (target) {
     Object.assign(target.closest("details") ?? {}, { open: true, hidden: false });
     target.scrollIntoView();
     target.focus();
   } else if (event) {
-    const tileLeft = page === "gallery" && document.querySelector(`#tiles a[href="#image-${openImage}"]`);
+    const tileLeft = page === "gallery" && byId(`tile-${openImage}`);
+    const step = page === "image" && pressed.matches("#next[href], #previous[href]") && pressed;
     scrollTo(0, 0);
-    (tileLeft || byId(`${page}-page`).querySelector("h2")).focus();
+    (tileLeft || step || byId(`${page}-page`).querySelector("h2")).focus();
   }
+  if (event && history.state && !target) scrollTo(0, history.state.top);
   openImage = index;
 }
 
@@ -40,8 +42,10 @@ for (const copy of every(".command button")) {
 byId("undo")?.addEventListener("click", () => {
   const index = undo() ?? openImage;
   if (index === openImage) showAnswer(index);
-  else location.hash = `#image-${index}`;
+  else location.hash = imageAddress(index);
 });
+// Back returns to where the reader was when they followed a link.
+addEventListener("click", ({ target }) => target.closest("a[href^='#']") && history.replaceState({ top: scrollY }, ""));
 addEventListener("hashchange", route);
 addEventListener("storage", () => {
   recall();
