@@ -83,7 +83,7 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     assert shown.locator(".retest .after strong").first.inner_text() == "red"
     rows = [" ".join(row.split()) for row in shown.locator(".change").all_text_contents()]
     assert sorted(rows) == sorted(
-        f"{what.strip()} ({size} images) before{before:.0%} after{after:.0%}"
+        f"{what.strip()} ({size} images) before{before:.1%} after{after:.1%}"
         for what, before, after, size in repaired.changes
     )
 
@@ -246,13 +246,14 @@ def test_a_repair_states_its_cost_and_gain_and_shows_the_images(visit, tmp_path)
         )
     assert page.locator(".change").first.inner_text().startswith(loss.what)
     assert "Overall accuracy rose" in page.inner_text("#overall")
-    assert "a fall in" not in page.inner_text("#overview-page")
+    assert "fall" not in page.inner_text("#overview-page")
     x = marked.batch(data)
     answers = torch.stack([data.labels, net(x).argmax(1), repaired(x).argmax(1)], 1)[test]
     for kind, wrong, right in (("#fixed", 1, 2), ("#broke", 2, 1)):
-        possible = {
+        possible = [
             "True: {}\nBefore: {}\nAfter: {}".format(*(data.classes[at] for at in one))
             for one in answers
             if one[wrong] != one[0] == one[right]
-        }
-        assert set() < set(page.locator(f"{kind} figcaption").all_inner_texts()) <= possible
+        ]
+        assert f" {len(possible)} of 180 held-out" in page.inner_text(f"{kind} h3")
+        assert set() < set(page.locator(f"{kind} figcaption").all_inner_texts()) <= set(possible)

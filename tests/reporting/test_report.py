@@ -372,6 +372,9 @@ def test_the_gallery_says_when_it_favours_mistakes(odd, tmp_path):
 def test_on_a_phone_the_photo_stays_in_view_while_a_concept_is_corrected(visit, odd):
     page = visit(odd["path"], "#image-0")
     page.set_viewport_size({"width": 390, "height": 625})
+    page.locator("#answer bdi").evaluate("name => name.append('Albatross'.repeat(3))")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    page.reload()
     for link in page.locator("#reasons button").all():
         link.click()
         photo, menu = (

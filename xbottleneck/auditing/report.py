@@ -196,9 +196,7 @@ def _ruling(audit: AuditContents) -> Advice:
         shortcuts = causes_of(shortcuts, audit.questions)
         each = [f"the {one.cue}" for one in shortcuts if not one.pattern]
         each += [cues.MEANINGS[one.cue] for one in shortcuts if one.pattern]
-        reason = (
-            f"it relies on {joined(list(dict.fromkeys(each)))}, a spurious correlation (shortcut)"
-        )
+        reason = f"it uses a spurious correlation (shortcut) in {joined(list(dict.fromkeys(each)))}"
         return Advice(Level.STOP, reason, "#findings")
     if answer == PASS:
         is_alone = audit.results.older is None

@@ -55,7 +55,7 @@ class Advice(NamedTuple):
     address: str = ""
 
 
-_NO_SKILL = Advice(Level.STOP, "on these images it is no better than guessing")
+_NO_SKILL = Advice(Level.STOP, "on these images it is statistically no better than guessing")
 _TOO_FEW = Advice(
     Level.UNKNOWN, "there are too few images of each class to show that it beats guessing"
 )
@@ -135,7 +135,7 @@ class Section(ABC):
     package: str | None = None
     ruling: Advice | None = None
     priority, is_test = 0, False
-    unaudited = "it was not tested for shortcuts"
+    unaudited = "it was not tested for shortcuts (spurious correlations)"
 
     def __init__(self, request: ReportRequest) -> None:
         self.request = request

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-import torch
 from torch import Tensor, nn
 
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import joined, percent, printable, table_text
-from xbottleneck.data.dataset import some_rows
-from xbottleneck.data.inputs import as_batch
+from xbottleneck.data.dataset import Data
 from xbottleneck.data.pictures import picture_of
 from xbottleneck.evaluation.classifier import BareClassifier
 from xbottleneck.evaluation.section import AccuracySection, Advice, Level, ReportRequest, Section
@@ -164,35 +162,31 @@ class RepairSection(AccuracySection):
         self.overview["recheck"] = request.commands["recheck"].plain
         self.overview |= _gain_and_cost(repaired)
         before = repaired._before
-        if before and self.wanted and before.data == request.data.inputs.identity():
-            self.overview["changed_images"] = self._changed_images(before)
+        if before and len(before.rows) and before.data == request.data.inputs.identity():
+            self.overview["changed_images"] = _changed_images(repaired, request.data, before)
 
-    def _changed_images(self, before: OriginalPredictions) -> dict[str, Any]:
-        """Some held-out images that the repair broke and fixed, among those that were measured."""
-        data, classifier = self.request.data, self.request.classifier
-        measured = some_rows(data, self.request.split, _MOST_MEASURED, self.request.seed)
-        is_measured = torch.isin(before.rows, measured) & classifier.task.is_known(before.labels)
-        differs = (before.predictions != before.labels) & (before.labels != UNKNOWN_CLASS)
-        was_wrong = columns(differs).any(1)
-        is_wrong = torch.isin(before.rows, torch.tensor(self.wanted[0]))
 
-        def named(labels: Tensor) -> str:
-            found = as_marks(labels[None], len(classifier.names))[0].nonzero()[:, 0]
-            return joined([classifier.names[at] for at in found]) or "no label"
+def _changed_images(repaired: Repaired, data: Data, before: OriginalPredictions) -> dict[str, Any]:
+    """How many held-out images the repair broke and fixed, with a few of each."""
+    after = repaired.task.decide(repaired.scores_of(data, before.rows))
+    was_wrong, is_wrong = (
+        columns((one != before.labels) & (before.labels != UNKNOWN_CLASS)).any(1)
+        for one in (before.predictions, after)
+    )
 
-        def image(at: Tensor) -> tuple[Any, ...]:
-            item = data.inputs[int(before.rows[at])]
-            with torch.no_grad():
-                logits = classifier.logits(as_batch([item], classifier.backbone)).cpu()
-            each = before.labels[at], before.predictions[at], classifier.task.decide(logits)[0]
-            return picture_of(classifier.backbone, item), *map(named, each)
+    def named(labels: Tensor) -> str:
+        found = as_marks(labels[None], len(repaired.classes))[0].nonzero()[:, 0]
+        return joined([repaired.classes[at] for at in found]) or "no label"
 
-        kinds = {"broke": is_wrong & ~was_wrong, "fixed": was_wrong & ~is_wrong}
-        return {
-            kind: list(map(image, (own & is_measured).nonzero()[:_MOST_PICTURED, 0]))
-            for kind, own in kinds.items()
-            if is_measured.any()
-        }
+    def image(at: Tensor) -> tuple[Any, ...]:
+        picture = picture_of(repaired.backbone, data.inputs[int(before.rows[at])])
+        return picture, *(named(one[at]) for one in (before.labels, before.predictions, after))
+
+    kinds = {"broke": is_wrong & ~was_wrong, "fixed": was_wrong & ~is_wrong}
+    return {
+        kind: (int(own.sum()), len(own), list(map(image, own.nonzero()[:_MOST_PICTURED, 0])))
+        for kind, own in kinds.items()
+    }
 
 
 def _gain_and_cost(repaired: Repaired) -> dict[str, Any]:
@@ -205,5 +199,5 @@ def _gain_and_cost(repaired: Repaired) -> dict[str, Any]:
         "accuracies": real,
         "overall": overall,
         "other_changes": [one for one in repaired.changes if one not in real],
-        "repair_notes": [one for one in repaired.notes if has_fallen or "a fall in" not in one],
+        "repair_notes": [one for one in repaired.notes if has_fallen or "can fall" not in one],
     }

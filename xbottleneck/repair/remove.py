@@ -60,10 +60,9 @@ def repair(job: Preparation, finetuning: Settings | None, protect_missing: bool)
     repaired.backbone.origins = origins.updated(check=f"Before the repair: {origins.check}")
     verdict, changes, retests = assess(job, score, swaps)
     verdict = harm_to_spared(job, score) or verdict
-    rows, data = job.judged, job.request.data.inputs.identity()
-    before = OriginalPredictions(
-        data, rows, job.labels[rows], original.task.decide(job.scores[rows])
-    )
+    rows = job.judged[original.task.is_known(job.labels[job.judged])]
+    identity, predictions = job.request.data.inputs.identity(), original.task.decide(job.scores)
+    before = OriginalPredictions(identity, rows, job.labels[rows], predictions[rows])
     return Repaired(repaired, names, verdict, changes, job.notes, retests, before)
 
 

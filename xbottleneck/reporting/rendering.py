@@ -95,6 +95,9 @@ def render(
     loader = jinja2.PackageLoader(__package__)
     pages = jinja2.Environment(loader=loader, autoescape=True, finalize=_as_text)
     pages.filters |= {"uri": picture_uri, "sentence": lambda text: f"{text[:1].upper()}{text[1:]}."}
+    pages.filters["wrapping"] = lambda name: markupsafe.Markup("_<wbr>").join(
+        printable(name).split("_")
+    )
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     parts: dict[str, markupsafe.Markup] = defaultdict(markupsafe.Markup)
     for section in (pages.from_string(text(one, "section.html")) for one in packages):

@@ -8,7 +8,7 @@ const isUnlikeLabel = (item, at) => item.truth[at] >= 0 && item.truth[at] !== ar
 
 function aboutConcept({ place, reliability, follows, isModelLabelled }) {
   const trust = isModelLabelled ? `It is ${reliability}.` : reliability && `Correct on ${reliability}.`;
-  return [`Read ${place ? `at the ${place}` : "from the whole subject"}.`, trust, follows && `Warning: it ${follows}.`].filter(Boolean).join(" ");
+  return [place && `Read at the ${place}.`, trust, follows && `Warning: it ${follows}.`].filter(Boolean).join(" ");
 }
 
 // A value that the model read or inferred, in words.
@@ -51,8 +51,9 @@ function conceptRow(index, at, name) {
     change(index, ({ values }) => (select.value === "" ? delete values[at] : (values[at] = +select.value)));
     showAnswer(index);
   };
-  const labelled = isUnlikeLabel(item, at) ? ` Labelled ${plain(concept.values[item.truth[at]])}.` : "";
-  const about = element("div", {}, element("label", { htmlFor: select.id }, name), concept.weak && tag(concept.f1 === null ? "weak" : `weak: macro-F1 ${percent(concept.f1, 0)}`, "wrong"), faint(aboutConcept(concept) + labelled, "span"));
+  const labelled = isUnlikeLabel(item, at) ? ` True value: ${plain(concept.values[item.truth[at]])}.` : "";
+  const whole = hasMap(item, at) && !concept.place ? "Read from the whole subject. " : "";
+  const about = element("div", {}, element("label", { htmlFor: select.id }, name), concept.weak && tag(concept.f1 === null ? "weak" : `weak: macro-F1 ${percent(concept.f1, 0)}`, "wrong"), faint(whole + aboutConcept(concept) + labelled, "span"));
   return element("li", { className: "concept" }, thumbnail(item, at), about, select, element("div"));
 }
 
@@ -74,8 +75,8 @@ function conceptLink(at, item = null) {
     }
     select.closest("details")?.setAttribute("open", "");
     if (item) drawMaps(item, at, true);
-    select.parentNode.scrollIntoView({ block: "center" });
-    select.focus();
+    select.parentNode.scrollIntoView();
+    select.focus({ preventScroll: true });
   };
   return button(plain(report.concepts[at].name), go, "link");
 }

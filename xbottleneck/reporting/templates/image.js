@@ -5,7 +5,7 @@ const explained = (logits) => (byId("about") ? +byId("about").value : argmax(log
 
 function named(logits) {
   const chances = probabilitiesOf(logits);
-  const each = few(answersOf(logits), (at) => element("span", {}, element("bdi", {}, report.classes[at]), ` ${percent(chances[at])}`));
+  const each = few(answersOf(logits), (at) => element("span", {}, element("bdi", {}, ...wrapping(report.classes[at])), ` ${percent(chances[at])}`));
   return each.length ? each.flatMap((part) => [", ", part]).slice(1) : ["No label"];
 }
 
@@ -14,7 +14,7 @@ function showAnswer(index) {
   const logits = logitsOf(item, own.values);
   const chances = probabilitiesOf(logits);
   const isCorrected = report.isLive && Object.keys(own.values).length > 0;
-  const remark = isCorrected ? ["after your corrections. Before: ", ...named(item.logits)] : ["is the prediction"];
+  const remark = isCorrected ? ["after correction; was ", ...named(item.logits)] : ["is the prediction"];
   byId("answer").replaceChildren(element("strong", {}, ...named(logits)), " ", element("span", { className: "faint" }, ...remark));
   const likeliest = byLogit(logits);
   // The label that the bars are about stays in sight, however unlikely it is.
