@@ -1,5 +1,5 @@
 site_name: xbottleneck
-site_description: Find out what an image classifier relies on, and how far to believe each explanation.
+site_description: Concept bottlenecks, visual debates and a fair benchmark of explainers, for any timm model.
 theme:
   name: readthedocs
   highlightjs: false
@@ -19,41 +19,44 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
-  - tutorial.md
-  - What you bring:
+  - Tutorials:
+      - concept-tutorial.md
+      - benchmark-tutorial.md
+      - plugin-tutorial.md
+      - tutorial.md
+  - Your model and data:
       - models.md
       - setup.md
       - data.md
-  - Why does my model decide so?:
-      - audit.md
-      - cues.md
-      - repair.md
-      - debates.md
-      - saliency.md
-      - words.md
-  - Can a person correct it?:
+  - Concepts and debates:
       - concept-models.md
       - own-loop.md
       - corrections.md
       - places.md
-  - Should I believe it?:
-      - comparing.md
-      - comparison-results.md
+      - words.md
       - analyses.md
-      - statistics.md
-      - audit-results.md
-      - results.md
-      - speed-results.md
-  - How do I share and run it?:
+      - debates.md
+  - Benchmarks and plugins:
+      - saliency.md
+      - comparing.md
+      - plugins.md
+  - Shortcuts:
+      - audit.md
+      - cues.md
+      - repair.md
+  - Sharing and deploying:
       - report.md
       - outputs.md
       - scale.md
-  - How do I extend it?:
-      - plugin-tutorial.md
-      - plugins.md
-      - architecture.md
-  - Look-up:
+  - Results:
+      - results.md
+      - comparison-results.md
+      - audit-results.md
+      - speed-results.md
+      - statistics.md
+  - Reference:
       - glossary.md
       - reference.md
       - api.md
       - saved-format.md
+      - architecture.md

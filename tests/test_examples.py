@@ -59,7 +59,7 @@ def test_the_readme(run, shapes_folder, tmp_path, monkeypatch, capsys):
     real = timm.create_model
 
     def tiny(name, pretrained=False, **more):
-        net = real("test_resnet", **({"num_classes": 9} | more | {"in_chans": 3}))
+        net = real("test_resnet", **({"num_classes": 20 if pretrained else 9} | more | {"in_chans": 3}))
         net.pretrained_cfg["input_size"] = (3, 32, 32)
         return net
 
@@ -72,16 +72,18 @@ def test_the_readme(run, shapes_folder, tmp_path, monkeypatch, capsys):
     images = ImageFolder("photos", Compose([Resize((32, 32)), ToTensor()]))
     torch.save(train(images, lambda: tiny("resnet18")).state_dict(), "best.pt")
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    (program,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    exec(program, {})
-    assert "Before the correction" in capsys.readouterr().out
+    program = "".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
+    exec(program.replace("images=20", "images=2"), {})
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("Before the correction", "occlusion", "steepness"))
+    assert "failed" not in printed and Path("debate.png").exists()
     commands = re.findall(
         r"^xbottleneck (.*)", "".join(re.findall("```sh(.*?)```", readme, re.S)), re.M
     )
     for command in commands:
         status, _, error = run(*shlex.split(command, comments=True))
         assert status == 0, error
-    assert len(commands) >= 4 and Path("report.html").exists()
+    assert len(commands) == 2 and Path("report.html").exists()
 
 
 def test_the_tutorial(run, tmp_path, monkeypatch):

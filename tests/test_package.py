@@ -54,6 +54,8 @@ def test_the_demo_runs_offline_from_a_wheel(tmp_path):
     lured, truth = result["debate"]["claim_names"]
     assert lured == "blue circle" and result["debate"]["arguments"][0]["shortcut"] == "pattern"
     assert result["corrected"]["class_name"] == truth != result["explanation"]["class_name"]
+    deletion = {row["explainer"]: row["mean"] for row in result["comparison"]["records"]}
+    assert max(deletion["occlusion"], deletion["plugin"]) < deletion["random"]
     assert result["evaluation"]["agreement"] > 0.9 and result["evaluation"]["steerability"] > 0.8
     assert "Can I trust this model?" in (work / result["report"]).read_text(encoding="utf-8")
     again = xb.load_images(work / "xbottleneck-demo" / "images", "../labels.csv", verify=False)

@@ -151,8 +151,9 @@ def fit(
     device: DeviceLike = "auto",
     **settings: Any,
 ) -> History:
-    """Train a wrapped model in place, and keep the weights with the lowest validation loss.
+    """Train a wrapped model in place.
 
+    It keeps the weights with the lowest validation loss, or the last ones if it denoises features.
     An untrained head is initialised from ``seed``, and a trained one continues from its weights.
     Settings left at None are chosen from the size of the data and the kind of backbone.
 

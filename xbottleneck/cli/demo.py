@@ -1,8 +1,9 @@
 """The command ``demo``."""
 
 import dataclasses
+import textwrap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from PIL import Image
 
@@ -11,8 +12,12 @@ from xbottleneck.base.changes import together
 from xbottleneck.cli import options
 from xbottleneck.cli.options import MAIN, OUT
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 # The class whose training images mostly carry the stamp.
 _STAMPED = 0
+_EXPLAINERS = ["gradcam", "occlusion", "debate", "plugin", "random"]
 
 
 def demo(
@@ -21,7 +26,7 @@ def demo(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Try every method on generated images. A small model is audited, repaired and explained."""
+    """Try concepts, a debate, a comparison, a plugin and an audit on generated images."""
     from xbottleneck.api.storage import check_target
     from xbottleneck.auditing.display import headline
     from xbottleneck.data.inputs import as_batch
@@ -32,21 +37,20 @@ def demo(
 
     out, how = out.expanduser(), dict[str, Any](cache=False, device=device)
     saved = ("model", "audit", "repaired", "debate")
-    files = {
-        name: out / name
-        for name in (*saved, "image.png", "findings.png", "debate.png", "explanation.png")
-    }
+    drawings = ("comparison", "findings", "debate", "explanation")
+    files = {name: out / name for name in (*saved, "image.png", *(f"{n}.png" for n in drawings))}
     for name, kind in zip(saved, ("concepts", *saved[1:]), strict=True):
         check_target(files[name], kind, overwrite)
     pictures = {n: picture_output(path, overwrite) for n, path in files.items() if n not in saved}
-    pages = {name: out / f"{name}.html" for name in ("report", "repaired", "concepts")}
+    pages = {name: out / f"{name}.html" for name in ("concepts", "report", "repaired")}
     for page in pages.values():
         page_output(page, "report", overwrite)
-    options.say("Training a tiny ResNet on shapes. Most pictures of one class carry a stamp.")
+    options.say("Training a tiny ResNet on shapes. Most blue circles have a stamp in a corner.")
     data = write_images(stamped_shapes(), out / "images", out / "labels.csv", overwrite)
     net = _trained(data, how)
 
-    options.say("Auditing it on its training images, and removing its shortcuts.")
+    # The audit runs first, so that the debate can say which of its arguments is a shortcut.
+    options.say("Measuring the model. This takes a minute or two.")
     audit = xb.audit(net, data, split="train", subject=None, names=False, **how)
     if not audit.shortcuts:
         raise xb.TrainingError("The demo's model learned no shortcut, so there is none to remove.")
@@ -59,7 +63,6 @@ def demo(
         for one in (audit.network, repaired)
     )
 
-    options.say("Fitting a debate, and a concept model that mimics it.")
     debater = xb.wrap_with_debate(audit, subject=False)
     model = xb.wrap_with_cem(net, data.concepts, mimic=True)
     xb.fit(debater, data, **how)
@@ -77,6 +80,9 @@ def demo(
     given = dict(zip(("colour", "shape"), truth.split(), strict=True))
     corrected, evaluation = model.explain(image, given, maps=False), xb.evaluate(model, data, **how)
 
+    with xb.register("explainers", "plugin", _steepness):
+        comparison = xb.compare(debater, data, _EXPLAINERS, ["deletion"], images=20, device=device)
+
     options.say("Writing the pages.")
     made: list[Any] = [model, audit, repaired, debater]
     with together():
@@ -84,7 +90,7 @@ def demo(
             xb.save(one, files[name], overwrite=overwrite)
         assert isinstance(image, Image.Image)
         pictures["image.png"].write(lambda: encode_picture(image, None))
-        for name, drawn in (("findings", audit), ("debate", debate), ("explanation", explanation)):
+        for name, drawn in zip(drawings, (comparison, audit, debate, explanation), strict=True):
             drawn.plot(files[f"{name}.png"], overwrite=overwrite)
         shown = {"images": 24, "overwrite": overwrite, **how}
         xb.report(audit, data, pages["report"], debate=debater, title="The demo's model", **shown)
@@ -92,23 +98,44 @@ def demo(
         xb.report(repaired, data, pages["repaired"], title="The repaired model", **shown)
         xb.report(model, data, pages["concepts"], title="The concept model", **shown)
 
-    text = (
-        f"1. The audit\n\n{headline(audit)}\n\n"
-        f"2. The repair\n\n{repaired.verdict.capitalize()}. {repaired.reason} On "
-        f"{len(unstamped.rows('test'))} new {fresh.classes[_STAMPED]}s with no stamp, accuracy "
-        f"went from {before:.0%} before the repair to {after:.0%} after it.\n\n"
-        f"3. A debate about a {truth} that the model misclassified\n\n"
-        f"{debate.reason}\n\n"
-        f"4. The same image in concepts\n\nThe concept model predicts {explanation.class_name}. "
-        f"With its colour and shape corrected, it predicts {corrected.class_name}.\n\n"
-        f"Open these in a browser. The models, pictures and data are beside them.\n"
-    ) + "\n".join(f"  {page.resolve()}" for page in pages.values())
+    reason = explanation.reasons[0].name
+    scores = {name: float(comparison.row(name).values["deletion"].mean()) for name in _EXPLAINERS}
+    plugin, best_first = scores.pop("plugin"), sorted(scores, key=scores.__getitem__)
+    steps = {
+        "Concepts": (
+            f"For a {truth}, a concept model of the classifier predicts {explanation.class_name}. "
+            f"Its main reason is {reason} = {explanation[reason].value}. With the colour and the "
+            f"shape corrected, it predicts {corrected.class_name}."
+        ),
+        "A debate about the same image": debate.reason,
+        "A comparison of explainers": (
+            "The deletion score is the class's probability as each map's top pixels are removed, "
+            f"so lower is better: {', '.join(f'{n} {scores[n]:.2f}' for n in best_first)}."
+        ),
+        "A plugin": f"A three-line gradient function joined that comparison, and got {plugin:.2f}.",
+        "An audit": headline(audit),
+        "A repair": (
+            f"On {len(unstamped.rows('test'))} new {fresh.classes[_STAMPED]}s with no stamp, "
+            f"accuracy went from {before:.0%} to {after:.0%}. The verdict is {repaired.verdict!r}."
+        ),
+    }
+    lines = [f"{at}. {title}. {words}" for at, (title, words) in enumerate(steps.items(), 1)]
+    text = "\n".join(textwrap.fill(line, 100, subsequent_indent="   ") for line in lines)
+    text += "\n\nOpen these pages in a browser. The pictures, models and data are beside them.\n"
+    text += "\n".join(f"  {page.resolve()}" for page in pages.values())
     results = {"audit": audit, "repaired": repaired, "debate": debate, "evaluation": evaluation}
-    results |= {"explanation": explanation, "corrected": corrected}
+    results |= {"explanation": explanation, "corrected": corrected, "comparison": comparison}
     record = {name: result.to_dict() for name, result in results.items()}
     record["unstamped"] = {"before": before, "after": after}
     written = {"report": str(pages["report"]), "files": list(map(str, files.values()))}
     options.emit(text, as_json, record | written)
+
+
+def _steepness(request: "xb.Request") -> "Tensor":
+    """The size of the class score's gradient at each pixel."""
+    x = request.x.requires_grad_()
+    request.score(x).gather(1, request.target[:, None]).sum().backward(inputs=[x])
+    return cast("Tensor", x.grad).abs().sum(1)
 
 
 def _trained(data: "xb.Data", how: dict[str, Any]) -> Any:

@@ -248,14 +248,14 @@ def wrap_with_debate(
             ``threshold``: The threshold for a strong round. None sets it from the data.
             ``committed``: Whether the players' claims count in the reward.
             ``imitation_epochs``, ``supportive_epochs``, ``contrastive_epochs``: The length of each
-            phase of the players' training.
+            phase of the players' training. The default recipe has 2, 0 and 8.
             ``examples``: How many training crops to keep for each feature. With 0, no picture is
             shown or saved. That is the default for an audit that holds no crops.
             ``names``: Whether `fit` guesses names for the regions or patterns. By default it does
             not.
             ``subject``: Whether `fit` downloads DINOv2, which finds the regions, the precedents and
             the subject. With False, it uses the classifier's own features.
-            ``hessian_weight``: For a distilled judge only. The weight of its Hessian penalty.
+            ``hessian_weight``: For a distilled judge only. The weight of its Hessian penalty, 0.1.
     """
     if check_count("rounds", rounds) > MAX_FEATURES // 2:
         raise UsageError(f"rounds must be at most {MAX_FEATURES // 2:,}; got {rounds:,}.")
