@@ -7,6 +7,7 @@ import shutil
 
 import marked
 import pytest
+import timm
 import torch
 from scipy import stats
 
@@ -202,3 +203,12 @@ def test_a_repair_is_measured_on_images_that_it_did_not_learn_from(
     seen = int(is_remembered.sum())
     assert json.loads(json.dumps(again.to_dict()))["image_history"]["seen"] == seen
     assert xb.evaluate(loaded, data, split="all").image_history["unknown"] == 240 - seen
+
+
+@pytest.mark.parametrize(("outputs", "history"), [(3, "unknown"), (1000, "unseen")])
+def test_a_network_that_had_these_classes_may_have_seen_the_test_images(folder, outputs, history):
+    net = xb.declare(timm.create_model("test_resnet", num_classes=outputs), check=False)
+    model = xb.wrap_classifier(net, input_size=32)
+    xb.fit(model, folder, epochs=1, cache=False)
+    scores = xb.evaluate(model, folder, "accuracy", cache=False)
+    assert scores.image_history[history] == scores.size

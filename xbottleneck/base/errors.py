@@ -1,5 +1,6 @@
 """The errors that a user can cause, and the checks of arguments and sizes that raise them."""
 
+import contextlib
 import inspect
 import json
 import math
@@ -79,8 +80,8 @@ class IncompleteSaveWarning(XBottleneckWarning):
 
 def warn(message: str, category: type[XBottleneckWarning] = XBottleneckWarning) -> None:
     """Warn, pointing at the first line on the stack that is the user's own."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    frame, level, ours = sys._getframe(), 1, (_PACKAGE, contextlib.__file__)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

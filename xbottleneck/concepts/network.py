@@ -100,6 +100,8 @@ class ConceptNetwork(WrappedModel):
     def knows_training_images(self) -> bool:
         """The user's own classifier or checkpoint may have been trained on any of their images."""
         is_users = self.mimic or self.backbone.origins.weights != OWN_WEIGHTS
+        # A network with one output for each of these classes was probably fine-tuned on this data.
+        is_users |= self.backbone.source.class_count() == len(self.classes)
         return bool(len(self.trained_on)) and not is_users
 
     @property
