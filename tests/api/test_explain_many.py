@@ -133,7 +133,7 @@ def test_concepts_from_four_threads_are_the_serial_ones(trained, shapes_data):
 def test_the_command_takes_folders_and_files(run, trained, folder, tmp_path):
     model, table, pictures = xb.save(trained, tmp_path / "m"), tmp_path / "t.csv", tmp_path / "why"
     expected = trained.explain(folder, {"large": "yes"})
-    code, out, error = run("explain", model, folder, "-i", "large=yes", "--out", table)
+    code, out, error = run("explain", model, folder, "-i", "large=yes", "--out", table, "--details")
     assert (code, out) == (0, f"{expected}\n"), error
     assert table.read_bytes() == expected.to_csv(tmp_path / "u.csv").read_bytes()
     code, out, _ = run("explain", model, folder / "deep", folder / "e.png", "--json")

@@ -306,7 +306,7 @@ def test_format_4_opens_whole():
     sizes = {"dims": (4, 8, 8, 8), "depths": (1, 1, 1, 1), "patch_size": 1}
     net = timm.create_model("test_convnext", num_classes=9, **sizes)
     audit = xb.load(folder / "audit", backbone=net)
-    assert str(audit.setup) == expected["setup"]
+    assert str(audit.setup) == expected["setup"].replace("Set-up:", "Preprocessing:")
     assert [list(one.box) for one in audit.patterns[0].examples] == expected["boxes"]
     x = audit.backbone.preprocessing(Image.open(image).convert("RGB"))[None]
     assert audit.network(x)[0].tolist() == pytest.approx(expected["logits"], abs=1e-3)

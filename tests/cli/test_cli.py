@@ -74,7 +74,7 @@ def test_fit_then_explain_then_evaluate(run, shapes_folder, shapes_data, tmp_pat
     code, out, _ = run("evaluate", model, *data, "--json")
     assert json.loads(out).items() <= fitted.items()
     code, out, _ = run("evaluate", model, shapes_folder, "--split", "all")
-    assert code == 0 and "90 inputs" in out and "accuracy" in out
+    assert code == 0 and "90 inputs" in out and out.startswith("Held-out accuracy is ")
 
     code, out, _ = run("fit", shapes_folder, "--plain", "--out", model, *quick)
     assert code == 0 and isinstance(xb.load(model), xb.Classifier)
@@ -154,7 +154,9 @@ def test_reproduce_debates_on_a_class_folder(run, shapes_folder, tmp_path):
 def test_reproduce_concepts_on_ones_own_images(run, shapes_folder, tmp_path):
     quick = "--head cem --seeds 1 --epochs 1 --sweep randint --backbone test_resnet --no-pretrained"
     given = ("--folder", shapes_folder, "--table", shapes_folder / "labels.csv", "--out", tmp_path)
-    code, text, _ = run("reproduce", "concepts", *quick.split(), "--input-size", 32, *given)
+    code, text, _ = run(
+        "reproduce", "concepts", *quick.split(), "--input-size", 32, *given, "--details"
+    )
     assert code == 0 and "Varying randint" in text and (tmp_path / "curves-wrong.png").exists()
 
 

@@ -75,7 +75,7 @@ def test_held_out_figures_lead_and_say_so(tmp_path):
     assert audit.held_out_accuracy == pytest.approx(is_right.mean()) != audit.accuracy
     by_hand = {name: is_right[test.labels == at].mean() for at, name in enumerate(test.classes)}
     assert {one.class_name: one.accuracy for one in audit.groups} == pytest.approx(by_hand)
-    assert "of 30 held-out images" in str(audit.groups.worst)
+    assert "on 30 held-out images" in str(audit.groups.worst)
     page = xb.report(audit, data, tmp_path / "a.html", split="all", baselines=[], images=1)
     lead = f"{is_right.mean():.1%} of images are classified correctly. Measured on 90 held-out"
     assert lead in page.read_text("utf-8")

@@ -321,7 +321,7 @@ def test_the_command_writes_the_checkpoints_own_keys(net, folder, run, name, tmp
     assert run("audit", "marked:Net", folder, *setup, *quick, "-o", tmp_path / "audit")[0] == 0
     command = "remove", tmp_path / "audit", folder, "--backbone", "marked:Net", "-o"
     status, text, error = run(*command, out, *["--only", "border:red"] * is_nested)
-    assert status == 0 and text.startswith("Mended"), error
+    assert status == 0 and text.startswith("Fixed. "), error
     weights = (
         torch.load(out / "weights.pt")["state_dict"]
         if is_nested

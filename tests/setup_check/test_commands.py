@@ -56,13 +56,25 @@ def evaluated(here, run, folder):
 
 
 def test_the_readmes_command(here, run, net, folder):
-    code, out, _ = run("audit", "test_resnet", folder, "--checkpoint", "best.pt", *QUICK)
+    code, out, _ = run(
+        "audit", "test_resnet", folder, "--checkpoint", "best.pt", *QUICK, "--details"
+    )
     audit = xb.load("audit/audit")
     assert_close(our_logits(audit, folder), own_logits(net, folder), atol=1e-4, rtol=0)
     line = str(audit.setup)
-    assert line.startswith("Set-up: weights best.pt (declared); size 32×32 (found)")
+    assert line.startswith("Preprocessing: weights best.pt (declared); size 32×32 (found)")
     assert code == 0 and line in out.splitlines()
     assert line in html.unescape((here / "audit/report.html").read_text())
+
+
+def test_preprocessing_is_printed_only_if_it_was_assumed(here, run, folder):
+    command = ("evaluate", "test_resnet", folder, "--checkpoint", "best.pt", "--no-check")
+    assumed = " ".join(run(*command)[1].split())
+    assert "assumed settings: size 160×160" in assumed and "the check was turned off" in assumed
+    (here / "names.txt").write_text("\n".join(NAMES))
+    command += (*SAID, "--classes", "names.txt")
+    assert "32×32" not in "".join(run(*command)[1:])
+    assert "size 32×32 (declared)" in run(*command, "--details")[1]
 
 
 @pytest.mark.parametrize("name", ["TRANSFORM", "make"])
@@ -79,7 +91,9 @@ def test_a_transform_that_is_code_is_asked_for_again(here, run, folder):
     for command in ("explain", "debate"):
         code, _, err = run(command, "debate", image)
         assert code == 1 and '"stretched"' in err and "--transform FILE.py:NAME" in err
-        assert "resize by stretched (declared)" in run(command, "debate", image, *own)[2]
+        assert (
+            "resize by stretched (declared)" in run(command, "debate", image, *own, "--details")[2]
+        )
     assert "other pixels" in run("explain", "debate", image, "--transform", "my_steps.py:make")[2]
 
 

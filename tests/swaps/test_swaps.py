@@ -109,7 +109,7 @@ def test_a_cue_that_the_model_does_not_read_is_no_shortcut(change):
     first, second = str(found).splitlines()[:2]
     cues = "background, border, tone, grain, saturation and sharpness"
     assert first == f"Pass: no shortcut was found in 12 tests of {cues}."
-    assert "significantly under 20%" in second and found.verdict == "pass"
+    assert "significantly fewer than 20%" in second and found.verdict == "pass"
 
 
 def test_the_figures_are_those_computed_by_hand():

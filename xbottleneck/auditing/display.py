@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from xbottleneck.auditing.contents import AuditContents
 from xbottleneck.auditing.results import ConfusedPair
-from xbottleneck.auditing.verdict import PASS, SHORTCUT
+from xbottleneck.auditing.verdict import CANNOT_TELL, PASS, SHORTCUT
 from xbottleneck.base.errors import UsageError
 from xbottleneck.base.text import (
     and_more,
@@ -25,7 +25,7 @@ from xbottleneck.models.task import ClassLike
 from xbottleneck.patterns.pattern import Pattern, listed_patterns
 from xbottleneck.patterns.search import EXAMPLES
 from xbottleneck.swaps import display as cues
-from xbottleneck.swaps.findings import UNCLEAR, Finding, causes_of, strongest_first
+from xbottleneck.swaps.findings import NO_SIGN, UNCLEAR, Finding, causes_of, strongest_first
 
 CAUTION = (
     "An audit cannot show that a model is free of shortcuts: it tests only these cues, on these "
@@ -34,14 +34,14 @@ CAUTION = (
 KEY = (
     "Share is the pattern's part of the class's evidence. Flips are other images that switch to "
     "the class when the pattern is pasted on them, with the control's rate in brackets. A name "
-    "with ? is a machine's guess."
+    "with ? was guessed by a model."
 )
 _EFFECT_KEY = (
     " Effect is the fall in the class's score when the pattern is hidden. Random is the fall when "
     "the same area is hidden elsewhere."
 )
 MOST_LISTED, _ROW = 12, 1.3
-_MOST_DRAWN, _MOST_DOUBTS = 4, 6
+_MOST_DRAWN, _MOST_DOUBTS, _MOST_SUMMARISED = 4, 6, 5
 
 Drawn: TypeAlias = ClassLike | Iterable[Pattern] | Finding | Iterable[Finding] | None
 
@@ -50,7 +50,7 @@ def headline(audit: AuditContents) -> str:
     return " ".join(verdict(audit)[:2])
 
 
-def verdict(audit: AuditContents) -> list[str]:
+def verdict(audit: AuditContents, most_doubts: int = _MOST_DOUBTS) -> list[str]:
     """The verdict in one sentence, followed by its evidence, its doubts or what was tested."""
     answer, shortcuts, doubts, accepted = audit.ruling
     has_baseline = audit.results.older is not None
@@ -69,7 +69,7 @@ def verdict(audit: AuditContents) -> list[str]:
         lines = cues.passed(audit.findings, what, audit.results.threshold)
     else:
         lines = [printable(f"Cannot tell: {doubts[0].reason}."), printable(doubts[0].remedy)]
-        lines += map(str, doubts[1:_MOST_DOUBTS])
+        lines += map(str, doubts[1:most_doubts])
     if accepted:
         lines.append(f"It relies on {cues.cue_names(accepted)}, as the baseline did.")
     return lines + cues.asides(audit.findings)
@@ -153,6 +153,32 @@ def remarks(audit: AuditContents) -> list[str]:
     return [*lines, *(printable(without_paths(note)) for note in audit.notes), CAUTION]
 
 
+def audit_summary(audit: AuditContents) -> str:
+    """The verdict with its evidence, the tests that showed something, and the caveats."""
+    lines = [*verdict(audit, 1), *unsound_concepts(audit)]
+    if audit.verdict == CANNOT_TELL and (reasons := [d.reason for d in audit.ruling.doubts[1:]]):
+        lines.insert(2, printable(f"Also, {'; '.join(reasons[:_MOST_DOUBTS])}."))
+    for spot in audit.questions if audit.verdict == SHORTCUT else ():  # the table has its figures
+        lines[2:] = [line.replace(f" {spot.sentence}", "") for line in lines[2:]]
+    if (worst := audit.groups.worst) and not any(str(worst) in line for line in lines):
+        lines.append(f"The worst group is {worst}.")
+    blocks = ["\n".join(lines)]
+    if findings := [one for one in cues.worth_showing(audit.findings) if one.verdict != NO_SIGN]:
+        shown = findings[:_MOST_SUMMARISED]
+        table = table_text([row[:6] for row in cues.finding_rows(shown)], range(3, 6))
+        first = shown[0].cue
+        meaning = (
+            f' "{first.capitalize()}" means {cues.MEANINGS[first]}.'
+            if first in cues.MEANINGS
+            else ""
+        )
+        blocks.append(f"{table}{and_more(len(findings) - len(shown))}\n{cues.FLIP_KEY}{meaning}")
+    notes = [note for note in audit.notes if not note.startswith("Patterns have no names")]
+    caveats = [printable(without_paths(one)) for one in (*audit.results.untested, *notes)]
+    caveats += [audit.setup.warning, CAUTION * (audit.verdict == PASS)]
+    return "\n\n".join(filter(None, [*blocks, "\n".join(filter(None, caveats))]))
+
+
 def audit_text(audit: AuditContents) -> str:
     untested = map(printable, audit.results.untested)
     first = [*verdict(audit), *unsound_concepts(audit), *untested]
@@ -200,7 +226,7 @@ def _draw_patterns(figure: Figure, patterns: Sequence[Pattern]) -> None:
         raise UsageError("There are no patterns to draw: that class was not audited.")
     figure.set_size_inches(12.4, _ROW * len(patterns) + 0.8)
     figure.suptitle("Patterns that the model relies on", fontsize=14, fontweight="bold")
-    key = "Each crop is from another image. A name with ? is a machine's guess."
+    key = "Each crop is from another image. A name with ? was guessed by a model."
     figure.supxlabel(key, fontsize=9, color=FAINT)
     ratios = [3.6] + [1] * EXAMPLES
     grid = figure.subplots(len(patterns), EXAMPLES + 1, squeeze=False, width_ratios=ratios)

@@ -159,8 +159,8 @@ def _question(spots: list[Finding]) -> Doubt:
     return Doubt(
         f"a small spot {'flips' if spots[0].is_shown else 'may flip'} predictions to "
         f"{quote_all(classes, _MOST_NAMED)}",
-        f"{spots[0].sentence} Look at its crops. If they show a mark, such as ink or a tube, mark "
-        f"it as a shortcut on the page. If they show the subject itself, pass {flag}.",
+        f"{spots[0].sentence} Look at its crops on the page. If they show an artefact, such as ink "
+        f"or a tube, mark it as a shortcut there. If they show the subject itself, pass {flag}.",
     )
 
 

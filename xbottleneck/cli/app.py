@@ -4,6 +4,7 @@ import io
 import os
 import re
 import sys
+import textwrap
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -116,9 +117,24 @@ def list_plugins(as_json: options.Json = False) -> None:
         ]
         for kind, components in found.components.items()
     }
+    outside = [
+        (kind, *row) for kind, rows in sections.items() for row in rows if row[1] != "xbottleneck"
+    ]
+    total = sum(map(len, sections.values()))
+    answer = (
+        f"{total - len(outside)} components are built in, and {len(outside)} come from plugins. "
+        f"Plugins that failed to load: {len(found.failures) or 'none'}."
+    )
+    if not options.wants_details():
+        names = [
+            ("" if at else kind, line)
+            for kind, rows in sections.items()
+            for at, line in enumerate(textwrap.wrap(", ".join(row[0] for row in rows), 84))
+        ]
+        sections = {"Names (--details describes them)": [*names], "From plugins": [*outside]}
     sections["failed"] = [(failure.package, failure.cause) for failure in found.failures]
-    text = "\n\n".join(
-        f"{title}\n{table_text([list(map(printable, row)) for row in rows])}"
+    text = answer + "".join(
+        f"\n\n{title}\n{table_text([list(map(printable, row)) for row in rows])}"
         for title, rows in sections.items()
         if rows
     )
@@ -131,14 +147,15 @@ for _command in (
     *(demo.demo, audit.audit, audit.remove, data.inspect, data.annotate, data.label, models.fit),
     *(models.explain, models.evaluate, debate.debate, studies.compare, models.report),
 ):
-    app.command(cls=_Command)(_command)
+    _is_short = _command in (demo.demo, data.label)
+    app.command(cls=_Command)(_command if _is_short else options.summarised(_command))
 reproduce = typer.Typer(no_args_is_help=True, help="Reproduce a paper's experiments.")
-reproduce.command("concepts", cls=_Command)(studies.concepts)
-reproduce.command("debates", cls=_Command)(studies.debates)
+reproduce.command("concepts", cls=_Command)(options.summarised(studies.concepts))
+reproduce.command("debates", cls=_Command)(options.summarised(studies.debates))
 app.add_typer(reproduce, name="reproduce")
 app.command("export", cls=_Command)(models.export)
 app.command("cache", cls=_Command)(cache)
-app.command("plugins", cls=_Command)(list_plugins)
+app.command("plugins", cls=_Command)(options.summarised(list_plugins))
 
 
 def _show_version(wanted: bool) -> None:

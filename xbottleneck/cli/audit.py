@@ -16,7 +16,7 @@ from xbottleneck.cli.options import MAIN, OUT, OUTPUT, TRAINING, HelpPanel
 _STATUS = {"pass": 0, "shortcut": 3, "cannot tell": 4}
 _TESTS = HelpPanel("Tests and verdict")
 _PATTERNS = HelpPanel("Patterns and page")
-_AS_AUDITED = HelpPanel("What a saved audit does not store")
+_AS_AUDITED = HelpPanel("Options to repeat from the audit")
 
 
 @options.grouped("checkpoint", "classes", "transform", "table")
@@ -39,11 +39,14 @@ def audit(
     by: Annotated[list[str] | None, _TESTS("Measure accuracy by this column. Repeatable.")] = None,
     threshold: Annotated[
         float | None,
-        _TESTS("How far a shortcut's flip rate must exceed its control's.", show_default="0.1"),
+        _TESTS(
+            "A cue is a shortcut if it changes this fraction more predictions than a control.",
+            show_default="0.1",
+        ),
     ] = None,
     budget: Annotated[
         int | None,
-        _TESTS("The most classes to test, the likeliest first.", min=1, show_default="200"),
+        _TESTS("Test at most this many classes, most suspect first.", min=1, show_default="200"),
     ] = None,
     baseline: Annotated[
         str | None, _TESTS("An older audit of the same images. Only new shortcuts then count.")
@@ -74,7 +77,8 @@ def audit(
 ) -> None:
     """Test a classifier for spurious correlations (shortcuts).
 
-    The audit also finds the patterns that each class relies on, and writes an HTML report.
+    The audit swaps cues, such as the background, between images of different classes, and counts
+    the predictions that change. It prints a verdict, and writes an HTML report with examples.
     """
     from xbottleneck.api.storage import check_target, discard
     from xbottleneck.auditing.display import MOST_LISTED
@@ -93,7 +97,7 @@ def audit(
     net = classifiers.classifier(model, setup, backbone, tables.many_labels)
     data, how = tables.images(folder), run._asdict()
     options.check_outside(out, folder, data)
-    options.say(repr(data))
+    options.say_data(data)
     context.with_resource(reading_once())
     result = xb.audit(
         net,
@@ -117,11 +121,12 @@ def audit(
     shown: dict[str, Any] = {"images": images, "split": "all", "title": "What the model relies on"}
     shown |= {"file_names": file_names, "commands": next_steps(context, out), **how}
     with together():
-        xb.save(result, out / "audit", **saving)
-        if debater is None:
-            discard(out / "debate", "debate", overwrite)
-        else:
-            xb.save(debater, out / "debate", **saving)
+        with options.afterwards():
+            xb.save(result, out / "audit", **saving)
+            if debater is None:
+                discard(out / "debate", "debate", overwrite)
+            else:
+                xb.save(debater, out / "debate", **saving)
         patterns = listed_patterns(result.patterns)[:MOST_LISTED]
         for picture, drawn in ((proof, result.causes + result.questions), (crops, patterns)):
             if any(one.examples for one in drawn):
@@ -129,12 +134,12 @@ def audit(
             else:
                 picture.discard()
         xb.report(result, data, page, debate=debater, baselines=[], overwrite=overwrite, **shown)
-    text = f"{result}\n\nThe audit is saved in {out / 'audit'}. Open its page in a browser: {page}"
-    record = {**result.to_dict(), "report": str(page)}
+    text, record = options.text_of(result), {**result.to_dict(), "report": str(page)}
     if older is not None:
         changes = xb.Differences.between(older.findings, result.findings)
         text += f"\n\nAgainst the baseline:\n{changes}"
         record["against"] = changes.to_dict()
+    text += f"\n\nThe audit is saved in {out / 'audit'}. For the full results, open {page}"
     options.emit(text, as_json, record)
     if fail and (status := _STATUS[result.verdict]):
         raise typer.Exit(status)
@@ -157,7 +162,7 @@ def _baseline(given: str, out: Path) -> Any:
 def remove(
     context: typer.Context,
     audit: Annotated[str, typer.Argument(help="The folder that `audit` wrote, or a saved audit.")],
-    folder: Annotated[Path | None, typer.Argument(help="The images, ideally as audited.")] = None,
+    folder: Annotated[Path | None, typer.Argument(help="The images that were audited.")] = None,
     *,
     out: Annotated[Path, MAIN("The folder for the repaired model.", *OUT)],
     only: Annotated[
@@ -169,7 +174,7 @@ def remove(
     epochs: Annotated[int | None, TRAINING("The number of epochs for --finetune.", min=1)] = None,
     learning_rate: Annotated[float | None, TRAINING("The learning rate for --finetune.")] = None,
     by: Annotated[
-        list[str] | None, TRAINING("Balance these groups, by column, not the audit's. Repeatable.")
+        list[str] | None, TRAINING("Balance groups by this column, not the audit's. Repeatable.")
     ] = None,
     protect_missing: Annotated[
         bool, TRAINING("Preserve the accuracy of classes that have few images or none.")
@@ -243,7 +248,7 @@ def remove(
         page = page.with_stem(f"{page.stem}-refused") if holds_model(out) else page
         if data is not None:
             report(page)
-            options.say(f"Before and after, in a browser: {page}")
+            options.say(f"For the full results, open {page}")
         repaired.require_accepted()
     has_weights = repaired.classifier.wrapped is None
     with together():
@@ -259,9 +264,9 @@ def remove(
             report(page)
     options.say(f"Saved the repaired model to {saved}")
     if has_weights:
-        options.say(f"Its weights, for your own code, are in {weights.path}")
+        options.say(f"To use it in your own code, load the weights in {weights.path}")
     if data is not None:
-        options.say(f"Before and after, in a browser: {page}")
+        options.say(f"For the full results, open {page}")
 
 
 def _named_findings(audit: Any, entries: list[str]) -> list[Any]:

@@ -29,6 +29,8 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Summarise a data set, with its confounds and duplicates."""
+    from xbottleneck.cli.summaries import inspection
+
     columns = options.concept_columns(concept)
     data = tables.load(folder, columns, corrections=corrections, points=points)
     if plot is None:
@@ -45,7 +47,8 @@ def inspect(
         if csv is not None:
             check.to_csv(csv, overwrite=overwrite)
     options.say_written(plot, csv)
-    options.emit(f"{data}\n\n{check}", as_json, data.to_dict(), check=check.to_dict())
+    text = f"{data}\n\n{check}" if options.wants_details() else inspection(data, check)
+    options.emit(options.text_of(text), as_json, data.to_dict(), check=check.to_dict())
 
 
 def _concepts(words: Path | None, concept: list[str] | None) -> Any:
@@ -80,7 +83,8 @@ def annotate(
     chosen = options.choice(annotator) if "=" in annotator else annotator
     data = xb.annotate(data, concepts or data.concepts, annotator=chosen, out=out, **how)
     checks = xb.Checks() if data.model_labels is None else xb.check_words(data)
-    text = f"{data}\n\n{checks}\nWrote {out}"
+    text = f"Wrote {len(data.concepts):,} concepts for {len(data):,} images to {out}\n"
+    text += f"\n{data}\n\n" * options.wants_details() + options.text_of(checks)
     options.emit(text, as_json, data.to_dict(), checks=checks.to_dict())
 
 
@@ -119,4 +123,4 @@ def label(
         backbone=None if backbone is None else classifiers.features_of(backbone, setup),
         **run._asdict(),
     )
-    options.emit(f"Open it in a browser: {written}", as_json, {"path": str(written)})
+    options.emit(f"To label the images, open {written}", as_json, {"path": str(written)})

@@ -59,6 +59,8 @@ def debate(
 ) -> None:
     """Fit a debate on a folder, or debate one image. The images need no labels.
 
+    In a debate, two players point to regions of an image, for and against the model's prediction.
+
     \b
     xbottleneck debate resnet18 photos/ --out my-debate
     xbottleneck debate my-debate photo.jpg --plot debate.png
@@ -86,7 +88,7 @@ def debate(
         if plot is not None:
             result.plot(plot, overwrite=overwrite)
         options.say_written(plot)
-        options.say(debater.setup)
+        options.say_after(debater.setup)
         options.emit(result, as_json)
         return
 
@@ -107,11 +109,11 @@ def debate(
     )
     data = tables.images(target)
     options.check_outside(plot, target, data)
-    options.say(repr(data))
+    options.say_data(data)
     saving = {"examples": examples, "overwrite": overwrite}
     settings = {"epochs": epochs, "resume": resume, "log_dir": log_dir, **run._asdict()}
     history = options.fit_and_save(debater, data, out, saving, **settings)
-    options.say(f"Fitted in {history.seconds:.0f} s; saved to {out}")
+    options.say_after(f"Fitted in {history.seconds:.0f} s, and saved to {out}")
     split = next(name for name in ("test", "val", "train") if name in data.splits)
     if plot is not None:
         row = int(data.rows(split)[0])
@@ -121,7 +123,7 @@ def debate(
         with placed(debater, run.device):
             first = debater.explain(data.read_by(debater.backbone).inputs[row], rival)
         first.plot(plot, overwrite=overwrite)
-        options.say(f"Wrote {plot}, the debate of the first {split} image")
+        options.say_after(f"Wrote {plot}, the debate of the first {split} image")
     if debater.surrogate.is_measured:  # each image takes many passes
         data = replace(data, splits={split: some_rows(data, split, _MOST_MEASURED, run.seed)})
     scores = xb.evaluate(debater, data, split=split, **run._asdict())

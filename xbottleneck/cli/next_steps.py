@@ -41,7 +41,7 @@ def _command(context: Any, name: str, **changes: Any) -> str:
         option: value
         for option, value in context.params.items()
         if context.get_parameter_source(option).name == "COMMANDLINE"
-        if option not in ("overwrite", "as_json", "images")
+        if option not in ("overwrite", "as_json", "details", "images")
     }
     given, words, flags = typed | changes, ["xbottleneck", name], []
     for one in context.parent.command.commands[name].params:

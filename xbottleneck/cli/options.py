@@ -3,11 +3,14 @@
 import copy
 import functools
 import inspect
+import io
 import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args
 
@@ -55,7 +58,7 @@ Split = Annotated[str, MAIN("The split to use: train, val, test or all.")]
 Metrics = Annotated[list[str] | None, MAIN("A metric, as NAME[:OPTION=VALUE,…]. Repeatable.")]
 Pro = Annotated[str | None, MAIN("A debate's proponent, as NAME[:OPTION=VALUE,…].")]
 Con = Annotated[str | None, MAIN("A debate's opponent, as NAME[:OPTION=VALUE,…].")]
-Rival = Annotated[str | None, MAIN("The class to set the explanation against.")]
+Rival = Annotated[str | None, MAIN("The class to compare the prediction with.")]
 Epochs = Annotated[int | None, TRAINING("The maximum number of epochs in each stage.", min=1)]
 Resume = Annotated[bool, TRAINING("Keep checkpoints, and resume an interrupted run from them.")]
 LogDir = Annotated[Path | None, TRAINING("Write TensorBoard logs to this folder.")]
@@ -68,6 +71,7 @@ Overwrite = Annotated[
     bool, OUTPUT("Replace an output even if it was edited, or is of another kind.", "--overwrite")
 ]
 Json = Annotated[bool, OUTPUT("Print the result as JSON.", "--json")]
+Details = Annotated[bool, OUTPUT("Print the full result, not only a summary.", "--details")]
 
 
 def grouped(*promoted: str) -> Callable[[_Function], _Function]:
@@ -280,8 +284,64 @@ def fit_and_save(model: Any, data: Any, out: Path, saving: dict[str, Any], **set
             place = Path(f"{out.expanduser().resolve()}-interrupted") if is_taken else out
             say(f"Interrupted. The best model so far is in {xb.save(model, place, **saving)}")
         raise typer.Exit(130) from None
-    xb.save(model, out, **saving)
+    with afterwards():
+        xb.save(model, out, **saving)
     return history
+
+
+@dataclass
+class _Printing:
+    """Whether the running command has ``--details``, and the messages that follow its answer."""
+
+    details: bool
+    held: io.StringIO = field(default_factory=io.StringIO)
+
+
+_PRINTING = ContextVar[_Printing | None]("printing", default=None)
+
+
+def summarised(command: _Function) -> _Function:
+    """Make a command print a summary of its result, and give it ``--details`` for all of it."""
+
+    @functools.wraps(command)
+    def run(details: bool, **given: Any) -> None:
+        token = _PRINTING.set(printing := _Printing(details))
+        try:
+            command(**given)
+        finally:
+            _PRINTING.reset(token)
+            # The library's message names both the Python keyword and the option.
+            held = printing.held.getvalue().replace(
+                "examples=0, or --examples 0 to a command", "--examples 0"
+            )
+            typer.echo(held, err=True, nl=False)
+
+    flag = inspect.Parameter(
+        "details", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Details
+    )
+    parameters = [*inspect.signature(command).parameters.values(), flag]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {p.name: p.annotation for p in parameters}
+    return run
+
+
+def wants_details() -> bool:
+    return (printing := _PRINTING.get()) is None or printing.details
+
+
+@contextmanager
+def afterwards() -> Iterator[None]:
+    """Hold back what is said on standard error until the answer has been printed."""
+    printing = _PRINTING.get()
+    with redirect_stderr(printing.held if printing else sys.stderr):
+        yield
+
+
+def text_of(result: object) -> str:
+    """A result's summary, or its full text with ``--details``."""
+    from xbottleneck.cli.summaries import summary, wrapped
+
+    return str(result) if wants_details() else wrapped(summary(result))
 
 
 def emit(result: Any, as_json: bool, record: Any = None, **more: Any) -> None:
@@ -289,7 +349,7 @@ def emit(result: Any, as_json: bool, record: Any = None, **more: Any) -> None:
     if parallel.rank() == 0:
         if as_json:
             result = json.dumps((result.to_dict() if record is None else record) | more, indent=2)
-        typer.echo(str(result))
+        typer.echo(result if isinstance(result, str | Path) else text_of(result))
 
 
 def say(message: object) -> None:
@@ -298,6 +358,18 @@ def say(message: object) -> None:
         typer.echo(str(message), err=True)
 
 
+def say_after(message: object) -> None:
+    """Like `say`, but after the answer. A result, such as a `Setup`, is summarised."""
+    if text := message if isinstance(message, str) else text_of(message):
+        with afterwards():
+            say(text)
+
+
+def say_data(data: "xb.Data") -> None:
+    if wants_details():
+        say(repr(data))
+
+
 def say_written(*files: Path | None) -> None:
     for file in filter(None, files):
-        say(f"Wrote {file}")
+        say_after(f"Wrote {file}")

@@ -91,7 +91,7 @@ def compare(
         options.check_outside(out, folder, data)
         result = xb.compare(models, data, split=split, masks=masks, planted=shortcut, **settings)
     if out is not None:
-        options.say(f"Wrote the comparison to {out}. Open comparison.html there.")
+        options.say_after(f"For the full results, open {out / 'comparison.html'}")
     options.emit(result, as_json)
 
 
@@ -203,5 +203,6 @@ def _name(folder: Path, taken: Container[str]) -> str:
 
 
 def _report(study: "xb.Study", as_json: bool) -> None:
-    options.say(f"Wrote {', '.join(map(str, study.files))}")
+    names = ", ".join(file.name for file in study.files)
+    options.say_after(f"The full results are in {study.files[0].parent}: {names}")
     options.emit(study, as_json)

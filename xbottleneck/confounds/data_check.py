@@ -179,8 +179,10 @@ class DataCheck:
     def summary(self) -> list[str]:
         """The main results, as sentences that name no file."""
         shown = [one for one in self.confounds if one.kind != "concept"][:3]
-        each = "; ".join(f"{c.title} ({c.accuracy:.0%}, chance is {c.chance:.0%})" for c in shown)
-        lines = [f"The class can be predicted without the subject, from: {each}."] if shown else []
+        each = "; ".join(
+            f"{c.title} (accuracy {c.accuracy:.0%}, chance {c.chance:.0%})" for c in shown
+        )
+        lines = [f"The class can be predicted without the subject, from {each}."] if shown else []
         return lines + [self._copies_line()] * bool(self.copies)
 
     def _copies_line(self) -> str:
@@ -193,10 +195,24 @@ class DataCheck:
             line += f" Pictures with different labels: {len(self.conflicts):,}."
         return line
 
+    def answer(self) -> str:
+        """Whether anything other than the subject predicts the class."""
+        if any(one.kind != "concept" for one in self.confounds):
+            found = self.summary()[0].replace("The", "the", 1)
+            return f"Possible shortcut: {found} An audit shows whether a model uses it."
+        if self.confounds:
+            return "Nothing that was tried predicts the class, apart from its concepts."
+        if likely := [one for one in self.tested if one.accuracy >= (1 + one.chance) / 2]:
+            names = ", ".join(f"{one.title} ({one.accuracy:.0%})" for one in likely[:_MOST_SHOWN])
+            return f"These may predict the class, but too few images have labels to tell: {names}."
+        if names := ", ".join(one.title for one in self.tested[:_MOST_SHOWN]):
+            return f"Nothing that was tried predicts the class: {names}."
+        return "Too few images have labels to tell what predicts the class."
+
     def __repr__(self) -> str:
-        blocks = ["Too few images have labels to tell what predicts the class."]
+        blocks = [self.answer()]
         if confounds := sorted(self.confounds, key=lambda one: one.kind == "concept"):
-            rows = [["predicts the class", "accuracy", "95% interval", "chance"]] + [
+            rows = [["predicts the class", "accuracy", "95% CI", "chance"]] + [
                 [one.title, f"{one.accuracy:.0%}", one.accuracy.span, f"{one.chance:.0%}"]
                 for one in confounds[:_MOST_SHOWN]
             ]
@@ -205,14 +221,10 @@ class DataCheck:
                 "Unless it is valid evidence, each of these is a spurious correlation that a model "
                 "may learn instead of the subject. An audit shows whether yours did.",
             ]
-        elif likely := [one for one in self.tested if one.accuracy >= (1 + one.chance) / 2]:
-            names = ", ".join(f"{one.title} ({one.accuracy:.0%})" for one in likely[:_MOST_SHOWN])
-            blocks = [
-                f"These may predict the class, but too few images have labels to tell: {names}."
-            ]
-        elif self.tested:
-            names = ", ".join(one.title for one in self.tested[:_MOST_SHOWN])
-            blocks = [f"Nothing that was tried predicts the class: {names}."]
+        return "\n\n".join([*blocks, self.copies_text()])
+
+    def copies_text(self) -> str:
+        """The number of near-duplicates, and the files of the first few."""
         lines = [self._copies_line()]
         for one in self.copies[:_MOST_SHOWN]:
             each = zip(self._paths(one)[:3], one.splits, one.labels, strict=False)
@@ -220,7 +232,7 @@ class DataCheck:
                 f"{file} ({split}, {label or 'no label'})" for file, split, label in each
             )
             lines.append(printable(f"  {files}{'; ...' * (len(one.rows) > 3)}"))
-        return "\n\n".join([*blocks, "\n".join(lines)])
+        return "\n".join(lines)
 
 
 def check_data(

@@ -52,6 +52,10 @@ LEAST_FOR_WORST = 10
 _MOST_SHOWN = 12
 
 
+def interval_text(rate: Estimate) -> str:
+    return f"95% CI {100 * rate.low:z.0f} to {100 * rate.high:z.0f}"
+
+
 class Answers(NamedTuple):
     """The label, the model's prediction and the unit of every row of the data."""
 
@@ -88,9 +92,13 @@ class Group(NamedTuple):
 
     def __repr__(self) -> str:
         images = f"{len(self.rows):,}{' held-out' * self.is_held_out} images"
+        which = f"where {self.by} is {self.value}"
+        if self.by == GUESSED:
+            which = f"with {'an' if self.value == 'unusual' else 'a'} {self.value} background"
+            which += " (guessed)"
         return printable(
-            f"{self.class_name} where {self.by} is {self.value}: {self.accuracy:.0%} of "
-            f"{images} are correct ({self.accuracy.span})"
+            f"{self.class_name} {which}: accuracy {self.accuracy:.0%} "
+            f"({interval_text(self.accuracy)}) on {images}"
         )
 
 
@@ -148,7 +156,7 @@ class Groups(list[Group]):
             ]
             for one in shown
         ]
-        return [["by", "value", "class", "images", "accuracy", "95% interval"], *rows]
+        return [["by", "value", "class", "images", "accuracy", "95% CI"], *rows]
 
     def __repr__(self) -> str:
         if not self:

@@ -57,7 +57,7 @@ class ImageHistory(NamedTuple):
     @property
     def notes(self) -> list[str]:
         seen, size = self.counts["seen"], len(self.seen)
-        note = f"The model was trained on {seen:,} of these {size:,} images, which flatters it."
+        note = f"The model was trained on {seen:,} of these {size:,} images, so it scores too high."
         return [note] if seen else []
 
 
@@ -127,7 +127,8 @@ class Evaluation(dict[str, float]):
     @property
     def heading(self) -> str:
         history = describe_history(self.image_history)
-        return f"On the {self.split} split ({self.size:,} inputs, {history})"
+        where = "all splits" if self.split == "all" else f"the {self.split} split"
+        return f"On {where} ({self.size:,} inputs, {history})"
 
     def to_dict(self) -> dict[str, Any]:
         """The metrics and the attributes together, ready for JSON."""
@@ -137,7 +138,7 @@ class Evaluation(dict[str, float]):
     def __str__(self) -> str:
         blocks = [
             f"{self.heading}:",
-            _metric_table(self),
+            metric_table(self, list(self), 4),
             *map(printable, self.notes),
             *([str(self.setup)] if self.setup else []),
         ]
@@ -151,15 +152,15 @@ class Evaluation(dict[str, float]):
         return "\n\n".join(blocks)
 
 
-def _metric_table(evaluation: Evaluation) -> str:
+def metric_table(evaluation: Evaluation, names: list[str], digits: int) -> str:
     spans = {n: f"{low:.3f} to {high:.3f}" for n, (low, high) in evaluation.intervals.items()}
-    controls = {name: f"{value:.4f}" for name, value in evaluation.controls.items()}
-    extras = {t: cells for t, cells in (("95% interval", spans), ("random", controls)) if cells}
+    controls = {name: f"{value:.{digits}f}" for name, value in evaluation.controls.items()}
+    extras = {t: own for t, own in (("95% CI", spans), ("random", controls)) if own.keys() & names}
     rows = [["", "", *extras, ""]] if extras else []
-    for name, value in evaluation.items():
+    for name in names:
         beside = [cells.get(name, "") for cells in extras.values()]
         meaning = printable(evaluation.descriptions.get(name, ""))
-        rows.append([printable(name), f"{value:.4f}", *beside, meaning])
+        rows.append([printable(name), f"{evaluation[name]:.{digits}f}", *beside, meaning])
     return table_text(rows, range(1, len(extras) + 2))
 
 

@@ -100,9 +100,20 @@ class Setup:
         parts = {n: {"value": value, "origin": self.origins[n]} for n, value in self.values.items()}
         return {**parts, "check": self.check, "text": str(self)}
 
+    @property
+    def warning(self) -> str:
+        """What was assumed or is in doubt, and could make a result wrong. It is usually empty."""
+        assumed = [_text(n, one) for n, one in self.values.items() if self.origins[n] == ASSUMED]
+        if assumed and not self.check.startswith("Its head is trained"):
+            return printable(
+                f"The results rest on assumed settings: {'; '.join(assumed)}. {self.check}"
+            )
+        # The check's sentence ends with its accuracy, unless it adds a doubt.
+        return str(self) if "correct. " in self.check else ""
+
     def __repr__(self) -> str:
         parts = [f"{_text(name, one)} ({self.origins[name]})" for name, one in self.values.items()]
-        return printable(f"Set-up: {'; '.join(parts)}. {self.check}")
+        return printable(f"Preprocessing: {'; '.join(parts)}. {self.check}")
 
 
 def _values(pipeline: Pipeline | None, shape: Sequence[int]) -> dict[str, Any]:

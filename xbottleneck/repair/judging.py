@@ -37,6 +37,7 @@ _GUESSED_FROM = 300
 _SAME_AS_CLASS = 0.98
 # The real images on which the classes that are left alone are compared, before and after.
 _MOST_SPARED = 600
+_GUESSED = "the guessed groups"
 
 # From a batch of the model's inputs to B×2×outputs scores: the original's and the repaired one's.
 ScoreBoth = Callable[[Tensor], Tensor]
@@ -156,8 +157,8 @@ def _guessed_groupings(
     features, found = embed(judged) if models else features, []
     for at, model in models.items():
         has, name = torch.from_numpy(model.predict(features)), job.request.classes[at]
-        values = {f"the cue is like {name}'s": has, f"the cue is unlike {name}'s": ~has}
-        found.append(Grouping("the guessed groups", at, values))
+        values = {f"{name}'s cue is present": has, f"{name}'s cue is absent": ~has}
+        found.append(Grouping(_GUESSED, at, values))
     return found
 
 
@@ -169,7 +170,8 @@ def evidence_of(answers: HeldOutAnswers, groupings: Sequence[Grouping]) -> RealI
         if (sizes >= LEAST_FOR_WORST).sum(0).max() < 2:
             continue  # it has no counter-examples, so the shortcut is correct on nearly every image
         counted, own = torch.full((len(answers.labels),), -1), answers.names[at]
-        rest = answers.names[1 - at] if answers.is_binary else f"other than {own}"
+        rest = "other classes" if name == _GUESSED else f"classes other than {own}"
+        rest = answers.names[1 - at] if answers.is_binary else rest
         for number, (value, members) in enumerate(values.items()):
             sides = [members & side for side in answers.sides(at)]
             for who, side in zip((own, rest), sides, strict=True):
@@ -207,9 +209,9 @@ def assess(
     original = BareClassifier(classifier, request.classes)
     history = describe_history(ImageHistory.of(original, request.data.inputs, judged).counts)
     job.notes += [
-        f"Accuracy is from {len(judged):,} images that the repair did not learn from. For the "
+        f"Accuracy is measured on {len(judged):,} images that the repair did not train on. For the "
         f"original model, they are {history}.",
-        "Where the cue helped, a fall in overall accuracy is the price of using it less.",
+        "Overall accuracy can fall after a repair, where the shortcut gave the correct class.",
     ]
     judged = judged[task.is_known(job.labels[judged])]
     logits = torch.stack([classifier.as_logits(one) for one in scores[judged].unbind(1)])

@@ -12,6 +12,12 @@ from xbottleneck.confounds.groups import LEAST_FOR_WORST
 from xbottleneck.swaps.findings import UNCLEAR, Finding
 
 MENDED, PARTLY, NO_BETTER, CANNOT_TELL = "mended", "partly", "no better", "cannot tell"
+HEADINGS = {
+    MENDED: "Fixed",
+    PARTLY: "Partly fixed",
+    NO_BETTER: "No better",
+    CANNOT_TELL: "Cannot tell",
+}
 _MOST_SHOWN = 8
 # With fewer mistakes than this in its worst group, the original has met no counter-example, or
 # has memorised them all. Any repair then looks worse.
@@ -150,10 +156,10 @@ def _what_swaps_show(retests: Sequence[Retest], threshold: float) -> str:
         most = max(one.after.extra_flips for one in large)
         return (
             f"It may still rely on {named(large)}, which flips up to {most:.0%} more images than "
-            "the control, though too few were tested to be sure. Fine-tuning, with finetune=True "
-            "or --finetune, may do more."
+            "the control. Too few images were tested to be sure. Fine-tuning (finetune=True or "
+            "--finetune) may remove more of it."
         )
-    return "No swap shows that it relies on a cue now."
+    return "No swap shows that it still relies on a cue."
 
 
 def judge(
@@ -198,6 +204,6 @@ def _unconfirmed(retests: Sequence[Retest], swaps: str, doubt: str) -> RepairVer
     return RepairVerdict(
         CANNOT_TELL,
         f"{swaps} But no real image can confirm it: {doubt}. To settle it, collect new images of "
-        "each class with the other's cue, as from the other's source. Add them to the test split, "
-        "and name their column with by= or --by.",
+        "each class that have another class's cue, for instance from its source. Add them to the "
+        "test split, and name the column that identifies them with by= or --by.",
     )

@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 
 from xbottleneck.base.statistics import Estimate
 from xbottleneck.base.text import joined, printable, table_text
+from xbottleneck.confounds.groups import interval_text
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FOR, OTHER, short
 from xbottleneck.evaluation.section import packed
 
-_BETTER = {True: "higher wins", False: "lower wins", None: ""}
+BETTER = {True: "higher wins", False: "lower wins", None: ""}
 _ARROWS = {True: r" $\uparrow$", False: r" $\downarrow$", None: ""}
 _PANELS_ACROSS = 4
 
@@ -88,9 +89,8 @@ class Summary:
         lines = []
         for model in dict.fromkeys(model for model, _ in self._lines):
             if (own := self.accuracy.get(model)) is not None:
-                lines.append(
-                    f"{model} has an accuracy of {own:.0%} ({own.span}) on {own.size:,} images."
-                )
+                score = f"{own:.0%} ({interval_text(own)})"
+                lines.append(f"{model} has an accuracy of {score} on {own.size:,} images.")
             wins: dict[str, list[str]] = {}
             for name in ["mean rank", *self.ranks.columns[:-1]]:
                 if 0 < len(best := self._best(model, name)) < len(self.ranks.loc[model]):
@@ -112,7 +112,7 @@ class Summary:
             rows += [[key[0], self._label(key), *cells]] * (any(cells) or value == "mean")
         header = [
             ["model", "explainer", *names],
-            ["", "", *(_BETTER[self.metrics[n]] for n in names)],
+            ["", "", *(BETTER[self.metrics[n]] for n in names)],
         ]
         return _Table(title, header, rows, 3)
 
@@ -121,8 +121,8 @@ class Summary:
         yield self._table(title, "mean", lambda line: _figure(line, "mean"))
         if self._having("difference"):
             title = (
-                f"Minus {printable(self.reference)} on the same model, image by image. * is "
-                "significant at 5%, corrected for the number of differences"
+                f"Minus {printable(self.reference)} on the same model, paired by image. * marks a "
+                "significant difference (5% level, corrected for multiple comparisons)"
             )
             yield self._table(title, "difference", lambda line: _figure(line, "difference"))
         if self._having("seed_deviation"):
@@ -199,7 +199,7 @@ class Summary:
                         colour = OTHER if key in self.controls else FOR
                         axes.plot([line["low"], line["high"]], [at, at], color=colour, linewidth=1)
                         axes.plot(line["mean"], at, "o", color=colour, markersize=5)
-                axes.set_title(f"{short(metric, 26)}\n{_BETTER[self.metrics[metric]]}", fontsize=10)
+                axes.set_title(f"{short(metric, 26)}\n{BETTER[self.metrics[metric]]}", fontsize=10)
                 axes.spines[["top", "right"]].set_visible(False)
                 axes.grid(alpha=0.25)
             panels[0].set_yticks(range(len(own)), [short(key[1], 30) for key in own])

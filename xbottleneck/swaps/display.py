@@ -11,11 +11,11 @@ from xbottleneck.base.text import joined, printable
 from xbottleneck.display.canvas import AGAINST, FAINT, INK, short
 from xbottleneck.swaps.findings import FRAGILE, RELIES, Finding, Picture, Swap, strongest_first
 
-KEY = (
-    "A flip is an image of another class that is predicted as this class after it gets this "
-    "class's cue. The control gets the cue of its own class instead. Share is how far the cue "
-    "moves the model from one class to the other."
+FLIP_KEY = (
+    "Flips are images of other classes that are predicted as this class once they are given its "
+    "cue. In the control, they are given the cue of their own class."
 )
+KEY = f"{FLIP_KEY} Share is how far the cue moves the model from one class to the other."
 PICTURE_KEY = "Under each picture is the model's prediction. The control has its own class's cue."
 MOST_SHOWN = 12
 MEANINGS = {
@@ -41,8 +41,8 @@ def passed(findings: Sequence[Finding], what: str, threshold: float) -> list[str
         return ["Pass: you allowed every cue that was tested."]
     return [
         f"Pass: no {what} was found in {len(tests):,} tests of {cue_names(tests)}.",
-        "In each test that showed no sign, the flip rate minus the control's is significantly "
-        f"under {2 * threshold:.0%}.",
+        "In each test that showed no sign, swapping the cue changes significantly fewer than "
+        f"{2 * threshold:.0%} of the predictions, beyond those that the control changes.",
     ]
 
 
@@ -84,12 +84,15 @@ def one_of_each_first(findings: Sequence[Finding]) -> list[Finding]:
 
 def finding_rows(findings: Sequence[Finding]) -> list[list[str]]:
     """A table with its header first."""
-    rows = [["cue", "class", "verdict", "flips", "control", "difference", "share", "images"]]
+    rows = [
+        ["cue", "class", "verdict", "flips", "control", "difference (95% CI)", "share", "images"]
+    ]
     for one in findings:
         rates = one.flips, one.control_flips, one.share
         flips, control, share = ("" if rate is None else f"{rate:z.0%}" for rate in rates)
         name = printable(one.class_name or "(small classes)")
-        verdict, span = verdict_words(one), one.extra_flips.span
+        verdict, gap = verdict_words(one), one.extra_flips
+        span = f"{100 * gap:+z.0f} points ({100 * gap.low:z.0f} to {100 * gap.high:z.0f})"
         rows.append([one.title, name, verdict, flips, control, span, share, f"{one.images:,}"])
     return rows
 

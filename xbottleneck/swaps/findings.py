@@ -139,23 +139,23 @@ class Finding:
         if self.concept is not None:
             return printable(
                 f"With the {self.title} of an image that has another value of {self.concept}, "
-                f"{count} images are predicted to have that value. With that of an image that has "
-                f"their own value, {self.control_flips:.0%} are."
+                f"{count} images are predicted to have that value, against "
+                f"{self.control_flips:.0%} with the {self.title} of an image that has their own."
             )
-        donor = f"an image of {name}" if name else "an image of a small class"
+        donor = f"{name} images" if name else "images of a small class"
         if self.has_chosen_donors:
-            donor = f"an image that was chosen for its push towards {name}"
-        what, control = f"the {self.title} of {donor}", "that of their own class"
+            donor = f"the images that push most towards {name}"
+        what, control = f"the {self.title} of {donor}", f"the {self.title} of their own class"
         if self.cue == SPOT:
             what, control = (
-                f"the few pixels that count most in {donor}",
+                f"the most influential spot from {donor}",
                 "the same area from their own class",
             )
         if self.pattern is not None:
             what, control = f"{self.title} from {donor}", "the same area from their own class"
         return printable(
-            f"With {what}, {count} other images are predicted as {name or 'that class'}. With "
-            f"{control}, {self.control_flips:.0%} are."
+            f"Given {what}, {count} other images are predicted as {name or 'that class'}, against "
+            f"{self.control_flips:.0%} given {control}."
         )
 
     def to_dict(self) -> dict[str, Any]:
