@@ -187,7 +187,7 @@ def test_a_mistake_is_debated_against_its_folder(data, debater, tmp_path):
         each[f"{usual.classes[third]}/a.png"],
         debater.explain(tmp_path / usual.classes[third] / "a.png"),
     ):
-        assert debate.rival == debate.true_class == third and "the image's label" in str(debate)
+        assert debate.rival == debate.true_class == third and "the true class, at" in str(debate)
     assert each["unsorted/a.png"].rival == each[f"{usual.class_name}/a.png"].rival == usual.rival
     assert (
         debater.explain(tmp_path, usual.rival)[f"{usual.classes[third]}/a.png"].rival == usual.rival

@@ -207,7 +207,7 @@ def _ruling(audit: AuditContents) -> Advice:
 
 def _advice(audit: AuditContents) -> list[Advice]:
     weak = audit.results.weak_groups
-    advice = [Advice(Level.CARE, f"its accuracy is low on {group}", "#worst") for group in weak[:1]]
+    advice = [Advice(Level.CARE, f"it does poorly on {group}", "#worst") for group in weak[:1]]
     if audit.suspects and not audit.findings:
         reason = "some of the patterns that it relies on may be shortcuts"
         advice.append(Advice(Level.STOP, reason, "#patterns"))
