@@ -8,7 +8,7 @@ const signed = (value) => `${value <= -0.005 ? "−" : "+"}${Math.abs(value).toF
 // A name must not reverse the figure beside it, and wraps after its own separators.
 const asText = (child) => (typeof child === "string" ? child.replace(/[\u202a-\u202e\u2066-\u2069]/g, "") : child);
 const fill = (parent, ...children) => parent?.replaceChildren(...children.filter(Boolean).map(asText));
-const wrapping = (name) => name.split(/(?<=[_/.])/).flatMap((part) => [part, element("wbr")]);
+const wrapping = (name) => name.split(/(?<=[_/.])(?!\d)/).flatMap((part) => [part, element("wbr")]);
 const plain = (name) => name.replaceAll("::", ": ").replaceAll("_", " ");
 
 function element(tag, properties = {}, ...children) {
@@ -18,7 +18,7 @@ function element(tag, properties = {}, ...children) {
 }
 
 const faint = (text, tag = "p") => element(tag, { className: "faint" }, text);
-const tag = (text, kind = "") => element("span", { className: `tag ${kind}` }, text);
+const tag = (text, kind = "") => element("span", { className: `tag ${kind}` }, ...wrapping(text));
 const button = (text, onclick, className = "") => element("button", { type: "button", onclick, className }, text);
 const option = (text, value) => element("option", { value }, text);
 const grouped = (items, keyOf) => items.reduce((groups, item) => groups.set(keyOf(item), [...(groups.get(keyOf(item)) ?? []), item]), new Map());
