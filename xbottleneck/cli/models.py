@@ -93,7 +93,7 @@ def fit(
     data = tables.load(
         folder, options.concept_columns(concept), corrections=corrections, points=points
     )
-    options.say(repr(data))
+    options.say_data(data)
     if not (plain or data.concepts):
         raise UsageError(
             "There are no concepts. Give a --table with concept columns, or use --plain."
@@ -119,7 +119,7 @@ def fit(
     settings = training._asdict() | run._asdict()
     settings |= {"ignore": options.choices(ignore), "subject": subject}
     history = options.fit_and_save(model, data, out, {"overwrite": overwrite}, **settings)
-    options.say(f"Trained for {len(history)} epochs in {history.seconds:.0f} s; saved to {out}")
+    options.say_after(f"Saved to {out}, after {len(history)} epochs in {history.seconds:.0f} s")
     split = next(
         s for s in ("test", "val", "train") if data.is_labelled(s) or (mimic and s in data.splits)
     )
@@ -132,7 +132,12 @@ def explain(
     image: Annotated[list[Path], typer.Argument(help="One or more images, or folders of images.")],
     intervene: Annotated[
         list[str] | None,
-        MAIN("Correct a concept. Repeatable.", "--intervene", "-i", metavar="CONCEPT=VALUE"),
+        MAIN(
+            "Intervene: correct a concept. Repeatable.",
+            "--intervene",
+            "-i",
+            metavar="CONCEPT=VALUE",
+        ),
     ] = None,
     plot: Annotated[
         Path | None, MAIN("Draw the explanation to this file, or several to this folder.")
@@ -186,7 +191,7 @@ def explain(
         if plot is not None:
             shown.plot(plot, overwrite=overwrite)
     options.say_written(out, plot)
-    options.say(loaded.setup)
+    options.say_after(loaded.setup)
     options.emit(shown, as_json)
 
 
@@ -289,5 +294,5 @@ def report(
         overwrite=overwrite,
         **run._asdict(),
     )
-    options.say(loaded.setup)
+    options.say_after(loaded.setup)
     options.emit(written, as_json, {"path": str(written), "setup": loaded.setup.to_dict()})
