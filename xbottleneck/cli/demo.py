@@ -85,12 +85,13 @@ def demo(
 
     options.say("Writing the pages.")
     made: list[Any] = [model, audit, repaired, debater]
+    plotted: list[Any] = [comparison, audit, debate, explanation]
     with together():
         for name, one in zip(saved, made, strict=True):
             xb.save(one, files[name], overwrite=overwrite)
         assert isinstance(image, Image.Image)
         pictures["image.png"].write(lambda: encode_picture(image, None))
-        for name, drawn in zip(drawings, (comparison, audit, debate, explanation), strict=True):
+        for name, drawn in zip(drawings, plotted, strict=True):
             drawn.plot(files[f"{name}.png"], overwrite=overwrite)
         shown = {"images": 24, "overwrite": overwrite, **how}
         xb.report(audit, data, pages["report"], debate=debater, title="The demo's model", **shown)

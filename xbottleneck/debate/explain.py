@@ -237,7 +237,7 @@ def _described(grid: Tensor, on_subject: bool | None) -> str:
         return f"{what} at the {where}"
     height, width = grid.shape
     inside = shares[height // 4 : height - height // 4, width // 4 : width - width // 4].sum()
-    return f"{what} near the middle" if inside > 0.5 else f"{what} all round"
+    return f"{what} near the middle" if inside > 0.5 else f"{what} around the middle"
 
 
 def _precedents(debater: DebateNetwork, games: Debates, row: int) -> list[Precedent]:

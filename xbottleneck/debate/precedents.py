@@ -140,14 +140,13 @@ class Calibration(NamedTuple):
         """What the doubt rests on, as a sentence."""
         if self.plain is None:
             return (
-                "That is the model's own figure, and may be too low. It made "
-                f"{self.mistakes:,} mistakes on {self.size:,} held-out images, and a calibration "
-                f"needs {_FEWEST} wrong and {_FEWEST} correct predictions."
+                "That is the model's own figure, and may be too low. To calibrate it, the held-out "
+                f"images must include {_FEWEST} wrong and {_FEWEST} correct predictions."
             )
         source = "the most alike labelled images and the model's" if self.cited else "the model's"
         found = f"That comes from {source} confidence, calibrated on {self.size:,} held-out images."
         found += " That assumes that the model was not trained on them." * (not are_unseen)
-        return found + " Alike images did not help there." * (has_precedents and not self.cited)
+        return found + " Similar images did not improve it." * (has_precedents and not self.cited)
 
 
 def _is_enough(wrong: np.ndarray) -> bool:
