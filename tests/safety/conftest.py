@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import shlex
 
@@ -39,6 +40,7 @@ class Work:
     def __init__(self, home):
         self.folder, self._demo_steps = home, {}
         self.outputs = {name: home / "out" / file for name, (file, _) in COMMANDS.items()}
+        self.printed = home.parent / "printed.json"
 
     def fill(self):
         write_private_images(self.folder / "images")
@@ -47,9 +49,13 @@ class Work:
         torch.save(net.state_dict(), self.folder / "best.pt")
         (self.folder / "words.txt").write_text("a red thing\na dot")
         write_siglip(self.folder / "siglip")
+        printed = {}
         for name in COMMANDS:
-            status, said = self.run(name)
+            with contextlib.redirect_stdout(answer := io.StringIO()):
+                status, said = self.run(name)
             assert status == 0, said
+            printed[name] = answer.getvalue(), said
+        self.printed.write_text(json.dumps(printed))
 
     def run(self, name, out=None, *more):
         """Return the command's exit status and its messages."""
