@@ -36,7 +36,7 @@ def test_examples(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(script.parent)
     exec(briefly(script.read_text(encoding="utf-8")), {"__name__": "__main__"})
-    expected = {"compare_explainers": "Minus gradcam", "debate": "rather than"}
+    expected = {"compare_explainers": "minus that of gradcam", "debate": "rather than"}
     assert expected.get(script.stem, "Prediction:") in capsys.readouterr().out
 
 
@@ -59,7 +59,9 @@ def test_the_readme(run, shapes_folder, tmp_path, monkeypatch, capsys):
     real = timm.create_model
 
     def tiny(name, pretrained=False, **more):
-        net = real("test_resnet", **({"num_classes": 20 if pretrained else 9} | more | {"in_chans": 3}))
+        net = real(
+            "test_resnet", **({"num_classes": 20 if pretrained else 9} | more | {"in_chans": 3})
+        )
         net.pretrained_cfg["input_size"] = (3, 32, 32)
         return net
 

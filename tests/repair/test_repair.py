@@ -61,7 +61,7 @@ def test_a_repair_mends_the_true_worst_group_and_says_so(audit, net, data, how):
     what = audit.suspects if how == "patterns" else audit.shortcuts
     repaired = audit.remove(what, **more.get(how, {}))
     assert worst_group(net) < 0.2 and worst_group(repaired) > 0.8
-    assert repaired.verdict == "mended" and str(repaired).startswith("Mended. On real images")
+    assert repaired.verdict == "mended" and str(repaired).startswith("Fixed. On real images")
     assert all(torch.equal(before[name], weight) for name, weight in net.state_dict().items())
     assert torch.equal(repaired.model.body[0].weight, net.body[0].weight) == (how != "finetune")
     assert not any(weight.requires_grad for weight in repaired.parameters())
@@ -267,7 +267,7 @@ def test_a_large_effect_on_few_images_is_not_called_gone():
         return verdict.judge([test], verdict.RealImageResults([], [], []), "", 0.1).reason
 
     assert reason(0.5).startswith("It may still rely on the border of a, which flips up to 33%")
-    assert reason(0.2).startswith("No swap shows")
+    assert reason(0.2).startswith("The repeated tests do not show")
 
 
 def test_where_source_equals_class_a_fall_is_not_called_worse():

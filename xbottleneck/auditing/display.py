@@ -57,7 +57,7 @@ def verdict(audit: AuditContents, most_doubts: int = _MOST_DOUBTS) -> list[str]:
     if answer == SHORTCUT:
         beyond = ", more than the baseline did" * has_baseline
         causes = causes_of(shortcuts, audit.questions)
-        lines = [f"Shortcut found: the model relies on {cues.cue_names(causes)}{beyond}."]
+        lines = [f"Shortcut found: the model relies on {cues.cause_names(causes)}{beyond}."]
         lines.append(causes[0].sentence)
         if rest := [f for f in shortcuts if f.cause and f.cue not in {c.cue for c in causes}]:
             lines.append(f"That also explains the findings for {cues.cue_names(rest)}.")
@@ -103,7 +103,7 @@ def facts(pattern: Pattern) -> list[str]:
         f"{pattern.share:.0%} of the evidence, in {pattern.coverage:.0%} of the class's images"
     ]
     if pattern.off_subject is not None:
-        lines.append(f"{pattern.off_subject:.0%} of that lies off the subject")
+        lines.append(f"{pattern.off_subject:.0%} of this pattern lies outside the subject")
     if pattern.effect is not None and pattern.random_effect is not None:
         own, other = signed(-pattern.effect), signed(-pattern.random_effect)
         lines.append(f"Hiding it moves the class's score by {own}; hiding elsewhere, by {other}")
@@ -146,10 +146,12 @@ def remarks(audit: AuditContents) -> list[str]:
     elif accuracy is not None:
         lines[0] += f" The model's accuracy on them is {percent(accuracy)}."
     if audit.patterns:
-        overlaps = (
-            "an overlap of {seeds:.0%} from another seed, and {halves:.0%} from half the images"
+        lines.append(
+            "As a check, the search was repeated. With another random seed, the patterns matched "
+            "by {seeds:.0%}. With half of the images, they matched by {halves:.0%}.".format(
+                **audit.stability
+            )
         )
-        lines.append(f"The patterns are reproduced with {overlaps.format(**audit.stability)}.")
     return [*lines, *(printable(without_paths(note)) for note in audit.notes), CAUTION]
 
 

@@ -26,7 +26,7 @@ def demo(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Try concepts, a debate, a comparison, a plugin and an audit on generated images."""
+    """Try every feature on generated images."""
     from xbottleneck.api.storage import check_target
     from xbottleneck.auditing.display import headline
     from xbottleneck.data.inputs import as_batch

@@ -219,8 +219,14 @@ def _headlines(scores: Evaluation, task: Task) -> list[Headline]:
     add("intervened_accuracy", title, "concept_ceiling", remark)
     title = "steerability: how often the prediction follows corrected concepts"
     donor = "image, on the labels that differ" if task.many_labels else "class"
-    test = f"The test gives it the concepts of another {donor}."
-    add("steerability", title, "steerability_ceiling", " The concepts alone give {}.", test)
+    test = f"To test this, we set the concepts to those of another {donor}."
+    add(
+        "steerability",
+        title,
+        "steerability_ceiling",
+        " A model that sees only concepts gets {}.",
+        test,
+    )
     return figures
 
 

@@ -179,10 +179,12 @@ class DataCheck:
     def summary(self) -> list[str]:
         """The main results, as sentences that name no file."""
         shown = [one for one in self.confounds if one.kind != "concept"][:3]
-        each = "; ".join(
-            f"{c.title} (accuracy {c.accuracy:.0%}, chance {c.chance:.0%})" for c in shown
-        )
-        lines = [f"The class can be predicted without the subject, from {each}."] if shown else []
+        lines = [
+            f"The {c.title} alone predicts the class with {c.accuracy:.0%} accuracy, where chance "
+            f"is {c.chance:.0%}."
+            for c in shown
+        ]
+        lines = [" ".join(lines)] * bool(lines)
         return lines + [self._copies_line()] * bool(self.copies)
 
     def _copies_line(self) -> str:
@@ -190,9 +192,9 @@ class DataCheck:
             return "No image has a near-duplicate."
         line = f"{sum(len(one.rows) for one in self.copies):,} images are near-duplicates."
         if self.leaks:
-            line += f" Pictures in several splits, which inflate the scores: {len(self.leaks):,}."
+            line += f" Sets of copies that span splits, and so inflate scores: {len(self.leaks):,}."
         if self.conflicts:
-            line += f" Pictures with different labels: {len(self.conflicts):,}."
+            line += f" Sets of copies whose labels differ: {len(self.conflicts):,}."
         return line
 
     def answer(self) -> str:

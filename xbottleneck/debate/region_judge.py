@@ -51,8 +51,9 @@ _PRECEDENT_SIDE, _NAMING_CROPS = 128, 6
 # A code stands for an audit's pattern if each comes with the other this often.
 _TOGETHER, _FEWEST_TOGETHER = 0.6, 3
 _OWN_FEATURES = (
-    "Regions and precedents come from the model's own features, since DINOv2 was {}. The regions "
-    "follow things less well, and the precedents are not independent of the model."
+    "DINOv2 was {}, so the debate uses the model's own features to divide images into regions and "
+    "to find similar images. The regions may not match the outlines of objects, and the similar "
+    "images share the model's biases."
 )
 _NO_DONORS = (
     "This debate was saved without training images, so regions are replaced by noise in their "

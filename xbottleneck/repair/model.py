@@ -19,6 +19,7 @@ from xbottleneck.models.task import UNKNOWN_CLASS, as_marks, columns
 from xbottleneck.models.wrapped import Saved
 from xbottleneck.repair.verdict import (
     CANNOT_TELL,
+    HEADINGS,
     MENDED,
     NO_BETTER,
     PARTLY,
@@ -114,7 +115,7 @@ class Repaired(BareClassifier):
             for one in self.changes
         ]
         table = [table_text([["", "before", "after", "of"], *rows], {1, 2, 3}), ""] * bool(rows)
-        first = printable(f"{self.verdict.capitalize()}. {self.reason}")
+        first = printable(f"{HEADINGS[self.verdict]}. {self.reason}")
         return "\n".join([first, "", *table, *map(printable, self.notes), str(self.setup)])
 
     def section(self, request: ReportRequest) -> Section:

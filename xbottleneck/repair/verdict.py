@@ -53,7 +53,10 @@ class Retest(NamedTuple):
         if old.control_flips is None or new.control_flips is None:
             what = f"Predictions for {name} that change with {self.title}"
             return [Change(what, float(old.flips), float(new.flips), old.images)]
-        what, control = f"Others predicted as {name}, given {self.title} of {name}", "  The control"
+        what, control = (
+            f"Images predicted as {name} after getting {self.title} of {name} images",
+            "  The control",
+        )
         return [
             Change(what, float(old.flips), float(new.flips), old.images),
             Change(control, float(old.control_flips), float(new.control_flips), old.images),
@@ -133,8 +136,8 @@ class RealImageResults:
     def sentence(self) -> str:
         before, after = self.accuracies.amin(1).tolist()
         return (
-            f"On real images, the worst group's accuracy went from {before:.0%} to {after:.0%}, "
-            f"a change of {_points(self.gain)}."
+            f"On real images, the lowest accuracy of any group was {before:.0%} before the repair, "
+            f"and is {after:.0%} after it. That is a change of {_points(self.gain)}."
         )
 
 
@@ -159,7 +162,7 @@ def _what_swaps_show(retests: Sequence[Retest], threshold: float) -> str:
             "the control. Too few images were tested to be sure. Fine-tuning (finetune=True or "
             "--finetune) may remove more of it."
         )
-    return "No swap shows that it still relies on a cue."
+    return "The repeated tests do not show that it still relies on a shortcut."
 
 
 def judge(

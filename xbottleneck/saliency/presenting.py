@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from xbottleneck.base.statistics import Estimate
-from xbottleneck.base.text import joined, printable, table_text
+from xbottleneck.base.text import joined, printable, quote, table_text
 from xbottleneck.confounds.groups import interval_text
 from xbottleneck.display import canvas
 from xbottleneck.display.canvas import FOR, OTHER, short
@@ -96,7 +96,7 @@ class Summary:
                 if 0 < len(best := self._best(model, name)) < len(self.ranks.loc[model]):
                     wins.setdefault(self._winners(model, best), []).append(name)
             said = [f"{who} best on {joined(names)}." for who, names in wins.items()]
-            lines += [f"On {model}, {' '.join(said)}"] if said else []
+            lines += [f"For the model {quote(model)}, {' '.join(said)}"] if said else []
         return list(map(printable, lines))
 
     def _winners(self, model: str, names: list[str]) -> str:
@@ -121,8 +121,8 @@ class Summary:
         yield self._table(title, "mean", lambda line: _figure(line, "mean"))
         if self._having("difference"):
             title = (
-                f"Minus {printable(self.reference)} on the same model, paired by image. * marks a "
-                "significant difference (5% level, corrected for multiple comparisons)"
+                f"Each explainer's score minus that of {printable(self.reference)}, image by image. "
+                "* marks a significant difference (5% level, corrected for multiple comparisons)"
             )
             yield self._table(title, "difference", lambda line: _figure(line, "difference"))
         if self._having("seed_deviation"):

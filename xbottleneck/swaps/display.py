@@ -15,7 +15,10 @@ FLIP_KEY = (
     "Flips are images of other classes that are predicted as this class once they are given its "
     "cue. In the control, they are given the cue of their own class."
 )
-KEY = f"{FLIP_KEY} Share is how far the cue moves the model from one class to the other."
+KEY = (
+    f"{FLIP_KEY} Share compares the cue's effect on the model's score with the effect of replacing "
+    "the whole image."
+)
 PICTURE_KEY = "Under each picture is the model's prediction. The control has its own class's cue."
 MOST_SHOWN = 12
 MEANINGS = {
@@ -26,12 +29,18 @@ MEANINGS = {
     "saturation": "how vivid the colours are",
     "sharpness": "how strong the fine detail is",
     "spot": "the few pixels that the class relies on most",
-    "pattern": "a patch away from the subject",
+    "pattern": "a recurring patch that the model uses as evidence",
 }
 
 
 def cue_names(findings: Sequence[Finding]) -> str:
     return printable(joined(list(dict.fromkeys(one.cue for one in findings))))
+
+
+def cause_names(findings: Sequence[Finding]) -> str:
+    """The cues as the object of a sentence, as in "a spot and the border"."""
+    names = dict.fromkeys(one.cue for one in findings)
+    return printable(joined([f"{'a' if n in ('spot', 'pattern') else 'the'} {n}" for n in names]))
 
 
 def passed(findings: Sequence[Finding], what: str, threshold: float) -> list[str]:
@@ -99,7 +108,7 @@ def finding_rows(findings: Sequence[Finding]) -> list[list[str]]:
 
 def verdict_words(finding: Finding) -> str:
     if finding.cause:
-        return f"explained by {finding.cause}"
+        return f"side effect of the {finding.cause}"
     return (
         "is it a mark?" if finding.is_question else finding.verdict + ", allowed" * finding.allowed
     )

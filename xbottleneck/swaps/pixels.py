@@ -27,8 +27,8 @@ _FITTED_ON = 48
 # If fewer images than this have a subject, as among X-rays, the few masks are not of one either.
 _LEAST_FOUND = 0.5
 _FALLBACK = (
-    "The centre of each image is used as the subject, so the background was not tested, apart "
-    "from the border."
+    "The background was therefore not tested. The other tests assume that the subject is in the "
+    "centre."
 )
 
 
@@ -70,7 +70,7 @@ class Pixels:
         """
         backbone, sample = self._runner.backbone, self._sample
         if subject is None:
-            return [f"No subject was given. {_FALLBACK}"]
+            return [f"The audit was told not to locate the subject of each image. {_FALLBACK}"]
         if not is_auto(subject):
             self._find, self.unmasked = given_masks(subject, data, rows, backbone)
             note = f"{self.unmasked:,} of {len(rows):,} images have no mask. Their centre is used."

@@ -52,7 +52,7 @@ function conceptRow(index, at, name) {
     showAnswer(index);
   };
   const labelled = isUnlikeLabel(item, at) ? ` True value: ${plain(concept.values[item.truth[at]])}.` : "";
-  const whole = hasMap(item, at) && !concept.place ? "Read from the whole subject. " : "";
+  const whole = hasMap(item, at) && !concept.place ? "The model reads this from the whole subject. " : "";
   const about = element("div", {}, element("label", { htmlFor: select.id }, name), concept.weak && tag(concept.f1 === null ? "weak" : `weak: macro-F1 ${percent(concept.f1, 0)}`, "wrong"), faint(whole + aboutConcept(concept) + labelled, "span"));
   return element("li", { className: "concept" }, thumbnail(item, at), about, select, element("div"));
 }
