@@ -121,7 +121,7 @@ class Summary:
         yield self._table(title, "mean", lambda line: _figure(line, "mean"))
         if self._having("difference"):
             title = (
-                f"Each explainer's score minus that of {printable(self.reference)}, image by image. "
+                f"Each score minus that of {printable(self.reference)}, image by image. "
                 "* marks a significant difference (5% level, corrected for multiple comparisons)"
             )
             yield self._table(title, "difference", lambda line: _figure(line, "difference"))
