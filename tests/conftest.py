@@ -26,7 +26,7 @@ SLOW_FILES = """
     own_loop libraries cli backbone state storage runner transforms no_patterns annotate dinov2
     limits leaks conformance check_data pattern_debates changes channel_order repair_harm
     propagation explain_many alignment swaps corrections checkpoints studies round_trip
-    known_answers region_debates
+    known_answers region_debates tutorials printing
 """
 
 

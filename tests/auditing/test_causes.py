@@ -146,7 +146,7 @@ def test_the_narrowest_cause_is_named_above_the_others(change, measure, cause):
     audit = xb.audit(net, data, cues=cues, subject=[[18, 18, 30, 30]] * 96, classes=[0, 1], **QUICK)
     assert {one.cue for one in audit.causes} == {cause}
     assert {one.cause for one in audit.shortcuts if one.cue == "background"} == {cause}
-    assert str(audit).startswith(f"Shortcut found: the model relies on {cause}.")
+    assert str(audit).startswith(f"Shortcut found: the model relies on the {cause}.")
 
 
 def test_two_separate_shortcuts_are_both_named():

@@ -130,7 +130,7 @@ def test_copies_leaks_and_conflicts_have_their_paths(copied, tmp_path, run):
     assert xb.check_data(xb.load_images(copied, verify=False)).duplicates == check.duplicates
     status, text, _ = run("inspect", copied, "--csv", tmp_path / "found.csv")
     table = pd.read_csv(tmp_path / "found.csv")
-    assert status == 0 and "inflate the scores: 1." in text and "=small.jpg (test, a)" in text
+    assert status == 0 and "inflate scores: 1." in text and "=small.jpg (test, a)" in text
     assert table.path.tolist() == [file.relative_to(copied).as_posix() for file in leak + conflict]
     assert table.conflict.tolist() == [False, False, True, True]
     assert json.loads(run("inspect", copied, "--json")[1])["check"]["leaks"] == [

@@ -156,7 +156,7 @@ def test_doubt_is_calibrated_and_uses_precedents_only_if_they_help(is_informed):
     assert sum(one.cited is not None for one in fits) in ((10,) if is_informed else (0, 1))
     logits, leads, _, chances = simulated(1000)
     assert np.mean([(one.doubt(logits, leads) - chances).abs().mean() for one in fits]) < 0.05
-    assert ("did not help" in fits[0].basis(True, True)) != is_informed
+    assert ("did not improve" in fits[0].basis(True, True)) != is_informed
 
 
 def test_with_few_mistakes_or_no_labels_doubt_says_what_it_is(net, data, green):

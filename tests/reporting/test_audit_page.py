@@ -71,7 +71,7 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     assert str(tmp_path) not in page.content() and gate[-2:] == ["--allow", "marks.json"]
 
     status, text, error = run(*repair)
-    assert status == 0 and "given pattern #" in text and "given the border" not in text, error
+    assert status == 0 and "getting pattern #" in text and "getting the border" not in text, error
     x = marked.batch(marked.pictures(30, 1, lambda *_: True))
     repaired = xb.load("repaired", backbone=marked.Net())
     assert (repaired(x).argmax(1) == torch.arange(30) % 3).float().mean() > 0.8

@@ -229,7 +229,7 @@ def test_a_wrong_argument_is_named(options, message):
 def test_what_could_not_be_tested_is_said():
     found = audit(middle, pictures(), subject="auto")
     assert "background" not in {one.cue for one in found.findings}
-    assert "the background was not tested" in str(found).split("\n\n")[0]
+    assert "The background was therefore not tested" in str(found).split("\n\n")[0]
     assert str(audit(middle, pictures(6))).startswith("Cannot tell: there are too few images")
 
 

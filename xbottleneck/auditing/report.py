@@ -193,10 +193,8 @@ def _doubt(finding: Finding) -> tuple[bool, bool, float]:
 def _ruling(audit: AuditContents) -> Advice:
     answer, shortcuts, doubts, _ = audit.ruling
     if answer == SHORTCUT:
-        shortcuts = causes_of(shortcuts, audit.questions)
-        each = [f"the {one.cue}" for one in shortcuts if not one.pattern]
-        each += [cues.MEANINGS[one.cue] for one in shortcuts if one.pattern]
-        reason = f"it uses a spurious correlation (shortcut) in {joined(list(dict.fromkeys(each)))}"
+        causes = cues.cause_names(causes_of(shortcuts, audit.questions))
+        reason = f"it has a spurious correlation (shortcut), and relies on {causes}"
         return Advice(Level.STOP, reason, "#findings")
     if answer == PASS:
         is_alone = audit.results.older is None

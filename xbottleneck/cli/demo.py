@@ -1,10 +1,12 @@
 """The command ``demo``."""
 
 import dataclasses
+import functools
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
+import typer
 from PIL import Image
 
 import xbottleneck as xb
@@ -21,12 +23,15 @@ _EXPLAINERS = ["gradcam", "occlusion", "debate", "plugin", "random"]
 
 
 def demo(
+    context: typer.Context,
     out: Annotated[Path, MAIN("The folder to write to.", *OUT)] = Path("xbottleneck-demo"),
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Try every feature on generated images."""
+    import torch
+
     from xbottleneck.api.storage import check_target
     from xbottleneck.auditing.display import headline
     from xbottleneck.data.inputs import as_batch
@@ -35,6 +40,9 @@ def demo(
     from xbottleneck.display.canvas import picture_output
     from xbottleneck.reporting.rendering import page_output
 
+    # The model is too small to gain from threads, and their number would change what it learns.
+    context.call_on_close(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     out, how = out.expanduser(), dict[str, Any](cache=False, device=device)
     saved = ("model", "audit", "repaired", "debate")
     drawings = ("comparison", "findings", "debate", "explanation")
