@@ -193,8 +193,12 @@ def _doubt(finding: Finding) -> tuple[bool, bool, float]:
 def _ruling(audit: AuditContents) -> Advice:
     answer, shortcuts, doubts, _ = audit.ruling
     if answer == SHORTCUT:
-        causes = cues.cause_names(causes_of(shortcuts, audit.questions))
-        reason = f"it has a spurious correlation (shortcut), and relies on {causes}"
+        causes = causes_of(shortcuts, audit.questions)
+        what = cues.cause_names(causes)
+        # The page pictures the first shortcut, since an unmarked spot is only a question.
+        if all(one.is_question for one in causes):
+            what += f" in {cues.cause_names(shortcuts[:1])}"
+        reason = f"it relies on {what}, which is a spurious correlation (shortcut)"
         return Advice(Level.STOP, reason, "#findings")
     if answer == PASS:
         is_alone = audit.results.older is None
