@@ -61,7 +61,7 @@ def test_a_spot_asks_and_does_not_accuse(asked, tmp_path):
     assert asked.verdict == "cannot tell" and "spot" in asked.doubts[0]
     assert len(spot.crops) == 6 and all(np.asarray(one).max() == 255 for one in spot.crops)
     page = xb.report(asked, inked(0), tmp_path / "page.html", images=1, split="all")
-    assert "Is this the subject itself, or a mark on it?" in page.read_text("utf-8")
+    assert "Is this the subject itself, or an artefact on it?" in page.read_text("utf-8")
     loaded = xb.load(xb.save(asked, tmp_path / "audit"), backbone=marked.Net())
     assert loaded.doubts == asked.doubts
     assert sorted(loaded.carriers(loaded.questions[0], inked(0))) == CARRIERS

@@ -92,7 +92,7 @@ def test_mark_findings_and_run_the_commands_on_the_page(
     assert status == 3 and left == {one["cue"] for one in shortcuts} - {"border"}, error
     page.click("nav >> text=Shortcuts")
     for choice in (
-        page.locator("tr", has_text=re.compile("a mark|side effect|unclear"))
+        page.locator("tr", has_text=re.compile("an artefact\\?|side effect|unclear"))
         .get_by_text("This is fine")
         .all()
     ):

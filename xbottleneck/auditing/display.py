@@ -106,7 +106,7 @@ def facts(pattern: Pattern) -> list[str]:
         lines.append(f"{pattern.off_subject:.0%} of this pattern lies outside the subject")
     if pattern.effect is not None and pattern.random_effect is not None:
         own, other = signed(-pattern.effect), signed(-pattern.random_effect)
-        lines.append(f"Hiding it moves the class's score by {own}; hiding elsewhere, by {other}")
+        lines.append(f"Hiding it changes the class's logit by {own} (another area: {other})")
     return lines
 
 
@@ -162,7 +162,8 @@ def audit_summary(audit: AuditContents) -> str:
         lines.insert(2, printable(f"Also, {'; '.join(reasons[:_MOST_DOUBTS])}."))
     for spot in audit.questions if audit.verdict == SHORTCUT else ():  # the table has its figures
         lines[2:] = [line.replace(f" {spot.sentence}", "") for line in lines[2:]]
-    if (worst := audit.groups.worst) and not any(str(worst) in line for line in lines):
+    worst = audit.groups.worst
+    if worst and worst.accuracy < 1 and not any(str(worst) in line for line in lines):
         lines.append(f"The worst group is {worst}.")
     blocks = ["\n".join(lines)]
     if findings := [one for one in cues.worth_showing(audit.findings) if one.verdict != NO_SIGN]:

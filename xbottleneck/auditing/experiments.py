@@ -167,7 +167,7 @@ class Trials:
                 pattern.suspicion = finding.extra_flips.low
                 pattern.suspect = (
                     f"it lies off the subject, and {finding.flips:.0%} of other images switch to "
-                    f"this class once they have it, against {finding.control_flips:.0%} of controls"
+                    f"this class once it is pasted, against {finding.control_flips:.0%} of controls"
                 )
         return list(zip(findings, run, strict=True))
 

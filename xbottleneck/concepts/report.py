@@ -204,7 +204,7 @@ def _headlines(scores: Evaluation, task: Task) -> list[Headline]:
             figures.append(Headline(percent(scores[metric]), title, more))
 
     title = "of its predictions match the classifier that it mimics"
-    remark = "Its concepts leave {} of that classifier's scores unexplained."
+    remark = "The concepts fail to explain {} of the variance in that classifier's scores."
     add("agreement", title, "unexplained", remark)
     title = "accuracy with meaningless words as concepts"
     remark = "The real words get {}. Accuracy alone cannot show that a concept matches its name."
@@ -215,7 +215,7 @@ def _headlines(scores: Evaluation, task: Task) -> list[Headline]:
         remark = beside(scores, "plain_accuracy", "A model without concepts gets {}.")
         figures.append(Headline(f"{abs(cost):.1f} points", title, remark))
     title = "accuracy after an intervention (a correction) on every concept"
-    remark = "The true concepts alone, with no image, get {}."
+    remark = "For comparison, a separate model that is given only the true concepts gets {}."
     add("intervened_accuracy", title, "concept_ceiling", remark)
     title = "steerability: how often the prediction follows corrected concepts"
     donor = "image, on the labels that differ" if task.many_labels else "class"
@@ -224,7 +224,7 @@ def _headlines(scores: Evaluation, task: Task) -> list[Headline]:
         "steerability",
         title,
         "steerability_ceiling",
-        " A model that sees only concepts gets {}.",
+        " These concepts allow about {} at best.",
         test,
     )
     return figures

@@ -157,7 +157,7 @@ def _guessed_groupings(
     features, found = embed(judged) if models else features, []
     for at, model in models.items():
         has, name = torch.from_numpy(model.predict(features)), job.request.classes[at]
-        values = {f"{name}'s cue is present": has, f"{name}'s cue is absent": ~has}
+        values = {f"the {name} shortcut is present": has, f"the {name} shortcut is absent": ~has}
         found.append(Grouping(_GUESSED, at, values))
     return found
 
@@ -211,7 +211,7 @@ def assess(
     job.notes += [
         f"Accuracy is measured on {len(judged):,} images that the repair did not train on. For the "
         f"original model, they are {history}.",
-        "Overall accuracy can fall after a repair, where the shortcut gave the correct class.",
+        "Overall accuracy can fall after a repair, because the shortcut was often right.",
     ]
     judged = judged[task.is_known(job.labels[judged])]
     logits = torch.stack([classifier.as_logits(one) for one in scores[judged].unbind(1)])

@@ -110,7 +110,9 @@ def verdict_words(finding: Finding) -> str:
     if finding.cause:
         return f"side effect of the {finding.cause}"
     return (
-        "is it a mark?" if finding.is_question else finding.verdict + ", allowed" * finding.allowed
+        "is it an artefact?"
+        if finding.is_question
+        else finding.verdict + ", allowed" * finding.allowed
     )
 
 

@@ -70,7 +70,7 @@ class Pixels:
         """
         backbone, sample = self._runner.backbone, self._sample
         if subject is None:
-            return [f"The audit was told not to locate the subject of each image. {_FALLBACK}"]
+            return [f"Finding the subject of each image was turned off. {_FALLBACK}"]
         if not is_auto(subject):
             self._find, self.unmasked = given_masks(subject, data, rows, backbone)
             note = f"{self.unmasked:,} of {len(rows):,} images have no mask. Their centre is used."
