@@ -146,12 +146,11 @@ def remarks(audit: AuditContents) -> list[str]:
     elif accuracy is not None:
         lines[0] += f" The model's accuracy on them is {percent(accuracy)}."
     if audit.patterns:
-        lines.append(
+        check = (
             "As a check, the search was repeated. With another random seed, the patterns matched "
-            "by {seeds:.0%}. With half of the images, they matched by {halves:.0%}.".format(
-                **audit.stability
-            )
+            "by {seeds:.0%}. With half of the images, they matched by {halves:.0%}."
         )
+        lines.append(check.format(**audit.stability))
     return [*lines, *(printable(without_paths(note)) for note in audit.notes), CAUTION]
 
 
