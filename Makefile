@@ -14,10 +14,10 @@ demo: $(VENV)/.installed
 
 install: $(VENV)/.installed-dev $(VENV)/oracle/.installed $(CLEAN)/.installed
 
-# The first three use one core each, so they run side by side.
+# The first four use about one core each, so they run side by side.
 test: install
-	$(MAKE) -j 2 --output-sync lint docs test-numpy-1
-	$(MAKE) test-library test-plugins
+	$(MAKE) -j 2 --output-sync test-plugins lint docs test-numpy-1
+	$(MAKE) test-library
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -64,7 +64,6 @@ class Work:
         words = [word.format(**places) for word in shlex.split(COMMANDS[name][1])]
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
             patch.setenv("XBOTTLENECK_CACHE", str(self.folder / "cache"))
-            patch.setenv("COLUMNS", "100")
             if name == "demo":
                 self._shrink_demo(patch)
             with contextlib.redirect_stderr(said := io.StringIO()):

@@ -341,7 +341,10 @@ def text_of(result: object) -> str:
     """A result's summary, or its full text with ``--details``."""
     from xbottleneck.cli.summaries import summary, wrapped
 
-    return str(result) if wants_details() else wrapped(summary(result))
+    if wants_details():
+        return str(result)
+    # In a log or a pipe, each sentence stays on one line, so that it can be searched for.
+    return wrapped(summary(result)) if sys.stdout.isatty() else summary(result)
 
 
 def emit(result: Any, as_json: bool, record: Any = None, **more: Any) -> None:
