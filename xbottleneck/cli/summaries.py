@@ -14,13 +14,13 @@ from xbottleneck.auditing.display import audit_summary
 from xbottleneck.base import registry
 from xbottleneck.base.text import and_more, joined, percent, printable, signed, table_text
 from xbottleneck.concepts.reading import certainty, reliability_of
-from xbottleneck.confounds.groups import interval_text
+from xbottleneck.debate.metrics import BY_ROUND
 from xbottleneck.debate.results import transcript_of
 from xbottleneck.evaluation.confusion import Confusion
 from xbottleneck.evaluation.results import HELD_OUT, metric_table
 from xbottleneck.models.declaration import Setup
 from xbottleneck.repair.verdict import HEADINGS
-from xbottleneck.saliency.presenting import BETTER
+from xbottleneck.saliency.presenting import BETTER, accuracy_sentence
 
 _WIDTH, _MOST_ROWS = 100, 8
 # The first of these metrics that was measured is the answer.
@@ -120,7 +120,7 @@ def _evaluation(result: xb.Evaluation) -> str:
     if isinstance(result.confusion, Confusion) and (mistakes := result.confusion.mistakes[:2]):
         each = [f"{true} predicted as {given} ({count:,})" for true, given, count in mistakes]
         lines.append(f"Most common mistakes: {'; '.join(each)}.")
-    notes = [note for note in result.notes if not note.startswith("Sway, round by round")]
+    notes = [note for note in result.notes if not note.startswith(BY_ROUND)]
     for title, values in (
         ("Labels with the lowest F1", result.per_label.get("label_f1", {})),
         ("Least accurate concepts", result.per_concept.get("concept_accuracy", {})),
@@ -211,11 +211,7 @@ def _comparison(result: xb.Comparison) -> str:
     if not any(line.get("significant") for line in cells.values() if line.get("metric") in metrics):
         key = f"None differs significantly from {result.reference}, so the order may be chance."
         key *= any("difference" in line for line in cells.values())
-    notes = [
-        f"{model} has an accuracy of {own:.0%} ({interval_text(own)}) on {own.size:,} images."
-        for model, own in result.accuracy.items()
-        if own is not None
-    ]
+    notes = [accuracy_sentence(m, own) for m, own in result.accuracy.items() if own is not None]
     notes += [
         f"{r.explainer} on {r.model}: {n}" for r in result.rows for n in (r.failure, *r.notes) if n
     ]

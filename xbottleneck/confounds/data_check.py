@@ -179,13 +179,12 @@ class DataCheck:
     def summary(self) -> list[str]:
         """The main results, as sentences that name no file."""
         shown = [one for one in self.confounds if one.kind != "concept"][:3]
-        lines = [
+        found = " ".join(
             f"The {c.title} alone predicts the class with {c.accuracy:.0%} accuracy, where chance "
             f"is {c.chance:.0%}."
             for c in shown
-        ]
-        lines = [" ".join(lines)] * bool(lines)
-        return lines + [self._copies_line()] * bool(self.copies)
+        )
+        return [found] * bool(shown) + [self._copies_line()] * bool(self.copies)
 
     def _copies_line(self) -> str:
         if not self.copies:

@@ -21,6 +21,12 @@ BETTER = {True: "higher wins", False: "lower wins", None: ""}
 _ARROWS = {True: r" $\uparrow$", False: r" $\downarrow$", None: ""}
 _PANELS_ACROSS = 4
 
+
+def accuracy_sentence(model: str, accuracy: Estimate) -> str:
+    score = f"{accuracy:.0%} ({interval_text(accuracy)})"
+    return f"{model} has an accuracy of {score} on {accuracy.size:,} images."
+
+
 # A model and an explainer.
 Key = tuple[str, str]
 
@@ -89,8 +95,7 @@ class Summary:
         lines = []
         for model in dict.fromkeys(model for model, _ in self._lines):
             if (own := self.accuracy.get(model)) is not None:
-                score = f"{own:.0%} ({interval_text(own)})"
-                lines.append(f"{model} has an accuracy of {score} on {own.size:,} images.")
+                lines.append(accuracy_sentence(model, own))
             wins: dict[str, list[str]] = {}
             for name in ["mean rank", *self.ranks.columns[:-1]]:
                 if 0 < len(best := self._best(model, name)) < len(self.ranks.loc[model]):
